@@ -1,0 +1,1 @@
+"""What the components share: record types, task files, model loading and errors."""

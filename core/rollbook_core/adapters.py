@@ -1,0 +1,54 @@
+"""LoRA adapters, in PEFT's folder format."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+from safetensors.torch import load_file, save_file
+
+from rollbook_core.errors import ModelError, first_line
+from rollbook_core.settings import ModelSettings
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+def attach_new_adapter(model: Any, settings: ModelSettings) -> Any:
+    """Adapt `model` in place, and return PEFT's wrapper around it."""
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        target_modules=settings.lora_target_modules,
+    )
+    try:
+        adapted = peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise ModelError(f"model.lora_target_modules: {first_line(error)}") from error
+    adapted.peft_config["default"].base_model_name_or_path = settings.name
+    return adapted.eval()
+
+
+def attach_saved_adapter(model: Any, folder: Path, *, trainable: bool) -> Any:
+    config = peft.LoraConfig.from_pretrained(str(folder))
+    config.inference_mode = not trainable
+    adapted = peft.get_peft_model(model, config)
+    load_adapter_weights(adapted, folder)
+    return adapted.eval()
+
+
+def load_adapter_weights(adapted: Any, folder: Path) -> None:
+    tensors = load_file(folder / _WEIGHTS)
+    # PEFT skips names it does not know, which would leave the old weights in place.
+    if differing := sorted(tensors.keys() ^ _adapter_tensors(adapted).keys()):
+        raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0]}.")
+    peft.set_peft_model_state_dict(adapted, tensors)
+
+
+def save_adapter(adapted: Any, folder: Path) -> None:
+    # Not `save_pretrained`: it asks the hub about the base model on every call.
+    adapted.peft_config["default"].save_pretrained(str(folder))
+    save_file(_adapter_tensors(adapted), folder / _WEIGHTS, metadata={"format": "pt"})
+
+
+def _adapter_tensors(adapted: Any) -> dict[str, Any]:
+    return dict(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))

@@ -1,0 +1,68 @@
+"""Sharing a machine's cores between the workers that run models on its CPU.
+
+Threads that outnumber cores slow every matrix product down, while fixed shares leave cores idle
+whenever a worker waits. So each worker flags when it is computing, and takes its share of the
+cores among those that are. The flags are a hint about speed: no result depends on them being
+right.
+"""
+
+import mmap
+import os
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+# A worker between two pieces of work is still busy, and a dead one soon is not.
+_GRACE_SECONDS = 0.05
+_LONGEST_SECONDS = 60.0
+
+
+class _Board:
+    """Until when each worker is busy, in a small file that all of them map."""
+
+    def __init__(self, path: Path, seat: int, seats: int, cores: int) -> None:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        os.ftruncate(descriptor, 8 * seats)
+        self._memory = mmap.mmap(descriptor, 8 * seats)
+        os.close(descriptor)
+        self._seat, self._seats, self._cores = seat, seats, cores
+
+    def flag(self, seconds: float) -> None:
+        struct.pack_into("d", self._memory, 8 * self._seat, time.monotonic() + seconds)
+
+    def share(self) -> int:
+        now = time.monotonic()
+        working = sum(until > now for until in struct.unpack(f"{self._seats}d", self._memory))
+        return max(1, self._cores // max(1, working))
+
+
+_board: _Board | None = None
+
+
+def share_cores(path: Path, seat: int, seats: int, cores: int) -> None:
+    """Join the workers that share `cores` through the file at `path`."""
+    global _board
+    _board = _Board(path, seat, seats, cores)
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """Mark a piece of model work."""
+    rebalance()
+    try:
+        yield
+    finally:
+        if _board is not None:
+            _board.flag(_GRACE_SECONDS)
+
+
+def rebalance(*_hook_arguments: object) -> None:
+    """Take this worker's present share. Long pieces of work call it between layers."""
+    if _board is not None:
+        _board.flag(_LONGEST_SECONDS)
+        if (share := _board.share()) != torch.get_num_threads():
+            torch.set_num_threads(share)

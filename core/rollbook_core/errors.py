@@ -1,0 +1,47 @@
+"""Errors whose message is the whole story. The CLI prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RollbookError(Exception):
+    """Something the user can fix, said in one message."""
+
+
+class ConfigError(RollbookError, ValueError):
+    """A config file, override or argument is wrong."""
+
+
+class DataError(RollbookError, ValueError):
+    """A task file is missing or holds a bad row."""
+
+
+class ModelError(RollbookError):
+    """A model cannot be found or loaded."""
+
+
+class StoreError(RollbookError):
+    """The database or the blob store cannot be used."""
+
+
+class LeaseLostError(StoreError):
+    """Another worker has taken this one's place, so its write was refused."""
+
+
+class AgreementError(RollbookError):
+    """The sampler and the learner give the same tokens different log-probs."""
+
+
+class RunError(RollbookError):
+    """The run cannot go on."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the closest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

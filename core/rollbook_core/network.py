@@ -1,0 +1,141 @@
+"""A causal language model, split into a body and a head so that logits are made only on demand."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from rollbook_core.errors import ModelError, first_line
+from rollbook_core.prefix_tree import PrefixTree
+from rollbook_core.records import Floats, Ids
+from rollbook_core.settings import ModelSettings
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    on_gpu = settings.torch_dtype == "auto" and device.type == "cuda"
+    return torch.bfloat16 if on_gpu or settings.torch_dtype == "bfloat16" else torch.float32
+
+
+def load_model(
+    folder: Path, settings: ModelSettings, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Load a model with dropout off, refusing one whose files leave any weight random."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"model.name: cannot load {settings.name} as a causal language model: "
+            f"{first_line(error)}"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"model.name: {folder} lacks {len(missing)} weights, as {missing[0]}.")
+    return model.to(device).eval()
+
+
+class Network:
+    """Runs a model on prefix trees. What the architecture allows is tried, not assumed."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.device: torch.device = model.device
+        self.config = model.config.get_text_config()
+        sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
+        self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
+        self._splits = self._head_can_run_alone()
+        self._shares = self._branches_stay_apart()
+
+    def tree_budget(self, wanted: int) -> int:
+        """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
+        # Our mask replaces the model's, so it is right only where no window would have acted.
+        return min(wanted, self._window or wanted) if self._shares else 0
+
+    def body(self, tokens: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        """Return the states that `head` turns into logits, and the model's whole output."""
+        if self._splits:
+            output = self.model.base_model(input_ids=tokens, **arguments)
+            return output.last_hidden_state, output
+        output = self.model(input_ids=tokens, **arguments)
+        return output.logits, output
+
+    def head(self, states: Tensor) -> Tensor:
+        if not self._splits:
+            return states
+        logits: Tensor = self.model.get_output_embeddings()(states)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (
+            getattr(self.config, "logits_scaling", None) or 1
+        )
+        return logits if scale == 1 else logits * scale
+
+    def tree_states(self, tree: PrefixTree, **arguments: Any) -> Tensor:
+        """Return [nodes, width] states, each as if its sequence had been run alone."""
+        if not tree.is_chain:
+            arguments["position_ids"] = self.tensor(tree.positions)[None]
+            arguments["attention_mask"] = self._tree_mask(tree)
+        return self.body(self.tensor(tree.tokens)[None], use_cache=False, **arguments)[0][0]
+
+    @torch.no_grad()
+    def score(self, tokens: Ids) -> Floats:
+        """Return the plain log-probs of `tokens[1:]`."""
+        logits = self.head(self.tree_states(PrefixTree.of([tokens[:-1]]))).float()
+        chosen = logits.log_softmax(-1).gather(-1, self.tensor(tokens[1:])[:, None])
+        return chosen[:, 0].cpu().numpy()
+
+    def tensor(self, indices: Any) -> Tensor:
+        return torch.tensor(indices, dtype=torch.long, device=self.device)
+
+    def agrees(self, left: Tensor, right: Tensor) -> bool:
+        """Whether two ways of computing the same values differ by rounding alone."""
+        noise = 1e-4 if self.model.dtype == torch.float32 else 5e-2
+        return left.shape == right.shape and bool((left - right).norm() <= noise * right.norm())
+
+    def _tree_mask(self, tree: PrefixTree) -> Tensor:
+        node = torch.arange(len(tree), device=self.device)
+        visible = (node <= node[:, None]) & (node[:, None] < self.tensor(tree.ends))
+        # Additive, because eager attention silently adds a boolean mask as 0 and 1.
+        mask = torch.zeros(visible.shape, dtype=self.model.dtype, device=self.device)
+        return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
+
+    @torch.no_grad()
+    def _head_can_run_alone(self) -> bool:
+        if not isinstance(self.model.get_output_embeddings(), nn.Linear):
+            return False
+        tokens = self.tensor([[5, 6, 7]])
+        expected = self.model(input_ids=tokens, use_cache=False).logits
+        self._splits = True
+        try:
+            return self.agrees(self.head(self.body(tokens, use_cache=False)[0]), expected)
+        except (AttributeError, RuntimeError):
+            return False
+
+    @torch.no_grad()
+    def _branches_stay_apart(self) -> bool:
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
+            return False
+        sequences = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8], [5, 9, 10])]
+        tree = PrefixTree.of(sequences)
+        alone = self.tree_states(PrefixTree.of(sequences[1:]))
+        try:
+            return self.agrees(self.tree_states(tree)[self.tensor(tree.paths[1])], alone)
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False

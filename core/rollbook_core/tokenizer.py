@@ -1,0 +1,67 @@
+"""Text to ids for prompts, and ids to text for people. Sampled ids never come back through here."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from jinja2 import TemplateError
+from transformers import AutoConfig, AutoTokenizer
+
+from rollbook_core.errors import DataError, ModelError, first_line
+from rollbook_core.records import Ids, Message
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+        try:
+            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise ModelError(f"model.name: cannot load {folder}: {first_line(error)}") from error
+        config = config.get_text_config()
+        self.context_length: int | None = getattr(config, "max_position_embeddings", None)
+        self.vocabulary_size: int = config.vocab_size
+        self.eos_token_ids = _eos_token_ids(folder, self._inner.eos_token_id)
+
+    def encode_prompt(self, prompt: str | list[Message], system_prompt: str | None = None) -> Ids:
+        """Return the ids after which the model replies. Text is sent as a user's message."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if system_prompt is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system_prompt}, *messages]
+        if self._inner.chat_template is None:
+            text = "\n\n".join(message["content"] for message in messages)
+            return self._encode(text, add_special_tokens=True)
+        return self._encode(self._render(messages, add_generation_prompt=True))
+
+    def decode(self, tokens: Ids) -> str:
+        return str(self._inner.decode(tokens.tolist(), skip_special_tokens=True))
+
+    def token_id(self, token: str | int) -> int | None:
+        """Return the id of a token given by id or by text; None unless it is exactly one token."""
+        if isinstance(token, int):
+            return token if 0 <= token < self.vocabulary_size else None
+        ids = self._encode(token)
+        return int(ids[0]) if len(ids) == 1 else None
+
+    def _render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
+        try:
+            text: str = self._inner.apply_chat_template(
+                messages, add_generation_prompt=add_generation_prompt, tokenize=False
+            )
+        except TemplateError as error:
+            raise DataError(f"the model's chat template refuses it: {error}") from error
+        return text
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> Ids:
+        # JSON can spell half a surrogate pair, which no tokenizer accepts.
+        text = text.encode("utf-8", "replace").decode()
+        ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return np.array(ids, np.int32)
+
+
+def _eos_token_ids(folder: Path, from_tokenizer: int | None) -> tuple[int, ...]:
+    """Return the model's stop tokens: all that Rollbook takes from its generation config."""
+    path = folder / "generation_config.json"
+    listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+    ids = [*listed, from_tokenizer] if isinstance(listed, list) else [listed, from_tokenizer]
+    return tuple(sorted({token for token in ids if token is not None}))

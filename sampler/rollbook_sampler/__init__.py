@@ -1,0 +1,1 @@
+"""The sampler: inference engines, and the worker that turns tasks into trajectories."""

@@ -1,0 +1,57 @@
+"""One token-in, token-out interface over the inference engines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rollbook_core.records import Ending, Floats, Ids, Row, Sampling, Weights
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.settings import SamplerSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """The prompt with the sampled ids appended, a stop token included, and why it ended."""
+
+    row: Row
+    ending: Ending
+
+
+class Engine(Protocol):
+    """A new engine holds the model as named, as version 0."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Tokens sampled so far, unfinished requests included."""
+
+    async def generate(
+        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+    ) -> list[Generation]:
+        """Continue the prompt once for each seed. Cancelling the call frees its rows.
+
+        Only `sampling` decides how tokens are drawn and where they stop: the engine adds neither
+        the model's generation config nor its EOS.
+        """
+
+    async def update(self, version: int, weights: Weights | None) -> None:
+        """Switch to a version; None is the model as named. Requests may be in flight.
+
+        Each token's log-prob is what a fresh engine holding its span's version would give, so
+        no cache made by one version serves another. The folder may go once this returns.
+        """
+
+    async def score(self, tokens: Ids) -> Floats:
+        """Return the current version's plain log-probs of `tokens[1:]`."""
+
+    async def close(self) -> None: ...
+
+
+async def start_engine(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Engine:
+    if sampler.engine == "vllm":
+        from rollbook_sampler.engines.vllm import VllmEngine
+
+        return await VllmEngine.start(folder, model, sampler)
+    from rollbook_sampler.engines.transformers import TransformersEngine
+
+    return TransformersEngine(folder, model)

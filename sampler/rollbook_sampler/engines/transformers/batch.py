@@ -1,0 +1,108 @@
+"""Continuous batching: requests join between any two tokens, and finished rows leave at once."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from rollbook_core.records import Ids, Weights
+from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
+from rollbook_sampler.engines.transformers.policy import Policy
+from rollbook_sampler.engines.transformers.requests import Branch, Request, draw_next_tokens
+from rollbook_sampler.engines.transformers.shared_decoder import SharedDecoder
+
+
+class Decoder(Protocol):
+    """Keeps the caches of a list of rows. Methods return the states for each row's next token."""
+
+    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+        """Append a row for each reply of each (prompt, replies so far)."""
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        """Replace the rows: new row i is old row `parents[i]` followed by `tokens[i]`."""
+
+    def clear(self) -> None: ...
+
+
+class Lane:
+    """A decoder and the branch in each of its rows."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.branches: list[Branch] = []
+
+    def step(self, arrivals: list[Request]) -> list[Tensor]:
+        return self._advance() + self._add(arrivals)
+
+    def _advance(self) -> list[Tensor]:
+        forks: dict[tuple[int, int], Branch] = {}
+        for row, branch in enumerate(self.branches):
+            for rollout in branch:
+                if not rollout.ending and not rollout.request.cancelled:
+                    forks.setdefault((row, rollout.draws[-1].token), []).append(rollout)
+        self.branches = list(forks.values())
+        if not forks:
+            self.decoder.clear()
+            return []
+        return [self.decoder.advance([row for row, _ in forks], [token for _, token in forks])]
+
+    def _add(self, arrivals: list[Request]) -> list[Tensor]:
+        groups = []
+        for request in arrivals:
+            by_reply: dict[bytes, Branch] = {}
+            for rollout in request.rollouts:
+                if not rollout.ending:
+                    by_reply.setdefault(rollout.reply.tobytes(), []).append(rollout)
+            self.branches += by_reply.values()
+            groups.append((request.prompt, [branch[0].reply for branch in by_reply.values()]))
+        return [self.decoder.add(groups)] if groups else []
+
+
+class Batch:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.sampled_tokens = 0
+        self.requests: list[Request] = []
+        self._interrupted: list[Request] = []
+        self._lanes: dict[Request | None, Lane] = {}
+
+    def step(self, arrivals: list[Request]) -> list[Request]:
+        """Draw one token for every running rollout, and return the requests that finished."""
+        self.requests += arrivals
+        joining = self._assign_lanes(self._interrupted + arrivals)
+        self._interrupted = []
+        for key, lane in list(self._lanes.items()):
+            states = lane.step(joining.get(key, []))
+            self._draw(lane.branches, states)
+            if not lane.branches:
+                del self._lanes[key]
+        finished = [request for request in self.requests if request.finished]
+        self.requests = [r for r in self.requests if not r.finished and not r.cancelled]
+        return finished
+
+    def update(self, version: int, weights: Weights | None) -> None:
+        """Load a version. Running requests rebuild their caches with it at the next step."""
+        self._lanes, self._interrupted = {}, list(self.requests)
+        self._policy.load(version, weights)
+
+    def _assign_lanes(self, requests: list[Request]) -> dict[Request | None, list[Request]]:
+        """Requests share the lane None, unless the architecture needs its own kind of cache."""
+        network = self._policy.network
+        joining: dict[Request | None, list[Request]] = {}
+        for request in requests:
+            length = len(request.prompt) + request.sampling.max_new_tokens
+            shared = self._policy.shares_prompts and network.tree_budget(length) == length
+            key = None if shared else request
+            if key not in self._lanes:
+                self._lanes[key] = Lane(
+                    SharedDecoder(network) if shared else NativeDecoder(network)
+                )
+            joining.setdefault(key, []).append(request)
+        return joining
+
+    def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
+        start = 0
+        for part in states:
+            logits = self._policy.network.head(part)
+            draw_next_tokens(branches[start : start + len(part)], logits, self._policy.version)
+            start += len(part)
+        self.sampled_tokens += sum(map(len, branches))

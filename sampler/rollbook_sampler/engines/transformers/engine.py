@@ -1,0 +1,84 @@
+"""The engine's async face. All model work happens on one thread, a token at a time."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from rollbook_core.cores import busy
+from rollbook_core.records import Floats, Ids, Sampling, Weights
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.engines import Generation
+from rollbook_sampler.engines.transformers.batch import Batch
+from rollbook_sampler.engines.transformers.policy import Policy
+from rollbook_sampler.engines.transformers.requests import Request
+
+T = TypeVar("T")
+
+
+class TransformersEngine:
+    def __init__(self, folder: Path, model: ModelSettings) -> None:
+        self._policy = Policy(folder, model)
+        self._batch = Batch(self._policy)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._arrivals: list[Request] = []
+        self._waiting: dict[Request, asyncio.Future[None]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return self._batch.sampled_tokens
+
+    async def generate(
+        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+    ) -> list[Generation]:
+        request = Request(prompt, seeds, sampling)
+        self._arrivals.append(request)
+        self._waiting[request] = asyncio.get_running_loop().create_future()
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
+        try:
+            await self._waiting[request]
+        finally:
+            request.cancelled = True
+            del self._waiting[request]
+        return [rollout.generation() for rollout in request.rollouts]
+
+    async def update(self, version: int, weights: Weights | None) -> None:
+        await self._on_thread(self._batch.update, version, weights)
+
+    async def score(self, tokens: Ids) -> Floats:
+        return await self._on_thread(self._policy.score, tokens)
+
+    async def close(self) -> None:
+        if self._stepping is not None:
+            self._stepping.cancel()
+        self._thread.shutdown()
+
+    async def _step_until_idle(self) -> None:
+        while self._arrivals or self._batch.requests:
+            arrivals, self._arrivals = self._arrivals, []
+            try:
+                finished = await self._on_thread(self._batch.step, arrivals)
+            except Exception as error:  # noqa: BLE001 - it is raised in every waiting caller
+                self._fail(error)
+                return
+            for request in finished:
+                if (future := self._waiting.get(request)) and not future.done():
+                    future.set_result(None)
+
+    def _fail(self, error: Exception) -> None:
+        self._arrivals, self._batch = [], Batch(self._policy)
+        for future in self._waiting.values():
+            if not future.done():
+                future.set_exception(error)
+
+    async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+        def call() -> T:
+            with torch.no_grad(), busy():
+                return function(*arguments)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, call)

@@ -1,0 +1,41 @@
+"""Decoding one request with the model's own cache: slower, and right for any architecture."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from rollbook_core.network import Network
+from rollbook_core.records import Ids
+
+
+class NativeDecoder:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.clear()
+
+    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+        [(prompt, replies)] = groups
+        # The running rows of one request are always equally long, so nothing is padded.
+        rows = np.stack([np.concatenate([prompt, reply]) for reply in replies])
+        self._tokens = self._network.tensor(rows)
+        return self._run(self._tokens)
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        order, latest = self._network.tensor(parents), self._network.tensor(tokens)[:, None]
+        self._tokens = torch.cat([self._tokens[order], latest], dim=1)
+        for cache in self._cache.values():
+            cache.reorder_cache(order)
+        return self._run(latest if self._cache else self._tokens)
+
+    def clear(self) -> None:
+        self._tokens = torch.zeros(0)
+        self._cache: dict[str, Any] = {}
+
+    def _run(self, tokens: Tensor) -> Tensor:
+        states, output = self._network.body(tokens, use_cache=True, **self._cache)
+        # The argument that takes a cache is named like the output that returns it.
+        self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        return states[:, -1]

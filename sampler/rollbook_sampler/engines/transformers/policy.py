@@ -1,0 +1,56 @@
+"""The model inside the Transformers engine, and how a version is loaded into it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollbook_core.adapters import attach_saved_adapter, load_adapter_weights
+from rollbook_core.cpu_linear import speed_up_linears
+from rollbook_core.network import Network, compute_dtype, load_model, pick_device
+from rollbook_core.records import Floats, Ids, Weights
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.engines.transformers.shared_decoder import enable_shared_attention
+
+
+class Policy:
+    network: Network
+    shares_prompts: bool
+
+    def __init__(self, folder: Path, settings: ModelSettings) -> None:
+        self._base, self._settings = folder, settings
+        self.version = 0
+        self._load_whole(folder)
+
+    def load(self, version: int, weights: Weights | None) -> None:
+        folder = weights.folder if weights and weights.kind == "full" else self._base
+        if folder != self._base or not self._holds_base:
+            self._load_whole(folder)
+        if weights and weights.kind == "lora":
+            self._load_adapter(weights.folder)
+        elif self._adapted is not None:
+            self._adapted.unload()
+            self._adapted = None
+        self.version = version
+
+    def score(self, tokens: Ids) -> Floats:
+        return self.network.score(tokens)
+
+    @torch.no_grad()
+    def _load_whole(self, folder: Path) -> None:
+        self._adapted: Any = None
+        if hasattr(self, "network"):
+            del self.network  # two models may not fit
+        device = pick_device()
+        model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
+        speed_up_linears(model, constant=True)
+        self.network = Network(model)
+        self.shares_prompts = enable_shared_attention(self.network)
+        self._holds_base = folder == self._base
+
+    def _load_adapter(self, folder: Path) -> None:
+        # Never merged: the base stays bit-identical, and bfloat16 cannot round an update away.
+        if self._adapted is None:
+            self._adapted = attach_saved_adapter(self.network.model, folder, trainable=False)
+        else:
+            load_adapter_weights(self._adapted, folder)

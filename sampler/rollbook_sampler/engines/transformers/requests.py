@@ -1,0 +1,121 @@
+"""Requests in flight, and drawing their next tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollbook_core.distribution import History, cut_tokens, shape_logits
+from rollbook_core.records import Ending, Ids, Row, Sampling, Span
+from rollbook_sampler.engines import Generation
+
+
+class Request:
+    def __init__(self, prompt: Ids, seeds: Sequence[int], sampling: Sampling) -> None:
+        self.prompt, self.sampling = prompt, sampling
+        self.rollouts = [Rollout(self, seed) for seed in seeds]
+        self.cancelled = False
+
+    @property
+    def finished(self) -> bool:
+        return all(rollout.ending for rollout in self.rollouts)
+
+
+@dataclass(frozen=True)
+class Draw:
+    token: int
+    logprob: float
+    version: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Rollout:
+    def __init__(self, request: Request, seed: int) -> None:
+        self.request = request
+        # A stream of its own, so that its tokens do not depend on what else is in the batch.
+        self.random = np.random.default_rng(seed)
+        self.draws: list[Draw] = []
+
+    @property
+    def reply(self) -> Ids:
+        return np.array([draw.token for draw in self.draws], np.int32)
+
+    @property
+    def ending(self) -> Ending | None:
+        sampling = self.request.sampling
+        if self.draws and self.draws[-1].token in sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.draws) >= sampling.max_new_tokens else None
+
+    def generation(self) -> Generation:
+        assert self.ending is not None
+        spans, start = [], len(self.request.prompt)
+        has_top = self.request.sampling.top_logprobs > 0
+        for version, run in groupby(self.draws, key=lambda draw: draw.version):
+            draws = list(run)
+            spans.append(
+                Span(
+                    start,
+                    version,
+                    np.array([draw.logprob for draw in draws], np.float32),
+                    top_ids=np.array([d.top_ids for d in draws], np.int32) if has_top else None,
+                    top_logprobs=(
+                        np.array([d.top_logprobs for d in draws], np.float32) if has_top else None
+                    ),
+                )
+            )
+            start += len(draws)
+        tokens = np.concatenate([self.request.prompt, self.reply])
+        return Generation(Row(tokens, tuple(spans)), self.ending)
+
+
+# Rollouts of one request that have drawn the same tokens so far, and so share one batch row.
+Branch = list[Rollout]
+
+
+def draw_next_tokens(branches: Sequence[Branch], logits: Tensor, version: int) -> None:
+    """Append a token to every rollout, given one line of logits for each branch."""
+    by_settings: dict[Sampling, list[int]] = {}
+    for line, branch in enumerate(branches):
+        by_settings.setdefault(branch[0].request.sampling, []).append(line)
+    for sampling, lines in by_settings.items():
+        chosen = logits if len(by_settings) == 1 else logits[lines]
+        _draw([branches[line] for line in lines], chosen, sampling, version)
+
+
+def _draw(branches: list[Branch], logits: Tensor, sampling: Sampling, version: int) -> None:
+    firsts = [branch[0] for branch in branches] if sampling.penalises else []
+    logits = shape_logits(logits, sampling, [History(r.request.prompt, r.reply) for r in firsts])
+    greedy = sampling.temperature == 0
+    if sampling.truncates and not greedy:
+        logits = logits.masked_fill(cut_tokens(logits, sampling), -torch.inf)
+    logprobs = logits.log_softmax(-1)
+    width = max(map(len, branches))
+    if greedy:
+        tokens = logprobs.argmax(-1, keepdim=True).expand(-1, width)
+    else:
+        tokens = _invert_cdf(logprobs, branches, width)
+    top = logprobs.topk(sampling.top_logprobs)
+    lines = (tokens, logprobs.gather(-1, tokens), top.indices, top.values)
+    for branch, ids, values, top_ids, top_values in zip(
+        branches, *(line.tolist() for line in lines), strict=True
+    ):
+        for rollout, token, logprob in zip(branch, ids, values, strict=False):
+            rollout.draws.append(Draw(token, logprob, version, top_ids, top_values))
+
+
+def _invert_cdf(logprobs: Tensor, branches: list[Branch], width: int) -> Tensor:
+    uniforms = np.zeros((len(branches), width), np.float32)
+    for line, branch in enumerate(branches):
+        uniforms[line, : len(branch)] = [rollout.random.random() for rollout in branch]
+    cdf = logprobs.exp().cumsum(-1)
+    total = cdf[:, -1:]
+    if not total.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    # Strictly below the total, so that rounding can never select a token of probability 0.
+    points = (torch.from_numpy(uniforms).to(cdf) * total).minimum(total.nextafter(total * 0))
+    return torch.searchsorted(cdf, points, right=True)

@@ -1,0 +1,171 @@
+"""Decoding many requests together, with each prompt's keys and values held and read once.
+
+The model runs as it is, on one flat row and with no cache of its own. Its attention layers call
+back here through Transformers' attention interface, and this module keeps the cache.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from rollbook_core.network import Network
+from rollbook_core.prefix_tree import PrefixTree, pack
+from rollbook_core.records import Ids
+from rollbook_sampler.engines.transformers.kv_pool import KvPool
+
+_NAME = "rollbook_shared"
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def enable_shared_attention(network: Network) -> bool:
+    """Route the model's attention through this module, if that leaves its outputs unchanged."""
+    model = network.model
+    if not network.tree_budget(4) or model.config._attn_implementation != "sdpa":
+        return False
+    tokens = np.array([5, 6, 7, 8], np.int32)
+    expected = network.tree_states(PrefixTree.of([tokens]))[-1:]
+    model.set_attn_implementation(_NAME)
+    try:
+        decoder = SharedDecoder(network)
+        decoder.add([(tokens[:3], [tokens[:0]])])
+        works = network.agrees(decoder.advance([0], [8]), expected)
+    except (TypeError, ValueError, RuntimeError, IndexError):
+        works = False
+    if not works:
+        model.set_attn_implementation("sdpa")
+    return works
+
+
+class SharedDecoder:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.clear()
+
+    def clear(self) -> None:
+        self._prompts, self._replies = KvPool(), KvPool()
+        self._prompt_of: list[int] = []  # each row's slot in `_prompts`
+        self._reply_of: list[int] = []  # and in `_replies`
+
+    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+        families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
+        budget = self._network.tree_budget(_PREFILL_TOKENS[self._network.device.type])
+        prompt_slots: dict[int, int] = {}
+        added: dict[tuple[int, int], tuple[int, Tensor]] = {}
+        for members in pack(families, budget):
+            tree = PrefixTree.of([families[group][member] for group, member in members])
+            states, entries = self._prefill(tree)
+            for (group, member), path in zip(members, tree.paths, strict=True):
+                nodes, split = self._network.tensor(path), len(groups[group][0])
+                if group not in prompt_slots:
+                    prompt_slots[group] = self._prompts.append(entries[..., nodes[:split], :])
+                slot = self._replies.append(entries[..., nodes[split:], :])
+                added[group, member] = slot, states[nodes[-1]]
+        rows = sorted(added)
+        self._prompt_of += [prompt_slots[group] for group, _ in rows]
+        self._reply_of += [added[row][0] for row in rows]
+        return torch.stack([added[row][1] for row in rows])
+
+    def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
+        self._reply_of = self._replies.keep([self._reply_of[row] for row in parents])
+        prompts = [self._prompt_of[row] for row in parents]
+        in_use = sorted(set(prompts))
+        moved = dict(zip(in_use, self._prompts.keep(in_use), strict=True))
+        self._prompt_of = [moved[slot] for slot in prompts]
+
+        # The model runs in slot order, so that attention reads the pool in place.
+        order = np.argsort(self._reply_of)
+        step = _DecodeStep(self._prompts, self._replies, np.array(self._prompt_of)[order])
+        states, _ = self._network.body(
+            self._network.tensor(np.array(tokens)[order])[None],
+            position_ids=step.positions[None],
+            attention_mask=step.mask,  # only to stop the model from building one
+            use_cache=False,
+            rollbook_attention=step.attend,
+        )
+        return states[0, self._reply_of]
+
+    def _prefill(self, tree: PrefixTree) -> tuple[Tensor, Tensor]:
+        """Return the tree's states, and its [layers, 2, heads, nodes, width] keys and values."""
+        layers = []
+
+        def record(_query: Tensor, key: Tensor, value: Tensor, _scaling: float) -> None:
+            layers.append(torch.cat([key, value]))
+
+        states = self._network.tree_states(tree, rollbook_attention=record)
+        return states, torch.stack(layers)
+
+
+class _DecodeStep:
+    """One new token in every row, attending to its group's prompt and then to its own reply."""
+
+    def __init__(self, prompts: KvPool, replies: KvPool, prompt_of: Any) -> None:
+        self._offsets = torch.tensor(replies.lengths)
+        replies.extend()
+        self._prompts, self._replies = prompts.layers(), replies.layers()
+        device = self._prompts.device
+        self._rows = torch.arange(len(prompt_of), device=device)
+        self._offsets = self._offsets.to(device)
+        self._group = torch.tensor(prompt_of, device=device)
+        # A row's seat is its rank among its group's rows.
+        same_group = self._group[:, None] == self._group
+        self._seat = same_group.tril(-1).sum(-1)
+        self._seats = int(self._seat.max()) + 1
+        prompt_lengths = torch.tensor(prompts.lengths, device=device)[self._group]
+        self.positions = prompt_lengths + self._offsets
+        hidden = [
+            torch.arange(self._prompts.shape[-2], device=device) >= prompt_lengths[:, None],
+            torch.arange(self._replies.shape[-2], device=device) > self._offsets[:, None],
+        ]
+        self.mask = torch.where(torch.cat(hidden, dim=-1), -torch.inf, 0.0)[:, None, None]
+        self._layer = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        """Take [1, heads, rows, width] projections and return [1, rows, heads, width]."""
+        prompt_keys, prompt_values = self._prompts[self._layer]
+        reply_keys, reply_values = self._replies[self._layer]
+        self._layer += 1
+        reply_keys[self._rows, :, self._offsets] = key[0].transpose(0, 1).to(reply_keys)
+        reply_values[self._rows, :, self._offsets] = value[0].transpose(0, 1).to(reply_values)
+
+        # [rows, key heads, queries of each key head, width]
+        query = (query[0].transpose(0, 1) * scaling).unflatten(1, (key.shape[1], -1))
+        scores = [self._times_prompt(query, prompt_keys.mT), query @ reply_keys.mT]
+        weights = (torch.cat(scores, dim=-1) + self.mask).softmax(-1).to(query)
+        on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
+        output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
+        return output.flatten(1, 2)[None]
+
+    def _times_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
+        """Multiply each row by its group's matrix, reading that matrix once for the group."""
+        _, heads, queries, width = by_row.shape
+        seated = by_row.new_zeros(len(by_group), heads, self._seats, queries, width)
+        seated[self._group, :, self._seat] = by_row
+        product = (seated.flatten(2, 3) @ by_group).unflatten(2, (self._seats, queries))
+        return product[self._group, :, self._seat]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    rollbook_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor | None] | None = None,
+    **options: Any,
+) -> Any:
+    if rollbook_attention is not None:
+        scaling = options.get("scaling") or query.shape[-1] ** -0.5
+        if (output := rollbook_attention(query, key, value, scaling)) is not None:
+            return output, None
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
