@@ -11,8 +11,14 @@ from numpy.typing import NDArray
 Message = dict[str, Any]
 Split = Literal["train", "eval"]
 Ending = Literal["stop", "length"]
+TurnState = Literal[
+    "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
+]
+Origin = Literal["policy", "reference", "given"]
 Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
+
+NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Task:
     prompt: str | list[Message]
     answer: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
+    where: str = field(default="", compare=False)  # file and line, for errors; not stored
 
 
 @dataclass(frozen=True)
@@ -60,13 +67,17 @@ class Span:
     start: int
     version: int
     logprobs: Floats
-    trained: bool = True
+    state: TurnState = "completed"
     top_ids: Ids | None = None
     top_logprobs: Floats | None = None
 
     @property
     def stop(self) -> int:
         return self.start + len(self.logprobs)
+
+    @property
+    def trained(self) -> bool:
+        return self.state not in ("failed", "cancelled", "dropped")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,17 +94,22 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """One rollout. It has several rows only if its context was rewritten on the way."""
+    """One rollout. It has several rows only if its context was rewritten on the way.
+
+    Its spans' versions are the run's own only if its origin is the policy.
+    """
 
     rows: tuple[Row, ...]
     completion: str
     ending: Ending
     sampling: Sampling
     seed: int
+    origin: Origin = "policy"
 
     @property
     def versions(self) -> set[int]:
-        return {span.version for row in self.rows for span in row.spans}
+        spans = (span for row in self.rows for span in row.spans)
+        return {span.version for span in spans} if self.origin == "policy" else set()
 
     @property
     def prompt_tokens(self) -> int:
@@ -106,12 +122,23 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Score:
-    """What one reward function said of one trajectory. A failure has an error and no value."""
+    """What one reward function said of one trajectory.
+
+    A failure has an error and no value; "not applicable" has neither.
+    """
 
     function: str
     version: str
     value: float | None
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A trajectory's scores, and the reward they add up to: None if it could not be computed."""
+
+    reward: float | None
+    scores: tuple[Score, ...]
 
 
 @dataclass(frozen=True)

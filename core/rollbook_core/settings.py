@@ -1,4 +1,4 @@
-"""The base of every config section, and the sections that several components read."""
+"""The base of every config section, and the `model` section."""
 
 from collections.abc import Iterable
 from typing import Literal, Self
@@ -44,21 +44,4 @@ class ModelSettings(Section):
     def _lora_options_need_lora(self) -> Self:
         if not self.use_peft:
             self.refuse_idle(["lora_r", "lora_alpha", "lora_target_modules"], "use_peft is true")
-        return self
-
-
-class DataSettings(Section):
-    train: str = Field(min_length=1, description="A task file, or `builtin:arithmetic`.")
-    eval: str | None = Field(None, description="Held-out tasks, likewise. Never trained on.")
-    system_prompt: str | None = Field(None, description="Added to prompts that have none.")
-    shuffle: bool = Field(True, description="A new seeded order each epoch, else file order.")
-    epochs: int | None = Field(
-        None, ge=1, description="Passes over the tasks. Unset: until `learner.max_steps`."
-    )
-    max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
-
-    @model_validator(mode="after")
-    def _eval_options_need_eval(self) -> Self:
-        if self.eval is None:
-            self.refuse_idle(["max_eval_tasks"], "eval is set")
         return self

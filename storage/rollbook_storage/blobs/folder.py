@@ -1,0 +1,63 @@
+"""Blobs as files in a folder."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbook_core.errors import StoreError
+
+
+class FolderBackend:
+    def __init__(self, root: Path) -> None:
+        self._root, self.name = root, str(root)
+
+    def prepare(self) -> None:
+        with self._writing():
+            self._root.mkdir(parents=True, exist_ok=True)
+
+    def put(self, key: str, file: Path) -> None:
+        target = self._root / key
+        partial = target.with_name(f"partial-{uuid.uuid4().hex}")
+        with self._writing():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                _link_or_copy(file, partial)
+                _sync(partial)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+            _sync(target.parent)
+
+    def get(self, key: str, file: Path) -> None:
+        _link_or_copy(self._root / key, file)
+
+    def names(self, prefix: str) -> set[str]:
+        return {path.name for path in (self._root / prefix).glob("*")}
+
+    def delete(self, key: str) -> None:
+        (self._root / key).unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"Cannot write blobs in {self.name}: {error.strerror}") from error
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

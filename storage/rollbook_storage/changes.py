@@ -1,0 +1,53 @@
+"""Sleeping until another worker has written, so that nobody polls with queries."""
+
+import time
+
+import sqlalchemy as sa
+
+from rollbook_storage.database import Database
+
+_SQLITE_PAUSE_SECONDS = 0.01
+
+
+class Changes:
+    """A wake-up is a hint: the waiter must look at the rows, and may find nothing new."""
+
+    def __init__(self, database: Database, run_id: int) -> None:
+        self._database = database
+        self._connection = database.connect_directly()
+        self._driver = self._connection.dbapi_connection
+        with database.explaining_errors():
+            if database.is_embedded:
+                self._seen = self._data_version()
+            else:
+                self._driver.execute(f"LISTEN {_channel(run_id)}")
+
+    def wait(self, seconds: float) -> None:
+        """Return once something was written since the last call, or after `seconds`."""
+        with self._database.explaining_errors():
+            if self._database.is_embedded:
+                self._watch_file(time.monotonic() + seconds)
+            else:
+                list(self._driver.notifies(timeout=seconds, stop_after=1))
+                list(self._driver.notifies(timeout=0))
+
+    def close(self) -> None:
+        self._connection.invalidate()
+
+    def _watch_file(self, deadline: float) -> None:
+        while (version := self._data_version()) == self._seen and time.monotonic() < deadline:
+            time.sleep(_SQLITE_PAUSE_SECONDS)
+        self._seen = version
+
+    def _data_version(self) -> int:
+        return int(self._driver.execute("PRAGMA data_version").fetchone()[0])
+
+
+def announce(connection: sa.Connection, run_id: int) -> None:
+    """Wake the run's waiters when this transaction commits. On SQLite every commit does."""
+    if connection.dialect.name == "postgresql":
+        connection.exec_driver_sql(f"NOTIFY {_channel(run_id)}")
+
+
+def _channel(run_id: int) -> str:
+    return f"rollbook_{run_id:d}"

@@ -1,0 +1,135 @@
+"""Connections and transactions, on SQLite or Postgres."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_core.errors import ConfigError, StoreError, first_line
+from rollbook_storage import migrations
+from rollbook_storage.settings import redact
+
+_BUSY_SECONDS = 60
+_CONNECT_SECONDS = 10
+
+
+class Database:
+    def __init__(self, url: str, *, create: bool) -> None:
+        """Open a database and bring its schema up to date. `create` allows an empty one."""
+        self.url = _parse(url)
+        self.is_embedded = self.url.get_backend_name() == "sqlite"
+        self.name = str(self.url.database) if self.is_embedded else redact(url)
+        self._engine = self._open_sqlite(create) if self.is_embedded else self._open_postgres()
+        try:
+            self._migrate(create)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self) -> AbstractContextManager[Connection]:
+        """A transaction that sees one snapshot."""
+        return self._transaction(writes=False)
+
+    def write(self) -> AbstractContextManager[Connection]:
+        """A transaction that may write. On SQLite it excludes other writers from its start."""
+        return self._transaction(writes=True)
+
+    def connect_directly(self) -> Any:
+        """Return a driver connection outside the pool and outside any transaction."""
+        with self.explaining_errors():
+            connection = self._engine.raw_connection()
+        driver = connection.driver_connection
+        connection.detach()
+        if not self.is_embedded:
+            driver.autocommit = True  # type: ignore[union-attr]
+        return connection
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        driver = self._engine.dialect.loaded_dbapi
+        try:
+            yield
+        except (sa.exc.DBAPIError, driver.Error) as error:
+            cause = first_line(getattr(error, "orig", error))
+            if self.url.password:
+                cause = cause.replace(f":{self.url.password}@", ":***@")
+            raise StoreError(f"Cannot use the database {self.name}: {cause}") from None
+
+    @contextmanager
+    def _transaction(self, *, writes: bool) -> Iterator[Connection]:
+        with self.explaining_errors(), self._engine.begin() as connection:
+            if self.is_embedded:
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+            elif not writes:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield connection
+
+    def _migrate(self, create: bool) -> None:
+        with self.read() as connection:
+            revision = migrations.revision_of(connection)
+        if revision is None and not create:
+            raise StoreError(f"The database {self.name} holds no Rollbook run.")
+        if revision is not None and revision not in migrations.REVISIONS:
+            raise StoreError(
+                f"The database {self.name} was written by a newer Rollbook (format {revision}). "
+                "Upgrade Rollbook to open it; nothing was changed."
+            )
+        if revision != migrations.REVISIONS[-1]:
+            with self.write() as connection:
+                migrations.upgrade(connection)
+
+    def _open_sqlite(self, create: bool) -> sa.Engine:
+        path = Path(self.name)
+        if not path.is_file() and not create:
+            raise StoreError(f"There is no run database at {path}.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StoreError(f"Cannot make the folder {path.parent}: {error.strerror}") from error
+
+        def connect() -> sqlite3.Connection:
+            # No implicit transactions: `_transaction` begins each, so that DDL is atomic too.
+            connection = sqlite3.connect(
+                path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+            for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+                connection.execute(f"PRAGMA {pragma}")
+            return connection
+
+        return sa.create_engine(
+            "sqlite://", creator=connect, poolclass=sa.QueuePool, hide_parameters=True
+        )
+
+    def _open_postgres(self) -> sa.Engine:
+        query = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+        url = self.url.set(drivername="postgresql+psycopg", query=query | dict(self.url.query))
+        return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+
+
+def embedded_url(run_dir: Path) -> str:
+    url = sa.URL.create("sqlite", database=str(run_dir.expanduser().absolute() / "rollbook.db"))
+    return url.render_as_string()
+
+
+def _parse(url: str) -> sa.URL:
+    try:
+        parsed = sa.make_url(url)
+    except (sa.exc.ArgumentError, ValueError):
+        parsed = None
+    if parsed is not None and parsed.get_backend_name() in ("postgres", "postgresql"):
+        if "@" in (parsed.host or ""):
+            raise ConfigError("store.database_url: write an @ in the password as %40.")
+        return parsed.set(drivername="postgresql")
+    if parsed and parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return parsed
+    raise ConfigError(
+        f"store.database_url: {redact(url)} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
+        "or sqlite:///FILE."
+    )

@@ -1,0 +1,129 @@
+"""The driver's side of the store: taking charge of a run, and ending it."""
+
+import socket
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import sqlalchemy as sa
+
+from rollbook_core.errors import RunError
+from rollbook_storage.columns import Now
+from rollbook_storage.groups import in_training
+from rollbook_storage.leases import release_expired
+from rollbook_storage.recovery import roll_back
+from rollbook_storage.schema import (
+    OPEN,
+    UNSCORED,
+    datasets,
+    evals,
+    groups,
+    tasks,
+    trajectories,
+    versions,
+    workers,
+)
+from rollbook_storage.versions import Version, is_unchecked, newest_version
+from rollbook_storage.workers import Member
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a run was and had done before this driver."""
+
+    status: str
+    reason: str | None
+    config: dict[str, Any]
+    identity: dict[str, Any]
+    step: int
+    has_trajectories: bool
+
+
+class Lifecycle:
+    def __init__(self, member: Member) -> None:
+        self._member, self._run = member, member.run
+
+    def take_charge(self) -> Past:
+        """Become the run's one driver. A driver that is still beating is left alone."""
+        first_seen = None
+        while (rival := self._try_to_take_charge()) is not None:
+            first_seen = first_seen or rival.expires_at
+            if rival.expires_at > first_seen:
+                raise RunError(
+                    f"Run {self._run.name} is already running, as process {rival.pid} on "
+                    f"{rival.host}. Stop that one, or choose another run.name."
+                )
+            time.sleep(0.2)
+        row = self._run.row()
+        with self._run.read() as db:
+            sampled = (
+                sa.select(trajectories.c.id).join(groups).where(groups.c.run_id == self._run.id)
+            )
+            has_trajectories = db.scalar(sampled.limit(1)) is not None
+            step = newest_version(db, self._run).step
+        return Past(row.status, row.reason, row.config, row.identity, step, has_trajectories)
+
+    def forget_tasks(self) -> None:
+        """Remove the tasks of a run that has sampled nothing, so that it can start differently."""
+        with self._run.write() as db:
+            for table in (groups, evals, tasks, datasets):
+                db.execute(table.delete().where(table.c.run_id == self._run.id))
+
+    def describe(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
+        with self._run.write() as db:
+            self._run.update(db, config=config, identity=identity)
+
+    def roll_back(self) -> Version:
+        with self._run.change() as db:
+            self._run.lock(db)
+            return roll_back(db, self._run)
+
+    def set_status(self, status: str, reason: str | None = None) -> None:
+        with self._run.change() as db:
+            if self._run.lock(db).driver_id == self._member.id:
+                self._run.update(db, status=status, reason=reason)
+
+    def has_duties_left(self) -> bool:
+        """Whether an evaluation is unfinished, or a version has not been checked by a sampler."""
+        mine = groups.c.run_id == self._run.id
+        evaluating = sa.exists().where(mine, groups.c.status.in_(UNSCORED), groups.c.eval_id > 0)
+        unchecked = sa.exists().where(versions.c.run_id == self._run.id, is_unchecked())
+        with self._run.read() as db:
+            return bool(db.scalar(sa.select(sa.or_(evaluating, unchecked))))
+
+    def close_leftovers(self) -> None:
+        """Give an end and a reason to the groups that the last step left waiting."""
+        left = groups.update().where(in_training(self._run, *OPEN))
+        with self._run.change() as db:
+            db.execute(left.where(groups.c.trained_count > 0).values(status="trained"))
+            db.execute(
+                left.values(
+                    status="dropped", reason="run_finished", worker_id=None, settled_step=None
+                )
+            )
+
+    def _try_to_take_charge(self) -> sa.Row[Any] | None:
+        """Return the driver that stands in the way, if any."""
+        with self._run.change() as db:
+            holder = workers.c.id == self._run.lock(db).driver_id
+            rival = db.execute(
+                sa.select(workers).where(holder, workers.c.expires_at > Now())
+            ).first()
+            if rival and not _is_known_dead(rival):
+                return rival
+            self._run.update(db, driver_id=self._member.id, learner_id=None)
+            # The last driver's workers died with it, so their leases need not be waited out.
+            theirs = workers.c.run_id == self._run.id, sa.or_(holder, workers.c.role != "driver")
+            db.execute(workers.update().where(*theirs).values(expires_at=0))
+            release_expired(db, self._run)
+        return None
+
+
+def _is_known_dead(worker: sa.Row[Any]) -> bool:
+    if worker.host != socket.gethostname():
+        return False
+    try:
+        return bool(psutil.Process(worker.pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,27 @@
+"""Alembic migrations. Opening a store applies those it lacks, in one transaction."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+# Listed here so that opening an up-to-date store need not import Alembic. A test checks the list.
+REVISIONS = ("0001",)
+VERSION_TABLE = "rb_schema"
+_LOCK = 0x726F6C6C626F6F6B
+
+
+def revision_of(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))  # type: ignore[no-any-return,unused-ignore]
+
+
+def upgrade(connection: sa.Connection) -> None:
+    from alembic import command
+    from alembic.config import Config
+
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_LOCK)))
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    command.upgrade(config, "head")

@@ -1,0 +1,109 @@
+"""What people are shown of a run, read from the public views where they suffice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook_core.records import Trajectory
+from rollbook_storage import payload
+from rollbook_storage.schema import OPEN, groups, payloads
+from rollbook_storage.store import Run
+
+Line = dict[str, Any]
+_PAGE = 500
+
+
+@dataclass(frozen=True)
+class Progress:
+    status: str
+    reason: str | None
+    step: int
+    workers: list[Line]
+    queues: dict[str, int]  # open groups by status
+
+
+def progress(run: Run) -> Progress:
+    [state] = _lines(run, "SELECT status, reason, step FROM runs WHERE run = :run")
+    workers = _lines(run, "SELECT * FROM workers WHERE run = :run ORDER BY role, worker_id")
+    counts = (
+        sa.select(groups.c.status, sa.func.count())
+        .where(groups.c.run_id == run.id, groups.c.status.in_(OPEN))
+        .group_by(groups.c.status)
+    )
+    with run.read() as db:
+        found = dict(db.execute(counts).tuples().all())
+    queues = {status: found[status] for status in OPEN if status in found}
+    return Progress(**state, workers=workers, queues=queues)
+
+
+def steps(run: Run, after: int = 0) -> list[Line]:
+    query = "SELECT * FROM steps WHERE run = :run AND step > :after ORDER BY step"
+    return _lines(run, query, after=after)
+
+
+def step_metrics(run: Run, step: int) -> dict[str, float | None]:
+    query = "SELECT name, value FROM metrics WHERE run = :run AND step = :step"
+    return {line["name"]: line["value"] for line in _lines(run, query, step=step)}
+
+
+def evals(run: Run, after: int = 0) -> list[Line]:
+    query = "SELECT * FROM evals WHERE run = :run AND eval_id > :after ORDER BY eval_id"
+    return _lines(run, query, after=after)
+
+
+def trajectory_counts(run: Run) -> list[Line]:
+    return _lines(
+        run,
+        """SELECT split, status, reason, count(*) AS trajectories FROM trajectories
+           WHERE run = :run GROUP BY split, status, reason ORDER BY split DESC, 4 DESC""",
+    )
+
+
+def unusable_tasks(run: Run) -> list[Line]:
+    """Count the groups that failed, by reason."""
+    query = (
+        sa.select(groups.c.reason, sa.func.count(groups.c.task_id.distinct()).label("tasks"))
+        .filter_by(run_id=run.id, status="failed")
+        .group_by(groups.c.reason)
+    )
+    with run.read() as db:
+        return [dict(line) for line in db.execute(query).mappings()]
+
+
+def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[Line]:
+    """Return the first held-out tasks with their completions in two evaluations."""
+    return _lines(
+        run,
+        """SELECT t.prompt, t.answer, a.completion AS before, a.reward AS reward_before,
+                  b.completion AS after, b.reward AS reward_after
+           FROM trajectories a
+           JOIN trajectories b ON b.task_id = a.task_id AND b.eval_id = :last
+           JOIN tasks t ON t.task_id = a.task_id
+           WHERE a.run = :run AND a.eval_id = :first ORDER BY a.task_id LIMIT :count""",
+        first=first_eval,
+        last=last_eval,
+        count=count,
+    )
+
+
+def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
+    """Yield each line of the `trajectories` view, with its task's text, and the exact record."""
+    query = """SELECT j.*, t.prompt, t.answer FROM trajectories j JOIN tasks t USING (task_id)
+               WHERE j.run = :run AND j.trajectory_id > :after
+               ORDER BY j.trajectory_id LIMIT :page"""
+    after = 0
+    while page := _lines(run, query, after=after, page=_PAGE):
+        ids = [line["trajectory_id"] for line in page]
+        stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
+        with run.read() as db:
+            data = dict(db.execute(stored).tuples().all())
+        yield from ((line, payload.decode(data[line["trajectory_id"]])) for line in page)
+        after = ids[-1]
+
+
+def _lines(run: Run, query: str, **values: Any) -> list[Line]:
+    with run.read() as db:
+        result = db.execute(sa.text(query), {"run": run.name, **values})
+        return [dict(line) for line in result.mappings()]

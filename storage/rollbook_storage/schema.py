@@ -1,0 +1,204 @@
+"""The private tables. The public views are in the migrations, and in docs/sql.md.
+
+A group is the unit of work. Its status moves along one of these lines:
+
+    queued → sampling → sampled → scoring → scored → ready → trained      (a training task)
+    queued → sampling → sampled → scoring → evaluated                     (a held-out task)
+
+It can also end as `dropped` or `failed`, with a reason. `sampling` and `scoring` are leases.
+"""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from rollbook_storage.columns import Id, Json, Now, Number, Text
+
+LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
+UNSCORED = ("queued", "sampling", "sampled", "scoring")
+OPEN = (*UNSCORED, "scored", "ready")
+
+metadata = sa.MetaData()
+
+
+def _id() -> sa.Column[int]:
+    return sa.Column("id", Id, primary_key=True)
+
+
+def _link(name: str, table: str, **options: Any) -> sa.Column[int]:
+    return sa.Column(name, Id, sa.ForeignKey(f"rb_{table}.id"), **{"nullable": False} | options)
+
+
+def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+    return sa.Column(name, kind, nullable=False, **options)
+
+
+runs = sa.Table(
+    "rb_runs",
+    metadata,
+    _id(),
+    _required("name", Text, unique=True),
+    _required("blob_prefix", Text),
+    _required("status", Text),
+    sa.Column("reason", Text),
+    _required("config", Json),
+    _required("identity", Json),  # what a resumed run's config may not contradict
+    sa.Column("driver_id", Id),
+    sa.Column("learner_id", Id),  # the only worker whose commits are accepted
+    _required("created_at", Number, default=Now()),
+)
+
+workers = sa.Table(
+    "rb_workers",
+    metadata,
+    _id(),
+    _link("run_id", "runs", index=True),
+    _required("role", Text),
+    _required("host", Text),
+    _required("pid", sa.Integer),
+    _required("expires_at", Number),  # its leases last until then; 0 once it has left
+    sa.Column("waiting_for", Text),
+    sa.Column("version", sa.Integer),  # kept from clean-up while the worker loads it
+)
+
+datasets = sa.Table(
+    "rb_datasets",
+    metadata,
+    _id(),
+    _link("run_id", "runs"),
+    _required("split", Text),
+    _required("source", Text),
+    _required("digest", Text),
+    sa.UniqueConstraint("run_id", "split", "digest", name="rb_datasets_content"),
+)
+
+tasks = sa.Table(
+    "rb_tasks",
+    metadata,
+    _id(),
+    _link("run_id", "runs"),
+    _link("dataset_id", "datasets"),
+    _required("position", sa.BigInteger),
+    _required("key", Text),
+    _required("prompt", Text),
+    sa.Column("answer", Text),
+    sa.Column("exact", Json),  # the fields that the text columns do not hold exactly
+    _required("epoch", sa.Integer, default=0),  # times it has been drawn
+    _required("turn", sa.BigInteger),  # its place in that epoch's order
+    sa.Column("skip_reason", Text),
+    sa.Index("rb_tasks_queue", "dataset_id", "epoch", "turn"),
+)
+
+versions = sa.Table(
+    "rb_versions",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("version", sa.Integer, primary_key=True),
+    _required("step", sa.Integer),
+    sa.Column("kind", Text),  # NULL for version 0, the model as named
+    sa.Column("files", Json),  # name to digest; NULL once cleaned up
+    sa.Column("checkpoint", Json),  # likewise, for what the learner needs to resume here
+    sa.Column("probe", Json),
+    sa.Column("gap", Number),  # the largest that a sampler has measured on the probe
+    _required("abandoned", sa.Boolean, default=False),
+    _required("created_at", Number, default=Now()),
+)
+
+steps = sa.Table(
+    "rb_steps",
+    metadata,
+    _id(),
+    _link("run_id", "runs"),
+    _required("step", sa.Integer),
+    _required("version", sa.Integer),  # the one it published, and is abandoned with
+    sa.Column("skip_reason", Text),
+    sa.Column("reward", Number),
+    sa.Column("loss", Number),
+    _required("trained_tokens", sa.BigInteger),
+    _required("max_staleness", sa.Integer),
+    _required("seconds", Number),
+    sa.UniqueConstraint("run_id", "version", name="rb_steps_version"),
+)
+
+metrics = sa.Table(
+    "rb_metrics",
+    metadata,
+    _link("step_id", "steps", primary_key=True),
+    sa.Column("name", Text, primary_key=True),
+    sa.Column("value", Number),
+)
+
+evals = sa.Table(
+    "rb_evals",
+    metadata,
+    _id(),
+    _link("run_id", "runs", index=True),
+    _link("dataset_id", "datasets"),
+    _required("version", sa.Integer),
+)
+
+groups = sa.Table(
+    "rb_groups",
+    metadata,
+    _id(),
+    _link("run_id", "runs"),
+    _link("task_id", "tasks", index=True),
+    _link("eval_id", "evals", nullable=True, index=True),
+    _required("epoch", sa.Integer),
+    _required("status", Text),
+    sa.Column("reason", Text),
+    sa.Column("worker_id", Id),
+    _required("fence", sa.Integer, default=0),  # rises with every lease
+    _required("lost_leases", sa.Integer, default=0),
+    sa.Column("policy_step", sa.Integer),  # steps behind its oldest token's version
+    sa.Column("newest_version", sa.Integer),
+    sa.Column("missing", sa.Integer),  # rollouts to sample in place of failed ones
+    sa.Column("settled_step", sa.Integer),  # the step being gathered when it was judged
+    _required("trained_count", sa.Integer, default=0),
+    sa.Column("trained_step", sa.Integer),
+    sa.Index("rb_groups_queue", "run_id", "status", "id"),
+    sa.Index("rb_groups_settled", "run_id", "settled_step"),
+)
+
+uses = sa.Table(
+    "rb_uses",
+    metadata,
+    _link("step_id", "steps", primary_key=True),
+    _link("group_id", "groups", primary_key=True, index=True),
+)
+
+trajectories = sa.Table(
+    "rb_trajectories",
+    metadata,
+    _id(),
+    _link("group_id", "groups", index=True),
+    _required("origin", Text),
+    _required("ending", Text),
+    _required("seed", sa.BigInteger),
+    sa.Column("policy_version", sa.Integer),
+    _required("prompt_tokens", sa.Integer),
+    _required("completion_tokens", sa.Integer),
+    _required("completion", Text),
+    sa.Column("reward", Number),
+    sa.Column("advantage", Number),
+    sa.Column("left_out", Text),  # why it is not trained on, though its group may be
+)
+
+# Apart from the trajectories, so that scoring and queries never touch the bulk.
+payloads = sa.Table(
+    "rb_payloads",
+    metadata,
+    _link("trajectory_id", "trajectories", primary_key=True, autoincrement=False),
+    _required("data", sa.LargeBinary),
+)
+
+scores = sa.Table(
+    "rb_scores",
+    metadata,
+    _link("trajectory_id", "trajectories", primary_key=True),
+    sa.Column("function", Text, primary_key=True),
+    sa.Column("version", Text, primary_key=True),
+    sa.Column("value", Number),
+    sa.Column("error", Text),
+    _required("counted", sa.Boolean, default=True),  # false once a rescoring has replaced it
+)

@@ -1,0 +1,57 @@
+"""The rewarder's side of the store."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_core.records import NO_SCORE, Verdict
+from rollbook_storage.groups import Group, load_groups
+from rollbook_storage.leases import Lease, end_leases, release_expired, take_leases
+from rollbook_storage.schema import groups, scores, trajectories
+from rollbook_storage.workers import Member
+
+
+class ScoringQueue:
+    def __init__(self, member: Member) -> None:
+        self._member, self._run = member, member.run
+
+    def claim(self, limit: int) -> dict[Lease, Group]:
+        with self._run.write() as db:
+            release_expired(db, self._run)
+            leases = take_leases(db, self._run, self._member.id, "scoring", limit=limit)
+            found = load_groups(db, (lease.group_id for lease in leases))
+        return dict(zip(leases, found, strict=True))
+
+    def submit(self, finished: Mapping[Lease, Mapping[int, Verdict]]) -> set[int]:
+        """Store verdicts by trajectory id, and return the groups whose lease still held."""
+        then = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
+        with self._run.change() as db:
+            accepted = end_leases(db, finished, status=then)
+            held = (verdicts for lease, verdicts in finished.items() if lease.group_id in accepted)
+            write_verdicts(db, {key: value for each in held for key, value in each.items()})
+        return accepted
+
+
+def write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
+    if not verdicts:
+        return
+    db.execute(
+        trajectories.update().where(trajectories.c.id == sa.bindparam("trajectory")),
+        [
+            {
+                "trajectory": key,
+                "reward": v.reward,
+                "left_out": NO_SCORE if v.reward is None else None,
+            }
+            for key, v in verdicts.items()
+        ],
+    )
+    rows = [
+        {"trajectory_id": key, **asdict(score)}
+        for key, verdict in verdicts.items()
+        for score in verdict.scores
+    ]
+    if rows:
+        db.execute(scores.insert(), rows)

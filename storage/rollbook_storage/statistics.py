@@ -1,0 +1,39 @@
+"""A step's metrics that come from rows: rewards and lengths."""
+
+from collections import defaultdict
+
+import numpy as np
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_storage.schema import groups, scores, trajectories
+from rollbook_storage.store import Run
+
+
+def describe_rollouts(db: Connection, run: Run, step: int, batch: list[int]) -> dict[str, float]:
+    """Describe a step's groups and those they replaced: without the flat ones it would mislead."""
+    dropped = sa.select(groups.c.id).filter_by(run_id=run.id, settled_step=step, status="dropped")
+    replaced = db.scalars(dropped).all()
+    members = trajectories.c.group_id.in_([*batch, *replaced]), trajectories.c.origin != "reference"
+    rows = db.execute(
+        sa.select(*trajectories.c["reward", "completion_tokens", "ending"]).where(*members)
+    ).all()
+    samples: dict[str, list[float]] = defaultdict(list)
+    samples["reward"] = [row.reward for row in rows if row.reward is not None]
+    samples["completion_tokens"] = [row.completion_tokens for row in rows]
+    by_function = (
+        sa.select(scores.c.function, scores.c.value)
+        .join_from(scores, trajectories)
+        .where(*members, scores.c.counted, scores.c.value.is_not(None))
+    )
+    for function, value in db.execute(by_function):
+        samples[f"reward/{function}"].append(value)
+
+    found = {
+        "replaced_groups": float(len(replaced)),
+        "truncated_ratio": sum(row.ending == "length" for row in rows) / max(1, len(rows)),
+    }
+    for name, values in samples.items():
+        if values:
+            found |= {name: float(np.mean(values)), f"{name}/std": float(np.std(values))}
+    return found

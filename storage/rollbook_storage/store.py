@@ -1,0 +1,98 @@
+"""A database and a blob store, and the handle through which one run's rows are reached."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+from sqlalchemy.dialects import postgresql, sqlite
+
+from rollbook_core.errors import StoreError, did_you_mean
+from rollbook_storage.blobs import Backend, Blobs, open_backend
+from rollbook_storage.changes import announce
+from rollbook_storage.database import Database, embedded_url
+from rollbook_storage.schema import runs, versions
+from rollbook_storage.settings import StoreSettings
+
+
+class Store:
+    def __init__(self, settings: StoreSettings, run_dir: Path, *, create: bool = False) -> None:
+        self.settings, self.run_dir = settings, run_dir
+        self.database = Database(settings.database_url or embedded_url(run_dir), create=create)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.database.close()
+
+    @cached_property
+    def backend(self) -> Backend:
+        return open_backend(self.settings.blob_url or str(self.run_dir / "blobs"))
+
+    def run_names(self) -> list[str]:
+        with self.database.read() as db:
+            return list(db.scalars(sa.select(runs.c.name).order_by(runs.c.id)))
+
+    def run(self, name: str) -> "Run":
+        with self.database.read() as db:
+            row = db.execute(sa.select(runs).where(runs.c.name == name)).first()
+        if row is None:
+            hint = did_you_mean(name, self.run_names())
+            raise StoreError(f"There is no run named {name!r} in {self.database.name}.{hint}")
+        return Run(self, row.id, name, row.blob_prefix)
+
+    def ensure_run(self, name: str) -> "Run":
+        """Return the run of this name, making it, with version 0, if there is none."""
+        with self.database.write() as db:
+            new = insert(db, runs).on_conflict_do_nothing().returning(runs.c.id)
+            values = {"name": name, "blob_prefix": uuid.uuid4().hex, "status": "created"}
+            if run_id := db.scalar(new.values(**values, config={}, identity={})):
+                db.execute(versions.insert().values(run_id=run_id, version=0, step=0))
+        return self.run(name)
+
+
+class Run:
+    def __init__(self, store: Store, run_id: int, name: str, blob_prefix: str) -> None:
+        self.store, self.id, self.name, self._blob_prefix = store, run_id, name, blob_prefix
+
+    @cached_property
+    def blobs(self) -> Blobs:
+        return Blobs(self.store.backend, f"{self._blob_prefix}/weights")
+
+    def read(self) -> AbstractContextManager[Connection]:
+        return self.store.database.read()
+
+    def write(self) -> AbstractContextManager[Connection]:
+        """A write that nobody is waiting for."""
+        return self.store.database.write()
+
+    @contextmanager
+    def change(self) -> Iterator[Connection]:
+        """A write that wakes the run's workers."""
+        with self.write() as db:
+            yield db
+            announce(db, self.id)
+
+    def lock(self, db: Connection) -> sa.Row[Any]:
+        """Return the run's row, and keep out other transactions that lock it until ours ends."""
+        return db.execute(self._select().with_for_update(key_share=True)).one()
+
+    def row(self) -> sa.Row[Any]:
+        with self.read() as db:
+            return db.execute(self._select()).one()
+
+    def update(self, db: Connection, **values: Any) -> None:
+        db.execute(runs.update().where(runs.c.id == self.id).values(**values))
+
+    def _select(self) -> sa.Select[Any]:
+        return sa.select(runs).where(runs.c.id == self.id)
+
+
+def insert(db: Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
+    """Return an INSERT that has the `on_conflict_` methods."""
+    return (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]

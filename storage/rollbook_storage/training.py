@@ -1,0 +1,213 @@
+"""The learner's side of the store. Only the run's newest learner can write through it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_core.errors import LeaseLostError
+from rollbook_core.records import Probe
+from rollbook_storage.blobs import Manifest
+from rollbook_storage.evals import queue_eval
+from rollbook_storage.groups import Group, in_training, load_groups, sample_again, seated_groups
+from rollbook_storage.pacing import Pace
+from rollbook_storage.recovery import roll_back
+from rollbook_storage.schema import groups, metrics, steps, trajectories, uses, versions
+from rollbook_storage.statistics import describe_rollouts
+from rollbook_storage.tasks import TaskOrder, has_tasks_left
+from rollbook_storage.versions import Version, newest_version, release_old_versions
+from rollbook_storage.workers import Member
+
+_GROUPS_PER_SETTLING = 256
+
+
+@dataclass(frozen=True)
+class StepResult:
+    group_ids: list[int]
+    loss: float | None
+    trained_tokens: int
+    max_staleness: int
+    seconds: float
+    skip_reason: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Publication:
+    """A version whose blobs are all stored."""
+
+    kind: Literal["full", "lora"] | None
+    files: Manifest | None
+    probe: Probe | None
+    checkpoint: Manifest | None = None
+    eval_dataset_id: int | None = None
+
+
+class TrainingQueue:
+    def __init__(self, member: Member, pace: Pace, order: TaskOrder) -> None:
+        self._member, self._run = member, member.run
+        self._pace, self._order = pace, order
+
+    def take_over(self) -> Version:
+        """Fence out any earlier learner, and return the checkpoint that the run goes on from."""
+        with self._run.change() as db:
+            self._run.lock(db)
+            self._run.update(db, learner_id=self._member.id)
+            return roll_back(db, self._run)
+
+    def scored_groups(self) -> list[Group]:
+        """Return groups whose rewards are in and whose advantages are not."""
+        query = sa.select(groups.c.id).where(in_training(self._run, "scored"))
+        with self._run.read() as db:
+            return load_groups(
+                db, db.scalars(query.order_by(groups.c.id).limit(_GROUPS_PER_SETTLING))
+            )
+
+    def settle(self, judged: Sequence[Group], most_replaced: int) -> None:
+        """Store advantages and reasons.
+
+        A group with nothing to train on frees its seat for another task. Past `most_replaced`
+        such groups in a step it keeps the seat instead, so that the step always comes.
+        """
+        with self._fenced() as db:
+            step = newest_version(db, self._run).step + 1
+            replaced = groups.c.run_id == self._run.id, groups.c.status == "dropped"
+            count = sa.select(sa.func.count()).where(*replaced, groups.c.settled_step == step)
+            allowance = most_replaced - db.execute(count).scalar_one()
+            outcomes = []
+            for group in judged:
+                reason = _why_empty(group)
+                status = "dropped" if reason and allowance > 0 else "ready"
+                allowance -= status == "dropped"
+                outcomes.append({"group": group.id, "status": status, "reason": reason})
+            update = groups.update().where(groups.c.id == sa.bindparam("group"))
+            db.execute(update.values(settled_step=step), outcomes)
+            db.execute(
+                trajectories.update().where(trajectories.c.id == sa.bindparam("record")),
+                [
+                    {
+                        "record": record.id,
+                        "advantage": record.advantage,
+                        "left_out": record.left_out,
+                    }
+                    for group in judged
+                    for record in group.records
+                ],
+            )
+
+    def resample(self, missing: Mapping[int, int]) -> None:
+        """Send groups back for this many more rollouts each. They keep their seats."""
+        with self._fenced() as db:
+            db.execute(
+                groups.update().where(groups.c.id == sa.bindparam("group")).values(status="queued"),
+                [{"group": group_id, "missing": count} for group_id, count in missing.items()],
+            )
+
+    def next_batch(self) -> list[Group] | None:
+        """Return the next step's groups: None if they are not ready, none if all is spent."""
+        with self._run.read() as db:
+            done, seated = newest_version(db, self._run).step, seated_groups(db, self._run)
+            stale = [
+                group.id for group in seated if group.ready and self._pace.is_stale(group, done)
+            ]
+            if not stale:
+                ids = self._pace.batch(seated, done, more_tasks=self._more_tasks(db))
+                return None if ids is None else load_groups(db, ids)
+        self._retire(stale)
+        return self.next_batch()
+
+    def commit(self, result: StepResult, publication: Publication) -> Version:
+        """In one transaction: record the step, count its groups as trained, publish its version."""
+        with self._fenced() as db:
+            step = newest_version(db, self._run).step + 1
+            number = self._publish(db, step, publication)
+            self._record_step(db, step, number, result)
+            self._count_uses(db, step, result)
+            if publication.eval_dataset_id is not None:
+                queue_eval(db, self._run, publication.eval_dataset_id, number)
+            return newest_version(db, self._run)
+
+    def add_checkpoint(self, number: int, checkpoint: Manifest) -> None:
+        with self._fenced() as db:
+            version = versions.update().filter_by(run_id=self._run.id, version=number)
+            db.execute(version.values(checkpoint=checkpoint))
+
+    def clean_up(self, keep_checkpoints: int) -> None:
+        """Delete the blobs of old versions and of uploads that were never committed."""
+        # Listed before the fence is checked, so that a successor's uploads are not on the list.
+        present = self._run.blobs.digests()
+        with self._fenced() as db:
+            in_use = release_old_versions(db, self._run, keep_checkpoints)
+        self._run.blobs.delete(present - in_use)
+
+    @contextmanager
+    def _fenced(self) -> Iterator[Connection]:
+        with self._run.change() as db:
+            if self._run.lock(db).learner_id != self._member.id:
+                raise LeaseLostError(f"Another learner has taken over run {self._run.name}.")
+            yield db
+
+    def _more_tasks(self, db: Connection) -> bool:
+        queued = db.scalar(sa.select(sa.exists().where(in_training(self._run, "queued"))))
+        return bool(queued) or has_tasks_left(db, self._run, self._order)
+
+    def _retire(self, ids: list[int]) -> None:
+        """End groups that are too old, as only a resume with a tighter pace can leave them."""
+        with self._fenced() as db:
+            used = groups.c.id.in_(ids), groups.c.trained_count > 0
+            db.execute(groups.update().where(*used).values(status="trained"))
+            sample_again(db, sa.and_(groups.c.id.in_(ids), groups.c.trained_count == 0), "stale")
+
+    def _publish(self, db: Connection, step: int, publication: Publication) -> int:
+        highest = sa.select(sa.func.max(versions.c.version)).filter_by(run_id=self._run.id)
+        number: int = db.execute(highest).scalar_one() + 1
+        db.execute(
+            versions.insert().values(
+                run_id=self._run.id,
+                version=number,
+                step=step,
+                kind=publication.kind,
+                files=publication.files,
+                checkpoint=publication.checkpoint,
+                probe=publication.probe and asdict(publication.probe),
+            )
+        )
+        return number
+
+    def _record_step(self, db: Connection, step: int, version: int, result: StepResult) -> None:
+        values = asdict(result)
+        group_ids, named = values.pop("group_ids"), values.pop("metrics")
+        rewards = describe_rollouts(db, self._run, step, group_ids)
+        new = steps.insert().values(
+            run_id=self._run.id,
+            step=step,
+            version=version,
+            reward=rewards.pop("reward", None),
+            **values,
+        )
+        step_id = db.execute(new.returning(steps.c.id)).scalar_one()
+        db.execute(uses.insert().values(step_id=step_id), [{"group_id": i} for i in group_ids])
+        if rows := [{"name": name, "value": value} for name, value in (named | rewards).items()]:
+            db.execute(metrics.insert().values(step_id=step_id), rows)
+
+    def _count_uses(self, db: Connection, step: int, result: StepResult) -> None:
+        batch = groups.update().where(groups.c.id.in_(result.group_ids))
+        if result.skip_reason:
+            reason = sa.func.coalesce(groups.c.reason, result.skip_reason)
+            db.execute(batch.values(status="dropped", reason=reason, settled_step=None))
+            return
+        empty = groups.c.reason.is_not(None)
+        db.execute(batch.where(empty).values(status="dropped", settled_step=None))
+        count = groups.c.trained_count + 1
+        status = sa.case((count >= self._pace.max_trained_count, "trained"), else_="ready")
+        db.execute(
+            batch.where(~empty).values(status=status, trained_count=count, trained_step=step)
+        )
+
+
+def _why_empty(group: Group) -> str | None:
+    reasons = [record.left_out for record in group.records]
+    return max(reasons, key=reasons.count) if all(reasons) else None

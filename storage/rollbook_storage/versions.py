@@ -1,0 +1,157 @@
+"""Policy versions and checkpoints: finding them, fetching them and cleaning up old ones."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection
+
+from rollbook_core.errors import StoreError
+from rollbook_core.records import Probe, Weights
+from rollbook_storage.blobs import Manifest
+from rollbook_storage.columns import Now
+from rollbook_storage.schema import UNSCORED, evals, groups, versions, workers
+from rollbook_storage.store import Run
+from rollbook_storage.workers import Member
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    step: int
+    kind: Literal["full", "lora"] | None  # None is the model as named
+    files: Manifest | None
+    checkpoint: Manifest | None
+    probe: Probe | None
+    abandoned: bool
+
+
+def find_version(db: Connection, run: Run, number: int) -> Version:
+    query = sa.select(versions).filter_by(run_id=run.id, version=number)
+    return _version(db.execute(query).one())
+
+
+def newest_version(db: Connection, run: Run, *conditions: ColumnElement[bool]) -> Version:
+    """Return the newest surviving version that meets the conditions, or else version 0."""
+    query = sa.select(versions).where(_surviving(run), *conditions)
+    row = db.execute(query.order_by(versions.c.version.desc()).limit(1)).first()
+    return _version(row) if row else find_version(db, run, 0)
+
+
+def newest_checkpoint(db: Connection, run: Run) -> Version:
+    return newest_version(db, run, versions.c.checkpoint.is_not(None))
+
+
+def stored_version(run: Run, step: int | None = None) -> Version:
+    """Return the surviving version after `step`, or the newest, if its weights are still kept."""
+    with run.read() as db:
+        if step is None:
+            return newest_version(db, run)
+        kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
+        by_step = {row.step: _version(row) for row in db.execute(kept)}
+    if step not in by_step:
+        steps = ", ".join(map(str, by_step))
+        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {steps}.")
+    return by_step[step]
+
+
+def wanted_version(run: Run) -> int:
+    """Return the version a sampler should hold: the oldest with duties left, else the newest."""
+    with run.read() as db:
+        return _wanted(db, run)
+
+
+def pin_wanted_version(member: Member) -> Version:
+    """Return the wanted version, which is then kept until this worker pins another or leaves."""
+    run = member.run
+    with run.write() as db:
+        run.lock(db)
+        version = find_version(db, run, _wanted(db, run))
+        member.update(db, version=version.number)
+    return version
+
+
+def record_gap(run: Run, number: int, gap: float) -> None:
+    larger = sa.or_(versions.c.gap.is_(None), versions.c.gap < gap)
+    with run.change() as db:
+        update = versions.update().filter_by(run_id=run.id, version=number).where(larger)
+        db.execute(update.values(gap=gap))
+
+
+def is_unchecked() -> ColumnElement[bool]:
+    return sa.and_(versions.c.gap.is_(None), versions.c.probe.is_not(None), ~versions.c.abandoned)
+
+
+@contextmanager
+def scratch_folder(run: Run) -> Iterator[Path]:
+    """A folder beside the run's blobs if this node has them, so that files move by link."""
+    parent = run.store.run_dir / "scratch"
+    folder = Path(tempfile.mkdtemp(prefix="rollbook-", dir=parent if parent.is_dir() else None))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def fetch_weights(run: Run, version: Version) -> Iterator[Weights | None]:
+    if version.kind is None:
+        yield None
+        return
+    assert version.files is not None, "only a pinned or newest version may be fetched"
+    with scratch_folder(run) as folder:
+        run.blobs.get_folder(version.files, folder)
+        yield Weights(version.kind, folder)
+
+
+def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:
+    """Forget the files that nothing needs, and return the digests still in use."""
+    mine, number = versions.c.run_id == run.id, versions.c.version
+    checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
+    kept = db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)).all()
+    expired = sa.and_(mine, versions.c.checkpoint.is_not(None), number.not_in(kept))
+    db.execute(versions.update().where(expired).values(checkpoint=None))
+
+    pinned = (
+        sa.select(workers.c.version).filter_by(run_id=run.id).where(workers.c.expires_at > Now())
+    )
+    needed = {*kept, newest_version(db, run).number, *db.scalars(pinned)} - {None}
+    needed |= set(db.scalars(_under_evaluation(run, *UNSCORED)))
+    unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
+    db.execute(versions.update().where(unneeded).values(files=None, probe=None))
+
+    left = sa.select(versions.c.files, versions.c.checkpoint).where(mine, _has_weights())
+    return {
+        digest for row in db.execute(left) for files in row for digest in (files or {}).values()
+    }
+
+
+def _wanted(db: Connection, run: Run) -> int:
+    unchecked = sa.select(versions.c.version).where(versions.c.run_id == run.id, is_unchecked())
+    duties = db.scalars(sa.union(unchecked, _under_evaluation(run, "queued"))).all()
+    return int(min(duties)) if duties else newest_version(db, run).number
+
+
+def _under_evaluation(run: Run, *statuses: str) -> sa.Select[Any]:
+    open_groups = sa.select(groups.c.eval_id).where(
+        groups.c.run_id == run.id, groups.c.status.in_(statuses)
+    )
+    return sa.select(evals.c.version).where(evals.c.id.in_(open_groups))
+
+
+def _surviving(run: Run) -> ColumnElement[bool]:
+    return sa.and_(versions.c.run_id == run.id, ~versions.c.abandoned)
+
+
+def _has_weights() -> ColumnElement[bool]:
+    return sa.or_(versions.c.files.is_not(None), versions.c.kind.is_(None))
+
+
+def _version(row: sa.Row[Any]) -> Version:
+    probe = Probe(**row.probe) if row.probe else None
+    return Version(row.version, row.step, row.kind, row.files, row.checkpoint, probe, row.abandoned)

@@ -1,0 +1,74 @@
+"""A worker's membership of a run. Its leases last as long as its heartbeat does."""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+import sqlalchemy as sa
+
+from rollbook_core.errors import StoreError
+from rollbook_storage.changes import Changes
+from rollbook_storage.columns import Now
+from rollbook_storage.leases import release_leases
+from rollbook_storage.schema import groups, workers
+from rollbook_storage.store import Run
+
+Role = Literal["driver", "sampler", "rewarder", "learner"]
+_BEATS_PER_LEASE = 8
+# An expiring lease writes nothing, so it wakes nobody.
+_LONGEST_SLEEP_SECONDS = 1.0
+
+
+class Member:
+    def __init__(self, run: Run, role: Role) -> None:
+        self.run = run
+        self._lease_seconds = run.store.settings.lease_seconds
+        self._waiting_for: str | None = None
+        self._left = threading.Event()
+        self._changes = Changes(run.store.database, run.id)
+        with run.write() as db:
+            joined = workers.insert().values(
+                run_id=run.id,
+                role=role,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                expires_at=Now() + self._lease_seconds,
+            )
+            self.id: int = db.execute(joined.returning(workers.c.id)).scalar_one()
+
+    def __enter__(self) -> Self:
+        self._heart = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
+        self._heart.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._left.set()
+        self._heart.join()
+        self._changes.close()
+        with suppress(StoreError), self.run.change() as db:  # the leases then expire instead
+            release_leases(db, self.run, groups.c.worker_id == self.id, lost=False)
+            self.update(db, expires_at=0, waiting_for=None)
+
+    def should_stop(self) -> bool:
+        return bool(self.run.row().status != "running")
+
+    def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
+        """Sleep until the run's rows change, and tell whoever looks what for."""
+        self.say(waiting_for)
+        self._changes.wait(seconds)
+
+    def say(self, waiting_for: str | None) -> None:
+        if waiting_for != self._waiting_for:
+            self._waiting_for = waiting_for
+            with self.run.write() as db:
+                self.update(db, waiting_for=waiting_for)
+
+    def update(self, db: sa.Connection, **values: Any) -> None:
+        db.execute(workers.update().where(workers.c.id == self.id).values(**values))
+
+    def _keep_beating(self) -> None:
+        while not self._left.wait(self._lease_seconds / _BEATS_PER_LEASE):
+            with suppress(StoreError), self.run.write() as db:  # the worker's own calls report it
+                self.update(db, expires_at=Now() + self._lease_seconds)

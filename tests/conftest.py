@@ -1,0 +1,53 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Store
+from tests.support import servers
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "vllm" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("vllm")])
+        items[:] = [item for item in items if not item.get_closest_marker("vllm")]
+
+
+@pytest.fixture(scope="session")
+def new_server_store():
+    """A function that returns settings for an empty Postgres database and MinIO bucket."""
+    with ExitStack() as stack:
+        try:
+            new_database = stack.enter_context(servers.postgres())
+            new_bucket = stack.enter_context(servers.minio())
+        except servers.MissingServerError as error:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        yield lambda: StoreSettings(database_url=new_database(), blob_url=new_bucket())
+
+
+@pytest.fixture(params=["embedded", "servers"])
+def store_settings(request):
+    embedded = request.param == "embedded"
+    return StoreSettings() if embedded else request.getfixturevalue("new_server_store")()
+
+
+@pytest.fixture
+def store(store_settings, tmp_path):
+    with Store(store_settings, tmp_path / "run", create=True) as opened:
+        opened.backend.prepare()
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import make_model
+
+    return make_model(tmp_path_factory.mktemp("tiny-llama"))
