@@ -1,0 +1,102 @@
+"""Rollbook's settings, in vLLM's terms."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from rollbook_core.errors import ConfigError, did_you_mean
+from rollbook_core.records import Sampling
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.settings import SamplerSettings
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_OWN = ("worker_extension_cls", "trust_remote_code", "max_lora_rank")
+
+
+def engine_arguments(
+    folder: Path, model: ModelSettings, sampler: SamplerSettings, *, on_cpu: bool
+) -> dict[str, Any]:
+    """Return the fields of `AsyncEngineArgs`. Prefix caching is on wherever a model allows it."""
+    half = model.torch_dtype == "bfloat16" or (model.torch_dtype == "auto" and not on_cpu)
+    arguments: dict[str, Any] = {
+        "model": str(folder),
+        "dtype": "bfloat16" if half else "float32",
+        "trust_remote_code": model.trust_remote_code,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "tensor_parallel_size": sampler.inf_tp_size,
+        "enable_expert_parallel": sampler.inf_ep_size > 1,
+        "gpu_memory_utilization": sampler.inf_mem_ratio,
+        # Left to choose inside an actor, vLLM would ask Ray for GPUs that the actor already holds.
+        "distributed_executor_backend": "mp" if sampler.inf_tp_size > 1 else "uni",
+        "worker_extension_cls": f"{__package__}.worker.Extension",
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+    }
+    if sampler.max_concurrent_rollouts:
+        arguments["max_num_seqs"] = sampler.max_concurrent_rollouts
+    if model.use_peft:
+        if not half and not on_cpu:
+            raise ConfigError(
+                "model.torch_dtype: vLLM's LoRA kernels cannot run float32 on a GPU. "
+                "Use bfloat16, or sampler.engine=transformers."
+            )
+        # The second slot is for requests that finish on the adapter they began with.
+        arguments |= {"enable_lora": True, "max_lora_rank": _lora_rank(model), "max_loras": 2}
+    if on_cpu:
+        # Prompts are shared in whole blocks, and the default of 128 exceeds many a prompt.
+        arguments |= {"enforce_eager": True, "block_size": 32}
+        if not sampler.changed(["inf_mem_ratio"]):
+            arguments["kv_cache_memory_bytes"] = 1 << 30  # not half of the machine's memory
+    return arguments | sampler.vllm_args
+
+
+def check_vllm_args(sampler: SamplerSettings, known: Collection[str]) -> None:
+    for key in sampler.vllm_args:
+        if key in _OWN:
+            raise ConfigError(f"sampler.vllm_args.{key} is set by Rollbook. Remove it.")
+        if key not in known:
+            raise ConfigError(
+                f"sampler.vllm_args.{key} is not an engine argument of the installed vLLM."
+                f"{did_you_mean(key, known)}"
+            )
+
+
+def longest_sequence(sampler: SamplerSettings, context: int) -> int:
+    if sampler.max_prompt_tokens is None:
+        return context
+    # vLLM scores a sequence only as a prompt, which must leave room for one more token.
+    return min(context, sampler.max_prompt_tokens + sampler.max_new_tokens + 1)
+
+
+def sampling_params(sampling: Sampling, seed: int) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        seed=seed,
+        max_tokens=sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        stop_token_ids=list(sampling.stop_token_ids),
+        ignore_eos=True,
+        logprobs=sampling.top_logprobs,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def scoring_params() -> Any:
+    from vllm.sampling_params import SamplingParams
+
+    return SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+
+
+def _lora_rank(model: ModelSettings) -> int:
+    if model.lora_r > _LORA_RANKS[-1]:
+        raise ConfigError(f"model.lora_r: vLLM serves ranks up to {_LORA_RANKS[-1]}.")
+    return next(rank for rank in _LORA_RANKS if rank >= model.lora_r)

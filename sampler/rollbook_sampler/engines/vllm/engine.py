@@ -1,0 +1,110 @@
+"""The engine interface over vLLM's `AsyncLLM`, with one vLLM request for each rollout."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+
+from rollbook_core.records import Floats, Ids, Sampling, Weights, derive_seed
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.engines import Generation
+from rollbook_sampler.engines.vllm.arguments import sampling_params, scoring_params
+from rollbook_sampler.engines.vllm.launch import launch, shut_down
+from rollbook_sampler.engines.vllm.reply import Reply
+from rollbook_sampler.engines.vllm.versions import Adapters, Target, Versions, WholeModels
+from rollbook_sampler.settings import SamplerSettings
+
+
+class VllmEngine:
+    def __init__(self, llm: Any, versions: Versions, scratch: TemporaryDirectory[str]) -> None:
+        self._llm, self._versions, self._scratch = llm, versions, scratch
+        self._request_ids = itertools.count()
+        self._steady = asyncio.Lock()  # held while the version changes, or must not
+        self.sampled_tokens = 0
+
+    @classmethod
+    async def start(cls, folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Self:
+        scratch = TemporaryDirectory(prefix="rollbook-adapters-")
+        llm = await asyncio.to_thread(launch, folder, model, sampler, Path(scratch.name))
+        versions = Adapters(llm, Path(scratch.name)) if model.use_peft else WholeModels(llm, folder)
+        await versions.load(0, None)
+        return cls(llm, versions, scratch)
+
+    async def generate(
+        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+    ) -> list[Generation]:
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._roll_out(prompt, s, sampling)) for s in seeds]
+        except ExceptionGroup as errors:
+            first = errors.exceptions[0]
+            # vLLM wraps most errors in one that has no message.
+            reason = first if str(first) else first.__cause__ or first
+            raise reason from reason.__cause__
+        return [task.result() for task in tasks]
+
+    async def update(self, version: int, weights: Weights | None) -> None:
+        # Shielded, because stopping half-way would leave vLLM paused.
+        await asyncio.shield(self._update(version, weights))
+
+    async def score(self, tokens: Ids) -> Floats:
+        ids = tokens.tolist()
+        async with (
+            self._steady,
+            self._request(self._versions.current, ids, scoring_params()) as outputs,
+        ):
+            [*_, last] = [output async for output in outputs]
+        lines = zip(ids[1:], last.prompt_logprobs[1:], strict=True)
+        return np.array([line[token].logprob for token, line in lines], np.float32)
+
+    async def close(self) -> None:
+        await shut_down(self._llm)
+        self._scratch.cleanup()
+
+    async def _update(self, version: int, weights: Weights | None) -> None:
+        async with self._steady:
+            await self._versions.load(version, weights)
+
+    async def _roll_out(self, prompt: Ids, seed: int, sampling: Sampling) -> Generation:
+        reply = Reply(prompt, sampling)
+        while not reply.ending:
+            await self._continue(reply, seed)
+        return reply.generation()
+
+    async def _continue(self, reply: Reply, seed: int) -> None:
+        """Sample until the reply ends, or there is a newer adapter for it to move to."""
+        target, sampling, drawn = self._versions.current, reply.sampling, len(reply.tokens)
+        # Moving makes the reply so far part of the prompt, which these penalties do not count.
+        can_move = not (sampling.presence_penalty or sampling.frequency_penalty)
+        # Hashed: a continuation must not replay the same noise, and torch's CPU generator
+        # reads only the low 32 bits of a seed.
+        params = sampling_params(
+            replace(sampling, max_new_tokens=sampling.max_new_tokens - drawn),
+            derive_seed(seed, drawn),
+        )
+        async with self._request(target, reply.prompt.tolist() + reply.tokens, params) as outputs:
+            async for output in outputs:
+                if can_move and target is not self._versions.current:
+                    return
+                reply.extend(output.outputs[0], target.version)
+                self.sampled_tokens += len(output.outputs[0].token_ids)
+
+    @asynccontextmanager
+    async def _request(self, target: Target, ids: list[int], params: Any) -> AsyncIterator[Any]:
+        """Yield a request's stream of outputs. Leaving early aborts it."""
+        name = str(next(self._request_ids))
+        outputs = self._llm.generate(
+            {"prompt_token_ids": ids}, params, name, lora_request=target.adapter
+        )
+        target.requests += 1
+        try:
+            async with aclosing(outputs):
+                yield outputs
+        finally:
+            target.requests -= 1

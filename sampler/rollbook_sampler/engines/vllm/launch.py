@@ -1,0 +1,97 @@
+"""Starting and stopping vLLM's processes, on this machine alone and in silence."""
+
+import asyncio
+import dataclasses
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollbook_core.errors import ConfigError, ModelError, RunError, first_line
+from rollbook_core.settings import ModelSettings
+from rollbook_sampler.engines.vllm.arguments import (
+    check_vllm_args,
+    engine_arguments,
+    longest_sequence,
+)
+from rollbook_sampler.settings import SamplerSettings
+
+OWNER_VARIABLE = "ROLLBOOK_ENGINE_OWNER"
+SCRATCH_VARIABLE = "ROLLBOOK_ENGINE_SCRATCH"
+_FIXED = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # A replica never spans machines, whatever interface the cluster has chosen for the learner.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Forking a process that has threads can deadlock the child.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+_DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
+# The cores are shared with the learner, and one worker needs no process of its own.
+_CPU_DEFAULTS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+def launch(folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch: Path) -> Any:
+    """Return a running `AsyncLLM`. This blocks until the model is loaded."""
+    if find_spec("vllm") is None:
+        raise ConfigError(
+            "sampler.engine: vLLM is not installed. Install Rollbook with its `vllm` extra, "
+            "or set sampler.engine=transformers."
+        )
+    os.environ.update(_FIXED, **{OWNER_VARIABLE: str(os.getpid()), SCRATCH_VARIABLE: str(scratch)})
+    _set_defaults(_DEFAULTS)
+    config = _engine_config(folder, model, sampler)
+
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    try:
+        return AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    except RuntimeError as error:
+        raise ModelError(
+            f"vLLM could not start {model.name}; its log above has the cause. If that is memory, "
+            "set sampler.max_prompt_tokens, or change sampler.inf_mem_ratio or inf_tp_size."
+        ) from error
+
+
+async def shut_down(llm: Any) -> None:
+    # vLLM itself would leave unfinished requests waiting for ever.
+    llm.output_processor.propagate_error(RunError("The vLLM engine was closed."))
+    await asyncio.to_thread(llm.shutdown)
+    # Its `__del__` shuts down again, which prints a traceback if Python is exiting by then.
+    llm.shutdown = lambda: None
+
+
+def _engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Any:
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.platforms import current_platform
+
+    if current_platform.is_unspecified():
+        raise ConfigError("sampler.engine: vLLM found no GPU. Set sampler.engine=transformers.")
+    if on_cpu := current_platform.is_cpu():
+        _set_defaults(_CPU_DEFAULTS)
+    check_vllm_args(sampler, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+    fields = engine_arguments(folder, model, sampler, on_cpu=on_cpu)
+    try:
+        arguments = AsyncEngineArgs(**fields)
+        if arguments.max_model_len is None and sampler.max_prompt_tokens is not None:
+            context = arguments.create_model_config().max_model_len
+            arguments.max_model_len = longest_sequence(sampler, context)
+        return arguments.create_engine_config()
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"vLLM refused {model.name} as configured: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return first_line(error)
+    return "; ".join(": ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
+
+
+def _set_defaults(variables: dict[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,94 @@
+"""The two ways of changing policy version under running requests."""
+
+import asyncio
+import itertools
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from rollbook_core.errors import ModelError, first_line
+from rollbook_core.records import Weights
+from rollbook_sampler.engines.vllm.launch import shut_down
+
+
+@dataclass(eq=False)
+class Target:
+    """What a request is sent to. With no version of its own, vLLM reports each token's."""
+
+    version: int | None = None
+    adapter: Any = None
+    requests: int = 0
+
+
+class Versions(Protocol):
+    current: Target
+
+    async def load(self, version: int, weights: Weights | None) -> None: ...
+
+
+class WholeModels:
+    """Overwrites the weights between two steps. Running requests then rebuild their caches."""
+
+    def __init__(self, llm: Any, base: Path) -> None:
+        self._llm, self._base = llm, base
+        self._holds_base = True
+        self.current = Target()
+
+    async def load(self, version: int, weights: Weights | None) -> None:
+        if weights and weights.kind != "full":
+            raise ModelError(f"Version {version} is an adapter, but model.use_peft is false.")
+        await self._llm.pause_generation(mode="keep", clear_cache=True)
+        if weights or not self._holds_base:
+            await self._reload(weights.folder if weights else self._base)
+        self._holds_base = weights is None
+        await self._llm.update_weight_version(str(version))
+        await self._llm.resume_generation()
+
+    async def _reload(self, folder: Path) -> None:
+        path = str(folder.resolve())
+        try:
+            await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+        except Exception as error:  # vLLM raises a worker's failure as a bare Exception
+            await shut_down(self._llm)  # half-loaded weights are no version at all
+            raise ModelError(f"vLLM could not load {folder}: {first_line(error)}") from error
+
+
+class Adapters:
+    """Gives each adapter a new id and name, which are what vLLM's caches go by."""
+
+    def __init__(self, llm: Any, scratch: Path) -> None:
+        self._llm, self._scratch = llm, scratch
+        self._ids = itertools.count(1)
+        self._retired: list[Target] = []
+        self.current = Target(0)
+
+    async def load(self, version: int, weights: Weights | None) -> None:
+        if weights and weights.kind != "lora":
+            raise ModelError(f"Version {version} is a whole model, but model.use_peft is true.")
+        adapter = await self._add(weights.folder) if weights else None
+        if self.current.adapter is not None:
+            self._retired.append(self.current)
+        self.current = Target(version, adapter)
+        await self._drop_unused()
+
+    async def _add(self, folder: Path) -> Any:
+        from vllm.lora.request import LoRARequest
+
+        number = next(self._ids)
+        # vLLM reads an adapter again after evicting it, when the caller's folder may be gone.
+        copy = self._scratch / str(number)
+        adapter = LoRARequest(f"adapter-{number}", number, str(copy))
+        try:
+            await asyncio.to_thread(shutil.copytree, folder, copy)
+            await self._llm.add_lora(adapter)
+        except Exception as error:  # vLLM raises a worker's failure as a bare Exception
+            shutil.rmtree(copy, ignore_errors=True)
+            raise ModelError(f"vLLM could not load {folder}: {first_line(error)}") from error
+        return adapter
+
+    async def _drop_unused(self) -> None:
+        for target in [target for target in self._retired if not target.requests]:
+            self._retired.remove(target)
+            await self._llm.remove_lora(target.adapter.lora_int_id)
+            shutil.rmtree(target.adapter.lora_path)
