@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from rollbook_core.cores import busy
+from rollbook_core.errors import RunError
 from rollbook_core.records import Floats, Ids, Sampling, Weights
 from rollbook_core.settings import ModelSettings
 from rollbook_sampler.engines import Generation
@@ -57,6 +58,7 @@ class TransformersEngine:
         if self._stepping is not None:
             self._stepping.cancel()
         self._thread.shutdown()
+        self._fail(RunError("The Transformers engine was closed."))
 
     async def _step_until_idle(self) -> None:
         while self._arrivals or self._batch.requests:
@@ -71,7 +73,9 @@ class TransformersEngine:
                     future.set_result(None)
 
     def _fail(self, error: Exception) -> None:
+        sampled = self._batch.sampled_tokens
         self._arrivals, self._batch = [], Batch(self._policy)
+        self._batch.sampled_tokens = sampled
         for future in self._waiting.values():
             if not future.done():
                 future.set_exception(error)

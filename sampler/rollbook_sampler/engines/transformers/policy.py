@@ -16,6 +16,8 @@ from rollbook_sampler.engines.transformers.shared_decoder import enable_shared_a
 class Policy:
     network: Network
     shares_prompts: bool
+    _holds_base: bool
+    _adapted: Any
 
     def __init__(self, folder: Path, settings: ModelSettings) -> None:
         self._base, self._settings = folder, settings
@@ -38,7 +40,7 @@ class Policy:
 
     @torch.no_grad()
     def _load_whole(self, folder: Path) -> None:
-        self._adapted: Any = None
+        self._adapted = None
         if hasattr(self, "network"):
             del self.network  # two models may not fit
         device = pick_device()
