@@ -44,6 +44,8 @@ def engine_arguments(
         # The second slot is for requests that finish on the adapter they began with.
         arguments |= {"enable_lora": True, "max_lora_rank": _lora_rank(model), "max_loras": 2}
     if on_cpu:
+        if sampler.inf_ep_size > 1:  # its kernel crashes on another rank's experts
+            raise ConfigError("sampler.inf_ep_size: vLLM spreads experts only over GPUs. Set 1.")
         # Prompts are shared in whole blocks, and the default of 128 exceeds many a prompt.
         arguments |= {"enforce_eager": True, "block_size": 32}
         if not sampler.changed(["inf_mem_ratio"]):

@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+import logging
 import os
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,6 +47,9 @@ def launch(folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch
         )
     os.environ.update(_FIXED, **{OWNER_VARIABLE: str(os.getpid()), SCRATCH_VARIABLE: str(scratch)})
     _set_defaults(_DEFAULTS)
+    # vLLM applies the level itself only once its config is built.
+    logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"vllm\.")
     config = _engine_config(folder, model, sampler)
 
     from vllm.v1.engine.async_llm import AsyncLLM
