@@ -1,0 +1,80 @@
+"""Driving an engine from plain tests, and checking its rows against reference models."""
+
+import asyncio
+import threading
+
+import numpy as np
+import torch
+
+from rollbook_sampler.engines import start_engine
+from tests.support.models import VOCABULARY, reference_chosen
+
+TOLERANCE = 2e-4
+
+
+class Driver:
+    """An engine on an event loop that is not the main thread's, as in a Ray actor."""
+
+    def __init__(self, folder, model, sampler):
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.name = sampler.engine
+        self.engine = self.run(start_engine(folder, model, sampler))
+
+    def submit(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def run(self, coroutine):
+        return self.submit(coroutine).result()
+
+    def generate(self, prompt, seeds, sampling):
+        return self.run(self.engine.generate(prompt, seeds, sampling))
+
+    def update(self, version, weights):
+        self.run(self.engine.update(version, weights))
+
+    def score(self, tokens):
+        return self.run(self.engine.score(tokens))
+
+    def close(self):
+        self.run(self.engine.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+async def more_tokens(engine, count):
+    """Return once the engine has sampled `count` further tokens."""
+    goal = engine.sampled_tokens + count
+    async with asyncio.timeout(60):
+        while engine.sampled_tokens < goal:
+            await asyncio.sleep(0.001)
+
+
+def make_prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, length).astype(np.int32)
+
+
+def reply_of(generation):
+    return generation.row.tokens[generation.row.spans[0].start :].tolist()
+
+
+def versions_of(generation):
+    return [span.version for span in generation.row.spans]
+
+
+@torch.no_grad()
+def assert_matches(generation, prompt, sampling, models):
+    """The spans tile the reply, and each has the log-probs of `models[its version]`."""
+    row, start = generation.row, len(prompt)
+    assert row.tokens.dtype == np.int32
+    assert row.tokens[:start].tolist() == prompt.tolist()
+    assert 0 < len(row.tokens) - start <= sampling.max_new_tokens
+    assert [span.start for span in row.spans] == [start] + [span.stop for span in row.spans[:-1]]
+    assert row.spans[-1].stop == len(row.tokens)
+    for span in row.spans:
+        assert span.logprobs.dtype == np.float32
+        assert span.start < span.stop
+        expected = reference_chosen(models[span.version], row.tokens[: span.stop], start, sampling)
+        np.testing.assert_allclose(span.logprobs, expected[span.start - start :], atol=TOLERANCE)
