@@ -1,28 +1,50 @@
-"""Reading tasks from files."""
+"""Reading tasks from files and data sets."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from rollbook_core.errors import DataError
 from rollbook_core.records import Split, Task
-from rollbook_core.tasks.arithmetic import arithmetic_tasks
-from rollbook_core.tasks.jsonl import read_jsonl
+from rollbook_core.tasks.arrange import carve, in_order
+from rollbook_core.tasks.formats import read_rows
+from rollbook_core.tasks.media import has_media
+from rollbook_core.tasks.reader import Findings, Reader
 from rollbook_core.tasks.settings import DataSettings
+
+__all__ = ["DataSettings", "Findings", "has_media", "read_rows", "read_tasks", "source_of"]
 
 
 def source_of(data: DataSettings, split: Split) -> str | None:
     """Return where a split's tasks come from, in words for people; None if it has none."""
-    return data.train if split == "train" else data.eval
+    if split == "train":
+        return data.train
+    if data.val_split_ratio:
+        return f"{data.val_split_ratio * 100:g}% of {data.train}"
+    return data.eval
 
 
-def read_tasks(data: DataSettings, split: Split, seed: int) -> Iterator[Task]:
-    """Stream a split's tasks, the same ones on every call. A bad row raises DataError."""
-    source = source_of(data, split)
-    assert source is not None
-    if source == "builtin:arithmetic":
-        tasks = arithmetic_tasks(split)
-    elif source.startswith("builtin:"):
-        raise DataError(f"data.{split}: {source} is unknown. There is builtin:arithmetic.")
-    else:
-        tasks = read_jsonl(source)
-    return islice(tasks, data.max_eval_tasks if split == "eval" else None)
+def read_tasks(
+    data: DataSettings,
+    split: Split,
+    seed: int,
+    *,
+    skipped: Counter[str] | None = None,
+    findings: Findings | None = None,
+) -> Iterator[Task]:
+    """Stream a split's tasks, the same ones on every call. A bad row raises DataError.
+
+    As the stream is read, `skipped` gains the rows left out, by reason. A carved-out validation
+    split adds none, because its rows are counted with the training split.
+    """
+    assert source_of(data, split) is not None
+    is_carved = split == "eval" and data.eval is None
+    counts = Counter[str]() if skipped is None or is_carved else skipped
+    tasks = Reader(
+        data, "train" if is_carved else split, seed, counts, findings or Findings()
+    ).tasks()
+    if data.val_split_ratio:
+        in_split = carve(Reader(data, "train", seed).tasks(), data.val_split_ratio, seed, split)
+        tasks = filter(in_split, tasks)
+    if split == "eval":
+        return islice(tasks, data.max_eval_tasks)
+    return in_order(tasks, data.order_by) if data.order_by else tasks

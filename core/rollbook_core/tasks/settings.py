@@ -1,24 +1,111 @@
 """The `data` section of the config."""
 
-from typing import Self
+import io
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.settings import Section
+from rollbook_core.tasks.formats import is_dataset
+from rollbook_core.tasks.names import Role
+from rollbook_core.tasks.sources import is_mixture, split_list
+
+_FOR_FILES = ["columns", "encoding", "skip_bad_rows", "check_media", "image_folders"]
+VIDEO_OPTIONS = ["video_folder", "preprocessed_data_path", "prompt_type"]
 
 
 class DataSettings(Section):
-    train: str = Field(min_length=1, description="A task file, or `builtin:arithmetic`.")
-    eval: str | None = Field(None, description="Held-out tasks, likewise. Never trained on.")
+    train: str = Field(
+        min_length=1,
+        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:arithmetic`.",
+    )
+    eval: str | None = Field(
+        None, min_length=1, description="Held-out tasks, likewise. Never trained on."
+    )
+    val_split_ratio: float = Field(
+        0, ge=0, lt=1, description="Instead of `eval`, hold out this share of `train`."
+    )
+    max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
     system_prompt: str | None = Field(None, description="Added to prompts that have none.")
     shuffle: bool = Field(True, description="A new seeded order each epoch, else file order.")
+    order_by: str | None = Field(
+        None, min_length=1, description="A curriculum: sort by this column; `-NAME` descends."
+    )
     epochs: int | None = Field(
         None, ge=1, description="Passes over the tasks. Unset: until `learner.max_steps`."
     )
-    max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
+    columns: dict[Role, str | None] = Field(
+        default_factory=dict, description="The column for each part of a task, if not detected."
+    )
+    encoding: str | None = Field(None, description="Of text files. Unset: UTF-8, -16 or -32.")
+    skip_bad_rows: bool = Field(False, description="Skip and count bad rows instead of stopping.")
+    hf_config: str | None = Field(None, description="A Hugging Face data set's configuration.")
+    hf_revision: str | None = Field(None, description="Its branch, tag or commit.")
+    train_split: str | None = Field(None, description="Its split to train on. Unset: `train`.")
+    eval_split: str | None = Field(
+        None, description="Its split for `eval`. Unset: `validation`, else `test`."
+    )
+    sampling_seed: int | None = Field(
+        None, description="Seeds a mixture's `random:N`. Unset: `run.seed`."
+    )
+    check_media: bool = Field(True, description="A row whose image or video is missing is bad.")
+    image_folders: str | None = Field(
+        None, description="Where images are: one folder, or one per file. Unset: by the file."
+    )
+    eval_image_folders: str | None = Field(None, description="Likewise, if `eval`'s differ.")
+    video_folder: str | None = Field(None, description="Where videos are. Unset: by the file.")
+    preprocessed_data_path: str | None = Field(
+        None, description="A folder of cached video frames, with one folder per video id."
+    )
+    prompt_type: Literal["v1", "v2", "v3"] = Field(
+        "v1", description="Temporal grounding: with reasoning, without, or with a fixed outline."
+    )
+
+    @field_validator("train", "eval", "image_folders", "eval_image_folders", mode="before")
+    @classmethod
+    def _join_lists(cls, value: Any) -> Any:
+        is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        return ":".join(value) if is_list else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_exists(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is not a text encoding, such as cp1252 or gbk.") from None
+        return name
 
     @model_validator(mode="after")
-    def _eval_options_need_eval(self) -> Self:
-        if self.eval is None:
-            self.refuse_idle(["max_eval_tasks"], "eval is set")
+    def _split_options_agree(self) -> Self:
+        if self.eval is not None:
+            self.refuse_idle(["val_split_ratio"], "eval is unset")
+        else:
+            self.refuse_idle(["eval_image_folders"], "eval is set")
+            if not self.val_split_ratio:
+                self.refuse_idle(["max_eval_tasks"], "eval or val_split_ratio is set")
+        if self.shuffle:
+            self.refuse_idle(["order_by"], "shuffle is false")
+        return self
+
+    @model_validator(mode="after")
+    def _options_suit_the_sources(self) -> Self:
+        train, held_out = split_list(self.train), split_list(self.eval or "")
+        if all(source.startswith("builtin:") for source in train + held_out):
+            self.refuse_idle(_FOR_FILES + VIDEO_OPTIONS, "tasks come from files")
+        if not any(map(is_mixture, train + held_out)):
+            self.refuse_idle(["sampling_seed"], "train or eval is a mixture YAML")
+        for sources, name, keys in (
+            (train + held_out, "train or eval", ["hf_config", "hf_revision"]),
+            (train, "train", ["train_split"]),
+            (held_out, "eval", ["eval_split"]),
+        ):
+            if not any(map(is_dataset, sources)):
+                self.refuse_idle(keys, f"{name} is a Hugging Face data set (hf:...)")
+        for sources, key, folders in (
+            (train, "image_folders", self.image_folders),
+            (held_out, "eval_image_folders", self.eval_image_folders or self.image_folders),
+        ):
+            if sources and len(split_list(folders or "")) not in (0, 1, len(sources)):
+                raise ValueError(f"{key} needs one folder, or one for each file ({len(sources)}).")
         return self

@@ -1,0 +1,130 @@
+"""CSV and TSV, as programs and spreadsheets write them. Every cell is text, or None if empty."""
+
+import csv
+import io
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from rollbook_core.errors import DataError
+from rollbook_core.tasks.formats.text import BLANK, TextFile, bounded_lines, undecodable
+from rollbook_core.tasks.rows import MAX_ROW_CHARS, BadRowError, Fields, Rows, fold, too_long
+
+DELIMITERS = {",": "CSV", ";": "CSV (semicolons)", "\t": "TSV", "|": "CSV (bars)"}
+_ROWS_SURVEYED = 50
+_NAME = re.compile(r"[^,;\t|\n]{1,64}")
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    line: int  # its last line
+    names: list[str]
+
+
+def find_header(file: TextFile, known: Collection[str]) -> Header | None:
+    """Return the row near the top that is most like a header, under any delimiter.
+
+    That is the first with the most `known` names; failing that, the first of the widest.
+    csv.Sniffer is no help here: prose has more commas than a table has delimiters.
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    with file.open() as stream:
+        start = stream.read(2**18)
+    candidates = []
+    for delimiter in DELIMITERS:
+        reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+        with suppress(csv.Error):
+            for cells in islice(filter(any, reader), _ROWS_SURVEYED):
+                names = [cell.strip(BLANK) for cell in cells]
+                plausible = [name for name in names if _NAME.fullmatch(name)]
+                # A lone letter is a name only in company: `a` is also a common answer.
+                hits = {fold(name) for name in plausible}.intersection(known)
+                score = len(hits) if len(hits) > 1 or any(len(hit) > 1 for hit in hits) else 0
+                rank = (score, 0 if score else len(plausible), -reader.line_num, len(plausible))
+                candidates.append((rank, Header(delimiter, reader.line_num, names)))
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def read_table(file: TextFile, header: Header, known: Collection[str]) -> Rows:
+    names = _checked_names(file, header)
+    # Some writers drop empty cells at the end, but a row without its answer was cut short.
+    needed = max((i for i, name in enumerate(names, 1) if fold(name) in known), default=1)
+    for line, cells in _records(file, header):
+        where = f"{file.name}, line {line}"
+        if isinstance(cells, BadRowError):
+            yield where, cells
+        elif any(cells) and cells != header.names:  # joined files repeat their header
+            yield where, _row(names, cells, needed)
+
+
+def _checked_names(file: TextFile, header: Header) -> list[str]:
+    where, names = f"{file.name}, line {header.line}", list(header.names)
+    if error := undecodable("".join(names)):
+        raise error.at(where)
+    while names and not names[-1]:
+        names.pop()
+    seen = set()
+    for name in filter(None, names):
+        if name in seen:
+            raise DataError(f"{where}: two columns are named `{name}`. Rename one.")
+        seen.add(name)
+    return names
+
+
+def _row(names: list[str], cells: list[str], needed: int) -> Fields | BadRowError:
+    if any(cells[len(names) :]):
+        detail = f"{len(cells)} for {len(names)}. Put a cell that holds the delimiter in quotes"
+        return BadRowError("the row has more cells than the header", detail)
+    if len(cells) < needed:
+        detail = f"there is none for `{names[needed - 1]}`"
+        return BadRowError("the row has fewer cells than the header", detail)
+    cells += [""] * (len(names) - len(cells))
+    # A column with no name is a margin, or the index that pandas writes.
+    row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+    return undecodable("".join(cells)) or row
+
+
+def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | BadRowError]]:
+    with file.open() as stream:
+        record: list[str] = []  # the lines of the row being read
+
+        def lines() -> Iterator[str]:
+            for line in islice(bounded_lines(stream), header.line, None):
+                if line is None:
+                    raise too_long().at(f"{file.name}, line {number}")
+                record.append(line)
+                yield line.lstrip("\ufeff")
+
+        reader = csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=True, strict=True)
+        while True:
+            number = header.line + reader.line_num + 1
+            record.clear()
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                if len(record) > 1:  # it swallowed other rows, so skipping it would miscount
+                    raise _unclosed(error).at(f"{file.name}, line {number}") from None
+                if (repaired := _loosely(record[0], header.delimiter)) is None:
+                    yield number, _unclosed(error)
+                    continue
+                cells = repaired
+            yield number, [cell.strip(BLANK) for cell in cells]
+
+
+def _loosely(line: str, delimiter: str) -> list[str] | None:
+    """Read a line whose quotes break the rules in a way that has only one meaning."""
+    tight = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line.rstrip(BLANK))
+    with suppress(csv.Error):
+        return next(csv.reader([tight], delimiter=delimiter, skipinitialspace=True, strict=True))
+    return line.split("\t") if delimiter == "\t" else None  # plain TSV has no quoting
+
+
+def _unclosed(error: csv.Error) -> BadRowError:
+    if "field limit" in str(error):
+        return too_long()
+    return BadRowError("a quoted cell is not closed properly", 'write a quote inside it as ""')

@@ -1,0 +1,43 @@
+"""Turning a row into tasks. Each row shows its own layout, so a file may mix them."""
+
+from rollbook_core.tasks.layouts import grounding
+from rollbook_core.tasks.layouts.context import Context, Draft
+from rollbook_core.tasks.layouts.general import general_draft
+from rollbook_core.tasks.layouts.record import Record
+from rollbook_core.tasks.layouts.values import function_names, number
+from rollbook_core.tasks.rows import Fields
+
+_TIDIED = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
+
+
+def drafts_of(row: Fields, context: Context) -> list[Draft]:
+    """Return a row's tasks, or raise BadRowError. The row is used up."""
+    record = Record(row, context.mapping)
+    key = None if (given := record.get("id")) is None else str(given)
+    if not _TIDIED.isdisjoint(record.roles):
+        _tidy(record)
+    if record.name("prompt") is None:
+        if record.name("sentences") and "timestamps" in record.roles:
+            return grounding.keyed_drafts(record, key, context)
+        if "sentence" in record.roles and "timestamp" in record.roles:
+            return [grounding.listed_draft(record, key, context)]
+    draft = general_draft(record, key, context)
+    for name in ("prompt", "answer"):  # a column that lost its role must not shadow the winner
+        if (value := draft.columns.pop(name, None)) is not None:
+            draft.columns[f"original_{name}"] = value
+    return [draft]
+
+
+def _tidy(record: Record) -> None:
+    """Put the columns that reward functions read under the names, and in the types, they expect."""
+    if (chosen := record.take("score_funcs")) and (names := function_names(chosen)):
+        record.fields["score_funcs"] = names
+    for role in ("duration", "task_type", "answer_schema"):
+        if (value := record.take(role)) is not None:
+            is_seconds = role == "duration" and ("videos" in record.roles or _is_numeric(value))
+            record.fields[role] = number(value, role) if is_seconds else value
+            record.roles = record.roles | {role: [role]}
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, str) and value.replace(".", "", 1).isdecimal()

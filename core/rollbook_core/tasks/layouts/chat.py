@@ -1,0 +1,94 @@
+"""Chat messages in OpenAI's and ShareGPT's spellings, brought to {role, content}."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollbook_core.records import Message
+from rollbook_core.tasks.layouts.values import structured
+from rollbook_core.tasks.rows import BadRowError, brief
+
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "developer": "system",
+    "human": "user",
+    **dict.fromkeys(("observation", "function"), "tool"),
+    **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant"),
+}
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
+
+
+@dataclass
+class Attached:
+    """The media that content parts name. None stands for the next one in the row's column."""
+
+    images: list[Any] = field(default_factory=list)
+    videos: list[Any] = field(default_factory=list)
+
+
+def maybe_chat(value: Any) -> Any:
+    """Return the messages that text spells, as in a table's cell; else `value`."""
+    if not isinstance(value, str) or not _CHAT_AS_TEXT.match(value):
+        return value
+    if isinstance(parsed := structured(value), str):
+        raise BadRowError("the messages are not valid JSON", brief(value))
+    return parsed
+
+
+def read_messages(value: Any, attached: Attached) -> list[Message]:
+    items = maybe_chat(value)
+    if not isinstance(items, list) or not items:
+        raise BadRowError("the prompt is neither text nor a list of messages", brief(value))
+    return [_message(item, attached) for item in items]
+
+
+def role_of(message: Any) -> str | None:
+    if not isinstance(message, dict):
+        return None
+    lowered = _lowered(message)
+    return _ROLES.get(str(lowered.get("role") or lowered.get("from")).strip().lower())
+
+
+def content_of(message: dict[str, Any]) -> Any:
+    lowered = _lowered(message)
+    return lowered.get("value") if lowered.get("content") is None else lowered["content"]
+
+
+def _lowered(message: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in message.items()}
+
+
+def _message(item: Any, attached: Attached) -> Message:
+    if (role := role_of(item)) is None:
+        detail = f"expected system, user, assistant or tool in {brief(item)}"
+        raise BadRowError("a message has no known role", detail)
+    # Parquet gives every message the keys of all the others, as nulls.
+    rest = {
+        key: value
+        for key, value in _lowered(item).items()
+        if value is not None and key not in ("role", "from", "content", "value")
+    }
+    content = content_of(item)
+    if isinstance(content, list):
+        content = "".join(_part(part, attached) for part in content)
+    elif content is None and rest.get("tool_calls"):
+        content = ""
+    elif isinstance(content, int | float) and not isinstance(content, bool):
+        content = str(content)
+    if not isinstance(content, str):
+        raise BadRowError("a message has no text", brief(item))
+    return {"role": role, "content": content, **rest}
+
+
+def _part(part: Any, attached: Attached) -> str:
+    if isinstance(part, str):
+        return part
+    kind = str(part.get("type", "text")) if isinstance(part, dict) else ""
+    if kind.endswith("text") and isinstance(part.get("text"), str):
+        return str(part["text"])
+    for medium, found in (("image", attached.images), ("video", attached.videos)):
+        if medium in kind:
+            keys = (medium, f"{medium}_url", "url", "path")
+            found.append(next((part[key] for key in keys if part.get(key)), None))
+            return f"<{medium}>"
+    raise BadRowError("a message part is not text, an image or a video", brief(part))

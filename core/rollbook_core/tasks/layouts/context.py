@@ -1,0 +1,28 @@
+"""What layouts are told, and what they hand back."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollbook_core.records import Message
+from rollbook_core.tasks.layouts.record import ColumnMap
+from rollbook_core.tasks.media import Folder
+from rollbook_core.tasks.rows import Fields
+
+
+@dataclass(frozen=True)
+class Context:
+    mapping: ColumnMap
+    images: Folder
+    videos: Folder
+    frame_cache: str | None
+    prompt_type: str
+
+
+class Draft(NamedTuple):
+    """A task that may still lack its key."""
+
+    layout: str
+    key: str | None
+    prompt: str | list[Message]
+    answer: Any
+    columns: Fields
