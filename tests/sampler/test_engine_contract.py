@@ -373,6 +373,25 @@ def test_vllm_keeps_no_old_adapters_and_survives_a_bad_one(drivers, publish, mod
 
 
 @pytest.mark.vllm
+def test_vllm_reloads_experts_and_stops_after_a_failed_reload(tmp_path):
+    base, newer = (make_model(tmp_path / str(seed), "qwen3_moe", seed=seed) for seed in (0, 1))
+    driver = Driver(base, ModelSettings(name=str(base)), SamplerSettings(engine="vllm"))
+    try:
+        driver.update(1, Weights("full", newer))
+        [generation] = driver.generate(PROMPT, [1], PLAIN)
+        assert_matches(generation, PROMPT, PLAIN, {1: load(newer)})
+
+        unfinished = driver.submit(driver.engine.generate(PROMPT, [1], LONG))
+        driver.run(more_tokens(driver.engine, 1))
+        with pytest.raises(ModelError, match="could not load"):
+            driver.update(2, Weights("full", tmp_path))
+        with pytest.raises(RunError, match="was closed"):
+            unfinished.result(timeout=60)
+    finally:
+        driver.close()
+
+
+@pytest.mark.vllm
 def test_vllm_listens_on_loopback_alone(drivers):
     drivers("vllm", "full")
     processes = [psutil.Process(), *engine_processes(psutil.Process())]

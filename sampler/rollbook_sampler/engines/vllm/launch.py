@@ -66,7 +66,14 @@ def launch(folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch
 async def shut_down(llm: Any) -> None:
     # vLLM itself would leave unfinished requests waiting for ever.
     llm.output_processor.propagate_error(RunError("The vLLM engine was closed."))
-    await asyncio.to_thread(llm.shutdown)
+    await asyncio.to_thread(_stop_processes, llm)
+
+
+def _stop_processes(llm: Any) -> None:
+    llm.shutdown()
+    # It kills a process that is slow to stop, but does not wait for it to free its memory.
+    for process in llm.engine_core.resources.engine_manager.processes:
+        process.join(30)
     # Its `__del__` shuts down again, which prints a traceback if Python is exiting by then.
     llm.shutdown = lambda: None
 
