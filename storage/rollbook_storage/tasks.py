@@ -1,20 +1,23 @@
 """Tasks. The table is also the queue: each task holds its place in the next epoch's order."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.records import Split, Task, derive_seed
-from rollbook_storage.columns import storable
+from rollbook_storage.columns import Json, storable
 from rollbook_storage.schema import datasets, groups, tasks
 from rollbook_storage.store import Run
 
 _ROWS_PER_INSERT = 2000
+_CACHE_KIB = 128 * 1024
 TASK_COLUMNS = (tasks.c.key, tasks.c.prompt, tasks.c.answer, tasks.c.exact)
 
 
@@ -39,12 +42,9 @@ def add_dataset(
             return int(known)
         new = datasets.insert().values(**key, source=source).returning(datasets.c.id)
         dataset_id: int = db.execute(new).scalar_one()
-        rows = (
-            task_row(task, position, order) | {"run_id": run.id, "dataset_id": dataset_id}
-            for position, task in enumerate(content)
-        )
-        while chunk := list(islice(rows, _ROWS_PER_INSERT)):
-            db.execute(tasks.insert(), chunk)
+        rows = (task_row(task, position, order) for position, task in enumerate(content))
+        with _large_cache(db):
+            _insert_tasks(db, run.id, dataset_id, rows)
     return dataset_id
 
 
@@ -70,18 +70,50 @@ def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
 
 
 def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:
-    fields = {"key": task.key, "prompt": task.prompt, "answer": task.answer}
-    texts = {name: _as_text(value) for name, value in fields.items()}
-    exact = {name: value for name, value in fields.items() if texts[name] != value}
+    row: dict[str, Any] = {"position": position, "turn": order.turn(position, 0)}
+    exact = {}
+    for name, value in (("key", task.key), ("prompt", task.prompt), ("answer", task.answer)):
+        row[name] = _as_text(value)
+        if row[name] != value:
+            exact[name] = value
     if task.columns:
         exact["columns"] = task.columns
-    return texts | {"exact": exact or None, "position": position, "turn": order.turn(position, 0)}
+    row["exact"] = exact or None
+    return row
 
 
 def task_from(row: sa.Row[Any]) -> Task:
     """Return the task in a row that has the `TASK_COLUMNS`."""
     texts = {"key": row.key, "prompt": row.prompt, "answer": row.answer}
     return Task(**texts | (row.exact or {}))
+
+
+def _insert_tasks(
+    db: Connection, run_id: int, dataset_id: int, rows: Iterator[dict[str, Any]]
+) -> None:
+    """Insert through the driver: SQLAlchemy's work on each value would double the time."""
+    plain = ("position", "turn", "key", "prompt", "answer")
+    names = ("run_id", "dataset_id", "epoch", *plain, "exact")
+    columns = ", ".join(map(db.dialect.identifier_preparer.quote, names))
+    marks = ", ".join(["?" if db.dialect.paramstyle == "qmark" else "%s"] * len(names))
+    values, as_json = itemgetter(*plain), Json().process_bind_param
+    bound = ((run_id, dataset_id, 0, *values(r), as_json(r["exact"], db.dialect)) for r in rows)
+    while chunk := list(islice(bound, _ROWS_PER_INSERT)):
+        db.exec_driver_sql(f"INSERT INTO {tasks.name} ({columns}) VALUES ({marks})", chunk)
+
+
+@contextmanager
+def _large_cache(db: Connection) -> Iterator[None]:
+    """Keep the queue's index in SQLite's memory, as shuffled turns land all over it."""
+    if db.dialect.name != "sqlite":
+        yield
+        return
+    usual = db.exec_driver_sql("PRAGMA cache_size").scalar_one()
+    db.exec_driver_sql(f"PRAGMA cache_size = -{_CACHE_KIB}")
+    try:
+        yield
+    finally:
+        db.exec_driver_sql(f"PRAGMA cache_size = {usual}")
 
 
 def _next_tasks(run: Run, order: TaskOrder) -> sa.Select[Any]:
@@ -97,4 +129,5 @@ def _next_tasks(run: Run, order: TaskOrder) -> sa.Select[Any]:
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
-    return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text if text.isascii() and "\0" not in text else storable(text)
