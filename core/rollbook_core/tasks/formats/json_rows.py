@@ -20,7 +20,7 @@ from rollbook_core.tasks.rows import (
     too_long,
 )
 
-_COMMENT = ("#", "//")
+_COMMENT = ("#", "//", "```")
 _WRAPPERS = {"data", "rows", "records", "tasks", "examples", "items", "instances", "samples"}
 _WRAPPERS |= {"questions", "problems", "train", "validation", "dev", "test", "eval"}
 _MEMBERS_SURVEYED = 200

@@ -78,7 +78,10 @@ class Values:
             yield key
 
     def fail(self, problem: str) -> NoReturn:
-        problem = problem if self.peek() else "the file ends too early"
+        if self.peek():
+            problem += f" at {self._buffer[self._at : self._at + 20].splitlines()[0]!r}"
+        else:
+            problem = "the file ends too early"
         raise DataError(f"{self._name}, line {self.line}: not valid JSON: {problem}.")
 
     def _decode(self, decoder: json.JSONDecoder) -> tuple[Any, int]:
@@ -90,7 +93,7 @@ class Values:
                 if cut and self._fill():
                     continue
                 self._advance(error.pos)
-                self.fail(error.msg.removesuffix(" at").removesuffix(" starting"))
+                self.fail(error.msg.removesuffix(" at"))
             except RecursionError:
                 raise too_deep().at(f"{self._name}, line {self.line}") from None
             except ValueError:

@@ -15,6 +15,8 @@ from rollbook_core.tasks.rows import MAX_ROW_CHARS, BadRowError, Fields, Rows, f
 DELIMITERS = {",": "CSV", ";": "CSV (semicolons)", "\t": "TSV", "|": "CSV (bars)"}
 _ROWS_SURVEYED = 50
 _NAME = re.compile(r"[^,;\t|\n]{1,64}")
+_TOTAL = re.compile(r"(?:sub|grand )?totals?:?", re.IGNORECASE)
+_RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's, or an empty cell
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def read_table(file: TextFile, header: Header, known: Collection[str]) -> Rows:
         where = f"{file.name}, line {line}"
         if isinstance(cells, BadRowError):
             yield where, cells
-        elif any(cells) and cells != header.names:  # joined files repeat their header
+        # Joined files repeat their header.
+        elif cells != header.names and not all(map(_RULE.fullmatch, cells)):
             yield where, _row(names, cells, needed)
 
 
@@ -81,6 +84,8 @@ def _row(names: list[str], cells: list[str], needed: int) -> Fields | BadRowErro
     if len(cells) < needed:
         detail = f"there is none for `{names[needed - 1]}`"
         return BadRowError("the row has fewer cells than the header", detail)
+    if _TOTAL.fullmatch(cells[0]) and not any(map(str.isalpha, "".join(cells[1:]))):
+        return BadRowError("the row is a spreadsheet's total", "delete it")
     cells += [""] * (len(names) - len(cells))
     # A column with no name is a margin, or the index that pandas writes.
     row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}

@@ -21,7 +21,7 @@ BLANK = " \t\n\r\f\v\xa0\ufeff\u200b\x1a"
 
 _COMPRESSED: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first

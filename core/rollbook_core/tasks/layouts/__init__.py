@@ -7,6 +7,7 @@ from rollbook_core.tasks.layouts.record import Record
 from rollbook_core.tasks.layouts.values import function_names, number
 from rollbook_core.tasks.rows import Fields
 
+_GROUNDING = frozenset(("sentence", "sentences"))
 _TIDIED = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
 
 
@@ -16,7 +17,7 @@ def drafts_of(row: Fields, context: Context) -> list[Draft]:
     key = None if (given := record.get("id")) is None else str(given)
     if not _TIDIED.isdisjoint(record.roles):
         _tidy(record)
-    if record.name("prompt") is None:
+    if not _GROUNDING.isdisjoint(record.roles) and record.name("prompt") is None:
         if record.name("sentences") and "timestamps" in record.roles:
             return grounding.keyed_drafts(record, key, context)
         if "sentence" in record.roles and "timestamp" in record.roles:

@@ -60,8 +60,8 @@ def _answer(record: Record) -> tuple[str | None, Any]:
 
 def _prompt(record: Record, attached: Attached, *, has_answer: bool) -> tuple[str, Prompt, Any]:
     """Return where the prompt is, the prompt, and the reply that ends it if it is a chat."""
-    name, chat_name = record.name("prompt"), record.name("messages")
-    if chat_name is not None:
+    name = record.name("prompt")
+    if "messages" in record.roles and (chat_name := record.name("messages")):
         # Chat data sets often repeat the first question in a column of its own.
         chat = maybe_chat(record.fields[chat_name])
         replied = isinstance(chat, list) and bool(chat) and role_of(chat[-1]) == "assistant"

@@ -55,7 +55,9 @@ def _video_named(key: str | None, context: Context) -> str | None:
 
 
 def _columns(record: Record, video: Any, context: Context) -> Fields:
-    duration = number(record.take("duration"), "duration")
+    if (given := record.take("duration")) is None:
+        raise BadRowError("the row has no `duration`")
+    duration = number(given, "duration")
     if duration <= 0:
         raise BadRowError("`duration` is not positive", brief(duration))
     crop = {name: record.take(name) for name in ("video_start", "video_end")}
