@@ -1,5 +1,6 @@
 """LoRA adapters, in PEFT's folder format."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,17 @@ def attach_new_adapter(model: Any, settings: ModelSettings) -> Any:
         target_modules=settings.lora_target_modules,
     )
     try:
-        adapted = peft.get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT sets by itself
+            adapted = peft.get_peft_model(model, config)
     except ValueError as error:
         raise ModelError(f"model.lora_target_modules: {first_line(error)}") from error
-    adapted.peft_config["default"].base_model_name_or_path = settings.name
     return adapted.eval()
 
 
 def attach_saved_adapter(model: Any, folder: Path, *, trainable: bool) -> Any:
     config = peft.LoraConfig.from_pretrained(str(folder))
-    config.inference_mode = not trainable
+    config.inference_mode, config.base_model_name_or_path = not trainable, None
     adapted = peft.get_peft_model(model, config)
     load_adapter_weights(adapted, folder)
     return adapted.eval()

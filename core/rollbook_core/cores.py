@@ -52,7 +52,7 @@ def share_cores(path: Path, seat: int, seats: int, cores: int) -> None:
 @contextmanager
 def busy() -> Iterator[None]:
     """Mark a piece of model work."""
-    rebalance()
+    _rebalance()
     try:
         yield
     finally:
@@ -60,8 +60,20 @@ def busy() -> Iterator[None]:
             _board.flag(_GRACE_SECONDS)
 
 
-def rebalance(*_hook_arguments: object) -> None:
-    """Take this worker's present share. Long pieces of work call it between layers."""
+def rebalance_between_layers(model: torch.nn.Module) -> None:
+    """Let a long forward or backward pass follow changes in this worker's share."""
+
+    def after_layer(_module: object, _inputs: object, output: object) -> None:
+        _rebalance()
+        if _board is not None and isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(lambda _grad: _rebalance())  # type: ignore[no-untyped-call,unused-ignore]
+
+    for module in model.modules():
+        if type(module).__name__ in (getattr(model, "_no_split_modules", None) or ()):
+            module.register_forward_hook(after_layer)
+
+
+def _rebalance() -> None:
     if _board is not None:
         _board.flag(_LONGEST_SECONDS)
         if (share := _board.share()) != torch.get_num_threads():

@@ -47,6 +47,8 @@ def load_model(
         ) from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"model.name: {folder} lacks {len(missing)} weights, as {missing[0]}.")
+    # Rollbook never reads it, and Transformers refuses to save some that it will load.
+    model.generation_config = transformers.GenerationConfig()
     return model.to(device).eval()
 
 

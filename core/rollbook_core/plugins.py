@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +32,17 @@ def load_function(name: str) -> Callable[..., Any]:
         hint = did_you_mean(attribute, vars(module))
         raise ConfigError(f"{name}: {source} has no function {attribute!r}.{hint}")
     return function  # type: ignore[no-any-return,unused-ignore]
+
+
+def call_by_name(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> Any:
+    """Call a function with those of the offered arguments that it asks for."""
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return function(**offered)
+    required = [p.name for p in parameters if p.default is p.empty and p.name not in offered]
+    if required:
+        raise ConfigError(f"{name} asks for {required[0]!r}, but there are {', '.join(offered)}.")
+    return function(**{p.name: offered[p.name] for p in parameters if p.name in offered})
 
 
 def _import_module(name: str) -> ModuleType:

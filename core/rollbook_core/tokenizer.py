@@ -25,13 +25,25 @@ class Tokenizer:
 
     def encode_prompt(self, prompt: str | list[Message], system_prompt: str | None = None) -> Ids:
         """Return the ids after which the model replies. Text is sent as a user's message."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if system_prompt is not None and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system_prompt}, *messages]
+        messages = as_messages(prompt, system_prompt)
         if self._inner.chat_template is None:
             text = "\n\n".join(message["content"] for message in messages)
             return self._encode(text, add_special_tokens=True)
         return self._encode(self._render(messages, add_generation_prompt=True))
+
+    def encode_reply(self, messages: list[Message]) -> Ids:
+        """Return the ids that the model should sample for the last message, through its EOS."""
+        text = messages[-1]["content"]
+        if self._inner.chat_template is not None:
+            before = self._render(messages[:-1], add_generation_prompt=True)
+            whole = self._render(messages, add_generation_prompt=False)
+            text = whole.removeprefix(before) if whole.startswith(before) else text
+        ids = self._encode(text)
+        ends = np.flatnonzero(np.isin(ids, self.eos_token_ids))
+        if len(ends):
+            return ids[: ends[-1] + 1]
+        eos = self._inner.eos_token_id
+        return ids if eos is None else np.append(ids, np.int32(eos))
 
     def decode(self, tokens: Ids) -> str:
         return str(self._inner.decode(tokens.tolist(), skip_special_tokens=True))
@@ -57,6 +69,13 @@ class Tokenizer:
         text = text.encode("utf-8", "replace").decode()
         ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, np.int32)
+
+
+def as_messages(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system_prompt is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system_prompt}, *messages]
 
 
 def _eos_token_ids(folder: Path, from_tokenizer: int | None) -> tuple[int, ...]:

@@ -22,6 +22,9 @@ _RESERVED_VLLM_ARGS = {
 
 
 class SamplerSettings(Section):
+    enable_sampling: bool = Field(
+        True, description="False trains on a chat file or on stored trajectories instead."
+    )
     engine: Literal["auto", "transformers", "vllm"] = Field(
         "auto", description="`auto` is vLLM where there is a GPU, else Transformers."
     )
@@ -62,6 +65,17 @@ class SamplerSettings(Section):
     vllm_args: dict[str, bool | int | float | str] = Field(
         {}, description="vLLM: further engine arguments, such as `enforce_eager`."
     )
+
+    def for_hardware(self, *, has_gpu: bool) -> Self:
+        """Return these settings with the choices left to the hardware filled in."""
+        in_flight = has_gpu if self.update_in_flight is None else self.update_in_flight
+        automatic = "vllm" if has_gpu else "transformers"
+        choices = {
+            "engine": automatic if self.engine == "auto" else self.engine,
+            "update_in_flight": in_flight,
+            "max_concurrent_rollouts": self.max_concurrent_rollouts or (256 if has_gpu else 64),
+        }
+        return self.model_copy(update=choices)
 
     @model_validator(mode="after")
     def _engine_options_fit(self) -> Self:

@@ -13,6 +13,7 @@ from rollbook_core.errors import ConfigError, StoreError, first_line
 from rollbook_storage import migrations
 from rollbook_storage.settings import redact
 
+EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
 _CONNECT_SECONDS = 10
 
@@ -114,7 +115,7 @@ class Database:
 
 
 def embedded_url(run_dir: Path) -> str:
-    url = sa.URL.create("sqlite", database=str(run_dir.expanduser().absolute() / "rollbook.db"))
+    url = sa.URL.create("sqlite", database=str(run_dir.expanduser().absolute() / EMBEDDED_FILE))
     return url.render_as_string()
 
 

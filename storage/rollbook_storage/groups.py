@@ -104,9 +104,12 @@ def seated_groups(db: Connection, run: Run) -> list[Seated]:
 
 
 def in_training(run: Run, *statuses: str) -> ColumnElement[bool]:
+    """Match the run's sampled training groups that have one of these statuses."""
     # `+ 0` stops planners from taking the eval index, in which nearly every group is NULL.
     is_training = (groups.c.eval_id + 0).is_(None)
-    return sa.and_(groups.c.run_id == run.id, groups.c.status.in_(statuses), is_training)
+    return sa.and_(
+        groups.c.run_id == run.id, groups.c.status.in_(statuses), is_training, ~groups.c.given
+    )
 
 
 def sample_again(db: Connection, which: ColumnElement[bool], reason: str) -> None:

@@ -10,7 +10,6 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import RunError
 from rollbook_storage.columns import Now
-from rollbook_storage.groups import in_training
 from rollbook_storage.leases import release_expired
 from rollbook_storage.recovery import roll_back
 from rollbook_storage.schema import (
@@ -94,7 +93,7 @@ class Lifecycle:
 
     def close_leftovers(self) -> None:
         """Give an end and a reason to the groups that the last step left waiting."""
-        left = groups.update().where(in_training(self._run, *OPEN))
+        left = groups.update().where(groups.c.run_id == self._run.id, groups.c.status.in_(OPEN))
         with self._run.change() as db:
             db.execute(left.where(groups.c.trained_count > 0).values(status="trained"))
             db.execute(

@@ -1,13 +1,13 @@
 """What people are shown of a run, read from the public views where they suffice."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from rollbook_core.records import Trajectory
-from rollbook_storage import payload
+from rollbook_storage import payload, schema
 from rollbook_storage.schema import OPEN, groups, payloads
 from rollbook_storage.store import Run
 
@@ -48,9 +48,12 @@ def step_metrics(run: Run, step: int) -> dict[str, float | None]:
     return {line["name"]: line["value"] for line in _lines(run, query, step=step)}
 
 
-def evals(run: Run, after: int = 0) -> list[Line]:
-    query = "SELECT * FROM evals WHERE run = :run AND eval_id > :after ORDER BY eval_id"
-    return _lines(run, query, after=after)
+def evals(run: Run, known: Collection[int] = ()) -> list[Line]:
+    """Return the finished evaluations other than those with the `known` ids."""
+    with run.read() as db:
+        ids = db.scalars(sa.select(schema.evals.c.id).filter_by(run_id=run.id)).all()
+    query = "SELECT * FROM evals WHERE run = :run AND eval_id = :id"
+    return [line for i in sorted(ids) if i not in known for line in _lines(run, query, id=i)]
 
 
 def trajectory_counts(run: Run) -> list[Line]:

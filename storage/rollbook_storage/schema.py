@@ -114,6 +114,7 @@ steps = sa.Table(
     sa.Column("skip_reason", Text),
     sa.Column("reward", Number),
     sa.Column("loss", Number),
+    sa.Column("on_policy_gap", Number),  # to the sampler, on tokens from the learner's own weights
     _required("trained_tokens", sa.BigInteger),
     _required("max_staleness", sa.Integer),
     _required("seconds", Number),
@@ -147,6 +148,7 @@ groups = sa.Table(
     _required("epoch", sa.Integer),
     _required("status", Text),
     sa.Column("reason", Text),
+    _required("given", sa.Boolean, default=False),  # copied in, not sampled by this run
     sa.Column("worker_id", Id),
     _required("fence", sa.Integer, default=0),  # rises with every lease
     _required("lost_leases", sa.Integer, default=0),

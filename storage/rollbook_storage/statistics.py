@@ -12,7 +12,9 @@ from rollbook_storage.store import Run
 
 def describe_rollouts(db: Connection, run: Run, step: int, batch: list[int]) -> dict[str, float]:
     """Describe a step's groups and those they replaced: without the flat ones it would mislead."""
-    dropped = sa.select(groups.c.id).filter_by(run_id=run.id, settled_step=step, status="dropped")
+    dropped = sa.select(groups.c.id).filter_by(
+        run_id=run.id, settled_step=step, status="dropped", given=False
+    )
     replaced = db.scalars(dropped).all()
     members = trajectories.c.group_id.in_([*batch, *replaced]), trajectories.c.origin != "reference"
     rows = db.execute(

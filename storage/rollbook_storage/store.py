@@ -64,6 +64,10 @@ class Run:
     def blobs(self) -> Blobs:
         return Blobs(self.store.backend, f"{self._blob_prefix}/weights")
 
+    @property
+    def scratch(self) -> Path:
+        return self.store.run_dir / "scratch" / self._blob_prefix
+
     def read(self) -> AbstractContextManager[Connection]:
         return self.store.database.read()
 

@@ -60,7 +60,7 @@ class TrainingQueue:
 
     def scored_groups(self) -> list[Group]:
         """Return groups whose rewards are in and whose advantages are not."""
-        query = sa.select(groups.c.id).where(in_training(self._run, "scored"))
+        query = sa.select(groups.c.id).where(self._mine("scored"))
         with self._run.read() as db:
             return load_groups(
                 db, db.scalars(query.order_by(groups.c.id).limit(_GROUPS_PER_SETTLING))
@@ -150,6 +150,9 @@ class TrainingQueue:
                 raise LeaseLostError(f"Another learner has taken over run {self._run.name}.")
             yield db
 
+    def _mine(self, *statuses: str) -> sa.ColumnElement[bool]:
+        return in_training(self._run, *statuses)
+
     def _more_tasks(self, db: Connection) -> bool:
         queued = db.scalar(sa.select(sa.exists().where(in_training(self._run, "queued"))))
         return bool(queued) or has_tasks_left(db, self._run, self._order)
@@ -180,6 +183,7 @@ class TrainingQueue:
     def _record_step(self, db: Connection, step: int, version: int, result: StepResult) -> None:
         values = asdict(result)
         group_ids, named = values.pop("group_ids"), values.pop("metrics")
+        values["on_policy_gap"] = named.pop("on_policy_gap", None)
         rewards = describe_rollouts(db, self._run, step, group_ids)
         new = steps.insert().values(
             run_id=self._run.id,

@@ -90,7 +90,7 @@ def is_unchecked() -> ColumnElement[bool]:
 @contextmanager
 def scratch_folder(run: Run) -> Iterator[Path]:
     """A folder beside the run's blobs if this node has them, so that files move by link."""
-    parent = run.store.run_dir / "scratch"
+    parent = run.scratch
     folder = Path(tempfile.mkdtemp(prefix="rollbook-", dir=parent if parent.is_dir() else None))
     try:
         yield folder
@@ -98,15 +98,19 @@ def scratch_folder(run: Run) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def fetch_weights(run: Run, version: Version) -> Iterator[Weights | None]:
+def fetch_weights(run: Run, version: Version, folder: Path) -> Weights | None:
     if version.kind is None:
-        yield None
-        return
+        return None
     assert version.files is not None, "only a pinned or newest version may be fetched"
-    with scratch_folder(run) as folder:
-        run.blobs.get_folder(version.files, folder)
-        yield Weights(version.kind, folder)
+    run.blobs.get_folder(version.files, folder)
+    return Weights(version.kind, folder)
+
+
+def steps_behind(run: Run, numbers: set[int]) -> dict[int, int]:
+    """Return how many steps lie behind each of these versions."""
+    query = sa.select(versions.c.version, versions.c.step).filter_by(run_id=run.id)
+    with run.read() as db:
+        return dict(db.execute(query.where(versions.c.version.in_(numbers))).tuples().all())
 
 
 def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:

@@ -55,8 +55,12 @@ class Member:
         return bool(self.run.row().status != "running")
 
     def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
-        """Sleep until the run's rows change, and tell whoever looks what for."""
+        """Sleep, and tell whoever looks what for."""
         self.say(waiting_for)
+        self.sleep(seconds)
+
+    def sleep(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
+        """Return when the run's rows have changed, or after `seconds`."""
         self._changes.wait(seconds)
 
     def say(self, waiting_for: str | None) -> None:

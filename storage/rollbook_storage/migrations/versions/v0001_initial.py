@@ -31,7 +31,8 @@ VIEWS = {
         WHERE w.expires_at > {now}
     """,
     "tasks": """
-        SELECT r.name AS run, t.id AS task_id, d.split,
+        SELECT r.name AS run, t.id AS task_id,
+               CASE WHEN d.split = 'eval' THEN 'eval' ELSE 'train' END AS split,
                CASE WHEN t.skip_reason IS NOT NULL THEN 'skipped'
                     WHEN g.id IS NULL AND r.status = 'finished' THEN 'unused'
                     WHEN g.id IS NULL OR g.status = 'queued' THEN 'pending'
@@ -75,8 +76,9 @@ VIEWS = {
     """,
     "steps": """
         SELECT r.name AS run, s.step, s.reward, s.loss, s.trained_tokens, s.max_staleness,
-               v.gap AS logprob_gap, s.seconds, s.version AS policy_version, s.skip_reason,
-               v.created_at
+               CASE WHEN v.gap IS NULL OR s.on_policy_gap > v.gap THEN s.on_policy_gap
+                    ELSE v.gap END AS logprob_gap,
+               s.seconds, s.version AS policy_version, s.skip_reason, v.created_at
         FROM rb_steps s
         JOIN rb_versions v ON v.run_id = s.run_id AND v.version = s.version
         JOIN rb_runs r ON r.id = s.run_id
@@ -174,7 +176,7 @@ def _create_history() -> None:
         _link("run_id", "runs"),
         *_required(step=sa.Integer, version=sa.Integer, trained_tokens=sa.BigInteger),
         *_required(max_staleness=sa.Integer, seconds=sa.Double),
-        *_optional(skip_reason=sa.Text, reward=sa.Double, loss=sa.Double),
+        *_optional(skip_reason=sa.Text, reward=sa.Double, loss=sa.Double, on_policy_gap=sa.Double),
         sa.UniqueConstraint("run_id", "version", name="rb_steps_version"),
     )
     op.create_table(
@@ -200,7 +202,7 @@ def _create_rollouts() -> None:
         _link("task_id", "tasks", index=True),
         _link("eval_id", "evals", nullable=True, index=True),
         *_required(epoch=sa.Integer, status=sa.Text, fence=sa.Integer, lost_leases=sa.Integer),
-        *_required(trained_count=sa.Integer),
+        *_required(trained_count=sa.Integer, given=sa.Boolean),
         *_optional(reason=sa.Text, worker_id=ID, policy_step=sa.Integer, missing=sa.Integer),
         *_optional(newest_version=sa.Integer, settled_step=sa.Integer, trained_step=sa.Integer),
         sa.Index("rb_groups_queue", "run_id", "status", "id"),

@@ -1,0 +1,14 @@
+"""How far apart sampler and learner may be on the same tokens under the same weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Mean absolute log-prob difference. Rounding alone gives about a tenth of each, or less.
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+ADVICE = "If the gap is expected, raise learner.max_logprob_gap."
+
+
+def mean_gap(left: NDArray[np.floating], right: NDArray[np.floating], spare: float = 0) -> float:
+    """Return the mean absolute difference, leaving out the largest `spare` share."""
+    gaps = np.sort(np.abs(left - right))
+    return float(gaps[: max(1, int(len(gaps) * (1 - spare)))].mean())

@@ -1,0 +1,142 @@
+"""The sampler: follows the learner's versions, and samples the work that the store admits."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from rollbook_core.hub import model_folder
+from rollbook_core.records import Trajectory
+from rollbook_core.settings import ModelSettings
+from rollbook_core.tokenizer import Tokenizer
+from rollbook_sampler.agreement import CheckedLoader
+from rollbook_sampler.engines import Engine, start_engine
+from rollbook_sampler.rollouts import Rollouts, UnusableTaskError
+from rollbook_sampler.settings import SamplerSettings
+from rollbook_storage import versions
+from rollbook_storage.leases import Lease
+from rollbook_storage.pacing import Pace
+from rollbook_storage.sampling import Assignment, SamplingQueue
+from rollbook_storage.store import Run
+from rollbook_storage.tasks import TaskOrder
+from rollbook_storage.workers import Member
+
+
+@dataclass(frozen=True)
+class SamplerJob:
+    model: ModelSettings
+    settings: SamplerSettings
+    seed: int
+    order: TaskOrder
+    pace: Pace | None  # None: held-out tasks only
+    system_prompt: str | None = None
+    reference: ModelSettings | None = None  # given: sample pairs, one from this model
+
+
+class Sampler:
+    def __init__(self, run: Run, job: SamplerJob) -> None:
+        self._run, self._job = run, job
+        self._group_size = 2 if job.reference else job.settings.num_generations
+        self._capacity = max(job.settings.max_concurrent_rollouts or 1, self._group_size)
+        self._version = 0
+        self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
+        self._sleep: asyncio.Task[None] | None = None
+
+    def run(self) -> None:
+        asyncio.run(self.serve())
+
+    async def serve(self) -> None:
+        async with AsyncExitStack() as stack:
+            await self._start(stack)
+            while not await asyncio.to_thread(self._member.should_stop):
+                await self._store_finished()
+                if await self._follow_learner():
+                    await self._start_admitted()
+                await self._wait()
+            await self._store_finished()
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        job = self._job
+        self._member = stack.enter_context(Member(self._run, "sampler"))
+        self._member.say("the model to load")
+        self._queue = SamplingQueue(self._member, job.pace, job.order)
+        tokenizer = Tokenizer(
+            model_folder(job.model), trust_remote_code=job.model.trust_remote_code
+        )
+        self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed)
+        self._engine = await self._open_engine(stack, job.model)
+        self._reference = job.reference and await self._open_engine(stack, job.reference)
+        self._loader = CheckedLoader(self._engine)
+        stack.push_async_callback(self._cancel_running)
+
+    async def _open_engine(self, stack: AsyncExitStack, model: ModelSettings) -> Engine:
+        settings = self._job.settings
+        if self._job.reference:
+            settings = settings.model_copy(update={"inf_mem_ratio": settings.inf_mem_ratio / 2})
+        engine = await start_engine(model_folder(model), model, settings)
+        stack.push_async_callback(engine.close)
+        return engine
+
+    async def _store_finished(self) -> None:
+        finished: dict[Lease, list[Trajectory]] = {}
+        for task in [task for task in self._running if task.done()]:
+            lease = self._running.pop(task).lease
+            try:
+                finished[lease] = task.result()
+            except UnusableTaskError as error:
+                await asyncio.to_thread(self._queue.skip, lease, str(error))
+        if finished:
+            await asyncio.to_thread(self._queue.submit, finished)
+
+    async def _follow_learner(self) -> bool:
+        """Load the wanted version if running work allows. Return whether the engine holds it."""
+        while (
+            wanted := await asyncio.to_thread(versions.wanted_version, self._run)
+        ) != self._version:
+            if not self._may_switch_to(wanted):
+                return False
+            version = await asyncio.to_thread(versions.pin_wanted_version, self._member)
+            if self._may_switch_to(version.number):
+                await self._load(version)
+        return True
+
+    def _may_switch_to(self, version: int) -> bool:
+        # An evaluation is of one version, and no rollout may go back to older weights.
+        evaluating = any(work.split == "eval" for work in self._running.values())
+        in_flight = self._job.settings.update_in_flight and version > self._version
+        return not self._running or bool(in_flight and not evaluating)
+
+    async def _load(self, version: versions.Version) -> None:
+        with versions.scratch_folder(self._run) as folder:
+            weights = await asyncio.to_thread(versions.fetch_weights, self._run, version, folder)
+            gap = await self._loader.load(version, weights)
+        self._version = version.number
+        if version.probe is not None and gap is not None:
+            if not gap <= version.probe.tolerance:
+                raise await self._loader.explain(version, gap)
+            await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
+
+    async def _start_admitted(self) -> None:
+        free = self._capacity - sum(len(work.slots) for work in self._running.values())
+        # Prompts are cheaper to prefill together than as each place comes free.
+        if free < self._capacity // 4:
+            return
+        claim = self._queue.claim
+        for work in await asyncio.to_thread(claim, self._version, free, self._group_size):
+            sampling = self._rollouts.sample(work, self._engine, self._reference)
+            self._running[asyncio.create_task(sampling)] = work
+
+    async def _wait(self) -> None:
+        """Sleep until a group finishes or the store changes."""
+        await asyncio.to_thread(self._member.say, None if self._running else "the learner")
+        if self._sleep is None:
+            self._sleep = asyncio.create_task(asyncio.to_thread(self._member.sleep))
+        await asyncio.wait([self._sleep, *self._running], return_when=asyncio.FIRST_COMPLETED)
+        if self._sleep.done():
+            sleep, self._sleep = self._sleep, None
+            sleep.result()
+
+    async def _cancel_running(self) -> None:
+        for task in self._running:
+            task.cancel()
+        sleeping = [self._sleep] if self._sleep else []
+        await asyncio.gather(*self._running, *sleeping, return_exceptions=True)
