@@ -1,0 +1,1 @@
+"""The learner: advantages, batching, objectives and the worker that trains and publishes."""

@@ -1,0 +1,105 @@
+"""From judged groups to rows with the tokens to train on, and from rows to micro-batches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollbook_core.prefix_tree import pack
+from rollbook_core.records import Floats, Ids, Row, Sampling
+from rollbook_learner.objectives.advantages import turn_advantage
+from rollbook_learner.objectives.selection import why_not_trained
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_storage.groups import Group, Record
+
+PLAIN = Sampling(max_new_tokens=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A row, ending at its last trained token. Other arrays have an entry per trained token."""
+
+    group: Group
+    record: Record
+    tokens: Ids
+    sampling: Sampling  # only what shapes the distribution
+    positions: NDArray[np.int64]
+    turn_starts: NDArray[np.int64]
+    behaviour_logprobs: Floats  # NaN where nobody sampled the token
+    advantages: Floats
+    ages: NDArray[np.int64]
+    on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
+
+
+# Examples that share a forward pass, and passes that share a backward pass.
+Tree = list[Example]
+MicroBatch = list[Tree]
+
+
+def examples_of(
+    group: Group, settings: ObjectiveSettings, ages: Mapping[int, int]
+) -> list[Example]:
+    """Return a group's rows that have a token to train on. `ages` is by policy version."""
+    found = (
+        _example(group, record, row, settings, ages)
+        for record in group.records
+        if record.left_out is None
+        for row in record.trajectory.rows
+    )
+    return [example for example in found if example is not None]
+
+
+def micro_batches(
+    examples: Sequence[Example], budget: int, *, whole_groups: bool
+) -> list[MicroBatch]:
+    """Pack examples into trees of at most `budget` tokens, keeping each group together if it fits."""
+    batches: list[MicroBatch] = []
+    for sampling in dict.fromkeys(example.sampling for example in examples):
+        by_group: dict[int, list[Example]] = {}
+        for example in examples:
+            if example.sampling == sampling:
+                by_group.setdefault(example.group.id, []).append(example)
+        families = list(by_group.values())
+        # The last token is predicted, never fed in.
+        for members in pack([[e.tokens[:-1] for e in family] for family in families], budget):
+            tree = [families[family][member] for family, member in members]
+            if whole_groups and batches and batches[-1][-1][-1].group.id == tree[0].group.id:
+                batches[-1].append(tree)
+            else:
+                batches.append([tree])
+    return batches
+
+
+def _example(
+    group: Group, record: Record, row: Row, settings: ObjectiveSettings, ages: Mapping[int, int]
+) -> Example | None:
+    # A weight update splits a turn into spans that touch.
+    turn_starts = [span.start for span in row.spans[:1]]
+    for before, span in pairwise(row.spans):
+        turn_starts.append(turn_starts[-1] if span.start == before.stop else span.start)
+    kept = [i for i, span in enumerate(row.spans) if not why_not_trained(record, span, settings)]
+    if not kept:
+        return None
+    spans = [row.spans[i] for i in kept]
+    lengths = [len(span.logprobs) for span in spans]
+    sampled = replace(
+        record.trajectory.sampling, max_new_tokens=0, stop_token_ids=(), top_logprobs=0
+    )
+    sampling = PLAIN if settings.imitates else sampled
+    is_ours = record.trajectory.origin == "policy"
+    token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
+    advantages = [turn_advantage(record.advantage or 0.0, span) for span in spans]
+    return Example(
+        group,
+        record,
+        tokens=row.tokens[: spans[-1].stop],
+        sampling=sampling,
+        positions=np.concatenate([np.arange(span.start, span.stop) for span in spans]),
+        turn_starts=np.repeat([turn_starts[i] for i in kept], lengths),
+        behaviour_logprobs=np.concatenate([span.logprobs for span in spans]),
+        advantages=np.repeat(advantages, lengths).astype(np.float32),
+        ages=token_ages,
+        on_policy=(token_ages == 0) & is_ours & (sampling == sampled),
+    )

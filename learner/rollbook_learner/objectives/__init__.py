@@ -1,0 +1,1 @@
+"""What is learnt from a group: advantages, which records count, and the losses."""

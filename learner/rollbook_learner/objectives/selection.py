@@ -1,0 +1,132 @@
+"""Which of a scored group's records are trained on. Each one left out gets a reason."""
+
+import random
+from dataclasses import replace
+
+from rollbook_core.records import NO_SCORE, Span, derive_seed
+from rollbook_learner.objectives.advantages import group_advantages, turn_advantage
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_storage.groups import Group, Record
+
+_RESAMPLING_ROUNDS = 2
+
+
+def judge(group: Group, settings: ObjectiveSettings, seed: int, max_tokens: int | None) -> Group:
+    """Return the group with its advantages, and a reason on every record that is left out."""
+    # A group is judged afresh after a rollback or a rescoring.
+    failed = [record for record in group.records if record.left_out == NO_SCORE]
+    records = [
+        replace(record, advantage=None, left_out=None)
+        for record in group.records
+        if record.left_out != NO_SCORE
+    ]
+    if settings.compares_pairs:
+        records = _rank_pair(records, settings, max_tokens)
+    else:
+        chance = random.Random(derive_seed(seed, "selection", group.position, group.epoch))
+        if settings.reads_rewards:
+            records = _compare(records, settings)
+        records = _reserve_limit_endings(records, settings.reserve_context_error_count, chance)
+        if settings.balance_sample:
+            records = _balance(records, chance)
+        records = [_filter_turns(record, settings, max_tokens) for record in records]
+    return replace(group, records=sorted(failed + records, key=lambda record: record.id))
+
+
+def rollouts_to_resample(group: Group, group_size: int) -> int:
+    """Return how many rollouts would make up for failed ones, while retries remain."""
+    scored = sum(record.left_out != NO_SCORE for record in group.records)
+    retries_left = group_size * (1 + _RESAMPLING_ROUNDS) - len(group.records)
+    return max(0, min(group_size - scored, retries_left))
+
+
+def why_not_trained(record: Record, span: Span, settings: ObjectiveSettings) -> str | None:
+    """Return why one turn of a record stays mere context, or None if it is trained on."""
+    if not span.trained:
+        return f"turn_{span.state}"
+    if record.advantage is None:
+        return None
+    advantage = turn_advantage(record.advantage, span)
+    if settings.drops_zero_advantage and advantage == 0:
+        return "zero_advantage"
+    if settings.skip_non_positive_advantage and advantage <= 0:
+        return "non_positive_advantage"
+    if settings.minimal_advantage is not None and advantage < settings.minimal_advantage:
+        return "below_minimal_advantage"
+    return None
+
+
+def pair_score(record: Record, settings: ObjectiveSettings) -> float:
+    assert record.reward is not None
+    unfinished = record.trajectory.ending != "stop"
+    return record.reward - (settings.missing_eos_penalty or 0) * unfinished
+
+
+def _compare(records: list[Record], settings: ObjectiveSettings) -> list[Record]:
+    rewards = [record.reward for record in records if record.reward is not None]
+    if len(rewards) < max(2, len(records)):
+        return _leave_out(records, "too_few_scores")
+    if max(rewards) - min(rewards) < settings.min_reward_spread:
+        return _leave_out(records, "flat_group")
+    advantages = group_advantages(rewards, settings)
+    return [replace(r, advantage=a) for r, a in zip(records, advantages, strict=True)]
+
+
+def _rank_pair(
+    records: list[Record], settings: ObjectiveSettings, most: int | None
+) -> list[Record]:
+    """Give the chosen record an advantage of 1 and the other -1. A tie goes to the policy."""
+    if len(records) != 2:
+        return _leave_out(records, "too_few_scores")
+    if any(_is_too_long(record, most) for record in records):
+        return _leave_out(records, "too_long")
+    own, other = sorted(records, key=lambda record: record.trajectory.origin == "reference")
+    margin = pair_score(own, settings) - pair_score(other, settings)
+    if abs(margin) < settings.min_reward_spread:
+        return _leave_out(records, "flat_group")
+    if margin == 0 and settings.drops_zero_advantage:
+        return _leave_out(records, "zero_advantage")
+    sign = 1.0 if margin >= 0 else -1.0
+    return [replace(own, advantage=sign), replace(other, advantage=-sign)]
+
+
+def _reserve_limit_endings(
+    records: list[Record], count: int | None, chance: random.Random
+) -> list[Record]:
+    if count is None:
+        return records
+    cut = [r for r in records if not r.left_out and r.trajectory.ending == "length"]
+    return _keep_at_random(records, cut, count, "limit_reached", chance)
+
+
+def _balance(records: list[Record], chance: random.Random) -> list[Record]:
+    wrong = [record for record in records if not record.left_out and record.reward == 0]
+    right = [record for record in records if not record.left_out and record.reward != 0]
+    fewer = min(len(wrong), len(right))
+    records = _keep_at_random(records, wrong, fewer + 1, "balanced", chance)
+    return _keep_at_random(records, right, fewer + 2, "balanced", chance)
+
+
+def _keep_at_random(
+    records: list[Record], among: list[Record], count: int, reason: str, chance: random.Random
+) -> list[Record]:
+    surplus = {record.id for record in chance.sample(among, max(0, len(among) - count))}
+    return [replace(r, left_out=reason) if r.id in surplus else r for r in records]
+
+
+def _filter_turns(record: Record, settings: ObjectiveSettings, most: int | None) -> Record:
+    if record.left_out:
+        return record
+    if _is_too_long(record, most):
+        return replace(record, left_out="too_long")
+    spans = [span for row in record.trajectory.rows for span in row.spans]
+    reasons = [why_not_trained(record, span, settings) for span in spans]
+    return replace(record, left_out=reasons[-1]) if all(reasons) else record
+
+
+def _is_too_long(record: Record, most: int | None) -> bool:
+    return most is not None and any(len(row.tokens) > most for row in record.trajectory.rows)
+
+
+def _leave_out(records: list[Record], reason: str) -> list[Record]:
+    return [replace(record, left_out=reason) for record in records]
