@@ -1,0 +1,159 @@
+"""The config's sections, each owned by its component, and what must hold between them."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rollbook_core.settings import ModelSettings, Section
+from rollbook_core.tasks import source_of
+from rollbook_core.tasks.settings import DataSettings
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_learner.settings import LearnerSettings
+from rollbook_rewarder.settings import RewarderSettings, RewardSettings
+from rollbook_sampler.settings import SamplerSettings
+from rollbook_storage.settings import StoreSettings, redact
+
+RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
+
+
+class RunSettings(Section):
+    name: str = Field(
+        pattern=r"^\w[\w .+=-]*$",
+        max_length=100,
+        description="Its name in the store. Default: the config file's name.",
+    )
+    dir: str | None = Field(
+        None, min_length=1, description="Holds the embedded store. Default: `runs/NAME`."
+    )
+    seed: int = Field(0, description="For task order, sampling and adapter weights.")
+    report_to: list[Literal["tensorboard", "wandb"]] = Field(
+        [], description="Also send step metrics to these."
+    )
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir or f"runs/{self.name}").expanduser().absolute()
+
+
+class RunDataSettings(DataSettings):
+    where: str | None = Field(
+        None, description="With `train: run:NAME`, an SQL condition on its `trajectories`."
+    )
+
+
+class Config(Section):
+    run: RunSettings
+    model: ModelSettings
+    data: RunDataSettings
+    store: StoreSettings = StoreSettings()
+    sampler: SamplerSettings = SamplerSettings()
+    rewards: list[RewardSettings] = []  # noqa: RUF012 - Pydantic copies it
+    rewarder: RewarderSettings = RewarderSettings()
+    objective: ObjectiveSettings = ObjectiveSettings()
+    learner: LearnerSettings = LearnerSettings()
+
+    @property
+    def samples(self) -> bool:
+        return self.sampler.enable_sampling
+
+    @property
+    def evaluates(self) -> bool:
+        return source_of(self.data, "eval") is not None
+
+    @property
+    def trains_on_stored(self) -> bool:
+        return self.data.train.startswith(RUN_PREFIX)
+
+    def for_the_record(self) -> dict[str, Any]:
+        """Return the config as it is stored: whole, and without secrets."""
+        values = self.model_dump(mode="json")
+        for key in ("database_url", "blob_url"):
+            values["store"][key] = values["store"][key] and redact(values["store"][key])
+        values["run"]["dir"] = str(self.run.folder)
+        return values
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @model_validator(mode="after")
+    def _sections_fit_together(self) -> Self:
+        self._check_source()
+        self._check_groups()
+        self._check_replay()
+        self._check_updates()
+        if (self.samples or self.evaluates) and not self.rewards:
+            raise ValueError("rewards is empty. Name at least one, as in `rewards: [last_number]`.")
+        if not self.evaluates:
+            self._idle("learner", ["eval_steps"], "data.eval is set")
+            self._idle("sampler", ["eval_temperature"], "data.eval is set")
+        return self
+
+    def _check_source(self) -> None:
+        objective = self.objective
+        if not self.trains_on_stored:
+            self._idle("data", ["where"], "data.train is run:NAME")
+        if self.samples:
+            if self.trains_on_stored:
+                raise ValueError("data.train names a run, so set sampler.enable_sampling to false.")
+            return
+        if objective.compares_pairs:
+            raise ValueError(
+                f"{objective.loss} samples its pairs: sampler.enable_sampling is false."
+            )
+        if objective.reads_rewards and not self.trains_on_stored:
+            raise ValueError(
+                "With sampling off, a task file has no rewards to compare. Set objective.loss to "
+                "CrossEntropy with no advantage filter, or data.train to run:NAME."
+            )
+        unless = "sampler.enable_sampling is true"
+        self._idle("objective", ["max_trained_count"], f"{unless} (data.epochs repeats the data)")
+        self._idle("objective", ["resample_error_records", "out_of_date_decay"], unless)
+        self._idle("sampler", ["num_generations", "max_staleness", "update_in_flight"], unless)
+        self._idle("learner", ["max_replaced_groups"], unless)
+        if not self.evaluates:
+            others = SamplerSettings.model_fields.keys() - {"enable_sampling"}
+            self._idle("sampler", sorted(others), f"{unless} or data.eval is set")
+
+    def _check_groups(self) -> None:
+        size, objective = self.sampler.num_generations, self.objective
+        if objective.compares_pairs and size != 2:
+            self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
+        if self.samples and size == 1 and objective.reads_rewards:
+            raise ValueError("sampler.num_generations must be at least 2: advantages compare them.")
+        most = self.sampler.max_concurrent_rollouts
+        if self.samples and most and most < (2 if objective.compares_pairs else size):
+            raise ValueError("sampler.max_concurrent_rollouts must hold at least one whole group.")
+
+    def _check_replay(self) -> None:
+        objective, staleness = self.objective, self.sampler.max_staleness
+        needed = (objective.max_trained_count - 1) * objective.retrained_interval
+        if needed > staleness:
+            raise ValueError(
+                f"objective.max_trained_count = {objective.max_trained_count} reuses a group "
+                f"{needed} steps after its first use, so sampler.max_staleness must be at least "
+                f"{needed}, not {staleness}."
+            )
+        if staleness == 0:
+            self._idle("objective", ["out_of_date_decay"], "sampler.max_staleness is above 0")
+            self._idle("sampler", ["update_in_flight"], "sampler.max_staleness is above 0")
+
+    def _check_updates(self) -> None:
+        learner = self.learner
+        if learner.mini_batches > learner.groups_per_step:
+            raise ValueError("learner.mini_batches cannot exceed learner.groups_per_step.")
+        if self.objective.proximal == "recompute" and learner.updates_per_step == 1:
+            self._idle(
+                "objective",
+                ["beta1", "beta2"],
+                "a ratio can leave 1, which under proximal: recompute needs "
+                "learner.mini_batches or learner.num_iterations above 1",
+            )
+
+    def _idle(self, section: str, keys: list[str], unless: str) -> None:
+        try:
+            getattr(self, section).refuse_idle(keys, unless)
+        except ValueError as error:
+            raise ValueError(f"{section}.{error}") from None

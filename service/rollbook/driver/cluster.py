@@ -1,0 +1,121 @@
+"""Joining the Ray cluster that is there, or starting a private one on loopback."""
+
+import logging
+import os
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollbook_core.errors import RunError, first_line
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps any node on 127.0.0.1
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # Ray's least: everything travels through our own store
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int
+    gpus: int
+    environment: dict[str, str]  # to be set in each worker before it imports anything
+
+
+@contextmanager
+def ray_cluster() -> Iterator[Cluster]:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield _describe(QUIET)
+    elif address := _running_cluster():
+        with _environment(QUIET), _connected(address=address):
+            yield _describe(QUIET)
+    else:
+        with _private_cluster():
+            yield _describe(QUIET | {"HOME": str(Path.home())})
+
+
+@contextmanager
+def _private_cluster() -> Iterator[None]:
+    # A short path, because Ray puts sockets in it.
+    parent = "/tmp" if os.access("/tmp", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="rb-", dir=parent, ignore_cleanup_errors=True) as home:
+        # Without this file Ray's own processes ask cloud metadata addresses where they are,
+        # even with usage stats off. A home of their own keeps the file out of the user's.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        with (
+            _environment(QUIET | _LOOPBACK),
+            _connected(
+                {"HOME": home, "PYTHONUSERBASE": site.getuserbase()},
+                address="local",
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=home,
+                _system_config={"enable_metrics_collection": False},
+            ),
+        ):
+            yield
+
+
+@contextmanager
+def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Iterator[None]:
+    import ray
+
+    try:
+        try:
+            with _environment(while_starting):
+                ray.init(logging_level=logging.ERROR, **options)
+        except (ConnectionError, ValueError) as error:
+            raise RunError(
+                f"Cannot use Ray at {options['address']}: {first_line(error)}"
+            ) from error
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _running_cluster() -> str | None:
+    """Return RAY_ADDRESS, or the address that `ray start` left here if it still answers."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
+    try:
+        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except (OSError, ValueError):
+        return None
+    return address
+
+
+def _describe(environment: dict[str, str]) -> Cluster:
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return Cluster(len(nodes), int(sum(node.get("GPU", 0) for node in nodes)), environment)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

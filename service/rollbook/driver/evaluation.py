@@ -1,0 +1,42 @@
+"""`rollbook eval`: samplers and rewarders without a learner."""
+
+from rollbook.config import Config
+from rollbook.display import Display
+from rollbook.driver import datasets
+from rollbook.driver.opening import open_as_driver
+from rollbook.driver.plan import Plan
+from rollbook.driver.result import Result
+from rollbook.driver.supervision import supervise
+from rollbook_core.errors import ConfigError
+from rollbook_rewarder.scorer import task_checker
+from rollbook_storage import reports, versions
+from rollbook_storage.evals import request_eval
+
+
+def evaluate(config: Config, step: int | None) -> Result:
+    if not config.evaluates:
+        raise ConfigError("data.eval is not set, so there is nothing to evaluate on.")
+    held_out = datasets.survey(config, "eval", task_checker(config.rewards, config.rewarder))
+    with (
+        open_as_driver(config, None) as opened,
+        Display(opened.run, config, trains=False) as display,
+    ):
+        run, lifecycle, past = opened.run, opened.lifecycle, opened.past
+        version = versions.stored_version(run, step)
+        run.blobs.require(version.files or {})
+        if past.step == 0:
+            lifecycle.describe(config.for_the_record(), opened.identity)
+        dataset_id = datasets.store(run, config, held_out)
+        display.describe_data(None, held_out)
+        eval_id = request_eval(run, dataset_id, version.number, again=True)
+        plan = Plan(config, config.run.folder, opened.model, trains=False)
+        try:
+            finished = supervise(
+                plan, lifecycle, display, lambda s: s.wait_while(lifecycle.has_duties_left)
+            )
+        finally:
+            # Evaluating a run does not change how far its training got.
+            was_cut_off = past.status in ("running", "stopping")
+            lifecycle.set_status("stopped" if was_cut_off else past.status, past.reason)
+        rewards = [line["reward"] for line in reports.evals(run) if line["eval_id"] == eval_id]
+        return Result(run.name, finished, version.step, rewards[0] if rewards else None)

@@ -1,0 +1,65 @@
+"""What a run trains on when sampling is off: a chat file, or trajectories from a store."""
+
+import json
+from collections.abc import Iterator
+
+from rollbook.config import Config
+from rollbook.config.schema import RUN_PREFIX
+from rollbook.driver.datasets import Dataset, tasks_of
+from rollbook.other_runs import open_other_run
+from rollbook.start_model import vocabulary_fingerprint
+from rollbook_core.errors import ConfigError, DataError
+from rollbook_core.hub import model_folder
+from rollbook_core.records import Task
+from rollbook_core.settings import ModelSettings
+from rollbook_storage import given
+from rollbook_storage.store import Run
+
+
+def check_has_reply(task: Task) -> None:
+    if not isinstance(task.answer, str | int | float) or task.answer == "":
+        raise DataError(
+            f"{task.where}: there is no reply to imitate. End `messages` with the assistant's, "
+            "or give an `answer`."
+        )
+
+
+def store_chat_file(run: Run, config: Config, model: ModelSettings, dataset: Dataset) -> int:
+    return given.find_given(run, dataset.digest) or given.add_given(
+        run, dataset.source, dataset.digest, _demonstrations(config, model, dataset)
+    )
+
+
+def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
+    """Copy the chosen trajectories into the run, once: a resume trains on the same ones."""
+    data = config.data
+    key = json.dumps([data.train, data.where, config.objective.loss])
+    if known := given.find_given(run, key):
+        return known
+    with open_other_run("data.train", data.train.removeprefix(RUN_PREFIX), run.store) as source:
+        try:
+            chosen = given.choose_stored(source, data.where)
+        except ConfigError as error:
+            raise ConfigError(f"data.where: {error}") from None
+        if not chosen:
+            which = f" with {data.where}" if data.where else ""
+            raise DataError(
+                f"data.train: run {source.name} has no scored training rollouts{which}."
+            )
+        if source.row().identity["vocabulary"] != vocabulary_fingerprint(model_folder(model)):
+            raise ConfigError(
+                f"data.train: run {source.name} used another tokenizer than {config.model.name}, "
+                "so its token ids would mean something else."
+            )
+        return given.add_given(run, data.train, key, given.read_stored(source, chosen))
+
+
+def _demonstrations(
+    config: Config, model: ModelSettings, dataset: Dataset
+) -> Iterator[given.Given]:
+    from rollbook_core.demonstrations import demonstration
+    from rollbook_core.tokenizer import Tokenizer
+
+    tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
+    for task in tasks_of(config, dataset):
+        yield task, [(demonstration(task, tokenizer, config.data.system_prompt), None)]

@@ -1,0 +1,86 @@
+"""What a run is, so that a config which contradicts it is refused rather than mixed in."""
+
+import json
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.start_model import vocabulary_fingerprint, weights_fingerprint
+from rollbook_core.errors import ConfigError
+from rollbook_core.hub import model_folder
+from rollbook_core.settings import ModelSettings
+from rollbook_storage.lifecycle import Past
+
+# Stored rollouts mean what they do only under these...
+_ONCE_SAMPLED = (
+    "model.name",
+    "run.seed",
+    "rewards",
+    "data.train",
+    "data.shuffle",
+    "data.system_prompt",
+)
+# ...and stored steps and checkpoints only under these.
+_ONCE_TRAINED = (
+    "model.use_peft",
+    "model.lora_r",
+    "model.lora_alpha",
+    "model.lora_target_modules",
+    "objective.loss",
+    "sampler.num_generations",
+)
+_FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
+
+
+def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> dict[str, Any]:
+    values, folder = _flatten(config.for_the_record()), model_folder(model)
+    identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED)} | {
+        "model.name": weights_fingerprint(folder),
+        "model.source": model.name,
+        "model.revision": model.revision,
+        "vocabulary": vocabulary_fingerprint(folder),
+        "rewards": [[reward.name, reward.weight] for reward in config.rewards],
+        "data.train": train_digest,
+    }
+    if train_digest is None:  # an evaluation, or training on given records
+        for key in ("data.train", "data.shuffle", "objective.loss", "sampler.num_generations"):
+            del identity[key]
+    if not config.rewards:
+        del identity["rewards"]
+    return identity
+
+
+def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) -> None:
+    binding = (*_ONCE_SAMPLED * past.has_trajectories, *_ONCE_TRAINED * (past.step > 0))
+    known = [key for key in binding if key in identity and key in past.identity]
+    if clashes := [
+        _clash(key, identity, past) for key in known if identity[key] != past.identity[key]
+    ]:
+        raise ConfigError(
+            f"This config contradicts the stored run {config.run.name}: {'; '.join(clashes)}. "
+            "Restore the setting to resume it, or set another run.name to start afresh."
+        )
+
+
+def changes_since(config: Config, past: Past) -> list[str]:
+    before, now = _flatten(past.config), _flatten(config.for_the_record())
+    return [
+        f"{key} {json.dumps(before[key])} → {json.dumps(value)}"
+        for key, value in now.items()
+        if key in before and before[key] != value and key != "run.dir"
+    ]
+
+
+def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
+    if key not in _FINGERPRINTED:
+        return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"
+    revision = past.identity["model.revision"] if key == "model.name" else None
+    source = _flatten(past.config)[key] + (f" at revision {revision}" if revision else "")
+    return f"{key} has {_FINGERPRINTED[key]} than the run began with, from {source}"
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for section, values in config.items():
+        inside = values.items() if isinstance(values, dict) else None
+        flat |= {section: values} if inside is None else {f"{section}.{k}": v for k, v in inside}
+    return flat

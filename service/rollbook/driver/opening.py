@@ -1,0 +1,87 @@
+"""The steps that `train` and `eval` share before any worker starts."""
+
+import importlib.util
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.config.schema import RUN_PREFIX
+from rollbook.driver.identity import identity_of, refuse_contradictions
+from rollbook.other_runs import open_other_run
+from rollbook.start_model import START_MODEL, pinned
+from rollbook_core.errors import ConfigError, StoreError
+from rollbook_core.settings import ModelSettings
+from rollbook_storage.lifecycle import Lifecycle, Past
+from rollbook_storage.store import Run, Store
+from rollbook_storage.workers import Member
+
+
+@dataclass(frozen=True)
+class Opened:
+    run: Run
+    lifecycle: Lifecycle
+    past: Past
+    model: ModelSettings
+    identity: dict[str, Any]
+
+
+@contextmanager
+def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]:
+    """Take charge of the config's run, unless the config contradicts it."""
+    if config.sampler.engine == "vllm":
+        require_package("vllm", "sampler.engine: vllm")
+    # Before the store is made, so that a misspelt model leaves nothing behind.
+    model = None if config.model.name.startswith(RUN_PREFIX) else pinned(config.model)
+    with Store(config.store, config.run.folder, create=True) as store:
+        store.backend.prepare()
+        model = model or _result_of_other_run(config, store)
+        run = store.ensure_run(config.run.name)
+        with Member(run, "driver") as member:
+            lifecycle = Lifecycle(member)
+            past = lifecycle.take_charge()
+            identity = identity_of(config, model, train_digest)
+            refuse_contradictions(config, identity, past)
+            if not past.has_trajectories:
+                lifecycle.forget_tasks()
+            _empty_scratch(run)
+            yield Opened(run, lifecycle, past, model, past.identity | identity)
+
+
+def require_package(package: str, needed_by: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(
+            f"{needed_by} needs {package}, which is not installed. In a clone, run "
+            f"`make setup EXTRAS={package}` or `pip install '.[{package}]'`."
+        )
+
+
+def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
+    """Copy the other run's weights here once, so that this run no longer depends on it."""
+    from rollbook.export.model import export_model
+
+    folder = config.run.folder / START_MODEL
+    if config.run.name in store.run_names():
+        began_with = store.run(config.run.name).row().config.get("model", {}).get("name")
+        if began_with not in (None, config.model.name):
+            raise ConfigError(
+                f"This config contradicts the stored run {config.run.name}: model.name was "
+                f"{began_with}. Set another run.name to start afresh."
+            )
+    if not folder.is_dir():
+        with open_other_run(
+            "model.name", config.model.name.removeprefix(RUN_PREFIX), store
+        ) as other:
+            export_model(other, folder, merge=True)
+    return pinned(config.model.model_copy(update={"name": str(folder)}))
+
+
+def _empty_scratch(run: Run) -> None:
+    """Remove what a killed worker left half written."""
+    shutil.rmtree(run.scratch, ignore_errors=True)
+    try:
+        run.scratch.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(f"run.dir: cannot make {run.scratch}: {error.strerror}.") from error

@@ -1,0 +1,94 @@
+"""Everything that workers need to know, settled once by the driver; and building each worker."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from rollbook.config import Config
+from rollbook_core.settings import ModelSettings
+from rollbook_storage.pacing import Pace
+from rollbook_storage.store import Run
+from rollbook_storage.tasks import TaskOrder
+from rollbook_storage.workers import Role
+
+
+class Worker(Protocol):
+    def run(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    run_dir: Path
+    model: ModelSettings  # pinned
+    reference: ModelSettings | None = None
+    eval_dataset_id: int | None = None
+    given_dataset_id: int | None = None
+    trains: bool = True
+
+    @property
+    def roles(self) -> list[Role]:
+        config = self.config
+        roles: list[Role] = ["learner"] if self.trains else []
+        if config.samples or config.evaluates:
+            roles += ["sampler"] * config.sampler.replicas
+            roles += ["rewarder"] * config.rewarder.replicas
+        return roles
+
+    def worker(self, role: Role, run: Run) -> Worker:
+        return {"sampler": self._sampler, "rewarder": self._rewarder, "learner": self._learner}[
+            role
+        ](run)
+
+    def _sampler(self, run: Run) -> Worker:
+        from rollbook_sampler.worker import Sampler, SamplerJob
+
+        config, admits = self.config, self.trains and self.config.samples
+        job = SamplerJob(
+            self.model,
+            config.sampler,
+            config.run.seed,
+            task_order(config),
+            self._pace() if admits else None,
+            config.data.system_prompt,
+            self.reference if admits and config.objective.compares_pairs else None,
+        )
+        return Sampler(run, job)
+
+    def _rewarder(self, run: Run) -> Worker:
+        from rollbook_rewarder.worker import Rewarder
+
+        return Rewarder(run, self.config.rewards, self.config.rewarder)
+
+    def _learner(self, run: Run) -> Worker:
+        from rollbook_learner.worker import Learner, LearnerJob
+
+        config = self.config
+        job = LearnerJob(
+            self.model,
+            config.objective,
+            config.learner,
+            config.run.seed,
+            task_order(config),
+            self._pace(),
+            config.sampler.num_generations,
+            self.reference,
+            self.eval_dataset_id,
+            self.given_dataset_id,
+            has_samplers="sampler" in self.roles,
+        )
+        return Learner(run, job)
+
+    def _pace(self) -> Pace:
+        config = self.config
+        return Pace(
+            config.learner.groups_per_step,
+            config.sampler.max_staleness,
+            config.learner.max_steps,
+            config.objective.max_trained_count,
+            config.objective.retrained_interval,
+        )
+
+
+def task_order(config: Config) -> TaskOrder:
+    return TaskOrder(config.run.seed if config.data.shuffle else None, config.data.epochs)

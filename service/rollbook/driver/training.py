@@ -1,0 +1,140 @@
+"""`rollbook train`, from a checked config to the closing summary."""
+
+from dataclasses import replace
+
+from rollbook.config import Config
+from rollbook.display import Display
+from rollbook.driver import datasets, given_records
+from rollbook.driver.datasets import Dataset
+from rollbook.driver.identity import changes_since
+from rollbook.driver.opening import Opened, open_as_driver, require_package
+from rollbook.driver.plan import Plan
+from rollbook.driver.result import Result
+from rollbook.driver.supervision import Supervisor, supervise
+from rollbook.start_model import pinned, vocabulary_fingerprint
+from rollbook.summary import summarise
+from rollbook_core.errors import ConfigError, ModelError, RunError
+from rollbook_core.hub import model_folder
+from rollbook_core.plugins import is_plugin, load_function
+from rollbook_core.settings import ModelSettings
+from rollbook_rewarder.scorer import task_checker
+from rollbook_storage import reports, versions
+from rollbook_storage.evals import request_eval
+
+
+def train(config: Config) -> Result:
+    training, held_out = _check_inputs(config)
+    digest = training.digest if training and config.samples else None
+    with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
+        plan = _store_inputs(config, opened, training, held_out)
+        display.describe_data(training, held_out)
+        plan = _resume(plan, opened, display)
+        finished = _run(plan, opened, display)
+        return summarise(opened.run, config, display, finished)
+
+
+def _check_inputs(config: Config) -> tuple[Dataset | None, Dataset | None]:
+    """Refuse whatever can be refused without a store or a model."""
+    for name in (config.objective.loss, config.objective.advantage_estimator):
+        if is_plugin(name):
+            load_function(name)
+    for tracker in config.run.report_to:
+        require_package(tracker, "run.report_to")
+    can_score = task_checker(config.rewards, config.rewarder) if config.rewards else lambda _: None
+    check = can_score if config.samples else given_records.check_has_reply
+    training = None if config.trains_on_stored else datasets.survey(config, "train", check)
+    return training, datasets.survey(config, "eval", can_score) if config.evaluates else None
+
+
+def _store_inputs(
+    config: Config, opened: Opened, training: Dataset | None, held_out: Dataset | None
+) -> Plan:
+    run, model, given_id = opened.run, opened.model, None
+    reference = _reference(config, model)
+    if training is None:
+        given_id = given_records.copy_stored(run, config, model)
+    elif config.samples:
+        datasets.store(run, config, training)
+    else:
+        given_id = given_records.store_chat_file(run, config, model, training)
+    eval_id = datasets.store(run, config, held_out) if held_out else None
+    return Plan(config, config.run.folder, model, reference, eval_id, given_id)
+
+
+def _reference(config: Config, model: ModelSettings) -> ModelSettings | None:
+    if not config.objective.needs_reference:
+        return None
+    reference = ModelSettings(
+        **model.model_dump(include={"name", "revision", "trust_remote_code", "torch_dtype"})
+    )
+    if (name := config.objective.reference_model) is None:
+        return reference
+    try:
+        reference = pinned(reference.model_copy(update={"name": name, "revision": None}))
+    except ModelError as error:
+        raise ModelError(str(error).replace("model.name", "objective.reference_model")) from error
+    if len({vocabulary_fingerprint(model_folder(each)) for each in (model, reference)}) > 1:
+        raise ConfigError(
+            f"objective.reference_model: {name} has another tokenizer than the policy."
+        )
+    return reference
+
+
+def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
+    """Go back to the newest checkpoint, and decide whether there is anything left to train."""
+    run, past, config = opened.run, opened.past, plan.config
+    with run.read() as db:
+        checkpoint = versions.newest_checkpoint(db, run)
+    run.blobs.require(checkpoint.checkpoint or {})
+    opened.lifecycle.describe(config.for_the_record(), opened.identity)
+    opened.lifecycle.roll_back()
+    changes = changes_since(config, past)
+    is_over = checkpoint.step >= config.learner.max_steps or (
+        past.status == "finished" and not changes
+    )
+    if past.has_trajectories:
+        display.describe_resume(past.step, checkpoint.step, changes, is_over)
+    return replace(plan, trains=not is_over)
+
+
+def _run(plan: Plan, opened: Opened, display: Display) -> bool:
+    run, lifecycle = opened.run, opened.lifecycle
+    ending = opened.past.reason if opened.past.status == "finished" else None
+
+    def evaluate(version: int) -> None:
+        if plan.eval_dataset_id is not None:
+            request_eval(run, plan.eval_dataset_id, version)
+
+    def work(supervisor: Supervisor) -> None:
+        nonlocal ending
+        supervisor.wait_while(lambda: supervisor.crew.has("learner"))
+        ending = supervisor.crew.ending or ending
+        _refuse_if_nothing_was_trained(opened)
+        evaluate(versions.stored_version(run).number)
+        supervisor.wait_while(
+            lambda: supervisor.crew.has("sampler") and lifecycle.has_duties_left()
+        )
+
+    evaluate(0)
+    if not plan.trains:
+        evaluate(versions.stored_version(run).number)
+    has_work = plan.trains or (plan.roles and lifecycle.has_duties_left())
+    if has_work and not supervise(plan, lifecycle, display, work):
+        return False
+    lifecycle.close_leftovers()
+    lifecycle.set_status("finished", ending or "reached learner.max_steps")
+    return True
+
+
+def _refuse_if_nothing_was_trained(opened: Opened) -> None:
+    if versions.stored_version(opened.run).step > 0:
+        return
+    counts = [
+        f"{line['tasks']} tasks: {line['reason']}" for line in reports.unusable_tasks(opened.run)
+    ]
+    counts += [
+        f"{line['trajectories']} rollouts: {line['reason']}"
+        for line in reports.trajectory_counts(opened.run)
+        if line["split"] == "train" and line["reason"]
+    ]
+    raise RunError(f"The tasks were used up with nothing to train on ({'; '.join(counts)}).")

@@ -1,0 +1,63 @@
+"""The model card that goes with exported weights."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollbook.text import number
+from rollbook_core.settings import ModelSettings
+from rollbook_storage import reports
+from rollbook_storage.store import Run
+from rollbook_storage.versions import Version
+
+
+def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool) -> str:
+    config = run.row().config
+    loss = config["objective"]["loss"]
+    on_hub = not Path(base.name).is_absolute()
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["rollbook", Path(loss).name.lower()],
+    } | ({"base_model": base.name} if on_hub else {})
+    loader = (
+        ("peft", "AutoPeftModelForCausalLM")
+        if is_adapter
+        else ("transformers", "AutoModelForCausalLM")
+    )
+    evals = [
+        f"| {line['step']} | {number(line['reward'])} | {line['tasks']} | {Path(line['source']).name} |"
+        for line in reports.evals(run)
+        if line["step"] <= version.step
+    ]
+    sections = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {run.name}",
+        f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} "
+        f"`{base.name if on_hub else Path(base.name).name}`, trained with Rollbook for "
+        f"{version.step} steps of {Path(loss).name}. The base model's licence applies.",
+        f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
+        f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```',
+        "## Held-out reward",
+        "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *evals])
+        if evals
+        else "The run had no held-out tasks.",
+        "## Settings",
+        f"````yaml\n{yaml.safe_dump(_shareable(config), sort_keys=False)}````",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _shareable(value: Any, key: str = "") -> Any:
+    """Leave out addresses and folders: a card is published, and they describe the trainer's site."""
+    if isinstance(value, dict):
+        return {
+            name: _shareable(item, name)
+            for name, item in value.items()
+            if item not in (None, [], {}) and name not in ("store", "dir") and "url" not in name
+        }
+    if isinstance(value, list):
+        return [_shareable(item, key) for item in value]
+    is_path = isinstance(value, str) and value.removeprefix("run:").startswith(("/", "~", "../"))
+    return Path(value).name if is_path and key != "system_prompt" else value

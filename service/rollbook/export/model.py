@@ -1,0 +1,69 @@
+"""A policy version as a Hugging Face model or PEFT adapter folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+from rollbook.export import writing
+from rollbook.export.card import model_card
+from rollbook.start_model import recorded_model
+from rollbook_core.errors import ConfigError
+from rollbook_core.hub import model_folder
+from rollbook_core.settings import ModelSettings
+from rollbook_storage import versions
+from rollbook_storage.store import Run
+
+_FROM_BASE = (
+    "*token*",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "chat_template*",
+    "generation_config.json",
+)
+_IN_CHECKPOINT = "weights/"
+
+
+def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
+    """Write a run's weights with a tokenizer and a model card, and return what they are."""
+    version = versions.stored_version(run, step)
+    if version.files is None:
+        raise ConfigError(f"Run {run.name} has no trained weights at step {version.step}.")
+    base = recorded_model(run)
+    # A checkpoint has the float32 masters, where the published copy may be bfloat16.
+    masters = {
+        name.removeprefix(_IN_CHECKPOINT): digest
+        for name, digest in (version.checkpoint or {}).items()
+        if name.startswith(_IN_CHECKPOINT)
+    }
+    is_adapter = version.kind == "lora" and not merge
+    with writing(out) as folder, versions.scratch_folder(run) as fetched:
+        run.blobs.get_folder(masters or version.files, fetched)
+        if version.kind == "lora" and merge:
+            _merge(base, fetched, folder)
+        else:
+            shutil.copytree(fetched, folder, copy_function=shutil.copyfile)
+            folder.chmod(0o755)
+        for pattern in _FROM_BASE:
+            for file in model_folder(base).glob(pattern):
+                if file.is_file():
+                    shutil.copyfile(file, folder / file.name)
+        if is_adapter:
+            _name_base(folder / "adapter_config.json", base)
+        (folder / "README.md").write_text(model_card(run, version, base, is_adapter), "utf-8")
+    return f"the {'adapter' if is_adapter else 'model'} of step {version.step}"
+
+
+def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
+    import torch
+
+    from rollbook_core.adapters import attach_saved_adapter
+    from rollbook_core.network import load_model
+
+    model = load_model(model_folder(base), base, torch.float32, torch.device("cpu"))
+    attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
+
+
+def _name_base(file: Path, base: ModelSettings) -> None:
+    names = {"base_model_name_or_path": base.name, "inference_mode": True}
+    file.write_text(json.dumps(json.loads(file.read_text()) | names, indent=2))

@@ -1,0 +1,101 @@
+"""Trajectories as JSONL or Parquet: the `trajectories` view, plus ids, log-probs and versions."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rollbook.export import writing
+from rollbook_core.records import Span, Trajectory
+from rollbook_storage import reports
+from rollbook_storage.store import Run
+
+FORMATS = (".jsonl", ".parquet")
+_ROWS_PER_BATCH = 1000
+
+
+def export_trajectories(run: Run, out: Path) -> int:
+    """Write every trajectory of a run, and return how many there were."""
+    with writing(out) as partial:
+        write = _write_parquet if out.suffix.lower() == ".parquet" else _write_jsonl
+        return write(reports.all_trajectories(run), partial)
+
+
+def _write_jsonl(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Path) -> int:
+    count = 0
+    with file.open("w") as stream:
+        for line, trajectory in found:
+            exact = {"completion": trajectory.completion}
+            print(json.dumps(line | exact | _tokens(trajectory)), file=stream)
+            count += 1
+    return count
+
+
+def _write_parquet(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Path) -> int:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    schema, count = _parquet_schema(pa), 0
+    with pq.ParquetWriter(file, schema) as writer:
+        while batch := [line | _tokens(each) for line, each in islice(found, _ROWS_PER_BATCH)]:
+            writer.write_table(pa.Table.from_pylist(batch, schema))
+            count += len(batch)
+    return count
+
+
+def _tokens(trajectory: Trajectory) -> dict[str, Any]:
+    rows = [
+        {"tokens": row.tokens.tolist(), "spans": [_span(span) for span in row.spans]}
+        for row in trajectory.rows
+    ]
+    return {"sampling": asdict(trajectory.sampling), "rows": rows}
+
+
+def _span(span: Span) -> dict[str, Any]:
+    return {
+        "start": span.start,
+        "version": span.version,
+        "trained": span.trained,
+        "logprobs": _finite(span.logprobs.tolist()),
+        "top_ids": None if span.top_ids is None else span.top_ids.tolist(),
+        "top_logprobs": None if span.top_logprobs is None else _finite(span.top_logprobs.tolist()),
+    }
+
+
+def _finite(values: list[Any]) -> list[Any]:
+    """JSON has no NaN and no infinity."""
+    return [_finite(v) if isinstance(v, list) else v if math.isfinite(v) else None for v in values]
+
+
+def _parquet_schema(pa: Any) -> Any:
+    def columns(kind: Any, names: str) -> list[tuple[str, Any]]:
+        return [(name, kind) for name in names.split()]
+
+    ids, floats = pa.list_(pa.int32()), pa.list_(pa.float32())
+    span = [
+        *columns(pa.int64(), "start version"),
+        ("trained", pa.bool_()),
+        ("logprobs", floats),
+        ("top_ids", pa.list_(ids)),
+        ("top_logprobs", pa.list_(floats)),
+    ]
+    sampling = [
+        *columns(pa.int64(), "max_new_tokens top_k top_logprobs"),
+        *columns(pa.float64(), "temperature top_p min_p"),
+        *columns(pa.float64(), "presence_penalty frequency_penalty repetition_penalty"),
+        ("stop_token_ids", ids),
+    ]
+    return pa.schema(
+        [
+            *columns(pa.string(), "run split status reason origin ending prompt answer completion"),
+            *columns(pa.int64(), "trajectory_id task_id group_id eval_id epoch seed"),
+            *columns(pa.int64(), "policy_version policy_step trained_count trained_step"),
+            *columns(pa.int64(), "prompt_tokens completion_tokens"),
+            *columns(pa.float64(), "reward advantage"),
+            ("sampling", pa.struct(sampling)),
+            ("rows", pa.list_(pa.struct([("tokens", ids), ("spans", pa.list_(pa.struct(span)))]))),
+        ]
+    )

@@ -1,0 +1,44 @@
+"""Reaching a run without its config file: by `run:NAME`, or from a command's flags."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbook_core.errors import ConfigError
+from rollbook_storage.database import EMBEDDED_FILE
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Run, Store
+
+
+@contextmanager
+def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
+    """Open the run of this name in our database, else the one in folder NAME or beside ours."""
+    if name in own.run_names():
+        with Store(own.settings, own.run_dir) as store:
+            run = store.run(name)
+            # The stored URL has no secret, so a run in our bucket is reached with our URL.
+            has_url = run.row().config.get("store", {}).get("blob_url")
+            locate_blobs(run, own.settings.blob_url if has_url else None, strict=False)
+            yield run
+        return
+    places = [Path(name).expanduser(), own.run_dir.parent / name, Path("runs", name)]
+    folder = next((place for place in places if (place / EMBEDDED_FILE).is_file()), None)
+    if folder is None:
+        raise ConfigError(f"{key}: {name} is neither a run in this database nor a run's folder.")
+    with Store(StoreSettings(), folder.absolute()) as store:
+        if len(names := store.run_names()) != 1:
+            raise ConfigError(f"{key}: {folder} must hold one run, not {len(names)}.")
+        run = store.run(names[0])
+        locate_blobs(run, None, strict=False)
+        yield run
+
+
+def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None:
+    """Point a run's store at its blobs: at `blob_url`, else where its stored config says."""
+    store, config = run.store, run.row().config
+    url = blob_url or config.get("store", {}).get("blob_url")
+    if strict and url and "***" in url:
+        raise ConfigError(f"Run {run.name} keeps its weights in {url}. Give that with --blob-url.")
+    if config and not store.database.is_embedded:
+        store.run_dir = Path(config["run"]["dir"])
+    store.settings = store.settings.model_copy(update={"blob_url": url})

@@ -1,0 +1,76 @@
+"""What `rollbook train` says at the end."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from rollbook.config import Config
+from rollbook.display import Display
+from rollbook.driver.result import Result
+from rollbook.text import duration, number, shorten
+from rollbook_storage import reports
+from rollbook_storage.reports import Line
+from rollbook_storage.store import Run
+
+_EXAMPLES, _WIDTH = 3, 88
+
+
+def summarise(run: Run, config: Config, display: Display, finished: bool) -> Result:
+    display.stop()
+    progress, evals = reports.progress(run), reports.evals(run)
+    evals = [line for line in evals if line["source"] == evals[-1]["source"]]
+    evals.sort(key=lambda line: (line["step"], line["eval_id"]))
+    if not finished:
+        display.say(f"Stopped at step {progress.step}. The same command resumes the run.", "bold")
+    else:
+        display.say(
+            f"\nFinished at step {progress.step} in {duration(display.elapsed)}: {progress.reason}.",
+            "bold",
+        )
+        for line in (*_scores(run, evals), *_bookkeeping(run), *_next_steps(run, config)):
+            display.say(line)
+    is_evaluated = evals and evals[-1]["step"] == progress.step
+    return Result(run.name, finished, progress.step, evals[-1]["reward"] if is_evaluated else None)
+
+
+def _scores(run: Run, evals: list[Line]) -> Iterator[str]:
+    if len(evals) < 2:
+        return
+    first, last = evals[0], evals[-1]
+    yield (
+        f"Held-out reward: {number(first['reward'])} before, {number(last['reward'])} after "
+        f"({last['tasks']} tasks)"
+    )
+    for line in reports.before_and_after(run, first["eval_id"], last["eval_id"], _EXAMPLES):
+        answer = f"  [{shorten(line['answer'], 20)}]" if line["answer"] else ""
+        yield f"\n  {shorten(_question(line['prompt']), _WIDTH)}{answer}"
+        for when in ("before", "after"):
+            yield f"    {when:6} {number(line[f'reward_{when}'], '.2f')}  {shorten(line[when], _WIDTH)}"
+    yield ""
+
+
+def _bookkeeping(run: Run) -> Iterator[str]:
+    if counts := [line for line in reports.trajectory_counts(run) if line["split"] == "train"]:
+        parts = [f"{line['trajectories']} {line['reason'] or line['status']}" for line in counts]
+        yield f"Training rollouts: {', '.join(parts)}"
+    for line in reports.unusable_tasks(run):
+        yield f"Tasks that could not be used: {line['tasks']} ({line['reason']})"
+    gaps = [line["logprob_gap"] for line in reports.steps(run) if line["logprob_gap"] is not None]
+    if gaps:
+        yield f"Largest sampler-learner log-prob gap: {max(gaps):.1e}"
+
+
+def _next_steps(run: Run, config: Config) -> Iterator[str]:
+    folder = shlex.quote(config.run.dir or f"runs/{run.name}")
+    store = "--url URL" if config.store.database_url else f"--dir {folder}"
+    which = f" --run {shlex.quote(run.name)}" if len(run.store.run_names()) > 1 else ""
+    yield f'Query it:  rollbook sql {store} "SELECT reward, completion FROM trajectories LIMIT 5"'
+    yield f"Export it: rollbook export {store}{which} my-model"
+
+
+def _question(prompt: str) -> str:
+    """Return a chat prompt's last message, or a text prompt as it is."""
+    try:
+        return str(json.loads(prompt)[-1]["content"])
+    except (ValueError, TypeError, LookupError):
+        return prompt
