@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ModelError, first_line
@@ -38,19 +39,26 @@ def attach_saved_adapter(model: Any, folder: Path, *, trainable: bool) -> Any:
     return adapted.eval()
 
 
+@torch.no_grad()
 def load_adapter_weights(adapted: Any, folder: Path) -> None:
-    tensors = load_file(folder / _WEIGHTS)
-    # PEFT skips names it does not know, which would leave the old weights in place.
-    if differing := sorted(tensors.keys() ^ _adapter_tensors(adapted).keys()):
-        raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0]}.")
-    peft.set_peft_model_state_dict(adapted, tensors)
+    saved, own = load_file(folder / _WEIGHTS), _adapter_tensors(adapted)
+    shapes = [{(name, value.shape) for name, value in each.items()} for each in (saved, own)]
+    if differing := sorted(shapes[0] ^ shapes[1]):
+        raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0][0]}.")
+    for name, value in own.items():
+        value.copy_(saved[name])
 
 
 def save_adapter(adapted: Any, folder: Path) -> None:
-    # Not `save_pretrained`: it asks the hub about the base model on every call.
     adapted.peft_config["default"].save_pretrained(str(folder))
     save_file(_adapter_tensors(adapted), folder / _WEIGHTS, metadata={"format": "pt"})
 
 
-def _adapter_tensors(adapted: Any) -> dict[str, Any]:
-    return dict(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))
+def _adapter_tensors(adapted: Any) -> dict[str, torch.Tensor]:
+    """Return the adapter's own tensors by their saved names.
+
+    PEFT's functions for this take a third of a second on a small model, skip names they do not
+    know, and can ask the hub about the base model.
+    """
+    named = adapted.named_parameters()
+    return {name.replace(".default", ""): v.detach() for name, v in named if ".lora_" in name}

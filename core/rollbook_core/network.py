@@ -9,6 +9,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from rollbook_core import attention
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.prefix_tree import PrefixTree
 from rollbook_core.records import Floats, Ids
@@ -62,7 +63,8 @@ class Network:
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
         self._splits = self._head_can_run_alone()
-        self._shares = self._branches_stay_apart()
+        self.takes_callback = False  # whether its attention layers call `rollbook_attention`
+        self._shares = self._can_share_prefixes()
 
     def tree_budget(self, wanted: int) -> int:
         """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
@@ -88,12 +90,25 @@ class Network:
         )
         return logits if scale == 1 else logits * scale
 
-    def tree_states(self, tree: PrefixTree, **arguments: Any) -> Tensor:
+    def tree_states(self, tree: PrefixTree, attend: attention.Attend | None = None) -> Tensor:
         """Return [nodes, width] states, each as if its sequence had been run alone."""
-        if not tree.is_chain:
-            arguments["position_ids"] = self.tensor(tree.positions)[None]
-            arguments["attention_mask"] = self._tree_mask(tree)
-        return self.body(self.tensor(tree.tokens)[None], use_cache=False, **arguments)[0][0]
+        tokens, positions = self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None]
+        if self.takes_callback and len(tree) <= (self._window or len(tree)):
+            attend = attend or attention.TreeAttention(tree, self.device)
+            return self.attended_states(tokens, positions, attend)
+        if tree.is_chain:
+            return self.body(tokens, use_cache=False)[0][0]
+        mask = self._tree_mask(tree)
+        return self.body(tokens, position_ids=positions, attention_mask=mask, use_cache=False)[0][0]
+
+    def attended_states(
+        self, tokens: Tensor, positions: Tensor, attend: attention.Attend
+    ) -> Tensor:
+        """Run one flat row, with `attend` in place of the model's attention."""
+        # Any 4-D mask stops the model from building its own.
+        unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
+        arguments = {"attention_mask": unused, "use_cache": False, "rollbook_attention": attend}
+        return self.body(tokens, position_ids=positions, **arguments)[0][0]
 
     @torch.no_grad()
     def score(self, tokens: Ids) -> Floats:
@@ -112,7 +127,7 @@ class Network:
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)
-        visible = (node <= node[:, None]) & (node[:, None] < self.tensor(tree.ends))
+        visible = attention.visibility(node, node, self.tensor(tree.ends))
         # Additive, because eager attention silently adds a boolean mask as 0 and 1.
         mask = torch.zeros(visible.shape, dtype=self.model.dtype, device=self.device)
         return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
@@ -130,14 +145,25 @@ class Network:
             return False
 
     @torch.no_grad()
-    def _branches_stay_apart(self) -> bool:
+    def _can_share_prefixes(self) -> bool:
+        """Try our attention, then a plain mask, and keep the first that changes no output."""
         layers = set(getattr(self.config, "layer_types", None) or ())
         if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
             return False
         sequences = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8], [5, 9, 10])]
-        tree = PrefixTree.of(sequences)
-        alone = self.tree_states(PrefixTree.of(sequences[1:]))
-        try:
-            return self.agrees(self.tree_states(tree)[self.tensor(tree.paths[1])], alone)
-        except (TypeError, ValueError, RuntimeError, IndexError):
-            return False
+        tree, alone = PrefixTree.of(sequences), self.tree_states(PrefixTree.of(sequences[1:]))
+
+        def works() -> bool:
+            try:
+                return self.agrees(self.tree_states(tree)[self.tensor(tree.paths[1])], alone)
+            except (TypeError, ValueError, RuntimeError, IndexError):
+                return False
+
+        if self.model.config._attn_implementation == "sdpa":
+            self.model.set_attn_implementation(attention.NAME)
+            self.takes_callback = True
+            if works():
+                return True
+            self.model.set_attn_implementation("sdpa")
+            self.takes_callback = False
+        return works()

@@ -54,7 +54,7 @@ def examples_of(
 def micro_batches(
     examples: Sequence[Example], budget: int, *, whole_groups: bool
 ) -> list[MicroBatch]:
-    """Pack examples into trees of at most `budget` tokens, keeping each group together if it fits."""
+    """Pack examples into trees of at most `budget` tokens, each group in one if it fits."""
     batches: list[MicroBatch] = []
     for sampling in dict.fromkeys(example.sampling for example in examples):
         by_group: dict[int, list[Example]] = {}

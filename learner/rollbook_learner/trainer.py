@@ -23,7 +23,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_storage.groups import Group
 
 NOTHING_TO_TRAIN, NOT_FINITE = "nothing_to_train", "non_finite_gradient"
-_MICRO_BATCH_TOKENS = {"cpu": 768, "cuda": 4096}
+_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _PROBE_TOKENS = 24
 # Rounding can move a token across the edge of top-p or top-k, which changes that position a lot.
 _SPARED_UNDER_TRUNCATION = 0.1

@@ -24,7 +24,8 @@ def summarise(run: Run, config: Config, display: Display, finished: bool) -> Res
         display.say(f"Stopped at step {progress.step}. The same command resumes the run.", "bold")
     else:
         display.say(
-            f"\nFinished at step {progress.step} in {duration(display.elapsed)}: {progress.reason}.",
+            f"\nFinished at step {progress.step} in {duration(display.elapsed)}: "
+            f"{progress.reason}.",
             "bold",
         )
         for line in (*_scores(run, evals), *_bookkeeping(run), *_next_steps(run, config)):
@@ -45,7 +46,8 @@ def _scores(run: Run, evals: list[Line]) -> Iterator[str]:
         answer = f"  [{shorten(line['answer'], 20)}]" if line["answer"] else ""
         yield f"\n  {shorten(_question(line['prompt']), _WIDTH)}{answer}"
         for when in ("before", "after"):
-            yield f"    {when:6} {number(line[f'reward_{when}'], '.2f')}  {shorten(line[when], _WIDTH)}"
+            reward = number(line[f"reward_{when}"], ".2f")
+            yield f"    {when:6} {reward}  {shorten(line[when], _WIDTH)}"
     yield ""
 
 

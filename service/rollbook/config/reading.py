@@ -175,7 +175,7 @@ def _expand(value: Any, key: Key, origins: Origins) -> Any:
         if not match[1] and match[2] not in os.environ:
             raise ConfigError(
                 f"{origin_of(key, origins, 'config')}: {dotted(key)} needs the environment "
-                f"variable {match[2]}, which is not set. For the text itself, write $${{{match[2]}}}."
+                f"variable {match[2]}, which is not set. For that text, write $${{{match[2]}}}."
             )
         return match[0][1:] if match[1] else os.environ[match[2]]
 

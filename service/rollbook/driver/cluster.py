@@ -21,6 +21,7 @@ QUIET = {
 }
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps any node on 127.0.0.1
+    "RAY_BACKEND_LOG_LEVEL": "warning",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -57,7 +58,7 @@ def _private_cluster() -> Iterator[None]:
         with (
             _environment(QUIET | _LOOPBACK),
             _connected(
-                {"HOME": home, "PYTHONUSERBASE": site.getuserbase()},
+                {"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | _speed_settings(),
                 address="local",
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
@@ -84,6 +85,11 @@ def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Ite
         yield
     finally:
         ray.shutdown()
+
+
+def _speed_settings() -> dict[str, str]:
+    """Huge pages spare a CPU learner most of its page faults. glibc reads this only at start."""
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
 
 
 def _running_cluster() -> str | None:

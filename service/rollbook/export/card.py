@@ -27,7 +27,8 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
         else ("transformers", "AutoModelForCausalLM")
     )
     evals = [
-        f"| {line['step']} | {number(line['reward'])} | {line['tasks']} | {Path(line['source']).name} |"
+        f"| {line['step']} | {number(line['reward'])} | {line['tasks']} "
+        f"| {Path(line['source']).name} |"
         for line in reports.evals(run)
         if line["step"] <= version.step
     ]
@@ -50,7 +51,7 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
 
 
 def _shareable(value: Any, key: str = "") -> Any:
-    """Leave out addresses and folders: a card is published, and they describe the trainer's site."""
+    """Leave out addresses and folders: a card gets published."""
     if isinstance(value, dict):
         return {
             name: _shareable(item, name)

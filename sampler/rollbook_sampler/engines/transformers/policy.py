@@ -10,7 +10,7 @@ from rollbook_core.cpu_linear import speed_up_linears
 from rollbook_core.network import Network, compute_dtype, load_model, pick_device
 from rollbook_core.records import Floats, Ids, Weights
 from rollbook_core.settings import ModelSettings
-from rollbook_sampler.engines.transformers.shared_decoder import enable_shared_attention
+from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 
 
 class Policy:
@@ -47,7 +47,7 @@ class Policy:
         model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
         speed_up_linears(model, constant=True)
         self.network = Network(model)
-        self.shares_prompts = enable_shared_attention(self.network)
+        self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
 
     def _load_adapter(self, folder: Path) -> None:

@@ -1,45 +1,35 @@
 """Decoding many requests together, with each prompt's keys and values held and read once.
 
 The model runs as it is, on one flat row and with no cache of its own. Its attention layers call
-back here through Transformers' attention interface, and this module keeps the cache.
+back here, and this module keeps the cache.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
+from rollbook_core.attention import TreeAttention
 from rollbook_core.network import Network
 from rollbook_core.prefix_tree import PrefixTree, pack
 from rollbook_core.records import Ids
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 
-_NAME = "rollbook_shared"
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
-def enable_shared_attention(network: Network) -> bool:
-    """Route the model's attention through this module, if that leaves its outputs unchanged."""
-    model = network.model
-    if not network.tree_budget(4) or model.config._attn_implementation != "sdpa":
+def can_share_prompts(network: Network) -> bool:
+    """Whether decoding here gives what the model gives by itself."""
+    if not network.takes_callback or network.tree_budget(4) < 4:
         return False
-    tokens = np.array([5, 6, 7, 8], np.int32)
-    expected = network.tree_states(PrefixTree.of([tokens]))[-1:]
-    model.set_attn_implementation(_NAME)
+    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(network)
     try:
-        decoder = SharedDecoder(network)
         decoder.add([(tokens[:3], [tokens[:0]])])
-        works = network.agrees(decoder.advance([0], [8]), expected)
+        decoded = decoder.advance([0], [8])
     except (TypeError, ValueError, RuntimeError, IndexError):
-        works = False
-    if not works:
-        model.set_attn_implementation("sdpa")
-    return works
+        return False
+    return network.agrees(decoded, network.tree_states(PrefixTree.of([tokens]))[-1:])
 
 
 class SharedDecoder:
@@ -81,23 +71,18 @@ class SharedDecoder:
         # The model runs in slot order, so that attention reads the pool in place.
         order = np.argsort(self._reply_of)
         step = _DecodeStep(self._prompts, self._replies, np.array(self._prompt_of)[order])
-        states, _ = self._network.body(
-            self._network.tensor(np.array(tokens)[order])[None],
-            position_ids=step.positions[None],
-            attention_mask=step.mask,  # only to stop the model from building one
-            use_cache=False,
-            rollbook_attention=step.attend,
-        )
-        return states[0, self._reply_of]
+        row = self._network.tensor(np.array(tokens)[order])[None]
+        return self._network.attended_states(row, step.positions[None], step.attend)[self._reply_of]
 
     def _prefill(self, tree: PrefixTree) -> tuple[Tensor, Tensor]:
         """Return the tree's states, and its [layers, 2, heads, nodes, width] keys and values."""
-        layers = []
+        layers, attend = [], TreeAttention(tree, self._network.device)
 
-        def record(_query: Tensor, key: Tensor, value: Tensor, _scaling: float) -> None:
+        def record(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
             layers.append(torch.cat([key, value]))
+            return attend(query, key, value, scaling)
 
-        states = self._network.tree_states(tree, rollbook_attention=record)
+        states = self._network.tree_states(tree, record)
         return states, torch.stack(layers)
 
 
@@ -122,7 +107,7 @@ class _DecodeStep:
             torch.arange(self._prompts.shape[-2], device=device) >= prompt_lengths[:, None],
             torch.arange(self._replies.shape[-2], device=device) > self._offsets[:, None],
         ]
-        self.mask = torch.where(torch.cat(hidden, dim=-1), -torch.inf, 0.0)[:, None, None]
+        self._mask = torch.where(torch.cat(hidden, dim=-1), -torch.inf, 0.0)[:, None, None]
         self._layer = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
@@ -136,7 +121,7 @@ class _DecodeStep:
         # [rows, key heads, queries of each key head, width]
         query = (query[0].transpose(0, 1) * scaling).unflatten(1, (key.shape[1], -1))
         scores = [self._times_prompt(query, prompt_keys.mT), query @ reply_keys.mT]
-        weights = (torch.cat(scores, dim=-1) + self.mask).softmax(-1).to(query)
+        weights = (torch.cat(scores, dim=-1) + self._mask).softmax(-1).to(query)
         on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
         output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
         return output.flatten(1, 2)[None]
@@ -148,24 +133,3 @@ class _DecodeStep:
         seated[self._group, :, self._seat] = by_row
         product = (seated.flatten(2, 3) @ by_group).unflatten(2, (self._seats, queries))
         return product[self._group, :, self._seat]
-
-
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    rollbook_attention: Callable[[Tensor, Tensor, Tensor, float], Tensor | None] | None = None,
-    **options: Any,
-) -> Any:
-    if rollbook_attention is not None:
-        scaling = options.get("scaling") or query.shape[-1] ** -0.5
-        if (output := rollbook_attention(query, key, value, scaling)) is not None:
-            return output, None
-    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-
-
-AttentionInterface.register(_NAME, _attention)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
