@@ -1,54 +1,201 @@
-"""Scoring groups of completions with the configured reward functions."""
+"""Scoring groups of completions with the configured rewards."""
 
+import asyncio
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
-from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.plugins import is_plugin, load_function
+from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.records import Score, Task, Verdict
-from rollbook_rewarder import rules
-from rollbook_rewarder.settings import RewardSettings
+from rollbook_rewarder.background import Background
+from rollbook_rewarder.catalog import build_rewards, refuse_idle_settings
+from rollbook_rewarder.isolated.rewards import FunctionReward
+from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Outcome, Request, Reward
+from rollbook_rewarder.rules import RuleReward
+from rollbook_rewarder.rules.text import show
+from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 
-_BUILT_IN = {"exact_match": rules.exact_match, "last_number": rules.last_number}
+T = TypeVar("T")
+_LONGEST_ERROR = 1000
+_SYNONYMS = {"agentcpm": "asearcher", "asearcher": "agentcpm"}
 
 
-def task_checker(rewards: Sequence[RewardSettings]) -> Callable[[Task], None]:
+def task_checker(
+    rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
+) -> Callable[[Task], None]:
     """Check the rewards, and return a function that refuses a task they could not score."""
-    for reward in rewards:
-        _find(reward.name)
+    scorer = Scorer(rewards, settings)
+    refuse_idle_settings(rewards, scorer.settings)
+    try:  # only a user's function must be loaded to know what it needs
+        scorer.start([reward for reward in scorer.rewards if isinstance(reward, FunctionReward)])
+    finally:
+        scorer.close()
 
     def check(task: Task) -> None:
-        if task.answer is None and any(reward.name in _BUILT_IN for reward in rewards):
-            raise DataError(f"{task.where}: needs an `answer`.")
+        if not scorer.check(task):
+            raise DataError(f"{task.where}: no reward with a weight applies to this task.")
 
     return check
 
 
+@dataclass
+class _Column:
+    """One reward's scores for a group, by place, and the places still to be scored."""
+
+    reward: Reward
+    scores: dict[int, Score]
+    places: list[int]
+    reference: Any = None
+
+    def fill(self, outcomes: Sequence[Outcome]) -> None:
+        for place, outcome in zip(self.places, outcomes, strict=True):
+            if isinstance(outcome, float) and not math.isfinite(outcome):
+                outcome = Failure(f"returned {outcome}, not a number")
+            value, error = (
+                (None, outcome.error[:_LONGEST_ERROR])
+                if isinstance(outcome, Failure)
+                else (outcome, None)
+            )
+            self.scores[place] = Score(self.reward.label, self.reward.version, value, error)
+        self.places = []
+
+
 class Scorer:
-    def __init__(self, rewards: Sequence[RewardSettings]) -> None:
-        self._rewards = [(reward, _find(reward.name)) for reward in rewards]
+    """Use it in a `with` block, from any thread. Rules run in the caller's; the rest do not."""
 
-    def score(self, task: Task, completion: str) -> Verdict:
-        scores = [_call(reward.name, call, task, completion) for reward, call in self._rewards]
-        if any(score.error for score in scores):
-            return Verdict(None, tuple(scores))
-        weights = [reward.weight for reward, _ in self._rewards]
-        total = sum(w * (s.value or 0) for w, s in zip(weights, scores, strict=True))
-        return Verdict(total, tuple(scores))
+    def __init__(
+        self, rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
+    ) -> None:
+        self.settings = settings or RewarderSettings()
+        self.rewards = build_rewards(rewards, self.settings)
+        self._background: Background | None = None
+        self._by_name = {reward.label: [reward] for reward in self.rewards}
+        for reward in self.rewards:
+            name = reward.settings.name
+            for other in {name, name.rpartition(":")[2], _SYNONYMS.get(name, name)}:
+                if all(other != each.label for each in self.rewards):
+                    self._by_name.setdefault(other, []).append(reward)
+
+    def __enter__(self) -> Self:
+        try:
+            self.start(self.rewards)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self, rewards: Sequence[Reward]) -> None:
+        for reward in rewards:
+            if not isinstance(reward, RuleReward):
+                self._background = self._background or Background()
+                self._background.submit(reward.start()).result()
+
+    def close(self) -> None:
+        async def close_rewards() -> None:
+            for reward in self.rewards:
+                await reward.close()
+
+        if self._background:
+            self._background.close(close_rewards())
+            self._background = None
+
+    @property
+    def reads_token_ids(self) -> bool:
+        return any(isinstance(reward, FunctionReward) for reward in self.rewards)
+
+    def check(self, task: Task) -> bool:
+        """Refuse a task whose reference is malformed. Return whether a weighted reward applies."""
+        applies, label = False, "score_funcs"
+        try:
+            for reward in self._chosen(task):
+                label = reward.label
+                applies |= reward.read(task) is not NOT_APPLICABLE and reward.settings.weight != 0
+        except ValueError as error:
+            raise DataError(f"{task.where or task.key}: {label} {error}.") from None
+        return applies
+
+    def score(self, request: Request) -> list[Verdict]:
+        return self.submit(request).result()
+
+    def submit(self, request: Request) -> Future[list[Verdict]]:
+        """Begin scoring a group. The result has a verdict for each wanted completion."""
+        columns = [self._begin(reward, request) for reward in self.rewards]
+        if any(column.places for column in columns):
+            assert self._background is not None, "the scorer was not started"
+            return self._background.submit(_finish(request, columns))
+        done: Future[list[Verdict]] = Future()
+        done.set_result(_verdicts(request, columns))
+        return done
+
+    def in_order(self, work: Iterable[tuple[T, Request]]) -> Iterator[tuple[T, list[Verdict]]]:
+        """Score a stream of groups, several at a time."""
+        pending: deque[tuple[T, Future[list[Verdict]]]] = deque()
+        for item, request in work:
+            pending.append((item, self.submit(request)))
+            while pending and (len(pending) >= self.settings.max_groups or pending[0][1].done()):
+                oldest, result = pending.popleft()
+                yield oldest, result.result()
+        yield from ((item, result.result()) for item, result in pending)
+
+    def _chosen(self, task: Task) -> list[Reward]:
+        names = task.columns.get("score_funcs")
+        if names is None:
+            return self.rewards
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise ValueError(f"must be a list of names, not {show(names)}")
+        if unknown := [name for name in names if name not in self._by_name]:
+            labels = ", ".join(reward.label for reward in self.rewards)
+            hint = did_you_mean(unknown[0], self._by_name) or " Add it there"
+            raise ValueError(
+                f"names {show(unknown[0])}, which is not in `rewards` ({labels}).{hint.rstrip('?')}"
+            )
+        return [reward for name in names for reward in self._by_name[name]]
+
+    def _begin(self, reward: Reward, request: Request) -> _Column:
+        keys = {place: (place, reward.label, reward.version) for place in request.places}
+        known = {place: request.known[key] for place, key in keys.items() if key in request.known}
+        column = _Column(reward, known, [place for place in keys if place not in known])
+        if not column.places:
+            return column
+        try:
+            chosen = reward in self._chosen(request.task)
+            column.reference = reward.read(request.task) if chosen else NOT_APPLICABLE
+        except ValueError as error:
+            column.fill([Failure(f"task {request.task.key}: {error}")] * len(column.places))
+            return column
+        if column.reference is NOT_APPLICABLE:
+            column.fill([None] * len(column.places))
+        elif isinstance(reward, RuleReward):
+            column.fill(reward.score_now(request, column.reference, column.places))
+        return column
 
 
-def _find(name: str) -> Callable[..., Any]:
-    if is_plugin(name):
-        return load_function(name)
-    if name not in _BUILT_IN:
-        raise ConfigError(f"rewards: {name!r} is unknown. There are {', '.join(_BUILT_IN)}.")
-    return _BUILT_IN[name]
+async def _finish(request: Request, columns: list[_Column]) -> list[Verdict]:
+    async def fill(column: _Column) -> None:
+        column.fill(await column.reward.score(request, column.reference, column.places))
+
+    await asyncio.gather(*(fill(column) for column in columns if column.places))
+    return _verdicts(request, columns)
 
 
-def _call(name: str, function: Callable[..., Any], task: Task, completion: str) -> Score:
-    try:
-        value = float(function(completion=completion, answer=task.answer))
-    except Exception as error:  # noqa: BLE001 - a user's function may raise anything
-        return Score(name, "1", None, f"{type(error).__name__}: {error}")
-    return Score(name, "1", value) if math.isfinite(value) else Score(name, "1", None, str(value))
+def _verdicts(request: Request, columns: list[_Column]) -> list[Verdict]:
+    weights = [column.reward.settings.weight for column in columns]
+    by_place = (tuple(column.scores[place] for column in columns) for place in request.places)
+    return [Verdict(_total(scores, weights), scores) for scores in by_place]
+
+
+def _total(scores: Sequence[Score], weights: Sequence[float]) -> float | None:
+    """A sum with a failed term is unknown, and so is one with no terms: neither is a zero."""
+    terms = []
+    for score, weight in zip(scores, weights, strict=True):
+        if weight and score.error is not None:
+            return None
+        if weight and score.value is not None:
+            terms.append(weight * score.value)
+    return total if terms and math.isfinite(total := sum(terms)) else None

@@ -1,15 +1,89 @@
 """The `rewards` list and the `rewarder` section of the config."""
 
-from typing import Any
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
+from rollbook_core.plugins import is_plugin
 from rollbook_core.settings import Section
 
+JUDGES = ("llm", "precision_match_or_llm", "agentcpm", "asearcher", "pairwise")
+METRICS = (
+    "reward_timestep_pair",
+    "reward_think_length",
+    "reward_keyword_usage",
+    "reward_paragraph_structure",
+)
 
-class RewardSettings(Section):
-    name: str = Field(description="A built-in reward, `file.py:function` or `module:function`.")
-    weight: float = Field(1.0, description="Its factor in the sum.")
+
+class _Discreet(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+
+class Endpoint(_Discreet):
+    base_url: str = Field(description="An OpenAI-compatible API, as `http://127.0.0.1:8000/v1`.")
+    model: str = Field(min_length=1, description="The model's name at that API.")
+    api_key: SecretStr | None = Field(None, description="Its key, if it needs one.")
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_plain_url(cls, url: str) -> str:
+        try:
+            parts = urlsplit(url)
+            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            sound = False
+        if not sound:
+            raise ValueError("must be a URL such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc or parts.query:
+            raise ValueError("is stored with the run, so it may hold no user or query; use api_key")
+        return url
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        text = key.get_secret_value().strip() if key else ""
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError("must be one line of ASCII")
+        return SecretStr(text) if text else None
+
+
+class JudgeSettings(_Discreet):
+    models: list[Endpoint] = Field(
+        min_length=1, description="Tried in order. One model's keys may stand in place of the list."
+    )
+    max_retries: int = Field(5, ge=1, description="Attempts with each model.")
+    retry_delay: float = Field(1, ge=0, description="Seconds before the second attempt.")
+    backoff_factor: float = Field(2, ge=1, description="Each delay is this many times the last.")
+    timeout: float | None = Field(
+        None, gt=0, description="Seconds for a reply. Unset: 20 for a grade, else 60."
+    )
+    max_concurrency: int = Field(16, ge=1, description="Requests in flight, for each replica.")
+    cache_size: int = Field(100_000, ge=0, description="Verdicts that each replica remembers.")
+    extra_body: dict[str, Any] = Field({}, description="Added to each request, as `max_tokens`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_model(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or "models" in value:
+            return value
+        one = {key: each for key, each in value.items() if key in Endpoint.model_fields}
+        rest = {key: each for key, each in value.items() if key not in one}
+        return rest | {"models": [one]} if one else value
+
+
+class RewardModelSettings(Section):
+    name: str = Field(min_length=1, description="A one-label sequence classifier: id or folder.")
+    revision: str | None = Field(None, description="A branch, tag or commit of a hub model.")
+    trust_remote_code: bool = Field(False, description="Run the model's own Python code.")
+    torch_dtype: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Compute precision. `auto` is bfloat16 on a GPU, else float32."
+    )
+    max_length: int | None = Field(
+        None, ge=8, description="Longer texts lose their start. Unset: the model's context."
+    )
+    batch_size: int = Field(8, ge=1, description="Texts in a forward pass.")
 
     @model_validator(mode="before")
     @classmethod
@@ -17,5 +91,78 @@ class RewardSettings(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-class RewarderSettings(Section):
+class RewardSettings(_Discreet):
+    name: str = Field(description="A built-in reward, `file.py:function` or `module:function`.")
+    weight: float = Field(
+        1.0, description="Its factor in the sum. 0 only logs it, as built-in metrics do by default."
+    )
+    label: str | None = Field(None, min_length=1, description="Its name in scores and metrics.")
+    version: str | None = Field(
+        None, min_length=1, description="Stored with each score. Unset: derived from what it runs."
+    )
+    timeout: float | None = Field(
+        None,
+        gt=0,
+        description="Seconds until a call's process is killed. Unset: 10 for `math`, 60 for your "
+        "function, 300 for `reward_model`.",
+    )
+    options: dict[str, Any] = Field({}, description="Keyword arguments for your function.")
+    secrets: dict[str, SecretStr] = Field({}, description="Likewise, but never stored or shown.")
+    conversational: bool | None = Field(
+        None, description="Give a TRL-style function messages. Unset: if the prompt is messages."
+    )
+    judge: JudgeSettings | None = Field(None, description="Its own judge, not `rewarder.judge`.")
+    judge_prompt_template: str | None = Field(None, description="Replaces a judge's prompt.")
+    model: RewardModelSettings | None = Field(None, description="The model of `reward_model`.")
+
+    @property
+    def runs_in_pool(self) -> bool:
+        return self.name == "math" or is_plugin(self.name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        is_metric = isinstance(value, dict) and value.get("name") in METRICS
+        return {"weight": 0.0} | value if is_metric else value
+
+    @model_validator(mode="after")
+    def _options_suit_the_reward(self) -> Self:
+        if not is_plugin(self.name):
+            self.refuse_idle(["options", "secrets", "conversational"], "name is your own function")
+        if self.name not in JUDGES:
+            self.refuse_idle(["judge", "judge_prompt_template"], f"name is in {', '.join(JUDGES)}")
+        if self.name == "reward_model":
+            if self.model is None:
+                raise ValueError("reward_model needs `model`, a Hugging Face id or a folder.")
+            return self
+        self.refuse_idle(["model"], "name is reward_model")
+        if not self.runs_in_pool:
+            unless = "name is math, reward_model or your own function (a judge has judge.timeout)"
+            self.refuse_idle(["timeout"], unless)
+        return self
+
+
+class RewarderSettings(_Discreet):
     replicas: int = Field(1, ge=1, description="Rewarder actors.")
+    max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
+    processes: int = Field(2, ge=1, description="Each replica's, for `math` and your functions.")
+    max_async_calls: int = Field(
+        32, ge=1, description="Calls of an async function that one process runs together."
+    )
+    max_failure_rate: float = Field(
+        0.5, ge=0, le=1, description="Stop if a larger share of recent rewards fail. 1 never stops."
+    )
+    failure_window: int = Field(32, ge=1, description="How many groups count as recent.")
+    judge: JudgeSettings | None = Field(None, description="The judge of rewards that name none.")
+    agent_config_path: str | None = Field(
+        None, description="A YAML file whose `scorer_agent` is that judge."
+    )
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.judge and self.agent_config_path:
+            raise ValueError("judge and agent_config_path both name the judge. Remove one.")
+        if self.max_failure_rate == 1:
+            self.refuse_idle(["failure_window"], "max_failure_rate is below 1")
+        return self

@@ -1,7 +1,6 @@
 """The rewarder's side of the store."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -18,6 +17,11 @@ class ScoringQueue:
         self._member, self._run = member, member.run
 
     def claim(self, limit: int) -> dict[Lease, Group]:
+        # Most wake-ups are for other workers' rows, and a look takes no write lock from them.
+        due = groups.c.run_id == self._run.id, groups.c.status.in_(("sampled", "scoring"))
+        with self._run.read() as db:
+            if not db.scalar(sa.select(sa.exists().where(*due))):
+                return {}
         with self._run.write() as db:
             release_expired(db, self._run)
             leases = take_leases(db, self._run, self._member.id, "scoring", limit=limit)
@@ -49,7 +53,7 @@ def write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
         ],
     )
     rows = [
-        {"trajectory_id": key, **asdict(score)}
+        {"trajectory_id": key, **vars(score)}
         for key, verdict in verdicts.items()
         for score in verdict.scores
     ]

@@ -1,0 +1,1 @@
+"""Rewards that ask a language model behind an OpenAI-compatible API."""

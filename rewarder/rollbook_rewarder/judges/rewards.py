@@ -1,0 +1,124 @@
+"""The four ways in which a judge's verdicts become scores."""
+
+import asyncio
+from dataclasses import replace
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from rollbook_core.errors import ConfigError
+from rollbook_core.records import Task, derive_seed
+from rollbook_rewarder.judges import questions
+from rollbook_rewarder.judges.client import Judge
+from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
+from rollbook_rewarder.rules.answers import precision_match
+from rollbook_rewarder.rules.text import final_answer, read_schema, read_texts
+from rollbook_rewarder.settings import RewardSettings
+
+
+class JudgeReward(Reward):
+    question: questions.Question
+
+    def __init__(self, settings: RewardSettings, judge: Judge, template: str | None) -> None:
+        super().__init__(settings)
+        self._judge = judge
+        self.question = replace(self.question, template=template or self.question.template)
+        try:
+            self.question.check_template()
+        except ValueError as error:
+            raise ConfigError(f"rewards: {self.label}: judge_prompt_template {error}.") from None
+        # A model's address and key are not part of what it says.
+        models = [endpoint.model for endpoint in judge.settings.models]
+        self.derived_version = version_of(self.question.template, models, judge.settings.extra_body)
+
+    async def start(self) -> None:
+        self._judge.connect()
+
+    async def close(self) -> None:
+        await self._judge.close()
+
+
+class Graded(JudgeReward):
+    question = questions.GRADE
+
+    def read(self, task: Task) -> Any:
+        return read_texts(task)
+
+    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
+        texts = (request.completions[place] for place in places)
+        return await asyncio.gather(*(self._one(request.task, reference, text) for text in texts))
+
+    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
+        return await self._judge.ask(
+            self.question,
+            question=questions.plain_text(task.prompt),
+            labeled_answer=" OR ".join(accepted),
+            pred_answer=completion.strip(),
+        )
+
+
+class ExactOrGraded(Graded):
+    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
+        if precision_match(completion, [text.lower() for text in accepted]):
+            return 1.0
+        return await super()._one(task, accepted, completion)
+
+
+class Correctness(Graded):
+    question = questions.CORRECTNESS
+
+    def read(self, task: Task) -> Any:
+        read_schema(task)
+        return read_texts(task)
+
+    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
+        answer = final_answer(completion, read_schema(task))
+        return await super()._one(task, accepted, answer) if answer else 0.0
+
+
+class Pairwise(JudgeReward):
+    """The share of its matches that a completion wins: 1 or 0 in a group of two."""
+
+    question = questions.PREFERENCE
+    sees_group = True
+
+    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
+        texts = [text.strip() for text in request.completions]
+        if len(texts) == 1:  # a held-out task has one rollout, which meets the reference instead
+            if request.task.answer in (None, ""):
+                return [None]
+            texts.append(str(request.task.answer).strip())
+        pairs = [p for p in combinations(range(len(texts)), 2) if not set(p).isdisjoint(places)]
+        verdicts = await asyncio.gather(*(self._match(request, texts, *pair) for pair in pairs))
+        results: list[list[float | Failure]] = [[] for _ in texts]
+        for (one, other), won in zip(pairs, verdicts, strict=True):
+            results[one].append(won)
+            results[other].append(won if isinstance(won, Failure) else 1 - won)
+        return [_share(results[place]) for place in places]
+
+    async def _match(
+        self, request: Request, texts: list[str], one: int, other: int
+    ) -> float | Failure:
+        swapped = derive_seed(request.seed, one, other) % 2
+        first, second = (other, one) if swapped else (one, other)
+        verdict = await self._judge.ask(
+            self.question,
+            question=questions.plain_text(request.task.prompt),
+            first=texts[first],
+            second=texts[second],
+        )
+        return 1 - verdict if swapped and not isinstance(verdict, Failure) else verdict
+
+
+def _share(results: list[float | Failure]) -> Outcome:
+    failures = [each for each in results if isinstance(each, Failure)]
+    return failures[0] if failures else fmean(each for each in results if isinstance(each, float))
+
+
+JUDGE_REWARDS: dict[str, type[JudgeReward]] = {
+    "llm": Graded,
+    "precision_match_or_llm": ExactOrGraded,
+    "agentcpm": Correctness,
+    "asearcher": Correctness,
+    "pairwise": Pairwise,
+}

@@ -1,0 +1,72 @@
+"""What every kind of reward is given, and what it gives back."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollbook_core.records import Score, Task
+from rollbook_rewarder.settings import RewardSettings
+
+NOT_APPLICABLE = object()
+
+
+@dataclass(frozen=True)
+class Request:
+    """A task's group of completions. Those not `wanted` are there for group functions to see."""
+
+    task: Task
+    completions: Sequence[str]
+    wanted: Sequence[int] | None = None
+    token_ids: Sequence[list[int]] | None = None
+    seed: int = 0
+    step: int = 0
+    # Scores that need not be computed again, by place in the group, function and version.
+    known: Mapping[tuple[int, str, str], Score] = field(default_factory=dict)
+
+    @property
+    def places(self) -> Sequence[int]:
+        return range(len(self.completions)) if self.wanted is None else self.wanted
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+
+
+Outcome = float | Failure | None  # None is "not applicable"
+
+
+class Reward:
+    """An entry of `rewards`, ready to run."""
+
+    sees_group = False
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self.settings = settings
+        self.label = settings.label or settings.name
+        self.derived_version = "1"
+
+    @property
+    def version(self) -> str:
+        return self.settings.version or self.derived_version
+
+    def read(self, task: Task) -> Any:
+        """Return the task's reference, or NOT_APPLICABLE. Raise ValueError if it is malformed."""
+        return None
+
+    async def start(self) -> None:
+        """Load what scoring needs. Raise a RollbookError if that cannot be done."""
+
+    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """End its processes and connections."""
+
+
+def version_of(*parts: Any) -> str:
+    """Return a short name that depends on `parts` alone, on every machine."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]

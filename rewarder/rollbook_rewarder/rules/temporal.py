@@ -1,0 +1,57 @@
+"""Temporal grounding: a span of seconds in a video."""
+
+import re
+
+from rollbook_core.records import Task
+from rollbook_rewarder.rules.text import (
+    as_number,
+    last_block,
+    last_match,
+    malformed,
+    read_numbers,
+    show,
+)
+
+SECONDS = r"\d++(?:\.\d*+)?+"
+# A match starts only where a number does, or a long run of digits would take quadratic time.
+_SPAN = re.compile(rf"(?<!\d)({SECONDS}) (?:to|and) ({SECONDS})", re.IGNORECASE)
+_SHAPE = "[start, end] in seconds, with start before end"
+
+Span = tuple[float, float]
+
+
+def read_span(task: Task) -> Span:
+    start, end = read_numbers(task, 2, _SHAPE)
+    if start >= end:
+        raise malformed(task, _SHAPE)
+    return start, end
+
+
+def read_span_and_duration(task: Task) -> tuple[Span, float]:
+    given = task.columns.get("duration")
+    if (duration := as_number(given)) is None or duration <= 0:
+        raise ValueError(f"needs a `duration` above 0 seconds, not {show(given)}")
+    return read_span(task), duration
+
+
+def iou(completion: str, reference: Span) -> float:
+    span = _span(completion)
+    return _overlap(span, reference) if span else 0
+
+
+def iou_v2(completion: str, reference: tuple[Span, float]) -> float:
+    truth, duration = reference
+    if (span := _span(completion)) is None:
+        return 0
+    start, end = (max(0, 1 - abs(a - b) / duration) for a, b in zip(span, truth, strict=True))
+    return _overlap(span, truth) * start * end
+
+
+def _span(completion: str) -> Span | None:
+    found = last_match(_SPAN, last_block(completion, "answer") or "")
+    return (float(found[1]), float(found[2])) if found else None
+
+
+def _overlap(one: Span, other: Span) -> float:
+    shared = min(one[1], other[1]) - max(one[0], other[0])
+    return shared / (max(one[1], other[1]) - min(one[0], other[0])) if shared > 0 else 0

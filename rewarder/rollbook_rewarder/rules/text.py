@@ -1,0 +1,114 @@
+"""Finding answers in completions, in linear time, and reading references."""
+
+import json
+import math
+import re
+import reprlib
+from collections import deque
+from decimal import Decimal
+from typing import Any
+
+from rollbook_core.records import Task
+
+_BRACE = re.compile(r"\\.|[{}]")
+_WORKED = re.compile(r"(?:^|\s)####")
+_TAG_NAME = re.compile(r"[\w.:-]+")
+
+
+def first_block(text: str, tag: str) -> str | None:
+    _, opened, rest = text.partition(f"<{tag}>")
+    content, closed, _ = rest.partition(f"</{tag}>")
+    return content if opened and closed else None
+
+
+def last_block(text: str, tag: str) -> str | None:
+    start = text.rfind(f"<{tag}>", 0, max(0, text.rfind(f"</{tag}>")))
+    return None if start < 0 else first_block(text[start:], tag)
+
+
+def last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    found = deque(pattern.finditer(text), maxlen=1)
+    return found[0] if found else None
+
+
+def last_boxed(text: str) -> str | None:
+    for command in ("\\boxed{", "\\fbox{"):
+        _, found, rest = text.rpartition(command)
+        depth = 1
+        for brace in _BRACE.finditer(rest if found else ""):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                return rest[: brace.start()]
+    return None
+
+
+def after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
+def final_answer(completion: str, schema: str | None) -> str:
+    """Return the answer in the form that `schema` demands; without one, tags are optional."""
+    text = after_reasoning(completion)
+    found = last_boxed(text) if schema == "boxed" else last_block(text, schema or "answer")
+    return (found if found is not None else "" if schema else text).strip()
+
+
+def read_schema(task: Task) -> str | None:
+    schema = task.columns.get("answer_schema") or None
+    if schema is not None and not (isinstance(schema, str) and _TAG_NAME.fullmatch(schema)):
+        raise ValueError(f"needs `answer_schema` to be a tag's name or boxed, not {show(schema)}")
+    return schema
+
+
+def read_texts(task: Task) -> list[str]:
+    """Return the accepted answers: one, or a list. A worked solution gives what follows `####`."""
+    values = task.answer if isinstance(task.answer, list) else [task.answer]
+    if not all(isinstance(value, str | int | float) and value == value for value in values):
+        raise malformed(task, "text, a number or a list of them")
+    texts = [text for value in values for text in _spellings(value)]
+    if not texts or not all(texts):
+        raise malformed(task, "text that is not empty")
+    return texts
+
+
+def _spellings(value: str | float) -> list[str]:
+    if isinstance(value, float):  # tables turn 18 into 18.0, and Python writes 0.00001 as 1e-05
+        plain = format(Decimal(str(value)), "f")
+        return list(dict.fromkeys([plain.removesuffix(".0"), plain]))
+    return [_WORKED.split(str(value))[-1].strip()]
+
+
+def read_numbers(task: Task, count: int, shape: str) -> list[float]:
+    """Return an answer that is a list of numbers, or JSON text of one."""
+    values = parse_json(task.answer) if isinstance(task.answer, str) else task.answer
+    if isinstance(values, list | tuple) and len(values) == count:
+        numbers = [number for value in values if (number := as_number(value)) is not None]
+        if len(numbers) == count:
+            return numbers
+    raise malformed(task, shape)
+
+
+def as_number(value: Any) -> float | None:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)  # models write real line breaks in strings
+    except (ValueError, RecursionError):
+        return None
+
+
+def malformed(task: Task, shape: str) -> ValueError:
+    found = "the task has none" if task.answer is None else f"it is {show(task.answer)}"
+    return ValueError(f"needs an `answer` that is {shape}, but {found}")
+
+
+def show(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring = 80
+    return short.repr(value)

@@ -1,0 +1,23 @@
+from textwrap import dedent
+
+import pytest
+
+from tests.rewarder.support import scripted_judge
+
+
+@pytest.fixture
+def judge():
+    with scripted_judge() as server:
+        yield server
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """A function that writes a user's file and returns the name of its function `f`."""
+
+    def write(source, file="mine.py"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).write_text(dedent(source))
+        return f"{tmp_path / file}:f"
+
+    return write

@@ -1,0 +1,139 @@
+"""Short ways to score, to fill a store with sampled groups, and to script a judge."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import sqlalchemy as sa
+
+from rollbook_core.records import Row, Sampling, Span, Task, Trajectory
+from rollbook_rewarder.reward import Request
+from rollbook_rewarder.scorer import Scorer
+from rollbook_rewarder.settings import RewarderSettings, RewardSettings
+from rollbook_storage import schema
+from rollbook_storage.groups import insert_trajectories
+from rollbook_storage.tasks import TaskOrder, add_dataset
+
+
+def entries(*rewards):
+    return [RewardSettings.model_validate(reward) for reward in rewards]
+
+
+def scorer_of(*rewards, **settings):
+    return Scorer(entries(*rewards), RewarderSettings(**settings))
+
+
+def task_of(answer=None, prompt="Why?", **columns):
+    return Task("7", prompt, answer, columns, where="tasks.jsonl:8")
+
+
+def verdicts(scorer, completions, answer=None, prompt="Why?", **columns):
+    return scorer.score(Request(task_of(answer, prompt, **columns), completions))
+
+
+def rewards(scorer, completions, answer=None, prompt="Why?", **columns):
+    return [each.reward for each in verdicts(scorer, completions, answer, prompt, **columns)]
+
+
+def value(name, completion, answer=None, **columns):
+    with scorer_of({"name": name, "weight": 1}) as scorer:
+        [verdict] = verdicts(scorer, [completion], answer, **columns)
+    assert verdict.scores[0].error is None
+    return verdict.reward
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return found
+
+
+def trajectory(completion, seed=0):
+    row = Row(np.array([5, 6, 7, 8], np.int32), (Span(2, 0, np.zeros(2, np.float32)),))
+    return Trajectory((row,), completion, "stop", Sampling(8), seed)
+
+
+def sampled_run(store, content):
+    """Return a running run with a sampled group for each (task, completions)."""
+    run = store.ensure_run("test")
+    add_dataset(run, "train", "tasks", "digest", [task for task, _ in content], TaskOrder(None))
+    with run.change() as db:
+        run.update(db, status="running")
+        task_ids = db.scalars(sa.select(schema.tasks.c.id).order_by(schema.tasks.c.position)).all()
+        for task_id, (_, completions) in zip(task_ids, content, strict=True):
+            new = schema.groups.insert().values(
+                run_id=run.id, task_id=task_id, epoch=0, status="sampled", policy_step=0
+            )
+            group_id = db.scalar(new.returning(schema.groups.c.id))
+            insert_trajectories(db, {group_id: [trajectory(text) for text in completions]})
+    return run
+
+
+def sql(run, query):
+    with run.change() as db:
+        result = db.execute(sa.text(query))
+        return [tuple(row) for row in result] if result.returns_rows else None
+
+
+class ScriptedJudge(ThreadingHTTPServer):
+    """`script` maps a request's body to a reply's text, or to (status, headers, raw body)."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.script, self.requests, self.headers = None, [], []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+    def says(self, *replies):
+        """Give these in turn, and then the last for ever."""
+        self.script = lambda _: replies[min(len(self.requests), len(replies)) - 1]
+
+    def settings(self, **changes):
+        return {"base_url": self.url, "model": "a", "retry_delay": 0, "max_retries": 3} | changes
+
+    @property
+    def prompts(self):
+        return [body["messages"][0]["content"] for body in self.requests]
+
+    def handle_error(self, *_):
+        """A client that has given up is part of some scripts."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body)
+        self.server.headers.append(self.headers)
+        reply = self.server.script(body)
+        status, headers, text = (200, {}, chat_reply(reply)) if isinstance(reply, str) else reply
+        self.send_response(status)
+        for name, content in ({"Content-Type": "application/json"} | headers).items():
+            self.send_header(name, content)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        """Keep test output readable."""
+
+
+def chat_reply(text, ending="stop"):
+    message = {"role": "assistant", "content": text}
+    return json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": ending}]})
+
+
+@contextmanager
+def scripted_judge():
+    with ScriptedJudge() as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
