@@ -16,6 +16,7 @@ from rollbook_rewarder.rules.text import show
 from rollbook_rewarder.scorer import Scorer
 
 Row = dict[str, Any]
+_DETAILS = ("reward_scores", "reward_error")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def score_rows(scorer: Scorer, rows: Iterable[tuple[str, Row]]) -> Iterator[tupl
 
 
 def _read(scorer: Scorer, where: str, row: Row) -> _Line:
+    # A file that was scored before must not keep the old details beside its new reward.
+    row = {name: value for name, value in row.items() if name not in _DETAILS}
     names = {fold(name): name for name, value in row.items() if value is not None}
 
     def get(role: str) -> Any:
@@ -68,6 +71,16 @@ def _read(scorer: Scorer, where: str, row: Row) -> _Line:
     task = Task(where, prompt if is_chat else str(prompt), get("answer"), columns, where)
     scorer.check(task)
     return _Line(row, task, str(completion))
+
+
+def describe(verdict: Verdict) -> Row:
+    """Return the columns that a verdict adds to its row."""
+    added: Row = {"reward": verdict.reward}
+    if len(verdict.scores) > 1:
+        added["reward_scores"] = {score.function: score.value for score in verdict.scores}
+    if errors := [f"{score.function}: {score.error}" for score in verdict.scores if score.error]:
+        added["reward_error"] = "; ".join(errors)
+    return added
 
 
 def _group_key(line: _Line) -> str:

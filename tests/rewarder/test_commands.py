@@ -1,0 +1,116 @@
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+
+import pytest
+
+from rollbook.cli import main
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Store
+from tests.rewarder.support import sampled_run, sql, task_of
+
+
+@pytest.fixture
+def score(tmp_path, capsys):
+    def run(rows, *arguments):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        status = main(["score", *map(str, arguments), str(tmp_path / "rows.jsonl")])
+        out, err = capsys.readouterr()
+        return status, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def test_score_prints_each_row_with_its_reward(score):
+    rows = [
+        {"id": 1, "completion": "It is 1,000 \ud800", "answer": "#### 1000"},
+        {"Response": [{"role": "assistant", "content": "1"}], "ground_truth": 0},
+    ]
+    status, printed, err = score(rows, "--reward", "last_number")
+    assert (status, printed) == (0, [rows[0] | {"reward": 1}, rows[1] | {"reward": 0}])
+    assert "2 of 2 rows, mean reward 0.5" in err
+
+
+def test_score_sums_weights_and_counts_a_metric_that_is_asked_for(score):
+    rows = [{"completion": "<think>abcd</think><answer>1</answer>", "reward_error": "old"}]
+    _, [row], _ = score(rows, "--reward", "format=0.5", "--reward", "reward_think_length")
+    assert row["reward"] == 0.504
+    assert row["reward_scores"] == {"format": 1, "reward_think_length": 0.004}
+    assert "reward_error" not in row
+
+
+def test_score_finds_groups_by_task_and_keeps_the_order(score):
+    texts = [("p", "a b c d"), ("q", "z"), ("p", "a b x y"), ("p", "a b c d")]
+    rows = [{"prompt": prompt, "completion": text} for prompt, text in texts]
+    _, printed, _ = score(rows, "--reward", "diversity_reward_func")
+    assert [row["reward"] for row in printed] == [0.25, 0, 0.5, 0.25]
+
+
+def test_score_takes_a_judge_from_a_config_and_fails_if_most_rows_do(score, judge, tmp_path):
+    config = tmp_path / "judge.yaml"
+    config.write_text(json.dumps({"rewards": ["llm"], "rewarder": {"judge": judge.settings()}}))
+    judge.script = lambda body: "score: 1" if "dog" in str(body) else (500, {}, "down")
+    rows = [{"completion": text, "answer": "cat"} for text in ("dog", "emu", "ox")]
+    status, printed, err = score(rows, "--config", config)
+    assert (status, [row["reward"] for row in printed]) == (1, [1, None, None])
+    assert "HTTP 500: down" in printed[1]["reward_error"]
+    assert "2 failed" in err
+
+
+@pytest.mark.parametrize(
+    ("row", "arguments", "message"),
+    [
+        ({"text": "1"}, ["--reward", "format"], "has no `completion`"),
+        ({"completion": {"a": 1}}, ["--reward", "format"], "must be text"),
+        ({"completion": "1"}, ["--reward", "last_number"], "rows.jsonl"),
+        ({}, ["--reward", "format=much"], "must be a number"),
+        ({}, ["--reward", "reward_model"], "--config"),
+        ({}, [], "Name a reward"),
+    ],
+)
+def test_score_explains_bad_input(score, row, arguments, message):
+    status, printed, err = score([row], *arguments)
+    assert (status, printed, message in err) == (1, [], True)
+
+
+def test_rescore_reports_what_changed(tmp_path, capsys):
+    with Store(StoreSettings(), tmp_path, create=True) as store:
+        run = sampled_run(store, [(task_of(4), ["4", "so 4"])])
+        command = ["rescore", "quickstart", "run.name=test", f"run.dir={tmp_path}"]
+        assert main([*command, "rewards=[exact_match]"]) == 0
+        assert main([*command, "--dry-run"]) == 0
+        assert sql(run, "SELECT sum(reward) FROM trajectories") == [(1,)]
+        assert main(command) == 0
+        assert sql(run, "SELECT sum(reward) FROM trajectories") == [(2,)]
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines.count(["(reward)", "-", "0.5000", "1.0000", "1", "0", "0", "0"]) == 2
+
+
+def test_serve_rewards_answers_on_loopback():
+    command = [
+        sys.executable,
+        "-m",
+        "rollbook",
+        "serve-rewards",
+        "--reward=last_number",
+        "--port=0",
+    ]
+    body = json.dumps({"completions": ["4"], "answer": 4}).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stderr.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            with direct.open(request, timeout=30) as response:
+                assert json.load(response)["results"][0]["reward"] == 1
+        finally:
+            server.terminate()
+
+
+def test_serve_rewards_explains_a_port_in_use(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve-rewards", "--reward=format", f"--port={taken.getsockname()[1]}"]) == 1
+    assert "Cannot listen" in capsys.readouterr().err
