@@ -100,6 +100,11 @@ def test_the_wrong_number_of_scores_fails_the_group(plugin):
         assert outcomes(scorer, ["a", "b"]) == ["returned 1 scores for 2 completions"] * 2
 
 
+def test_a_column_that_cannot_be_sent_is_a_failure(plugin):
+    with scorer_of(plugin("def f(**columns): return 1")) as scorer:
+        assert "cannot be sent" in outcomes(scorer, ["a"], stream=(n for n in [1]))[0]
+
+
 def test_async_calls_run_together_and_a_late_one_fails_alone(plugin):
     name = plugin("""
         import asyncio

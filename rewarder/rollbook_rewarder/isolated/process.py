@@ -45,13 +45,17 @@ class Process:
         return self._child.poll() is None
 
     async def ask(self, message: Any, seconds: float) -> Any:
+        try:
+            data = pickle.dumps(message)
+        except (pickle.PicklingError, TypeError, RecursionError) as error:
+            raise CallError(f"its arguments cannot be sent to a process: {error}") from None
         self._streams = self._streams or await asyncio.open_connection(sock=self._socket)
         reader, writer = self._streams
         try:
             async with asyncio.timeout(seconds):
-                writer.write(pickle.dumps(message))
+                writer.write(data)
                 size = int.from_bytes(await reader.readexactly(8))
-                result, error = pickle.loads(await reader.readexactly(size))
+                result, cause = pickle.loads(await reader.readexactly(size))
         except TimeoutError:
             self.kill()
             raise ProcessLostError(f"no result in {seconds:g} s; its process was killed") from None
@@ -62,8 +66,8 @@ class Process:
             code = self._child.returncode
             how = f"exit code {code}" if code >= 0 else signal.strsignal(-code)
             raise ProcessLostError(f"its process died ({how})") from None
-        if error is not None:
-            raise CallError(error)
+        if cause is not None:
+            raise CallError(cause)
         return result
 
     def kill(self) -> None:
