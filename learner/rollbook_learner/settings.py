@@ -38,6 +38,7 @@ class LearnerSettings(Section):
     eval_steps: int | None = Field(
         None, ge=1, description="Evaluate this often, besides before and after."
     )
+    eval_on_start: bool = Field(True, description="Evaluate the model before training.")
     save_steps: int = Field(10, ge=1, description="Checkpoint this often, and on stopping.")
     save_total_limit: int = Field(2, ge=1, description="Checkpoints kept.")
     max_skipped_steps: int = Field(

@@ -131,6 +131,6 @@ def _parse(url: str) -> sa.URL:
     if parsed and parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
         return parsed
     raise ConfigError(
-        f"store.database_url: {redact(url)} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE "
-        "or sqlite:///FILE."
+        "store.database_url must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE or "
+        "sqlite:///FILE."
     )

@@ -33,7 +33,7 @@ def progress(run: Run) -> Progress:
         .group_by(groups.c.status)
     )
     with run.read() as db:
-        found = dict(db.execute(counts).tuples().all())
+        found = dict(db.execute(counts).all())
     queues = {status: found[status] for status in OPEN if status in found}
     return Progress(**state, workers=workers, queues=queues)
 
@@ -101,7 +101,7 @@ def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
         ids = [line["trajectory_id"] for line in page]
         stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
         with run.read() as db:
-            data = dict(db.execute(stored).tuples().all())
+            data = dict(db.execute(stored).all())
         yield from ((line, payload.decode(data[line["trajectory_id"]])) for line in page)
         after = ids[-1]
 

@@ -110,7 +110,7 @@ def steps_behind(run: Run, numbers: set[int]) -> dict[int, int]:
     """Return how many steps lie behind each of these versions."""
     query = sa.select(versions.c.version, versions.c.step).filter_by(run_id=run.id)
     with run.read() as db:
-        return dict(db.execute(query.where(versions.c.version.in_(numbers))).tuples().all())
+        return dict(db.execute(query.where(versions.c.version.in_(numbers))).all())
 
 
 def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:

@@ -87,7 +87,7 @@ class Config(Section):
         if (self.samples or self.evaluates) and not self.rewards:
             raise ValueError("rewards is empty. Name at least one, as in `rewards: [last_number]`.")
         if not self.evaluates:
-            self._idle("learner", ["eval_steps"], "data.eval is set")
+            self._idle("learner", ["eval_steps", "eval_on_start"], "data.eval is set")
             self._idle("sampler", ["eval_temperature"], "data.eval is set")
         return self
 

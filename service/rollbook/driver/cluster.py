@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
 import sys
@@ -21,7 +22,6 @@ QUIET = {
 }
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps any node on 127.0.0.1
-    "RAY_BACKEND_LOG_LEVEL": "warning",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
@@ -55,6 +55,8 @@ def _private_cluster() -> Iterator[None]:
         # Without this file Ray's own processes ask cloud metadata addresses where they are,
         # even with usage stats off. A home of their own keeps the file out of the user's.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        Path(home, ".ray").mkdir()
+        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         with (
             _environment(QUIET | _LOOPBACK),
             _connected(

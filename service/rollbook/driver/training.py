@@ -115,7 +115,8 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
             lambda: supervisor.crew.has("sampler") and lifecycle.has_duties_left()
         )
 
-    evaluate(0)
+    if plan.config.learner.eval_on_start:
+        evaluate(0)
     if not plan.trains:
         evaluate(versions.stored_version(run).number)
     has_work = plan.trains or (plan.roles and lifecycle.has_duties_left())

@@ -1,0 +1,5 @@
+# Online DPO: XPO without the exploration bonus.
+extends: xpo
+
+objective:
+  loss: DPO
