@@ -66,7 +66,7 @@ def rebalance_between_layers(model: torch.nn.Module) -> None:
     def after_layer(_module: object, _inputs: object, output: object) -> None:
         _rebalance()
         if _board is not None and isinstance(output, torch.Tensor) and output.requires_grad:
-            output.register_hook(lambda _grad: _rebalance())  # type: ignore[no-untyped-call,unused-ignore]
+            output.register_hook(lambda _grad: _rebalance())
 
     for module in model.modules():
         if type(module).__name__ in (getattr(model, "_no_split_modules", None) or ()):

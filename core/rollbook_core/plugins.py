@@ -31,7 +31,7 @@ def load_function(name: str) -> Callable[..., Any]:
     if not callable(function):
         hint = did_you_mean(attribute, vars(module))
         raise ConfigError(f"{name}: {source} has no function {attribute!r}.{hint}")
-    return function  # type: ignore[no-any-return,unused-ignore]
+    return function
 
 
 def call_by_name(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> Any:

@@ -45,8 +45,12 @@ def _form(value: Any) -> str:
 
 _Number = Annotated[float, Field(ge=0)]
 _Forms = Annotated[_Number, Tag("<number>")] | Annotated[Schedule, Tag("<schedule>")]
-_Wrong = {"custom_error_type": "form", "custom_error_message": "Expected a number or a schedule"}
-Coefficient = Annotated[_Forms, Discriminator(_form, **_Wrong)]  # type: ignore[arg-type]
+Coefficient = Annotated[
+    _Forms,
+    Discriminator(
+        _form, custom_error_type="form", custom_error_message="Expected a number or a schedule"
+    ),
+]
 ByEpoch = Annotated[
     _Forms | Annotated[list[_Number], Field(min_length=1), Tag("<list>")], Discriminator(_form)
 ]

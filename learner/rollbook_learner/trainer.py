@@ -139,7 +139,7 @@ class Trainer:
         if not self._weights_changed:
             part.before = logprobs.detach()
         share = objective.share(part.examples, self._tokens(part, logprobs), part.reference, totals)
-        share.loss.backward()  # type: ignore[no-untyped-call,unused-ignore]
+        share.loss.backward()
         return share.metrics | {"loss": share.loss, "entropy": entropies.sum() / totals.tokens}
 
     def _logprobs(self, network: Network, trees: MicroBatch) -> tuple[Tensor, Tensor]:

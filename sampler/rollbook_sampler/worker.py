@@ -64,7 +64,7 @@ class Sampler:
         )
         self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed)
         self._engine = await self._open_engine(stack, job.model)
-        self._reference = job.reference and await self._open_engine(stack, job.reference)
+        self._reference = await self._open_engine(stack, job.reference) if job.reference else None
         self._loader = CheckedLoader(self._engine)
         stack.push_async_callback(self._cancel_running)
 

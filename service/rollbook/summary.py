@@ -56,7 +56,7 @@ def _bookkeeping(run: Run) -> Iterator[str]:
         parts = [f"{line['trajectories']} {line['reason'] or line['status']}" for line in counts]
         yield f"Training rollouts: {', '.join(parts)}"
     for line in reports.unusable_tasks(run):
-        yield f"Tasks that could not be used: {line['tasks']} ({line['reason']})"
+        yield f"Unusable {line['split']} tasks: {line['tasks']} ({line['reason']})"
     gaps = [line["logprob_gap"] for line in reports.steps(run) if line["logprob_gap"] is not None]
     if gaps:
         yield f"Largest sampler-learner log-prob gap: {max(gaps):.1e}"

@@ -51,7 +51,7 @@ def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[Given]:
 def find_given(run: Run, digest: str) -> int | None:
     query = sa.select(datasets.c.id).filter_by(run_id=run.id, split="given", digest=digest)
     with run.read() as db:
-        return db.scalar(query)  # type: ignore[no-any-return,unused-ignore]
+        return db.scalar(query)
 
 
 def add_given(run: Run, source: str, digest: str, content: Iterable[Given]) -> int:

@@ -65,11 +65,13 @@ def trajectory_counts(run: Run) -> list[Line]:
 
 
 def unusable_tasks(run: Run) -> list[Line]:
-    """Count the groups that failed, by reason."""
+    """Count the tasks whose groups failed, by split and reason."""
+    count = sa.func.count(groups.c.task_id.distinct()).label("tasks")
     query = (
-        sa.select(groups.c.reason, sa.func.count(groups.c.task_id.distinct()).label("tasks"))
-        .filter_by(run_id=run.id, status="failed")
-        .group_by(groups.c.reason)
+        sa.select(schema.datasets.c.split, groups.c.reason, count)
+        .select_from(groups.join(schema.tasks).join(schema.datasets))
+        .where(groups.c.run_id == run.id, groups.c.status == "failed")
+        .group_by(schema.datasets.c.split, groups.c.reason)
     )
     with run.read() as db:
         return [dict(line) for line in db.execute(query).mappings()]
@@ -101,7 +103,7 @@ def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
         ids = [line["trajectory_id"] for line in page]
         stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
         with run.read() as db:
-            data = dict(db.execute(stored).all())
+            data: dict[int, bytes] = dict(db.execute(stored).all())
         yield from ((line, payload.decode(data[line["trajectory_id"]])) for line in page)
         after = ids[-1]
 

@@ -25,8 +25,8 @@ def _id() -> sa.Column[int]:
     return sa.Column("id", Id, primary_key=True)
 
 
-def _link(name: str, table: str, **options: Any) -> sa.Column[int]:
-    return sa.Column(name, Id, sa.ForeignKey(f"rb_{table}.id"), **{"nullable": False} | options)
+def _link(name: str, table: str, *, nullable: bool = False, **options: Any) -> sa.Column[int]:
+    return sa.Column(name, Id, sa.ForeignKey(f"rb_{table}.id"), nullable=nullable, **options)
 
 
 def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:

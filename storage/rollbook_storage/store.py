@@ -99,4 +99,4 @@ class Run:
 
 def insert(db: Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:
     """Return an INSERT that has the `on_conflict_` methods."""
-    return (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
+    return (sqlite if db.dialect.name == "sqlite" else postgresql).insert(table)

@@ -108,7 +108,8 @@ def reference_logprobs(model, tokens, start, sampling):
     repetition = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
     lines = []
     for position in range(start, ids.shape[1]):
-        line = repetition(ids[:, :position], logits[position - 1 : position])
+        # Unique, because the processor's backward would count a repeated id twice.
+        line = repetition(ids[0, :position].unique()[None], logits[position - 1 : position])
         counts = ids[0, start:position].bincount(minlength=line.shape[-1])
         line = line - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
         for warper in warpers:

@@ -29,6 +29,13 @@ def find_binary(name):
     return found
 
 
+def on_store(settings):
+    """Return the overrides that put a run on this store."""
+    return [
+        f"store.{key}={url}" for key, url in settings.model_dump().items() if "url" in key and url
+    ]
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

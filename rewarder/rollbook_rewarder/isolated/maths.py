@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from typing import Any
 
-import math_verify  # type: ignore[import-untyped,unused-ignore]
+import math_verify
 
 from rollbook_core.errors import DataError
 

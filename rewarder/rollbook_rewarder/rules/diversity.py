@@ -32,7 +32,7 @@ def _words(text: str) -> list[str]:
 
 @lru_cache(maxsize=50_000)
 def _stem(word: str) -> str:
-    import snowballstemmer  # type: ignore[import-untyped,unused-ignore]
+    import snowballstemmer
 
     # A stemmer keeps state, so threads cannot share one.
     return str(snowballstemmer.stemmer("porter").stemWord(word))

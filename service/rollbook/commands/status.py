@@ -58,7 +58,7 @@ def _paragraphs(facts: dict[str, Any]) -> list[str]:
         ],
         "evals": ["step", "reward", "tasks", "unscored", "source"],
         "trajectories": ["split", "status", "reason", "trajectories"],
-        "unusable_tasks": ["reason", "tasks"],
+        "unusable_tasks": ["split", "reason", "tasks"],
     }
     tables = [
         f"{part.replace('_', ' ').capitalize()}\n"

@@ -46,7 +46,7 @@ def _describe(detail: ErrorDetails) -> tuple[Key, str]:
     if unknown:
         return key, f"{dotted(key)} is not an option.{_suggest(key)}"
     if detail["type"] == "missing":
-        first = {("model",): ".name", ("data",): ".train"}.get(key, "")
+        first = {"model": ".name", "data": ".train"}.get(dotted(key), "")
         return key, f"{dotted(key)}{first} is required."
     if detail["type"] == "value_error":
         return _from_a_check(key, str(detail["ctx"]["error"]))
@@ -54,7 +54,9 @@ def _describe(detail: ErrorDetails) -> tuple[Key, str]:
         return key, f"{dotted(key)} must hold `key: value` lines."
     if key == ("run", "name") and detail["type"] == "string_pattern_mismatch":
         return key, "run.name may hold letters, digits, spaces and . _ + = - only."
-    is_secret = re.search("url|key|token$", dotted(key)) or isinstance(detail["input"], dict | list)
+    is_secret = re.search("url|key|secret|token$", dotted(key)) or isinstance(
+        detail["input"], dict | list
+    )
     given = "" if is_secret else f", not {repr(detail['input'])[:60]}"
     return key, f"{dotted(key)}: {detail['msg']}{given}."
 

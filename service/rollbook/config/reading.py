@@ -87,9 +87,9 @@ def _parse(content: bytes | str, source: str) -> tuple[Any, Origins]:
             origins[key] = f"{source}, line {line}"
         return yaml.safe_load(content), origins
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise ConfigError(f"{source}{line}: not valid YAML: {error.problem}.{tabs}") from None
+        raise ConfigError(f"{source}{place}: not valid YAML: {error.problem}.{tabs}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{source}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
     except ValueError as error:

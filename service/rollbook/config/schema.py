@@ -119,6 +119,8 @@ class Config(Section):
 
     def _check_groups(self) -> None:
         size, objective = self.sampler.num_generations, self.objective
+        if any(reward.name == "pairwise" for reward in self.rewards):
+            self._idle("objective", ["missing_eos_penalty"], "scores rank the pair, not a judge")
         if objective.compares_pairs and size != 2:
             self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
         if self.samples and size == 1 and objective.reads_rewards:

@@ -104,7 +104,10 @@ def gpus_by_role(plan: Plan, gpus: int) -> dict[Role, float]:
     width, roles = plan.config.sampler.inf_tp_size, plan.roles
     wanted = roles.count("sampler") * width + roles.count("learner")
     if gpus >= wanted:
-        return {"sampler": width, "learner": 1, "rewarder": 0}
+        # A reward model takes a spare GPU, and otherwise runs on the CPU.
+        has_model = any(reward.model for reward in plan.config.rewards)
+        spare = gpus - wanted >= roles.count("rewarder")
+        return {"sampler": width, "learner": 1, "rewarder": int(has_model and spare)}
     if width > 1:
         raise ConfigError(
             f"sampler.inf_tp_size = {width} needs {wanted} GPUs with these replicas and the "

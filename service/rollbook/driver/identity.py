@@ -79,7 +79,7 @@ def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
 
 
 def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for section, values in config.items():
         inside = values.items() if isinstance(values, dict) else None
         flat |= {section: values} if inside is None else {f"{section}.{k}": v for k, v in inside}

@@ -131,11 +131,12 @@ def _refuse_if_nothing_was_trained(opened: Opened) -> None:
     if versions.stored_version(opened.run).step > 0:
         return
     counts = [
-        f"{line['tasks']} tasks: {line['reason']}" for line in reports.unusable_tasks(opened.run)
-    ]
-    counts += [
-        f"{line['trajectories']} rollouts: {line['reason']}"
-        for line in reports.trajectory_counts(opened.run)
+        f"{line[kind]} {kind}: {line['reason']}"
+        for kind, report in (
+            ("tasks", reports.unusable_tasks),
+            ("trajectories", reports.trajectory_counts),
+        )
+        for line in report(opened.run)
         if line["split"] == "train" and line["reason"]
     ]
     raise RunError(f"The tasks were used up with nothing to train on ({'; '.join(counts)}).")

@@ -13,7 +13,7 @@ _LOCK = 0x726F6C6C626F6F6B
 def revision_of(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table(VERSION_TABLE):
         return None
-    return connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))  # type: ignore[no-any-return,unused-ignore]
+    return connection.scalar(sa.text(f"SELECT version_num FROM {VERSION_TABLE}"))
 
 
 def upgrade(connection: sa.Connection) -> None:

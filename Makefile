@@ -1,0 +1,33 @@
+CONFIG ?= configs/quickstart.yaml
+BIN := .venv/bin
+
+.PHONY: train test setup lint test-vllm docs pins
+
+train: setup  ## Train CONFIG; overrides go in ARGS, as in ARGS="learner.max_steps=10"
+	@$(BIN)/rollbook train $(CONFIG) $(ARGS)
+
+test:  ## Run the tests; without Postgres and MinIO theirs are skipped, except in CI
+	@scripts/setup dev
+	@scripts/install-servers || test -z "$$CI"
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+setup:  ## Build .venv; add extras with EXTRAS=vllm,wandb
+	@scripts/setup "$(EXTRAS)"
+
+lint:
+	@scripts/setup dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
+	@scripts/vllm-cpu-env
+	.venv-vllm/bin/pytest -m vllm tests/sampler/test_engine_contract.py tests/service/test_on_ray.py $(ARGS)
+
+docs: setup  ## Rewrite the option tables in docs/config.md from the code
+	$(BIN)/python scripts/config_reference.py
+
+pins: setup  ## Pin what pyproject.toml has gained; existing pins stay
+	$(BIN)/uv pip compile --quiet pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --output-file requirements/pins.txt

@@ -1,0 +1,188 @@
+"""Whole runs of the objectives and data sources other than plain GRPO."""
+
+import pytest
+
+from tests.support.models import make_model
+
+GAIN = "SELECT sum(CASE WHEN step > 0 THEN reward ELSE -reward END) FROM evals"
+LORA = "model.use_peft=true learner.learning_rate=2e-2"
+OFF = "sampler.enable_sampling=false"
+SFT = [OFF, "objective.loss=CrossEntropy"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"objective.loss=ce-grpo objective.kl_coef=0.01 {LORA}",
+        "objective.loss=GSPO objective.token_level_loss=false learner.mini_batches=3",
+        "objective.loss=MINIRL objective.proximal=recompute objective.advantage_estimator=loo",
+        "objective.loss=CISPO objective.kl_coef.schedule=cosine "
+        "objective.kl_coef.max=0.01 objective.kl_coef.min=0",
+        "objective.loss=CrossEntropy objective.skip_non_positive_advantage=true",
+        "objective.loss=XPO learner.groups_per_step=32",
+        f"objective.loss=DPO learner.groups_per_step=32 {LORA}",
+    ],
+)
+def test_each_objective_raises_the_held_out_reward(project, settings):
+    project.train("learner.max_steps=12", *settings.split())
+    assert project.value(GAIN) > 0.08
+
+
+def test_xpo_samples_one_completion_from_the_policy_and_one_from_the_starting_model(project):
+    project.train("objective.loss=XPO", "learner.max_steps=10", "learner.groups_per_step=16")
+    training = "FROM trajectories WHERE split = 'train'"
+    assert project.sql(
+        f"SELECT DISTINCT count(*), count(policy_version), sum(advantage) {training} "
+        f"GROUP BY group_id"
+    ) == [(2, 1, 0)]
+    late = dict(
+        project.sql(f"SELECT origin, avg(reward) {training} AND trained_step > 7 GROUP BY origin")
+    )
+    assert late["policy"] > late["reference"] + 0.1
+    assert project.value(
+        "SELECT value FROM metrics WHERE name = 'loss/dpo' AND step = 1"
+    ) == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_replay_trains_groups_again_within_the_staleness_bound(project):
+    project.train("objective.max_trained_count=2", "objective.drop_zero_advantage=false")
+    assert project.sql(
+        "SELECT DISTINCT trained_count, trained_step FROM trajectories "
+        "WHERE split = 'train' ORDER BY 2"
+    ) == [(2, 2), (2, 4)]
+    assert project.value("SELECT max(max_staleness) FROM steps") <= 2
+
+
+def test_every_record_left_out_shows_its_reason(project):
+    project.train(
+        "rewards=mine.py:flaky",
+        "rewarder.max_failure_rate=1",
+        "objective.resample_error_records=true",
+        "objective.reserve_context_error_count=5",
+        "objective.minimal_advantage=-0.5",
+    )
+    left_out = "FROM trajectories WHERE split = 'train' AND trained_count = 0"
+    assert {"no_score", "limit_reached", "below_minimal_advantage"} <= {
+        r for (r,) in project.sql(f"SELECT reason {left_out}")
+    }
+    assert project.value(f"SELECT count(*) {left_out} AND reason IS NULL") == 0
+    sizes = project.sql(
+        "SELECT count(*), count(reward) FROM trajectories WHERE split = 'train' GROUP BY group_id"
+    )
+    assert all(scored == 8 or total == 24 for total, scored in sizes)
+    assert max(total for total, _ in sizes) > 8
+
+
+def test_a_loss_that_stays_non_finite_is_counted_and_stops_the_run(project):
+    (project.folder / "loss.py").write_text("def nan(logprobs): return logprobs.sqrt()\n")
+    message = project.refusal(
+        "train", "toy.yaml", "objective.loss=loss.py:nan", "learner.max_skipped_steps=3"
+    )
+    assert "not finite, and 3 steps in a row" in message
+    assert project.sql("SELECT skip_reason FROM steps") == [("non_finite_gradient",)] * 3
+    assert project.value("SELECT max(trained_count) FROM trajectories") == 0
+
+
+def test_supervised_training_from_a_chat_file_and_then_rl_from_its_result(project):
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": f"Q{i}"},
+                {"role": "assistant", "content": "abc"},
+            ]
+        }
+        for i in range(10)
+    ]
+    project.write_tasks("chat.jsonl", chats)
+    settings = [
+        *SFT,
+        "data.train=chat.jsonl",
+        "data.epochs=8",
+        "learner.learning_rate=1e-2",
+        "rewards=exact_match",
+        "learner.groups_per_step=4",
+    ]
+    project.train(*settings, "learner.max_steps=7")
+    assert "the tasks are used up" in project.train(*settings, "learner.max_steps=99")
+
+    assert project.sql(
+        "SELECT DISTINCT status, trained_count, completion_tokens FROM trajectories "
+        "WHERE split = 'train'"
+    ) == [("trained", 8, 4)]
+    assert project.sql("SELECT count(*), sum(trained_tokens) FROM steps") == [(24, 320)]
+    learnt = project.value("SELECT reward FROM evals WHERE step = 24")
+    assert learnt > 0.5
+
+    project.train(
+        "run.name=next",
+        "model.name=run:toy",
+        "rewards=exact_match",
+        "learner.max_steps=1",
+        "model.use_peft=true",
+    )
+    assert project.value("SELECT reward FROM evals WHERE step = 0", run="next") == learnt
+    project.run("export", "--run", "next", "--merge", "final")
+
+
+def test_supervised_training_needs_no_rewards_and_no_sampler(project):
+    shown = project.train(*SFT, "rewards=[]", "data.eval=null", "sampler.max_new_tokens=256")
+    assert "sampler" not in shown
+    first, *_, last = project.sql("SELECT loss FROM steps ORDER BY step")
+    assert last < first
+
+
+def test_training_on_stored_trajectories_of_this_run_or_another(project, store_settings):
+    store = [f"store.database_url={url}" for url in [store_settings.database_url] if url]
+    project.train(*store, "learner.max_steps=10")
+
+    def sql(query, run):
+        return project.sql(
+            query.replace("WHERE", f"WHERE run = '{run}' AND"),
+            run=run,
+            url=store_settings.database_url,
+        )
+
+    stored = [*store, "data.train=run:toy", "data.epochs=1", "learner.max_steps=99"]
+    best = (
+        "SELECT completion, reward FROM trajectories "
+        "WHERE split = 'train' AND reward > 0.4 ORDER BY trajectory_id"
+    )
+    chosen = sql(best, "toy")
+    given = (
+        "SELECT completion, reward FROM trajectories "
+        "WHERE origin = 'given' AND trained_count = 1 ORDER BY trajectory_id"
+    )
+
+    project.train(*stored, "run.name=offline", OFF, "objective.proximal=recompute")
+    project.train(*stored, "run.name=student", *SFT, "data.where=reward > 0.4")
+    project.train(*stored, *SFT, "data.where=reward > 0.4 OR split = 'eval'")
+
+    assert sql(f"{GAIN} WHERE 1 = 1", "offline")[0][0] > 0.08
+    assert sql(given, "student") == sql(given, "toy") == chosen
+    for change, message in {
+        "data.where=rewad > 1": "data.where: The query failed",
+        "data.where=reward > 1": "no scored training rollouts",
+        "data.train=run:absent": "neither a run",
+    }.items():
+        assert message in project.refusal(
+            "train", "toy.yaml", *stored, *SFT, "run.name=bad", change
+        )
+
+
+def test_ids_from_another_tokenizer_are_refused(project):
+    project.train("learner.max_steps=1")
+    other = make_model(project.folder / "other")
+    file = other / "tokenizer.json"
+    file.write_text(file.read_text().replace('"<300>"', '"<other>"'))
+    message = project.refusal(
+        "train", "toy.yaml", "run.name=b", f"model.name={other}", "data.train=run:toy", *SFT
+    )
+    assert "another tokenizer" in message
+    message = project.refusal(
+        "train",
+        "toy.yaml",
+        "run.name=c",
+        "objective.loss=DPO",
+        f"objective.reference_model={other}",
+    )
+    assert "another tokenizer" in message

@@ -1,0 +1,157 @@
+"""The installed command on a real, local Ray cluster."""
+
+import ipaddress
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.support.servers import on_store
+
+COMMAND = [sys.executable, "-m", "rollbook", "train", "toy.yaml"]
+
+
+@contextmanager
+def launched(*words, prefix=()):
+    """Start a run as a terminal would: in a process group of its own."""
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    process = psutil.Popen(
+        [*prefix, *COMMAND, *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=environment,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def read_until(process, pattern):
+    seen = ""
+    while not re.search(pattern, seen):
+        line = process.stdout.readline()
+        assert line, f"the run ended early:\n{seen}"
+        seen += line
+    return seen
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 90
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process.cmdline()} outlived its run"
+                time.sleep(0.1)
+
+
+def is_loopback(text):
+    address = ipaddress.ip_address(text)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def test_ctrl_c_stops_cleanly_and_the_same_command_resumes(on_ray, new_server_store):
+    store = new_server_store()
+    words = [
+        *on_store(store),
+        "sampler.replicas=2",
+        "learner.save_steps=1000",
+        "learner.learning_rate=1e-4",
+    ]
+
+    def sql(query):
+        return on_ray.sql(query, url=store.database_url)
+
+    with launched(*words, "learner.max_steps=1000") as process:
+        shown = read_until(process, r"step +3/")
+        family = process.children(recursive=True)
+        sockets = [
+            s for p in family if p.is_running() for s in p.net_connections() if s.status == "LISTEN"
+        ]
+        assert "already running" in on_ray.refusal("train", "toy.yaml", *words)
+        roles = sql("SELECT role, count(*) FROM workers GROUP BY 1 ORDER BY 1")
+        os.killpg(process.pid, signal.SIGINT)
+        shown += process.stdout.read()
+        assert process.wait() == 130
+        assert_all_end(family)
+
+    assert roles == [("driver", 1), ("learner", 1), ("rewarder", 1), ("sampler", 2)]
+    assert sockets
+    assert [s.laddr for s in sockets if not is_loopback(s.laddr.ip)] == []
+    assert "Traceback" not in shown
+    [(status, step)] = sql("SELECT status, step FROM runs")
+    assert status == "stopped"
+    assert f"Stopped at step {step}." in shown
+
+    with launched(*words, f"learner.max_steps={step + 3}") as process:
+        shown = process.stdout.read()
+        assert process.wait() == 0, shown
+    assert f"Resuming from the checkpoint of step {step}.\n" in shown
+    assert sql("SELECT count(*), max(policy_version) FROM steps") == [(step + 3, step + 3)]
+    assert sql("SELECT count(*) FROM trajectories WHERE reason = 'rolled_back'") == [(0,)]
+
+
+def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_loopback(on_ray):
+    words = ["model.use_peft=true", "learner.save_steps=2", "learner.learning_rate=1e-4"]
+    with launched(*words, "learner.max_steps=1000") as process:
+        read_until(process, r"step +3/")
+        family = process.children(recursive=True)
+        process.kill()
+        assert_all_end(family)
+    last = on_ray.value("SELECT step FROM runs") + 2
+
+    trace = on_ray.folder / "trace"
+    strace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-e",
+        "trace=connect,sendto,sendmsg",
+        "-s0",
+        "-o",
+        trace,
+    ]
+    can_trace = subprocess.run("strace true", shell=True, capture_output=True).returncode == 0
+    assert can_trace or not os.environ.get("CI"), "CI must be able to run strace"
+    with launched(
+        *words, f"learner.max_steps={last}", prefix=strace if can_trace else ()
+    ) as process:
+        shown = process.stdout.read()
+        assert process.wait() == 0, shown
+
+    assert on_ray.sql("SELECT count(*), max(step) FROM steps") == [(last, last)]
+    if can_trace:
+        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+        assert addresses
+        assert [address for address in addresses if not is_loopback(address)] == []
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("weights", ["model.use_peft=false", "model.use_peft=true"])
+def test_vllm_drives_a_run_and_agrees_with_the_learner_after_every_update(on_ray, weights):
+    words = [
+        weights,
+        "sampler.engine=vllm",
+        "sampler.update_in_flight=true",
+        "sampler.temperature=0.8",
+    ]
+    with launched(
+        *words, "learner.max_steps=8", "learner.learning_rate=6e-3", "sampler.max_prompt_tokens=64"
+    ) as process:
+        shown = process.stdout.read()
+        assert process.wait() == 0, shown
+    [(checked, gap)] = on_ray.sql("SELECT count(logprob_gap), max(logprob_gap) FROM steps")
+    assert checked == 8
+    assert 0 < gap < 1e-4
+    before, after = on_ray.sql("SELECT reward FROM evals ORDER BY step")
+    assert after > before

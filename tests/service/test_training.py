@@ -1,0 +1,310 @@
+"""Whole runs of a tiny model, through the command line."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import rollbook
+from rollbook_core.records import Sampling
+from tests.support import local_crew
+from tests.support.models import load, make_model, make_tokenizer, reference_chosen
+from tests.support.servers import on_store
+
+LORA = "model.use_peft=true"
+STATES = "SELECT DISTINCT status, reason FROM trajectories WHERE split = 'train' ORDER BY 1, 2"
+TRAINED_TASKS = """SELECT t.key, count(DISTINCT j.group_id) FROM trajectories j
+                   JOIN tasks t USING (task_id) WHERE j.trained_count > 0 GROUP BY t.key"""
+
+
+def exported(project, *words):
+    project.run("export", "rollouts.jsonl", *words)
+    return [
+        json.loads(line) for line in (project.folder / "rollouts.jsonl").read_text().splitlines()
+    ]
+
+
+def test_a_model_learns_on_either_store_and_every_rollout_is_accounted_for(project, store_settings):
+    shown = project.train(
+        *on_store(store_settings),
+        "learner.max_steps=12",
+        "learner.eval_steps=6",
+        "sampler.replicas=2",
+    )
+
+    def sql(query):
+        return project.sql(query, url=store_settings.database_url)
+
+    evals = sql("SELECT step, reward, tasks FROM evals ORDER BY step")
+    assert [(step, tasks) for step, _, tasks in evals] == [(0, 48), (6, 48), (12, 48)]
+    assert evals[-1][1] > evals[0][1] + 0.2
+    assert f"{evals[0][1]:.3f} before, {evals[-1][1]:.3f} after" in shown
+    assert sql("SELECT status, step FROM runs") == [("finished", 12)]
+    [(count, gap, staleness)] = sql(
+        "SELECT count(logprob_gap), max(logprob_gap), max(max_staleness) FROM steps"
+    )
+    assert (count, gap < 1e-4, staleness in (1, 2)) == (12, True, True)
+    assert {status for status, reason in sql(STATES) if reason is None} == {"trained"}
+    assert sql(
+        "SELECT DISTINCT count(DISTINCT group_id) FROM trajectories "
+        "WHERE trained_count = 1 GROUP BY trained_step"
+    ) == [(3,)]
+    assert sql("SELECT step, trained_tokens FROM steps ORDER BY 1") == sql(
+        "SELECT trained_step, sum(completion_tokens) FROM trajectories "
+        "WHERE trained_count = 1 GROUP BY 1 ORDER BY 1"
+    )
+    assert sql("SELECT max(trained_step - 1 - policy_step) FROM trajectories") == [(staleness,)]
+    assert sql("SELECT DISTINCT status, trained_count FROM trajectories WHERE split = 'eval'") == [
+        ("evaluated", 0)
+    ]
+    if url := store_settings.database_url:
+        assert url.split(":")[2].split("@")[0] not in shown + str(sql("SELECT * FROM runs"))
+        assert "--blob-url" in project.refusal("export", "model", "--url", url)
+        project.run("export", "model", "--url", url, "--blob-url", store_settings.blob_url)
+
+
+def test_stored_ids_log_probs_and_versions_are_what_the_exported_models_give(project, tiny_model):
+    project.train(
+        "sampler.temperature=0.6",
+        "sampler.top_p=0.8",
+        "sampler.top_logprobs=2",
+        "sampler.max_new_tokens=40",
+        "sampler.update_in_flight=true",
+        "sampler.max_concurrent_rollouts=16",
+        "learner.groups_per_step=1",
+        "learner.save_steps=1",
+        "learner.save_total_limit=9",
+        "data.eval=null",
+    )
+    models = {0: load(tiny_model)}
+    for step in (1, 2, 3):
+        project.run("export", f"step-{step}", "--step", step)
+        models[step] = load(project.folder / f"step-{step}")
+
+    gaps, versions, respelt = [], set(), 0
+    for line in exported(project):
+        [row], settings = line["rows"], line["sampling"] | {"stop_token_ids": ()}
+        reply = row["tokens"][line["prompt_tokens"] :]
+        respelt += make_tokenizer().encode(line["completion"]) != reply
+        assert len(reply) == line["completion_tokens"] <= 40
+        for span in row["spans"]:
+            tokens = row["tokens"][: span["start"] + len(span["logprobs"])]
+            with torch.no_grad():
+                expected = reference_chosen(
+                    models[span["version"]], tokens, span["start"], Sampling(**settings)
+                )
+            gaps += np.abs(expected.numpy() - span["logprobs"]).tolist()
+            versions.add(span["version"])
+            assert len(span["top_ids"][0]) == 2
+    assert np.quantile(gaps, 0.99) < 1e-4
+    assert len(versions) > 1
+    assert respelt > 0, "some ids must differ from those of their text, or this proves little"
+
+
+def test_a_synchronous_run_is_on_policy(project):
+    project.train("sampler.max_staleness=0", LORA)
+    assert project.sql("SELECT DISTINCT max_staleness FROM steps") == [(0,)]
+    assert project.value("SELECT max(value) FROM metrics WHERE name = 'clip_ratio'") == 0
+
+
+def test_after_the_learner_dies_between_checkpoints_each_task_is_trained_once(project, monkeypatch):
+    settings = [
+        "learner.max_steps=7",
+        "learner.save_steps=3",
+        "data.shuffle=false",
+        "objective.drop_zero_advantage=false",
+    ]
+    local_crew.install(monkeypatch, local_crew.kill_the_learner_after_step_five)
+    assert "learner's process died" in project.refusal("train", "toy.yaml", *settings)
+    assert project.sql("SELECT status, step FROM runs") == [("failed", 5)]
+
+    local_crew.install(monkeypatch)
+    shown = project.train(*settings)
+
+    assert "checkpoint of step 3. Steps 4 to 5" in shown
+    assert project.sql("SELECT policy_version FROM steps ORDER BY step") == [
+        (v,) for v in (1, 2, 3, 6, 7, 8, 9)
+    ]
+    assert sorted((int(key), uses) for key, uses in project.sql(TRAINED_TASKS)) == [
+        (i, 1) for i in range(1, 22)
+    ]
+    assert project.value("SELECT max(max_staleness) FROM steps") <= 2
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(project):
+    project.train(LORA)
+    before = project.sql("SELECT * FROM trajectories")
+    assert "Training ended at step 4" in project.train(LORA)
+    assert project.sql("SELECT * FROM trajectories") == before
+
+    result = rollbook.train("toy.yaml", [LORA, "learner.max_steps=6"])
+
+    evals = project.sql("SELECT step, reward FROM evals ORDER BY step")
+    assert [step for step, _ in evals] == [0, 4, 6]
+    assert (result.finished, result.step, result.reward) == (True, 6, evals[-1][1])
+
+
+def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project):
+    project.train("learner.max_steps=1")
+    other = make_model(project.folder / "other", seed=1)
+    views = ("runs", "tasks", "trajectories", "steps", "evals")
+    before = [project.sql(f"SELECT * FROM {view}") for view in views]
+    for change in (
+        f"model.name={other}",
+        "data.train=eval.jsonl",
+        "run.seed=1",
+        LORA,
+        "rewards=exact_match",
+        "objective.loss=GSPO",
+    ):
+        message = project.refusal("train", "toy.yaml", change)
+        assert change.split("=")[0] in message
+        assert "contradicts" in message
+    assert "is missing" in project.refusal("train", "toy.yaml", "store.blob_url=elsewhere")
+    assert [project.sql(f"SELECT * FROM {view}") for view in views] == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("learner.max_step=3", "Did you mean max_steps"),
+        ("data.train=absent.jsonl", "absent.jsonl"),
+        ("data.eval=bad.jsonl", "bad.jsonl, line 2"),
+        ("model.name=nobody/no-such-model", "nobody/no-such-model"),
+        ("rewards=mine.py:leters", "Did you mean letters"),
+        ("objective.loss=mine.py:absent", "no function 'absent'"),
+        ("store.database_url=postgresql://me:pw@127.0.0.1:1/db", "me:***@127.0.0.1:1"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_stored(project, change, message):
+    (project.folder / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
+    assert message in project.refusal("train", "toy.yaml", change)
+    assert not (project.folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("model.lora_target_modules=[absent]", "lora_target_modules"),
+        ("sampler.stop_tokens=[two words]", "not one token"),
+    ],
+)
+def test_a_mistake_that_only_a_worker_can_see_is_named_and_can_be_mended(project, mistake, message):
+    assert message in project.refusal("train", "toy.yaml", LORA, mistake)
+    assert "Finished at step 4" in project.train(LORA)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "cause"),
+    [
+        (local_crew.load_no_weights, "weight loader did nothing"),
+        (local_crew.ignore_temperature, "sampling setting"),
+    ],
+)
+def test_an_engine_that_is_silently_wrong_stops_the_run(project, monkeypatch, sabotage, cause):
+    local_crew.install(monkeypatch, sabotage)
+    assert cause in project.refusal("train", "toy.yaml", "sampler.temperature=0.6")
+    assert project.value("SELECT max(policy_version) FROM trajectories") == 0
+    [(status, reason)] = project.sql("SELECT status, reason FROM runs")
+    assert (status, "disagree" in reason) == ("failed", True)
+
+
+def test_a_reward_that_always_raises_stops_the_run_with_its_error(project):
+    assert "the checker is broken" in project.refusal(
+        "train", "toy.yaml", "rewards=mine.py:broken", "learner.max_steps=50"
+    )
+    assert project.value("SELECT count(reward) FROM trajectories") == 0
+    assert "the checker is broken" in project.value("SELECT DISTINCT error FROM scores")
+
+
+def test_data_on_which_every_group_is_flat_ends_with_a_reason(project):
+    settings = ["rewards=mine.py:constant", "learner.max_steps=50", "learner.max_skipped_steps=2"]
+    assert "same reward" in project.refusal("train", "toy.yaml", *settings)
+    assert project.sql("SELECT step, skip_reason, loss FROM steps") == [
+        (n, "nothing_to_train", None) for n in (1, 2)
+    ]
+
+
+def test_the_run_ends_with_its_epochs_and_an_overlong_prompt_is_skipped(project):
+    project.write_tasks("few.jsonl", [{"prompt": "x" * size} for size in (1, 2, 3, 4, 5000)])
+    shown = project.train(
+        "data.train=few.jsonl",
+        "data.epochs=2",
+        "learner.max_steps=50",
+        "objective.drop_zero_advantage=false",
+    )
+    assert "step 3 " in shown.split("Finished")[1]
+    assert "1 (prompt_too_long)" in shown
+    assert sorted(project.sql(TRAINED_TASKS)) == [(str(key), 2) for key in (1, 2, 3, 4)]
+    assert project.sql("SELECT max(step) FROM evals") == [(3,)]
+    message = project.refusal("train", "toy.yaml", "run.name=none", "sampler.max_prompt_tokens=2")
+    assert "200 tasks: prompt_too_long" in message
+
+
+def test_eval_and_status_describe_a_run_without_changing_it(project):
+    assert "eval at step 0" in project.run("eval", "toy.yaml")
+    project.train(LORA)
+    [first, last] = project.sql("SELECT reward FROM evals ORDER BY step")
+
+    project.run("eval", "toy.yaml", LORA)
+    project.run("eval", "toy.yaml", "--step", "0", LORA)
+    project.write_tasks("other.jsonl", [{"prompt": "Other"}])
+    project.run("eval", "toy.yaml", LORA, "data.eval=other.jsonl", "sampler.eval_temperature=0")
+
+    assert project.sql("SELECT reward FROM evals ORDER BY eval_id")[:4] == [
+        first,
+        last,
+        last,
+        first,
+    ]
+    status = json.loads(project.run("status", "--json"))
+    assert (status["status"], status["step"], status["evals"][-1]["tasks"]) == ("finished", 4, 1)
+    assert "toy: finished (reached learner.max_steps), step 4 of 4" in project.run("status")
+    assert "no weights for step 1" in project.refusal("eval", "toy.yaml", LORA, "--step", "1")
+
+
+def test_exports_load_with_the_stock_libraries(project, tiny_model):
+    import peft
+    import pyarrow.parquet as pq
+    import transformers
+
+    project.train(LORA)
+    project.run("export", "adapter")
+    project.run("export", "merged", "--merge")
+    project.run("export", "rollouts.parquet")
+
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained("merged").encode("hello there")])
+    adapted = peft.AutoPeftModelForCausalLM.from_pretrained("adapter")
+    torch.testing.assert_close(load("merged")(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
+    assert (load(tiny_model)(ids).logits - adapted(ids).logits).abs().max() > 0.01
+    card = (project.folder / "adapter" / "README.md").read_text()
+    assert "4 steps of GRPO" in card
+    assert f"| 4 | {project.value('SELECT reward FROM evals WHERE step = 4'):.3f} | 48 |" in card
+    assert str(project.folder.parent) not in card
+    rows, lines = pq.read_table("rollouts.parquet").to_pylist(), exported(project)
+    assert [(row.keys(), row["rows"]) for row in rows] == [
+        (line.keys(), line["rows"]) for line in lines
+    ]
+    assert len(rows) == project.value("SELECT count(*) FROM trajectories")
+    assert "exists already" in project.refusal("export", "adapter")
+
+
+def test_metrics_reach_tensorboard_and_wandb(project, monkeypatch):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.util.tensor_util import make_ndarray
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(project.folder / name))
+    project.train("run.report_to=[tensorboard, wandb]")
+
+    events = EventAccumulator("runs/toy/tensorboard").Reload()
+    for name in ("reward", "entropy", "grad_norm", "clip_ratio", "capped_ratio", "staleness"):
+        stored = project.sql(f"SELECT value FROM metrics WHERE name = '{name}' ORDER BY step")
+        logged = [float(make_ndarray(event.tensor_proto)) for event in events.Tensors(name)]
+        assert logged == pytest.approx([value for (value,) in stored])
+        assert len(logged) == 4
+    [log] = project.folder.glob("runs/toy/wandb/offline-run-*/*.wandb")
+    assert b"grad_norm" in log.read_bytes()
+    assert b"eval/reward" in log.read_bytes()

@@ -1,0 +1,131 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rollbook_core.errors import LeaseLostError, RunError
+from rollbook_core.records import Verdict
+from rollbook_storage.leases import MOST_LOST_LEASES
+from rollbook_storage.lifecycle import Lifecycle
+from rollbook_storage.schema import groups
+from rollbook_storage.scoring import ScoringQueue
+from rollbook_storage.workers import Member
+
+
+def test_a_sampler_that_wakes_after_its_lease_expired_is_refused(play):
+    played = play(1, 0)
+    frozen, frozen_member = played.new_sampler(), played.latest
+    late = played.claim(sampler=frozen)
+    assert played.claim() == []
+    played.expire(frozen_member)
+
+    again = played.claim()
+
+    assert [work.task for work in again] == [work.task for work in late]
+    assert played.submit(late, frozen, completion="late") == set()
+    assert played.submit(again, completion="on time") == {again[0].lease.group_id}
+    assert played.submit(late, frozen, completion="later") == set()
+    assert played.query("SELECT completion FROM trajectories") == [("on time",)] * 2
+
+
+def test_submitting_twice_stores_once(play):
+    played = play(1, 0)
+    work = played.claim()
+    played.submit(work)
+    played.rewarder.claim(1)
+    assert played.submit(work) == set()
+    assert played.query("SELECT count(*) FROM trajectories") == [(2,)]
+
+
+def test_a_late_rewarder_is_refused(play):
+    played = play(1, 0)
+    played.submit(played.claim())
+    frozen = ScoringQueue(played.member("rewarder"))
+    [(lease, group)] = frozen.claim(1).items()
+    played.expire(played.latest)
+    played.score(lambda _: 1.0)
+
+    assert (
+        frozen.submit({lease: {record.id: Verdict(0.0, ()) for record in group.records}}) == set()
+    )
+    assert played.query("SELECT reward FROM trajectories") == [(1.0,)] * 2
+
+
+def test_workers_racing_for_work_get_each_group_once_and_no_more_than_the_pace(play):
+    played = play(10, 2)
+    start = threading.Barrier(4)
+
+    def drain(claim):
+        start.wait()
+        taken = []
+        while more := claim():
+            taken += more
+        return taken
+
+    with ThreadPoolExecutor(4) as pool:
+        samplers = [played.new_sampler() for _ in range(4)]
+        shares = list(pool.map(drain, [lambda s=s: played.claim(2, s) for s in samplers]))
+        work = [each for share in shares for each in share]
+        assert sorted(each.position for each in work) == list(range(30))
+        played.submit(work)
+        rewarders = [ScoringQueue(played.member("rewarder")) for _ in range(4)]
+        shares = list(pool.map(drain, [lambda r=r: list(r.claim(2)) for r in rewarders]))
+    scored = [lease.group_id for share in shares for lease in share]
+    assert sorted(scored) == sorted(each.lease.group_id for each in work)
+
+
+def test_on_postgres_a_claim_passes_over_locked_groups_instead_of_waiting(play, store):
+    if store.database.is_embedded:
+        pytest.skip("SQLite has one writer at a time")
+    played = play()
+    first, *others = played.claim()
+    played.submit([first, *others])
+    with played.run.write() as db:
+        db.execute(groups.select().where(groups.c.id == first.lease.group_id).with_for_update())
+        taken = played.rewarder.claim(100)
+    assert [lease.group_id for lease in taken] == [work.lease.group_id for work in others]
+
+
+def test_a_worker_that_leaves_hands_its_work_back_at_once(play):
+    played = play(2, 0)
+    with Member(played.run, "sampler") as member:
+        taken = played.claim(sampler=type(played.sampler)(member, played.pace, played.order))
+    assert [work.task for work in played.claim()] == [work.task for work in taken]
+
+
+def test_a_task_that_keeps_killing_workers_ends_with_a_reason(play):
+    played = play(1, 0)
+    for _ in range(MOST_LOST_LEASES):
+        assert [work.position for work in played.claim(sampler=played.new_sampler())] == [0]
+        played.expire(played.latest)
+    assert [work.position for work in played.claim()] == [1]
+    assert played.query("SELECT status, reason FROM tasks WHERE key = '0'") == [
+        ("failed", "workers_died")
+    ]
+
+
+def test_a_replaced_learner_cannot_commit_or_clean_up(play):
+    played = play()
+    played.fill()
+    stale = played.learner
+    played.restart_learner()
+    played.learner = stale
+    for write in (played.commit, lambda: stale.clean_up(1)):
+        with pytest.raises(LeaseLostError):
+            write()
+    assert played.query("SELECT count(*) FROM steps") == [(0,)]
+    assert played.query("SELECT max(trained_count) FROM trajectories") == [(0,)]
+
+
+def test_a_second_driver_is_refused_while_the_first_beats_and_admitted_after(play, store):
+    store.settings = store.settings.model_copy(update={"lease_seconds": 4})
+    played = play()
+    second = Lifecycle(played.member("driver"))
+    with pytest.raises(RunError, match="already running"):
+        second.take_charge()
+
+    played.expire(played.lifecycle._member)
+    assert played.query("SELECT status FROM runs") == [("interrupted",)]
+    second.take_charge()
+    played.lifecycle.set_status("failed")
+    assert played.query("SELECT status FROM runs") == [("running",)]

@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollbook_core.records import Row, Sampling, Span, Task
+from rollbook_storage import payload, reports
+from rollbook_storage.tasks import TaskOrder, add_dataset
+from tests.support.records import trajectory
+
+AWKWARD = [
+    "",
+    "a\0b",
+    "\ud83d",
+    "'); DROP TABLE rb_runs; --",
+    "%s :x ? \\",
+    "🙂\u202e\r\n",
+    "x" * 200_000,
+]
+ANY_TEXT = st.text(st.characters(exclude_categories=()))
+
+
+@given(ANY_TEXT, st.lists(st.floats(max_value=0, width=32), min_size=1, max_size=9), st.booleans())
+def test_a_trajectory_survives_its_payload_exactly(text, logprobs, with_top):
+    count = len(logprobs)
+    top = np.arange(count * 2).reshape(count, 2)
+    spans = (
+        Span(
+            2, 7, np.array(logprobs, np.float32), "formaterror", *([top, -top] if with_top else [])
+        ),
+        Span(3 + count, 8, np.array([-0.5], np.float32), "dropped"),
+    )
+    row = Row(np.arange(150_000, 150_004 + count, dtype=np.int32), spans)
+    settings = Sampling(9, 0.6, top_k=3, stop_token_ids=(2, 5))
+    before = trajectory(rows=(row, row), completion=text, sampling=settings, seed=2**63 - 1)
+
+    after = payload.decode(payload.encode(before))
+
+    assert (after.completion, after.sampling, after.seed) == (text, settings, 2**63 - 1)
+    for new in after.rows:
+        np.testing.assert_array_equal(new.tokens, row.tokens)
+        np.testing.assert_equal([vars(s) for s in new.spans], [vars(s) for s in spans])
+
+
+def test_any_text_can_be_stored_and_reaches_the_rewarder_exactly(play):
+    played = play(groups_per_step=len(AWKWARD))
+    for assignment, text in zip(played.claim(), AWKWARD, strict=False):
+        played.submit([assignment], completion=text)
+
+    claimed = played.rewarder.claim(100).values()
+
+    assert [group.records[0].trajectory.completion for group in claimed] == AWKWARD
+    shown = played.query("SELECT completion FROM trajectories ORDER BY trajectory_id")[::2]
+    assert [text for (text,) in shown] == ["", "a\ufffdb", "\ufffd", *AWKWARD[3:]]
+
+
+def test_tasks_come_back_exactly_whatever_they_hold(play, store):
+    tasks = [Task(text, text or "p", text, {text: [text, 1.5, None]}) for text in AWKWARD]
+    tasks += [Task("chat", [{"role": "user", "content": "hi\0"}], 0), Task("none", "p")]
+    add_dataset(store.ensure_run("run"), "train", "file", "digest", tasks, TaskOrder(None))
+    assert [work.task for work in play(len(tasks), 0).claim()] == tasks
+
+
+def test_a_data_set_is_stored_whole_or_not_at_all(play, store):
+    def broken():
+        yield from (Task(str(i), "p") for i in range(5000))
+        raise OSError("unplugged")
+
+    played = play(tasks=3)
+    with pytest.raises(OSError, match="unplugged"):
+        add_dataset(played.run, "eval", "file", "other", broken(), played.order)
+    assert played.query("SELECT count(*) FROM tasks") == [(3,)]
+
+
+def test_runs_in_one_database_do_not_see_each_other(play):
+    first, second = play(name="first"), play(name="second")
+    first.submit(first.claim())
+    assert second.rewarder.claim(100) == {}
+    first.score()
+    first.settle()
+    assert second.learner.next_batch() is None
+    first.commit(checkpoint=True)
+    second.step()
+    second.restart_learner()
+    second.learner.clean_up(1)
+
+    assert first.query("SELECT run, step FROM steps") == [("first", 1)]
+    first.run.blobs.require(first.version.files)
+    assert len(list(reports.all_trajectories(first.run))) == 8
+
+
+def test_a_trajectory_is_as_old_as_its_oldest_token(play):
+    played = play(max_staleness=2)
+    early, *others = played.claim()
+    played.submit(others)
+    played.score()
+    played.settle()
+    played.commit()
+    one = trajectory().rows[0]
+    spans = (Span(2, 0, np.zeros(1, np.float32)), Span(3, 1, np.zeros(1, np.float32)))
+    played.submit([early], rows=(replace(one, spans=spans),))
+
+    assert played.query(
+        "SELECT DISTINCT policy_version, policy_step, prompt_tokens, completion_tokens "
+        f"FROM trajectories WHERE group_id = {early.lease.group_id}"
+    ) == [(0, 0, 2, 2)]

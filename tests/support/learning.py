@@ -1,0 +1,66 @@
+"""Batches for the trainer, and its gradient."""
+
+import numpy as np
+import torch
+
+from rollbook_core.records import Sampling
+from rollbook_core.settings import ModelSettings
+from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_learner.policy import Policy
+from rollbook_learner.settings import LearnerSettings
+from rollbook_learner.trainer import Trainer
+from tests.support.models import reference_chosen
+from tests.support.records import group, trajectory
+
+STALE = {0: 1}  # ages by version: what version 0 sampled is one step old
+
+
+def make_policy(folder, *, lora=False, reference=None, checkpoint=None, dtype="auto", **learner):
+    model = ModelSettings(name=str(folder), use_peft=lora, torch_dtype=dtype)
+    reference = reference and ModelSettings(name=str(reference))
+    return Policy(model, LearnerSettings(**learner), 0, reference=reference, checkpoint=checkpoint)
+
+
+def make_groups(model, lengths, *, seed=0, noise=0.3, sampling=Sampling(256), pairs=False):  # noqa: B008
+    """Groups with replies of these lengths, whose stored log-probs are near the model's."""
+    random, groups = np.random.default_rng(seed), []
+    for number, sizes in enumerate(lengths):
+        # A common opening, and a small alphabet at first, so that prefixes are shared everywhere.
+        prompt = [10, 11, 12, *random.integers(3, 300, random.integers(1, 9))]
+        members = []
+        for place, size in enumerate(sizes):
+            reply = [*random.integers(20, 22, 2), *random.integers(3, 300, size)][:size]
+            with torch.no_grad():
+                exact = reference_chosen(model, prompt + reply, len(prompt), sampling).numpy()
+            stored = exact + random.normal(0, noise, size)
+            origin = "reference" if pairs and place else "policy"
+            members.append(
+                trajectory(prompt, reply, logprobs=stored, sampling=sampling, origin=origin)
+            )
+        groups.append(group(random.random(len(sizes)).tolist(), members, number=number))
+    return groups
+
+
+def train(policy, groups, objective=None, *, ages=STALE, done=0, **learner):
+    settings = ObjectiveSettings(**objective or {})
+    judged = [judge(each, settings, 0, None) for each in groups]
+    trainer = Trainer(policy, settings, LearnerSettings(**{"max_grad_norm": None} | learner))
+    return trainer.train(judged, done, ages)
+
+
+def gradient(policy, groups, objective=None, **options):
+    """Return a step's outcome and flat gradient, leaving the weights as they were."""
+    policy.update = lambda rate: None
+    outcome = train(policy, groups, objective, **options)
+    del policy.update
+    return outcome, flat_gradient(policy.parameters.values())
+
+
+def flat_gradient(parameters):
+    return torch.cat([(p * 0 if p.grad is None else p.grad).detach().flatten() for p in parameters])
+
+
+def assert_same(left, right, tolerance=2e-5):
+    assert right.norm() > 0
+    assert (left - right).norm() <= tolerance * right.norm()

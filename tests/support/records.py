@@ -1,0 +1,138 @@
+"""Hand-made records, and a run whose workers a test plays one call at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rollbook_core.records import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
+from rollbook_storage.groups import Group, Record
+from rollbook_storage.lifecycle import Lifecycle
+from rollbook_storage.query import read_only_query
+from rollbook_storage.sampling import SamplingQueue
+from rollbook_storage.schema import workers
+from rollbook_storage.scoring import ScoringQueue
+from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_storage.training import Publication, StepResult, TrainingQueue
+from rollbook_storage.versions import record_gap, scratch_folder
+from rollbook_storage.workers import Member
+
+
+def trajectory(prompt=(5, 6), reply=(7, 8), *, version=0, logprobs=None, **changes):
+    logprobs = np.full(len(reply), -1) if logprobs is None else logprobs
+    span = Span(len(prompt), version, np.array(logprobs, np.float32))
+    row = Row(np.array([*prompt, *reply], np.int32), (span,))
+    return replace(Trajectory((row,), "text", "stop", Sampling(256), seed=1), **changes)
+
+
+def group(rewards, trajectories=None, *, number=0, epoch=0):
+    """A scored group; a reward of None is one that failed."""
+    pairs = zip(trajectories or [trajectory()] * len(rewards), rewards, strict=True)
+    records = [
+        Record(1000 * number + i, each, reward, left_out="no_score" if reward is None else None)
+        for i, (each, reward) in enumerate(pairs)
+    ]
+    return Group(number, Task("key", "prompt"), number, epoch, 0, records)
+
+
+def query(store, sql):
+    with read_only_query(store.database, sql) as (_, rows):
+        return [tuple(row) for row in rows]
+
+
+class Played:
+    GROUP_SIZE = 2
+
+    def __init__(self, stack, store, pace, *, tasks=50, order=TaskOrder(None), name="run"):  # noqa: B008
+        self._stack, self.store, self.pace, self.order = stack, store, pace, order
+        self.run = store.ensure_run(name)
+        content = [Task(str(i), f"task {i}", str(i)) for i in range(tasks)]
+        add_dataset(self.run, "train", "tasks.jsonl", "digest", content, order)
+        self.lifecycle = Lifecycle(self.member("driver"))
+        self.lifecycle.take_charge()
+        self.lifecycle.set_status("running")
+        self.sampler = self.new_sampler()
+        self.rewarder = ScoringQueue(self.member("rewarder"))
+        self.restart_learner()
+
+    def member(self, role):
+        self.latest = self._stack.enter_context(Member(self.run, role))
+        return self.latest
+
+    def new_sampler(self):
+        return SamplingQueue(self.member("sampler"), self.pace, self.order)
+
+    def restart_learner(self):
+        self.learner = TrainingQueue(self.member("learner"), self.pace, self.order)
+        self.version = self.learner.take_over()
+
+    def expire(self, member):
+        """Make it as if the worker had been frozen for longer than its lease."""
+        member._left.set()
+        member._heart.join()
+        with self.run.write() as db:
+            db.execute(workers.update().where(workers.c.id == member.id).values(expires_at=1))
+
+    def claim(self, groups=1000, sampler=None):
+        rollouts = groups * self.GROUP_SIZE
+        return (sampler or self.sampler).claim(self.version.number, rollouts, self.GROUP_SIZE)
+
+    def submit(self, assignments, sampler=None, **changes):
+        made = trajectory(**{"version": self.version.number} | changes)
+        return (sampler or self.sampler).submit(
+            {a.lease: [made] * len(a.slots) for a in assignments}
+        )
+
+    def score(self, reward=lambda place: float(place % 2)):
+        def verdict(value):
+            return Verdict(value, (Score("f", "1", value, "it broke" if value is None else None),))
+
+        claimed = self.rewarder.claim(1000)
+        self.rewarder.submit(
+            {
+                lease: {r.id: verdict(reward(i)) for i, r in enumerate(g.records) if r.awaits_score}
+                for lease, g in claimed.items()
+            }
+        )
+
+    def settle(self, left_out=None, most_replaced=100):
+        judged = [
+            replace(g, records=[replace(r, advantage=1.0, left_out=left_out) for r in g.records])
+            for g in self.learner.scored_groups()
+        ]
+        if judged:
+            self.learner.settle(judged, most_replaced)
+
+    def fill(self):
+        self.submit(self.claim())
+        self.score()
+        self.settle()
+
+    def upload(self, content):
+        with scratch_folder(self.run) as folder:
+            (folder / "file").write_text(content)
+            return self.run.blobs.put_folder(folder)
+
+    def commit(self, *, checkpoint=False, checked=True, skip_reason=None, eval_dataset_id=None):
+        """Train the next batch, if it is ready, and return it."""
+        if batch := self.learner.next_batch():
+            label = f"{self.latest.id} {self.version.number}"
+            publication = Publication(
+                "lora",
+                self.upload(f"weights {label}"),
+                Probe([1, 2], [-1.0], 0.1),
+                self.upload(f"optimizer {label}") if checkpoint else None,
+                eval_dataset_id,
+            )
+            staleness = max(self.version.step - (g.policy_step or 0) for g in batch)
+            result = StepResult([g.id for g in batch], 0.5, 4, staleness, 1.0, skip_reason)
+            self.version = self.learner.commit(result, publication)
+            if checked:
+                record_gap(self.run, self.version.number, 1e-6)
+        return batch
+
+    def step(self, **options):
+        self.fill()
+        return self.commit(**options)
+
+    def query(self, sql):
+        return query(self.store, sql)
