@@ -2,7 +2,8 @@
 
     python benchmarks/objectives.py TRAIN.jsonl TEST.jsonl --dir /tmp/objectives
 
-Runs are resumable, so calling it again with the same folder trains only what is missing.
+Runs are resumable, so calling it again with the same folder trains only what is missing,
+and calling it with more steps extends the runs.
 """
 
 import argparse
@@ -37,20 +38,21 @@ def main() -> None:
     parser.add_argument("test")
     parser.add_argument("--dir", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--parallel", type=int, default=1, help="runs at once, on a thread each")
     arguments = parser.parse_args()
     arguments.dir.mkdir(parents=True, exist_ok=True)
-    jobs = [(case, seed) for seed in arguments.seeds for case in CASES]
+    jobs = [(case, seed) for seed in arguments.seeds for case in arguments.cases]
     with ThreadPoolExecutor(arguments.parallel) as pool:
         results = dict(zip(jobs, pool.map(lambda job: measure(arguments, *job), jobs), strict=True))
 
-    print(
-        "| Objective | By seed | Mean | Range | Staleness: mean, largest |\n|---|---|---|---|---|"
-    )
-    print(f"| Untrained | {describe([results['GRPO', s]['before'] for s in arguments.seeds])} | |")
-    for case in CASES:
+    print("| Objective | By seed | Mean | Range | Staleness: mean, largest |")
+    print("|---|---|---|---|---|")
+    for case in arguments.cases:
         runs = [results[case, seed] for seed in arguments.seeds]
+        if case == "GRPO":
+            print(f"| Untrained | {describe([run['before'] for run in runs])} | |")
         ages = f"{mean(r['staleness'] for r in runs):.1f}, {max(r['oldest'] for r in runs)}"
         print(f"| {case} | {describe([run['after'] for run in runs])} | {ages} |")
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rollbook.driver.datasets import Dataset
     from rollbook.driver.plan import Plan
 
+_TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
 _QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
 
 
@@ -120,9 +121,7 @@ class Display:
             f"{outcome}  {line['seconds']:.1f}s"
         )
         if self._config.run.report_to:
-            values = {
-                name: line[name] for name in ("loss", "trained_tokens", "max_staleness", "seconds")
-            }
+            values = {name: line[name] for name in _TRACKED}
             self._trackers.log(line["step"], values | reports.step_metrics(self._run, line["step"]))
 
     def _show_eval(self, line: Line) -> None:

@@ -26,6 +26,8 @@ from rollbook_storage.schema import (
 from rollbook_storage.versions import Version, is_unchecked, newest_version
 from rollbook_storage.workers import Member
 
+_FINISHED = "run_finished"
+
 
 @dataclass(frozen=True)
 class Past:
@@ -97,10 +99,16 @@ class Lifecycle:
         with self._run.change() as db:
             db.execute(left.where(groups.c.trained_count > 0).values(status="trained"))
             db.execute(
-                left.values(
-                    status="dropped", reason="run_finished", worker_id=None, settled_step=None
-                )
+                left.values(status="dropped", reason=_FINISHED, worker_id=None, settled_step=None)
             )
+
+    def reopen_leftovers(self) -> None:
+        """Undo `close_leftovers` for a run that goes on after all."""
+        has_rollouts = sa.exists().where(trajectories.c.group_id == groups.c.id)
+        status = sa.case((groups.c.given, "scored"), (has_rollouts, "sampled"), else_="queued")
+        closed = groups.update().filter_by(run_id=self._run.id, status="dropped", reason=_FINISHED)
+        with self._run.change() as db:
+            db.execute(closed.values(status=status, reason=None))
 
     def _try_to_take_charge(self) -> sa.Row[Any] | None:
         """Return the driver that stands in the way, if any."""

@@ -189,7 +189,7 @@ class TrainingQueue:
             run_id=self._run.id,
             step=step,
             version=version,
-            reward=rewards.pop("reward", None),
+            reward=rewards.get("reward"),
             **values,
         )
         step_id = db.execute(new.returning(steps.c.id)).scalar_one()

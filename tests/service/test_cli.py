@@ -40,7 +40,8 @@ def test_every_command_has_help(command, capsys):
 
 
 def test_sql_prints_the_same_json_on_both_databases(where, capsys):
-    query = "SELECT completion, count(*) AS n, sum(trained_count) AS n, avg(prompt_tokens) AS mean FROM trajectories GROUP BY 1"
+    query = """SELECT completion, count(*) AS n, sum(trained_count) AS n, avg(prompt_tokens) AS mean
+               FROM trajectories GROUP BY 1"""
     assert main(["sql", *where, "--json", query]) == 0
     assert json.loads(capsys.readouterr().out) == {
         "completion": HOSTILE,

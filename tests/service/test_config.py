@@ -121,7 +121,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
         ("rewards=[]", "rewards is empty"),
         ("rewards.3.weight=1", "no such entry"),
         ("max_steps", "key=value"),
-        ("objective.loss=GPRO", "Did you mean GRPO"),
+        ("objective.loss=cisp", "Did you mean CISPO"),
         ("objective.skip_length_normalization=true", "Set token_level_loss to false"),
         (
             "objective.strict_in_bound=true objective.out_of_date_decay=1",

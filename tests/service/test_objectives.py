@@ -1,5 +1,7 @@
 """Whole runs of the objectives and data sources other than plain GRPO."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.models import make_model
@@ -102,7 +104,7 @@ def test_supervised_training_from_a_chat_file_and_then_rl_from_its_result(projec
         "rewards=exact_match",
         "learner.groups_per_step=4",
     ]
-    project.train(*settings, "learner.max_steps=7")
+    project.train(*settings, "learner.max_steps=2")
     assert "the tasks are used up" in project.train(*settings, "learner.max_steps=99")
 
     assert project.sql(
@@ -161,7 +163,7 @@ def test_training_on_stored_trajectories_of_this_run_or_another(project, store_s
     assert sql(given, "student") == sql(given, "toy") == chosen
     for change, message in {
         "data.where=rewad > 1": "data.where: The query failed",
-        "data.where=reward > 1": "no scored training rollouts",
+        "data.where=reward > 99": "no scored training rollouts",
         "data.train=run:absent": "neither a run",
     }.items():
         assert message in project.refusal(
@@ -186,3 +188,13 @@ def test_ids_from_another_tokenizer_are_refused(project):
         f"objective.reference_model={other}",
     )
     assert "another tokenizer" in message
+
+
+def test_the_example_loss_and_advantage_train(project):
+    example = Path(__file__).parents[2] / "examples" / "objectives.py"
+    project.train(
+        f"objective.loss={example}:truncated_reinforce",
+        f"objective.advantage_estimator={example}:above_median",
+        "learner.max_steps=12",
+    )
+    assert project.value(GAIN) > 0.08

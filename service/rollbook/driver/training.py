@@ -92,6 +92,8 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     is_over = checkpoint.step >= config.learner.max_steps or (
         past.status == "finished" and not changes
     )
+    if not is_over:
+        opened.lifecycle.reopen_leftovers()
     if past.has_trajectories:
         display.describe_resume(past.step, checkpoint.step, changes, is_over)
     return replace(plan, trains=not is_over)

@@ -82,7 +82,7 @@ class TransformersEngine:
 
     async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         def call() -> T:
-            with torch.no_grad(), busy():
+            with torch.inference_mode(), busy():
                 return function(*arguments)
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)
