@@ -10,7 +10,7 @@ from rollbook_core.tokenizer import Tokenizer, as_messages
 
 def demonstration(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -> Trajectory:
     """Train each assistant turn once, in the context that the model would have sampled it in."""
-    answer = str(task.answer)
+    answer = str(task.reply)
     messages = [*as_messages(task.prompt, system_prompt), {"role": "assistant", "content": answer}]
     rows: list[Row] = []
     try:
@@ -20,9 +20,7 @@ def demonstration(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -
                 _add_turn(rows, prompt, tokenizer.encode_reply(messages[: turn + 1]))
     except DataError as error:
         raise DataError(f"{task.where}: {error}") from error
-    longest, context = max(len(row.tokens) for row in rows), tokenizer.context_length
-    if context and longest > context:
-        raise DataError(f"{task.where}: it has {longest} tokens, and the model takes {context}.")
+    longest = max(len(row.tokens) for row in rows)
     return Trajectory(tuple(rows), answer, "stop", Sampling(longest), seed=0, origin="given")
 
 

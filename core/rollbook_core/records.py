@@ -31,6 +31,12 @@ class Task:
     columns: dict[str, Any] = field(default_factory=dict)
     where: str = field(default="", compare=False)  # file and line, for errors; not stored
 
+    @property
+    def reply(self) -> Any:
+        """What to imitate: the written reply or worked solution if there is one, else the answer."""
+        written = (self.columns.get(name) for name in ("reference_completion", "solution"))
+        return next((text for text in written if text and isinstance(text, str)), self.answer)
+
 
 @dataclass(frozen=True)
 class Sampling:

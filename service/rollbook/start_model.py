@@ -9,7 +9,6 @@ from rollbook_core.hub import model_folder
 from rollbook_core.settings import ModelSettings
 from rollbook_storage.store import Run
 
-START_MODEL = "start-model"  # in `run.dir`, for a run that starts from another
 _SAMPLE_BYTES = 1 << 20
 
 
@@ -20,14 +19,19 @@ def pinned(model: ModelSettings) -> ModelSettings:
     return model.model_copy(update={"name": str(folder)} if is_local else {"revision": folder.name})
 
 
+def own_copy(run_dir: Path, run_name: str, model_name: str) -> Path:
+    """Return where a run that starts from another run's result keeps those weights."""
+    which = hashlib.sha256(f"{run_name}/{model_name}".encode()).hexdigest()[:12]
+    return run_dir / "start-model" / which
+
+
 def recorded_model(run: Run) -> ModelSettings:
     row = run.row()
     if not row.config:
         raise ConfigError(f"Run {run.name} has not started.")
-    own_copy = run.store.run_dir / START_MODEL
-    is_copied = row.config["model"]["name"].startswith("run:") and own_copy.is_dir()
+    copy = own_copy(run.store.run_dir, run.name, row.config["model"]["name"])
     return ModelSettings(
-        name=str(own_copy) if is_copied else row.identity["model.source"],
+        name=str(copy) if copy.is_dir() else row.identity["model.source"],
         revision=row.identity["model.revision"],
         trust_remote_code=row.config["model"]["trust_remote_code"],
     )

@@ -16,6 +16,7 @@ from rollbook_storage.schema import datasets, groups, tasks, trajectories
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import TaskOrder, task_row
 from rollbook_storage.training import TrainingQueue
+from rollbook_storage.versions import Version
 from rollbook_storage.workers import Member
 
 # A task, and trajectories with their rewards if they have any.
@@ -25,12 +26,13 @@ _UNLIMITED = 1 << 30
 
 
 def choose_stored(source: Run, where: str | None) -> list[tuple[int, int]]:
-    """Return (group, trajectory) ids of a run's training rollouts that meet an SQL condition."""
+    """Return (group, trajectory) ids of a run's own training rollouts that meet an SQL condition."""
     name = source.name.replace("'", "''")
     # Held-out rollouts are removed first, so that no condition can bring them in.
     query = f"""SELECT group_id, trajectory_id FROM (
                     SELECT * FROM trajectories
-                    WHERE run = '{name}' AND split = 'train' AND reward IS NOT NULL
+                    WHERE run = '{name}' AND split = 'train'
+                      AND origin <> 'given' AND reward IS NOT NULL
                 ) AS trajectories WHERE {where or "1 = 1"}\n ORDER BY group_id, trajectory_id"""
     with read_only_query(source.store.database, query) as (_, rows):
         return [(group_id, trajectory_id) for group_id, trajectory_id in rows]
@@ -73,6 +75,13 @@ class GivenQueue(TrainingQueue):
         super().__init__(member, replace(pace, max_trained_count=epochs), order)
         self._dataset_id = dataset_id
         self._rest_of_epoch: list[int] = []
+
+    def take_over(self) -> Version:
+        """Also judge again what was left out, as the settings that did so may have changed."""
+        checkpoint = super().take_over()
+        with self._fenced() as db:
+            db.execute(groups.update().where(self._mine("dropped")).values(status="scored"))
+        return checkpoint
 
     def settle(self, judged: Sequence[Group], most_replaced: int) -> None:
         super().settle(judged, _UNLIMITED)

@@ -97,7 +97,9 @@ class Lifecycle:
         """Give an end and a reason to the groups that the last step left waiting."""
         left = groups.update().where(groups.c.run_id == self._run.id, groups.c.status.in_(OPEN))
         with self._run.change() as db:
-            db.execute(left.where(groups.c.trained_count > 0).values(status="trained"))
+            db.execute(
+                left.where(groups.c.trained_count > 0).values(status="trained", reason=_FINISHED)
+            )
             db.execute(
                 left.values(status="dropped", reason=_FINISHED, worker_id=None, settled_step=None)
             )
@@ -105,8 +107,13 @@ class Lifecycle:
     def reopen_leftovers(self) -> None:
         """Undo `close_leftovers` for a run that goes on after all."""
         has_rollouts = sa.exists().where(trajectories.c.group_id == groups.c.id)
-        status = sa.case((groups.c.given, "scored"), (has_rollouts, "sampled"), else_="queued")
-        closed = groups.update().filter_by(run_id=self._run.id, status="dropped", reason=_FINISHED)
+        status = sa.case(
+            (groups.c.trained_count > 0, "ready"),
+            (groups.c.given, "scored"),
+            (has_rollouts, "sampled"),
+            else_="queued",
+        )
+        closed = groups.update().filter_by(run_id=self._run.id, reason=_FINISHED)
         with self._run.change() as db:
             db.execute(closed.values(status=status, reason=None))
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from rollbook_core import cores
 from rollbook_core.cpu_linear import speed_up_linears
 from rollbook_core.demonstrations import demonstration
-from rollbook_core.errors import ConfigError, DataError, ModelError
+from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.hub import model_folder
 from rollbook_core.network import load_model
 from rollbook_core.plugins import load_function
@@ -112,11 +112,11 @@ def test_a_template_that_drops_earlier_reasoning_trains_each_turn_in_its_own_con
     assert "think" not in make_tokenizer().decode(made.rows[1].tokens)
 
 
-def test_a_conversation_beyond_the_context_is_named(tiny_model):
-    with pytest.raises(DataError, match=r"chat\.jsonl, line 3: it has 20\d\d tokens"):
-        demonstration(
-            Task("k", "x" * 2000, "y", where="chat.jsonl, line 3"), Tokenizer(tiny_model), None
-        )
+@pytest.mark.parametrize("column", ["reference_completion", "solution"])
+def test_a_written_reply_is_imitated_rather_than_the_bare_answer(tiny_model, column):
+    task = Task("k", "6 * 7?", "42", {column: "Six sevens make 42."})
+    made = demonstration(task, Tokenizer(tiny_model), None)
+    assert trained_texts(made) == [["Six sevens make 42.<|end|>"]]
 
 
 def test_the_generated_arithmetic_is_right_and_held_out():

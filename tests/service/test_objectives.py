@@ -198,3 +198,33 @@ def test_the_example_loss_and_advantage_train(project):
         "learner.max_steps=12",
     )
     assert project.value(GAIN) > 0.08
+
+
+def test_records_left_out_are_judged_again_when_the_setting_is_mended(project):
+    rows = [{"prompt": "x" * size, "answer": "abc"} for size in (1, 2, 5000)]
+    project.write_tasks("chat.jsonl", rows)
+    words = [*SFT, "data.train=chat.jsonl", "data.epochs=1"]
+    assert "3 trajectories: too_long" in project.refusal(
+        "train", "toy.yaml", *words, "learner.max_tokens=8"
+    )
+    project.train(*words)
+    training = "SELECT status, reason FROM trajectories WHERE split = 'train' ORDER BY task_id"
+    assert project.sql(training) == [("trained", None)] * 2 + [("abandoned", "too_long")]
+    project.write_tasks("chat.jsonl", rows[:1])
+    assert "data.train has other tasks" in project.refusal("train", "toy.yaml", *words)
+
+
+def test_runs_that_share_a_folder_each_start_from_the_run_they_name(project):
+    for name, start in (("toy", []), ("b", ["model.name=run:toy"]), ("c", ["model.name=run:b"])):
+        project.train(f"run.name={name}", "run.dir=runs/toy", "learner.max_steps=2", *start)
+    rewards = [reward for (reward,) in project.sql("SELECT reward FROM evals ORDER BY eval_id")]
+    assert rewards[1:-1:2] == rewards[2::2]
+    assert len(set(rewards)) == 4
+
+
+def test_extending_a_run_resumes_its_replays(project):
+    words = ["objective.max_trained_count=2", "objective.drop_zero_advantage=false"]
+    for steps in (1, 2):
+        project.train(*words, f"learner.max_steps={steps}")
+    counts = "SELECT DISTINCT trained_count FROM trajectories WHERE split = 'train'"
+    assert project.sql(counts) == [(2,)]

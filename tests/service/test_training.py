@@ -279,7 +279,7 @@ def test_exports_load_with_the_stock_libraries(project, tiny_model):
     torch.testing.assert_close(load("merged")(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)
     assert (load(tiny_model)(ids).logits - adapted(ids).logits).abs().max() > 0.01
     card = (project.folder / "adapter" / "README.md").read_text()
-    assert "4 steps of GRPO" in card
+    assert "4 steps, most recently with GRPO" in card
     assert f"| 4 | {project.value('SELECT reward FROM evals WHERE step = 4'):.3f} | 48 |" in card
     assert str(project.folder.parent) not in card
     rows, lines = pq.read_table("rollouts.parquet").to_pylist(), exported(project)

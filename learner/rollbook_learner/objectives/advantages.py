@@ -37,11 +37,15 @@ def find_estimator(name: str) -> Callable[[Values], Values]:
 
 def group_advantages(rewards: Sequence[float], settings: ObjectiveSettings) -> list[float]:
     scores = np.array(rewards, np.float64)
-    advantages = np.asarray(find_estimator(settings.advantage_estimator)(scores.copy()), np.float64)
+    result = find_estimator(settings.advantage_estimator)(scores.copy())
+    try:
+        advantages = np.asarray(result, np.float64)
+    except (TypeError, ValueError):
+        advantages = np.zeros(0)
     if advantages.shape != scores.shape or not np.isfinite(advantages).all():
         raise RunError(
             f"objective.advantage_estimator: {settings.advantage_estimator} must return a finite "
-            f"number for each reward, but gave {advantages.tolist()} for {list(rewards)}."
+            f"number for each reward, but gave {result!r} for {list(rewards)}."
         )
     if settings.sign_clamp:
         advantages = np.where(scores > 0.5, advantages.clip(min=0), advantages.clip(max=0))

@@ -95,6 +95,11 @@ class Config(Section):
         objective = self.objective
         if not self.trains_on_stored:
             self._idle("data", ["where"], "data.train is run:NAME")
+        else:
+            self._idle("data", ["val_split_ratio", "order_by"], "data.train is a task file")
+            if not self.evaluates:
+                others = DataSettings.model_fields.keys() - {"train", "shuffle", "epochs"}
+                self._idle("data", sorted(others), "data.train is a task file or data.eval is set")
         if self.samples:
             if self.trains_on_stored:
                 raise ValueError("data.train names a run, so set sampler.enable_sampling to false.")
@@ -146,11 +151,12 @@ class Config(Section):
         learner = self.learner
         if learner.mini_batches > learner.groups_per_step:
             raise ValueError("learner.mini_batches cannot exceed learner.groups_per_step.")
-        if self.objective.proximal == "recompute" and learner.updates_per_step == 1:
+        on_policy = self.samples and self.sampler.max_staleness == 0
+        if (on_policy or self.objective.proximal == "recompute") and learner.updates_per_step == 1:
             self._idle(
                 "objective",
                 ["beta1", "beta2"],
-                "a ratio can leave 1, which under proximal: recompute needs "
+                "a ratio can leave 1, which on-policy or under proximal: recompute needs "
                 "learner.mini_batches or learner.num_iterations above 1",
             )
 

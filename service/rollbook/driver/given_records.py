@@ -17,7 +17,7 @@ from rollbook_storage.store import Run
 
 
 def check_has_reply(task: Task) -> None:
-    if not isinstance(task.answer, str | int | float) or task.answer == "":
+    if not isinstance(task.reply, str | int | float) or task.reply == "":
         raise DataError(
             f"{task.where}: there is no reply to imitate. End `messages` with the assistant's, "
             "or give an `answer`."

@@ -41,9 +41,11 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
     }
-    if train_digest is None:  # an evaluation, or training on given records
-        for key in ("data.train", "data.shuffle", "objective.loss", "sampler.num_generations"):
+    if not config.samples or train_digest is None:
+        for key in ("data.shuffle", "objective.loss", "sampler.num_generations"):
             del identity[key]
+    if train_digest is None:  # an evaluation, or training on stored rollouts
+        del identity["data.train"]
     if not config.rewards:
         del identity["rewards"]
     return identity

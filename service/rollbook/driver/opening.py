@@ -11,7 +11,7 @@ from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.identity import identity_of, refuse_contradictions
 from rollbook.other_runs import open_other_run
-from rollbook.start_model import START_MODEL, pinned
+from rollbook.start_model import own_copy, pinned
 from rollbook_core.errors import ConfigError, StoreError
 from rollbook_core.settings import ModelSettings
 from rollbook_storage.lifecycle import Lifecycle, Past
@@ -62,14 +62,10 @@ def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
     """Copy the other run's weights here once, so that this run no longer depends on it."""
     from rollbook.export.model import export_model
 
-    folder = config.run.folder / START_MODEL
-    if config.run.name in store.run_names():
-        began_with = store.run(config.run.name).row().config.get("model", {}).get("name")
-        if began_with not in (None, config.model.name):
-            raise ConfigError(
-                f"This config contradicts the stored run {config.run.name}: model.name was "
-                f"{began_with}. Set another run.name to start afresh."
-            )
+    name = config.run.name
+    folder = own_copy(config.run.folder, name, config.model.name)
+    if name not in store.run_names() or not store.run(name).row().config:
+        shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
     if not folder.is_dir():
         with open_other_run(
             "model.name", config.model.name.removeprefix(RUN_PREFIX), store

@@ -24,7 +24,7 @@ from rollbook_storage.evals import request_eval
 
 def train(config: Config) -> Result:
     training, held_out = _check_inputs(config)
-    digest = training.digest if training and config.samples else None
+    digest = training.digest if training else None
     with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
         plan = _store_inputs(config, opened, training, held_out)
         display.describe_data(training, held_out)

@@ -16,6 +16,7 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
     config = run.row().config
     loss = config["objective"]["loss"]
     on_hub = not Path(base.name).is_absolute()
+    start = base.name if on_hub else Path(config["model"]["name"]).name
     header = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
@@ -36,8 +37,9 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
         f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} "
-        f"`{base.name if on_hub else Path(base.name).name}`, trained with Rollbook for "
-        f"{version.step} steps of {Path(loss).name}. The base model's licence applies.",
+        f"`{start}`, trained with Rollbook for "
+        f"{version.step} steps, most recently with {Path(loss).name}. "
+        "The base model's licence applies.",
         f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
         f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```',
         "## Held-out reward",
