@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollbook_core.plugins import is_plugin
 from rollbook_core.records import Score, Task
 from rollbook_rewarder.settings import RewardSettings
 
@@ -22,6 +23,7 @@ class Request:
     token_ids: Sequence[list[int]] | None = None
     seed: int = 0
     step: int = 0
+    columns: Sequence[Mapping[str, Any]] | None = None  # each completion's, if not the task's
     # Scores that need not be computed again, by place in the group, function and version.
     known: Mapping[tuple[int, str, str], Score] = field(default_factory=dict)
 
@@ -50,7 +52,10 @@ class Reward:
 
     @property
     def version(self) -> str:
-        return self.settings.version or self.derived_version
+        settings = self.settings
+        # Scores are kept by label and version, and a label may pass from one built-in to another.
+        is_renamed = self.label != settings.name and not is_plugin(settings.name)
+        return settings.version or f"{settings.name}-" * is_renamed + self.derived_version
 
     def read(self, task: Task) -> Any:
         """Return the task's reference, or NOT_APPLICABLE. Raise ValueError if it is malformed."""

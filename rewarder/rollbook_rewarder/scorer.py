@@ -117,7 +117,8 @@ class Scorer:
                 label = reward.label
                 applies |= reward.read(task) is not NOT_APPLICABLE and reward.settings.weight != 0
         except ValueError as error:
-            raise DataError(f"{task.where or task.key}: {label} {error}.") from None
+            ending = "" if str(error).endswith("?") else "."
+            raise DataError(f"{task.where or task.key}: {label} {error}{ending}") from None
         return applies
 
     def score(self, request: Request) -> list[Verdict]:
@@ -152,8 +153,10 @@ class Scorer:
         if unknown := [name for name in names if name not in self._by_name]:
             labels = ", ".join(reward.label for reward in self.rewards)
             hint = did_you_mean(unknown[0], self._by_name) or " Add it there"
+            if task.where and not hint.endswith("?"):
+                hint += ", or ignore it with data.columns.score_funcs=null (--column score_funcs=)"
             raise ValueError(
-                f"names {show(unknown[0])}, which is not in `rewards` ({labels}).{hint.rstrip('?')}"
+                f"names {show(unknown[0])}, which is not in `rewards` ({labels}).{hint}"
             )
         return [reward for name in names for reward in self._by_name[name]]
 

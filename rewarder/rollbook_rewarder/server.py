@@ -89,6 +89,8 @@ def reward_app(
 
     @app.exception_handler(RequestValidationError)
     def explain(_: Any, error: RequestValidationError) -> Response:
+        if isinstance(error.body, bytes):
+            return _json(422, {"detail": "Send JSON, with `Content-Type: application/json`."})
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
         return _json(422, {"detail": "; ".join(problems)})
 

@@ -48,6 +48,49 @@ def test_score_finds_groups_by_task_and_keeps_the_order(score):
     assert [row["reward"] for row in printed] == [0.25, 0, 0.5, 0.25]
 
 
+CLICK = {"action_type": "click", "x": 1, "y": 2}
+CLIP = {"video": "k.mp4", "duration": 9, "timestamp": [2, 8], "sentence": "A door opens."}
+EXCHANGE = [{"from": "human", "value": "Next?"}, {"from": "gpt", "value": CLICK}]
+
+
+@pytest.mark.parametrize(
+    ("row", "completion", "reward"),
+    [
+        ({"question": "q", "answer": "9 * 200\n#### 1,800"}, "1800", "precision_match"),
+        ({"prompt": "q", "reward_model": {"ground_truth": "18"}}, "18", "last_number"),
+        (CLIP, "<answer>2 to 8</answer>", "iou_v2"),
+        ({"image": "a.png", "conversations": EXCHANGE}, json.dumps(CLICK), "action_reward"),
+        ({"Answer": 4, "Answer Schema": "boxed"}, "\\boxed{4} in 2 steps", "last_number"),
+        ({"answer": 4, "final_answer": 5}, "4", "last_number"),
+        ({"answers": '["Po", "Eridanus"]'}, "Po", "exact_match"),
+    ],
+)
+def test_score_reads_a_task_as_a_run_does(score, row, completion, reward):
+    rows = [row | {"completion": text} for text in (completion, "")]
+    _, printed, _ = score(rows, "--reward", reward)
+    assert printed == [rows[0] | {"reward": 1}, rows[1] | {"reward": 0}]
+
+
+def test_score_gives_functions_each_rows_own_columns(score, plugin):
+    group = plugin("def f(completions, level, **_): return level", "group.py")
+    single = plugin("def f(completion, level, question): return level * len(question)", "one.py")
+    rows = [{"question": "Why?", "completion": "a", "level": level} for level in (1, 2)]
+    _, printed, _ = score(rows, "--reward", group, "--reward", single)
+    assert [row["reward"] for row in printed] == [5, 10]
+
+
+@pytest.mark.parametrize("more", [[], ["--reward=diversity_reward_func"]])
+def test_score_reads_a_table_and_leaves_an_empty_cell_unscored(tmp_path, capsys, more):
+    table = tmp_path / "rows.csv"
+    table.write_bytes("Gold;Reply;Scorer\nRhône;;llm\nRhône;rhône;llm\n".encode("cp1252"))
+    columns = [f"--column={pair}" for pair in ("answer=gold", "completion=reply", "score_funcs=")]
+    flags = ["--reward=exact_match", "--encoding=cp1252", *columns, *more]
+    assert main(["score", *flags, str(table)]) == 0
+    empty, full = map(json.loads, capsys.readouterr().out.splitlines())
+    assert (empty["reward"], full["reward"]) == (None, 1)
+    assert "empty cell" in empty["reward_error"]
+
+
 def test_score_takes_a_judge_from_a_config_and_fails_if_most_rows_do(score, judge, tmp_path):
     config = tmp_path / "judge.yaml"
     config.write_text(json.dumps({"rewards": ["llm"], "rewarder": {"judge": judge.settings()}}))
@@ -67,6 +110,7 @@ def test_score_takes_a_judge_from_a_config_and_fails_if_most_rows_do(score, judg
         ({"completion": "1"}, ["--reward", "last_number"], "rows.jsonl"),
         ({}, ["--reward", "format=much"], "must be a number"),
         ({}, ["--reward", "reward_model"], "--config"),
+        ({"completion": "1", "scorer": "llm"}, ["--reward", "format"], "--column score_funcs="),
         ({}, [], "Name a reward"),
     ],
 )

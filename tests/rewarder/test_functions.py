@@ -166,7 +166,7 @@ def test_math_gives_the_right_score_off_the_main_thread():
         ("\\boxed{7}" + " and so on" * 100_000, "Thus $\\boxed{7}$.", 1),
         ("", "7", 0),
         ("7", "}", "math-verify finds no answer in the reference '}'"),
-        ("9^9^9^9", "7", "no result in 3 s; its process was killed"),
+        ("It is 9^9^9^9", "7", "no result in 3 s; its process was killed"),
     ]
 
     def score():
@@ -237,3 +237,33 @@ def test_the_examples_work():
     with scorer_of(*listed) as scorer:
         found = rewards(scorer, ["x = 1", "x = 1", "x ="])
     assert found == pytest.approx([0.995 + 0.5 + 1, 0.995 + 0.5 + 1, 0.997])
+
+
+def test_math_reads_bare_expressions_and_prose_with_or_without_tags():
+    cases = [
+        ("2\\sqrt{3}", "2\\sqrt{3}", 1),
+        ("2\\sqrt{3}", "2", 0),
+        ("1 + x^2", "x^2 + 1", 1),
+        ("\\$18.00", "18", 1),
+        ("$18", "18", 1),
+        ("18.", "18", 1),
+        ("**18**", "18", 1),
+        ("#### 18", "18", 1),
+        ("A: 18", "18", 1),
+        ("So 18", "18", 1),
+        ("18 eggs", "18", 1),
+        ("18€", "18", 1),
+        ("18!", "18", 1),
+        ("(1, 2)", "(1,2)", 1),
+        ("50%", "50", 1),
+        ("9 * 2 = 18", "18", 1),
+        ("The answer is 18", "18", 1),
+        ("\\text{no solution}", "\\text{no solution}", 1),
+        ("I cannot say.", "18", 0),
+        ("", "18", 0),
+    ]
+    with scorer_of("math", processes=1) as scorer:
+        for text, answer, expected in cases:
+            texts = [text, f"<think>\\boxed{{2}}</think><answer>{text}</answer>"]
+            assert rewards(scorer, texts, answer) == [expected] * 2, text
+            assert rewards(scorer, texts, answer, answer_schema="answer") == [0, expected], text

@@ -47,6 +47,7 @@ def pauses(monkeypatch):
         (
             questions.read_grade,
             {"Score: 0.8": 0.8, "score: 7": 1, "score: -1": 0, "**Score:** .5.": 0.5}
+            | {"score: 0,8": 0.8, "score: 8 out of 10": 0.8}
             | {"score: 3/10": 0.3, "fine": None, "score: 1 score: 0": None, "score: NaN": None},
         ),
         (
@@ -99,6 +100,7 @@ def test_an_exact_match_or_an_empty_answer_needs_no_call(judge):
         ((200, {}, chat_reply("score: 0.", "length")), "cut short"),
         ((200, {}, chat_reply(None)), "no single verdict"),
         ((200, {}, '{"choices": []}'), "not a chat completion"),
+        ((200, {}, chat_reply(1)), "not a chat completion"),
         ((200, {}, "{"), "not a chat completion"),
         ((200, {"Content-Type": "text/html"}, "<html>"), "not a chat completion"),
     ],
@@ -109,6 +111,12 @@ def test_a_bad_reply_is_retried_and_then_is_no_score(judge, reply, cause):
     assert score.value is None
     assert cause in score.error
     assert len(judge.requests) == 3
+
+
+def test_a_reply_in_parts_is_read_without_its_thoughts(judge):
+    parts = [{"type": "thinking", "thinking": "score: 0"}, {"type": "text", "text": "score: 1"}]
+    judge.says((200, {}, chat_reply(parts)))
+    assert ask(judge).value == 1
 
 
 def test_a_silent_or_absent_judge_is_no_score(judge):

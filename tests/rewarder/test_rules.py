@@ -55,6 +55,10 @@ def action(kind, **fields):
         ("exact_match", "Nile", ["Po", "the  Nile"], 1),
         ("exact_match", "Yes.", True, 1),
         ("exact_match", "False", "no", 1),
+        ("exact_match", "True.", "TRUE", 1),
+        ("exact_match", "true", True, 1),
+        ("exact_match", "false", True, 0),
+        ("precision_match", "a\n#### Notes\nb", "a\n#### Notes\nb", 1),
         ("exact_match", "<think>Nile?</think><answer>Po</answer>", "Po", 1),
         ("exact_match", "18", 18.0, 1),
         ("exact_match", "1,000.", "So it is.\n#### 1000", 1),
@@ -103,6 +107,9 @@ def test_a_rule_gives_its_documented_value(name, completion, answer, expected):
         ("\\boxed{12{,}500}", "12,500", 1),
         ("1e-5", 0.00001, 1),
         ("0", 0, 1),
+        ("5", "Half is 10/2 = <<10/2=5>>5 eggs.", 1),
+        ("-5", "In 2020 -5", 1),
+        ("18", "\\boxed{18}", 1),
         ("none", 0, 0),
         ("18, or 19", 18, 0),
         ("12345678901234567891", 12345678901234567890, 0),
@@ -204,6 +211,18 @@ def test_diversity_compares_each_completion_with_its_group():
     [
         *((name, None, {"task_type": "mqa"}) for name, rule in RULES.items() if rule.read),
         *(("last_number", answer, {}) for answer in ["many", "1/2", "\\frac12", True, math.nan]),
+        *(
+            ("last_number", answer, {})
+            for answer in [
+                "12,5",
+                "1.234,56",
+                "1 000",
+                "1 1/2",
+                "x = \\frac{1}{2}",
+                "2\\pi",
+                "9 cm^2",
+            ]
+        ),
         ("last_number", "It is 3.\n####", {}),
         ("last_number", 3, {"answer_schema": 5}),
         ("exact_match", " ", {}),
@@ -218,6 +237,7 @@ def test_diversity_compares_each_completion_with_its_group():
         ("action_reward", {"action_type": "click"}, {}),
         ("action_reward", {"action_type": "click", "bbox": [9, 9, 1, 1]}, {}),
         ("action_reward", {"action_type": "scroll"}, {}),
+        ("action_reward", {"action_type": "input_text", "text": ["a"]}, {}),
     ],
 )
 def test_a_malformed_reference_is_refused_with_its_line(name, answer, columns):

@@ -25,6 +25,12 @@ def totals(response):
     return [result["reward"] for result in response.json()["results"]]
 
 
+def test_a_body_that_is_not_sent_as_json_is_explained(scorer):
+    form = {"Content-Type": "application/x-www-form-urlencoded"}
+    response = client_of(scorer).post("/score", content=b"{}", headers=form)
+    assert (response.status_code, "application/json" in response.text) == (422, True)
+
+
 def test_a_group_is_scored_with_all_rewards_or_some(scorer):
     client = client_of(scorer)
     assert totals(client.post("/score", json=BODY)) == [1.5, 0]

@@ -203,3 +203,21 @@ def test_rescoring_refuses_a_live_run(store):
         with pytest.raises(RunError, match="is live"):
             rescore(run, entries("last_number"), SETTINGS)
     assert stored_rewards(run) == [None]
+
+
+def test_a_label_that_passes_to_another_rule_is_scored_anew(store):
+    run = sampled_run(store, [(task_of(4), ["4", "it is 4"])])
+    score_all(run, {"name": "precision_match", "label": "right"})
+    report = rescore(run, entries({"name": "last_number", "label": "right"}), SETTINGS)
+    assert (report.reused, stored_rewards(run)) == (0, [1, 1])
+
+
+def test_a_run_resumes_over_the_scores_that_a_failed_rescoring_left(store, judge):
+    run = sampled_run(store, [(task_of(4), ["4", "5"])])
+    judge.says((401, {}, "no"))
+    with pytest.raises(RunError, match="401"):
+        rescore(run, entries("last_number", "llm"), RewarderSettings(judge=judge.settings()))
+    judge.says("score: 0.5")
+    score_all(run, "last_number", "llm", judge=judge.settings())
+    assert stored_rewards(run) == [1.5, 0.5]
+    assert sql(run, "SELECT count(*), count(error), sum(counted) FROM scores") == [(4, 0, 4)]

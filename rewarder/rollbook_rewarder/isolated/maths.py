@@ -10,6 +10,9 @@ import math_verify
 from rollbook_core.errors import DataError
 
 _DELIMITED = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$|\n|[A-Za-z]{2} [A-Za-z]{2}")
+# Markdown, a label, an exclamation, or a word that is neither a command nor its argument.
+_PROSE = re.compile(r"[#*]{2}|[A-Za-z]:|!$|(?<![\\{A-Za-z])(?:[A-Za-z]{2} |[A-Za-z]{3})")
+_LONGEST_EXPRESSION = 500
 
 
 class Handler:
@@ -27,17 +30,30 @@ class Handler:
 
 def _matches(completion: str, accepted: list[str]) -> bool:
     references = [_reference(text) for text in accepted]
-    answer = _parse(completion)
+    answer = _answer(completion)
     return any(math_verify.verify(each, answer, timeout_seconds=None) for each in references)
+
+
+def _answer(text: str) -> list[Any]:
+    if len(text) > _LONGEST_EXPRESSION:
+        return _parse(text)
+    if _DELIMITED.search(text) or _PROSE.search(text):
+        return _parse(text) or _parse_bare(text)
+    parsed = _parse_bare(text.rstrip(".,;"))
+    # What math-verify cannot parse comes back as text alone.
+    return _parse(text) + parsed if all(isinstance(each, str) for each in parsed) else parsed
 
 
 @lru_cache(maxsize=1024)
 def _reference(text: str) -> list[Any]:
-    # Bare LaTeX is not found without delimiters: 2\sqrt{3} would be read as 2.
-    parsed = _parse(text if _DELIMITED.search(text) else f"\\boxed{{{text}}}")
-    if not (parsed := parsed or _parse(f"\\boxed{{{text}}}")):
+    if not (parsed := (_DELIMITED.search(text) and _parse(text)) or _parse_bare(text)):
         raise DataError(f"math-verify finds no answer in the reference {text[:80]!r}")
     return parsed
+
+
+def _parse_bare(text: str) -> list[Any]:
+    """Bare LaTeX is not found without delimiters: 2\\sqrt{3} would be read as 2."""
+    return _parse(f"\\boxed{{{text}}}")
 
 
 def _parse(text: str) -> list[Any]:

@@ -66,6 +66,7 @@ class IsolatedReward(Reward):
 class MathReward(IsolatedReward):
     def __init__(self, settings: RewardSettings, pool: Pool) -> None:
         super().__init__(settings, pool, "maths", 10)
+        self.derived_version = "2"  # raise it with any change that can alter a value
 
     def read(self, task: Task) -> tuple[list[str], str | None]:
         return read_texts(task), read_schema(task)
@@ -78,9 +79,9 @@ class MathReward(IsolatedReward):
 
 def _math_excerpt(completion: str, schema: str | None) -> str:
     """Return the part that holds the answer: math-verify's search is far from linear."""
-    if schema:
-        return f"\\boxed{{{final_answer(completion, schema)[:_MATH_CHARACTERS]}}}"
-    completion = completion.rstrip()
+    completion = final_answer(completion, schema)
+    if schema == "boxed":
+        return f"\\boxed{{{completion[:_MATH_CHARACTERS]}}}"
     boxed, tail = completion.rfind("\\boxed"), max(0, len(completion) - _MATH_CHARACTERS)
     start = boxed if 0 <= boxed < tail else tail
     return completion[start : start + _MATH_CHARACTERS]
@@ -126,7 +127,7 @@ class FunctionReward(IsolatedReward):
         if problem := self._misfit(facts):
             raise ConfigError(f"rewards: {settings.name} {problem}")
         given = (*_GROUP_NAMES, *_TRL_EXTRAS) if self.sees_group else _COMPLETION_NAMES
-        always = {*given, "prompt", "completion_ids", *self._fixed}
+        always = {*given, "prompt", "question", "completion_ids", *self._fixed}
         self._needed = [name for name in facts["required"] if name not in always]
         if facts["is_async"]:
             self._target.width = self._max_async_calls
@@ -146,29 +147,34 @@ class FunctionReward(IsolatedReward):
 
     async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
         task, ids = request.task, request.token_ids
+        size = len(request.completions)
         named = (name for name in _ANSWER_NAMES if name in self._target.facts["names"])
-        answers = dict.fromkeys(named if task.answer is not None else (), task.answer)
-        row = {"answer": task.answer} | answers | task.columns
+        shared = {"answer": task.answer}
+        shared |= dict.fromkeys(named if task.answer is not None else (), task.answer)
+        if "question" in self._target.facts["names"]:  # that column may have become the prompt
+            shared["question"] = task.prompt
+        rows = [{**shared, **columns} for columns in request.columns or [task.columns] * size]
         if self.sees_group:
-            size = len(request.completions)
-            outcomes = await self._call((self._group_arguments(request, row), size), size)
+            outcomes = await self._call((self._group_arguments(request, rows), size), size)
             return [outcomes[place] for place in places]
         names = [name for name in _COMPLETION_NAMES if name in self._target.facts["names"]]
         own = (
-            dict.fromkeys(["completion", *names], request.completions[place])
+            rows[place]
+            | dict.fromkeys(["completion", *names], request.completions[place])
             | {"prompt": task.prompt, "completion_ids": ids[place] if ids else None}
             for place in places
         )
-        return await self._call_each([(row | each, None) for each in own])
+        return await self._call_each([(each, None) for each in own])
 
-    def _group_arguments(self, request: Request, row: dict[str, Any]) -> dict[str, Any]:
+    def _group_arguments(self, request: Request, rows: list[dict[str, Any]]) -> dict[str, Any]:
         prompt, size = request.task.prompt, len(request.completions)
         completions: list[Any] = list(request.completions)
         conversational = self.settings.conversational
         if conversational or (conversational is None and not isinstance(prompt, str)):
             completions = [[{"role": "assistant", "content": text}] for text in completions]
             prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return {name: [value] * size for name, value in row.items()} | {
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names} | {
             "prompt": [prompt] * size,
             "prompts": [prompt] * size,
             "completions": completions,

@@ -70,7 +70,7 @@ class _Model:
                     extra_body=self._extra_body,
                 )
             choice = response.choices[0]
-            text, ending = self._hide(choice.message.content or ""), choice.finish_reason
+            text, ending = self._hide(_text_of(choice.message.content)), choice.finish_reason
         except TimeoutError:
             raise _AttemptError(f"no reply in {seconds:g} s") from None
         except openai.APIStatusError as error:
@@ -154,6 +154,15 @@ class Judge:
         if (verdict := question.read(after_reasoning(reply))) is None:
             raise _AttemptError(f"no single verdict in {reply[:120]!r}")
         return verdict
+
+
+def _text_of(content: Any) -> str:
+    """Some reasoning models reply with a list of parts, in which thoughts are not `text`."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part["type"] == "text")
+    if not isinstance(content, str | None):
+        raise TypeError(content)
+    return content or ""
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

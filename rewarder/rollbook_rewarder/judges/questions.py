@@ -15,7 +15,9 @@ _DATA = (
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(\w+)\}")
 _MARKUP = r"[\s*_`]*+"
 _GRADE = re.compile(
-    rf"\bscore{_MARKUP}:{_MARKUP}([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?: ?/ ?(\d+))?", re.I
+    rf"\bscore{_MARKUP}:{_MARKUP}([-+]?(?:0,\d+|\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+    r"(?: ?(?:/|out of) ?(\d+))?",
+    re.I,
 )
 _CORRECT = re.compile(r"\bcorrect\b")
 _NEGATED = re.compile(
@@ -64,7 +66,7 @@ class Question:
 def read_grade(reply: str) -> float | None:
     if len(found := _GRADE.findall(reply)) != 1:
         return None
-    value, scale = float(found[0][0]), float(found[0][1] or 1)
+    value, scale = float(found[0][0].replace(",", ".")), float(found[0][1] or 1)
     return min(1.0, max(0.0, value / scale)) if math.isfinite(value) and scale else None
 
 

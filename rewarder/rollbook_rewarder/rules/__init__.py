@@ -23,7 +23,7 @@ class Rule:
 
 
 RULES = {
-    "exact_match": Rule(answers.exact_match, answers.read_accepted),
+    "exact_match": Rule(answers.exact_match, answers.read_accepted, version="2"),
     "precision_match": Rule(answers.precision_match, answers.read_folded),
     "last_number": Rule(answers.last_number, answers.read_number),
     "single_choice": Rule(choices.single_choice, choices.read_letter),

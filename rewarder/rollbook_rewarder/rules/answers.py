@@ -26,7 +26,13 @@ _NUMBER = re.compile(
     re.VERBOSE,
 )
 _SEPARATORS = str.maketrans("", "", ",{}\\!")
-_NOT_ONE_NUMBER = re.compile(r"\d[/^:]\{?\d|\\(?:[dt]?frac|sqrt|pi)")
+# What comes just before the last number of 1/2, 2^8, 12,5, 1 000, 10:30, 3-5 or a LaTeX command.
+_JOINED = re.compile(
+    r"(?:\d(?: ?/ ?|[:,.'’ \xa0\u202f–-])|[\^_] ?\{?|\}\{|\\(?:[dt]?frac|sqrt) ?\{?)\Z"
+)
+_JOINT_CHARACTERS = 8
+_TIMES_PI = re.compile(r" ?(?:\\pi|π)")
+_TRUTH = {"true": "yes", "false": "no"}
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = frozenset(["a", "an", "the"])
 
@@ -37,11 +43,13 @@ def read_number(task: Task) -> tuple[Decimal, str | None]:
         return Decimal(str(answer)), read_schema(task)
     if isinstance(answer, str):
         final = answer.rpartition("####")[2].strip()
-        # By its last number, 1/2 would equal 3/2.
-        if _NOT_ONE_NUMBER.search(final) and len(final.split()) == 1:
-            raise malformed(task, "a plain number (the reward `math` compares expressions)")
-        if (number := _last_number(final)) is not None:
-            return number, read_schema(task)
+        if found := last_match(_NUMBER, final):
+            # By its last number, 1/2 would equal 3/2, and 12,5 would equal 5.
+            before = final[: found.start()][-_JOINT_CHARACTERS:]
+            is_joined = _JOINED.search(before) and not (found["minus"] and before.endswith(" "))
+            if is_joined or _TIMES_PI.match(final, found.end()):
+                raise malformed(task, "a plain number such as 1234.5 (`math` compares expressions)")
+            return _value(found), read_schema(task)
     raise malformed(task, "a number, or text that ends with one")
 
 
@@ -70,8 +78,10 @@ def exact_match(completion: str, reference: tuple[list[str], str | None]) -> boo
 
 
 def _words(text: str) -> list[str]:
-    text = {"True": "yes", "False": "no"}.get(text, text).lower()
+    text = text.lower()
     words = text.translate(_PUNCTUATION).split()
+    if len(words) == 1 and words[0] in _TRUTH:
+        return [_TRUTH[words[0]]]
     # An answer such as "A" or "+" must not shrink to nothing, which silence would match.
     return [word for word in words if word not in _ARTICLES] or words or text.split()
 
@@ -82,7 +92,10 @@ def _same_value(answer: str, reference: str) -> bool:
 
 
 def _last_number(text: str) -> Decimal | None:
-    if (found := last_match(_NUMBER, text)) is None:
-        return None
+    found = last_match(_NUMBER, text)
+    return _value(found) if found else None
+
+
+def _value(found: re.Match[str]) -> Decimal:
     sign = "-" if found["minus"] else ""
     return Decimal(sign + found["digits"].translate(_SEPARATORS) + (found["exponent"] or ""))

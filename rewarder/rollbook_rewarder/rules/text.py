@@ -75,7 +75,9 @@ def _spellings(value: str | float) -> list[str]:
     if isinstance(value, float):  # tables turn 18 into 18.0, and Python writes 0.00001 as 1e-05
         plain = format(Decimal(str(value)), "f")
         return list(dict.fromkeys([plain.removesuffix(".0"), plain]))
-    return [_WORKED.split(str(value))[-1].strip()]
+    text = str(value).strip()
+    final = _WORKED.split(text)[-1].strip()
+    return [text if "\n" in final else final]  # a Markdown heading has more lines under it
 
 
 def read_numbers(task: Task, count: int, shape: str) -> list[float]:

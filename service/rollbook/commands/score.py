@@ -1,16 +1,17 @@
 """Score rows that hold a `completion`, an `answer` and other columns. Print each with `reward`."""
 
 import argparse
-import json
 import sys
 from typing import Any
 
 from pydantic import ValidationError, field_validator
 
+from rollbook.commands.tasks import add_reading_arguments, data_settings, json_line
 from rollbook.text import number, printable
-from rollbook_core.errors import ConfigError, RunError
+from rollbook_core.errors import ConfigError, DataError, RunError
 from rollbook_core.settings import Section
 from rollbook_core.tasks import read_rows
+from rollbook_core.tasks.completions import CompletionReader
 from rollbook_rewarder.comparison import Mean
 from rollbook_rewarder.rows import describe, score_rows
 from rollbook_rewarder.scorer import Scorer
@@ -32,6 +33,7 @@ class _Sections(Section):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="JSONL, or any format of a task file")
     add_reward_arguments(parser)
+    add_reading_arguments(parser)
 
 
 def add_reward_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,14 +61,19 @@ def scorer_from(arguments: argparse.Namespace) -> Scorer:
 
 def run(arguments: argparse.Namespace) -> int:
     count, errors, first_error, mean = 0, 0, "", Mean()
+    data = data_settings(arguments)
+    rows = read_rows(arguments.file, encoding=data.encoding)
+    reader = CompletionReader(tuple(data.columns.items()), arguments.file)
     with scorer_from(arguments) as scorer:
-        for row, verdict in score_rows(scorer, read_rows(arguments.file)):
+        for row, verdict in score_rows(scorer, rows, reader):
             added = describe(verdict)
-            print(_as_line(row | added))
+            print(json_line(row | added))
             count += 1
             mean.add(verdict.reward)
             if "reward_error" in added and verdict.reward is None:
                 errors, first_error = errors + 1, first_error or added["reward_error"]
+    if not count:
+        raise DataError(f"{arguments.file}: holds no rows.")
     sys.stdout.flush()
     summary = f"Scored {mean.count:,} of {count:,} rows, mean reward {number(mean.value, '.4f')}."
     if errors:
@@ -75,15 +82,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise RunError(summary)
     print(printable(summary), file=sys.stderr)
     return 0
-
-
-def _as_line(row: dict[str, Any]) -> str:
-    line = json.dumps(row, ensure_ascii=False)
-    try:
-        line.encode(sys.stdout.encoding or "utf-8")
-    except UnicodeEncodeError:
-        return json.dumps(row)
-    return line
 
 
 def _entry(text: str, listed: dict[str, RewardSettings]) -> RewardSettings:

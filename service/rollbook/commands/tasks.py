@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import os
 import sys
 from collections import Counter
 from typing import Any
 
 from pydantic import ValidationError
 
+from rollbook.text import printable
 from rollbook_core.errors import ConfigError
 from rollbook_core.records import Task
 from rollbook_core.tasks import DataSettings, Findings, read_tasks
@@ -18,7 +18,6 @@ from rollbook_core.tasks.media import is_missing, media_of
 _OPTIONS = {
     "val_split_ratio": "SHARE",
     "order_by": "COLUMN",
-    "encoding": "NAME",
     "hf_config": "NAME",
     "hf_revision": "NAME",
     "train_split": "NAME",
@@ -34,13 +33,7 @@ _LAYOUTS_SHOWN = 4
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", nargs="+", help=_help("train"))
-    add(
-        "--column",
-        action="append",
-        default=[],
-        metavar="PART=NAME",
-        help="The column for a part of a task, such as prompt=text. Repeatable.",
-    )
+    add_reading_arguments(parser)
     add("--limit", type=int, metavar="N", help="Stop after N tasks.")
     add("--skip-bad-rows", action="store_true", help=_help("skip_bad_rows"))
     add(
@@ -54,6 +47,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(f"--{key.replace('_', '-')}", metavar=metavar, help=_help(key))
 
 
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="PART=NAME",
+        help="The column for a part of a task, such as prompt=text. Repeatable.",
+    )
+    parser.add_argument("--encoding", metavar="NAME", help=_help("encoding"))
+
+
+def data_settings(arguments: argparse.Namespace, **given: Any) -> DataSettings:
+    """Return the settings for the FILE and the reading arguments."""
+    if any("=" not in pair for pair in arguments.column):
+        raise ConfigError("--column takes PART=NAME, such as prompt=text.")
+    pairs = (pair.split("=", 1) for pair in arguments.column)
+    given["columns"] = {part: name or None for part, name in pairs}
+    try:
+        return DataSettings(train=arguments.file, encoding=arguments.encoding, **given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = f"{first['loc'][0]}: " if first["loc"] else ""
+        raise ConfigError(key + first["msg"].removeprefix("Value error, ")) from None
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """Return a row as JSON, escaped only if standard output could not hold it."""
+    line = json.dumps(row, ensure_ascii=False)
+    try:
+        line.encode(sys.stdout.encoding or "utf-8")
+    except UnicodeEncodeError:
+        return json.dumps(row)
+    return line
+
+
 def run(arguments: argparse.Namespace) -> int:
     if arguments.limit is not None and arguments.limit < 1:
         raise ConfigError("--limit must be at least 1.")
@@ -61,48 +89,30 @@ def run(arguments: argparse.Namespace) -> int:
     skipped: Counter[str] = Counter()
     tasks = read_tasks(data, arguments.split, arguments.seed, skipped=skipped, findings=findings)
     count, lacking, first_missing = 0, 0, ""
-    try:
-        for count, task in enumerate(tasks, 1):
-            print(_as_line(task))
-            if missing := next(filter(is_missing, media_of(task)), None):
-                lacking, first_missing = lacking + 1, first_missing or f"{task.where}: {missing}"
-            if count == arguments.limit:
-                break
-        sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has seen enough; Python would complain again on exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+    for count, task in enumerate(tasks, 1):
+        print(_as_line(task))
+        if missing := next(filter(is_missing, media_of(task)), None):
+            lacking, first_missing = lacking + 1, first_missing or f"{task.where}: {missing}"
+        if count == arguments.limit:
+            break
+    sys.stdout.flush()
     report = [_summary(count, findings)]
     for reason, example in findings.first_skipped.items():
         number = f" {_counted(skipped[reason], 'row')}" if skipped else " rows"
         report.append(f"Skipped{number} like {example}")
     if lacking:
         report.append(f"Media is missing for {_counted(lacking, 'task')}, first {first_missing}")
-    print(*report, sep="\n", file=sys.stderr)
+    print(*map(printable, report), sep="\n", file=sys.stderr)
     return 0
 
 
 def _settings(arguments: argparse.Namespace) -> DataSettings:
     given: dict[str, Any] = {key: getattr(arguments, key) for key in _OPTIONS}
     given = {key: value for key, value in given.items() if value is not None}
-    if any("=" not in pair for pair in arguments.column):
-        raise ConfigError("--column takes PART=NAME, such as prompt=text.")
-    pairs = (pair.split("=", 1) for pair in arguments.column)
-    given["columns"] = {part: name or None for part, name in pairs}
     is_builtin = all(source.startswith("builtin:") for source in arguments.file)
     check = arguments.check_media
     given["check_media"] = (arguments.skip_bad_rows or is_builtin) if check is None else check
-    try:
-        data = DataSettings(
-            train=arguments.file,
-            skip_bad_rows=arguments.skip_bad_rows,
-            shuffle=False,
-            **given,
-        )
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = f"{first['loc'][0]}: " if first["loc"] else ""
-        raise ConfigError(key + first["msg"].removeprefix("Value error, ")) from None
+    data = data_settings(arguments, skip_bad_rows=arguments.skip_bad_rows, shuffle=False, **given)
     if arguments.split == "eval" and not data.val_split_ratio:
         raise ConfigError("--split eval needs --val-split-ratio.")
     return data
@@ -111,12 +121,7 @@ def _settings(arguments: argparse.Namespace) -> DataSettings:
 def _as_line(task: Task) -> str:
     row = {"id": task.key, "prompt": task.prompt, "answer": task.answer}
     row |= {name: value for name, value in task.columns.items() if name not in row}
-    line = json.dumps(row, ensure_ascii=False)
-    try:
-        line.encode(sys.stdout.encoding or "utf-8")
-    except UnicodeEncodeError:
-        return json.dumps(row)
-    return line
+    return json_line(row)
 
 
 def _summary(count: int, findings: Findings) -> str:

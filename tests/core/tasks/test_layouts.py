@@ -149,3 +149,9 @@ def test_listed_charades_reads_alike_from_a_table(write, read):
     prompts = [read(file, prompt_type=kind)[0].prompt for kind in ("v1", "v2", "v3")]
     assert ["<think>" in prompt for prompt in prompts] == [True, False, True]
     assert len(set(prompts)) == 3
+
+
+def test_a_part_that_is_turned_off_does_not_act_under_its_own_name(write, read):
+    row = {"q": "x", "score_funcs": "llm", "image_paths": ["a.png"]}
+    [task] = read(write([row]), columns={"score_funcs": None, "images": None})
+    assert task.columns == {"original_score_funcs": "llm", "original_image_paths": ["a.png"]}

@@ -5,16 +5,24 @@ from rollbook_core.tasks.layouts.context import Context, Draft
 from rollbook_core.tasks.layouts.general import general_draft
 from rollbook_core.tasks.layouts.record import Record
 from rollbook_core.tasks.layouts.values import function_names, number
+from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.tasks.rows import Fields
 
 _GROUNDING = frozenset(("sentence", "sentences"))
 _TIDIED = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
+# The columns in which rewards and samplers look for each part.
+_COLUMNS = {role: role for role in _TIDIED} | {"images": IMAGES, "videos": VIDEOS}
 
 
 def drafts_of(row: Fields, context: Context) -> list[Draft]:
     """Return a row's tasks, or raise BadRowError. The row is used up."""
     record = Record(row, context.mapping)
     key = None if (given := record.get("id")) is None else str(given)
+    for role, _ in context.mapping:
+        # A column that lost its part to the mapping would still act under its own name.
+        name = _COLUMNS.get(role)
+        if name in record.fields and not any(name in names for names in record.roles.values()):
+            record.fields[f"original_{name}"] = record.fields.pop(name)
     if not _TIDIED.isdisjoint(record.roles):
         _tidy(record)
     if not _GROUNDING.isdisjoint(record.roles) and record.name("prompt") is None:

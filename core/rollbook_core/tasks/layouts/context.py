@@ -14,8 +14,9 @@ class Context:
     mapping: ColumnMap
     images: Folder
     videos: Folder
-    frame_cache: str | None
-    prompt_type: str
+    frame_cache: str | None = None
+    prompt_type: str = "v1"
+    needs_prompt: bool = True  # scoring a completion may need none
 
 
 class Draft(NamedTuple):

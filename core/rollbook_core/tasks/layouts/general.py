@@ -20,7 +20,7 @@ _FINAL_NUMBER = re.compile(r"\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*")
 def general_draft(record: Record, key: str | None, context: Context) -> Draft:
     attached = Attached()
     origin, answer = _answer(record)
-    source, prompt, reply = _prompt(record, attached, has_answer=answer is not None)
+    source, prompt, reply = _prompt(record, attached, context, has_answer=answer is not None)
     if reply is None and "completion" in record.roles:
         reply = _completion(record)
         origin = origin or (None if reply is None else "completion")
@@ -51,6 +51,8 @@ def _answer(record: Record) -> tuple[str | None, Any]:
             return "reward_model.ground_truth (verl)", verl["ground_truth"]
         return None, None
     answer = record.fields.pop(name) if name == "answer" else record.fields[name]
+    if name == "answers":  # a table holds the list as text
+        answer = structured(answer)
     is_worked = isinstance(answer, str) and "####" in answer
     if is_worked and (final := _FINAL_NUMBER.fullmatch(answer.rpartition("####")[2])):
         record.fields.setdefault("solution", answer)
@@ -58,7 +60,9 @@ def _answer(record: Record) -> tuple[str | None, Any]:
     return name, answer
 
 
-def _prompt(record: Record, attached: Attached, *, has_answer: bool) -> tuple[str, Prompt, Any]:
+def _prompt(
+    record: Record, attached: Attached, context: Context, *, has_answer: bool
+) -> tuple[str, Prompt, Any]:
     """Return where the prompt is, the prompt, and the reply that ends it if it is a chat."""
     name = record.name("prompt")
     if "messages" in record.roles and (chat_name := record.name("messages")):
@@ -68,7 +72,9 @@ def _prompt(record: Record, attached: Attached, *, has_answer: bool) -> tuple[st
         if name is None or (replied and not has_answer):
             name = chat_name
     if name is None:
-        raise _no_prompt(record)
+        if context.needs_prompt:
+            raise _no_prompt(record)
+        return "nowhere", "", None
     value = maybe_chat(record.fields.pop(name))
     if isinstance(value, str):
         if name == "instruction" and isinstance(extra := record.fields.get("input"), str):

@@ -3,15 +3,13 @@
 import re
 from typing import Any
 
+from rollbook_core.tasks.layouts.actions import read_action
 from rollbook_core.tasks.layouts.chat import content_of, role_of
-from rollbook_core.tasks.layouts.values import number, numbers, structured
+from rollbook_core.tasks.layouts.values import structured
 from rollbook_core.tasks.rows import BadRowError, brief
 
 INSTRUCTION = "Reply with the final answer only, inside <answer> </answer> tags."
 _TAGGED = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
-_ARGUMENTS = {"scroll": "direction", "open_app": "app_name", "input_text": "text"}
-_POINTING = ("click", "long_press")
-_BARE = ("navigate_back", "navigate_home", "wait")
 
 
 def read_exchange(messages: Any, *, has_images: bool) -> tuple[str, Any] | None:
@@ -35,27 +33,7 @@ def read_exchange(messages: Any, *, has_images: bool) -> tuple[str, Any] | None:
     if isinstance(reference, dict) and "action_type" in reference:
         # Parquet gives every action the keys of all the others, as nulls.
         reference = {key: value for key, value in reference.items() if value is not None}
-        _check_action(reference)
+        read_action(reference)
     if not (question := question.replace("<image>", "").strip()):
         raise BadRowError("the prompt is empty")
     return question, reference
-
-
-def _check_action(action: dict[str, Any]) -> None:
-    """Refuse a reference that no reply could match."""
-    kind = str(action.get("action_type")).strip().lower()
-    if kind in _POINTING and "bbox" in action:
-        left, top, right, bottom = numbers(action["bbox"], 4, "bbox")
-        if left > right or top > bottom:
-            raise BadRowError("`bbox` is not [left, top, right, bottom]", brief(action["bbox"]))
-    elif kind in _POINTING:
-        if not {"x", "y"} <= action.keys():
-            raise BadRowError("the action has neither `bbox` nor `x` and `y`", brief(action))
-        number(action["x"], "x")
-        number(action["y"], "y")
-    elif kind in _ARGUMENTS:
-        if _ARGUMENTS[kind] not in action:
-            raise BadRowError(f"the action has no `{_ARGUMENTS[kind]}`", brief(action))
-    elif kind not in _BARE:
-        known = ", ".join((*_POINTING, *_ARGUMENTS, *_BARE))
-        raise BadRowError("`action_type` is unknown", f"{brief(kind)} is not one of {known}")
