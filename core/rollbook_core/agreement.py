@@ -1,10 +1,11 @@
 """How far apart sampler and learner may be on the same tokens under the same weights."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-# Mean absolute log-prob difference. Rounding alone gives about a tenth of each, or less.
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.25}
+# Mean absolute log-prob difference. Each is well above what rounding alone gives.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 ADVICE = "If the gap is expected, raise learner.max_logprob_gap."
 
 

@@ -61,9 +61,16 @@ def _what_is_missing(folder: Path) -> str | None:
         return "it has no config.json"
     index = folder / "model.safetensors.index.json"
     try:
-        json.loads((folder / "config.json").read_bytes())
+        for file in filter(
+            Path.exists, (folder / "config.json", folder / "generation_config.json")
+        ):
+            json.loads(file.read_bytes())
         shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
     except (ValueError, KeyError) as error:
-        return f"its config or weight index is not valid JSON ({first_line(error)})"
+        return (
+            f"its config, generation config or weight index is not valid JSON ({first_line(error)})"
+        )
     absent = [name for name in shards or ["model.safetensors"] if not (folder / name).is_file()]
+    if not any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*", "*.model")):
+        absent.append("tokenizer files")
     return f"it has no {absent[0]}" if absent else None

@@ -33,7 +33,7 @@ class Task:
 
     @property
     def reply(self) -> Any:
-        """What to imitate: the written reply or worked solution if there is one, else the answer."""
+        """What to imitate: the written reply or the worked solution, else the answer."""
         written = (self.columns.get(name) for name in ("reference_completion", "solution"))
         return next((text for text in written if text and isinstance(text, str)), self.answer)
 

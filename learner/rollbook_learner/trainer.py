@@ -65,7 +65,7 @@ class Trainer:
     ) -> None:
         self._policy, self._objective, self._settings = policy, objective, settings
         self._should_stop = should_stop
-        self._tolerance = settings.max_logprob_gap or TOLERANCE[str(policy.dtype).split(".")[1]]
+        self._tolerance = settings.max_logprob_gap or TOLERANCE[policy.dtype]
         self._weights_changed = False
 
     def train(self, groups: Sequence[Group], done: int, ages: Mapping[int, int]) -> Outcome:
@@ -90,7 +90,7 @@ class Trainer:
         tokens = tokens[-_PROBE_TOKENS:]
         with self._policy.autocast():
             logprobs = self._policy.network.score(tokens)
-        return Probe(tokens.tolist(), logprobs.tolist(), self._tolerance)
+        return Probe(tokens.tolist(), logprobs.tolist(), TOLERANCE[self._policy.dtype])
 
     def _prepare(self, by_group: list[list[Example]]) -> list[list[_Part]]:
         """Split groups into mini-batches, and compute what must not change between updates."""

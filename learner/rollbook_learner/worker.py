@@ -90,14 +90,7 @@ class Learner:
                 f"The loss or its gradient was not finite, and {streak} were skipped. "
                 "Lower learner.learning_rate, or check a custom loss and the rewards' scale."
             )
-        flat = f"{streak} had nothing to train on"
-        if len(self._skipped) < self._version.step:
-            return f"{flat}: rollouts of a task no longer differ in reward"
-        raise RunError(
-            f"The first {flat}. Usually every rollout of a task gets the same reward, because the "
-            "tasks are too hard or too easy or sampler.max_new_tokens is too small; "
-            "`rollbook status` counts the reasons."
-        )
+        return f"{streak} had nothing to train on: rollouts of a task no longer differ in reward"
 
     def _gather(self) -> list[Group]:
         """Wait for the next batch. It is empty once the tasks are used up."""
@@ -119,8 +112,7 @@ class Learner:
             self._queue.resample(missing)
         whole = [group for group in scored if group.id not in missing]
         if judged := [judge(g, job.objective, job.seed, self._max_tokens) for g in whole]:
-            most = job.settings.max_replaced_groups
-            self._queue.settle(judged, 3 * job.settings.groups_per_step if most is None else most)
+            self._queue.settle(judged)
         return bool(scored)
 
     def _train(self, batch: list[Group]) -> Outcome:

@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from rollbook_core.agreement import ADVICE, mean_gap
+from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
+from rollbook_core.network import compute_dtype, pick_device
 from rollbook_core.records import Floats, Ids, Weights
+from rollbook_core.settings import ModelSettings
 from rollbook_sampler.engines import Engine
 from rollbook_storage.versions import Version
 
 
 class CheckedLoader:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, model: ModelSettings, max_gap: float | None) -> None:
+        self._engine, self._max_gap = engine, max_gap
+        self._own_tolerance = TOLERANCE[compute_dtype(model, pick_device())]
         self._last_answer: tuple[Ids, Floats] | None = None
 
     async def load(self, version: Version, weights: Weights | None) -> float | None:
@@ -21,23 +24,24 @@ class CheckedLoader:
             self._last_answer = None
             return None
         tokens = np.array(version.probe.tokens, np.int32)
-        self._before = self._last_answer or (tokens, await self._engine.score(tokens))
+        before = self._last_answer or (tokens, await self._engine.score(tokens))
         await self._engine.update(version.number, weights)
         self._last_answer = tokens, await self._engine.score(tokens)
-        return mean_gap(self._last_answer[1], np.array(version.probe.logprobs))
-
-    async def explain(self, version: Version, gap: float) -> AgreementError:
-        assert version.probe is not None
-        tokens, answer = self._before
-        if mean_gap(await self._engine.score(tokens), answer) < 1e-6:
-            cause = "the engine's outputs did not change, so its weight loader did nothing"
-        else:
-            cause = (
-                "the engine loaded only part of the update (a tied output layer, a cached "
-                "adapter), or computes this model differently or in lower precision"
+        gap = mean_gap(self._last_answer[1], np.array(version.probe.logprobs))
+        # A resumed run may compute in another precision than the one that made the probe.
+        tolerance = self._max_gap or max(version.probe.tolerance, self._own_tolerance)
+        if not gap <= tolerance:
+            raise AgreementError(
+                f"Sampler and learner disagree on policy version {version.number}: their "
+                f"log-probs differ by {gap:.2g} a token, and {tolerance:.2g} is allowed. "
+                f"Likely cause: {await self._likely_cause(*before)}. {ADVICE}"
             )
-        return AgreementError(
-            f"Sampler and learner disagree on policy version {version.number}: their log-probs "
-            f"differ by {gap:.2g} a token, and {version.probe.tolerance:.2g} is allowed. "
-            f"Likely cause: {cause}. {ADVICE}"
+        return gap
+
+    async def _likely_cause(self, tokens: Ids, answer_before: Floats) -> str:
+        if mean_gap(await self._engine.score(tokens), answer_before) < 1e-6:
+            return "the engine's outputs did not change, so its weight loader did nothing"
+        return (
+            "the engine loaded only part of the update (a tied output layer, a cached adapter), "
+            "or computes this model differently or in lower precision"
         )

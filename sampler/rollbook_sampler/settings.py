@@ -26,7 +26,7 @@ class SamplerSettings(Section):
         True, description="False trains on a chat file or on stored trajectories instead."
     )
     engine: Literal["auto", "transformers", "vllm"] = Field(
-        "auto", description="`auto` is vLLM where there is a GPU, else Transformers."
+        "auto", description="`auto` is vLLM on a GPU, if it is installed, else Transformers."
     )
     replicas: int = Field(1, ge=1, description="Sampler actors, each with its own engine.")
     num_generations: int = Field(8, ge=1, description="Rollouts of each training task.")
@@ -66,10 +66,10 @@ class SamplerSettings(Section):
         {}, description="vLLM: further engine arguments, such as `enforce_eager`."
     )
 
-    def for_hardware(self, *, has_gpu: bool) -> Self:
+    def for_hardware(self, *, has_gpu: bool, has_vllm: bool) -> Self:
         """Return these settings with the choices left to the hardware filled in."""
         in_flight = has_gpu if self.update_in_flight is None else self.update_in_flight
-        automatic = "vllm" if has_gpu else "transformers"
+        automatic = "vllm" if has_gpu and has_vllm else "transformers"
         choices = {
             "engine": automatic if self.engine == "auto" else self.engine,
             "update_in_flight": in_flight,

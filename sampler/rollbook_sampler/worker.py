@@ -30,6 +30,7 @@ class SamplerJob:
     pace: Pace | None  # None: held-out tasks only
     system_prompt: str | None = None
     reference: ModelSettings | None = None  # given: sample pairs, one from this model
+    max_logprob_gap: float | None = None
 
 
 class Sampler:
@@ -65,7 +66,7 @@ class Sampler:
         self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed)
         self._engine = await self._open_engine(stack, job.model)
         self._reference = await self._open_engine(stack, job.reference) if job.reference else None
-        self._loader = CheckedLoader(self._engine)
+        self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
         stack.push_async_callback(self._cancel_running)
 
     async def _open_engine(self, stack: AsyncExitStack, model: ModelSettings) -> Engine:
@@ -110,9 +111,7 @@ class Sampler:
             weights = await asyncio.to_thread(versions.fetch_weights, self._run, version, folder)
             gap = await self._loader.load(version, weights)
         self._version = version.number
-        if version.probe is not None and gap is not None:
-            if not gap <= version.probe.tolerance:
-                raise await self._loader.explain(version, gap)
+        if gap is not None:
             await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
 
     async def _start_admitted(self) -> None:

@@ -1,5 +1,6 @@
 """Progress as the store shows it: a line for each step and evaluation, over a live bar."""
 
+import os
 import time
 from typing import TYPE_CHECKING, Self
 
@@ -25,10 +26,20 @@ _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
 _QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
 
 
+class _Console(Console):
+    """Output that nobody reads any more, as when Ctrl-C also ends `| tee`, must not end the run."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Display:
     def __init__(self, run: Run, config: Config, *, trains: bool = True) -> None:
         self._run, self._config, self._trains = run, config, trains
-        self._console = Console(highlight=False, soft_wrap=True)
+        self._console = _Console(highlight=False, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._trackers = Trackers(config)
         self._began = self._last_said = time.monotonic()
@@ -92,6 +103,13 @@ class Display:
             parts.append(f"{samplers} {config.sampler.engine} sampler{'s' * (samplers > 1)}")
         hardware = f"{cluster.gpus} GPU{'s' * (cluster.gpus > 1)}" if cluster.gpus else "CPU"
         self.say(f"Starting {' and '.join(parts)}, on {hardware}")
+        if (
+            cluster.gpus
+            and samplers
+            and self._config.sampler.engine == "auto"
+            and config.sampler.engine != "vllm"
+        ):
+            self.say("vLLM would sample faster here: make setup EXTRAS=vllm", "yellow")
         self._step = reports.progress(self._run).step
         if self._console.is_terminal:
             self._live.start()
@@ -160,4 +178,6 @@ def _activity(progress: Progress) -> str:
         if worker["role"] != "driver"
     }
     queues = ", ".join(f"{count} {status}" for status, count in progress.queues.items())
-    return ("; ".join(doing) or "workers are starting") + (f" | groups: {queues}" if queues else "")
+    return ("; ".join(doing) or "workers are starting, or waiting for Ray to place them") + (
+        f" | groups: {queues}" if queues else ""
+    )

@@ -39,6 +39,6 @@ def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None
     url = blob_url or config.get("store", {}).get("blob_url")
     if strict and url and "***" in url:
         raise ConfigError(f"Run {run.name} keeps its weights in {url}. Give that with --blob-url.")
-    if config and not store.database.is_embedded:
+    if config and store.settings.database_url:
         store.run_dir = Path(config["run"]["dir"])
     store.settings = store.settings.model_copy(update={"blob_url": url})

@@ -26,7 +26,7 @@ _UNLIMITED = 1 << 30
 
 
 def choose_stored(source: Run, where: str | None) -> list[tuple[int, int]]:
-    """Return (group, trajectory) ids of a run's own training rollouts that meet an SQL condition."""
+    """Return (group, trajectory) ids of the run's own training rollouts that meet a condition."""
     name = source.name.replace("'", "''")
     # Held-out rollouts are removed first, so that no condition can bring them in.
     query = f"""SELECT group_id, trajectory_id FROM (
@@ -83,8 +83,11 @@ class GivenQueue(TrainingQueue):
             db.execute(groups.update().where(self._mine("dropped")).values(status="scored"))
         return checkpoint
 
-    def settle(self, judged: Sequence[Group], most_replaced: int) -> None:
-        super().settle(judged, _UNLIMITED)
+    def settle(self, judged: Sequence[Group]) -> None:
+        super().settle(judged)
+        empty = groups.c.id.in_([group.id for group in judged]), groups.c.reason.is_not(None)
+        with self._fenced() as db:
+            db.execute(groups.update().where(*empty).values(status="dropped"))
 
     def next_batch(self) -> list[Group]:
         size = self._pace.groups_per_step

@@ -85,6 +85,11 @@ class Lifecycle:
             if self._run.lock(db).driver_id == self._member.id:
                 self._run.update(db, status=status, reason=reason)
 
+    def live_roles(self) -> set[str]:
+        live = workers.c.run_id == self._run.id, workers.c.expires_at > Now()
+        with self._run.read() as db:
+            return set(db.scalars(sa.select(workers.c.role).where(*live)))
+
     def has_duties_left(self) -> bool:
         """Whether an evaluation is unfinished, or a version has not been checked by a sampler."""
         mine = groups.c.run_id == self._run.id
@@ -116,6 +121,13 @@ class Lifecycle:
         closed = groups.update().filter_by(run_id=self._run.id, reason=_FINISHED)
         with self._run.change() as db:
             db.execute(closed.values(status=status, reason=None))
+
+    def retry_skipped_tasks(self) -> None:
+        """Put tasks that were too long back in the queue, for the epoch that they missed."""
+        skipped = tasks.c.run_id == self._run.id, tasks.c.skip_reason.is_not(None)
+        missed = sa.case((tasks.c.epoch > 0, tasks.c.epoch - 1), else_=0)
+        with self._run.change() as db:
+            db.execute(tasks.update().where(*skipped).values(skip_reason=None, epoch=missed))
 
     def _try_to_take_charge(self) -> sa.Row[Any] | None:
         """Return the driver that stands in the way, if any."""

@@ -28,6 +28,7 @@ class Pace:
     max_steps: int
     max_trained_count: int = 1
     retrained_interval: int = 1
+    max_replaced: int = 0  # groups with nothing to train on that may give up their seats in a step
 
     def room(self, seated: Sequence[Seated], done: int, policy_step: int) -> int:
         """Return how many groups a sampler may start with the weights of `policy_step`."""

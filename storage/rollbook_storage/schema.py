@@ -155,7 +155,7 @@ groups = sa.Table(
     sa.Column("policy_step", sa.Integer),  # steps behind its oldest token's version
     sa.Column("newest_version", sa.Integer),
     sa.Column("missing", sa.Integer),  # rollouts to sample in place of failed ones
-    sa.Column("settled_step", sa.Integer),  # the step being gathered when it was judged
+    sa.Column("settled_step", sa.Integer),  # the step that replaced it, as it was flat
     _required("trained_count", sa.Integer, default=0),
     sa.Column("trained_step", sa.Integer),
     sa.Index("rb_groups_queue", "run_id", "status", "id"),

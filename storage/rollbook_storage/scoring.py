@@ -9,6 +9,7 @@ from rollbook_core.records import NO_SCORE, Verdict
 from rollbook_storage.groups import Group, load_groups
 from rollbook_storage.leases import Lease, end_leases, release_expired, take_leases
 from rollbook_storage.schema import groups, scores, trajectories
+from rollbook_storage.store import insert
 from rollbook_storage.workers import Member
 
 
@@ -58,4 +59,7 @@ def write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
         for score in verdict.scores
     ]
     if rows:
-        db.execute(scores.insert(), rows)
+        # A rescoring that was cut short may have left an uncounted score of the same version.
+        new = insert(db, scores)
+        fresh = {"value": new.excluded.value, "error": new.excluded.error, "counted": sa.true()}
+        db.execute(new.on_conflict_do_update(index_elements=scores.primary_key, set_=fresh), rows)

@@ -2,7 +2,7 @@
 
 import re
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from rollbook_core.settings import Section
 
@@ -20,6 +20,13 @@ class StoreSettings(Section):
     lease_seconds: float = Field(
         20, ge=1, description="A worker that is silent for this long loses its work to others."
     )
+
+    @field_validator("blob_url")
+    @classmethod
+    def _is_url_or_folder(cls, url: str | None) -> str | None:
+        if url and "://" not in url and re.search(r"^[^/]*[:@]|:.*@", url):
+            raise ValueError("this looks like a bucket without its scheme. Begin it with minio://.")
+        return url
 
 
 def redact(url: str) -> str:

@@ -10,12 +10,14 @@ from rollbook_storage.schema import groups, scores, trajectories
 from rollbook_storage.store import Run
 
 
+def replaced_in(run: Run, step: int) -> sa.ColumnElement[bool]:
+    """Match the groups that gave up their seats while this step was being gathered."""
+    return sa.and_(groups.c.run_id == run.id, groups.c.settled_step == step)
+
+
 def describe_rollouts(db: Connection, run: Run, step: int, batch: list[int]) -> dict[str, float]:
     """Describe a step's groups and those they replaced: without the flat ones it would mislead."""
-    dropped = sa.select(groups.c.id).filter_by(
-        run_id=run.id, settled_step=step, status="dropped", given=False
-    )
-    replaced = db.scalars(dropped).all()
+    replaced = db.scalars(sa.select(groups.c.id).where(replaced_in(run, step))).all()
     members = trajectories.c.group_id.in_([*batch, *replaced]), trajectories.c.origin != "reference"
     rows = db.execute(
         sa.select(*trajectories.c["reward", "completion_tokens", "ending"]).where(*members)

@@ -16,7 +16,7 @@ from rollbook_storage.groups import Group, in_training, load_groups, sample_agai
 from rollbook_storage.pacing import Pace
 from rollbook_storage.recovery import roll_back
 from rollbook_storage.schema import groups, metrics, steps, trajectories, uses, versions
-from rollbook_storage.statistics import describe_rollouts
+from rollbook_storage.statistics import describe_rollouts, replaced_in
 from rollbook_storage.tasks import TaskOrder, has_tasks_left
 from rollbook_storage.versions import Version, newest_version, release_old_versions
 from rollbook_storage.workers import Member
@@ -66,25 +66,13 @@ class TrainingQueue:
                 db, db.scalars(query.order_by(groups.c.id).limit(_GROUPS_PER_SETTLING))
             )
 
-    def settle(self, judged: Sequence[Group], most_replaced: int) -> None:
-        """Store advantages and reasons.
-
-        A group with nothing to train on frees its seat for another task. Past `most_replaced`
-        such groups in a step it keeps the seat instead, so that the step always comes.
-        """
+    def settle(self, judged: Sequence[Group]) -> None:
+        """Store advantages and reasons. A group with nothing to train on gets a reason too."""
         with self._fenced() as db:
-            step = newest_version(db, self._run).step + 1
-            replaced = groups.c.run_id == self._run.id, groups.c.status == "dropped"
-            count = sa.select(sa.func.count()).where(*replaced, groups.c.settled_step == step)
-            allowance = most_replaced - db.execute(count).scalar_one()
-            outcomes = []
-            for group in judged:
-                reason = _why_empty(group)
-                status = "dropped" if reason and allowance > 0 else "ready"
-                allowance -= status == "dropped"
-                outcomes.append({"group": group.id, "status": status, "reason": reason})
-            update = groups.update().where(groups.c.id == sa.bindparam("group"))
-            db.execute(update.values(settled_step=step), outcomes)
+            db.execute(
+                groups.update().where(groups.c.id == sa.bindparam("group")).values(status="ready"),
+                [{"group": group.id, "reason": _why_empty(group)} for group in judged],
+            )
             db.execute(
                 trajectories.update().where(trajectories.c.id == sa.bindparam("record")),
                 [
@@ -108,6 +96,7 @@ class TrainingQueue:
 
     def next_batch(self) -> list[Group] | None:
         """Return the next step's groups: None if they are not ready, none if all is spent."""
+        self._replace_empty()
         with self._run.read() as db:
             done, seated = newest_version(db, self._run).step, seated_groups(db, self._run)
             stale = [
@@ -157,6 +146,22 @@ class TrainingQueue:
         queued = db.scalar(sa.select(sa.exists().where(in_training(self._run, "queued"))))
         return bool(queued) or has_tasks_left(db, self._run, self._order)
 
+    def _replace_empty(self) -> None:
+        """Free the seats of the oldest groups with nothing to train on, for other tasks.
+
+        Past the step's allowance such groups keep their seats, so that the step always comes.
+        """
+        with self._run.read() as db:
+            step = newest_version(db, self._run).step + 1
+            so_far = sa.select(sa.func.count()).where(replaced_in(self._run, step))
+            allowance = max(0, self._pace.max_replaced - db.execute(so_far).scalar_one())
+            empty = sa.select(groups.c.id).where(self._mine("ready"), groups.c.reason.is_not(None))
+            ids = db.scalars(empty.order_by(groups.c.id).limit(allowance)).all()
+        if ids:
+            with self._fenced() as db:
+                replaced = groups.update().where(groups.c.id.in_(ids))
+                db.execute(replaced.values(status="dropped", settled_step=step))
+
     def _retire(self, ids: list[int]) -> None:
         """End groups that are too old, as only a resume with a tighter pace can leave them."""
         with self._fenced() as db:
@@ -201,10 +206,10 @@ class TrainingQueue:
         batch = groups.update().where(groups.c.id.in_(result.group_ids))
         if result.skip_reason:
             reason = sa.func.coalesce(groups.c.reason, result.skip_reason)
-            db.execute(batch.values(status="dropped", reason=reason, settled_step=None))
+            db.execute(batch.values(status="dropped", reason=reason))
             return
         empty = groups.c.reason.is_not(None)
-        db.execute(batch.where(empty).values(status="dropped", settled_step=None))
+        db.execute(batch.where(empty).values(status="dropped"))
         count = groups.c.trained_count + 1
         status = sa.case((count >= self._pace.max_trained_count, "trained"), else_="ready")
         db.execute(

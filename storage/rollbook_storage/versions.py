@@ -50,14 +50,18 @@ def newest_checkpoint(db: Connection, run: Run) -> Version:
 def stored_version(run: Run, step: int | None = None) -> Version:
     """Return the surviving version after `step`, or the newest, if its weights are still kept."""
     with run.read() as db:
-        if step is None:
-            return newest_version(db, run)
-        kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
-        by_step = {row.step: _version(row) for row in db.execute(kept)}
-    if step not in by_step:
-        steps = ", ".join(map(str, by_step))
-        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {steps}.")
-    return by_step[step]
+        return _stored(db, run, step)
+
+
+@contextmanager
+def held_version(run: Run, step: int | None = None) -> Iterator[Version]:
+    """Yield a stored version, and keep a live run from cleaning it up meanwhile."""
+    with Member(run, "exporter") as member:
+        with run.write() as db:
+            run.lock(db)
+            version = _stored(db, run, step)
+            member.update(db, version=version.number)
+        yield version
 
 
 def wanted_version(run: Run) -> int:
@@ -117,14 +121,14 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
     """Forget the files that nothing needs, and return the digests still in use."""
     mine, number = versions.c.run_id == run.id, versions.c.version
     checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
-    kept = db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)).all()
+    kept = set(db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)))
+    live = workers.c.run_id == run.id, workers.c.expires_at > Now(), workers.c.version.is_not(None)
+    pins = db.execute(sa.select(workers.c.role, workers.c.version).where(*live)).all()
+    kept |= {version for role, version in pins if role == "exporter"}
     expired = sa.and_(mine, versions.c.checkpoint.is_not(None), number.not_in(kept))
     db.execute(versions.update().where(expired).values(checkpoint=None))
 
-    pinned = (
-        sa.select(workers.c.version).filter_by(run_id=run.id).where(workers.c.expires_at > Now())
-    )
-    needed = {*kept, newest_version(db, run).number, *db.scalars(pinned)} - {None}
+    needed = {*kept, newest_version(db, run).number, *(version for _, version in pins)}
     needed |= set(db.scalars(_under_evaluation(run, *UNSCORED)))
     unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
     db.execute(versions.update().where(unneeded).values(files=None, probe=None))
@@ -133,6 +137,17 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
     return {
         digest for row in db.execute(left) for files in row for digest in (files or {}).values()
     }
+
+
+def _stored(db: Connection, run: Run, step: int | None) -> Version:
+    if step is None:
+        return newest_version(db, run)
+    kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
+    by_step = {row.step: _version(row) for row in db.execute(kept)}
+    if step not in by_step:
+        steps = ", ".join(map(str, by_step))
+        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {steps}.")
+    return by_step[step]
 
 
 def _wanted(db: Connection, run: Run) -> int:

@@ -15,7 +15,7 @@ from rollbook_storage.leases import release_leases
 from rollbook_storage.schema import groups, workers
 from rollbook_storage.store import Run
 
-Role = Literal["driver", "sampler", "rewarder", "learner"]
+Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
 _BEATS_PER_LEASE = 8
 # An expiring lease writes nothing, so it wakes nobody.
 _LONGEST_SLEEP_SECONDS = 1.0

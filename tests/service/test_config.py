@@ -189,12 +189,19 @@ def test_secrets_come_from_the_environment_and_are_not_recorded(load, monkeypatc
     ],
 )
 def test_the_engine_and_gpu_shares_follow_the_hardware(
-    load, gpus, overrides, engine, sampler, learner
+    load, monkeypatch, gpus, overrides, engine, sampler, learner
 ):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
     config = load(PLAIN, *overrides)
     plan = fit_to_cluster(Plan(config, Path(), config.model), Cluster(1, gpus, {}))
     assert plan.config.sampler.engine == engine
     assert gpus_by_role(plan, gpus) == {"sampler": sampler, "learner": learner, "rewarder": 0}
+
+
+def test_without_vllm_a_gpu_samples_with_transformers(load, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    plan = fit_to_cluster(Plan(load(), Path(), load().model), Cluster(1, 1, {}))
+    assert plan.config.sampler.engine == "transformers"
 
 
 def test_what_the_cluster_cannot_run_is_refused(load):

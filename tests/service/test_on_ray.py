@@ -34,7 +34,8 @@ def launched(*words, prefix=()):
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
+        process.wait()
+        process.stdout.close()
 
 
 def read_until(process, pattern):
@@ -80,18 +81,17 @@ def test_ctrl_c_stops_cleanly_and_the_same_command_resumes(on_ray, new_server_st
         ]
         assert "already running" in on_ray.refusal("train", "toy.yaml", *words)
         roles = sql("SELECT role, count(*) FROM workers GROUP BY 1 ORDER BY 1")
+        process.stdout.close()  # as when the same Ctrl-C ends `| tee`
         os.killpg(process.pid, signal.SIGINT)
-        shown += process.stdout.read()
         assert process.wait() == 130
         assert_all_end(family)
 
     assert roles == [("driver", 1), ("learner", 1), ("rewarder", 1), ("sampler", 2)]
     assert sockets
     assert [s.laddr for s in sockets if not is_loopback(s.laddr.ip)] == []
-    assert "Traceback" not in shown
+    assert [line for line in shown.splitlines() if re.search("Traceback|token\\b|WARN", line)] == []
     [(status, step)] = sql("SELECT status, step FROM runs")
     assert status == "stopped"
-    assert f"Stopped at step {step}." in shown
 
     with launched(*words, f"learner.max_steps={step + 3}") as process:
         shown = process.stdout.read()

@@ -172,6 +172,7 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project)
         ("data.train=absent.jsonl", "absent.jsonl"),
         ("data.eval=bad.jsonl", "bad.jsonl, line 2"),
         ("model.name=nobody/no-such-model", "nobody/no-such-model"),
+        ("store.blob_url=key:secret@127.0.0.1:9000/bucket", "Begin it with minio://"),
         ("rewards=mine.py:leters", "Did you mean letters"),
         ("objective.loss=mine.py:absent", "no function 'absent'"),
         ("store.database_url=postgresql://me:pw@127.0.0.1:1/db", "me:***@127.0.0.1:1"),
@@ -308,3 +309,26 @@ def test_metrics_reach_tensorboard_and_wandb(project, monkeypatch):
     [log] = project.folder.glob("runs/toy/wandb/offline-run-*/*.wandb")
     assert b"grad_norm" in log.read_bytes()
     assert b"eval/reward" in log.read_bytes()
+
+
+def test_a_run_whose_every_step_was_skipped_is_never_a_success(project):
+    for _ in range(2):
+        assert "nothing to train on" in project.refusal(
+            "train", "toy.yaml", "rewards=mine.py:constant"
+        )
+
+
+def test_raising_the_prompt_limit_brings_skipped_tasks_back(project):
+    project.write_tasks("few.jsonl", [{"prompt": "x" * size} for size in (1, 50)])
+    words = ["data.train=few.jsonl", "data.epochs=1", "objective.drop_zero_advantage=false"]
+    project.train(*words, "sampler.max_prompt_tokens=40")
+    project.train(*words)
+    assert sorted(project.sql(TRAINED_TASKS)) == [("1", 1), ("2", 1)]
+    assert "prompt_too_long" in project.refusal("eval", "toy.yaml", "sampler.max_prompt_tokens=2")
+
+
+def test_a_run_resumes_in_another_precision_and_exports_from_any_sqlite_file(project):
+    url = "sqlite:///my.db"
+    project.train(f"store.database_url={url}", "learner.max_steps=1")
+    project.train(f"store.database_url={url}", "learner.max_steps=2", "model.torch_dtype=bfloat16")
+    assert "model of step 2" in project.run("export", "model", "--url", url)

@@ -61,11 +61,12 @@ def test_each_epoch_draws_every_task_once_in_a_new_seeded_order(play):
 
 
 def test_flat_groups_are_replaced_up_to_a_limit_and_count_in_the_steps_reward(play):
-    played = play(2, 0)
+    played = play(2, 0, 100, 1, 1, 3)
     for _ in range(3):
+        assert played.learner.next_batch() is None
         played.submit(played.claim())
         played.score(lambda _: 1.0)
-        played.settle("zero_advantage", most_replaced=3)
+        played.settle("zero_advantage")
     assert played.claim() == []
     assert len(played.commit(skip_reason="nothing_to_train")) == 2
 
@@ -187,3 +188,13 @@ def test_when_a_run_finishes_everything_has_an_end_and_a_reason(play):
         *[("completed", "run_finished")] * 2,
         ("unused", "run_finished"),
     ]
+
+
+def test_flat_groups_beyond_one_steps_allowance_are_replaced_in_the_next(play):
+    played = play(1, 3, 100, 1, 1, 1)
+    work = played.claim()
+    for assignment, reason in zip(work, ["zero_advantage", None] * 2, strict=True):
+        played.submit([assignment])
+        played.score()
+        played.settle(reason)
+    assert [played.commit()[0].position for _ in range(2)] == [1, 3]

@@ -135,3 +135,14 @@ def test_a_failed_upload_shows_no_version_and_its_remains_are_swept(play, store,
     assert len(played.run.blobs.digests()) == 1
     played.learner.clean_up(1)
     assert played.run.blobs.digests() == set()
+
+
+def test_clean_up_spares_a_checkpoint_that_is_being_exported(play):
+    played = play()
+    played.step(checkpoint=True)
+    with versions.held_version(played.run) as held:
+        played.step(checkpoint=True)
+        played.learner.clean_up(1)
+        played.run.blobs.require(held.checkpoint)
+    played.learner.clean_up(1)
+    assert stored(played) == {2: "checkpoint"}

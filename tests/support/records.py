@@ -94,13 +94,13 @@ class Played:
             }
         )
 
-    def settle(self, left_out=None, most_replaced=100):
+    def settle(self, left_out=None):
         judged = [
             replace(g, records=[replace(r, advantage=1.0, left_out=left_out) for r in g.records])
             for g in self.learner.scored_groups()
         ]
         if judged:
-            self.learner.settle(judged, most_replaced)
+            self.learner.settle(judged)
 
     def fill(self):
         self.submit(self.claim())

@@ -26,7 +26,9 @@ class RunSettings(Section):
     dir: str | None = Field(
         None, min_length=1, description="Holds the embedded store. Default: `runs/NAME`."
     )
-    seed: int = Field(0, description="For task order, sampling and adapter weights.")
+    seed: int = Field(
+        0, ge=0, lt=2**63, description="For task order, sampling and adapter weights."
+    )
     report_to: list[Literal["tensorboard", "wandb"]] = Field(
         [], description="Also send step metrics to these."
     )
@@ -70,6 +72,8 @@ class Config(Section):
         values = self.model_dump(mode="json")
         for key in ("database_url", "blob_url"):
             values["store"][key] = values["store"][key] and redact(values["store"][key])
+        if self.store.blob_url and "://" not in self.store.blob_url:
+            values["store"]["blob_url"] = str(Path(self.store.blob_url).expanduser().absolute())
         values["run"]["dir"] = str(self.run.folder)
         return values
 
@@ -93,6 +97,8 @@ class Config(Section):
 
     def _check_source(self) -> None:
         objective = self.objective
+        if self.samples and self.trains_on_stored:
+            raise ValueError("data.train names a run, so set sampler.enable_sampling to false.")
         if not self.trains_on_stored:
             self._idle("data", ["where"], "data.train is run:NAME")
         else:
@@ -101,8 +107,6 @@ class Config(Section):
                 others = DataSettings.model_fields.keys() - {"train", "shuffle", "epochs"}
                 self._idle("data", sorted(others), "data.train is a task file or data.eval is set")
         if self.samples:
-            if self.trains_on_stored:
-                raise ValueError("data.train names a run, so set sampler.enable_sampling to false.")
             return
         if objective.compares_pairs:
             raise ValueError(

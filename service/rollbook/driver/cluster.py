@@ -55,7 +55,8 @@ def _private_cluster() -> Iterator[None]:
         # Without this file Ray's own processes ask cloud metadata addresses where they are,
         # even with usage stats off. A home of their own keeps the file out of the user's.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        Path(home, ".ray").mkdir()
+        Path(home, ".ray").mkdir(0o700)
+        Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
         with (
             _environment(QUIET | _LOOPBACK),

@@ -1,9 +1,11 @@
 """A run's workers, as Ray actors."""
 
+import importlib.util
 import math
 import os
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -71,11 +73,18 @@ class Crew:
             elif role == "learner":
                 self.ending = outcome
 
-    def wait_for_exit(self, seconds: float) -> None:
-        """Wait for the learner however long its checkpoint takes, and `seconds` for the others."""
+    def wait_for_exit(self, seconds: float, live_roles: Callable[[], set[str]]) -> None:
+        """Wait for the learner however long its checkpoint takes, and `seconds` for the others.
+
+        A worker that has not joined the run has nothing to save.
+        """
         deadline = time.monotonic() + seconds
-        while self.has("learner") or (self._running and time.monotonic() < deadline):
-            self.watch(0.5)
+        while working := live_roles() & set(self._running.values()):
+            if "learner" not in working and time.monotonic() > deadline:
+                return
+            self.watch(0.2)
+        if self._running:
+            self.watch(0.5)  # for the outcome of one that has just left
 
     def dismiss(self) -> None:
         import ray
@@ -93,9 +102,11 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
             f"This Ray cluster has {cluster.nodes} nodes, which cannot share an embedded store. "
             "Set store.database_url to Postgres, and store.blob_url to a bucket or shared folder."
         )
-    sampler = config.sampler.for_hardware(has_gpu=cluster.gpus > 0)
+    has_vllm = importlib.util.find_spec("vllm") is not None
+    sampler = config.sampler.for_hardware(has_gpu=cluster.gpus > 0, has_vllm=has_vllm)
     if sampler.engine != "vllm" and (idle := sampler.changed(VLLM_OPTIONS)):
-        raise ConfigError(f"sampler.{idle[0]} is for vLLM, but there is no GPU here. Remove it.")
+        lack = "vLLM is not installed" if cluster.gpus else "there is no GPU here"
+        raise ConfigError(f"sampler.{idle[0]} is for vLLM, but {lack}.")
     return replace(plan, config=config.model_copy(update={"sampler": sampler}))
 
 

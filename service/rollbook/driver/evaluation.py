@@ -7,7 +7,7 @@ from rollbook.driver.opening import open_as_driver
 from rollbook.driver.plan import Plan
 from rollbook.driver.result import Result
 from rollbook.driver.supervision import supervise
-from rollbook_core.errors import ConfigError
+from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
 from rollbook_storage import reports, versions
 from rollbook_storage.evals import request_eval
@@ -28,6 +28,8 @@ def evaluate(config: Config, step: int | None) -> Result:
             lifecycle.describe(config.for_the_record(), opened.identity)
         dataset_id = datasets.store(run, config, held_out)
         display.describe_data(None, held_out)
+        if past.step == 0:
+            display.say(f"Run {run.name} has not trained, so this scores the model as named.")
         eval_id = request_eval(run, dataset_id, version.number, again=True)
         plan = Plan(config, config.run.folder, opened.model, trains=False)
         try:
@@ -39,4 +41,8 @@ def evaluate(config: Config, step: int | None) -> Result:
             was_cut_off = past.status in ("running", "stopping")
             lifecycle.set_status("stopped" if was_cut_off else past.status, past.reason)
         rewards = [line["reward"] for line in reports.evals(run) if line["eval_id"] == eval_id]
+        if rewards == [None]:
+            lines = [*reports.unusable_tasks(run), *reports.trajectory_counts(run)]
+            reasons = sorted({x["reason"] for x in lines if x["split"] == "eval" and x["reason"]})
+            raise RunError(f"No held-out task got a score ({', '.join(reasons)}).")
         return Result(run.name, finished, version.step, rewards[0] if rewards else None)

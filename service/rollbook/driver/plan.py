@@ -52,6 +52,7 @@ class Plan:
             self._pace() if admits else None,
             config.data.system_prompt,
             self.reference if admits and config.objective.compares_pairs else None,
+            config.learner.max_logprob_gap,
         )
         return Sampler(run, job)
 
@@ -80,13 +81,14 @@ class Plan:
         return Learner(run, job)
 
     def _pace(self) -> Pace:
-        config = self.config
+        config, replaced = self.config, self.config.learner.max_replaced_groups
         return Pace(
             config.learner.groups_per_step,
             config.sampler.max_staleness,
             config.learner.max_steps,
             config.objective.max_trained_count,
             config.objective.retrained_interval,
+            3 * config.learner.groups_per_step if replaced is None else replaced,
         )
 
 

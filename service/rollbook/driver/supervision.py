@@ -68,7 +68,7 @@ def _wind_down(crew: Crew, lifecycle: Lifecycle, display: Display, stop: threadi
         lifecycle.set_status("stopping")
         if stop.is_set():
             display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
-        crew.wait_for_exit(_EXIT_SECONDS)
+        crew.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
     finally:
         crew.dismiss()
     display.refresh()
@@ -86,7 +86,9 @@ def _stop_on_signal() -> Iterator[threading.Event]:
         stop.set()
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+    if on_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield stop

@@ -94,6 +94,8 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     )
     if not is_over:
         opened.lifecycle.reopen_leftovers()
+    if any(change.startswith("sampler.max_prompt_tokens") for change in changes):
+        opened.lifecycle.retry_skipped_tasks()
     if past.has_trajectories:
         display.describe_resume(past.step, checkpoint.step, changes, is_over)
     return replace(plan, trains=not is_over)
@@ -120,6 +122,7 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
     if plan.config.learner.eval_on_start:
         evaluate(0)
     if not plan.trains:
+        _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
     has_work = plan.trains or (plan.roles and lifecycle.has_duties_left())
     if has_work and not supervise(plan, lifecycle, display, work):
@@ -130,7 +133,7 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
 
 
 def _refuse_if_nothing_was_trained(opened: Opened) -> None:
-    if versions.stored_version(opened.run).step > 0:
+    if any(line["skip_reason"] is None for line in reports.steps(opened.run)):
         return
     counts = [
         f"{line[kind]} {kind}: {line['reason']}"
@@ -141,4 +144,9 @@ def _refuse_if_nothing_was_trained(opened: Opened) -> None:
         for line in report(opened.run)
         if line["split"] == "train" and line["reason"]
     ]
-    raise RunError(f"The tasks were used up with nothing to train on ({'; '.join(counts)}).")
+    advice = (
+        " Where every rollout of a task gets the same reward, the tasks are too hard or too easy, "
+        "or sampler.max_new_tokens is too small."
+    )
+    is_flat = any("advantage" in count or "flat" in count for count in counts)
+    raise RunError(f"The run had nothing to train on ({'; '.join(counts)}).{advice * is_flat}")

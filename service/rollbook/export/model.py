@@ -26,7 +26,11 @@ _IN_CHECKPOINT = "weights/"
 
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
     """Write a run's weights with a tokenizer and a model card, and return what they are."""
-    version = versions.stored_version(run, step)
+    with versions.held_version(run, step) as version:
+        return _export(run, version, out, merge)
+
+
+def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
     if version.files is None:
         raise ConfigError(f"Run {run.name} has no trained weights at step {version.step}.")
     base = recorded_model(run)
