@@ -1,0 +1,132 @@
+"""The keys of the `sampler` section that say which tools an agent has."""
+
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from rollbook_core.plugins import is_plugin
+from rollbook_core.settings import Section
+
+Text = Annotated[str, Field(min_length=1)]
+
+ALL_SERVERS = "all"
+_OPTIONS_OF_ANY_TOOL = (
+    "allow_tools",
+    "deny_tools",
+    "deny_arguments",
+    "rename_tools",
+    "history_tools",
+    "tool_timeout",
+    "max_tool_result_chars",
+)
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_address and parts.scheme in ("http", "https") and url.isprintable()
+
+
+class ToolSettings(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    mcp_servers: Text | None = Field(None, description="Path of an `mcpServers` JSON file.")
+    mcp_manager_url: str | None = Field(
+        None, description="An MCP manager if it ends in `/mcpapi`, else one Streamable HTTP server."
+    )
+    mcp_auth_token: SecretStr | None = Field(
+        None, description="Bearer token for `mcp_manager_url`. Never stored or shown."
+    )
+    mcp_server_name: Text = Field(
+        ALL_SERVERS, description="Use only this server of the file or the manager, or `all`."
+    )
+    tools: list[str] = Field(
+        [], description="Python functions to use as tools: `file.py:function` or `module:function`."
+    )
+    allow_tools: list[Text] = Field(
+        [], description="Glob patterns of the tools to show and run. Empty allows all."
+    )
+    deny_tools: list[Text] = Field([], description="Glob patterns of tools to hide and refuse.")
+    deny_arguments: list[Text] = Field(
+        [], description="Refuse a call whose arguments contain one of these globs, in any case."
+    )
+    rename_tools: dict[Text, Text] = Field({}, description="Names that the model sees instead.")
+    history_tools: list[Text] = Field(
+        [], description="Tools that are given the history, and may replace it or the tool list."
+    )
+    tool_connections: Literal["shared", "per_rollout"] = Field(
+        "shared", description="Whether each rollout has its own connection to an MCP server."
+    )
+    tool_timeout: float = Field(150, gt=0, description="Seconds that a tool has to answer.")
+    max_tool_result_chars: int = Field(
+        20_000, ge=1, description="A longer result is cut, with a note that says so."
+    )
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.mcp_servers or self.mcp_manager_url or self.tools)
+
+    @property
+    def has_manager(self) -> bool:
+        return (self.mcp_manager_url or "").rstrip("/").endswith("/mcpapi")
+
+    def refuse_idle_tool_options(self, *, has_environment: bool) -> None:
+        """Refuse the options that act on any tool, an environment's too, if there is none."""
+        if not (self.has_tools or has_environment):
+            unless = "mcp_servers, mcp_manager_url, tools or an environment is set"
+            self.refuse_idle(_OPTIONS_OF_ANY_TOOL, unless)
+
+    @field_validator(
+        "tools", "allow_tools", "deny_tools", "deny_arguments", "history_tools", mode="before"
+    )
+    @classmethod
+    def _one_name_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("tools")
+    @classmethod
+    def _tools_name_functions(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not is_plugin(name):
+                raise ValueError(f"{name} must be file.py:function or module:function")
+            if names.count(name) > 1:
+                raise ValueError(f"{name} is listed twice")
+        return names
+
+    @field_validator("mcp_manager_url")
+    @classmethod
+    def _manager_url_is_plain(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if not is_http_url(url):
+            raise ValueError("must be a URL such as http://127.0.0.1:8000/mcp")
+        if "@" in (parts := urlsplit(url)).netloc or parts.query:
+            raise ValueError(
+                "is stored with the run, so it may hold no user or query; "
+                "use mcp_auth_token, or put the URL in an mcp_servers file"
+            )
+        return url
+
+    @field_validator("mcp_auth_token")
+    @classmethod
+    def _token_fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
+        text = token.get_secret_value().strip() if token else ""
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError("must be one line of ASCII")
+        return SecretStr(text) if text else None
+
+    @model_validator(mode="after")
+    def _server_options_have_a_server(self) -> Self:
+        if not self.mcp_manager_url:
+            self.refuse_idle(["mcp_auth_token"], "mcp_manager_url is set")
+        if not (self.mcp_servers or self.has_manager):
+            unless = "mcp_servers is set or mcp_manager_url ends in /mcpapi"
+            self.refuse_idle(["mcp_server_name"], unless)
+        if not self.mcp_servers and (self.has_manager or not self.mcp_manager_url):
+            unless = "mcp_servers is set or mcp_manager_url is an MCP server"
+            self.refuse_idle(["tool_connections"], unless)
+        return self
