@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins import is_plugin
+from rollbook_rewarder.episodes import EnvironmentReward
 from rollbook_rewarder.isolated.pool import Pool
 from rollbook_rewarder.isolated.rewards import FunctionReward, MathReward, ModelReward
 from rollbook_rewarder.judges.agent_config import read_scorer_agent
@@ -13,7 +14,7 @@ from rollbook_rewarder.reward import Reward
 from rollbook_rewarder.rules import RULES, RuleReward
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 
-BUILT_IN = sorted([*RULES, *JUDGE_REWARDS, "math", "reward_model"])
+BUILT_IN = sorted([*RULES, *JUDGE_REWARDS, "environment", "math", "reward_model"])
 
 
 def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings) -> list[Reward]:
@@ -28,6 +29,8 @@ def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings)
             return RuleReward(entry)
         if entry.name in JUDGE_REWARDS:
             return _judge_reward(entry, shared_judge, agent_template)
+        if entry.name == "environment":
+            return EnvironmentReward(entry)
         if entry.name == "math":
             return MathReward(entry, pool)
         if entry.name == "reward_model":

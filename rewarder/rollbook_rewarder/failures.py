@@ -7,6 +7,7 @@ from statistics import fmean
 
 from rollbook_core.errors import RunError
 from rollbook_core.records import Verdict
+from rollbook_rewarder.episodes import ENDING
 from rollbook_rewarder.scorer import Scorer
 
 # Less than this is too little to tell a broken reward from a bad task.
@@ -23,6 +24,7 @@ class FailureWatch:
         self._most = scorer.settings.max_failure_rate
         self._window = scorer.settings.failure_window
         self._weighted = {reward.label for reward in scorer.rewards if reward.settings.weight}
+        self._weighted.add(ENDING)
         self._compares = any(reward.settings.name == "pairwise" for reward in scorer.rewards)
         self._recent: deque[tuple[float, list[str]]] = deque(maxlen=self._window)
         self._seen = 0
@@ -33,7 +35,8 @@ class FailureWatch:
         for score in (score for verdict in verdicts for score in verdict.scores if score.error):
             if score.function not in self._warned:
                 self._warned.add(score.function)
-                logger.warning("The reward %s failed: %s", score.function, score.error)
+                what = "An episode" if score.function == ENDING else f"The reward {score.function}"
+                logger.warning("%s failed: %s", what, score.error)
         causes = [self._cause(verdict) for verdict in verdicts if verdict.reward is None]
         has_no_rival = self._compares and len(verdicts) == 1 and causes == [_NOTHING_APPLIED]
         if not verdicts or has_no_rival:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollbook_core.plugins import is_plugin
-from rollbook_core.records import Score, Task
+from rollbook_core.records import Score, Task, Trajectory
 from rollbook_rewarder.settings import RewardSettings
 
 NOT_APPLICABLE = object()
@@ -24,6 +24,7 @@ class Request:
     seed: int = 0
     step: int = 0
     columns: Sequence[Mapping[str, Any]] | None = None  # each completion's, if not the task's
+    episodes: Sequence[Trajectory] | None = None  # if the completions end multi-turn rollouts
     # Scores that need not be computed again, by place in the group, function and version.
     known: Mapping[tuple[int, str, str], Score] = field(default_factory=dict)
 

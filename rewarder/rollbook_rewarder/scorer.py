@@ -12,6 +12,7 @@ from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.records import Score, Task, Verdict
 from rollbook_rewarder.background import Background
 from rollbook_rewarder.catalog import build_rewards, refuse_idle_settings
+from rollbook_rewarder.episodes import verdicts_by_ending
 from rollbook_rewarder.isolated.rewards import FunctionReward
 from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Outcome, Request, Reward
 from rollbook_rewarder.rules import RuleReward
@@ -126,7 +127,9 @@ class Scorer:
 
     def submit(self, request: Request) -> Future[list[Verdict]]:
         """Begin scoring a group. The result has a verdict for each wanted completion."""
-        columns = [self._begin(reward, request) for reward in self.rewards]
+        settled = verdicts_by_ending(request)
+        places = [place for place in request.places if place not in settled]
+        columns = [self._begin(reward, request, places) for reward in self.rewards]
         if any(column.places for column in columns):
             assert self._background is not None, "the scorer was not started"
             return self._background.submit(_finish(request, columns))
@@ -160,8 +163,8 @@ class Scorer:
             )
         return [reward for name in names for reward in self._by_name[name]]
 
-    def _begin(self, reward: Reward, request: Request) -> _Column:
-        keys = {place: (place, reward.label, reward.version) for place in request.places}
+    def _begin(self, reward: Reward, request: Request, places: list[int]) -> _Column:
+        keys = {place: (place, reward.label, reward.version) for place in places}
         known = {place: request.known[key] for place, key in keys.items() if key in request.known}
         column = _Column(reward, known, [place for place in keys if place not in known])
         if not column.places:
@@ -189,8 +192,13 @@ async def _finish(request: Request, columns: list[_Column]) -> list[Verdict]:
 
 def _verdicts(request: Request, columns: list[_Column]) -> list[Verdict]:
     weights = [column.reward.settings.weight for column in columns]
-    by_place = (tuple(column.scores[place] for column in columns) for place in request.places)
-    return [Verdict(_total(scores, weights), scores) for scores in by_place]
+    settled = verdicts_by_ending(request)
+
+    def add_up(place: int) -> Verdict:
+        scores = tuple(column.scores[place] for column in columns)
+        return Verdict(_total(scores, weights), scores)
+
+    return [settled.get(place) or add_up(place) for place in request.places]
 
 
 def _total(scores: Sequence[Score], weights: Sequence[float]) -> float | None:

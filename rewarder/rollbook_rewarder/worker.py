@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from rollbook_core.records import Trajectory, Verdict, derive_seed
+from rollbook_rewarder.episodes import with_answer_schema
 from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
@@ -62,12 +63,13 @@ class Rewarder:
 def request_for(group: Group, wanted: list[int], scorer: Scorer) -> Request:
     members = [record.trajectory for record in group.records]
     return Request(
-        group.task,
+        with_answer_schema(group.task, members[0]),
         [each.completion for each in members],
         wanted,
         [_sampled_ids(each) for each in members] if scorer.reads_token_ids else None,
         seed=derive_seed(*(each.seed for each in members[:2])),
         step=group.policy_step or 0,
+        episodes=members if all(each.episode for each in members) else None,
     )
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from rollbook_core.errors import ConfigError, ModelError, did_you_mean
 from rollbook_core.hub import model_folder
 from rollbook_core.records import Task
+from rollbook_core.replies import final_answer
 from rollbook_core.settings import ModelSettings
+from rollbook_rewarder import episodes
 from rollbook_rewarder.isolated.pool import Pool, Target
 from rollbook_rewarder.isolated.process import CallError
 from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
-from rollbook_rewarder.rules.text import final_answer, read_schema, read_texts
+from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
 
 _MATH_CHARACTERS = 2000
@@ -127,7 +129,7 @@ class FunctionReward(IsolatedReward):
         if problem := self._misfit(facts):
             raise ConfigError(f"rewards: {settings.name} {problem}")
         given = (*_GROUP_NAMES, *_TRL_EXTRAS) if self.sees_group else _COMPLETION_NAMES
-        always = {*given, "prompt", "question", "completion_ids", *self._fixed}
+        always = {*given, "prompt", "question", "completion_ids", "episode", *self._fixed}
         self._needed = [name for name in facts["required"] if name not in always]
         if facts["is_async"]:
             self._target.width = self._max_async_calls
@@ -154,6 +156,8 @@ class FunctionReward(IsolatedReward):
         if "question" in self._target.facts["names"]:  # that column may have become the prompt
             shared["question"] = task.prompt
         rows = [{**shared, **columns} for columns in request.columns or [task.columns] * size]
+        if "episode" in self._target.facts["names"]:
+            rows = [{"episode": episodes.describe(request, p)} | row for p, row in enumerate(rows)]
         if self.sees_group:
             outcomes = await self._call((self._group_arguments(request, rows), size), size)
             return [outcomes[place] for place in places]

@@ -14,10 +14,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rollbook_core.errors import first_line
+from rollbook_core.replies import after_reasoning
 from rollbook_rewarder.addresses import is_loopback
 from rollbook_rewarder.judges.questions import Question
 from rollbook_rewarder.reward import Failure
-from rollbook_rewarder.rules.text import after_reasoning
 from rollbook_rewarder.settings import Endpoint, JudgeSettings
 
 _LONGEST_WAIT_SECONDS = 300

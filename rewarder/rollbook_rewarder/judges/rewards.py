@@ -8,11 +8,12 @@ from typing import Any
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.records import Task, derive_seed
+from rollbook_core.replies import final_answer
 from rollbook_rewarder.judges import questions
 from rollbook_rewarder.judges.client import Judge
 from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
 from rollbook_rewarder.rules.answers import precision_match
-from rollbook_rewarder.rules.text import final_answer, read_schema, read_texts
+from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
 
 

@@ -6,13 +6,8 @@ import string
 from decimal import Decimal
 
 from rollbook_core.records import Task
-from rollbook_rewarder.rules.text import (
-    final_answer,
-    last_match,
-    malformed,
-    read_schema,
-    read_texts,
-)
+from rollbook_core.replies import final_answer
+from rollbook_rewarder.rules.text import last_match, malformed, read_schema, read_texts
 
 _NUMBER = re.compile(
     r"""

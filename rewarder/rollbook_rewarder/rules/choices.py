@@ -3,8 +3,9 @@
 import re
 
 from rollbook_core.records import Task
+from rollbook_core.replies import first_block
 from rollbook_rewarder.reward import NOT_APPLICABLE
-from rollbook_rewarder.rules.text import first_block, malformed
+from rollbook_rewarder.rules.text import malformed
 
 # Latin letters only, so that a letter is still alone amid Chinese.
 _WORD = "[0-9A-Za-zÀ-ɏ]"

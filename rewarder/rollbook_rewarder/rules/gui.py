@@ -3,10 +3,11 @@
 from typing import Any
 
 from rollbook_core.records import Task
+from rollbook_core.replies import first_block
 from rollbook_core.tasks.layouts import actions
 from rollbook_core.tasks.layouts.actions import POINTING, TEXT_KEYS, Action, folded
 from rollbook_core.tasks.rows import BadRowError
-from rollbook_rewarder.rules.text import as_number, first_block, malformed, parse_json
+from rollbook_rewarder.rules.text import as_number, malformed, parse_json
 
 
 def read_action(task: Task) -> Action:

@@ -2,8 +2,8 @@
 
 import re
 
+from rollbook_core.replies import first_block, last_block
 from rollbook_rewarder.rules.temporal import SECONDS
-from rollbook_rewarder.rules.text import first_block, last_block
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _LAYOUT = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)

@@ -3,14 +3,8 @@
 import re
 
 from rollbook_core.records import Task
-from rollbook_rewarder.rules.text import (
-    as_number,
-    last_block,
-    last_match,
-    malformed,
-    read_numbers,
-    show,
-)
+from rollbook_core.replies import last_block
+from rollbook_rewarder.rules.text import as_number, last_match, malformed, read_numbers, show
 
 SECONDS = r"\d++(?:\.\d*+)?+"
 # A match starts only where a number does, or a long run of digits would take quadratic time.

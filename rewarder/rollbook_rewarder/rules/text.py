@@ -1,4 +1,4 @@
-"""Finding answers in completions, in linear time, and reading references."""
+"""Reading references, and the numbers and JSON in completions."""
 
 import json
 import math
@@ -10,47 +10,13 @@ from typing import Any
 
 from rollbook_core.records import Task
 
-_BRACE = re.compile(r"\\.|[{}]")
 _WORKED = re.compile(r"(?:^|\s)####")
 _TAG_NAME = re.compile(r"[\w.:-]+")
-
-
-def first_block(text: str, tag: str) -> str | None:
-    _, opened, rest = text.partition(f"<{tag}>")
-    content, closed, _ = rest.partition(f"</{tag}>")
-    return content if opened and closed else None
-
-
-def last_block(text: str, tag: str) -> str | None:
-    start = text.rfind(f"<{tag}>", 0, max(0, text.rfind(f"</{tag}>")))
-    return None if start < 0 else first_block(text[start:], tag)
 
 
 def last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     found = deque(pattern.finditer(text), maxlen=1)
     return found[0] if found else None
-
-
-def last_boxed(text: str) -> str | None:
-    for command in ("\\boxed{", "\\fbox{"):
-        _, found, rest = text.rpartition(command)
-        depth = 1
-        for brace in _BRACE.finditer(rest if found else ""):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return rest[: brace.start()]
-    return None
-
-
-def after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2]
-
-
-def final_answer(completion: str, schema: str | None) -> str:
-    """Return the answer in the form that `schema` demands; without one, tags are optional."""
-    text = after_reasoning(completion)
-    found = last_boxed(text) if schema == "boxed" else last_block(text, schema or "answer")
-    return (found if found is not None else "" if schema else text).strip()
 
 
 def read_schema(task: Task) -> str | None:

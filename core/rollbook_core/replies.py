@@ -1,0 +1,38 @@
+"""Finding the answer in a model's reply, in linear time."""
+
+import re
+
+_BRACE = re.compile(r"\\.|[{}]")
+
+
+def first_block(text: str, tag: str) -> str | None:
+    _, opened, rest = text.partition(f"<{tag}>")
+    content, closed, _ = rest.partition(f"</{tag}>")
+    return content if opened and closed else None
+
+
+def last_block(text: str, tag: str) -> str | None:
+    start = text.rfind(f"<{tag}>", 0, max(0, text.rfind(f"</{tag}>")))
+    return None if start < 0 else first_block(text[start:], tag)
+
+
+def last_boxed(text: str) -> str | None:
+    for command in ("\\boxed{", "\\fbox{"):
+        _, found, rest = text.rpartition(command)
+        depth = 1
+        for brace in _BRACE.finditer(rest if found else ""):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                return rest[: brace.start()]
+    return None
+
+
+def after_reasoning(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
+def final_answer(completion: str, schema: str | None) -> str:
+    """Return the answer in the form that `schema` demands; without one, tags are optional."""
+    text = after_reasoning(completion)
+    found = last_boxed(text) if schema == "boxed" else last_block(text, schema or "answer")
+    return (found if found is not None else "" if schema else text).strip()
