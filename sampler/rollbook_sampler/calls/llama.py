@@ -1,0 +1,51 @@
+"""Llama 3: JSON objects, which `<|python_tag|>` may announce."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rollbook_sampler.calls.brackets import end_of_bracket
+from rollbook_sampler.calls.call import Call, malformed_call
+from rollbook_sampler.calls.format import CallFormat, pieces_after
+from rollbook_sampler.calls.json_calls import call_from_object, decode
+from rollbook_sampler.calls.limits import MalformedError
+
+_TAG = "<|python_tag|>"
+_OBJECT = re.compile(r"""\{\s*+["'][^"'{]++["']\s*+:""")
+_NAME_KEY = re.compile(r"""["']name["']\s*+:""")
+_ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
+
+
+class Llama3(CallFormat):
+    markers = (_TAG,)
+
+    def _read(self, text: str) -> Iterator[Call]:
+        yield from _read_objects(text.partition(_TAG)[0], announced=False)
+        for piece in pieces_after(_TAG, text):
+            if not _OBJECT.search(piece):
+                yield malformed_call('A call must be a JSON object with "name" and "parameters".')
+            yield from _read_objects(piece, announced=True)
+
+    def _write(self, calls: Sequence[Call]) -> str:
+        objects = ({"name": call.name, "parameters": call.arguments} for call in calls)
+        return _TAG + "; ".join(map(self._json, objects))
+
+
+def _read_objects(text: str, *, announced: bool) -> Iterator[Call]:
+    """Without the tag, only an object with a name and arguments is meant as a call."""
+    end = 0
+    while found := _OBJECT.search(text, end):
+        start, end = found.start(), len(text)  # an unclosed object takes the rest
+        try:
+            end = end_of_bracket(text, start)
+            if announced or _has_call_keys(text, start, end):
+                value = decode(text[start:end])
+                key = "arguments" if "arguments" in value else "parameters"
+                if announced or {"name", key} <= value.keys():
+                    yield call_from_object(value, key)
+        except MalformedError as error:
+            if announced or _has_call_keys(text, start, end):
+                yield malformed_call(error)
+
+
+def _has_call_keys(text: str, start: int, end: int) -> bool:
+    return bool(_NAME_KEY.search(text, start, end) and _ARGUMENTS_KEY.search(text, start, end))
