@@ -1,0 +1,158 @@
+"""A sampler's tools: found once at the start, and lent to each episode."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from rollbook_core.errors import ConfigError, did_you_mean
+from rollbook_core.plugins import load_function
+from rollbook_sampler.tools.catalog import Catalog
+from rollbook_sampler.tools.functions import Function
+from rollbook_sampler.tools.manager import Manager
+from rollbook_sampler.tools.redaction import Redactor
+from rollbook_sampler.tools.server_file import read_server_file
+from rollbook_sampler.tools.servers import HttpServer, Server
+from rollbook_sampler.tools.session import Session
+from rollbook_sampler.tools.settings import ALL_SERVERS, ToolSettings
+from rollbook_sampler.tools.tool import Reply, Tool
+
+if TYPE_CHECKING:
+    from rollbook_sampler.tools.connection import Connection
+
+Connections = dict[Server, "Connection"]
+_URL_SERVER = "mcp"  # the name of a server given by `mcp_manager_url`
+
+
+@asynccontextmanager
+async def open_toolbox(
+    settings: ToolSettings, *, has_environment: bool = False
+) -> AsyncIterator["Toolbox"]:
+    """Connect to every server and list its tools.
+
+    An environment's functions are not known yet, so with `has_environment` it is the first
+    session that checks the patterns and names in the settings.
+    """
+    async with AsyncExitStack() as stack:
+        toolbox = Toolbox(settings)
+        await toolbox._open(stack)
+        if not has_environment:
+            toolbox._check(toolbox._catalog)
+        yield toolbox
+
+
+class Toolbox:
+    def __init__(self, settings: ToolSettings) -> None:
+        self._settings = settings
+        token = settings.mcp_auth_token.get_secret_value() if settings.mcp_auth_token else ""
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._server_names, self._servers = self._find_servers()
+        secrets = (secret for server in self._servers for secret in server.secrets)
+        self._redactor = Redactor([token, *secrets])
+        self._tools: list[Tool] = []
+        self._catalog = Catalog([], settings)
+        self._is_checked = False
+        self._shared: Connections | None = None
+        self._connections: set[Connection] = set()  # all that may still be open
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        return self._catalog.schemas
+
+    @asynccontextmanager
+    async def session(self, functions: Iterable[Callable[..., Any]] = ()) -> AsyncIterator[Session]:
+        """Lend the tools to one episode, with `functions` as further tools of its own."""
+        settings = self._settings
+        own = [Function(each, settings.tool_timeout).as_tool("env") for each in functions]
+        catalog = Catalog(self._tools + own, settings) if own else self._catalog
+        self._check(catalog)
+        connections = self._shared or self._new_connections()
+        try:
+            yield Session(catalog, partial(_run, connections), settings, self._redactor)
+        finally:
+            if connections is not self._shared:
+                await self._close(connections.values())
+
+    def _find_servers(self) -> tuple[list[str], list[Server]]:
+        """Return the names of all servers but the manager's, and those that are to be used."""
+        settings, wanted = self._settings, self._settings.mcp_server_name
+        entries = read_server_file(settings.mcp_servers) if settings.mcp_servers else {}
+        names = list(entries)
+        servers = [each.server() for each in entries.values() if wanted in (ALL_SERVERS, each.name)]
+        if settings.mcp_manager_url and not settings.has_manager:
+            names.append(_URL_SERVER)
+            if wanted in (ALL_SERVERS, _URL_SERVER):
+                servers.append(HttpServer(_URL_SERVER, settings.mcp_manager_url, self._headers))
+        return names, servers
+
+    async def _open(self, stack: AsyncExitStack) -> None:
+        settings = self._settings
+        functions = [
+            Function(load_function(name), settings.tool_timeout).as_tool(
+                "python", name.rpartition(":")[2]
+            )
+            for name in settings.tools
+        ]
+        stack.enter_context(self._redactor.over_library_logs())
+        stack.push_async_callback(self._close, self._connections)
+        managed = await self._open_manager(stack) if settings.has_manager else []
+        if (wanted := settings.mcp_server_name) not in (ALL_SERVERS, *self._server_names):
+            names = self._server_names
+            hint = did_you_mean(wanted, names) or f" The servers are: {', '.join(names) or 'none'}."
+            raise ConfigError(f"sampler.mcp_server_name: no server is called {wanted}.{hint}")
+        self._tools = await self._open_servers() + managed + functions
+        if settings.has_tools and not self._tools:
+            raise ConfigError("The MCP servers offer no tools.")
+        self._catalog = Catalog(self._tools, settings)
+
+    async def _open_manager(self, stack: AsyncExitStack) -> list[Tool]:
+        settings = self._settings
+        assert settings.mcp_manager_url is not None
+        manager = Manager(
+            settings.mcp_manager_url, self._headers, settings.tool_timeout, self._redactor
+        )
+        stack.push_async_callback(manager.close)
+        tools = await manager.list_tools(settings.mcp_server_name)
+        self._server_names += manager.servers
+        return tools
+
+    async def _open_servers(self) -> list[Tool]:
+        connections = self._new_connections()
+        try:
+            async with asyncio.TaskGroup() as group:
+                listings = [group.create_task(each.list_tools()) for each in connections.values()]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        if self._settings.tool_connections == "shared":
+            self._shared = connections
+        else:
+            await self._close(connections.values())
+        return [tool for listing in listings for tool in listing.result()]
+
+    def _check(self, catalog: Catalog) -> None:
+        if not self._is_checked:
+            catalog.check_settings()
+            self._is_checked = True
+
+    def _new_connections(self) -> Connections:
+        if not self._servers:
+            return {}
+        from rollbook_sampler.tools.connection import Connection  # the SDK is slow to import
+
+        timeout = self._settings.tool_timeout
+        made = {server: Connection(server, timeout, self._redactor) for server in self._servers}
+        self._connections.update(made.values())
+        return made
+
+    async def _close(self, connections: Iterable["Connection"]) -> None:
+        """If this is cancelled they still close, and the toolbox waits for them at its end."""
+        closing = list(connections)
+        if tasks := [task for connection in closing for task in connection.end()]:
+            await asyncio.wait(tasks)
+        self._connections.difference_update(closing)
+
+
+async def _run(connections: Connections, tool: Tool, arguments: dict[str, Any]) -> Reply:
+    reply: Reply = await connections.get(tool.source, tool.source).call(tool, arguments)
+    return reply
