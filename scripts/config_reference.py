@@ -4,24 +4,23 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
-from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rollbook.config import Config
-from rollbook_rewarder.settings import RewardSettings
+from rollbook.config.schema import SECTIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 MARKER = "<!-- The rest is written by `make docs`. -->\n"
 
 
 def tables() -> Iterator[str]:
-    for name, section in Config.model_fields.items():
-        settings = RewardSettings if name == "rewards" else section.annotation
-        assert settings is not None
-        assert issubclass(settings, BaseModel)
+    for name, settings in SECTIONS.items():
         yield f"\n### `{name}`\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        for key, field in settings.model_fields.items():
+        # A section's own keys come before those that it inherits.
+        own = (key for part in settings.__mro__ for key in vars(part).get("__annotations__", ()))
+        for key in dict.fromkeys(key for key in own if key in settings.model_fields):
+            field = settings.model_fields[key]
             yield f"| `{key}` | {default(field)} | {field.description}{choices(field)} |\n"
 
 
@@ -33,7 +32,8 @@ def default(field: FieldInfo) -> str:
 
 
 def choices(field: FieldInfo) -> str:
-    values = getattr(field.annotation, "__args__", ())
+    values = get_args(field.annotation)
+    values = get_args(values[0]) if values[1:] == (type(None),) else values
     is_choice = values and all(isinstance(value, str) for value in values)
     return f" One of {', '.join(f'`{value}`' for value in values)}." if is_choice else ""
 

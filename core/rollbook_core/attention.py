@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from rollbook_core.prefix_tree import PrefixTree
+from rollbook_core.prefix_tree import Indices, PrefixTree
 
 NAME = "rollbook"
 # From [1, heads, nodes, width] queries, keys and values and the scale, to [1, nodes, heads, width].
@@ -24,16 +25,23 @@ class TreeAttention:
     its first node. So a block attends to that path and itself, and skips the rest of the tree.
     """
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._is_chain = tree.is_chain
+    def __init__(
+        self, tree: PrefixTree, device: torch.device, nodes: Indices | None = None
+    ) -> None:
+        """Queries are those of `nodes`, by default all. Keys and values are the whole tree's."""
+        nodes = np.arange(len(tree)) if nodes is None else nodes
+        self._is_chain = tree.is_chain and len(nodes) == len(tree)
         # No shorter than the deepest path, so that copying paths at most doubles the keys.
-        self._size = max(_SMALLEST_BLOCK[device.type], int(tree.positions.max()) + 1)
+        size = max(_SMALLEST_BLOCK[device.type], int(tree.positions.max()) + 1)
         ends = torch.tensor(tree.ends, device=device)
         self._blocks = []
-        for start in range(0, 0 if tree.is_chain else len(tree), self._size):
-            own = torch.arange(start, min(start + self._size, len(tree)), device=device)
-            keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], own])
-            self._blocks.append((keys, visibility(own, keys, ends)))
+        for run in (
+            [] if self._is_chain else np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
+        ):
+            for start in run[::size].tolist():
+                own = torch.arange(start, min(start + size, run[-1] + 1), device=device)
+                keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], own])
+                self._blocks.append((keys, visibility(own, keys, ends)))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         attend = torch.nn.functional.scaled_dot_product_attention
@@ -43,9 +51,10 @@ class TreeAttention:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         if self._is_chain:
             return attend(query, key, value, is_causal=True, **options).transpose(1, 2).contiguous()
+        by_block = query.split([len(mask) for _, mask in self._blocks], 2)
         outputs = [
             attend(queries, key.index_select(2, keys), value.index_select(2, keys), mask, **options)
-            for queries, (keys, mask) in zip(query.split(self._size, 2), self._blocks, strict=True)
+            for queries, (keys, mask) in zip(by_block, self._blocks, strict=True)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 

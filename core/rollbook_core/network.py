@@ -90,11 +90,11 @@ class Network:
         )
         return logits if scale == 1 else logits * scale
 
-    def tree_states(self, tree: PrefixTree, attend: attention.Attend | None = None) -> Tensor:
+    def tree_states(self, tree: PrefixTree) -> Tensor:
         """Return [nodes, width] states, each as if its sequence had been run alone."""
         tokens, positions = self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None]
         if self.takes_callback and len(tree) <= (self._window or len(tree)):
-            attend = attend or attention.TreeAttention(tree, self.device)
+            attend = attention.TreeAttention(tree, self.device)
             return self.attended_states(tokens, positions, attend)
         if tree.is_chain:
             return self.body(tokens, use_cache=False)[0][0]

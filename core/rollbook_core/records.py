@@ -1,16 +1,25 @@
 """The records that flow from sampler to rewarder to learner."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
 Split = Literal["train", "eval"]
-Ending = Literal["stop", "length"]
+Stop = Literal["stop", "length"]  # why a reply ended
+Ending = Literal[
+    Stop,
+    "answered",
+    "done",
+    "repetition_error",
+    "length_limit_error",
+    "turns_limit_error",
+    "failed_error",
+]
 TurnState = Literal[
     "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
 ]
@@ -19,6 +28,8 @@ Ids = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
 NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
+FINISHED = ("stop", "answered", "done")
+CUT_BY_A_LIMIT = ("length", "length_limit_error", "turns_limit_error")
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,7 @@ class Span:
     state: TurnState = "completed"
     top_ids: Ids | None = None
     top_logprobs: Floats | None = None
+    turn: int = 1
 
     @property
     def stop(self) -> int:
@@ -85,6 +97,18 @@ class Span:
     def trained(self) -> bool:
         return self.state not in ("failed", "cancelled", "dropped")
 
+    @property
+    def is_mistake(self) -> bool:
+        return self.state in ("formaterror", "repeaterror")
+
+
+@dataclass(frozen=True, eq=False)
+class Unhinted:
+    """What stands in for a row's first `length` tokens in training: its prompt, less a hint."""
+
+    length: int
+    tokens: Ids
+
 
 @dataclass(frozen=True, eq=False)
 class Row:
@@ -92,10 +116,62 @@ class Row:
 
     tokens: Ids
     spans: tuple[Span, ...]
+    unhinted: Unhinted | None = None
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(span.logprobs) for span in self.spans)
+
+    @property
+    def turns(self) -> list[list[Span]]:
+        """The spans of each reply. A weight update splits a reply into spans that touch."""
+        turns: list[list[Span]] = []
+        for span in self.spans:
+            if not turns or (turns[-1][-1].stop, turns[-1][-1].turn) != (span.start, span.turn):
+                turns.append([])
+            turns[-1].append(span)
+        return turns
+
+    def as_trained(self) -> Self:
+        if self.unhinted is None:
+            return self
+        shift = len(self.unhinted.tokens) - self.unhinted.length
+        return type(self)(
+            np.concatenate([self.unhinted.tokens, self.tokens[self.unhinted.length :]]),
+            tuple(replace(span, start=span.start + shift) for span in self.spans),
+        )
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+    result: str  # as the model was shown it
+    failure: Literal["formaterror", "toolfailed"] | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A reply as text, and what came of it."""
+
+    text: str
+    state: TurnState = "completed"
+    calls: tuple[ToolCall, ...] = ()
+    observation: str | None = None  # what an environment said to it
+    rewrite: str | None = None  # how the context was rewritten after it
+
+
+@dataclass(frozen=True)
+class Episode:
+    """The readable side of a multi-turn rollout."""
+
+    turns: tuple[Turn, ...]
+    final_answer: str | None = None
+    answer_schema: str | None = None  # how an answer had to be marked
+    reward: float | None = None  # the environment's
+    error: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +187,7 @@ class Trajectory:
     sampling: Sampling
     seed: int
     origin: Origin = "policy"
+    episode: Episode | None = None
 
     @property
     def versions(self) -> set[int]:
@@ -119,7 +196,8 @@ class Trajectory:
 
     @property
     def prompt_tokens(self) -> int:
-        return self.rows[0].spans[0].start
+        first = self.rows[0]  # it has no span if the rollout failed before its first token
+        return first.spans[0].start if first.spans else len(first.tokens)
 
     @property
     def completion_tokens(self) -> int:

@@ -1,7 +1,11 @@
 """Text to ids for prompts, and ids to text for people. Sampled ids never come back through here."""
 
 import json
+import re
+import secrets
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
@@ -9,6 +13,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rollbook_core.errors import DataError, ModelError, first_line
 from rollbook_core.records import Ids, Message
+
+# Cuts a control token's text in two until it is encoded. Plain, so that templates leave it alone.
+_CUT = f"cut{secrets.token_hex(12)}"
 
 
 class Tokenizer:
@@ -23,20 +30,24 @@ class Tokenizer:
         self.vocabulary_size: int = config.vocab_size
         self.eos_token_ids = _eos_token_ids(folder, self._inner.eos_token_id)
 
+    @property
+    def has_chat_template(self) -> bool:
+        return self._inner.chat_template is not None
+
     def encode_prompt(self, prompt: str | list[Message], system_prompt: str | None = None) -> Ids:
         """Return the ids after which the model replies. Text is sent as a user's message."""
         messages = as_messages(prompt, system_prompt)
         if self._inner.chat_template is None:
             text = "\n\n".join(message["content"] for message in messages)
             return self._encode(text, add_special_tokens=True)
-        return self._encode(self._render(messages, add_generation_prompt=True))
+        return self._encode(self.render(messages, add_generation_prompt=True))
 
     def encode_reply(self, messages: list[Message]) -> Ids:
         """Return the ids that the model should sample for the last message, through its EOS."""
         text = messages[-1]["content"]
         if self._inner.chat_template is not None:
-            before = self._render(messages[:-1], add_generation_prompt=True)
-            whole = self._render(messages, add_generation_prompt=False)
+            before = self.render(messages[:-1], add_generation_prompt=True)
+            whole = self.render(messages, add_generation_prompt=False)
             text = whole.removeprefix(before) if whole.startswith(before) else text
         ids = self._encode(text)
         ends = np.flatnonzero(np.isin(ids, self.eos_token_ids))
@@ -45,8 +56,25 @@ class Tokenizer:
         eos = self._inner.eos_token_id
         return ids if eos is None else np.append(ids, np.int32(eos))
 
-    def decode(self, tokens: Ids) -> str:
-        return str(self._inner.decode(tokens.tolist(), skip_special_tokens=True))
+    def encode_text(self, text: str) -> Ids:
+        """Encode text from outside, in which `<|im_end|>` and its like are mere characters."""
+        return self.encode_rendered(self.quote(text), continues=True)
+
+    def quote(self, text: str) -> str:
+        """Mark text from outside, so that `encode_rendered` finds no control token in it."""
+        return self._control_starts.sub(rf"\g<0>{_CUT}", text)
+
+    def encode_rendered(self, text: str, *, continues: bool = False) -> Ids:
+        """Encode a template's output, which either starts a sequence or continues one."""
+        first, *others = text.split(_CUT)
+        start = self._encode_continuation(first) if continues else self._encode(first)
+        return np.concatenate([start, *map(self._encode_continuation, others)])
+
+    def decode(self, tokens: Ids, *, keep_special: bool = False) -> str:
+        return str(self._inner.decode(tokens.tolist(), skip_special_tokens=not keep_special))
+
+    def without_eos(self, tokens: Ids) -> Ids:
+        return tokens[:-1] if len(tokens) and tokens[-1] in self.eos_token_ids else tokens
 
     def token_id(self, token: str | int) -> int | None:
         """Return the id of a token given by id or by text; None unless it is exactly one token."""
@@ -55,14 +83,30 @@ class Tokenizer:
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
 
-    def _render(self, messages: list[Message], *, add_generation_prompt: bool) -> str:
+    def render(
+        self, messages: list[Message], *, add_generation_prompt: bool, tools: Any = None
+    ) -> str:
         try:
             text: str = self._inner.apply_chat_template(
-                messages, add_generation_prompt=add_generation_prompt, tokenize=False
+                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise DataError(f"the model's chat template refuses it: {error}") from error
         return text
+
+    @cached_property
+    def _control_starts(self) -> re.Pattern[str]:
+        """Match the first character of every added token, those that are not `special` too."""
+        tokens = [t for t in self._inner.get_added_vocab() if len(t) > 1 and not t.isspace()]
+        starts = (f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens)
+        return re.compile("|".join(starts) or "(?!)")
+
+    def _encode_continuation(self, text: str) -> Ids:
+        # SentencePiece would put a space before text that starts a sequence.
+        anchor = self._inner.eos_token or ""
+        ids = self._encode(anchor + text)
+        anchored = len(ids) and ids[0] == self._inner.eos_token_id
+        return ids[1:] if anchor and anchored else self._encode(text)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> Ids:
         # JSON can spell half a surrogate pair, which no tokenizer accepts.

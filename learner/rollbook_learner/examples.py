@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,16 +38,25 @@ MicroBatch = list[Tree]
 
 
 def examples_of(
-    group: Group, settings: ObjectiveSettings, ages: Mapping[int, int]
+    group: Group,
+    settings: ObjectiveSettings,
+    ages: Mapping[int, int],
+    max_tokens: int | None = None,
 ) -> list[Example]:
     """Return a group's rows that have a token to train on. `ages` is by policy version."""
     found = (
-        _example(group, record, row, settings, ages)
+        _example(group, record, row, settings, ages, max_tokens)
         for record in group.records
         if record.left_out is None
         for row in record.trajectory.rows
     )
     return [example for example in found if example is not None]
+
+
+def count_long_turns(groups: Sequence[Group], max_tokens: int | None) -> int:
+    rows = (row for group in groups for record in group.records for row in record.trajectory.rows)
+    ends = (turn[-1].stop for row in rows for turn in row.as_trained().turns)
+    return sum(end > max_tokens for end in ends) if max_tokens else 0
 
 
 def micro_batches(
@@ -73,16 +81,18 @@ def micro_batches(
 
 
 def _example(
-    group: Group, record: Record, row: Row, settings: ObjectiveSettings, ages: Mapping[int, int]
+    group: Group,
+    record: Record,
+    row: Row,
+    settings: ObjectiveSettings,
+    ages: Mapping[int, int],
+    max_tokens: int | None,
 ) -> Example | None:
-    # A weight update splits a turn into spans that touch.
-    turn_starts = [span.start for span in row.spans[:1]]
-    for before, span in pairwise(row.spans):
-        turn_starts.append(turn_starts[-1] if span.start == before.stop else span.start)
-    kept = [i for i, span in enumerate(row.spans) if not why_not_trained(record, span, settings)]
-    if not kept:
+    saw_the_same, row = row.unhinted is None, row.as_trained()
+    turns = [turn for turn in row.turns if not why_not_trained(record, turn, settings, max_tokens)]
+    if not turns:
         return None
-    spans = [row.spans[i] for i in kept]
+    spans = [span for turn in turns for span in turn]
     lengths = [len(span.logprobs) for span in spans]
     sampled = replace(
         record.trajectory.sampling, max_new_tokens=0, stop_token_ids=(), top_logprobs=0
@@ -97,9 +107,9 @@ def _example(
         tokens=row.tokens[: spans[-1].stop],
         sampling=sampling,
         positions=np.concatenate([np.arange(span.start, span.stop) for span in spans]),
-        turn_starts=np.repeat([turn_starts[i] for i in kept], lengths),
+        turn_starts=np.repeat([turn[0].start for turn in turns for _ in turn], lengths),
         behaviour_logprobs=np.concatenate([span.logprobs for span in spans]),
         advantages=np.repeat(advantages, lengths).astype(np.float32),
         ages=token_ages,
-        on_policy=(token_ages == 0) & is_ours & (sampling == sampled),
+        on_policy=(token_ages == 0) & (is_ours and saw_the_same and sampling == sampled),
     )

@@ -31,11 +31,11 @@ class LearnerSettings(Section):
         None,
         ge=1,
         description="Tokens in a forward pass, shared prefixes counted once. It changes memory "
-        "and speed, never the gradient. Unset: 4096 on a GPU, 512 on a CPU.",
+        "and speed, never the gradient. Unset: 4096 on a GPU, and 512 to 2048 on a CPU.",
     )
     loss_seq_chunk_size: int = Field(512, ge=1, description="Positions whose logits exist at once.")
     max_tokens: int | None = Field(
-        None, ge=2, description="Longer trajectories are left out. Unset: the model's context."
+        None, ge=2, description="Turns that end later are left out. Unset: the model's context."
     )
     eval_steps: int | None = Field(
         None, ge=1, description="Evaluate this often, besides before and after."

@@ -12,7 +12,13 @@ from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
 from rollbook_core.network import Network
 from rollbook_core.records import Ids, Probe
-from rollbook_learner.examples import Example, MicroBatch, examples_of, micro_batches
+from rollbook_learner.examples import (
+    Example,
+    MicroBatch,
+    count_long_turns,
+    examples_of,
+    micro_batches,
+)
 from rollbook_learner.logprobs import token_logprobs
 from rollbook_learner.objectives.losses import Tokens
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -24,6 +30,7 @@ from rollbook_storage.groups import Group
 
 NOTHING_TO_TRAIN, NOT_FINITE = "nothing_to_train", "non_finite_gradient"
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+_LARGEST_CPU_MICRO_BATCH = 2048
 _PROBE_TOKENS = 24
 # Rounding can move a token across the edge of top-p or top-k, which changes that position a lot.
 _SPARED_UNDER_TRUNCATION = 0.1
@@ -67,12 +74,15 @@ class Trainer:
         self._should_stop = should_stop
         self._tolerance = settings.max_logprob_gap or TOLERANCE[policy.dtype]
         self._weights_changed = False
+        context = getattr(policy.network.config, "max_position_embeddings", None)
+        self.max_tokens = min(filter(None, [settings.max_tokens, context]), default=None)
 
     def train(self, groups: Sequence[Group], done: int, ages: Mapping[int, int]) -> Outcome:
         """Take the step after `done`. `ages` says how many steps old each policy version is."""
-        by_group = [found for g in groups if (found := examples_of(g, self._objective, ages))]
-        if not by_group:
-            return Outcome(skip_reason=NOTHING_TO_TRAIN)
+        every = (examples_of(group, self._objective, ages, self.max_tokens) for group in groups)
+        metrics: dict[str, float] = {"too_long_turns": count_long_turns(groups, self.max_tokens)}
+        if not (by_group := [found for found in every if found]):
+            return Outcome(skip_reason=NOTHING_TO_TRAIN, metrics=metrics)
         self._weights_changed = False
         objective = Objective(self._objective, done, self._settings.max_steps)
         rate = learning_rate(self._settings, done)
@@ -83,7 +93,9 @@ class Trainer:
             for parts in mini_batches
         ]
         examples = [example for found in by_group for example in found]
-        return _outcome(examples, updates, {"learning_rate": rate} | objective.scheduled())
+        return _outcome(
+            examples, updates, metrics | {"learning_rate": rate} | objective.scheduled()
+        )
 
     def probe(self, tokens: Ids) -> Probe:
         """Score a short piece of a real row, for samplers to check the published weights by."""
@@ -111,8 +123,10 @@ class Trainer:
         return mini_batches
 
     def _pack(self, examples: list[Example]) -> list[_Part]:
-        wanted = self._settings.micro_batch_tokens or _MICRO_BATCH_TOKENS[self._policy.device.type]
-        budget = self._policy.tree_budget(wanted)
+        usual = _MICRO_BATCH_TOKENS[self._policy.device.type]
+        # Room for several long rows, or they could share no prefix.
+        several = min(4 * max(len(e.tokens) for e in examples), _LARGEST_CPU_MICRO_BATCH)
+        budget = self._policy.tree_budget(self._settings.micro_batch_tokens or max(usual, several))
         whole = self._objective.compares_pairs
         return [_Part(trees) for trees in micro_batches(examples, budget, whole_groups=whole)]
 

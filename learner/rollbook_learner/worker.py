@@ -74,8 +74,6 @@ class Learner:
             )
         self._trainer = Trainer(self._policy, job.objective, job.settings, self._member.should_stop)
         self._queue.clean_up(job.settings.save_total_limit)
-        context = getattr(self._policy.network.config, "max_position_embeddings", None)
-        self._max_tokens = min(filter(None, [job.settings.max_tokens, context]), default=None)
         self._committed_updates = 0
         self._step_began = time.monotonic()
 
@@ -111,7 +109,7 @@ class Learner:
         if missing:
             self._queue.resample(missing)
         whole = [group for group in scored if group.id not in missing]
-        if judged := [judge(g, job.objective, job.seed, self._max_tokens) for g in whole]:
+        if judged := [judge(g, job.objective, job.seed, self._trainer.max_tokens) for g in whole]:
             self._queue.settle(judged)
         return bool(scored)
 

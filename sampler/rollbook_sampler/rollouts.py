@@ -1,12 +1,16 @@
 """Turning an assigned task into trajectories."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import fields, replace
 
 from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.records import Ids, Origin, Sampling, Trajectory, derive_seed
-from rollbook_core.tokenizer import Tokenizer
-from rollbook_sampler.engines import Engine
+from rollbook_core.records import Ids, Message, Origin, Sampling, Trajectory, Unhinted, derive_seed
+from rollbook_core.tokenizer import Tokenizer, as_messages
+from rollbook_sampler.engines import Engine, Generation
+from rollbook_sampler.episodes.agent import Agent
+from rollbook_sampler.episodes.loop import Loop
+from rollbook_sampler.hints import without_hint
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.sampling import Assignment
 
@@ -17,55 +21,131 @@ class UnusableTaskError(Exception):
 
 class Rollouts:
     def __init__(
-        self, tokenizer: Tokenizer, settings: SamplerSettings, system_prompt: str | None, seed: int
+        self,
+        tokenizer: Tokenizer,
+        settings: SamplerSettings,
+        system_prompt: str | None,
+        seed: int,
+        agent: Agent | None = None,
     ) -> None:
-        self._tokenizer, self._settings = tokenizer, settings
+        self._tokenizer, self._settings, self._agent = tokenizer, settings, agent
         self._system_prompt, self._seed = system_prompt, seed
         self._sampling = _sampling(settings, tokenizer)
+        self.generating = 0  # rollouts that are in an engine, not waiting for a tool
+        self.finished_early = 0  # episodes that only wait for the rest of their group
 
     async def sample(
         self, work: Assignment, policy: Engine, reference: Engine | None
     ) -> list[Trajectory]:
         """Sample a group. With a reference, a training group is one rollout from each engine."""
-        prompt = self._encode(work)
+        messages = as_messages(work.task.prompt, self._system_prompt)
+        prompt = self._checked_prompt(messages)
+
+        async def part(engine: Engine, origin: Origin, slots: range) -> list[Trajectory]:
+            # From the task's place in the data, so that sampling it again gives the same rollouts.
+            seeds = [self._seed_of(work, slot) for slot in slots]
+            if self._agent:
+                made = await self._episodes(self._agent, engine, work, messages, seeds)
+            else:
+                made = await self._replies(engine, work, messages, prompt, seeds)
+            return [replace(each, origin=origin) for each in made]
+
         if reference is None or work.split == "eval":
-            return await self._generate(policy, "policy", prompt, work, work.slots)
+            return await part(policy, "policy", work.slots)
         own, other = await asyncio.gather(
-            self._generate(policy, "policy", prompt, work, work.slots[:1]),
-            self._generate(reference, "reference", prompt, work, work.slots[1:]),
+            part(policy, "policy", work.slots[:1]), part(reference, "reference", work.slots[1:])
         )
         return own + other
 
-    def _encode(self, work: Assignment) -> Ids:
+    async def _replies(
+        self,
+        engine: Engine,
+        work: Assignment,
+        messages: list[Message],
+        prompt: Ids,
+        seeds: list[int],
+    ) -> list[Trajectory]:
+        sampling, unhinted = self._fitted(self._sampling_for(work), prompt), None
+        if self._settings.remove_experience and (plain := without_hint(messages)):
+            unhinted = Unhinted(len(prompt), self._tokenizer.encode_prompt(plain))
+        trajectories = []
+        generations = await self._generate(engine, prompt, seeds, sampling)
+        for seed, made in zip(seeds, generations, strict=True):
+            reply = made.row.tokens[len(prompt) : -1 if made.ending == "stop" else None]
+            row, text = replace(made.row, unhinted=unhinted), self._tokenizer.decode(reply)
+            trajectories.append(Trajectory((row,), text, made.ending, sampling, seed))
+        return trajectories
+
+    async def _episodes(
+        self,
+        agent: Agent,
+        engine: Engine,
+        work: Assignment,
+        messages: list[Message],
+        seeds: list[int],
+    ) -> list[Trajectory]:
+        sampling, finished = self._sampling_for(work), 0
+
+        async def generate(prompt: Ids, seed: int) -> Generation:
+            return (await self._generate(engine, prompt, [seed], self._fitted(sampling, prompt)))[0]
+
+        async def play(seed: int) -> Trajectory:
+            nonlocal finished
+            loop = Loop(agent, work.task, messages, generate, sampling)
+            # One seed for the group's environments, so that its episodes can be compared.
+            trajectory = await loop.run(seed, self._seed_of(work, "environment") >> 32)
+            finished, self.finished_early = finished + 1, self.finished_early + 1
+            return trajectory
+
+        tasks = [asyncio.create_task(play(seed)) for seed in seeds]
         try:
-            prompt = self._tokenizer.encode_prompt(work.task.prompt, self._system_prompt)
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self.finished_early -= finished
+
+    async def _generate(
+        self, engine: Engine, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+    ) -> list[Generation]:
+        self.generating += len(seeds)
+        try:
+            return await engine.generate(prompt, seeds, sampling)
+        finally:
+            self.generating -= len(seeds)
+
+    def _checked_prompt(self, messages: list[Message]) -> Ids:
+        try:
+            if self._agent:
+                prompt = self._agent.chat.opening(messages, self._agent.toolbox.schemas)
+            else:
+                prompt = self._tokenizer.encode_prompt(messages)
         except DataError as error:
             raise UnusableTaskError(f"bad_prompt: {error}") from error
         limit = self._settings.max_prompt_tokens
-        if (limit and len(prompt) > limit) or self._room_after(prompt) < 1:
+        if (limit and len(prompt) > limit) or self._fitted(
+            self._sampling, prompt
+        ).max_new_tokens < 1:
             raise UnusableTaskError("prompt_too_long")
         if not len(prompt):
             raise UnusableTaskError("bad_prompt: it has no tokens")
         return prompt
 
-    def _room_after(self, prompt: Ids) -> int:
-        wanted, context = self._settings.max_new_tokens, self._tokenizer.context_length
-        return min(wanted, context - len(prompt)) if context else wanted
-
-    async def _generate(
-        self, engine: Engine, origin: Origin, prompt: Ids, work: Assignment, slots: range
-    ) -> list[Trajectory]:
-        sampling = replace(self._sampling, max_new_tokens=self._room_after(prompt))
+    def _sampling_for(self, work: Assignment) -> Sampling:
         if work.split == "eval" and self._settings.eval_temperature is not None:
-            sampling = replace(sampling, temperature=self._settings.eval_temperature)
-        # From the task's place in the data, so that sampling it again gives the same rollouts.
-        seeds = [derive_seed(self._seed, work.split, work.position, work.epoch, s) for s in slots]
-        trajectories = []
-        for seed, made in zip(seeds, await engine.generate(prompt, seeds, sampling), strict=True):
-            reply = made.row.tokens[len(prompt) : -1 if made.ending == "stop" else None]
-            text = self._tokenizer.decode(reply)
-            trajectories.append(Trajectory((made.row,), text, made.ending, sampling, seed, origin))
-        return trajectories
+            return replace(self._sampling, temperature=self._settings.eval_temperature)
+        return self._sampling
+
+    def _fitted(self, sampling: Sampling, prompt: Ids) -> Sampling:
+        """Shorten the reply to what the model's context has room for."""
+        wanted, context = sampling.max_new_tokens, self._tokenizer.context_length
+        return replace(
+            sampling, max_new_tokens=min(wanted, context - len(prompt)) if context else wanted
+        )
+
+    def _seed_of(self, work: Assignment, slot: int | str) -> int:
+        return derive_seed(self._seed, work.split, work.position, work.epoch, slot)
 
 
 def _sampling(settings: SamplerSettings, tokenizer: Tokenizer) -> Sampling:

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollbook_core.settings import Section
+from rollbook_sampler.episodes.settings import EpisodeSettings
 
 VLLM_OPTIONS = ("inf_tp_size", "inf_ep_size", "inf_mem_ratio", "vllm_args")
 # Rollbook's log-probs and weight updates are right only under its own values of these.
@@ -21,7 +21,7 @@ _RESERVED_VLLM_ARGS = {
 }
 
 
-class SamplerSettings(Section):
+class SamplerSettings(EpisodeSettings):
     enable_sampling: bool = Field(
         True, description="False trains on a chat file or on stored trajectories instead."
     )
@@ -30,9 +30,15 @@ class SamplerSettings(Section):
     )
     replicas: int = Field(1, ge=1, description="Sampler actors, each with its own engine.")
     num_generations: int = Field(8, ge=1, description="Rollouts of each training task.")
-    max_new_tokens: int = Field(256, ge=1, description="The longest completion.")
+    max_new_tokens: int = Field(256, ge=1, description="The longest reply.")
     max_prompt_tokens: int | None = Field(
-        None, ge=1, description="Longer prompts are skipped. Unset: what the context allows."
+        None,
+        ge=1,
+        description="Longer prompts are skipped, and no episode's context outgrows it. "
+        "Unset: what the model allows.",
+    )
+    remove_experience: bool = Field(
+        False, description="Train without what follows `<EXPERIENCE>` in the first message."
     )
     temperature: float = Field(1.0, ge=0.01, description="Divides the logits.")
     eval_temperature: float | None = Field(
@@ -54,10 +60,19 @@ class SamplerSettings(Section):
     max_concurrent_rollouts: int | None = Field(
         None, ge=1, description="In flight in a replica. Unset: 256 on a GPU, 64 on a CPU."
     )
+    target_concurrency: int | None = Field(
+        None, ge=1, description="Start rollouts only while the engine has fewer requests than this."
+    )
     update_in_flight: bool | None = Field(
         None,
         description="Swap weights under running rollouts, or finish them first. "
-        "Unset: swap on a GPU, finish on a CPU.",
+        "Unset: swap, except for single turns on a CPU.",
+    )
+    prefix_cache_gib: float | None = Field(
+        None,
+        ge=0,
+        description="Transformers: memory for what earlier turns computed. "
+        "Unset: 1 for episodes, else 0.",
     )
     inf_tp_size: int = Field(1, ge=1, description="vLLM: GPUs in a replica (tensor parallel).")
     inf_ep_size: int = Field(1, ge=1, description="vLLM: 1, or `inf_tp_size` to spread experts.")
@@ -66,9 +81,16 @@ class SamplerSettings(Section):
         {}, description="vLLM: further engine arguments, such as `enforce_eager`."
     )
 
+    @property
+    def prefix_cache_bytes(self) -> int:
+        gib = self.is_multi_turn if self.prefix_cache_gib is None else self.prefix_cache_gib
+        return int(gib * 2**30)
+
     def for_hardware(self, *, has_gpu: bool, has_vllm: bool) -> Self:
         """Return these settings with the choices left to the hardware filled in."""
-        in_flight = has_gpu if self.update_in_flight is None else self.update_in_flight
+        # Waiting for whole episodes would let one slow tool hold up the engine.
+        swaps = has_gpu or self.is_multi_turn
+        in_flight = swaps if self.update_in_flight is None else self.update_in_flight
         automatic = "vllm" if has_gpu and has_vllm else "transformers"
         choices = {
             "engine": automatic if self.engine == "auto" else self.engine,
@@ -81,6 +103,10 @@ class SamplerSettings(Section):
     def _engine_options_fit(self) -> Self:
         if self.engine == "transformers":
             self.refuse_idle(VLLM_OPTIONS, "engine is vllm")
+        if self.engine == "vllm":
+            self.refuse_idle(["prefix_cache_gib"], "engine is transformers: vLLM has its own cache")
+        if self.max_prompt_tokens and (self.context_margin or 0) >= self.max_prompt_tokens:
+            raise ValueError("context_margin must be less than max_prompt_tokens.")
         if self.inf_ep_size not in (1, self.inf_tp_size):
             raise ValueError(
                 f"inf_ep_size must be 1 or inf_tp_size ({self.inf_tp_size}): vLLM spreads "

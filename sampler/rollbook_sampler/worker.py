@@ -10,6 +10,7 @@ from rollbook_core.settings import ModelSettings
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_sampler.agreement import CheckedLoader
 from rollbook_sampler.engines import Engine, start_engine
+from rollbook_sampler.episodes.agent import open_agent
 from rollbook_sampler.rollouts import Rollouts, UnusableTaskError
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage import versions
@@ -63,7 +64,10 @@ class Sampler:
         tokenizer = Tokenizer(
             model_folder(job.model), trust_remote_code=job.model.trust_remote_code
         )
-        self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed)
+        agent = None
+        if job.settings.is_multi_turn:
+            agent = await stack.enter_async_context(open_agent(job.settings, tokenizer))
+        self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed, agent)
         self._engine = await self._open_engine(stack, job.model)
         self._reference = await self._open_engine(stack, job.reference) if job.reference else None
         self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
@@ -115,10 +119,15 @@ class Sampler:
             await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
 
     async def _start_admitted(self) -> None:
-        free = self._capacity - sum(len(work.slots) for work in self._running.values())
+        seated = sum(len(work.slots) for work in self._running.values())
+        free = self._capacity - seated + self._rollouts.finished_early
         # Prompts are cheaper to prefill together than as each place comes free.
         if free < self._capacity // 4:
             return
+        if target := self._job.settings.target_concurrency:
+            if (room := target - self._rollouts.generating) <= 0:
+                return
+            free = min(free, max(room, self._group_size))
         claim = self._queue.claim
         for work in await asyncio.to_thread(claim, self._version, free, self._group_size):
             sampling = self._rollouts.sample(work, self._engine, self._reference)

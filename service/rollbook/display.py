@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rollbook.config import Config
-from rollbook.text import duration, number, printable
+from rollbook.text import duration, number, printable, shorten
 from rollbook.trackers import Trackers
 from rollbook_storage import reports
 from rollbook_storage.reports import Line, Progress
@@ -76,6 +76,10 @@ class Display:
             self.say(f"{dataset.size} {kind} tasks from {dataset.source}")
             for reason, count in dataset.skipped.items():
                 self.say(f"  skipped {count} rows: {reason}", "yellow")
+
+    def describe_tools(self, tools: list[dict[str, Any]]) -> None:
+        if names := [tool["function"]["name"] for tool in tools]:
+            self.say(f"Tools: {shorten(', '.join(names), 400)}")
 
     def describe_resume(self, reached: int, kept: int, changes: list[str], is_over: bool) -> None:
         if is_over:

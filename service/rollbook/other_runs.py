@@ -9,6 +9,8 @@ from rollbook_storage.database import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
 
+WARM_START_SUFFIX = "-warm-start"  # of the run that does a run's supervised steps
+
 
 @contextmanager
 def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
@@ -26,11 +28,17 @@ def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
     if folder is None:
         raise ConfigError(f"{key}: {name} is neither a run in this database nor a run's folder.")
     with Store(StoreSettings(), folder.absolute()) as store:
-        if len(names := store.run_names()) != 1:
+        if len(names := main_run_names(store)) != 1:
             raise ConfigError(f"{key}: {folder} must hold one run, not {len(names)}.")
         run = store.run(names[0])
         locate_blobs(run, None, strict=False)
         yield run
+
+
+def main_run_names(store: Store) -> list[str]:
+    """Return the store's runs, less those that are only the warm start of another."""
+    names = store.run_names()
+    return [name for name in names if name not in {each + WARM_START_SUFFIX for each in names}]
 
 
 def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None:

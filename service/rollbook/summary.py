@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rollbook.config import Config
 from rollbook.display import Display
 from rollbook.driver.result import Result
+from rollbook.other_runs import WARM_START_SUFFIX, main_run_names
 from rollbook.text import duration, number, shorten
 from rollbook_storage import reports
 from rollbook_storage.reports import Line
@@ -28,10 +29,21 @@ def summarise(run: Run, config: Config, display: Display, finished: bool) -> Res
             f"{progress.reason}.",
             "bold",
         )
-        for line in (*_scores(run, evals), *_bookkeeping(run), *_next_steps(run, config)):
+        is_warm_start = config.warm_start and not config.samples
+        for line in [""] if is_warm_start else _report(run, config, evals):
             display.say(line)
     is_evaluated = evals and evals[-1]["step"] == progress.step
     return Result(run.name, finished, progress.step, evals[-1]["reward"] if is_evaluated else None)
+
+
+def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
+    if config.warm_start:
+        earlier = reports.evals(run.store.run(run.name + WARM_START_SUFFIX))
+        for base in [line for line in earlier if line["step"] == 0][-1:]:
+            yield f"Held-out reward before the warm start: {number(base['reward'])}"
+    yield from _scores(run, evals)
+    yield from _bookkeeping(run)
+    yield from _next_steps(run, config)
 
 
 def _scores(run: Run, evals: list[Line]) -> Iterator[str]:
@@ -65,7 +77,7 @@ def _bookkeeping(run: Run) -> Iterator[str]:
 def _next_steps(run: Run, config: Config) -> Iterator[str]:
     folder = shlex.quote(config.run.dir or f"runs/{run.name}")
     store = "--url URL" if config.store.database_url else f"--dir {folder}"
-    which = f" --run {shlex.quote(run.name)}" if len(run.store.run_names()) > 1 else ""
+    which = f" --run {shlex.quote(run.name)}" if len(main_run_names(run.store)) > 1 else ""
     yield f'Query it:  rollbook sql {store} "SELECT reward, completion FROM trajectories LIMIT 5"'
     yield f"Export it: rollbook export {store}{which} my-model"
 

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection
 
 from rollbook_core.records import Task, Trajectory
 from rollbook_storage import payload
+from rollbook_storage.episodes import insert_episodes
 from rollbook_storage.pacing import Seated
 from rollbook_storage.schema import OPEN, groups, payloads, tasks, trajectories
 from rollbook_storage.store import Run
@@ -53,6 +54,9 @@ def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajecto
             "prompt_tokens": each.prompt_tokens,
             "completion_tokens": each.completion_tokens,
             "completion": each.completion,
+            "turns": sum(len(row.turns) for row in each.rows),
+            "final_answer": each.episode and each.episode.final_answer,
+            "error": each.episode and each.episode.error,
         }
         for group_id, each in flat
     ]
@@ -62,6 +66,7 @@ def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajecto
     db.execute(
         payloads.insert(), [{"trajectory_id": i, "data": d} for i, d in zip(ids, data, strict=True)]
     )
+    insert_episodes(db, {i: each for i, (_, each) in zip(ids, flat, strict=True) if each.episode})
     return ids
 
 

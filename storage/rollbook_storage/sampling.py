@@ -55,10 +55,10 @@ class SamplingQueue:
             self._run.lock(db)
             for lease, members in finished.items():
                 used = {version for each in members for version in each.versions}
-                oldest = find_version(db, self._run, min(used))
-                if end_leases(
-                    db, [lease], status="sampled", **_versions_used(oldest.step, max(used))
-                ):
+                ages = {}
+                if used:  # none is if every rollout failed before its first token
+                    ages = _versions_used(find_version(db, self._run, min(used)).step, max(used))
+                if end_leases(db, [lease], status="sampled", **ages):
                     accepted[lease.group_id] = members
             insert_trajectories(db, accepted)
         return set(accepted)

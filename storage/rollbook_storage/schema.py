@@ -184,6 +184,37 @@ trajectories = sa.Table(
     sa.Column("reward", Number),
     sa.Column("advantage", Number),
     sa.Column("left_out", Text),  # why it is not trained on, though its group may be
+    _required("turns", sa.Integer),
+    sa.Column("final_answer", Text),
+    sa.Column("error", Text),
+)
+
+# An episode's text, for queries. The payload is the record.
+turns = sa.Table(
+    "rb_turns",
+    metadata,
+    _link("trajectory_id", "trajectories", primary_key=True),
+    sa.Column("turn", sa.Integer, primary_key=True),
+    _required("state", Text),
+    sa.Column("policy_version", sa.Integer),
+    _required("prompt_tokens", sa.Integer),
+    _required("completion_tokens", sa.Integer),
+    _required("completion", Text),
+    sa.Column("observation", Text),
+    sa.Column("rewrite", Text),
+)
+
+tool_calls = sa.Table(
+    "rb_tool_calls",
+    metadata,
+    _link("trajectory_id", "trajectories", primary_key=True),
+    sa.Column("turn", sa.Integer, primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),
+    _required("tool", Text),
+    _required("arguments", Text),
+    _required("result", Text),
+    sa.Column("failure", Text),
+    _required("seconds", Number),
 )
 
 # Apart from the trajectories, so that scoring and queries never touch the bulk.

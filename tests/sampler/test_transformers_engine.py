@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from rollbook_sampler.engines.transformers import TransformersEngine
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.policy import Policy
+from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 from rollbook_sampler.engines.transformers.requests import Request
 from tests.support.engines import assert_matches, make_prompt, more_tokens, versions_of
 from tests.support.models import FAMILIES, load, make_adapter, make_model
@@ -192,3 +194,68 @@ def test_the_pool_holds_what_a_list_of_sequences_would(data):
         assert pool.lengths == [each.shape[-2] for each in expected]
         for slot, each in enumerate(expected):
             assert torch.equal(pool.layers()[:, :, slot, :, : each.shape[-2]], each)
+
+
+def next_turn(request, rollout, seed):
+    earlier = request.rollouts[rollout].generation().row.tokens
+    return Request(np.concatenate([earlier, make_prompt(5, seed)]), [seed], request.sampling)
+
+
+def test_a_later_turn_runs_only_its_new_tokens_until_the_weights_change(base, adapters):
+    policy = policy_of(base)
+    counts, batch = count_embedded_tokens(policy), Batch(policy, 1 << 20)
+    group = [Request(PROMPT, [seed], Sampling(4)) for seed in range(3)]
+    run(batch, group)
+    assert counts[0] == len(PROMPT)
+
+    counts.clear()
+    run(batch, second := [next_turn(request, 0, seed) for seed, request in enumerate(group)])
+    assert counts[0] == 3 * (1 + 5)  # each reply's last token, which was never fed in
+
+    counts.clear()
+    batch.update(1, Weights("lora", adapters[0]))
+    run(batch, [third := next_turn(second[0], 0, 9)])
+    assert counts[0] == len(third.prompt)
+    models = {0: load(base), 1: load(base, adapters[0])}
+    for request in (*group, *second, third):
+        assert_matches(generations_of(request)[0], request.prompt, request.sampling, models)
+
+
+@pytest.mark.parametrize("cache_bytes", [20_000, 1 << 24])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral", "mamba"])
+def test_cached_turns_match_the_reference_whatever_is_evicted(family, cache_bytes, tmp_path):
+    batch, random = (
+        Batch(policy_of(make_model(tmp_path, family)), cache_bytes),
+        np.random.default_rng(0),
+    )
+    sampling = Sampling(3, top_k=2)
+    # More new tokens than one pass takes, and a prompt that is the start of another.
+    prompts = [PROMPT, PROMPT[:9], *(make_prompt(200, seed) for seed in (1, 2, 3))]
+    run(batch, requests := [Request(prompt, [1, 2], sampling) for prompt in prompts])
+    for _ in range(3):
+        chosen = [requests[i] for i in random.choice(len(requests), 4)]
+        joining = [next_turn(each, -1, int(random.integers(3))) for each in chosen]
+        joining.append(Request(PROMPT[: random.integers(1, 21)], [5], sampling))
+        run(batch, joining[:2], steps=2)
+        run(batch, joining[2:])
+        requests += joining
+    models = {0: load(tmp_path)}
+    for request in requests:
+        assert_matches(generations_of(request)[-1], request.prompt, sampling, models)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8)), st.integers(1, 40))
+def test_the_cache_returns_a_true_prefix_and_keeps_to_its_size(sequences, room):
+    def entries(tokens):
+        """A value that tells the whole prefix, as real keys and values do."""
+        values = np.cumsum((tokens + 1) * 4.0 ** np.arange(len(tokens)))
+        return torch.tensor(values, dtype=torch.float32).view(1, 1, 1, -1, 1)
+
+    cache = PrefixCache(4 * room)
+    for tokens in (np.array(each, np.int32) for each in sequences):
+        whole = entries(tokens)
+        cache.add(tokens, lambda start, whole=whole: whole[..., start:, :])
+        assert cache.bytes <= 4 * room
+        found = torch.cat([whole[..., :0, :], *cache.find(tokens)], dim=-2)
+        assert torch.equal(found, whole[..., : found.shape[-2], :])
+        assert found.shape[-2] == len(tokens) or room < 8

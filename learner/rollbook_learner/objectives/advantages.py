@@ -54,4 +54,4 @@ def group_advantages(rewards: Sequence[float], settings: ObjectiveSettings) -> l
 
 def turn_advantage(advantage: float, span: Span) -> float:
     """A malformed or repeated turn is never encouraged, however well the rollout ended."""
-    return min(advantage, 0.0) if span.state in ("formaterror", "repeaterror") else advantage
+    return min(advantage, 0.0) if span.is_mistake else advantage

@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from rollbook_core.records import NO_SCORE, Span, derive_seed
+from rollbook_core.records import CUT_BY_A_LIMIT, FINISHED, NO_SCORE, Span, derive_seed
 from rollbook_learner.objectives.advantages import group_advantages, turn_advantage
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.groups import Group, Record
@@ -40,9 +40,14 @@ def rollouts_to_resample(group: Group, group_size: int) -> int:
     return max(0, min(group_size - scored, retries_left))
 
 
-def why_not_trained(record: Record, span: Span, settings: ObjectiveSettings) -> str | None:
+def why_not_trained(
+    record: Record, turn: list[Span], settings: ObjectiveSettings, max_tokens: int | None
+) -> str | None:
     """Return why one turn of a record stays mere context, or None if it is trained on."""
-    if not span.trained:
+    span = turn[-1]
+    if max_tokens is not None and span.stop > max_tokens:
+        return "too_long"
+    if not span.trained or (settings.imitates and span.is_mistake):
         return f"turn_{span.state}"
     if record.advantage is None:
         return None
@@ -58,7 +63,7 @@ def why_not_trained(record: Record, span: Span, settings: ObjectiveSettings) -> 
 
 def pair_score(record: Record, settings: ObjectiveSettings) -> float:
     assert record.reward is not None
-    unfinished = record.trajectory.ending != "stop"
+    unfinished = record.trajectory.ending not in FINISHED
     return record.reward - (settings.missing_eos_penalty or 0) * unfinished
 
 
@@ -78,8 +83,9 @@ def _rank_pair(
     """Give the chosen record an advantage of 1 and the other -1. A tie goes to the policy."""
     if len(records) != 2:
         return _leave_out(records, "too_few_scores")
-    if any(_is_too_long(record, most) for record in records):
-        return _leave_out(records, "too_long")
+    for record in records:
+        if reason := _why_nothing_is_trained(record, settings, most):
+            return _leave_out(records, reason)
     own, other = sorted(records, key=lambda record: record.trajectory.origin == "reference")
     margin = pair_score(own, settings) - pair_score(other, settings)
     if abs(margin) < settings.min_reward_spread:
@@ -95,7 +101,7 @@ def _reserve_limit_endings(
 ) -> list[Record]:
     if count is None:
         return records
-    cut = [r for r in records if not r.left_out and r.trajectory.ending == "length"]
+    cut = [r for r in records if not r.left_out and r.trajectory.ending in CUT_BY_A_LIMIT]
     return _keep_at_random(records, cut, count, "limit_reached", chance)
 
 
@@ -115,17 +121,16 @@ def _keep_at_random(
 
 
 def _filter_turns(record: Record, settings: ObjectiveSettings, most: int | None) -> Record:
-    if record.left_out:
-        return record
-    if _is_too_long(record, most):
-        return replace(record, left_out="too_long")
-    spans = [span for row in record.trajectory.rows for span in row.spans]
-    reasons = [why_not_trained(record, span, settings) for span in spans]
-    return replace(record, left_out=reasons[-1]) if all(reasons) else record
+    reason = record.left_out or _why_nothing_is_trained(record, settings, most)
+    return replace(record, left_out=reason)
 
 
-def _is_too_long(record: Record, most: int | None) -> bool:
-    return most is not None and any(len(row.tokens) > most for row in record.trajectory.rows)
+def _why_nothing_is_trained(
+    record: Record, settings: ObjectiveSettings, most: int | None
+) -> str | None:
+    turns = (turn for row in record.trajectory.rows for turn in row.as_trained().turns)
+    reasons = [why_not_trained(record, turn, settings, most) for turn in turns]
+    return reasons[-1] if all(reasons) else None
 
 
 def _leave_out(records: list[Record], reason: str) -> list[Record]:

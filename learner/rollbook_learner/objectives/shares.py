@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rollbook_core.errors import RunError
 from rollbook_core.plugins import call_by_name, is_plugin, load_function
+from rollbook_core.records import FINISHED
 from rollbook_learner.examples import Example
 from rollbook_learner.objectives import losses
 from rollbook_learner.objectives.losses import Bounds, Tokens
@@ -105,7 +106,7 @@ class Objective:
         chosen, rejected = gains[own].where(won, gains[other]), gains[other].where(won, gains[own])
         scores = [column(lambda e: pair_score(e.record, settings), rows) for rows in (own, other)]
         ends = [
-            column(lambda e: e.record.trajectory.ending == "stop", rows) for rows in (own, other)
+            column(lambda e: e.record.trajectory.ending in FINISHED, rows) for rows in (own, other)
         ]
         values = {
             "loss/dpo": losses.preference(chosen - rejected, beta, settings.loss_type),

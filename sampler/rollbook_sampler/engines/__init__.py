@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rollbook_core.records import Ending, Floats, Ids, Row, Sampling, Weights
+from rollbook_core.records import Floats, Ids, Row, Sampling, Stop, Weights
 from rollbook_core.settings import ModelSettings
 from rollbook_sampler.settings import SamplerSettings
 
@@ -15,7 +15,7 @@ class Generation:
     """The prompt with the sampled ids appended, a stop token included, and why it ended."""
 
     row: Row
-    ending: Ending
+    ending: Stop
 
 
 class Engine(Protocol):
@@ -54,4 +54,4 @@ async def start_engine(folder: Path, model: ModelSettings, sampler: SamplerSetti
         return await VllmEngine.start(folder, model, sampler)
     from rollbook_sampler.engines.transformers import TransformersEngine
 
-    return TransformersEngine(folder, model)
+    return TransformersEngine(folder, model, sampler.prefix_cache_bytes)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rollbook.other_runs import main_run_names
 from rollbook_core.errors import ConfigError
 from rollbook_storage.database import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
@@ -36,7 +37,7 @@ def open_store(arguments: argparse.Namespace) -> Store:
 @contextmanager
 def open_run(arguments: argparse.Namespace) -> Iterator[Run]:
     with open_store(arguments) as store:
-        names = [arguments.run] if arguments.run else store.run_names()
+        names = [arguments.run] if arguments.run else main_run_names(store)
         if len(names) != 1:
             raise ConfigError(f"Choose a run with --run. The store holds: {', '.join(names)}.")
         yield store.run(names[0])

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollbook.config.reading import Key, Origins, dotted, origin_of
-from rollbook.config.schema import Config
+from rollbook.config.schema import SECTIONS, Config
 from rollbook_core.errors import did_you_mean
 from rollbook_rewarder.settings import RewardSettings
 
@@ -83,7 +83,8 @@ def _suggest(key: Key) -> str:
         return f" Use {ELSEWHERE[name]}."
     if key[0] == "rewards":
         return did_you_mean(name, RewardSettings.model_fields)
-    if moved := [option for option in options if option.endswith(f".{name}")]:
+    own_places = (each for each in options if not each.startswith(("warm_start.", "rewards.")))
+    if moved := [option for option in own_places if option.endswith(f".{name}")]:
         return f" Use {' or '.join(moved)}."
     siblings = [option.split(".")[1] for option in options if option.startswith(f"{key[0]}.")]
     near = did_you_mean(name, Config.model_fields if len(key) == 1 else siblings)
@@ -93,6 +94,6 @@ def _suggest(key: Key) -> str:
 def _options() -> list[str]:
     return [
         f"{section}.{name}"
-        for section, field in Config.model_fields.items()
-        for name in getattr(field.annotation, "model_fields", ())
+        for section, settings in SECTIONS.items()
+        for name in settings.model_fields
     ]

@@ -14,6 +14,7 @@ Key = tuple[str | int, ...]
 Origins = dict[Key, str]
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH, MAX_FILES = 256 << 10, 10_000, 16, 8
+_CONFIG_DIR = re.compile(r"(?<!\$)\$\{CONFIG_DIR\}")
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 
 
@@ -58,6 +59,7 @@ def _read_with_bases(path: Path, origins: Origins, files_left: int) -> dict[str,
     values, own = _parse(content, str(path))
     if not isinstance(values, dict):
         raise ConfigError(f"{path}: expected sections such as `model:` and `data:`.")
+    values = _with_folder(values, str(path.resolve().parent))
     base: dict[str, Any] = {}
     if (name := values.pop("extends", None)) is not None:
         base = _read_with_bases(find_config(str(name), path.parent), origins, files_left - 1)
@@ -71,6 +73,15 @@ def _read_with_bases(path: Path, origins: Origins, files_left: int) -> dict[str,
             base[section] | value if both else base.get(section) if value is None else value
         )
     return base
+
+
+def _with_folder(value: Any, folder: str) -> Any:
+    """Replace `${CONFIG_DIR}`, so that a recipe finds its files from any directory."""
+    if isinstance(value, dict):
+        return {name: _with_folder(item, folder) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_with_folder(item, folder) for item in value]
+    return _CONFIG_DIR.sub(lambda _: folder, value) if isinstance(value, str) else value
 
 
 def _parse(content: bytes | str, source: str) -> tuple[Any, Origins]:

@@ -1,10 +1,11 @@
 """The config's sections, each owned by its component, and what must hold between them."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from rollbook_core.records import Split
 from rollbook_core.settings import ModelSettings, Section
 from rollbook_core.tasks import source_of
 from rollbook_core.tasks.settings import DataSettings
@@ -15,6 +16,10 @@ from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.settings import StoreSettings, redact
 
 RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
+_SHAPE_DEMONSTRATIONS = (
+    *("mcp_servers", "mcp_manager_url", "mcp_auth_token", "mcp_server_name", "tools"),
+    *("environment", "allow_tools", "deny_tools", "rename_tools", "tool_call_parser"),
+)
 
 
 class RunSettings(Section):
@@ -44,6 +49,13 @@ class RunDataSettings(DataSettings):
     )
 
 
+class WarmStartSettings(Section):
+    train: str = Field(min_length=1, description="Conversations to imitate before RL begins.")
+    max_steps: int = Field(10, ge=1, description="Supervised steps.")
+    groups_per_step: int = Field(8, ge=1, description="Conversations in a step.")
+    learning_rate: float | None = Field(None, gt=0, description="Unset: the learner's.")
+
+
 class Config(Section):
     run: RunSettings
     model: ModelSettings
@@ -54,6 +66,7 @@ class Config(Section):
     rewarder: RewarderSettings = RewarderSettings()
     objective: ObjectiveSettings = ObjectiveSettings()
     learner: LearnerSettings = LearnerSettings()
+    warm_start: WarmStartSettings | None = None
 
     @property
     def samples(self) -> bool:
@@ -66,6 +79,12 @@ class Config(Section):
     @property
     def trains_on_stored(self) -> bool:
         return self.data.train.startswith(RUN_PREFIX)
+
+    def data_for(self, split: Split) -> DataSettings:
+        """Return how a split is read. A warm start, which never samples, has its own file."""
+        if self.warm_start and not self.samples and split == "train":
+            return DataSettings(train=self.warm_start.train)
+        return self.data
 
     def for_the_record(self) -> dict[str, Any]:
         """Return the config as it is stored: whole, and without secrets."""
@@ -88,6 +107,7 @@ class Config(Section):
         self._check_groups()
         self._check_replay()
         self._check_updates()
+        self._check_episodes()
         if (self.samples or self.evaluates) and not self.rewards:
             raise ValueError("rewards is empty. Name at least one, as in `rewards: [last_number]`.")
         if not self.evaluates:
@@ -122,8 +142,13 @@ class Config(Section):
         self._idle("objective", ["resample_error_records", "out_of_date_decay"], unless)
         self._idle("sampler", ["num_generations", "max_staleness", "update_in_flight"], unless)
         self._idle("learner", ["max_replaced_groups"], unless)
+        self._idle("sampler", ["remove_experience"], unless)
+        if self.warm_start:
+            raise ValueError(f"warm_start comes before RL, so it has no effect unless {unless}.")
         if not self.evaluates:
-            others = SamplerSettings.model_fields.keys() - {"enable_sampling"}
+            # Conversations to imitate are shown the tools, and written in their format.
+            shown = () if self.trains_on_stored else _SHAPE_DEMONSTRATIONS
+            others = SamplerSettings.model_fields.keys() - {"enable_sampling", *shown}
             self._idle("sampler", sorted(others), f"{unless} or data.eval is set")
 
     def _check_groups(self) -> None:
@@ -164,8 +189,27 @@ class Config(Section):
                 "learner.mini_batches or learner.num_iterations above 1",
             )
 
+    def _check_episodes(self) -> None:
+        if not self.sampler.environment and any(r.name == "environment" for r in self.rewards):
+            raise ValueError("rewards has `environment`, but sampler.environment is not set.")
+        if self.objective.compares_pairs and self.sampler.new_context != "disabled":
+            raise ValueError(
+                f"sampler.new_context splits an episode into rows, and {self.objective.loss} "
+                "compares whole sequences. Remove it, or choose another objective.loss."
+            )
+        if self.objective.compares_pairs:
+            self._idle("sampler", ["history_tools"], "the loss trains on groups, not pairs")
+
     def _idle(self, section: str, keys: list[str], unless: str) -> None:
         try:
             getattr(self, section).refuse_idle(keys, unless)
         except ValueError as error:
             raise ValueError(f"{section}.{error}") from None
+
+
+SECTIONS: dict[str, type[Section]] = {
+    name: settings
+    for name, field in Config.model_fields.items()
+    for settings in (field.annotation, *get_args(field.annotation))
+    if isinstance(settings, type) and issubclass(settings, Section)
+}

@@ -24,14 +24,15 @@ class Dataset:
     skipped: Counter[str] = field(default_factory=Counter)
 
 
-def survey(config: Config, split: Split, check: Callable[[Task], None]) -> Dataset:
-    source = source_of(config.data, split)
+def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
+    source = source_of(config.data_for(split), split)
     assert source is not None
     digest, size, skipped = hashlib.sha256(), 0, Counter[str]()
-    for task in read_tasks(config.data, split, config.run.seed, skipped=skipped):
+    for task in read_tasks(config.data_for(split), split, config.run.seed, skipped=skipped):
         if has_media(task):
             raise DataError(f"{task.where}: training on images or video is not supported yet.")
-        check(task)
+        for check in checks:
+            check(task)
         digest.update(json.dumps([task.prompt, task.answer, task.columns], sort_keys=True).encode())
         size += 1
     if size == 0:
@@ -40,7 +41,7 @@ def survey(config: Config, split: Split, check: Callable[[Task], None]) -> Datas
 
 
 def tasks_of(config: Config, dataset: Dataset) -> Iterator[Task]:
-    return read_tasks(config.data, dataset.split, config.run.seed)
+    return read_tasks(config.data_for(dataset.split), dataset.split, config.run.seed)
 
 
 def store(run: Run, config: Config, dataset: Dataset) -> int:

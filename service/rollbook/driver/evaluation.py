@@ -2,7 +2,8 @@
 
 from rollbook.config import Config
 from rollbook.display import Display
-from rollbook.driver import datasets
+from rollbook.driver import datasets, warm_start
+from rollbook.driver.agent import environment_checker, find_tools
 from rollbook.driver.opening import open_as_driver
 from rollbook.driver.plan import Plan
 from rollbook.driver.result import Result
@@ -16,7 +17,11 @@ from rollbook_storage.evals import request_eval
 def evaluate(config: Config, step: int | None) -> Result:
     if not config.evaluates:
         raise ConfigError("data.eval is not set, so there is nothing to evaluate on.")
-    held_out = datasets.survey(config, "eval", task_checker(config.rewards, config.rewarder))
+    if config.warm_start:
+        part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
+        config = part(config)
+    checks = task_checker(config.rewards, config.rewarder), environment_checker(config)
+    held_out, tools = datasets.survey(config, "eval", *checks), find_tools(config)
     with (
         open_as_driver(config, None) as opened,
         Display(opened.run, config, trains=False) as display,
@@ -28,6 +33,7 @@ def evaluate(config: Config, step: int | None) -> Result:
             lifecycle.describe(config.for_the_record(), opened.identity)
         dataset_id = datasets.store(run, config, held_out)
         display.describe_data(None, held_out)
+        display.describe_tools(tools)
         if past.step == 0:
             display.say(f"Run {run.name} has not trained, so this scores the model as named.")
         eval_id = request_eval(run, dataset_id, version.number, again=True)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
@@ -10,7 +12,7 @@ from rollbook.other_runs import open_other_run
 from rollbook.start_model import vocabulary_fingerprint
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.hub import model_folder
-from rollbook_core.records import Task
+from rollbook_core.records import Task, derive_seed
 from rollbook_core.settings import ModelSettings
 from rollbook_storage import given
 from rollbook_storage.store import Run
@@ -24,9 +26,13 @@ def check_has_reply(task: Task) -> None:
         )
 
 
-def store_chat_file(run: Run, config: Config, model: ModelSettings, dataset: Dataset) -> int:
-    return given.find_given(run, dataset.digest) or given.add_given(
-        run, dataset.source, dataset.digest, _demonstrations(config, model, dataset)
+def store_chat_file(
+    run: Run, config: Config, model: ModelSettings, dataset: Dataset, tools: list[dict[str, Any]]
+) -> int:
+    # The same file gives other ids once the tools, or the way to call them, have changed.
+    key = f"{dataset.digest} {derive_seed(tools, config.sampler.tool_call_parser)}"
+    return given.find_given(run, key) or given.add_given(
+        run, dataset.source, key, _demonstrations(config, model, dataset, tools)
     )
 
 
@@ -55,11 +61,18 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
 
 
 def _demonstrations(
-    config: Config, model: ModelSettings, dataset: Dataset
+    config: Config, model: ModelSettings, dataset: Dataset, tools: list[dict[str, Any]]
 ) -> Iterator[given.Given]:
     from rollbook_core.demonstrations import demonstration
     from rollbook_core.tokenizer import Tokenizer
+    from rollbook_sampler.episodes.chat import Chat
+    from rollbook_sampler.episodes.demonstrations import episode_demonstration, uses_tools
 
     tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
+    chat = cache(lambda: Chat(tokenizer, config.sampler.tool_call_parser))
+    system_prompt = config.data.system_prompt
     for task in tasks_of(config, dataset):
-        yield task, [(demonstration(task, tokenizer, config.data.system_prompt), None)]
+        if config.sampler.is_multi_turn or uses_tools(task):
+            yield task, [(episode_demonstration(task, chat(), tools, system_prompt), None)]
+        else:
+            yield task, [(demonstration(task, tokenizer, system_prompt), None)]

@@ -18,6 +18,7 @@ _ONCE_SAMPLED = (
     "data.train",
     "data.shuffle",
     "data.system_prompt",
+    "warm_start",
 )
 # ...and stored steps and checkpoints only under these.
 _ONCE_TRAINED = (
@@ -32,7 +33,10 @@ _FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
 
 
 def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> dict[str, Any]:
-    values, folder = _flatten(config.for_the_record()), model_folder(model)
+    # The file is left out: it may have moved, and the weights that it gave are fingerprinted.
+    warm_start = config.warm_start and config.warm_start.model_dump(exclude={"train"})
+    values = _flatten(config.for_the_record()) | {"warm_start": warm_start}
+    folder = model_folder(model)
     identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED)} | {
         "model.name": weights_fingerprint(folder),
         "model.source": model.name,
@@ -44,6 +48,8 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     if not config.samples or train_digest is None:
         for key in ("data.shuffle", "objective.loss", "sampler.num_generations"):
             del identity[key]
+    if not config.samples:
+        del identity["warm_start"]
     if train_digest is None:  # an evaluation, or training on stored rollouts
         del identity["data.train"]
     if not config.rewards:

@@ -1,10 +1,12 @@
 """`rollbook train`, from a checked config to the closing summary."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rollbook.config import Config
 from rollbook.display import Display
-from rollbook.driver import datasets, given_records
+from rollbook.driver import datasets, given_records, warm_start
+from rollbook.driver.agent import environment_checker, find_tools
 from rollbook.driver.datasets import Dataset
 from rollbook.driver.identity import changes_since
 from rollbook.driver.opening import Opened, open_as_driver, require_package
@@ -22,33 +24,54 @@ from rollbook_storage import reports, versions
 from rollbook_storage.evals import request_eval
 
 
+@dataclass(frozen=True)
+class _Inputs:
+    training: Dataset | None
+    held_out: Dataset | None
+    tools: list[dict[str, Any]]
+
+
 def train(config: Config) -> Result:
-    training, held_out = _check_inputs(config)
-    digest = training.digest if training else None
+    inputs = _check_inputs(config)
+    if not config.warm_start:
+        return _train(config, inputs)
+    if not warm_start.is_over(config):
+        first = warm_start.supervised_part(config)
+        demonstrations = datasets.survey(first, "train", given_records.check_has_reply)
+        if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
+            return result
+        warm_start.forget_result(config)
+    return _train(warm_start.main_part(config), inputs)
+
+
+def _train(config: Config, inputs: _Inputs) -> Result:
+    digest = inputs.training.digest if inputs.training else None
     with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
-        plan = _store_inputs(config, opened, training, held_out)
-        display.describe_data(training, held_out)
+        plan = _store_inputs(config, opened, inputs)
+        display.describe_data(inputs.training, inputs.held_out)
+        display.describe_tools(inputs.tools)
         plan = _resume(plan, opened, display)
         finished = _run(plan, opened, display)
         return summarise(opened.run, config, display, finished)
 
 
-def _check_inputs(config: Config) -> tuple[Dataset | None, Dataset | None]:
+def _check_inputs(config: Config) -> _Inputs:
     """Refuse whatever can be refused without a store or a model."""
     for name in (config.objective.loss, config.objective.advantage_estimator):
         if is_plugin(name):
             load_function(name)
     for tracker in config.run.report_to:
         require_package(tracker, "run.report_to")
-    can_score = task_checker(config.rewards, config.rewarder) if config.rewards else lambda _: None
-    check = can_score if config.samples else given_records.check_has_reply
-    training = None if config.trains_on_stored else datasets.survey(config, "train", check)
-    return training, datasets.survey(config, "eval", can_score) if config.evaluates else None
+    can_play = [task_checker(config.rewards, config.rewarder)] if config.rewards else []
+    can_play.append(environment_checker(config))
+    checks = can_play if config.samples else [given_records.check_has_reply]
+    training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
+    held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
+    return _Inputs(training, held_out, find_tools(config))
 
 
-def _store_inputs(
-    config: Config, opened: Opened, training: Dataset | None, held_out: Dataset | None
-) -> Plan:
+def _store_inputs(config: Config, opened: Opened, inputs: _Inputs) -> Plan:
+    training, held_out = inputs.training, inputs.held_out
     run, model, given_id = opened.run, opened.model, None
     reference = _reference(config, model)
     if training is None:
@@ -56,7 +79,7 @@ def _store_inputs(
     elif config.samples:
         datasets.store(run, config, training)
     else:
-        given_id = given_records.store_chat_file(run, config, model, training)
+        given_id = given_records.store_chat_file(run, config, model, training, inputs.tools)
     eval_id = datasets.store(run, config, held_out) if held_out else None
     return Plan(config, config.run.folder, model, reference, eval_id, given_id)
 

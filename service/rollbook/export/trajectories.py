@@ -40,7 +40,8 @@ def _write_parquet(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Pat
 
     schema, count = _parquet_schema(pa), 0
     with pq.ParquetWriter(file, schema) as writer:
-        while batch := [line | _tokens(each) for line, each in islice(found, _ROWS_PER_BATCH)]:
+        rows = (line | _storable(_tokens(each)) for line, each in found)
+        while batch := list(islice(rows, _ROWS_PER_BATCH)):
             writer.write_table(pa.Table.from_pylist(batch, schema))
             count += len(batch)
     return count
@@ -51,13 +52,21 @@ def _tokens(trajectory: Trajectory) -> dict[str, Any]:
         {"tokens": row.tokens.tolist(), "spans": [_span(span) for span in row.spans]}
         for row in trajectory.rows
     ]
-    return {"sampling": asdict(trajectory.sampling), "rows": rows}
+    turns = trajectory.episode and [asdict(turn) for turn in trajectory.episode.turns]
+    return {"sampling": asdict(trajectory.sampling), "rows": rows, "episode": turns}
+
+
+def _storable(values: dict[str, Any]) -> dict[str, Any]:
+    """A tool may return half a surrogate pair, which Parquet cannot hold."""
+    text = json.dumps(values["episode"], ensure_ascii=False).encode(errors="replace")
+    return values | {"episode": json.loads(text)}
 
 
 def _span(span: Span) -> dict[str, Any]:
     return {
         "start": span.start,
         "version": span.version,
+        "turn": span.turn,
         "trained": span.trained,
         "logprobs": _finite(span.logprobs.tolist()),
         "top_ids": None if span.top_ids is None else span.top_ids.tolist(),
@@ -76,7 +85,7 @@ def _parquet_schema(pa: Any) -> Any:
 
     ids, floats = pa.list_(pa.int32()), pa.list_(pa.float32())
     span = [
-        *columns(pa.int64(), "start version"),
+        *columns(pa.int64(), "start version turn"),
         ("trained", pa.bool_()),
         ("logprobs", floats),
         ("top_ids", pa.list_(ids)),
@@ -88,12 +97,19 @@ def _parquet_schema(pa: Any) -> Any:
         *columns(pa.float64(), "presence_penalty frequency_penalty repetition_penalty"),
         ("stop_token_ids", ids),
     ]
+    call = [*columns(pa.string(), "id name arguments result failure"), ("seconds", pa.float64())]
+    turn = [
+        *columns(pa.string(), "text state observation rewrite"),
+        ("calls", pa.list_(pa.struct(call))),
+    ]
     return pa.schema(
         [
             *columns(pa.string(), "run split status reason origin ending prompt answer completion"),
             *columns(pa.int64(), "trajectory_id task_id group_id eval_id epoch seed"),
             *columns(pa.int64(), "policy_version policy_step trained_count trained_step"),
-            *columns(pa.int64(), "prompt_tokens completion_tokens"),
+            *columns(pa.int64(), "prompt_tokens completion_tokens turns"),
+            *columns(pa.string(), "final_answer error"),
+            ("episode", pa.list_(pa.struct(turn))),
             *columns(pa.float64(), "reward advantage"),
             ("sampling", pa.struct(sampling)),
             ("rows", pa.list_(pa.struct([("tokens", ids), ("spans", pa.list_(pa.struct(span)))]))),

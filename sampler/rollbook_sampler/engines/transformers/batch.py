@@ -2,11 +2,13 @@
 
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
-from rollbook_core.records import Ids, Weights
+from rollbook_core.records import Ids, Sampling, Weights
 from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
 from rollbook_sampler.engines.transformers.policy import Policy
+from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 from rollbook_sampler.engines.transformers.requests import Branch, Request, draw_next_tokens
 from rollbook_sampler.engines.transformers.shared_decoder import SharedDecoder
 
@@ -19,6 +21,9 @@ class Decoder(Protocol):
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         """Replace the rows: new row i is old row `parents[i]` followed by `tokens[i]`."""
+
+    def remember(self, row: int, tokens: Ids) -> None:
+        """Offer a row, which holds these tokens, to later requests that begin with them."""
 
     def clear(self) -> None: ...
 
@@ -36,6 +41,8 @@ class Lane:
     def _advance(self) -> list[Tensor]:
         forks: dict[tuple[int, int], Branch] = {}
         for row, branch in enumerate(self.branches):
+            if ended := next((rollout for rollout in branch if rollout.ending), None):
+                self.decoder.remember(row, np.concatenate([ended.request.prompt, ended.reply[:-1]]))
             for rollout in branch:
                 if not rollout.ending and not rollout.request.cancelled:
                     forks.setdefault((row, rollout.draws[-1].token), []).append(rollout)
@@ -46,20 +53,23 @@ class Lane:
         return [self.decoder.advance([row for row, _ in forks], [token for _, token in forks])]
 
     def _add(self, arrivals: list[Request]) -> list[Tensor]:
-        groups = []
+        # A group's episodes each make a request of their own, often with the same prompt.
+        by_prompt: dict[tuple[bytes, Sampling], dict[bytes, Branch]] = {}
         for request in arrivals:
-            by_reply: dict[bytes, Branch] = {}
+            by_reply = by_prompt.setdefault((request.prompt.tobytes(), request.sampling), {})
             for rollout in request.rollouts:
                 if not rollout.ending:
                     by_reply.setdefault(rollout.reply.tobytes(), []).append(rollout)
-            self.branches += by_reply.values()
-            groups.append((request.prompt, [branch[0].reply for branch in by_reply.values()]))
+        groups = []
+        for branches in (list(by_reply.values()) for by_reply in by_prompt.values()):
+            self.branches += branches
+            groups.append((branches[0][0].request.prompt, [each[0].reply for each in branches]))
         return [self.decoder.add(groups)] if groups else []
 
 
 class Batch:
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, cache_bytes: int = 0) -> None:
+        self._policy, self._cache = policy, PrefixCache(cache_bytes)
         self.sampled_tokens = 0
         self.requests: list[Request] = []
         self._interrupted: list[Request] = []
@@ -82,6 +92,7 @@ class Batch:
     def update(self, version: int, weights: Weights | None) -> None:
         """Load a version. Running requests rebuild their caches with it at the next step."""
         self._lanes, self._interrupted = {}, list(self.requests)
+        self._cache = PrefixCache(self._cache.max_bytes)
         self._policy.load(version, weights)
 
     def _assign_lanes(self, requests: list[Request]) -> dict[Request | None, list[Request]]:
@@ -94,7 +105,7 @@ class Batch:
             key = None if shared else request
             if key not in self._lanes:
                 self._lanes[key] = Lane(
-                    SharedDecoder(network) if shared else NativeDecoder(network)
+                    SharedDecoder(network, self._cache) if shared else NativeDecoder(network)
                 )
             joining.setdefault(key, []).append(request)
         return joining

@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 
 class TransformersEngine:
-    def __init__(self, folder: Path, model: ModelSettings) -> None:
-        self._policy = Policy(folder, model)
-        self._batch = Batch(self._policy)
+    def __init__(self, folder: Path, model: ModelSettings, cache_bytes: int = 0) -> None:
+        self._policy, self._cache_bytes = Policy(folder, model), cache_bytes
+        self._batch = Batch(self._policy, cache_bytes)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
         self._waiting: dict[Request, asyncio.Future[None]] = {}
@@ -74,7 +74,7 @@ class TransformersEngine:
 
     def _fail(self, error: Exception) -> None:
         sampled = self._batch.sampled_tokens
-        self._arrivals, self._batch = [], Batch(self._policy)
+        self._arrivals, self._batch = [], Batch(self._policy, self._cache_bytes)
         self._batch.sampled_tokens = sampled
         for future in self._waiting.values():
             if not future.done():

@@ -14,6 +14,9 @@ class KvPool:
         """Return a view of the part in use."""
         return self._data[:, :, : len(self.lengths), :, : max(self.lengths)]
 
+    def entries(self, slot: int) -> Tensor:
+        return self._data[:, :, slot, :, : self.lengths[slot]]
+
     def append(self, entries: Tensor) -> int:
         """Store [layers, 2, heads, positions, width] entries, and return their slot."""
         layers, _, heads, length, width = entries.shape

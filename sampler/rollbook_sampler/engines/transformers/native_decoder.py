@@ -30,6 +30,9 @@ class NativeDecoder:
             cache.reorder_cache(order)
         return self._run(latest if self._cache else self._tokens)
 
+    def remember(self, row: int, tokens: Ids) -> None:
+        """Keep nothing: a recurrent or sliding cache cannot be cut back to a prefix."""
+
     def clear(self) -> None:
         self._tokens = torch.zeros(0)
         self._cache: dict[str, Any] = {}

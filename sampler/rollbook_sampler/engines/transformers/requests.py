@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollbook_core.distribution import History, cut_tokens, shape_logits
-from rollbook_core.records import Ending, Ids, Row, Sampling, Span
+from rollbook_core.records import Ids, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 
@@ -45,7 +45,7 @@ class Rollout:
         return np.array([draw.token for draw in self.draws], np.int32)
 
     @property
-    def ending(self) -> Ending | None:
+    def ending(self) -> Stop | None:
         sampling = self.request.sampling
         if self.draws and self.draws[-1].token in sampling.stop_token_ids:
             return "stop"

@@ -4,26 +4,29 @@ The model runs as it is, on one flat row and with no cache of its own. Its atten
 back here, and this module keeps the cache.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.attention import TreeAttention
 from rollbook_core.network import Network
 from rollbook_core.prefix_tree import PrefixTree, pack
 from rollbook_core.records import Ids
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
+from rollbook_sampler.engines.transformers.prefill import prefill
+from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+_CHUNKS_IN_A_TREE = 32  # with a cache, most of a tree is not run
 
 
 def can_share_prompts(network: Network) -> bool:
     """Whether decoding here gives what the model gives by itself."""
     if not network.takes_callback or network.tree_budget(4) < 4:
         return False
-    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(network)
+    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(network, PrefixCache(0))
     try:
         decoder.add([(tokens[:3], [tokens[:0]])])
         decoded = decoder.advance([0], [8])
@@ -33,8 +36,8 @@ def can_share_prompts(network: Network) -> bool:
 
 
 class SharedDecoder:
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, cache: PrefixCache) -> None:
+        self._network, self._cache = network, cache
         self.clear()
 
     def clear(self) -> None:
@@ -44,21 +47,23 @@ class SharedDecoder:
 
     def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
         families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
-        budget = self._network.tree_budget(_PREFILL_TOKENS[self._network.device.type])
+        chunk = _PREFILL_TOKENS[self._network.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
-        for members in pack(families, budget):
+        for members in pack(families, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
             tree = PrefixTree.of([families[group][member] for group, member in members])
-            states, entries = self._prefill(tree)
-            for (group, member), path in zip(members, tree.paths, strict=True):
+            states, entries = prefill(self._network, tree, self._cache, chunk)
+            for (group, member), path, state in zip(members, tree.paths, states, strict=True):
                 nodes, split = self._network.tensor(path), len(groups[group][0])
                 if group not in prompt_slots:
                     prompt_slots[group] = self._prompts.append(entries[..., nodes[:split], :])
                 slot = self._replies.append(entries[..., nodes[split:], :])
-                added[group, member] = slot, states[nodes[-1]]
+                added[group, member] = slot, state
         rows = sorted(added)
         self._prompt_of += [prompt_slots[group] for group, _ in rows]
         self._reply_of += [added[row][0] for row in rows]
+        for row, (group, member) in enumerate(rows, len(self._reply_of) - len(rows)):
+            self.remember(row, families[group][member])
         return torch.stack([added[row][1] for row in rows])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -74,16 +79,14 @@ class SharedDecoder:
         row = self._network.tensor(np.array(tokens)[order])[None]
         return self._network.attended_states(row, step.positions[None], step.attend)[self._reply_of]
 
-    def _prefill(self, tree: PrefixTree) -> tuple[Tensor, Tensor]:
-        """Return the tree's states, and its [layers, 2, heads, nodes, width] keys and values."""
-        layers, attend = [], TreeAttention(tree, self._network.device)
+    def remember(self, row: int, tokens: Ids) -> None:
+        self._cache.add(tokens, partial(self._entries_from, row))
 
-        def record(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-            layers.append(torch.cat([key, value]))
-            return attend(query, key, value, scaling)
-
-        states = self._network.tree_states(tree, record)
-        return states, torch.stack(layers)
+    def _entries_from(self, row: int, start: int) -> Tensor:
+        prompt = self._prompts.entries(self._prompt_of[row])
+        reply = self._replies.entries(self._reply_of[row])
+        skipped = max(0, start - prompt.shape[-2])
+        return torch.cat([prompt[..., start:, :], reply[..., skipped:, :]], dim=-2)
 
 
 class _DecodeStep:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook_core.records import Ending, Ids, Row, Sampling, Span
+from rollbook_core.records import Ids, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 
@@ -15,7 +15,7 @@ class Reply:
     def __init__(self, prompt: Ids, sampling: Sampling) -> None:
         self.prompt, self.sampling = prompt, sampling
         self.tokens: list[int] = []
-        self.ending: Ending | None = None
+        self.ending: Stop | None = None
         self._logprobs: list[float] = []
         self._top_ids: list[list[int]] = []
         self._top_logprobs: list[list[float]] = []

@@ -61,8 +61,25 @@ VIEWS = {
                j.reward, j.advantage,
                CASE WHEN j.left_out IS NULL THEN g.trained_count ELSE 0 END AS trained_count,
                CASE WHEN j.left_out IS NULL THEN g.trained_step END AS trained_step,
-               g.policy_step, g.epoch, g.eval_id, j.origin, j.ending, j.seed
+               g.policy_step, g.epoch, g.eval_id, j.origin, j.ending, j.seed,
+               j.turns, j.final_answer, j.error
         FROM rb_trajectories j
+        JOIN rb_groups g ON g.id = j.group_id
+        JOIN rb_runs r ON r.id = g.run_id
+    """,
+    "turns": """
+        SELECT r.name AS run, t.trajectory_id, t.turn, t.state, t.policy_version, t.prompt_tokens,
+               t.completion_tokens, t.completion, t.observation, t.rewrite
+        FROM rb_turns t
+        JOIN rb_trajectories j ON j.id = t.trajectory_id
+        JOIN rb_groups g ON g.id = j.group_id
+        JOIN rb_runs r ON r.id = g.run_id
+    """,
+    "tool_calls": """
+        SELECT r.name AS run, c.trajectory_id, c.turn, c.position, c.tool, c.arguments, c.result,
+               c.failure, c.seconds
+        FROM rb_tool_calls c
+        JOIN rb_trajectories j ON j.id = c.trajectory_id
         JOIN rb_groups g ON g.id = j.group_id
         JOIN rb_runs r ON r.id = g.run_id
     """,
@@ -122,6 +139,7 @@ def upgrade() -> None:
     _create_runs_and_tasks()
     _create_history()
     _create_rollouts()
+    _create_episodes()
     now = NOW[op.get_bind().dialect.name]
     for name, query in VIEWS.items():
         op.execute(f"CREATE VIEW {name} AS {query.format(now=now)}")
@@ -220,7 +238,8 @@ def _create_rollouts() -> None:
         *_required(origin=sa.Text, ending=sa.Text, seed=sa.BigInteger),
         *_required(prompt_tokens=sa.Integer, completion_tokens=sa.Integer),
         *_optional(policy_version=sa.Integer, reward=sa.Double, advantage=sa.Double),
-        *_optional(left_out=sa.Text),
+        *_required(turns=sa.Integer),
+        *_optional(left_out=sa.Text, final_answer=sa.Text, error=sa.Text),
         *_required(completion=sa.Text),
     )
     op.create_table(
@@ -235,6 +254,25 @@ def _create_rollouts() -> None:
         sa.Column("version", sa.Text, primary_key=True),
         *_required(counted=sa.Boolean),
         *_optional(value=sa.Double, error=sa.Text),
+    )
+
+
+def _create_episodes() -> None:
+    op.create_table(
+        "rb_turns",
+        _link("trajectory_id", "trajectories", primary_key=True),
+        sa.Column("turn", sa.Integer, primary_key=True),
+        *_required(state=sa.Text, prompt_tokens=sa.Integer, completion_tokens=sa.Integer),
+        *_optional(policy_version=sa.Integer, rewrite=sa.Text, observation=sa.Text),
+        *_required(completion=sa.Text),
+    )
+    op.create_table(
+        "rb_tool_calls",
+        _link("trajectory_id", "trajectories", primary_key=True),
+        sa.Column("turn", sa.Integer, primary_key=True),
+        sa.Column("position", sa.Integer, primary_key=True),
+        *_optional(failure=sa.Text),
+        *_required(seconds=sa.Double, tool=sa.Text, arguments=sa.Text, result=sa.Text),
     )
 
 

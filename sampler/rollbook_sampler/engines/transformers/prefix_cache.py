@@ -1,0 +1,75 @@
+"""Keys and values of earlier requests, so that a later turn runs only its new tokens."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+from torch import Tensor
+
+from rollbook_core.prefix_tree import shared_length
+from rollbook_core.records import Ids
+
+
+class _Node:
+    """A run of tokens, with their [layers, 2, heads, tokens, width] keys and values."""
+
+    def __init__(self, tokens: Ids, entries: Tensor, siblings: dict[int, "_Node"]) -> None:
+        # A copy, as a view would keep all of a larger tensor alive.
+        self.tokens, self.entries, self.siblings = tokens, entries.clone(), siblings
+        self.children: dict[int, _Node] = {}
+        siblings[int(tokens[0])] = self
+
+
+class PrefixCache:
+    """A radix tree for one policy version, which forgets what was used longest ago."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes, self.bytes = max_bytes, 0
+        self._roots: dict[int, _Node] = {}
+        # Every node comes before its parent, so the first is always a leaf.
+        self._by_last_use: OrderedDict[_Node, None] = OrderedDict()
+
+    def find(self, tokens: Ids) -> list[Tensor]:
+        """Return the entries of the longest known prefix, in pieces."""
+        path = self._walk(tokens)
+        self._touch([node for node, _ in path])
+        return [node.entries[..., :shared, :] for node, shared in path]
+
+    def add(self, tokens: Ids, entries_from: Callable[[int], Tensor]) -> None:
+        """Remember a sequence. `entries_from(n)` gives the entries of `tokens[n:]`."""
+        if not self.max_bytes:
+            return
+        path = self._walk(tokens)
+        nodes, known = [node for node, _ in path], sum(shared for _, shared in path)
+        if known < len(tokens):
+            if path and path[-1][1] < len(nodes[-1].tokens):
+                nodes[-1] = self._split(*path[-1])
+            siblings = nodes[-1].children if nodes else self._roots
+            nodes.append(_Node(tokens[known:], entries_from(known), siblings))
+            self.bytes += nodes[-1].entries.nbytes
+        self._touch(nodes)
+        while self.bytes > self.max_bytes:
+            oldest, _ = self._by_last_use.popitem(last=False)
+            del oldest.siblings[int(oldest.tokens[0])]
+            self.bytes -= oldest.entries.nbytes
+
+    def _walk(self, tokens: Ids) -> list[tuple[_Node, int]]:
+        """Return the nodes that spell a prefix, and how many tokens of each belong to it."""
+        path, choices = [], self._roots
+        while len(tokens) and (node := choices.get(int(tokens[0]))):
+            shared = shared_length(node.tokens, tokens)
+            path.append((node, shared))
+            tokens, choices = tokens[shared:], node.children if shared == len(node.tokens) else {}
+        return path
+
+    def _split(self, node: _Node, length: int) -> _Node:
+        """Give a node's first tokens to a new parent, and return that."""
+        head = _Node(node.tokens[:length], node.entries[..., :length, :], node.siblings)
+        node.tokens, node.entries = node.tokens[length:], node.entries[..., length:, :].clone()
+        node.siblings = head.children
+        head.children[int(node.tokens[0])] = node
+        return head
+
+    def _touch(self, path: list[_Node]) -> None:
+        for node in reversed(path):
+            self._by_last_use[node] = None
+            self._by_last_use.move_to_end(node)

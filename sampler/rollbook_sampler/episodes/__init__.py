@@ -1,0 +1,1 @@
+"""Multi-turn rollouts: the loop, its context, and users' environments."""

@@ -1,0 +1,132 @@
+"""What a model sees in an episode, as ids, and the rows that record it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rollbook_core.errors import DataError
+from rollbook_core.prefix_tree import shared_length
+from rollbook_core.records import Ids, Message, Row, Span, Unhinted
+from rollbook_sampler.episodes.chat import Chat, Schemas
+from rollbook_sampler.hints import without_hint
+
+_MESSAGES_SPARED, _MOST_MESSAGES_DISCARDED = 10, 15
+
+
+@dataclass(frozen=True, eq=False)
+class _Exchange:
+    """A reply, and the messages that followed it."""
+
+    text: str
+    ids: Ids
+    responses: tuple[Message, ...] = ()
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "assistant", "content": self.text}, *self.responses]
+
+
+class Context:
+    """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay."""
+
+    def __init__(
+        self, chat: Chat, prompt: list[Message], tools: Schemas, *, hides_hint: bool = False
+    ) -> None:
+        self._chat, self._hides_hint = chat, hides_hint
+        self.prompt, self.tools = prompt, tools
+        self.rows: list[Row] = []
+        self._rebuild([])
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*self.prompt, *self.since_prompt]
+
+    @property
+    def since_prompt(self) -> list[Message]:
+        return [message for exchange in self._exchanges for message in exchange.messages]
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+    def times_said(self, text: str) -> int:
+        return sum(exchange.text.strip() == text.strip() for exchange in self._exchanges)
+
+    def record(self, reply: Ids, spans: Sequence[Span]) -> None:
+        """Add a reply to the last row, or start a row if the context is no longer that one's."""
+        last = self.rows[-1] if self.rows else None
+        continues = last and shared_length(last.tokens, self.tokens) == len(last.tokens)
+        earlier = self.rows.pop().spans if continues else ()
+        self.rows.append(
+            Row(np.concatenate([self.tokens, reply]), (*earlier, *spans), self._unhinted)
+        )
+
+    def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
+        self._append(_Exchange(text, reply, tuple(responses)))
+
+    def discard_tool_messages(self) -> None:
+        """Remove them, and the newest of the other messages beyond ten, at most fifteen."""
+        exchanges = [
+            replace(each, responses=tuple(m for m in each.responses if m["role"] != "tool"))
+            for each in self._exchanges
+        ]
+        left = len(self.prompt) + sum(len(each.messages) for each in exchanges)
+        for _ in range(min(_MOST_MESSAGES_DISCARDED, left - _MESSAGES_SPARED)):
+            if exchanges and (last := exchanges.pop()).responses:
+                exchanges.append(replace(last, responses=last.responses[:-1]))
+        self._rebuild(exchanges)
+
+    def replace_by_summary(self, summary: str) -> None:
+        self._rebuild([_Exchange(summary, self._chat.tokenizer.encode_text(summary))])
+
+    def replace_tools(self, tools: Schemas) -> None:
+        self.tools = tools
+        self._rebuild(self._exchanges)
+
+    def replace_history(self, messages: list[Message]) -> None:
+        """Take a tool's version of the conversation. Replies that it kept keep their ids."""
+        messages = [each | {"content": _text_of(each.get("content"))} for each in messages]
+        sampled = {exchange.text: exchange.ids for exchange in self._exchanges}
+        roles = [message["role"] for message in messages]
+        if roles[:1] in ([], ["assistant"]):
+            raise DataError("a tool replaced the history by one that has no prompt")
+        start = _shared_messages(self.prompt, messages)
+        first_reply = start + [*roles[start:], "assistant"].index("assistant")
+        exchanges: list[_Exchange] = []
+        for message in messages[first_reply:]:
+            if message["role"] == "assistant":
+                text = message["content"]
+                ids = sampled[text] if text in sampled else self._chat.tokenizer.encode_text(text)
+                exchanges.append(_Exchange(text, ids))
+            else:
+                exchanges[-1] = replace(
+                    exchanges[-1], responses=(*exchanges[-1].responses, message)
+                )
+        self.prompt = [*messages[:start], *map(self._chat.quoted, messages[start:first_reply])]
+        self._rebuild(exchanges)
+
+    def _append(self, exchange: _Exchange) -> None:
+        bridge = self._chat.between(exchange.ids, list(exchange.responses))
+        self.tokens: Ids = np.concatenate([self.tokens, exchange.ids, bridge])
+        self._exchanges.append(exchange)
+
+    def _rebuild(self, exchanges: list[_Exchange]) -> None:
+        self._exchanges: list[_Exchange] = []
+        self.tokens, self._unhinted = self._chat.opening(self.prompt, self.tools), None
+        if self._hides_hint and (plain := without_hint(self.prompt)):
+            self._unhinted = Unhinted(len(self.tokens), self._chat.opening(plain, self.tools))
+        for exchange in exchanges:
+            self._append(exchange)
+
+
+def _text_of(content: str | list[Any] | None) -> str:
+    if isinstance(content, list):
+        return "".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in content)
+    return content or ""
+
+
+def _shared_messages(left: list[Message], right: list[Message]) -> int:
+    pairs = zip(left, right, strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(left), len(right)))

@@ -1,0 +1,76 @@
+"""A written conversation with tool calls, as the episode that a model should have played."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from rollbook_core.errors import DataError
+from rollbook_core.records import Episode, Message, Sampling, Span, Task, ToolCall, Trajectory, Turn
+from rollbook_core.tokenizer import as_messages
+from rollbook_sampler.episodes.chat import Chat, Schemas, calls_of
+from rollbook_sampler.episodes.context import Context
+from rollbook_sampler.tools.results import json_text
+
+
+def uses_tools(task: Task) -> bool:
+    messages = as_messages(task.prompt, None)
+    calls = any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
+    return calls or bool(task.columns.get("tools"))
+
+
+def episode_demonstration(
+    task: Task, chat: Chat, tools: Schemas, system_prompt: str | None
+) -> Trajectory:
+    """Its ids are those that the loop would build, had the model sampled these replies."""
+    answer = str(task.reply)
+    messages = [*as_messages(task.prompt, system_prompt), {"role": "assistant", "content": answer}]
+    starts = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+    try:
+        context = Context(chat, messages[: starts[0]], _own_tools(task) or tools)
+        turns = [
+            _add_turn(context, chat, number, messages[start], messages[start + 1 : stop])
+            for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=True), 1)
+        ]
+    except DataError as error:
+        raise DataError(f"{task.where}: {error}.") from error
+    sampling, episode = Sampling(len(context.tokens)), Episode(tuple(turns))
+    return Trajectory(tuple(context.rows), answer, "answered", sampling, 0, "given", episode)
+
+
+def _add_turn(
+    context: Context, chat: Chat, number: int, reply: Message, responses: list[Message]
+) -> Turn:
+    calls = calls_of(reply)
+    ids = chat.written_reply(reply["content"], calls)
+    # Nobody sampled these tokens, so they have no log-probs.
+    unknown = np.full(len(ids), np.nan, np.float32)
+    context.record(ids, [Span(len(context.tokens), 0, unknown, turn=number)])
+    results = [each for each in responses if each["role"] == "tool"]
+    made = tuple(
+        ToolCall(call.id or "", call.name, json_text(call.arguments), result["content"])
+        for call, result in zip(calls, results, strict=False)
+    )
+    names = iter(call.name for call in calls)
+    named = [
+        {"name": next(names, ""), "tool_call_id": "call00001"} | each
+        if each["role"] == "tool"
+        else each
+        for each in responses
+    ]
+    text = chat.tokenizer.decode(chat.tokenizer.without_eos(ids), keep_special=True)
+    context.append(text, ids, named)
+    said = [each["content"] for each in responses if each["role"] != "tool"]
+    return Turn(text, calls=made, observation="\n".join(said) or None)
+
+
+def _own_tools(task: Task) -> Schemas:
+    """Return the row's `tools` column, in OpenAI's layout."""
+    tools: Any = task.columns.get("tools") or []
+    try:
+        functions = [
+            t.get("function", t) for t in (json.loads(tools) if isinstance(tools, str) else tools)
+        ]
+        return [{"type": "function", "function": {"name": f["name"], **f}} for f in functions]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise DataError("`tools` must be a list of function schemas, each with a `name`") from None

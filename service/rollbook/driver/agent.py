@@ -1,0 +1,70 @@
+"""Trying a config's tools and environment once, before anything is stored or loaded."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from typing import Any
+
+from rollbook.config import Config
+from rollbook_core.errors import ConfigError, DataError
+from rollbook_core.records import Task
+
+
+def find_tools(config: Config) -> list[dict[str, Any]]:
+    """Return the schemas that the model will be shown. An unreachable server is an error."""
+    if not config.sampler.is_multi_turn:
+        return []
+    with ThreadPoolExecutor(1) as thread:  # the caller's may already run a loop, as in a notebook
+        return thread.submit(asyncio.run, _find_tools(config)).result()
+
+
+def environment_checker(config: Config) -> Callable[[Task], None]:
+    """Return a function that refuses a task which the environment could not be reset to."""
+    if not config.sampler.environment:
+        return lambda _: None
+    from rollbook_sampler.episodes.environment import EnvironmentClass
+
+    kind = EnvironmentClass(config.sampler.environment, config.sampler.tool_timeout)
+    if "step" in kind.hooks and config.sampler.end_on_plain_reply:
+        raise ConfigError(
+            f"sampler.end_on_plain_reply has no effect, as plain replies go to {kind.name}.step."
+        )
+    if not kind.gives_rewards and any(reward.name == "environment" for reward in config.rewards):
+        raise ConfigError(f"rewards: environment needs `step` or `get_reward` in {kind.name}.")
+
+    def check(task: Task) -> None:
+        if missing := kind.missing_for(task):
+            raise DataError(
+                f"{task.where}: {kind.name}.reset takes `{missing[0]}`, which it lacks."
+            )
+
+    return check
+
+
+async def _find_tools(config: Config) -> list[dict[str, Any]]:
+    from rollbook_sampler.browse import read_browse_agent
+    from rollbook_sampler.episodes.environment import (
+        Environment,
+        EnvironmentClass,
+        EnvironmentFailedError,
+    )
+    from rollbook_sampler.tools.toolbox import open_toolbox
+
+    settings, functions = config.sampler, []
+    if settings.agent_config_path:
+        read_browse_agent(settings.agent_config_path)
+    try:
+        async with AsyncExitStack() as stack:
+            opening = open_toolbox(settings, has_environment=bool(settings.environment))
+            toolbox = await stack.enter_async_context(opening)
+            if settings.environment:
+                environment = Environment(
+                    EnvironmentClass(settings.environment, settings.tool_timeout)
+                )
+                await environment.make()
+                stack.push_async_callback(environment.close)
+                functions = environment.tools
+            return (await stack.enter_async_context(toolbox.session(functions))).schemas
+    except EnvironmentFailedError as error:
+        raise ConfigError(f"sampler.environment: {error}") from None
