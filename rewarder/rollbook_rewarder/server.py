@@ -14,9 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from rollbook_core.chat_api.addresses import is_loopback
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Task
-from rollbook_rewarder.addresses import is_loopback
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 

@@ -1,10 +1,10 @@
 """The `rewards` list and the `rewarder` section of the config."""
 
 from typing import Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, model_validator
 
+from rollbook_core.chat_api.settings import ChatSettings, Discreet
 from rollbook_core.plugins import is_plugin
 from rollbook_core.settings import Section
 
@@ -17,60 +17,11 @@ METRICS = (
 )
 
 
-class _Discreet(Section):
-    model_config = ConfigDict(hide_input_in_errors=True)
-
-
-class Endpoint(_Discreet):
-    base_url: str = Field(description="An OpenAI-compatible API, as `http://127.0.0.1:8000/v1`.")
-    model: str = Field(min_length=1, description="The model's name at that API.")
-    api_key: SecretStr | None = Field(None, description="Its key, if it needs one.")
-
-    @field_validator("base_url")
-    @classmethod
-    def _is_plain_url(cls, url: str) -> str:
-        try:
-            parts = urlsplit(url)
-            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            sound = False
-        if not sound:
-            raise ValueError("must be a URL such as http://127.0.0.1:8000/v1")
-        if "@" in parts.netloc or parts.query:
-            raise ValueError("is stored with the run, so it may hold no user or query; use api_key")
-        return url
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        text = key.get_secret_value().strip() if key else ""
-        if not (text.isascii() and text.isprintable()):
-            raise ValueError("must be one line of ASCII")
-        return SecretStr(text) if text else None
-
-
-class JudgeSettings(_Discreet):
-    models: list[Endpoint] = Field(
-        min_length=1, description="Tried in order. One model's keys may stand in place of the list."
-    )
-    max_retries: int = Field(5, ge=1, description="Attempts with each model.")
-    retry_delay: float = Field(1, ge=0, description="Seconds before the second attempt.")
-    backoff_factor: float = Field(2, ge=1, description="Each delay is this many times the last.")
+class JudgeSettings(ChatSettings):
     timeout: float | None = Field(
         None, gt=0, description="Seconds for a reply. Unset: 20 for a grade, else 60."
     )
-    max_concurrency: int = Field(16, ge=1, description="Requests in flight, for each replica.")
     cache_size: int = Field(100_000, ge=0, description="Verdicts that each replica remembers.")
-    extra_body: dict[str, Any] = Field({}, description="Added to each request, as `max_tokens`.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_one_model(cls, value: Any) -> Any:
-        if not isinstance(value, dict) or "models" in value:
-            return value
-        one = {key: each for key, each in value.items() if key in Endpoint.model_fields}
-        rest = {key: each for key, each in value.items() if key not in one}
-        return rest | {"models": [one]} if one else value
 
 
 class RewardModelSettings(Section):
@@ -91,7 +42,7 @@ class RewardModelSettings(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-class RewardSettings(_Discreet):
+class RewardSettings(Discreet):
     name: str = Field(description="A built-in reward, `file.py:function` or `module:function`.")
     weight: float = Field(
         1.0, description="Its factor in the sum. 0 only logs it, as built-in metrics do by default."
@@ -143,7 +94,7 @@ class RewardSettings(_Discreet):
         return self
 
 
-class RewarderSettings(_Discreet):
+class RewarderSettings(Discreet):
     replicas: int = Field(1, ge=1, description="Rewarder actors.")
     max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
     processes: int = Field(2, ge=1, description="Each replica's, for `math` and your functions.")

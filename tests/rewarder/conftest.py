@@ -2,12 +2,12 @@ from textwrap import dedent
 
 import pytest
 
-from tests.rewarder.support import scripted_judge
+from tests.support.chat_server import scripted_chat
 
 
 @pytest.fixture
 def judge():
-    with scripted_judge() as server:
+    with scripted_chat() as server:
         yield server
 
 

@@ -8,10 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from rollbook_core.chat_api import client, model
 from rollbook_core.errors import ConfigError
-from rollbook_rewarder.judges import client, questions
+from rollbook_rewarder.judges import questions
 from rollbook_rewarder.reward import Request
-from tests.rewarder.support import chat_reply, rewards, scorer_of, task_of, verdicts
+from tests.rewarder.support import rewards, scorer_of, task_of, verdicts
+from tests.support.chat_server import chat_reply
 
 
 def field(body, name):
@@ -35,9 +37,10 @@ def pauses(monkeypatch):
     async def sleep(seconds):
         slept.append(seconds)
 
-    monkeypatch.setattr(client, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
+    for module in (client, model):
+        monkeypatch.setattr(module, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     monkeypatch.setattr(client, "random", SimpleNamespace(uniform=min))
-    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: sum(slept), time=int))
+    monkeypatch.setattr(model, "time", SimpleNamespace(monotonic=lambda: sum(slept), time=int))
     return slept
 
 

@@ -1,117 +1,30 @@
-"""Asking a list of models for a verdict: bounded, retried and remembered."""
+"""Asking a judge for a verdict, and remembering it."""
 
 import asyncio
 import hashlib
-import os
-import random
-import time
 from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any
-from urllib.parse import urlsplit
 
-from rollbook_core.errors import first_line
+from rollbook_core.chat_api.client import ChatClient, NoReplyError
+from rollbook_core.chat_api.model import AttemptError
 from rollbook_core.replies import after_reasoning
-from rollbook_rewarder.addresses import is_loopback
 from rollbook_rewarder.judges.questions import Question
 from rollbook_rewarder.reward import Failure
-from rollbook_rewarder.settings import Endpoint, JudgeSettings
-
-_LONGEST_WAIT_SECONDS = 300
-_PASSING_STATUSES = (408, 409, 425, 429)
-
-
-class _AttemptError(Exception):
-    def __init__(self, cause: str, *, may_pass: bool = True) -> None:
-        super().__init__(cause)
-        self.may_pass = may_pass
-
-
-class _Model:
-    def __init__(self, endpoint: Endpoint, extra_body: dict[str, Any]) -> None:
-        import openai
-
-        self.name = f"{endpoint.model} at {endpoint.base_url}"
-        self._endpoint, self._extra_body = endpoint, extra_body
-        self._key = endpoint.api_key.get_secret_value() if endpoint.api_key else None
-        self._not_before = 0.0
-        # Nothing is taken from OPENAI_* variables, which are meant for one particular host.
-        custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
-        ambient = (line.partition(":")[0].strip() for line in custom)
-        names = {"OpenAI-Organization", "OpenAI-Project", *ambient}
-        headers: Any = {name: openai.Omit() for name in names if name.lower() != "authorization"}
-        self.client = openai.AsyncOpenAI(
-            base_url=endpoint.base_url,
-            api_key=self._key or "none",
-            max_retries=0,
-            timeout=None,
-            default_headers=headers | {"Authorization": f"Bearer {self._key or 'none'}"},
-            http_client=openai.DefaultAsyncHttpxClient(
-                follow_redirects=False,
-                trust_env=not is_loopback(urlsplit(endpoint.base_url).hostname),
-            ),
-        )
-        self._completions = self.client.chat.completions  # a slow import, kept out of the timeout
-
-    async def reply(self, prompt: str, seconds: float) -> str:
-        import openai
-
-        while (pause := self._not_before - time.monotonic()) > 0:
-            await asyncio.sleep(pause)
-        try:
-            async with asyncio.timeout(seconds):
-                response = await self._completions.create(
-                    model=self._endpoint.model,
-                    messages=[{"role": "user", "content": prompt}],
-                    temperature=0,
-                    extra_body=self._extra_body,
-                )
-            choice = response.choices[0]
-            text, ending = self._hide(_text_of(choice.message.content)), choice.finish_reason
-        except TimeoutError:
-            raise _AttemptError(f"no reply in {seconds:g} s") from None
-        except openai.APIStatusError as error:
-            raise self._refusal(error.response) from None
-        except openai.APIError as error:
-            raise _AttemptError(self._hide(first_line(error.__cause__ or error))) from None
-        except (ValueError, TypeError, AttributeError, LookupError):
-            raise _AttemptError("the reply is not a chat completion") from None
-        if ending == "length":
-            raise _AttemptError(f"the reply was cut short: {text[:120]!r}")
-        return text
-
-    def _refusal(self, response: Any) -> _AttemptError:
-        status, wait = response.status_code, _retry_after(response.headers)
-        cause = f"HTTP {status}: {' '.join(self._hide(response.text).split())[:200]}"
-        if wait > _LONGEST_WAIT_SECONDS:
-            return _AttemptError(f"{cause} (asked to wait {wait:.0f} s)", may_pass=False)
-        # The pause is the server's wish, so it holds for every request to it.
-        self._not_before = max(self._not_before, time.monotonic() + wait)
-        return _AttemptError(cause, may_pass=status >= 500 or status in _PASSING_STATUSES)
-
-    def _hide(self, text: str) -> str:
-        # A dummy key such as "1" or "x" is no secret, and hiding it would garble verdicts.
-        return text.replace(self._key, "***") if self._key and len(self._key) > 4 else text
+from rollbook_rewarder.settings import JudgeSettings
 
 
 class Judge:
     def __init__(self, settings: JudgeSettings) -> None:
         self.settings = settings
-        self._models: list[_Model] = []
-        self._slots = asyncio.Semaphore(settings.max_concurrency)
+        self._client = ChatClient(settings)
         self._asking: dict[bytes, asyncio.Task[float | Failure]] = {}
         self._verdicts: OrderedDict[bytes, float] = OrderedDict()
 
     def connect(self) -> None:
-        settings = self.settings
-        self._models = self._models or [_Model(m, settings.extra_body) for m in settings.models]
+        self._client.connect()
 
     async def close(self) -> None:
-        while self._models:
-            await self._models.pop().client.close()
+        await self._client.close()
 
     async def ask(self, question: Question, /, **fields: str) -> float | Failure:
         """Equal questions share one request, whether it is finished or still in flight."""
@@ -121,7 +34,7 @@ class Judge:
             self._verdicts.move_to_end(key)
             return self._verdicts[key]
         if key not in self._asking:
-            self._asking[key] = asyncio.create_task(self._ask_in_turn(question, prompt))
+            self._asking[key] = asyncio.create_task(self._verdict(question, prompt))
             self._asking[key].add_done_callback(partial(self._remember, key))
         return await asyncio.shield(self._asking[key])
 
@@ -132,45 +45,13 @@ class Judge:
             if len(self._verdicts) > self.settings.cache_size:
                 self._verdicts.popitem(last=False)
 
-    async def _ask_in_turn(self, question: Question, prompt: str) -> float | Failure:
-        causes = []
-        for model in self._models:
-            delay = self.settings.retry_delay
-            for attempt in range(1, self.settings.max_retries + 1):
-                try:
-                    return await self._attempt(model, question, prompt)
-                except _AttemptError as error:
-                    if attempt == self.settings.max_retries or not error.may_pass:
-                        causes.append(f"{model.name}, attempt {attempt}: {error}")
-                        break
-                # Jitter keeps requests that failed together from returning together.
-                await asyncio.sleep(delay * random.uniform(1, 1.25))
-                delay = min(delay * self.settings.backoff_factor, _LONGEST_WAIT_SECONDS)
-        return Failure(f"the judge gave no verdict. {'; '.join(causes)}")
+    async def _verdict(self, question: Question, prompt: str) -> float | Failure:
+        def read(reply: str) -> float:
+            if (verdict := question.read(after_reasoning(reply))) is None:
+                raise AttemptError(f"no single verdict in {reply[:120]!r}")
+            return verdict
 
-    async def _attempt(self, model: _Model, question: Question, prompt: str) -> float:
-        async with self._slots:
-            reply = await model.reply(prompt, self.settings.timeout or question.timeout)
-        if (verdict := question.read(after_reasoning(reply))) is None:
-            raise _AttemptError(f"no single verdict in {reply[:120]!r}")
-        return verdict
-
-
-def _text_of(content: Any) -> str:
-    """Some reasoning models reply with a list of parts, in which thoughts are not `text`."""
-    if isinstance(content, list):
-        return "".join(part["text"] for part in content if part["type"] == "text")
-    if not isinstance(content, str | None):
-        raise TypeError(content)
-    return content or ""
-
-
-def _retry_after(headers: Mapping[str, str]) -> float:
-    """Return the seconds that a server asks for, as a number or as a date."""
-    with suppress(KeyError, ValueError):
-        return max(0.0, float(headers["retry-after-ms"]) / 1000)
-    with suppress(KeyError, ValueError):
-        return max(0.0, float(headers["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return 0
+        try:
+            return await self._client.ask(prompt, read, self.settings.timeout or question.timeout)
+        except NoReplyError as error:
+            return Failure(f"the judge gave no verdict. {error}")

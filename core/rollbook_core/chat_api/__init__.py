@@ -1,0 +1,1 @@
+"""Asking language models behind OpenAI-compatible APIs, for judges and the browse agent."""
