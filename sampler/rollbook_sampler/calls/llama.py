@@ -11,6 +11,7 @@ from rollbook_sampler.calls.limits import MalformedError
 
 _TAG = "<|python_tag|>"
 _OBJECT = re.compile(r"""\{\s*+["'][^"'{]++["']\s*+:""")
+_NEXT_CALL = re.compile(r"\s*+;\s*+(?=\{)")
 _NAME_KEY = re.compile(r"""["']name["']\s*+:""")
 _ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
 
@@ -31,20 +32,31 @@ class Llama3(CallFormat):
 
 
 def _read_objects(text: str, *, announced: bool) -> Iterator[Call]:
-    """Without the tag, only an object with a name and arguments is meant as a call."""
-    end = 0
-    while found := _OBJECT.search(text, end):
-        start, end = found.start(), len(text)  # an unclosed object takes the rest
-        try:
-            end = end_of_bracket(text, start)
-            if announced or _has_call_keys(text, start, end):
-                value = decode(text[start:end])
-                key = "arguments" if "arguments" in value else "parameters"
-                if announced or {"name", key} <= value.keys():
-                    yield call_from_object(value, key)
-        except MalformedError as error:
-            if announced or _has_call_keys(text, start, end):
-                yield malformed_call(error)
+    end, call = 0, None
+    while True:
+        follows = _NEXT_CALL.match(text, end) if call else None
+        if not (found := follows or _OBJECT.search(text, end)):
+            return
+        start = found.end() if follows else found.start()
+        call, end = _read_object(text, start, announced=announced or bool(follows))
+        if call:
+            yield call
+
+
+def _read_object(text: str, start: int, *, announced: bool) -> tuple[Call | None, int]:
+    """Unless it is announced, an object is a call only if it has a name and arguments."""
+    end = len(text)  # an unclosed object takes the rest
+    try:
+        end = end_of_bracket(text, start)
+        if announced or _has_call_keys(text, start, end):
+            value = decode(text[start:end])
+            key = "arguments" if "arguments" in value else "parameters"
+            if announced or {"name", key} <= value.keys():
+                return call_from_object(value, key), end
+    except MalformedError as error:
+        if announced or _has_call_keys(text, start, end):
+            return malformed_call(error), end
+    return None, end
 
 
 def _has_call_keys(text: str, start: int, end: int) -> bool:

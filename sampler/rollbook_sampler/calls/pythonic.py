@@ -15,7 +15,7 @@ from rollbook_sampler.calls.signatures import signature
 # Prose has `[f(x)]` too. It is a call if it is alone on its lines, or if its first argument is a
 # keyword, a string or absent.
 _LIST = re.compile(
-    rf"""(?<![\w)\]]) \[ (?=\s*+ {NAME} \( \s*+ (?:{NAME}\s*+=(?!=) | ["')]))
+    rf"""(?<![A-Za-z0-9_]) \[ (?=\s*+ {NAME} \( \s*+ (?:{NAME}\s*+=(?!=) | ["')]))
     | (?P<doubtful> ^[ \t]*+ \[ (?=\s*+ {NAME} \( (?!\s*+ (?:{NAME}\s*+=(?!=) | ["')]))) )""",
     re.X | re.M,
 )
