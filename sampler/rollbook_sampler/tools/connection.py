@@ -92,7 +92,7 @@ class Connection:
             async with link.borrow() as client, asyncio.timeout(self._timeout):
                 return read_result(await client.call_tool(name, arguments))
         except TimeoutError:
-            if link.is_usable and (self._probe is None or self._probe.done()):
+            if link is self._link and (self._probe is None or self._probe.done()):
                 self._probe = asyncio.create_task(self._retire_if_stuck(link))
             raise timed_out(self._timeout) from None
         except (NotConnectedError, ConnectionClosedError) as error:
@@ -105,6 +105,8 @@ class Connection:
 
     async def _retire_if_stuck(self, link: Link) -> None:
         """A tool that blocks its whole server would otherwise fail every later call too."""
+        if not link.is_usable:
+            return
         try:
             async with link.borrow() as client, asyncio.timeout(min(self._timeout, _PROBE_SECONDS)):
                 with suppress(MCPError, ValueError):

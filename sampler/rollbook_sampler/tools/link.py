@@ -132,6 +132,7 @@ class Link:
             self.retire()
 
     def _hung_up(self) -> None:
+        self.is_usable = False
         if self._client:  # before that, the handshake fails by itself and says why
             self.end()
 

@@ -10,7 +10,7 @@ import httpx2
 
 from rollbook_core.errors import first_line
 from rollbook_sampler.tools.http_client import new_client
-from rollbook_sampler.tools.limits import decode_image
+from rollbook_sampler.tools.images import decode_image
 from rollbook_sampler.tools.redaction import Redactor
 from rollbook_sampler.tools.results import json_text
 from rollbook_sampler.tools.settings import ALL_SERVERS

@@ -2,7 +2,7 @@
 
 from mcp import types
 
-from rollbook_sampler.tools.limits import decode_image
+from rollbook_sampler.tools.images import decode_image
 from rollbook_sampler.tools.results import json_text
 from rollbook_sampler.tools.tool import CallError, Reply
 

@@ -24,7 +24,7 @@ _SECRET_NAME = (
     r"(?:key|token|secret|pass(?:word|wd)?|auth(?:orization)?|credentials?|cookie|[_-]pat)"
 )
 _SECRET_IN_TEXT = re.compile(
-    rf"://[^/:@\s]*:([^/\s]+)@|{_SECRET_NAME}=([^&\s]+)|\b(?:bearer|basic) +(\S+)", re.IGNORECASE
+    rf"://[^/:@\s]*:([^/\s]+)@|{_SECRET_NAME}=([^&\s]+)|(?:\bbearer|^basic) +(\S+)", re.IGNORECASE
 )
 
 
@@ -34,8 +34,8 @@ class Entry:
             raise ConfigError(f"{where} must be an object with a `command` or a `url`.")
         self.name, self._folder, self._where = name, folder, where
         self._secrets: set[str] = set()
-        self._values = {
-            _SYNONYMS.get(key, key): value
+        self._values: dict[str, Any] = {
+            _SYNONYMS.get(key) or key: value
             for key, value in values.items()
             if value not in (None, "", [], {})
             and key not in _IGNORED

@@ -9,7 +9,8 @@ from typing import Any
 from rollbook_core.errors import did_you_mean, first_line
 from rollbook_core.records import Message
 from rollbook_sampler.tools.catalog import HISTORY_ARGUMENT, Catalog
-from rollbook_sampler.tools.limits import argument_texts, cut, sound_images
+from rollbook_sampler.tools.images import sound_images
+from rollbook_sampler.tools.limits import argument_texts, cut
 from rollbook_sampler.tools.redaction import Redactor
 from rollbook_sampler.tools.results import ToolResult, failed, json_text
 from rollbook_sampler.tools.settings import ToolSettings
