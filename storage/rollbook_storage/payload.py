@@ -1,6 +1,6 @@
 """A trajectory as bytes: a MessagePack map whose arrays are little-endian 32-bit values."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import msgpack
@@ -52,7 +52,7 @@ def _decode_episode(record: dict[str, Any]) -> Episode:
         Turn(**turn | {"calls": tuple(ToolCall(**call) for call in turn["calls"])})
         for turn in record["turns"]
     )
-    return Episode(**record | {"turns": turns})
+    return replace(Episode(**record), turns=turns)
 
 
 def _encode_row(row: Row) -> dict[str, Any]:

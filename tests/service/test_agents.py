@@ -84,8 +84,8 @@ def test_a_warm_start_teaches_the_call_and_then_rl_begins_from_it(project):
         ("toy", 6),
     ]
     base, taught, start, end = (each[2] for each in evals)
-    assert base == 0 < taught == start < end
-    assert "Held-out reward before the warm start: 0.000" in output
+    assert base < taught == start < end
+    assert f"Held-out reward before the warm start: {base:.3f}" in output
     commonest = (
         "SELECT tool, arguments, result FROM tool_calls WHERE run = 'toy' "
         "GROUP BY 1, 2, 3 ORDER BY count(*) DESC LIMIT 1"

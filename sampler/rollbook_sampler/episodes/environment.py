@@ -11,7 +11,7 @@ from typing import Any
 from rollbook_core.errors import ConfigError
 from rollbook_core.plugins import call_by_name, load_function
 from rollbook_core.records import Task
-from rollbook_sampler.tools.functions import _on_a_thread
+from rollbook_sampler.tools.threads import call_off_the_loop
 
 logger = logging.getLogger(__name__)
 
@@ -111,10 +111,7 @@ class Environment:
     async def _guarded(self, hook: str, function: Callable[[], Any]) -> Any:
         try:
             async with asyncio.timeout(self._kind.timeout) as deadline:
-                value, raised = await _on_a_thread(function)
-                if raised is not None:
-                    raise raised
-                return await value if inspect.isawaitable(value) else value
+                return await call_off_the_loop(function)
         except (Exception, SystemExit) as error:  # it is the user's code
             late = f"did not return in {self._kind.timeout:g} s"
             cause = late if deadline.expired() else f"raised {type(error).__name__}: {error}"

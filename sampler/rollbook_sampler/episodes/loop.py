@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -175,13 +176,14 @@ class Loop:
         elif call.name not in names and len(names) < len(self._session.schemas):
             result = failed("toolfailed", "unknown tool", f"The tools are {', '.join(names)}.")
         else:
-            result = await self._session.call(call.name, call.arguments, history)
-        text = result.content
-        if self._agent.browser and not result.failure:
-            text = await self._agent.browser.condense(
-                call.name, call.arguments, text, self._question
-            )
-        text = "\n".join(filter(None, [text, *(f"[image: {i.mime_type}]" for i in result.images)]))
+            condense = None
+            if browser := self._agent.browser:
+                condense = partial(
+                    browser.condense, call.name, call.arguments, question=self._question
+                )
+            result = await self._session.call(call.name, call.arguments, history, condense)
+        images = (f"[image: {image.mime_type}]" for image in result.images)
+        text = "\n".join(filter(None, [result.content, *images]))
         # Nine letters and digits, the only kind of id that Mistral's templates accept.
         call_id = call.id or f"call{next(self._call_numbers):05}"
         seconds = time.monotonic() - began

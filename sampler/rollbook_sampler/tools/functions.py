@@ -1,12 +1,9 @@
 """Plain Python functions as tools."""
 
 import asyncio
-import contextvars
-import inspect
 import io
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -15,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from rollbook_core.errors import ConfigError
 from rollbook_sampler.tools.results import ToolImage, json_text
 from rollbook_sampler.tools.signatures import name_of, signature_of
+from rollbook_sampler.tools.threads import call_off_the_loop
 from rollbook_sampler.tools.tool import CallError, Reply, Tool, timed_out
 
 
@@ -43,31 +41,9 @@ class Function:
 
     async def _run(self, arguments: dict[str, Any]) -> Reply | CallError:
         try:
-            if inspect.iscoroutinefunction(self._function):
-                value = self._function(**arguments)
-            else:
-                value, error = await _on_a_thread(lambda: self._function(**arguments))
-                if error is not None:
-                    raise error
-            return _reply(await value if inspect.isawaitable(value) else value)
+            return _reply(await call_off_the_loop(partial(self._function, **arguments)))
         except (Exception, SystemExit, asyncio.CancelledError) as error:  # noqa: BLE001
             return CallError(type(error).__name__, str(error))
-
-
-async def _on_a_thread(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """A pool's threads are joined at exit and are few, so a stuck tool would block both."""
-    outcome: Future[tuple[Any, BaseException | None]] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result((work(), None))
-        except BaseException as error:  # noqa: BLE001 - raised again on the loop
-            outcome.set_result((None, error))
-
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[run], name="tool", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 def _reply(value: Any) -> Reply:

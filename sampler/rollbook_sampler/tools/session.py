@@ -17,6 +17,7 @@ from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.tool import CallError, Reply, Tool
 
 Run = Callable[[Tool, dict[str, Any]], Awaitable[Reply]]
+Condense = Callable[[str], Awaitable[str]]
 
 
 class Session:
@@ -27,16 +28,24 @@ class Session:
         self._catalog, self._run, self._settings, self._redactor = catalog, run, settings, redactor
 
     async def call(
-        self, name: str, arguments: dict[str, Any], history: Callable[[], list[Message]]
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        history: Callable[[], list[Message]],
+        condense: Condense | None = None,
     ) -> ToolResult:
-        """Run a call. Whatever goes wrong comes back as a result with a `failure`."""
+        """Run a call. Whatever goes wrong comes back as a result with a `failure`.
+
+        `condense` may shorten the text before the cap on results cuts it.
+        """
         try:
             tool = self._find(name)
             self._check(tool, arguments)
             if self._catalog.takes_history(tool):
                 arguments = arguments | {HISTORY_ARGUMENT: history()}
             # A function may change what it is given, and the record must not change with it.
-            return self._result(tool, await self._run(tool, copy.deepcopy(arguments)))
+            reply = await self._run(tool, copy.deepcopy(arguments))
+            return await self._result(tool, reply, condense)
         except CallError as error:
             failure = error
         except Exception as error:  # noqa: BLE001 - no reply of a server may end an episode
@@ -61,13 +70,15 @@ class Session:
             if any(fnmatchcase(text.casefold(), pattern) for pattern in denied):
                 raise CallError("refused", "These arguments are not allowed.")
 
-    def _result(self, tool: Tool, reply: Reply) -> ToolResult:
+    async def _result(self, tool: Tool, reply: Reply, condense: Condense | None) -> ToolResult:
         text, messages, chosen = reply.text, None, None
         if self._catalog.uses_history(tool) and (values := self._rewrites(reply)):
             messages = _messages(values.pop("messages", None))
             if (names := _tool_names(values.pop("chosen_tools", None))) is not None:
                 chosen = self._catalog.shown_names(names)
             text = json_text(values)
+        if condense:
+            text = await condense(self._redactor.hide(text))
         images, notes = sound_images(reply.images)
         content = "\n".join(filter(None, [self._shown(text), *notes]))
         return ToolResult(content, images, None, messages, chosen)

@@ -25,6 +25,8 @@ _LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+# One for all of this process's private clusters, as Ray reads a token only once.
+_TOKEN = secrets.token_hex(32)
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least: everything travels through our own store
 
 
@@ -57,7 +59,7 @@ def _private_cluster() -> Iterator[None]:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         Path(home, ".ray").mkdir(0o700)
         Path(home, ".ray", "auth_token").touch(0o600)
-        Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
+        Path(home, ".ray", "auth_token").write_text(_TOKEN)
         with (
             _environment(QUIET | _LOOPBACK),
             _connected(
@@ -91,8 +93,13 @@ def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Ite
 
 
 def _speed_settings() -> dict[str, str]:
-    """Huge pages spare a CPU learner most of its page faults. glibc reads this only at start."""
-    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")}
+    wanted = {
+        # Huge pages spare a CPU learner most of its page faults. glibc reads this only at start.
+        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+        # At Ray's default of 15, any other busy program on the machine all but stops the run.
+        "RAY_worker_niceness": "0",
+    }
+    return {name: os.environ.get(name, value) for name, value in wanted.items()}
 
 
 def _running_cluster() -> str | None:

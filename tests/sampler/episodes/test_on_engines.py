@@ -17,6 +17,7 @@ from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage import payload
+from tests.support import mcp_servers
 from tests.support.engines import TOLERANCE, Driver, more_tokens
 from tests.support.episodes import BYTES, call, ids, player, teach, text_of
 from tests.support.models import EOS, load, make_model, reference_chosen
@@ -71,9 +72,8 @@ def driver(started):
 def taught(tiny_model, tmp_path_factory):
     """A model that makes the calls of `REPLIES`, and the settings that give it their tools."""
     folder = tmp_path_factory.mktemp("taught")
-    servers = {"mcpServers": {"faults": {"command": "python", "args": ["-c", SERVER]}}}
-    (folder / "servers.json").write_text(json.dumps(servers))
-    settings = GREEDY | {"mcp_servers": str(folder / "servers.json")}
+    faults = {"command": "python", "args": ["-c", SERVER]}
+    settings = GREEDY | {"mcp_servers": mcp_servers.server_file(folder, faults=faults)}
     return teach_replies(tiny_model, folder / "model", settings, REPLIES), settings
 
 
@@ -192,3 +192,26 @@ def test_a_tool_that_hangs_or_a_server_that_dies_costs_one_call(driver, taught):
     assert "4 s" in turns[0][0].calls[0].result
     assert turns[3][0].calls[0].result == "<|end|>pong"
     assert all(len(each) == 2 for each in turns)
+
+
+def test_episodes_use_two_published_servers_over_both_transports(driver, tiny_model, tmp_path):
+    reply = "[get_current_time(timezone='UTC'), get-sum(a=2, b=3)]"
+    with mcp_servers.everything_over_http() as web:
+        servers = mcp_servers.server_file(tmp_path, time=mcp_servers.time_server(), web=web)
+        settings = GREEDY | {"mcp_servers": servers, "max_new_tokens": 60}
+        settings |= {"allow_tools": ["get_current_time", "get-sum"], "context_margin": 0}
+        model = teach_replies(tiny_model, tmp_path / "model", settings, {"A": [*ids(reply), EOS]})
+
+        driver.update(1, Weights("full", model))
+
+        async def scenario():
+            async with player(model, **settings) as play:
+                return await play(driver.engine, "A", size=3)
+
+        made = driver.run(scenario())
+    for each in made:
+        now, total = each.episode.turns[0].calls
+        assert json.loads(now.result)["timezone"] == "UTC"
+        assert total.result == "The sum of 2 and 3 is 5."
+    _, ours, theirs = learner_logprobs(model, made)
+    np.testing.assert_allclose(ours, theirs, atol=TOLERANCE)
