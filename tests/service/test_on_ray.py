@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from tests.support.mcp_servers import CALCULATOR_FILE, ROOT
 from tests.support.servers import on_store
 
 COMMAND = [sys.executable, "-m", "rollbook", "train", "toy.yaml"]
@@ -134,6 +136,26 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
         addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
         assert addresses
         assert [address for address in addresses if not is_loopback(address)] == []
+
+
+def test_an_agent_warm_starts_and_trains_on_two_clusters_and_leaves_no_server(on_ray):
+    shutil.copy(ROOT / "tests/sampler/episodes/toys.py", on_ray.folder)
+    words = [
+        f"sampler.mcp_servers={CALCULATOR_FILE}",
+        "sampler.environment=toys.py:Chatter",
+        "sampler.max_turns=2",
+        f"sampler.stop_tokens={[*range(200, 320)]}",
+        "rewards=[environment]",
+        "data.eval=null",
+        "warm_start={train: train.jsonl, max_steps: 1}",
+    ]
+    with launched(*words, "learner.max_steps=1000") as process:
+        read_until(process, r"step +2/1000")
+        family = process.children(recursive=True)
+        assert ["server.py"] in [each.cmdline()[-1:] for each in family]
+        process.kill()
+        assert_all_end(family)
+    assert on_ray.value("SELECT min(turns) FROM trajectories WHERE run = 'toy'") == 2
 
 
 @pytest.mark.vllm
