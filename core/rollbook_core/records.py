@@ -48,6 +48,13 @@ class Task:
         written = (self.columns.get(name) for name in ("reference_completion", "solution"))
         return next((text for text in written if text and isinstance(text, str)), self.answer)
 
+    @property
+    def reply_message(self) -> Message:
+        """That reply as a message, with its calls and reasoning if it was written with any."""
+        written = self.columns.get("reference_message")
+        plain = {"role": "assistant", "content": "" if self.reply is None else str(self.reply)}
+        return plain | written if isinstance(written, dict) else plain
+
 
 @dataclass(frozen=True)
 class Sampling:

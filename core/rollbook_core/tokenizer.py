@@ -44,15 +44,19 @@ class Tokenizer:
 
     def encode_reply(self, messages: list[Message]) -> Ids:
         """Return the ids that the model should sample for the last message, through its EOS."""
-        text = messages[-1]["content"]
+        text = content = messages[-1]["content"]
         if self._inner.chat_template is not None:
             before = self.render(messages[:-1], add_generation_prompt=True)
-            whole = self.render(messages, add_generation_prompt=False)
-            text = whole.removeprefix(before) if whole.startswith(before) else text
+            text = _continuation(
+                before, self.render(messages, add_generation_prompt=False), content
+            )
         ids = self._encode(text)
-        ends = np.flatnonzero(np.isin(ids, self.eos_token_ids))
-        if len(ends):
-            return ids[: ends[-1] + 1]
+        # Sampling stops at the template's first EOS, and some go on to close the document.
+        own = np.isin(self._encode(content), self.eos_token_ids).sum()
+        if len(ends := np.flatnonzero(np.isin(ids, self.eos_token_ids))[own:]):
+            return ids[: ends[0] + 1]
+        if len(self.without_eos(ids)) < len(ids):
+            return ids
         eos = self._inner.eos_token_id
         return ids if eos is None else np.append(ids, np.int32(eos))
 
@@ -120,6 +124,17 @@ def as_messages(prompt: str | list[Message], system_prompt: str | None) -> list[
     if system_prompt is None or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system_prompt}, *messages]
+
+
+def _continuation(prompt: str, whole: str, content: str) -> str:
+    """Return what a model writes after `prompt`, for a reply that is rendered as `whole`."""
+    if whole.startswith(prompt):
+        return whole.removeprefix(prompt)
+    if not prompt.rstrip().endswith("<think>"):
+        return content
+    # The prompt has opened the reasoning, so the reply only closes it.
+    reasoning = content.lstrip().removeprefix("<think>").lstrip()
+    return reasoning if "</think>" in content else f"</think>\n\n{content}"
 
 
 def _eos_token_ids(folder: Path, from_tokenizer: int | None) -> tuple[int, ...]:

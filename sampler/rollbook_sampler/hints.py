@@ -5,8 +5,15 @@ from rollbook_core.records import Message
 _TAG = "<EXPERIENCE>"
 
 
-def without_hint(messages: list[Message]) -> list[Message] | None:
-    """Return the prompt with its first message cut at the tag; None if it has no hint."""
-    first, *rest = messages
-    text, found, _ = first["content"].partition(_TAG)
-    return [first | {"content": text}, *rest] if found else None
+def hints_in(messages: list[Message]) -> list[str]:
+    """Return the tag and all after it, from each message up to the user's first."""
+    roles = [message["role"] for message in messages]
+    opening = messages[: [*roles, "user"].index("user") + 1]
+    parts = (message["content"].partition(_TAG) for message in opening)
+    return [tag + rest for _, tag, rest in parts if tag]
+
+
+def without(hints: list[str], messages: list[Message]) -> list[Message]:
+    for hint in sorted(hints, key=len, reverse=True):
+        messages = [each | {"content": each["content"].replace(hint, "")} for each in messages]
+    return messages

@@ -10,7 +10,7 @@ from rollbook_core.tokenizer import Tokenizer, as_messages
 from rollbook_sampler.engines import Engine, Generation
 from rollbook_sampler.episodes.agent import Agent
 from rollbook_sampler.episodes.loop import Loop
-from rollbook_sampler.hints import without_hint
+from rollbook_sampler.hints import hints_in, without
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.sampling import Assignment
 
@@ -66,8 +66,10 @@ class Rollouts:
         seeds: list[int],
     ) -> list[Trajectory]:
         sampling, unhinted = self._fitted(self._sampling_for(work), prompt), None
-        if self._settings.remove_experience and (plain := without_hint(messages)):
-            unhinted = Unhinted(len(prompt), self._tokenizer.encode_prompt(plain))
+        if self._settings.remove_experience and (hints := hints_in(messages)):
+            unhinted = Unhinted(
+                len(prompt), self._tokenizer.encode_prompt(without(hints, messages))
+            )
         trajectories = []
         generations = await self._generate(engine, prompt, seeds, sampling)
         for seed, made in zip(seeds, generations, strict=True):

@@ -38,7 +38,7 @@ class SamplerSettings(EpisodeSettings):
         "Unset: what the model allows.",
     )
     remove_experience: bool = Field(
-        False, description="Train without what follows `<EXPERIENCE>` in the first message."
+        False, description="Train without what follows `<EXPERIENCE>` in the prompt."
     )
     temperature: float = Field(1.0, ge=0.01, description="Divides the logits.")
     eval_temperature: float | None = Field(

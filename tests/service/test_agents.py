@@ -50,6 +50,9 @@ def test_an_environment_is_learned_and_every_turn_can_be_queried(project):
     assert project.value("SELECT max(max_staleness) FROM steps") <= 2
     assert project.value("SELECT min(value) FROM metrics WHERE name = 'turns'") == 3
 
+    other = (*CHATTER, rewards, "sampler.environment=toys.py:Database")
+    assert "sampler.environment was" in project.refusal("train", "toy.yaml", *other)
+
     for name in ("out.jsonl", "out.parquet"):
         project.run("export", name)
     line = json.loads((project.folder / "out.jsonl").read_text().splitlines()[0])
@@ -97,6 +100,8 @@ def test_a_warm_start_teaches_the_call_and_then_rl_begins_from_it(project):
     project.run("export", "model")
     assert "warm_start was" in project.refusal("train", "toy.yaml", "warm_start.max_steps=80")
     assert project.value("SELECT max(step) FROM steps") == 70
+    assert "other weights" in project.refusal("eval", "toy.yaml", "model.name=model")
+    assert "step 70" in project.run("status", "--run", "toy-warm-start")
 
 
 def test_limits_score_zero_and_a_broken_environment_stops_the_run_with_its_cause(project):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook_core.records import Row, Sampling, Span, Task
+from rollbook_core.records import Episode, Row, Sampling, Span, Task, ToolCall, Turn, Unhinted
 from rollbook_storage import payload, reports
 from rollbook_storage.tasks import TaskOrder, add_dataset
 from tests.support.records import trajectory
@@ -106,3 +106,34 @@ def test_a_trajectory_is_as_old_as_its_oldest_token(play):
         "SELECT DISTINCT policy_version, policy_step, prompt_tokens, completion_tokens "
         f"FROM trajectories WHERE group_id = {early.lease.group_id}"
     ) == [(0, 0, 2, 2)]
+
+
+def test_episodes_come_back_exactly_and_their_turns_and_calls_can_be_queried(play):
+    calls = tuple(ToolCall("id", text, "{}", text, "toolfailed", 0.5) for text in AWKWARD)
+    episode = Episode((Turn("a\0", "toolfailed", calls, None, "discard_all"), Turn("b")), "7")
+    first, second = (Span(3, 0, np.zeros(n, np.float32), turn=n) for n in (1, 2))
+    tokens = np.arange(5, dtype=np.int32)
+    rows = (Row(tokens[:4], (first,), Unhinted(3, tokens[:1])), Row(tokens, (second,)))
+    stillborn = {"rows": (Row(tokens, ()),), "episode": Episode((), error="no engine")}
+    played = play(groups_per_step=2)
+    one, other = played.claim(2)
+    played.submit([one], rows=rows, episode=episode, ending="answered")
+    played.submit([other], ending="failed_error", **stillborn)
+
+    found = next(iter(played.rewarder.claim(100).values())).records[0].trajectory
+
+    assert found.episode == episode
+    assert found.rows[0].as_trained().tokens.tolist() == [0, 3]
+    assert played.query(
+        "SELECT DISTINCT turns, final_answer, error FROM trajectories ORDER BY 1"
+    ) == [
+        (0, None, "no engine"),
+        (2, "7", None),
+    ]
+    turns = "SELECT DISTINCT turn, prompt_tokens, completion_tokens, completion, rewrite FROM turns"
+    assert sorted(played.query(turns)) == [
+        (1, 3, 1, "a\ufffd", "discard_all"),
+        (2, 3, 2, "b", None),
+    ]
+    shown = played.query("SELECT result FROM tool_calls ORDER BY trajectory_id, position")
+    assert [text for (text,) in shown[: len(calls)]] == ["", "a\ufffdb", "\ufffd", *AWKWARD[3:]]

@@ -47,7 +47,9 @@ def why_not_trained(
     span = turn[-1]
     if max_tokens is not None and span.stop > max_tokens:
         return "too_long"
-    if not span.trained or (settings.imitates and span.is_mistake):
+    # These losses have no advantage by turn, which could keep a mistake from being encouraged.
+    is_copied = settings.imitates or (settings.compares_pairs and record.advantage == 1)
+    if not span.trained or (is_copied and span.is_mistake):
         return f"turn_{span.state}"
     if record.advantage is None:
         return None
@@ -83,9 +85,6 @@ def _rank_pair(
     """Give the chosen record an advantage of 1 and the other -1. A tie goes to the policy."""
     if len(records) != 2:
         return _leave_out(records, "too_few_scores")
-    for record in records:
-        if reason := _why_nothing_is_trained(record, settings, most):
-            return _leave_out(records, reason)
     own, other = sorted(records, key=lambda record: record.trajectory.origin == "reference")
     margin = pair_score(own, settings) - pair_score(other, settings)
     if abs(margin) < settings.min_reward_spread:
@@ -93,7 +92,9 @@ def _rank_pair(
     if margin == 0 and settings.drops_zero_advantage:
         return _leave_out(records, "zero_advantage")
     sign = 1.0 if margin >= 0 else -1.0
-    return [replace(own, advantage=sign), replace(other, advantage=-sign)]
+    pair = [replace(own, advantage=sign), replace(other, advantage=-sign)]
+    reasons = filter(None, (_why_nothing_is_trained(record, settings, most) for record in pair))
+    return _leave_out(records, reason) if (reason := next(reasons, None)) else pair
 
 
 def _reserve_limit_endings(

@@ -9,8 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, get_args
 
+import numpy as np
+
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Ids, Message
+from rollbook_core.replies import after_reasoning
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_sampler.calls import Call, FormatName, call_format
 
@@ -39,13 +42,11 @@ class Chat:
         self.calls = call_format(parser or next(iter(fitting), "qwen25"))
         # A template that lists tools also says how to call them, which must be what is parsed.
         self._writes_calls = bool(fitting) and parser in (None, *fitting)
-        self._lists_tools = self._shows([_QUESTION], [_TRIAL_TOOL]) and (
-            self._writes_calls or parser is None
-        )
+        self._lists_tools = self._writes_calls and self._shows([_QUESTION], [_TRIAL_TOOL])
         self._has_system_role = self._shows([{"role": "system", "content": _MARK}, _QUESTION])
         result = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": _MARK}
         self._has_tool_role = self._shows([_QUESTION, _REPLY | {"content": "."}, result])
-        self._after_reply([])  # refuses, at once, a template that cannot go on after a reply
+        self._opens_reasoning = self._after_reply([]).rstrip().endswith("<think>")
 
     def opening(self, messages: list[Message], tools: Schemas) -> Ids:
         """Return the ids up to the first reply."""
@@ -58,28 +59,37 @@ class Chat:
 
     def between(self, reply: Ids, messages: list[Message]) -> Ids:
         """Return the ids from the end of a reply, through these messages, to the next reply."""
-        text = self._after_reply(self._as_the_template_can(self.quoted(messages)))
-        ids, ends = (
-            self.tokenizer.encode_rendered(text, continues=True),
-            self.tokenizer.eos_token_ids,
-        )
-        if len(reply) and reply[-1] in ends:  # the model has closed its turn itself
-            closing = (i for i, token in enumerate(ids[:2]) if token in ends)
-            return ids[next(closing, -1) + 1 :]
-        return ids
+        ids, closing = self._bridge(messages)
+        is_closed = len(self.tokenizer.without_eos(reply)) < len(reply)
+        return ids[closing:] if is_closed else ids
 
-    def written_reply(self, text: str, calls: Sequence[Call]) -> Ids:
+    def said(self, reply: str) -> str:
+        """Return what follows a reply's reasoning: nothing, if that never ended."""
+        text = after_reasoning(reply)
+        is_open = text.lstrip().startswith("<think>") or (self._opens_reasoning and text == reply)
+        return "" if is_open else text
+
+    def written_reply(self, message: Message, responses: list[Message]) -> Ids:
         """Return the ids that the model should sample to say this, through its EOS."""
-        message: Message = {"role": "assistant", "content": text}
-        if calls and self._writes_calls:
-            message["tool_calls"] = [_as_tool_call(call) for call in calls]
-        elif calls:
-            message["content"] = "\n".join(filter(None, [text, self.calls.render(calls)]))
-        return self.tokenizer.encode_reply([_QUESTION, message])
+        if calls := calls_of(message):
+            message = message | {"tool_calls": [_as_tool_call(call) for call in calls]}
+        reply = self.tokenizer.encode_reply([_QUESTION, *self._as_the_template_can([message])])
+        if not responses:
+            return reply
+        # Some templates close a turn with another token when more is to come.
+        ids, closing = self._bridge(responses)
+        return np.append(reply[:-1], ids[closing - 1]) if closing else reply
 
     def quoted(self, value: Any) -> Any:
         """Return text from outside, or JSON holding some, in which no control token is found."""
         return _map_text(value, self.tokenizer.quote)
+
+    def _bridge(self, messages: list[Message]) -> tuple[Ids, int]:
+        """Return the ids after a reply's text, and how many of them only close that reply."""
+        text = self._after_reply(self._as_the_template_can(self.quoted(messages)))
+        ids = self.tokenizer.encode_rendered(text, continues=True)
+        ends = (i for i, token in enumerate(ids[:2], 1) if token in self.tokenizer.eos_token_ids)
+        return ids, next(ends, 0)
 
     def _after_reply(self, messages: list[Message]) -> str:
         text = self.tokenizer.render([_QUESTION, _REPLY, *messages], add_generation_prompt=True)
@@ -98,8 +108,9 @@ class Chat:
                     text = f"{plain.pop()['content']}\n{text}"
                 message = {"role": "user", "content": text}
             elif message.get("tool_calls") and not self._writes_calls:
-                text = self.calls.render(calls_of(message))
-                message = _REPLY | {"content": "\n".join(filter(None, [message["content"], text]))}
+                texts = filter(None, [message["content"], self.calls.render(calls_of(message))])
+                message = message | {"content": "\n".join(texts)}
+                del message["tool_calls"]
             plain.append(message)
         return plain
 

@@ -10,7 +10,7 @@ from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
 from rollbook_core.records import Ids, Message, Row, Span, Unhinted
 from rollbook_sampler.episodes.chat import Chat, Schemas
-from rollbook_sampler.hints import without_hint
+from rollbook_sampler.hints import without
 
 _MESSAGES_SPARED, _MOST_MESSAGES_DISCARDED = 10, 15
 
@@ -32,9 +32,9 @@ class Context:
     """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay."""
 
     def __init__(
-        self, chat: Chat, prompt: list[Message], tools: Schemas, *, hides_hint: bool = False
+        self, chat: Chat, prompt: list[Message], tools: Schemas, hints: Sequence[str] = ()
     ) -> None:
-        self._chat, self._hides_hint = chat, hides_hint
+        self._chat, self._hints = chat, list(hints)
         self.prompt, self.tools = prompt, tools
         self.rows: list[Row] = []
         self._rebuild([])
@@ -115,7 +115,7 @@ class Context:
     def _rebuild(self, exchanges: list[_Exchange]) -> None:
         self._exchanges: list[_Exchange] = []
         self.tokens, self._unhinted = self._chat.opening(self.prompt, self.tools), None
-        if self._hides_hint and (plain := without_hint(self.prompt)):
+        if (plain := without(self._hints, self.prompt)) != self.prompt:
             self._unhinted = Unhinted(len(self.tokens), self._chat.opening(plain, self.tools))
         for exchange in exchanges:
             self._append(exchange)

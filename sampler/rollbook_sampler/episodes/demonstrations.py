@@ -3,10 +3,9 @@
 import json
 from typing import Any
 
-import numpy as np
-
+from rollbook_core.demonstrations import written_span
 from rollbook_core.errors import DataError
-from rollbook_core.records import Episode, Message, Sampling, Span, Task, ToolCall, Trajectory, Turn
+from rollbook_core.records import Episode, Message, Sampling, Task, ToolCall, Trajectory, Turn
 from rollbook_core.tokenizer import as_messages
 from rollbook_sampler.episodes.chat import Chat, Schemas, calls_of
 from rollbook_sampler.episodes.context import Context
@@ -14,7 +13,7 @@ from rollbook_sampler.tools.results import json_text
 
 
 def uses_tools(task: Task) -> bool:
-    messages = as_messages(task.prompt, None)
+    messages = [*as_messages(task.prompt, None), task.reply_message]
     calls = any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
     return calls or bool(task.columns.get("tools"))
 
@@ -23,8 +22,7 @@ def episode_demonstration(
     task: Task, chat: Chat, tools: Schemas, system_prompt: str | None
 ) -> Trajectory:
     """Its ids are those that the loop would build, had the model sampled these replies."""
-    answer = str(task.reply)
-    messages = [*as_messages(task.prompt, system_prompt), {"role": "assistant", "content": answer}]
+    messages = [*as_messages(task.prompt, system_prompt), task.reply_message]
     starts = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     try:
         context = Context(chat, messages[: starts[0]], _own_tools(task) or tools)
@@ -35,33 +33,33 @@ def episode_demonstration(
     except DataError as error:
         raise DataError(f"{task.where}: {error}.") from error
     sampling, episode = Sampling(len(context.tokens)), Episode(tuple(turns))
-    return Trajectory(tuple(context.rows), answer, "answered", sampling, 0, "given", episode)
+    return Trajectory(
+        tuple(context.rows), turns[-1].text, "answered", sampling, 0, "given", episode
+    )
 
 
 def _add_turn(
     context: Context, chat: Chat, number: int, reply: Message, responses: list[Message]
 ) -> Turn:
     calls = calls_of(reply)
-    ids = chat.written_reply(reply["content"], calls)
-    # Nobody sampled these tokens, so they have no log-probs.
-    unknown = np.full(len(ids), np.nan, np.float32)
-    context.record(ids, [Span(len(context.tokens), 0, unknown, turn=number)])
     results = [each for each in responses if each["role"] == "tool"]
+    said = [each for each in responses if each["role"] != "tool"]
+    # Templates may insist on the name and the id, which files often leave out.
+    names = [call.name for call in calls] + [""] * len(results)
+    results = [
+        {"name": name, "tool_call_id": "call00001"} | result
+        for name, result in zip(names, results, strict=False)
+    ]
+    ids = chat.written_reply(reply, results + said)
+    span = written_span(reply, len(context.tokens), len(ids), number)
+    text = chat.tokenizer.decode(chat.tokenizer.without_eos(ids), keep_special=True)
+    context.record(ids, [span])
+    context.append(text, ids, results + said)
     made = tuple(
         ToolCall(call.id or "", call.name, json_text(call.arguments), result["content"])
         for call, result in zip(calls, results, strict=False)
     )
-    names = iter(call.name for call in calls)
-    named = [
-        {"name": next(names, ""), "tool_call_id": "call00001"} | each
-        if each["role"] == "tool"
-        else each
-        for each in responses
-    ]
-    text = chat.tokenizer.decode(chat.tokenizer.without_eos(ids), keep_special=True)
-    context.append(text, ids, named)
-    said = [each["content"] for each in responses if each["role"] != "tool"]
-    return Turn(text, calls=made, observation="\n".join(said) or None)
+    return Turn(text, span.state, made, "\n".join(each["content"] for each in said) or None)
 
 
 def _own_tools(task: Task) -> Schemas:

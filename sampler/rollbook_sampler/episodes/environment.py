@@ -5,8 +5,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable
-from numbers import Real
-from typing import Any
+from typing import Any, SupportsFloat
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.plugins import call_by_name, load_function
@@ -36,7 +35,7 @@ class EnvironmentClass:
                 f"sampler.environment: {name} is made without arguments, but takes "
                 f"`{needed[0]}`. Take a task's columns in `reset`."
             )
-        methods = [key for key, _ in inspect.getmembers(self.make, inspect.isroutine)]
+        methods = [key for key, _ in inspect.getmembers(self.make, _is_method)]
         self.hooks = {key for key in methods if key in _HOOKS}
         self.tools = [key for key in methods if key not in _HOOKS and not key.startswith("_")]
         if not self.tools and "step" not in self.hooks:
@@ -101,9 +100,13 @@ class Environment:
     def _pay(self, hook: str, reward: Any) -> None:
         if reward is None:
             return
-        if not isinstance(reward, Real) or not math.isfinite(reward):
+        try:
+            value = float(reward) if isinstance(reward, SupportsFloat) else math.nan
+        except (TypeError, ValueError, RuntimeError):  # an array of several
+            value = math.nan
+        if not math.isfinite(value):
             raise self._failure(hook, f"gave the reward {reward!r:.80}, which is not a number")
-        self.reward = (self.reward or 0.0) + float(reward)
+        self.reward = (self.reward or 0.0) + value
 
     def _method(self, name: str) -> Any:
         return getattr(self._instance, name)
@@ -119,6 +122,10 @@ class Environment:
 
     def _failure(self, hook: str, cause: str) -> EnvironmentFailedError:
         return EnvironmentFailedError(f"{self._kind.name}.{hook} {cause}")
+
+
+def _is_method(member: Any) -> bool:
+    return inspect.isroutine(member) and callable(member)  # a cached property is not callable
 
 
 def _offered(task: Task, seed: int) -> dict[str, Any]:

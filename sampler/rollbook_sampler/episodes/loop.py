@@ -1,14 +1,9 @@
 """One episode: replies, tool calls and context resets, until one of its endings."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import count
-
-import numpy as np
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
 
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.records import (
@@ -18,56 +13,28 @@ from rollbook_core.records import (
     Message,
     Row,
     Sampling,
-    Span,
     Task,
-    ToolCall,
     Trajectory,
     Turn,
-    TurnState,
     derive_seed,
 )
 from rollbook_sampler.browse import SummaryError
-from rollbook_sampler.calls import Call
 from rollbook_sampler.calls.answers import find_answer
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.episodes.agent import Agent
 from rollbook_sampler.episodes.context import Context
 from rollbook_sampler.episodes.environment import Environment, EnvironmentFailedError
-from rollbook_sampler.tools.results import ToolResult, failed, json_text
+from rollbook_sampler.episodes.turn import Caller, OpenTurn
+from rollbook_sampler.hints import hints_in
+from rollbook_sampler.tools.threads import one_thread
 
 ATTEMPTS, SECONDS_BETWEEN_ATTEMPTS = 7, 5.0
-_WORST_FIRST: tuple[TurnState, ...] = ("failed", "repeaterror", "formaterror", "toolfailed")
 
 Generate = Callable[[Ids, int], Awaitable[Generation]]  # from a prompt and a seed
 
 
 class _GenerationFailedError(Exception):
     pass
-
-
-@dataclass
-class _Turn:
-    """A reply, and what is known of it so far."""
-
-    ids: Ids
-    spans: tuple[Span, ...]
-    text: str  # with special tokens, in which some formats write their calls
-    marks: set[TurnState]
-    calls: list[ToolCall] = field(default_factory=list)
-    results: list[ToolResult] = field(default_factory=list)
-    observation: str | None = None
-
-    @property
-    def state(self) -> TurnState:
-        return next((state for state in _WORST_FIRST if state in self.marks), "completed")
-
-    @property
-    def responses(self) -> list[Message]:
-        told = [] if self.observation is None else [{"role": "user", "content": self.observation}]
-        return [
-            {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": call.result}
-            for call in self.calls
-        ] + told
 
 
 class Loop:
@@ -85,7 +52,6 @@ class Loop:
         self._steps = bool(self._environment and self._environment.steps)
         self._context: Context | None = None
         self._turns: list[Turn] = []
-        self._call_numbers = count(1)
         self._answer: str | None = None
 
     async def run(self, seed: int, group_seed: int) -> Trajectory:
@@ -104,15 +70,17 @@ class Loop:
     async def _begin(self, stack: AsyncExitStack, group_seed: int) -> Context:
         prompt, chat = self._prompt, self._agent.chat
         if environment := self._environment:
+            stack.enter_context(one_thread())
             await environment.make()
             stack.push_async_callback(environment.close)
             if seen := await environment.reset(self._task, group_seed):
                 text = f"{prompt[-1]['content']}\n\n{chat.quoted(seen)}"
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
         session = self._agent.toolbox.session(environment.tools if environment else ())
-        self._session = await stack.enter_async_context(session)
-        hides_hint = self._settings.remove_experience
-        return Context(chat, prompt, self._session.schemas, hides_hint=hides_hint)
+        opened = await stack.enter_async_context(session)
+        self._caller = Caller(opened, self._agent.browser, self._question)
+        hints = hints_in(self._prompt) if self._settings.remove_experience else []
+        return Context(chat, prompt, opened.schemas, hints)
 
     async def _play(self, context: Context, seed: int) -> Ending:
         if (limit := self._agent.context_limit) and len(context.tokens) > limit:
@@ -127,78 +95,38 @@ class Loop:
                 return ending
         return "turns_limit_error"
 
-    async def _reply(self, context: Context, seed: int) -> _Turn:
-        made, tokenizer = (
-            await self._generate_with_retries(context.tokens, seed),
-            self._agent.chat.tokenizer,
-        )
-        ids = made.row.tokens[len(context.tokens) :]
+    async def _reply(self, context: Context, seed: int) -> OpenTurn:
+        made = await _with_retries(self._generate, context.tokens, seed)
+        ids, tokenizer = made.row.tokens[len(context.tokens) :], self._agent.chat.tokenizer
         text = tokenizer.decode(tokenizer.without_eos(ids), keep_special=True)
-        return _Turn(ids, made.row.spans, text, {"failed"} if made.ending == "length" else set())
+        return OpenTurn(ids, made.row.spans, text, {"failed"} if made.ending == "length" else set())
 
-    async def _generate_with_retries(self, prompt: Ids, seed: int) -> Generation:
-        for attempt in count(1):
-            try:
-                return await self._generate(prompt, seed)
-            except Exception as error:  # an engine may raise anything
-                if attempt == ATTEMPTS:
-                    cause = f"the engine failed {attempt} times: {first_line(error)}"
-                    raise _GenerationFailedError(cause) from error
-            await asyncio.sleep(SECONDS_BETWEEN_ATTEMPTS)
-        raise AssertionError
-
-    async def _respond(self, context: Context, turn: _Turn) -> Ending | None:
+    async def _respond(self, context: Context, turn: OpenTurn) -> Ending | None:
         """Take the answer, or run the calls, or let the environment act."""
-        if not self._steps and (answer := find_answer(turn.text, self._answer_schema)):
+        settings, said = self._settings, self._agent.chat.said(turn.text)
+        if not self._steps and (answer := find_answer(said, self._answer_schema)):
             self._answer = answer
             return "answered"
-        calls = self._agent.chat.calls.parse(turn.text) if context.tools else []
-        for call in calls:
-            await self._call(context, turn, call)
-        if not calls and self._environment and self._steps:
+        if context.tools and (calls := self._agent.chat.calls.parse(said)):
+            await self._caller.run(calls, context, turn)
+        elif self._environment and self._steps:
             turn.observation, is_over = await self._environment.step(turn.text)
-            if is_over:
-                return "done"
-        elif not calls and self._settings.end_on_plain_reply and not turn.marks:
-            self._answer = turn.text.strip()
+            # In a game, the same move twice is no mistake unless the config says so.
+            if is_over or settings.repetition_early_stop_times <= 0:
+                return "done" if is_over else None
+        elif settings.end_on_plain_reply and not turn.marks:
+            self._answer = said.strip()
             return "answered"
         if context.times_said(turn.text):
             turn.marks.add("repeaterror")
         return None
 
-    async def _call(self, context: Context, turn: _Turn, call: Call) -> None:
-        def history() -> list[Message]:
-            return [*context.messages, {"role": "assistant", "content": turn.text}, *turn.responses]
-
-        began, names = time.monotonic(), context.tool_names
-        if call.error:
-            result = failed("formaterror", "malformed call", call.error)
-        elif call.name not in names and len(names) < len(self._session.schemas):
-            result = failed("toolfailed", "unknown tool", f"The tools are {', '.join(names)}.")
-        else:
-            condense = None
-            if browser := self._agent.browser:
-                condense = partial(
-                    browser.condense, call.name, call.arguments, question=self._question
-                )
-            result = await self._session.call(call.name, call.arguments, history, condense)
-        images = (f"[image: {image.mime_type}]" for image in result.images)
-        text = "\n".join(filter(None, [result.content, *images]))
-        # Nine letters and digits, the only kind of id that Mistral's templates accept.
-        call_id = call.id or f"call{next(self._call_numbers):05}"
-        seconds = time.monotonic() - began
-        turn.calls.append(
-            ToolCall(call_id, call.name, json_text(call.arguments), text, result.failure, seconds)
-        )
-        turn.results.append(result)
-        turn.marks.update(filter(None, [result.failure]))
-
-    def _record(self, context: Context, turn: _Turn, number: int) -> None:
+    def _record(self, context: Context, turn: OpenTurn, number: int) -> None:
         spans = [replace(span, state=turn.state, turn=number) for span in turn.spans]
         context.record(turn.ids, spans)
         self._turns.append(Turn(turn.text, turn.state, tuple(turn.calls), turn.observation))
 
-    async def _go_on(self, context: Context, turn: _Turn, number: int) -> Ending | None:
+    async def _go_on(self, context: Context, turn: OpenTurn, number: int) -> Ending | None:
         """Make the next turn's context, unless repetition or length ends the episode."""
         settings = self._settings
         context.append(turn.text, turn.ids, turn.responses)
@@ -213,10 +141,10 @@ class Loop:
             await self._reset(context)
         return "length_limit_error" if self._agent.is_full(len(context.tokens)) else None
 
-    def _apply_rewrites(self, context: Context, turn: _Turn) -> None:
+    def _apply_rewrites(self, context: Context, turn: OpenTurn) -> None:
         for result in turn.results:
             if (chosen := result.chosen_tools) is not None:
-                schemas = self._session.schemas
+                schemas = self._caller.schemas
                 context.replace_tools([s for s in schemas if s["function"]["name"] in chosen])
                 self._note_rewrite("chosen_tools")
             if result.messages is not None:
@@ -250,10 +178,8 @@ class Loop:
             rows = tuple(context.rows)
             reply = rows[-1].tokens[rows[-1].turns[-1][0].start :]
         else:
-            rows, reply = (
-                (Row(self._agent.chat.opening(self._prompt, []), ()),),
-                np.zeros(0, np.int32),
-            )
+            rows = (Row(self._agent.chat.opening(self._prompt, []), ()),)
+            reply = rows[0].tokens[:0]
         needs_tags = not (self._steps or self._settings.end_on_plain_reply)
         episode = Episode(
             tuple(self._turns),
@@ -265,3 +191,15 @@ class Loop:
         # Tags may be special tokens, and a reward must find the answer that the loop found.
         text = tokenizer.decode(tokenizer.without_eos(reply), keep_special=needs_tags)
         return Trajectory(rows, text, ending, self._sampling, seed, episode=episode)
+
+
+async def _with_retries(generate: Generate, prompt: Ids, seed: int) -> Generation:
+    for _ in range(ATTEMPTS - 1):
+        with suppress(Exception):  # an engine may raise anything
+            return await generate(prompt, seed)
+        await asyncio.sleep(SECONDS_BETWEEN_ATTEMPTS)
+    try:
+        return await generate(prompt, seed)
+    except Exception as error:
+        cause = f"the engine failed {ATTEMPTS} times: {first_line(error)}"
+        raise _GenerationFailedError(cause) from error

@@ -33,6 +33,7 @@ class Function:
             finished, _ = await asyncio.wait([task], timeout=self._timeout)
         finally:
             task.cancel()
+            await asyncio.sleep(0)  # so that a stuck thread is given up before the next call
         if not finished:
             raise timed_out(self._timeout)
         if isinstance(outcome := task.result(), CallError):

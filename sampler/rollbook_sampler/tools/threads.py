@@ -4,9 +4,53 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
+
+_Outcome = tuple[Any, BaseException | None]
+_own: contextvars.ContextVar["_Thread | None"] = contextvars.ContextVar("thread", default=None)
+
+
+class _Thread:
+    """A pool's threads are joined at exit and are few, so a stuck tool would block both."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
+
+    async def call(self, work: Callable[[], Any]) -> _Outcome:
+        outcome: Future[_Outcome] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result((work(), None))
+            except BaseException as error:  # noqa: BLE001 - raised again on the loop
+                outcome.set_result((None, error))
+
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=_serve, args=[self._jobs], name="tool", daemon=True).start()
+        jobs = self._jobs
+        jobs.put(partial(contextvars.copy_context().run, run))
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            if not outcome.done() and jobs is self._jobs:  # it is stuck, so the next gets another
+                self.end()
+
+    def end(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+
+def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
 
 
 async def call_off_the_loop(function: Callable[[], Any]) -> Any:
@@ -18,17 +62,19 @@ async def call_off_the_loop(function: Callable[[], Any]) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-async def _on_a_thread(work: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-    """A pool's threads are joined at exit and are few, so a stuck tool would block both."""
-    outcome: Future[tuple[Any, BaseException | None]] = Future()
-    outcome.set_running_or_notify_cancel()
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Make this task's calls on one thread, for objects such as SQLite's that are bound to one."""
+    token = _own.set(thread := _Thread())
+    try:
+        yield
+    finally:
+        _own.reset(token)
+        thread.end()
 
-    def run() -> None:
-        try:
-            outcome.set_result((work(), None))
-        except BaseException as error:  # noqa: BLE001 - raised again on the loop
-            outcome.set_result((None, error))
 
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[run], name="tool", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+async def _on_a_thread(work: Callable[[], Any]) -> _Outcome:
+    if thread := _own.get():
+        return await thread.call(work)
+    with one_thread():
+        return await _on_a_thread(work)

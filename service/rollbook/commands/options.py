@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.other_runs import main_run_names
+from rollbook.other_runs import WARM_START_SUFFIX, main_run_names
 from rollbook_core.errors import ConfigError
 from rollbook_storage.database import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
@@ -45,7 +45,8 @@ def open_run(arguments: argparse.Namespace) -> Iterator[Run]:
 
 def _only_run_folder(name: str | None) -> Path:
     folders = sorted(path.parent for path in Path("runs").glob(f"*/{EMBEDDED_FILE}"))
-    if len(chosen := [folder for folder in folders if name in (None, folder.name)]) == 1:
+    chosen = [each for each in folders if name in (None, each.name, each.name + WARM_START_SUFFIX)]
+    if len(chosen) == 1:
         return chosen[0]
     found = f" There are {', '.join(map(str, folders))}." if folders else ""
     raise ConfigError(f"Say which store to open, with --dir DIR or --url URL.{found}")

@@ -49,6 +49,7 @@ async def _find_tools(config: Config) -> list[dict[str, Any]]:
         EnvironmentClass,
         EnvironmentFailedError,
     )
+    from rollbook_sampler.tools.threads import one_thread
     from rollbook_sampler.tools.toolbox import open_toolbox
 
     settings, functions = config.sampler, []
@@ -62,6 +63,7 @@ async def _find_tools(config: Config) -> list[dict[str, Any]]:
                 environment = Environment(
                     EnvironmentClass(settings.environment, settings.tool_timeout)
                 )
+                stack.enter_context(one_thread())
                 await environment.make()
                 stack.push_async_callback(environment.close)
                 functions = environment.tools

@@ -1,6 +1,7 @@
 """What a run is, so that a config which contradicts it is refused rather than mixed in."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from rollbook.config import Config
@@ -18,6 +19,7 @@ _ONCE_SAMPLED = (
     "data.train",
     "data.shuffle",
     "data.system_prompt",
+    "sampler.environment",
     "warm_start",
 )
 # ...and stored steps and checkpoints only under these.
@@ -44,6 +46,8 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "vocabulary": vocabulary_fingerprint(folder),
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
+        # It is part of the reward. Its folder is left out, as that moves with the config.
+        "sampler.environment": Path(config.sampler.environment or "").name or None,
     }
     if not config.samples or train_digest is None:
         for key in ("data.shuffle", "objective.loss", "sampler.num_generations"):
@@ -52,6 +56,8 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         del identity["warm_start"]
     if train_digest is None:  # an evaluation, or training on stored rollouts
         del identity["data.train"]
+    if not any(reward.name == "environment" for reward in config.rewards):
+        del identity["sampler.environment"]
     if not config.rewards:
         del identity["rewards"]
     return identity

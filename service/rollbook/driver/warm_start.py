@@ -6,8 +6,9 @@ from contextlib import suppress
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.other_runs import WARM_START_SUFFIX
-from rollbook.start_model import own_copy
-from rollbook_core.errors import StoreError
+from rollbook.start_model import own_copy, weights_fingerprint
+from rollbook_core.errors import ConfigError, StoreError
+from rollbook_core.hub import model_folder
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage import reports
 from rollbook_storage.store import Store
@@ -34,10 +35,12 @@ def main_part(config: Config) -> Config:
 
 
 def is_over(config: Config) -> bool:
-    """Whether the run proper has sampled, after which its starting weights may not change."""
+    """Whether the run proper has sampled, after which another starting model is refused."""
     with suppress(StoreError), Store(config.store, config.run.folder) as store:
         name = config.run.name
-        return name in store.run_names() and bool(reports.trajectory_counts(store.run(name)))
+        if name in store.run_names() and reports.trajectory_counts(store.run(name)):
+            _refuse_another_model(config, store)
+            return True
     return False
 
 
@@ -45,6 +48,23 @@ def forget_result(config: Config) -> None:
     """Drop the copy of an earlier warm start's weights, as this one may end elsewhere."""
     copy = own_copy(config.run.folder, config.run.name, main_part(config).model.name)
     shutil.rmtree(copy, ignore_errors=True)
+
+
+def _refuse_another_model(config: Config, store: Store) -> None:
+    if _name(config) not in store.run_names():
+        return  # it began without a warm start, which its own identity tells
+    first, model = store.run(_name(config)).row(), config.model
+    began_with = first.config["model"]["name"]
+    if model.name.startswith(RUN_PREFIX):
+        is_same = model.name == began_with
+    else:
+        is_same = weights_fingerprint(model_folder(model)) == first.identity["model.name"]
+    if not is_same:
+        raise ConfigError(
+            f"This config contradicts the stored run {config.run.name}: model.name has other "
+            f"weights than its warm start began with, from {began_with}. Restore the setting to "
+            "resume it, or set another run.name to start afresh."
+        )
 
 
 def _name(config: Config) -> str:

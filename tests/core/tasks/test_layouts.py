@@ -82,7 +82,6 @@ def test_a_column_mapping_overrides_detection(write, read):
         ({"messages": [{"role": "narrator", "content": "x"}]}, "no known role"),
         ({"messages": [{"role": "user"}]}, "has no text"),
         ({"messages": [REPLY]}, "no message from the user"),
-        ({"messages": [USER, REPLY | {"tool_calls": [{}]}]}, "calls a tool"),
         ({"prompt": [USER | {"content": [{"type": "audio"}]}]}, "not text, an image or a video"),
         ({"prompt": [USER | {"content": [{"type": "image"}]}]}, "more images than the row has"),
         ({"q": "x", "score_funcs": [1]}, "not a name or a list of names"),

@@ -258,3 +258,38 @@ def test_a_faulty_environment_ends_the_episode_with_its_cause(play, toys, fault,
     assert made.ending == "failed_error"
     assert cause in made.episode.error
     assert len(states(made)) == (fault != "reset")
+
+
+def test_nothing_is_taken_from_reasoning_that_never_ends(play):
+    replies = (f"<think>I end with {DONE}", f" <think>Maybe\n{call('broken')}\nNo", "So.")
+    made = play(Scripted(*replies), max_turns=3)
+    assert (made.ending, results(made)) == ("turns_limit_error", [])
+
+
+def test_a_hint_is_cut_from_the_task_but_the_environments_text_stays(play, toys):
+    prompt = [
+        {"role": "system", "content": "Play."},
+        {"role": "user", "content": "Go<EXPERIENCE>up"},
+    ]
+    settings = {"environment": f"{toys}:Counter", "remove_experience": True}
+    made = play(Scripted("up"), prompt=prompt, columns={"target": 3}, **settings)
+    assert "Go<EXPERIENCE>up\n\nReach 3." in text_of(made.rows[0].tokens)
+    assert "Go\n\nReach 3." in text_of(made.rows[0].as_trained().tokens)
+    assert states(made) == ["completed"] * 3  # a move may be repeated
+
+
+def test_an_environment_keeps_one_thread_until_that_is_stuck(roomy_model, toys):
+    class Asking:
+        async def generate(self, prompt, seeds, sampling):
+            turn = text_of(prompt).count("assistant") - 1
+            replies = (call("query", sql="SELECT x FROM t"), call("stall"), DONE)
+            return await Scripted(replies[turn]).generate(prompt, seeds, sampling)
+
+    async def scenario():
+        settings = {"tool_call_parser": "pythonic", "tool_timeout": 2}
+        async with player(roomy_model, environment=f"{toys}:Database", **settings) as play:
+            return await play(Asking(), size=16)
+
+    for made in asyncio.run(scenario()):
+        assert results(made)[0] == "7"
+        assert (states(made)[1], made.ending, made.episode.reward) == ("toolfailed", "answered", 1)

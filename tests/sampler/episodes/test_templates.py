@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,6 +14,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Task
+from rollbook_core.tasks import read_tasks
+from rollbook_core.tasks.settings import DataSettings
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_sampler.calls import call_format
 from rollbook_sampler.episodes.chat import Chat
@@ -181,3 +185,74 @@ def test_a_bad_call_in_a_demonstration_is_named(chat):
     task = Task("1", [{"role": "user", "content": "Go"}, reply], DONE, where="a.jsonl, line 3")
     with pytest.raises(DataError, match=r"a\.jsonl, line 3: each of `tool_calls`"):
         episode_demonstration(task, chat, [], None)
+
+
+def test_a_template_whose_calls_cannot_be_read_does_not_list_the_tools(play, with_template):
+    model = with_template(TOOL_TEMPLATE.replace("c.function | tojson", "c.function.name"))
+    play(engine := Scripted(DONE), model=model, tool_call_parser=None)
+    assert "<tools>" not in text_of(engine.prompts[0])
+    assert "To call a tool, write:\n<tool_call>" in text_of(engine.prompts[0])
+
+
+def test_reasoning_that_the_template_opens_is_closed_once(play, with_template):
+    model = with_template(TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif"))
+    assert len(play(Scripted(f"say {DONE}", f"</think>{DONE}"), model=model).episode.turns) == 2
+    for content, target in (("<think>\nHm</think>7", "Hm</think>7"), ("7", "</think>\n\n7")):
+        reply = Chat(Tokenizer(model), None).written_reply(
+            {"role": "assistant", "content": content}, []
+        )
+        assert text_of(reply) == f"{target}<|end|>"
+
+
+def test_a_written_reply_stops_at_the_templates_first_eos(with_template):
+    model = with_template(TEMPLATE.replace("{% endif %}", "{% else %}<|end|>{% endif %}"))
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "7"}]
+    assert text_of(Tokenizer(model).encode_reply(messages)) == "7<|end|>"
+
+
+GO, SEVEN = {"role": "user", "content": "Go"}, {"role": "assistant", "content": "7"}
+WRITTEN = ADD_CALL["function"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "trained"),
+    [
+        ([GO, {"role": "assistant", "tool_calls": [ADD_CALL]}], [ADD]),
+        ([GO, {"role": "assistant", "tool_calls": json.dumps([ADD_CALL])}], [ADD]),
+        ([GO, {"role": "assistant", "function_call": WRITTEN}], [ADD]),
+        (
+            [
+                GO,
+                {"from": "function_call", "value": json.dumps(WRITTEN)},
+                {"from": "observation", "value": {"sum": 7}},
+                SEVEN,
+            ],
+            [ADD, "7"],
+        ),
+        ([GO, SEVEN | {"content": "8", "weight": 0}, GO, SEVEN | {"weight": 1}], ["7"]),
+        ([GO, SEVEN | {"reasoning_content": "Hm"}], ["<think>Hm</think>7"]),
+    ],
+)
+def test_conversations_are_imitated_as_data_sets_have_them(
+    with_template, tmp_path, messages, trained
+):
+    thinks = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    model = with_template(TOOL_TEMPLATE.replace("{{ m.content if", thinks + "{{ m.content if"))
+    (file := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    assert imitated(model, file) == [trained]
+
+
+def test_parquet_adds_no_arguments_to_a_call(with_template, tmp_path):
+    calls = [WRITTEN, {"name": "now", "arguments": {"city": "Turin"}}]
+    rows = [{"messages": [GO, SEVEN | {"content": "", "tool_calls": [each]}]} for each in calls]
+    pq.write_table(pa.Table.from_pylist(rows), file := tmp_path / "chats.parquet")
+    assert imitated(with_template(TOOL_TEMPLATE), file)[0] == [ADD]
+
+
+def imitated(model, file):
+    chat, tasks = (
+        Chat(Tokenizer(model), None),
+        read_tasks(DataSettings(train=str(file)), "train", 0),
+    )
+    rows = [episode_demonstration(task, chat, [], None).rows[0] for task in tasks]
+    return [[text_of(r.tokens[s.start : s.stop - 1]) for s in r.spans if s.trained] for r in rows]

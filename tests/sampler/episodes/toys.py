@@ -1,6 +1,10 @@
 """Tools and environments, as a user would write them."""
 
+import sqlite3
 import time
+from functools import cached_property
+
+import numpy as np
 
 
 def add(a: int, b: int) -> int:
@@ -77,3 +81,21 @@ class Faulty:
         if self.fault == "hang":
             time.sleep(30)
         return {"shape": "just text", "nan": ("ok", float("nan"), False)}[self.fault]
+
+
+class Database:
+    @cached_property
+    def connection(self):
+        return sqlite3.connect(":memory:")
+
+    def reset(self):
+        self.connection.execute("CREATE TABLE t AS SELECT 7 AS x")
+
+    def query(self, sql: str):
+        return self.connection.execute(sql).fetchone()[0]
+
+    def stall(self):
+        time.sleep(30)
+
+    def get_reward(self):
+        return np.bool_(True)

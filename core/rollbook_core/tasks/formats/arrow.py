@@ -12,6 +12,7 @@ from typing import Any
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.tasks.rows import Rows
 
+_TOOL_COLUMNS = {"tool_calls", "function_call", "tools"}
 _BATCH = 256  # small, as rows may hold images
 
 
@@ -88,7 +89,8 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        plain = {key: _plain(item) for key, item in value.items()}
+        return plain | {key: _unpadded(plain[key]) for key in plain.keys() & _TOOL_COLUMNS}
     if isinstance(value, list):
         is_map = bool(value) and isinstance(value[0], tuple)
         return {str(k): _plain(v) for k, v in value} if is_map else [_plain(v) for v in value]
@@ -99,6 +101,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value.total_seconds()
     return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def _unpadded(value: Any) -> Any:
+    """Arrow gives each call the arguments of all the others, as nulls that SFT would teach."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return [_unpadded(item) for item in value] if isinstance(value, list) else value
 
 
 def _from_bytes(value: bytes) -> str:

@@ -1,5 +1,6 @@
 """Chat messages in OpenAI's and ShareGPT's spellings, brought to {role, content}."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ _ROLES = {
     "developer": "system",
     "human": "user",
     **dict.fromkeys(("observation", "function"), "tool"),
-    **dict.fromkeys(("gpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("gpt", "model", "bot", "ai", "function_call"), "assistant"),
 }
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 
@@ -69,7 +70,13 @@ def _message(item: Any, attached: Attached) -> Message:
         if value is not None and key not in ("role", "from", "content", "value")
     }
     content = content_of(item)
-    if isinstance(content, list):
+    if "function_call" in (_lowered(item).get("role"), _lowered(item).get("from")):  # ShareGPT
+        content, rest["tool_calls"] = "", content
+    if calls := structured(rest.pop("tool_calls", None) or rest.pop("function_call", None)):
+        rest["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False)
+    elif isinstance(content, list):
         content = "".join(_part(part, attached) for part in content)
     elif content is None and rest.get("tool_calls"):
         content = ""
@@ -78,6 +85,11 @@ def _message(item: Any, attached: Attached) -> Message:
     if not isinstance(content, str):
         raise BadRowError("a message has no text", brief(item))
     return {"role": role, "content": content, **rest}
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = (str(part.get("type")) if isinstance(part, dict) else "" for part in content)
+    return bool(content) and all(re.search("text|image|video", kind) for kind in kinds)
 
 
 def _part(part: Any, attached: Attached) -> str:

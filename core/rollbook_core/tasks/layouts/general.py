@@ -85,7 +85,7 @@ def _prompt(
         record.fields["question"] = exchange[0]
         return f"{name} (VLM-R1)", f"{exchange[0]}\n{vlm_r1.INSTRUCTION}", exchange[1]
     messages = read_messages(value, attached)
-    reply = _reply(messages.pop()) if messages[-1]["role"] == "assistant" else None
+    reply = _reply(messages.pop(), record) if messages[-1]["role"] == "assistant" else None
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise BadRowError("the chat has no message from the user")
     return name, messages, reply
@@ -102,12 +102,14 @@ def _completion(record: Record) -> Any:
     messages = read_messages(value, Attached())
     if [message["role"] for message in messages] != ["assistant"]:
         raise BadRowError("the completion is not one assistant message", brief(value))
-    return _reply(messages[0])
+    return _reply(messages[0], record)
 
 
-def _reply(message: Message) -> str:
+def _reply(message: Message, record: Record) -> str | None:
+    if message.keys() & {"tool_calls", "reasoning_content", "thinking", "weight"}:
+        record.fields["reference_message"] = message
     if message.get("tool_calls"):
-        raise BadRowError("the last message calls a tool", "only a text reply can be an answer")
+        return None  # it can be imitated, but it is no answer
     if not message["content"].strip():
         raise BadRowError("the last assistant message is empty")
     return str(message["content"])
