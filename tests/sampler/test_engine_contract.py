@@ -324,6 +324,19 @@ def test_updates_in_flight_label_each_token_with_the_version_that_drew_it(
         assert len(versions_of(generations[0])) >= 3
 
 
+@torch.no_grad()
+def test_a_version_can_be_scored_while_requests_run(drivers, name, kind, models, publish):
+    driver = drivers(name, kind)
+    driver.run(publish(driver.engine, 1))
+    running = driver.submit(driver.engine.generate(PROMPT, [1, 2, 3], LONG))
+    driver.run(more_tokens(driver.engine, 3))
+    scores = driver.score(tokens := make_prompt(24, 1))
+    running.cancel()
+    np.testing.assert_allclose(
+        scores, reference_chosen(models[1], tokens, 1, PLAIN), atol=TOLERANCE
+    )
+
+
 def test_cancelling_frees_the_rows_and_spares_other_requests(driver, reference):
     async def scenario(engine):
         doomed = asyncio.create_task(engine.generate(PROMPT, range(4), LONG))

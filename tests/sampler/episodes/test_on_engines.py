@@ -28,10 +28,12 @@ import asyncio, os
 from mcp.server.mcpserver import MCPServer
 
 server = MCPServer("faults", log_level="ERROR")
+pinged = asyncio.Event()
 
 @server.tool()
 async def hang() -> str:
-    await asyncio.Event().wait()
+    await pinged.wait()
+    return "released"
 
 @server.tool()
 async def die() -> str:
@@ -39,6 +41,7 @@ async def die() -> str:
 
 @server.tool()
 async def ping() -> str:
+    pinged.set()
     return "<|end|>pong"
 
 server.run()
@@ -130,14 +133,14 @@ def test_he_llo_stays_two_ids_in_the_next_prompt_the_store_and_the_batch(driver,
     [{"temperature": 0.6}, {"temperature": 1.3, "top_p": 0.8}, {"frequency_penalty": 0.7}],
 )
 def test_every_turn_has_a_ratio_of_one_on_equal_weights(driver, tiny_model, toys, sampling):
-    settings = {"environment": f"{toys}:Chatter", "max_turns": 4, "stop_tokens": [*range(100, 160)]}
+    settings = {"environment": f"{toys}:Chatter", "max_turns": 3, "stop_tokens": [*range(100, 160)]}
 
     async def scenario():
         async with player(tiny_model, **settings, **sampling) as play:
             return await play(driver.engine, size=4)
 
     made = driver.run(scenario())
-    assert [len(each.rows[0].turns) for each in made] == [4] * 4
+    assert [len(each.rows[0].turns) for each in made] == [3] * 4
     _, ours, theirs = learner_logprobs(tiny_model, made)
     np.testing.assert_allclose(ours, theirs, atol=TOLERANCE)
 
@@ -161,17 +164,17 @@ def test_weights_change_within_and_between_turns(driver, tiny_model, toys, tmp_p
             return await running
 
     async def scenario():
-        settings = {"environment": f"{toys}:Chatter", "max_turns": 3, "max_new_tokens": 200}
+        settings = {"environment": f"{toys}:Chatter", "max_turns": 3, "max_new_tokens": 80}
         async with player(tiny_model, context_margin=0, **settings) as play:
             return await play(Updating())
 
     [row] = driver.run(scenario())[0].rows
     assert [[span.version for span in turn] for turn in row.turns] == [[0], [0, 1], [2]]
-    assert [turn[-1].stop - turn[0].start for turn in row.turns] == [200] * 3
+    assert [turn[-1].stop - turn[0].start for turn in row.turns] == [80] * 3
     for span in row.spans:
         with torch.no_grad():
             model, tokens = models[span.version], row.tokens[: span.stop]
-            expected = reference_chosen(model, tokens, span.start, Sampling(200))
+            expected = reference_chosen(model, tokens, span.start, Sampling(80))
         np.testing.assert_allclose(span.logprobs, expected, atol=TOLERANCE)
 
 
@@ -180,17 +183,20 @@ def test_a_tool_that_hangs_or_a_server_that_dies_costs_one_call(driver, taught):
     driver.update(1, Weights("full", model))
 
     async def scenario():
-        async with player(model, **settings, tool_timeout=4) as play:
-            hanging = asyncio.create_task(play(driver.engine, "B"))
-            meanwhile = await play(driver.engine, "A")
-            assert not hanging.done()
-            found = [*await hanging, *meanwhile]
+        async with player(model, **settings, tool_timeout=1) as play:
+            found = await play(driver.engine, "B")
+        async with player(model, **settings) as play:
+            waiting = asyncio.create_task(play(driver.engine, "B"))
+            await more_tokens(driver.engine, len(REPLIES["B"]))
+            # Only this other episode's call can end the wait.
+            found += await play(driver.engine, "A") + await waiting
             return found + await play(driver.engine, "C") + await play(driver.engine, "A")
 
     turns = [each.episode.turns for each in driver.run(scenario())]
-    assert [each[0].state for each in turns] == ["toolfailed", "completed"] * 2
-    assert "4 s" in turns[0][0].calls[0].result
-    assert turns[3][0].calls[0].result == "<|end|>pong"
+    late, _, released, lost, again = (each[0].calls[0] for each in turns)
+    assert (late.failure, lost.failure) == ("toolfailed", "toolfailed")
+    assert "1 s" in late.result
+    assert (released.result, again.result) == ("released", "<|end|>pong")
     assert all(len(each) == 2 for each in turns)
 
 

@@ -1,4 +1,4 @@
-"""Corrections to vLLM's CPU backend, which otherwise gives wrong log-probs with no error."""
+"""Corrections to vLLM's CPU backend, which otherwise gives wrong log-probs or crashes."""
 
 from typing import Any
 
@@ -16,6 +16,7 @@ def correct_cpu_backend() -> None:
     # vLLM compiles parts of its sampler even in eager mode, which is slow and needs a compiler.
     torch.compiler.set_stance("force_eager")
     _spare_rows_without_adapter()
+    _skip_an_unadapted_head()
     _pack_experts_on_reload()
 
 
@@ -28,6 +29,17 @@ def _spare_rows_without_adapter() -> None:
         out.masked_fill_(slots[:, None] < 0, 0)
 
     lora_ops.bgmv_shrink = punica_cpu.bgmv_shrink = masked
+
+
+def _skip_an_unadapted_head() -> None:
+    """Its adapter has a slot for each request, and crashes on a scored prompt's many logits."""
+    add = punica_cpu.PunicaWrapperCPU.add_lora_logits
+
+    def unless_zero(wrapper: Any, y: Tensor, x: Tensor, a: Tensor, *rest: Any, **more: Any) -> None:
+        if a.any():
+            add(wrapper, y, x, a, *rest, **more)
+
+    punica_cpu.PunicaWrapperCPU.add_lora_logits = unless_zero
 
 
 def _pack_experts_on_reload() -> None:
