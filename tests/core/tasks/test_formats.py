@@ -94,7 +94,7 @@ def test_a_legacy_encoding_is_never_guessed(write, read):
         ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.parquet", b"PAR1 cut short", "not a readable Parquet file"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),
     ],
     ids=lambda value: str(value)[:24],
 )
