@@ -10,7 +10,7 @@ test:  ## Run the tests; without Postgres, MinIO or published MCP servers theirs
 	@scripts/setup dev
 	@scripts/install-servers || test -z "$$CI"
 	@scripts/install-mcp-servers || test -z "$$CI"
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 setup:  ## Build .venv; add extras with EXTRAS=vllm,wandb
 	@scripts/setup "$(EXTRAS)"

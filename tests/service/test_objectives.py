@@ -121,6 +121,7 @@ def test_supervised_training_from_a_chat_file_and_then_rl_from_its_result(projec
         "rewards=exact_match",
         "learner.max_steps=1",
         "model.use_peft=true",
+        "objective.drop_zero_advantage=false",  # it may be right every time already
     )
     assert project.value("SELECT reward FROM evals WHERE step = 0", run="next") == learnt
     project.run("export", "--run", "next", "--merge", "final")

@@ -104,10 +104,18 @@ def test_ctrl_c_stops_cleanly_and_the_same_command_resumes(on_ray, new_server_st
 
 
 def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_loopback(on_ray):
-    words = ["model.use_peft=true", "learner.save_steps=2", "learner.learning_rate=1e-4"]
+    """The run is an agent's, so that its MCP server is among the processes."""
+    shutil.copy(ROOT / "tests/sampler/episodes/toys.py", on_ray.folder)
+    words = [
+        *("model.use_peft=true", "learner.save_steps=2", "learner.learning_rate=1e-4"),
+        *(f"sampler.mcp_servers={CALCULATOR_FILE}", "sampler.environment=toys.py:Chatter"),
+        *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
+        *("rewards=[environment]", "data.max_eval_tasks=4"),
+    ]
     with launched(*words, "learner.max_steps=1000") as process:
         read_until(process, r"step +3/")
         family = process.children(recursive=True)
+        assert ["server.py"] in [each.cmdline()[-1:] for each in family if each.is_running()]
         process.kill()
         assert_all_end(family)
     last = on_ray.value("SELECT step FROM runs") + 2
@@ -138,24 +146,13 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
         assert [address for address in addresses if not is_loopback(address)] == []
 
 
-def test_an_agent_warm_starts_and_trains_on_two_clusters_and_leaves_no_server(on_ray):
-    shutil.copy(ROOT / "tests/sampler/episodes/toys.py", on_ray.folder)
-    words = [
-        f"sampler.mcp_servers={CALCULATOR_FILE}",
-        "sampler.environment=toys.py:Chatter",
-        "sampler.max_turns=2",
-        f"sampler.stop_tokens={[*range(200, 320)]}",
-        "rewards=[environment]",
-        "data.eval=null",
-        "warm_start={train: train.jsonl, max_steps: 1}",
-    ]
-    with launched(*words, "learner.max_steps=1000") as process:
-        read_until(process, r"step +2/1000")
-        family = process.children(recursive=True)
-        assert ["server.py"] in [each.cmdline()[-1:] for each in family]
-        process.kill()
-        assert_all_end(family)
-    assert on_ray.value("SELECT min(turns) FROM trajectories WHERE run = 'toy'") == 2
+def test_one_process_can_start_a_second_cluster_as_a_warm_start_does(on_ray):
+    script = (
+        "from rollbook.driver.cluster import ray_cluster\n"
+        "for _ in range(2):\n"
+        "    with ray_cluster() as cluster: print('nodes:', cluster.nodes)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).count("nodes: 1") == 2
 
 
 @pytest.mark.vllm

@@ -125,7 +125,7 @@ def test_episodes_come_back_exactly_and_their_turns_and_calls_can_be_queried(pla
     assert found.episode == episode
     assert found.rows[0].as_trained().tokens.tolist() == [0, 3]
     assert played.query(
-        "SELECT DISTINCT turns, final_answer, error FROM trajectories ORDER BY 1"
+        "SELECT DISTINCT turns, final_answer, episode_error FROM trajectories ORDER BY 1"
     ) == [
         (0, None, "no engine"),
         (2, "7", None),

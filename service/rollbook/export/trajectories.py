@@ -108,7 +108,7 @@ def _parquet_schema(pa: Any) -> Any:
             *columns(pa.int64(), "trajectory_id task_id group_id eval_id epoch seed"),
             *columns(pa.int64(), "policy_version policy_step trained_count trained_step"),
             *columns(pa.int64(), "prompt_tokens completion_tokens turns"),
-            *columns(pa.string(), "final_answer error"),
+            *columns(pa.string(), "final_answer episode_error"),
             ("episode", pa.list_(pa.struct(turn))),
             *columns(pa.float64(), "reward advantage"),
             ("sampling", pa.struct(sampling)),

@@ -62,7 +62,7 @@ VIEWS = {
                CASE WHEN j.left_out IS NULL THEN g.trained_count ELSE 0 END AS trained_count,
                CASE WHEN j.left_out IS NULL THEN g.trained_step END AS trained_step,
                g.policy_step, g.epoch, g.eval_id, j.origin, j.ending, j.seed,
-               j.turns, j.final_answer, j.error
+               j.turns, j.final_answer, j.error AS episode_error
         FROM rb_trajectories j
         JOIN rb_groups g ON g.id = j.group_id
         JOIN rb_runs r ON r.id = g.run_id
