@@ -16,5 +16,5 @@ warm_start:
   groups_per_step: 4
 
 learner:
-  max_steps: 20
+  max_steps: 15
   eval_steps: null
