@@ -25,7 +25,8 @@ lint:
 test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
 	@scripts/vllm-cpu-env
 	.venv-vllm/bin/pytest -m vllm tests/sampler/test_engine_contract.py tests/sampler/episodes/test_on_engines.py \
-		tests/sampler/calls/test_against_vllm.py tests/service/test_on_ray.py $(ARGS)
+		tests/sampler/calls/test_against_vllm.py tests/sampler/test_vision.py \
+		tests/service/test_on_ray.py $(ARGS)
 
 docs: setup  ## Rewrite the option tables in docs/config.md from the code
 	$(BIN)/python scripts/config_reference.py

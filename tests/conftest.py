@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -51,3 +52,11 @@ def tiny_model(tmp_path_factory):
     from tests.support.models import make_model
 
     return make_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """A function from a family to the folder of a tiny vision-language model."""
+    from tests.support.vision import make_vlm
+
+    return cache(lambda family="qwen2_5_vl": make_vlm(tmp_path_factory.mktemp(family), family))

@@ -9,18 +9,22 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ModelError, first_line
+from rollbook_core.network import load_model
 from rollbook_core.settings import ModelSettings
 
 _WEIGHTS = "adapter_model.safetensors"
 
 
-def attach_new_adapter(model: Any, settings: ModelSettings) -> Any:
-    """Adapt `model` in place, and return PEFT's wrapper around it."""
+def attach_new_adapter(model: Any, settings: ModelSettings, frozen: str | None = None) -> Any:
+    """Adapt `model` in place, but not modules that match `frozen`. Return PEFT's wrapper."""
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha,
         target_modules=settings.lora_target_modules,
+        exclude_modules=frozen,
+        use_rslora=settings.use_rslora,
+        use_dora=settings.use_dora,
     )
     try:
         with warnings.catch_warnings():
@@ -54,6 +58,13 @@ def save_adapter(adapted: Any, folder: Path) -> None:
     save_file(_adapter_tensors(adapted), folder / _WEIGHTS, metadata={"format": "pt"})
 
 
+def save_merged(
+    base: Path, settings: ModelSettings, adapter: Path, out: Path, dtype: torch.dtype
+) -> None:
+    model = load_model(base, settings, dtype, torch.device("cpu"))
+    attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
+
+
 def _adapter_tensors(adapted: Any) -> dict[str, torch.Tensor]:
     """Return the adapter's own tensors by their saved names.
 
@@ -61,4 +72,8 @@ def _adapter_tensors(adapted: Any) -> dict[str, torch.Tensor]:
     know, and can ask the hub about the base model.
     """
     named = adapted.named_parameters()
-    return {name.replace(".default", ""): v.detach() for name, v in named if ".lora_" in name}
+    return {_saved_name(name): value.detach() for name, value in named if ".lora_" in name}
+
+
+def _saved_name(name: str) -> str:
+    return name.replace(".default", "").replace("magnitude_vector.weight", "magnitude_vector")

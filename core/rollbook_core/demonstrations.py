@@ -6,11 +6,12 @@ from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
 from rollbook_core.records import Ids, Message, Row, Sampling, Span, Task, Trajectory, TurnState
 from rollbook_core.tokenizer import Tokenizer, as_messages
+from rollbook_core.vision.spots import pictures_in, prompt_of
 
 
 def demonstration(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -> Trajectory:
     """Train each assistant turn once, in the context that the model would have sampled it in."""
-    messages = [*as_messages(task.prompt, system_prompt), task.reply_message]
+    messages = [*as_messages(prompt_of(task), system_prompt), task.reply_message]
     rows: list[Row] = []
     try:
         for turn, message in enumerate(messages):
@@ -22,7 +23,8 @@ def demonstration(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -
         raise DataError(f"{task.where}: {error}") from error
     longest = max(len(row.tokens) for row in rows)
     answer = messages[-1]["content"]
-    return Trajectory(tuple(rows), answer, "stop", Sampling(longest), seed=0, origin="given")
+    shown = pictures_in(messages)
+    return Trajectory(tuple(rows), answer, "stop", Sampling(longest), 0, "given", pictures=shown)
 
 
 def written_span(message: Message, start: int, length: int, turn: int = 1) -> Span:

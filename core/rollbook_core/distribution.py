@@ -55,5 +55,5 @@ def _penalise(logits: Tensor, sampling: Sampling, histories: Sequence[History]) 
 
 
 def _count(sequences: list[Ids], like: Tensor) -> Tensor:
-    ids = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
+    ids = [torch.tensor(sequence[sequence >= 0], dtype=torch.long) for sequence in sequences]
     return torch.stack([each.bincount(minlength=like.shape[-1]) for each in ids]).to(like)

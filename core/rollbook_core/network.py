@@ -1,5 +1,6 @@
 """A causal language model, split into a body and a head so that logits are made only on demand."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,13 @@ from torch import Tensor, nn
 
 from rollbook_core import attention
 from rollbook_core.errors import ModelError, first_line
-from rollbook_core.prefix_tree import PrefixTree
-from rollbook_core.records import Floats, Ids
+from rollbook_core.prefix_tree import Indices, PrefixTree
+from rollbook_core.records import Floats, Ids, Picture
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_of
+from rollbook_core.vision.marks import unmarked
+from rollbook_core.vision.sight import Sight
+from rollbook_core.window import with_window
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
@@ -34,12 +39,14 @@ def load_model(
     """Load a model with dropout off, refusing one whose files leave any weight random."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    if settings.slide_window:
+        config = transformers.AutoConfig.from_pretrained(folder, **options)
+        options["config"] = with_window(config, settings.sliding_window_length)
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=dtype,
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
+        loader = "AutoModelForImageTextToText" if family_of(folder) else "AutoModelForCausalLM"
+        model, report = getattr(transformers, loader).from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, **options
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise ModelError(
@@ -56,8 +63,9 @@ def load_model(
 class Network:
     """Runs a model on prefix trees. What the architecture allows is tried, not assumed."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, sight: Sight | None = None) -> None:
+        self.model, self.sight = model, sight
+        self._decoder = sight.family.decoder(model) if sight else model.base_model
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
@@ -71,10 +79,10 @@ class Network:
         # Our mask replaces the model's, so it is right only where no window would have acted.
         return min(wanted, self._window or wanted) if self._shares else 0
 
-    def body(self, tokens: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+    def body(self, tokens: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
         """Return the states that `head` turns into logits, and the model's whole output."""
         if self._splits:
-            output = self.model.base_model(input_ids=tokens, **arguments)
+            output = self._decoder(input_ids=tokens, **arguments)
             return output.last_hidden_state, output
         output = self.model(input_ids=tokens, **arguments)
         return output.logits, output
@@ -90,31 +98,41 @@ class Network:
         )
         return logits if scale == 1 else logits * scale
 
+    def inputs(self, tree: PrefixTree, nodes: Indices) -> dict[str, Any]:
+        """Return `body`'s arguments for [rows, length] nodes of a tree."""
+        if self.sight and tree.pictures:
+            return self.sight.inputs(self.model, tree, nodes)
+        tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
+        return {"tokens": tokens, "position_ids": positions}
+
+    def shift_after(self, tokens: Ids, pictures: Sequence[Picture]) -> int:
+        """Return how far the positions of later tokens are from their places."""
+        return self.sight.shift_after(tokens, pictures) if self.sight and pictures else 0
+
     def tree_states(self, tree: PrefixTree) -> Tensor:
         """Return [nodes, width] states, each as if its sequence had been run alone."""
-        tokens, positions = self.tensor(tree.tokens)[None], self.tensor(tree.positions)[None]
+        inputs = self.inputs(tree, np.arange(len(tree))[None])
         if self.takes_callback and len(tree) <= (self._window or len(tree)):
-            attend = attention.TreeAttention(tree, self.device)
-            return self.attended_states(tokens, positions, attend)
-        if tree.is_chain:
-            return self.body(tokens, use_cache=False)[0][0]
-        mask = self._tree_mask(tree)
-        return self.body(tokens, position_ids=positions, attention_mask=mask, use_cache=False)[0][0]
+            return self.attended_states(inputs, attention.TreeAttention(tree, self.device))
+        if not tree.is_chain:
+            inputs["attention_mask"] = self._tree_mask(tree)
+        elif not tree.pictures:
+            del inputs["position_ids"]  # some architectures take none
+        return self.body(**inputs, use_cache=False)[0][0]
 
-    def attended_states(
-        self, tokens: Tensor, positions: Tensor, attend: attention.Attend
-    ) -> Tensor:
+    def attended_states(self, inputs: dict[str, Any], attend: attention.Attend) -> Tensor:
         """Run one flat row, with `attend` in place of the model's attention."""
         # Any 4-D mask stops the model from building its own.
         unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
-        arguments = {"attention_mask": unused, "use_cache": False, "rollbook_attention": attend}
-        return self.body(tokens, position_ids=positions, **arguments)[0][0]
+        inputs = inputs | {"attention_mask": unused, "rollbook_attention": attend}
+        return self.body(**inputs, use_cache=False)[0][0]
 
     @torch.no_grad()
-    def score(self, tokens: Ids) -> Floats:
+    def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
         """Return the plain log-probs of `tokens[1:]`."""
-        logits = self.head(self.tree_states(PrefixTree.of([tokens[:-1]]))).float()
-        chosen = logits.log_softmax(-1).gather(-1, self.tensor(tokens[1:])[:, None])
+        logits = self.head(self.tree_states(PrefixTree.of([tokens[:-1]], pictures))).float()
+        targets = self.tensor(unmarked(tokens, pictures)[1:])
+        chosen = logits.log_softmax(-1).gather(-1, targets[:, None])
         return chosen[:, 0].cpu().numpy()
 
     def tensor(self, indices: Any) -> Tensor:

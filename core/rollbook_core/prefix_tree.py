@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook_core.records import Ids
+from rollbook_core.records import Ids, Picture
 
 Indices = NDArray[np.int64]
 
@@ -20,9 +20,10 @@ class PrefixTree:
     positions: Indices
     ends: Indices
     paths: list[Indices]  # for each sequence, the node that holds each of its tokens
+    pictures: Sequence[Picture] = ()  # those whose marks are among the tokens
 
     @classmethod
-    def of(cls, sequences: Sequence[Ids]) -> Self:
+    def of(cls, sequences: Sequence[Ids], pictures: Sequence[Picture] = ()) -> Self:
         room = sum(len(sequence) for sequence in sequences)
         tokens, positions, ends = (np.zeros(room, np.int64) for _ in range(3))
         paths = [np.zeros(0, np.int64)] * len(sequences)
@@ -34,7 +35,7 @@ class PrefixTree:
             tokens[added], positions[added] = sequence[shared:], np.arange(shared, len(sequence))
             path, size = np.concatenate([path[:shared], added]), size + len(added)
             ends[path], paths[index] = size, path
-        return cls(tokens[:size], positions[:size], ends[:size], paths)
+        return cls(tokens[:size], positions[:size], ends[:size], paths, pictures)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -80,4 +81,4 @@ def _growth(last: Ids, sequences: list[Ids]) -> int:
 
 
 def _order(sequence: Ids) -> bytes:
-    return sequence.astype(">u4").tobytes()
+    return sequence.astype(">u8").tobytes()

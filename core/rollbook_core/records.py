@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -24,7 +25,7 @@ TurnState = Literal[
     "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
 ]
 Origin = Literal["policy", "reference", "given"]
-Ids = NDArray[np.int32]
+Ids = NDArray[np.signedinteger]  # 32 bits, or 64 if some are a picture's mark
 Floats = NDArray[np.float32]
 
 NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
@@ -54,6 +55,31 @@ class Task:
         written = self.columns.get("reference_message")
         plain = {"role": "assistant", "content": "" if self.reply is None else str(self.reply)}
         return plain | written if isinstance(written, dict) else plain
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image or a video clip, already at the size that the model sees."""
+
+    digest: str  # of its blob: a PNG, with a clip's frames one below another
+    size: tuple[int, int]  # width, height
+    original_size: tuple[int, int]
+    token_id: int  # the model's placeholder for it
+    times: tuple[float, ...] = ()  # of a clip's frames, in seconds
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Self:
+        """Undo `asdict`, and JSON's lists."""
+        return cls(**record | {k: tuple(record[k]) for k in ("size", "original_size", "times")})
+
+    @cached_property
+    def mark(self) -> int:
+        """The negative id that stands for its placeholders in memory.
+
+        So nothing that shares equal prefixes can take one picture for another, and a placeholder
+        that the model samples is an ordinary token.
+        """
+        return -1 - derive_seed(self.digest, self.times)
 
 
 @dataclass(frozen=True)
@@ -195,6 +221,7 @@ class Trajectory:
     seed: int
     origin: Origin = "policy"
     episode: Episode | None = None
+    pictures: tuple[Picture, ...] = ()  # those whose marks its rows may hold
 
     @property
     def versions(self) -> set[int]:
@@ -247,6 +274,7 @@ class Probe:
     tokens: list[int]
     logprobs: list[float]
     tolerance: float
+    pictures: tuple[Picture, ...] = ()
 
 
 def derive_seed(*parts: object) -> int:

@@ -5,6 +5,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+LORA_OPTIONS = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora")
+WINDOW_OPTIONS = ("slide_window", "sliding_window_length")
+VISION_OPTIONS = ("min_pixels", "max_pixels", "freeze_vision_modules", "fix_vit")
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -39,9 +43,30 @@ class ModelSettings(Section):
     lora_target_modules: list[str] | Literal["all-linear"] = Field(
         "all-linear", description="Names of the layers to adapt."
     )
+    use_rslora: bool = Field(False, description="Scale the adapter by alpha / √rank instead.")
+    use_dora: bool = Field(False, description="Also train each adapted row's magnitude (DoRA).")
+    slide_window: bool = Field(False, description="Sliding-window attention in a Qwen decoder.")
+    sliding_window_length: int = Field(4096, ge=8, description="The window, in tokens.")
+    min_pixels: int | None = Field(
+        None, ge=1, le=2**25, description="Smaller images are enlarged. Unset: the model's own."
+    )
+    max_pixels: int | None = Field(
+        None, ge=1, description="Larger images are shrunk. Unset: the model's own."
+    )
+    freeze_vision_modules: bool = Field(False, description="Train the language model alone.")
+    fix_vit: bool = Field(False, description="Freeze the vision encoder, and train its merger.")
+    feature_cache_gib: float = Field(
+        0.5, ge=0, description="Memory in each worker for what the vision encoder has computed."
+    )
 
     @model_validator(mode="after")
-    def _lora_options_need_lora(self) -> Self:
+    def _options_can_act(self) -> Self:
         if not self.use_peft:
-            self.refuse_idle(["lora_r", "lora_alpha", "lora_target_modules"], "use_peft is true")
+            self.refuse_idle(LORA_OPTIONS, "use_peft is true")
+        if not self.slide_window:
+            self.refuse_idle(["sliding_window_length"], "slide_window is true")
+        if self.freeze_vision_modules:
+            self.refuse_idle(["fix_vit"], "freeze_vision_modules is false")
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError("min_pixels cannot exceed max_pixels.")
         return self

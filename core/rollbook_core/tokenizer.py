@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rollbook_core.errors import DataError, ModelError, first_line
 from rollbook_core.records import Ids, Message
+from rollbook_core.vision.families import family_of
+from rollbook_core.vision.spelling import Spelling
 
 # Cuts a control token's text in two until it is encoded. Plain, so that templates leave it alone.
 _CUT = f"cut{secrets.token_hex(12)}"
@@ -29,6 +31,12 @@ class Tokenizer:
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
         self.eos_token_ids = _eos_token_ids(folder, self._inner.eos_token_id)
+        self.family = family_of(folder)
+        self._spelling = Spelling(self.family, _CUT) if self.family else None
+        if self.family:
+            self._inner.chat_template = _processors_template(folder) or self._inner.chat_template
+            if not self.has_chat_template:
+                raise ModelError(f"model.name: {folder} has no chat template to place images by.")
 
     @property
     def has_chat_template(self) -> bool:
@@ -40,7 +48,7 @@ class Tokenizer:
         if self._inner.chat_template is None:
             text = "\n\n".join(message["content"] for message in messages)
             return self._encode(text, add_special_tokens=True)
-        return self._encode(self.render(messages, add_generation_prompt=True))
+        return self.encode_rendered(self.render(messages, add_generation_prompt=True))
 
     def encode_reply(self, messages: list[Message]) -> Ids:
         """Return the ids that the model should sample for the last message, through its EOS."""
@@ -50,7 +58,7 @@ class Tokenizer:
             text = _continuation(
                 before, self.render(messages, add_generation_prompt=False), content
             )
-        ids = self._encode(text)
+        ids = self.encode_rendered(text)
         # Sampling stops at the template's first EOS, and some go on to close the document.
         own = np.isin(self._encode(content), self.eos_token_ids).sum()
         if len(ends := np.flatnonzero(np.isin(ids, self.eos_token_ids))[own:]):
@@ -70,6 +78,12 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, *, continues: bool = False) -> Ids:
         """Encode a template's output, which either starts a sequence or continues one."""
+        if self._spelling is None:
+            return self._encode_pieces(text, continues)
+        text, pictures = self._spelling.spelled_out(text)
+        return self._spelling.marked(self._encode_pieces(text, continues), pictures)
+
+    def _encode_pieces(self, text: str, continues: bool) -> Ids:
         first, *others = text.split(_CUT)
         start = self._encode_continuation(first) if continues else self._encode(first)
         return np.concatenate([start, *map(self._encode_continuation, others)])
@@ -90,13 +104,14 @@ class Tokenizer:
     def render(
         self, messages: list[Message], *, add_generation_prompt: bool, tools: Any = None
     ) -> str:
+        given = self._spelling.for_template(messages) if self._spelling else messages
         try:
             text: str = self._inner.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
+                given, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
         except (TemplateError, TypeError) as error:
             raise DataError(f"the model's chat template refuses it: {error}") from error
-        return text
+        return self._spelling.with_spots(text, messages) if self._spelling else text
 
     @cached_property
     def _control_starts(self) -> re.Pattern[str]:
@@ -135,6 +150,12 @@ def _continuation(prompt: str, whole: str, content: str) -> str:
     # The prompt has opened the reasoning, so the reply only closes it.
     reasoning = content.lstrip().removeprefix("<think>").lstrip()
     return reasoning if "</think>" in content else f"</think>\n\n{content}"
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Older checkpoints keep the template that knows of images apart from the tokenizer's."""
+    path = folder / "chat_template.json"
+    return json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
 
 
 def _eos_token_ids(folder: Path, from_tokenizer: int | None) -> tuple[int, ...]:

@@ -15,7 +15,8 @@ from rollbook_learner.examples import Tree
 def token_logprobs(network: Network, examples: Tree, chunk_size: int) -> tuple[Tensor, Tensor]:
     """Return the log-prob and the entropy at each trained token, example after example."""
     sampling = examples[0].sampling
-    tree = PrefixTree.of([example.tokens[:-1] for example in examples])
+    pictures = {each for example in examples for each in example.record.trajectory.pictures}
+    tree = PrefixTree.of([example.tokens[:-1] for example in examples], list(pictures))
     states = network.tree_states(tree)
     targets = np.concatenate([example.tokens[example.positions] for example in examples])
     nodes = np.concatenate(

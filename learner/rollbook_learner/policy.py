@@ -1,5 +1,6 @@
 """The model being trained, its optimizer and its reference; saving and restoring them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -14,6 +15,10 @@ from rollbook_core.cpu_linear import speed_up_linears
 from rollbook_core.hub import model_folder
 from rollbook_core.network import Network, compute_dtype, load_model, pick_device
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_of
+from rollbook_core.vision.freezing import frozen_modules
+from rollbook_core.vision.images import Read, no_blobs
+from rollbook_core.vision.sight import Sight
 from rollbook_learner.settings import LearnerSettings
 
 _WEIGHTS, _OPTIMIZER = "weights", "optimizer.safetensors"
@@ -29,12 +34,14 @@ class Policy:
         *,
         reference: ModelSettings | None = None,
         checkpoint: Path | None = None,
+        read: Read = no_blobs,
     ) -> None:
         """Start from the model as named, or from a folder that `save_checkpoint` wrote."""
         self.kind: Literal["full", "lora"] = "lora" if model.use_peft else "full"
         self.device = pick_device()
         self.dtype = compute_dtype(model, self.device)
         self._adapted: Any = None
+        self._read = read
         self.updates = 0
         torch.manual_seed(seed)
         self.network = self._load_trainable(model, checkpoint and checkpoint / _WEIGHTS)
@@ -81,17 +88,23 @@ class Policy:
         save_file(moments, folder / _OPTIMIZER)
 
     def _load_trainable(self, settings: ModelSettings, saved: Path | None) -> Network:
+        frozen = frozen_modules(family_of(model_folder(settings)), settings)
         if not settings.use_peft:
             # Float32 masters: in bfloat16 an update of 1e-6 would round to nothing.
-            return self._load(saved or model_folder(settings), settings, torch.float32)
+            network = self._load(saved or model_folder(settings), settings, torch.float32)
+            for name, parameter in network.model.named_parameters():
+                if frozen and re.fullmatch(frozen, name):
+                    parameter.requires_grad_(False)
+            return network
         network = self._load(model_folder(settings), settings, self.dtype)
         if saved is None:
-            self._adapted = adapters.attach_new_adapter(network.model, settings)
+            self._adapted = adapters.attach_new_adapter(network.model, settings, frozen)
         else:
             self._adapted = adapters.attach_saved_adapter(network.model, saved, trainable=True)
         return network
 
     def _load_frozen(self, settings: ModelSettings) -> Network:
+        settings = settings.model_copy(update={"freeze_vision_modules": True})
         network = self._load(model_folder(settings), settings, self.dtype)
         network.model.requires_grad_(False)
         return network
@@ -100,7 +113,15 @@ class Policy:
         model = load_model(folder, settings, dtype, self.device)
         speed_up_linears(model, constant=False)
         rebalance_between_layers(model)
-        return Network(model)
+        return Network(model, self._sight(settings))
+
+    def _sight(self, settings: ModelSettings) -> Sight | None:
+        if (family := family_of(model_folder(settings))) is None:
+            return None
+        gib = settings.feature_cache_gib
+        if settings.freeze_vision_modules:
+            return Sight(family, self._read, "features", gib)
+        return Sight(family, self._read, "states" if settings.fix_vit else None, gib)
 
     def _make_optimizer(self, settings: LearnerSettings) -> torch.optim.AdamW:
         matrices = [value for value in self.parameters.values() if value.ndim > 1]

@@ -31,7 +31,8 @@ class LearnerSettings(Section):
         None,
         ge=1,
         description="Tokens in a forward pass, shared prefixes counted once. It changes memory "
-        "and speed, never the gradient. Unset: 4096 on a GPU, and 512 to 2048 on a CPU.",
+        "and speed, never the gradient. Unset: 4096 on a GPU and 512 to 2048 on a CPU, or "
+        "more for long rows.",
     )
     loss_seq_chunk_size: int = Field(512, ge=1, description="Positions whose logits exist at once.")
     max_tokens: int | None = Field(
@@ -43,6 +44,9 @@ class LearnerSettings(Section):
     eval_on_start: bool = Field(True, description="Evaluate the model before training.")
     save_steps: int = Field(10, ge=1, description="Checkpoint this often, and on stopping.")
     save_total_limit: int = Field(2, ge=1, description="Checkpoints kept.")
+    save_each_epoch: bool = Field(
+        False, description="Also checkpoint as each epoch ends, and keep all of those."
+    )
     max_skipped_steps: int = Field(
         10, ge=1, description="End the run after this many skipped steps in a row."
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
 from rollbook_core.network import Network
-from rollbook_core.records import Ids, Probe
+from rollbook_core.records import Ids, Picture, Probe
 from rollbook_learner.examples import (
     Example,
     MicroBatch,
@@ -31,7 +31,6 @@ from rollbook_storage.groups import Group
 NOTHING_TO_TRAIN, NOT_FINITE = "nothing_to_train", "non_finite_gradient"
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _LARGEST_CPU_MICRO_BATCH = 2048
-_PROBE_TOKENS = 24
 # Rounding can move a token across the edge of top-p or top-k, which changes that position a lot.
 _SPARED_UNDER_TRUNCATION = 0.1
 
@@ -97,12 +96,11 @@ class Trainer:
             examples, updates, metrics | {"learning_rate": rate} | objective.scheduled()
         )
 
-    def probe(self, tokens: Ids) -> Probe:
-        """Score a short piece of a real row, for samplers to check the published weights by."""
-        tokens = tokens[-_PROBE_TOKENS:]
+    def probe(self, tokens: Ids, pictures: tuple[Picture, ...] = ()) -> Probe:
+        """Score a few tokens, for samplers to check the published weights by."""
         with self._policy.autocast():
-            logprobs = self._policy.network.score(tokens)
-        return Probe(tokens.tolist(), logprobs.tolist(), TOLERANCE[self._policy.dtype])
+            logprobs = self._policy.network.score(tokens, pictures)
+        return Probe(tokens.tolist(), logprobs.tolist(), TOLERANCE[self._policy.dtype], pictures)
 
     def _prepare(self, by_group: list[list[Example]]) -> list[list[_Part]]:
         """Split groups into mini-batches, and compute what must not change between updates."""
@@ -125,7 +123,8 @@ class Trainer:
     def _pack(self, examples: list[Example]) -> list[_Part]:
         usual = _MICRO_BATCH_TOKENS[self._policy.device.type]
         # Room for several long rows, or they could share no prefix.
-        several = min(4 * max(len(e.tokens) for e in examples), _LARGEST_CPU_MICRO_BATCH)
+        longest = max(len(example.tokens) for example in examples)
+        several = max(min(4 * longest, _LARGEST_CPU_MICRO_BATCH), longest + min(longest, usual))
         budget = self._policy.tree_budget(self._settings.micro_batch_tokens or max(usual, several))
         whole = self._objective.compares_pairs
         return [_Part(trees) for trees in micro_batches(examples, budget, whole_groups=whole)]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollbook_core.cores import busy
@@ -11,6 +11,7 @@ from rollbook_core.settings import ModelSettings
 from rollbook_learner.objectives.selection import judge, rollouts_to_resample
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
+from rollbook_learner.probes import Probes
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import NOT_FINITE, Outcome, StepInterruptedError, Trainer
 from rollbook_storage import versions
@@ -43,6 +44,7 @@ class Learner:
     def __init__(self, run: Run, job: LearnerJob) -> None:
         self._run, self._job, self._settings = run, job, job.settings
         self._skipped: list[str] = []
+        self._probes = Probes(job.model, run.media.put)
 
     def run(self) -> str | None:
         """Train until the end, and return why the run ended; None if it was told to stop."""
@@ -50,7 +52,9 @@ class Learner:
             self._start()
             try:
                 while (ending := self._ending()) is None and (batch := self._gather()):
+                    self._save_ended_epoch()
                     self._commit(batch, self._train(batch))
+                self._save_ended_epoch()
             except StepInterruptedError:
                 return None
             finally:
@@ -70,7 +74,12 @@ class Learner:
             self._run.blobs.get_folder(self._version.checkpoint or {}, folder)
             saved = folder if self._version.checkpoint else None
             self._policy = Policy(
-                job.model, job.settings, job.seed, reference=job.reference, checkpoint=saved
+                job.model,
+                job.settings,
+                job.seed,
+                reference=job.reference,
+                checkpoint=saved,
+                read=self._run.media.get,
             )
         self._trainer = Trainer(self._policy, job.objective, job.settings, self._member.should_stop)
         self._queue.clean_up(job.settings.save_total_limit)
@@ -154,8 +163,8 @@ class Learner:
         is_last = step == settings.max_steps
         evaluates = is_last or bool(settings.eval_steps and step % settings.eval_steps == 0)
         with busy():
-            tokens = batch[0].records[0].trajectory.rows[0].tokens
-            probe = self._trainer.probe(tokens) if job.has_samplers else None
+            first = batch[0].records[0].trajectory
+            probe = self._trainer.probe(*self._probes.choose(first)) if job.has_samplers else None
         saves = is_last or step % settings.save_steps == 0
         return Publication(
             self._policy.kind,
@@ -164,6 +173,14 @@ class Learner:
             self._upload(self._policy.save_checkpoint) if saves else None,
             job.eval_dataset_id if evaluates else None,
         )
+
+    def _save_ended_epoch(self) -> None:
+        version = self._version
+        wanted = self._settings.save_each_epoch and version.step
+        if wanted and (epochs := self._queue.newly_ended_epochs()):
+            checkpoint = version.checkpoint or self._upload(self._policy.save_checkpoint)
+            self._queue.add_checkpoint(version.number, checkpoint, epochs)
+            self._version = replace(version, checkpoint=checkpoint, epochs=epochs)
 
     def _checkpoint_if_whole(self) -> None:
         """Keep the last committed step, unless the weights have moved on from it."""

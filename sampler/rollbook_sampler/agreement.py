@@ -5,7 +5,7 @@ import numpy as np
 from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
 from rollbook_core.network import compute_dtype, pick_device
-from rollbook_core.records import Floats, Ids, Weights
+from rollbook_core.records import Floats, Ids, Picture, Weights
 from rollbook_core.settings import ModelSettings
 from rollbook_sampler.engines import Engine
 from rollbook_storage.versions import Version
@@ -15,7 +15,7 @@ class CheckedLoader:
     def __init__(self, engine: Engine, model: ModelSettings, max_gap: float | None) -> None:
         self._engine, self._max_gap = engine, max_gap
         self._own_tolerance = TOLERANCE[compute_dtype(model, pick_device())]
-        self._last_answer: tuple[Ids, Floats] | None = None
+        self._last_answer: tuple[Ids, tuple[Picture, ...], Floats] | None = None
 
     async def load(self, version: Version, weights: Weights | None) -> float | None:
         """Update the engine, and return its gap to the learner if the version has a probe."""
@@ -23,11 +23,11 @@ class CheckedLoader:
             await self._engine.update(version.number, weights)
             self._last_answer = None
             return None
-        tokens = np.array(version.probe.tokens, np.int32)
-        before = self._last_answer or (tokens, await self._engine.score(tokens))
+        question = np.array(version.probe.tokens), version.probe.pictures
+        before = self._last_answer or (*question, await self._engine.score(*question))
         await self._engine.update(version.number, weights)
-        self._last_answer = tokens, await self._engine.score(tokens)
-        gap = mean_gap(self._last_answer[1], np.array(version.probe.logprobs))
+        self._last_answer = *question, await self._engine.score(*question)
+        gap = mean_gap(self._last_answer[-1], np.array(version.probe.logprobs))
         # A resumed run may compute in another precision than the one that made the probe.
         tolerance = self._max_gap or max(version.probe.tolerance, self._own_tolerance)
         if not gap <= tolerance:
@@ -38,8 +38,10 @@ class CheckedLoader:
             )
         return gap
 
-    async def _likely_cause(self, tokens: Ids, answer_before: Floats) -> str:
-        if mean_gap(await self._engine.score(tokens), answer_before) < 1e-6:
+    async def _likely_cause(
+        self, tokens: Ids, pictures: tuple[Picture, ...], before: Floats
+    ) -> str:
+        if mean_gap(await self._engine.score(tokens, pictures), before) < 1e-6:
             return "the engine's outputs did not change, so its weight loader did nothing"
         return (
             "the engine loaded only part of the update (a tied output layer, a cached adapter), "

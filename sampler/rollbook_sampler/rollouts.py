@@ -5,8 +5,18 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 
 from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.records import Ids, Message, Origin, Sampling, Trajectory, Unhinted, derive_seed
+from rollbook_core.records import (
+    Ids,
+    Message,
+    Origin,
+    Picture,
+    Sampling,
+    Trajectory,
+    Unhinted,
+    derive_seed,
+)
 from rollbook_core.tokenizer import Tokenizer, as_messages
+from rollbook_core.vision.spots import pictures_in, prompt_of
 from rollbook_sampler.engines import Engine, Generation
 from rollbook_sampler.episodes.agent import Agent
 from rollbook_sampler.episodes.loop import Loop
@@ -38,7 +48,7 @@ class Rollouts:
         self, work: Assignment, policy: Engine, reference: Engine | None
     ) -> list[Trajectory]:
         """Sample a group. With a reference, a training group is one rollout from each engine."""
-        messages = as_messages(work.task.prompt, self._system_prompt)
+        messages = as_messages(prompt_of(work.task), self._system_prompt)
         prompt = self._checked_prompt(messages)
 
         async def part(engine: Engine, origin: Origin, slots: range) -> list[Trajectory]:
@@ -70,12 +80,14 @@ class Rollouts:
             unhinted = Unhinted(
                 len(prompt), self._tokenizer.encode_prompt(without(hints, messages))
             )
-        trajectories = []
-        generations = await self._generate(engine, prompt, seeds, sampling)
+        trajectories, shown = [], pictures_in(messages)
+        generations = await self._generate(engine, prompt, seeds, sampling, shown)
         for seed, made in zip(seeds, generations, strict=True):
             reply = made.row.tokens[len(prompt) : -1 if made.ending == "stop" else None]
             row, text = replace(made.row, unhinted=unhinted), self._tokenizer.decode(reply)
-            trajectories.append(Trajectory((row,), text, made.ending, sampling, seed))
+            trajectories.append(
+                Trajectory((row,), text, made.ending, sampling, seed, pictures=shown)
+            )
         return trajectories
 
     async def _episodes(
@@ -88,8 +100,9 @@ class Rollouts:
     ) -> list[Trajectory]:
         sampling, finished = self._sampling_for(work), 0
 
-        async def generate(prompt: Ids, seed: int) -> Generation:
-            return (await self._generate(engine, prompt, [seed], self._fitted(sampling, prompt)))[0]
+        async def generate(prompt: Ids, seed: int, pictures: Sequence[Picture]) -> Generation:
+            fitted = self._fitted(sampling, prompt)
+            return (await self._generate(engine, prompt, [seed], fitted, pictures))[0]
 
         async def play(seed: int) -> Trajectory:
             nonlocal finished
@@ -109,11 +122,16 @@ class Rollouts:
             self.finished_early -= finished
 
     async def _generate(
-        self, engine: Engine, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+        self,
+        engine: Engine,
+        prompt: Ids,
+        seeds: Sequence[int],
+        sampling: Sampling,
+        pictures: Sequence[Picture],
     ) -> list[Generation]:
         self.generating += len(seeds)
         try:
-            return await engine.generate(prompt, seeds, sampling)
+            return await engine.generate(prompt, seeds, sampling, pictures)
         finally:
             self.generating -= len(seeds)
 

@@ -8,6 +8,7 @@ from rollbook_core.hub import model_folder
 from rollbook_core.records import Trajectory
 from rollbook_core.settings import ModelSettings
 from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.vision.preparer import Preparer
 from rollbook_sampler.agreement import CheckedLoader
 from rollbook_sampler.engines import Engine, start_engine
 from rollbook_sampler.episodes.agent import open_agent
@@ -66,7 +67,9 @@ class Sampler:
         )
         agent = None
         if job.settings.is_multi_turn:
-            agent = await stack.enter_async_context(open_agent(job.settings, tokenizer))
+            family = tokenizer.family
+            preparer = Preparer(family, job.model, self._run.media.put) if family else None
+            agent = await stack.enter_async_context(open_agent(job.settings, tokenizer, preparer))
         self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed, agent)
         self._engine = await self._open_engine(stack, job.model)
         self._reference = await self._open_engine(stack, job.reference) if job.reference else None
@@ -77,7 +80,7 @@ class Sampler:
         settings = self._job.settings
         if self._job.reference:
             settings = settings.model_copy(update={"inf_mem_ratio": settings.inf_mem_ratio / 2})
-        engine = await start_engine(model_folder(model), model, settings)
+        engine = await start_engine(model_folder(model), model, settings, self._run.media.get)
         stack.push_async_callback(engine.close)
         return engine
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
-from rollbook_core.settings import ModelSettings
+from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_storage.store import Run
 
 _SAMPLE_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def recorded_model(run: Run) -> ModelSettings:
     return ModelSettings(
         name=str(copy) if copy.is_dir() else row.identity["model.source"],
         revision=row.identity["model.revision"],
-        trust_remote_code=row.config["model"]["trust_remote_code"],
+        **{key: row.config["model"][key] for key in ("trust_remote_code", *WINDOW_OPTIONS)},
     )
 
 

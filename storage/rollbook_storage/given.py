@@ -14,7 +14,7 @@ from rollbook_storage.pacing import Pace
 from rollbook_storage.query import read_only_query
 from rollbook_storage.schema import datasets, groups, tasks, trajectories
 from rollbook_storage.store import Run
-from rollbook_storage.tasks import TaskOrder, task_row
+from rollbook_storage.tasks import TaskOrder, find_dataset, task_row
 from rollbook_storage.training import TrainingQueue
 from rollbook_storage.versions import Version
 from rollbook_storage.workers import Member
@@ -51,9 +51,7 @@ def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[Given]:
 
 
 def find_given(run: Run, digest: str) -> int | None:
-    query = sa.select(datasets.c.id).filter_by(run_id=run.id, split="given", digest=digest)
-    with run.read() as db:
-        return db.scalar(query)
+    return find_dataset(run, "given", digest)
 
 
 def add_given(run: Run, source: str, digest: str, content: Iterable[Given]) -> int:
@@ -95,6 +93,10 @@ class GivenQueue(TrainingQueue):
             waiting = self._rest_of_epoch or self._least_trained(db)
             self._rest_of_epoch = waiting[size:]
             return load_groups(db, waiting[:size])
+
+    def _epochs_ended(self, db: Connection) -> int:
+        least = sa.select(sa.func.min(groups.c.trained_count))
+        return db.scalar(least.where(self._mine("scored", "ready", "trained"))) or 0
 
     def _mine(self, *statuses: str) -> sa.ColumnElement[bool]:
         given = sa.exists().where(

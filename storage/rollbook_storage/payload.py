@@ -8,6 +8,8 @@ import numpy as np
 
 from rollbook_core.records import (
     Episode,
+    Ids,
+    Picture,
     Row,
     Sampling,
     Span,
@@ -16,6 +18,7 @@ from rollbook_core.records import (
     Turn,
     Unhinted,
 )
+from rollbook_core.vision.marks import marked, runs_of, unmarked
 
 _FORMAT = 1
 
@@ -28,22 +31,25 @@ def encode(trajectory: Trajectory) -> bytes:
         "origin": trajectory.origin,
         "seed": trajectory.seed,
         "sampling": asdict(trajectory.sampling),
-        "rows": [_encode_row(row) for row in trajectory.rows],
+        "rows": [_encode_row(row, trajectory.pictures) for row in trajectory.rows],
         "episode": trajectory.episode and asdict(trajectory.episode),
+        "pictures": [asdict(picture) for picture in trajectory.pictures],
     }
     return bytes(msgpack.packb(record, unicode_errors="surrogatepass"))
 
 
 def decode(data: bytes) -> Trajectory:
     record = msgpack.unpackb(data, unicode_errors="surrogatepass", use_list=False)
+    pictures = tuple(map(Picture.of, record["pictures"]))
     return Trajectory(
-        tuple(map(_decode_row, record["rows"])),
+        tuple(_decode_row(row, pictures) for row in record["rows"]),
         record["completion"],
         record["ending"],
         Sampling(**record["sampling"]),
         record["seed"],
         record["origin"],
         record["episode"] and _decode_episode(record["episode"]),
+        pictures,
     )
 
 
@@ -55,21 +61,31 @@ def _decode_episode(record: dict[str, Any]) -> Episode:
     return replace(Episode(**record), turns=turns)
 
 
-def _encode_row(row: Row) -> dict[str, Any]:
+def _encode_row(row: Row, pictures: tuple[Picture, ...]) -> dict[str, Any]:
+    unhinted = row.unhinted
     return {
-        "tokens": _bytes(row.tokens, "<i4"),
+        "tokens": _encode_ids(row.tokens, pictures),
         "spans": [_encode_span(span) for span in row.spans],
-        "unhinted": row.unhinted and (row.unhinted.length, _bytes(row.unhinted.tokens, "<i4")),
+        "unhinted": unhinted and (unhinted.length, _encode_ids(unhinted.tokens, pictures)),
     }
 
 
-def _decode_row(record: dict[str, Any]) -> Row:
+def _decode_row(record: dict[str, Any], pictures: tuple[Picture, ...]) -> Row:
     unhinted = record["unhinted"]
     return Row(
-        np.frombuffer(record["tokens"], "<i4"),
+        _decode_ids(record["tokens"], pictures),
         tuple(map(_decode_span, record["spans"])),
-        unhinted and Unhinted(unhinted[0], np.frombuffer(unhinted[1], "<i4")),
+        unhinted and Unhinted(unhinted[0], _decode_ids(unhinted[1], pictures)),
     )
+
+
+def _encode_ids(tokens: Ids, pictures: tuple[Picture, ...]) -> tuple[Any, ...]:
+    """The model's own ids, and which runs of them belong to which picture."""
+    return _bytes(unmarked(tokens, pictures), "<i4"), runs_of(tokens, pictures)
+
+
+def _decode_ids(record: tuple[Any, ...], pictures: tuple[Picture, ...]) -> Ids:
+    return marked(np.frombuffer(record[0], "<i4"), record[1], pictures)
 
 
 def _encode_span(span: Span) -> dict[str, Any]:

@@ -98,6 +98,7 @@ versions = sa.Table(
     sa.Column("kind", Text),  # NULL for version 0, the model as named
     sa.Column("files", Json),  # name to digest; NULL once cleaned up
     sa.Column("checkpoint", Json),  # likewise, for what the learner needs to resume here
+    sa.Column("epochs", sa.Integer),  # those that had ended, if it is kept for that reason
     sa.Column("probe", Json),
     sa.Column("gap", Number),  # the largest that a sampler has measured on the probe
     _required("abandoned", sa.Boolean, default=False),

@@ -64,6 +64,11 @@ class Run:
     def blobs(self) -> Blobs:
         return Blobs(self.store.backend, f"{self._blob_prefix}/weights")
 
+    @cached_property
+    def media(self) -> Blobs:
+        """Pictures. They are part of the record, so nothing cleans them up."""
+        return Blobs(self.store.backend, f"{self._blob_prefix}/media")
+
     @property
     def scratch(self) -> Path:
         return self.store.run_dir / "scratch" / self._blob_prefix

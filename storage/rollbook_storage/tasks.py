@@ -32,6 +32,12 @@ class TaskOrder:
         return position if self.seed is None else derive_seed(self.seed, epoch, position)
 
 
+def find_dataset(run: Run, split: str, digest: str) -> int | None:
+    query = sa.select(datasets.c.id).filter_by(run_id=run.id, split=split, digest=digest)
+    with run.read() as db:
+        return db.scalar(query)
+
+
 def add_dataset(
     run: Run, split: Split, source: str, digest: str, content: Iterable[Task], order: TaskOrder
 ) -> int:
@@ -67,6 +73,12 @@ def draw_tasks(db: Connection, run: Run, order: TaskOrder, count: int) -> None:
 
 def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
     return db.execute(_next_tasks(run, order).limit(1)).first() is not None
+
+
+def epochs_drawn(db: Connection, run: Run) -> int:
+    """Return how many times every usable training task has been drawn."""
+    row = db.execute(_next_tasks(run, TaskOrder(None)).limit(1)).first()
+    return int(row.epoch) if row else 0
 
 
 def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:

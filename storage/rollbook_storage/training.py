@@ -15,9 +15,9 @@ from rollbook_storage.evals import queue_eval
 from rollbook_storage.groups import Group, in_training, load_groups, sample_again, seated_groups
 from rollbook_storage.pacing import Pace
 from rollbook_storage.recovery import roll_back
-from rollbook_storage.schema import groups, metrics, steps, trajectories, uses, versions
+from rollbook_storage.schema import OPEN, groups, metrics, steps, trajectories, uses, versions
 from rollbook_storage.statistics import describe_rollouts, replaced_in
-from rollbook_storage.tasks import TaskOrder, has_tasks_left
+from rollbook_storage.tasks import TaskOrder, epochs_drawn, has_tasks_left
 from rollbook_storage.versions import Version, newest_version, release_old_versions
 from rollbook_storage.workers import Member
 
@@ -119,10 +119,17 @@ class TrainingQueue:
                 queue_eval(db, self._run, publication.eval_dataset_id, number)
             return newest_version(db, self._run)
 
-    def add_checkpoint(self, number: int, checkpoint: Manifest) -> None:
+    def add_checkpoint(self, number: int, checkpoint: Manifest, epochs: int | None = None) -> None:
+        """Given the epochs that have ended, it is kept for good."""
         with self._fenced() as db:
             version = versions.update().filter_by(run_id=self._run.id, version=number)
-            db.execute(version.values(checkpoint=checkpoint))
+            db.execute(version.values(checkpoint=checkpoint, epochs=epochs))
+
+    def newly_ended_epochs(self) -> int | None:
+        """Return how many epochs have ended, if the last of them has no checkpoint yet."""
+        with self._run.read() as db:
+            saved = newest_version(db, self._run, versions.c.epochs.is_not(None)).epochs or 0
+            return ended if (ended := self._epochs_ended(db)) > saved else None
 
     def clean_up(self, keep_checkpoints: int) -> None:
         """Delete the blobs of old versions and of uploads that were never committed."""
@@ -141,6 +148,13 @@ class TrainingQueue:
 
     def _mine(self, *statuses: str) -> sa.ColumnElement[bool]:
         return in_training(self._run, *statuses)
+
+    def _epochs_ended(self, db: Connection) -> int:
+        """An epoch has ended once each of its tasks is trained on, or left out with a reason."""
+        drawn = epochs_drawn(db, self._run)  # first, so that no group is drawn unseen in between
+        untrained = self._mine(*OPEN), groups.c.trained_count == 0
+        oldest = db.scalar(sa.select(sa.func.min(groups.c.epoch)).where(*untrained))
+        return drawn if oldest is None else min(drawn, int(oldest))
 
     def _more_tasks(self, db: Connection) -> bool:
         queued = db.scalar(sa.select(sa.exists().where(in_training(self._run, "queued"))))

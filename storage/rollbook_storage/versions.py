@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
 from rollbook_core.errors import StoreError
-from rollbook_core.records import Probe, Weights
+from rollbook_core.records import Picture, Probe, Weights
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.columns import Now
 from rollbook_storage.schema import UNSCORED, evals, groups, versions, workers
@@ -29,6 +29,7 @@ class Version:
     checkpoint: Manifest | None
     probe: Probe | None
     abandoned: bool
+    epochs: int | None = None  # set if it is kept as the end of this many
 
 
 def find_version(db: Connection, run: Run, number: int) -> Version:
@@ -51,6 +52,17 @@ def stored_version(run: Run, step: int | None = None) -> Version:
     """Return the surviving version after `step`, or the newest, if its weights are still kept."""
     with run.read() as db:
         return _stored(db, run, step)
+
+
+def step_of_epoch(run: Run, epoch: int) -> int:
+    """Return the step whose checkpoint was kept at the end of an epoch, counted from 1."""
+    query = sa.select(versions.c.epochs, versions.c.step).where(_surviving(run))
+    with run.read() as db:
+        steps = dict(db.execute(query.where(versions.c.epochs.is_not(None))).all())
+    if not (ended := [number for number in steps if number >= epoch >= 1]):
+        has = f"Its last is epoch {max(steps)}" if steps else "Set learner.save_each_epoch"
+        raise StoreError(f"Run {run.name} has no checkpoint for epoch {epoch}. {has}.")
+    return int(steps[min(ended)])  # one step may end several short epochs
 
 
 @contextmanager
@@ -122,6 +134,7 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
     mine, number = versions.c.run_id == run.id, versions.c.version
     checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
     kept = set(db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)))
+    kept |= set(db.scalars(checkpoints.where(versions.c.epochs.is_not(None))))
     live = workers.c.run_id == run.id, workers.c.expires_at > Now(), workers.c.version.is_not(None)
     pins = db.execute(sa.select(workers.c.role, workers.c.version).where(*live)).all()
     kept |= {version for role, version in pins if role == "exporter"}
@@ -172,5 +185,9 @@ def _has_weights() -> ColumnElement[bool]:
 
 
 def _version(row: sa.Row[Any]) -> Version:
-    probe = Probe(**row.probe) if row.probe else None
-    return Version(row.version, row.step, row.kind, row.files, row.checkpoint, probe, row.abandoned)
+    probe = None
+    if row.probe:
+        probe = Probe(**row.probe | {"pictures": tuple(map(Picture.of, row.probe["pictures"]))})
+    return Version(
+        row.version, row.step, row.kind, row.files, row.checkpoint, probe, row.abandoned, row.epochs
+    )

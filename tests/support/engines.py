@@ -15,12 +15,12 @@ TOLERANCE = 2e-4
 class Driver:
     """An engine on an event loop that is not the main thread's, as in a Ray actor."""
 
-    def __init__(self, folder, model, sampler):
+    def __init__(self, folder, model, sampler, *read):
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.name = sampler.engine
-        self.engine = self.run(start_engine(folder, model, sampler))
+        self.engine = self.run(start_engine(folder, model, sampler, *read))
 
     def submit(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

@@ -52,7 +52,7 @@ class Scripted:
     def __init__(self, *replies):
         self._replies, self.prompts, self.seeds = replies, [], []
 
-    async def generate(self, prompt, seeds, sampling):
+    async def generate(self, prompt, seeds, sampling, pictures):
         reply = self._replies[min(len(self.prompts), len(self._replies) - 1)]
         self.prompts.append(prompt.tolist())
         self.seeds += seeds

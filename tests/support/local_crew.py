@@ -22,6 +22,9 @@ _context.set_forkserver_preload(
         "rollbook_sampler.worker",
         "rollbook_sampler.engines.transformers",
         "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
+        "transformers.models.auto.image_processing_auto",
+        "transformers.models.auto.video_processing_auto",
         __name__,
     ]
 )

@@ -12,7 +12,7 @@ from rollbook_core.tasks.layouts import drafts_of
 from rollbook_core.tasks.layouts.context import Context, Draft
 from rollbook_core.tasks.layouts.values import fill, number, numbers, structured
 from rollbook_core.tasks.mixture_file import Entry
-from rollbook_core.tasks.names import IMAGES
+from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS
 from rollbook_core.tasks.rows import BadRowError, Fields, Rows, brief
 
 
@@ -39,6 +39,7 @@ def entry_drafts(entry: Entry, name: str, row: Fields, context: Context) -> list
     drafts = drafts_of(row, context) if entry.mapper == "auto" else [_cot(entry, row, context)]
     for draft in drafts:
         draft.columns["dataset_name"] = name
+        draft.columns.update(entry.model_dump(include=set(LENGTH_LIMITS), exclude_none=True))
         if entry.score_funcs:
             draft.columns["score_funcs"] = list(entry.score_funcs)
     return [_prompted(draft, entry.prompt) for draft in drafts] if entry.prompt else drafts
@@ -80,11 +81,16 @@ def _cot(entry: Entry, row: Fields, context: Context) -> Draft:
 
 
 def _image_size(path: str) -> tuple[float, float]:
-    from PIL import Image
+    from PIL import ExifTags, Image
 
     try:
         with Image.open(path) as image:
-            return image.size
+            # Pillow would decode a whole PNG to look for a tag.
+            tags: Any = (
+                {} if image.format == "PNG" and "exif" not in image.info else image.getexif()
+            )
+            is_turned = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return image.size[::-1] if is_turned else image.size
     except (OSError, ValueError, Image.DecompressionBombError):
         raise FilteredError("the image does not open (image_exist)", path[:300]) from None
 

@@ -27,8 +27,8 @@ class Entry(Section):
     additional_mappers: list[Literal["norm_bboxes"]] = Field(default_factory=list)
     prompt: str | None = None
     score_funcs: list[str] = Field(default_factory=list)
-    max_input_seq_length: int | None = None
-    max_input_remain_seq_length: int | None = None
+    max_input_seq_length: int | None = Field(None, ge=1)
+    max_input_remain_seq_length: int | None = Field(None, ge=1)
 
     @property
     def sample(self) -> tuple[str, int] | None:
@@ -50,11 +50,8 @@ class Entry(Section):
 
     @model_validator(mode="after")
     def _options_can_act(self) -> Self:
-        if limits := self.changed(["max_input_seq_length", "max_input_remain_seq_length"]):
-            raise ValueError(
-                f"{limits[0]} is not supported: counting image tokens needs the model's "
-                "processor. Remove it, and filter the file beforehand"
-            )
+        if "norm_bboxes" not in self.additional_mappers and self.mapper != "cot_train_fullmask":
+            self.refuse_idle(["max_input_remain_seq_length"], "additional_mappers has norm_bboxes")
         if self.mapper == "auto":
             self.refuse_idle(["bbox_type", "additional_mappers"], "mapper is cot_train")
         if self.sample is None or self.sample[0] != "random":

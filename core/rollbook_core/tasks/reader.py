@@ -19,6 +19,7 @@ from rollbook_core.tasks.mixture import FilteredError, entry_drafts, sample
 from rollbook_core.tasks.mixture_file import read_entries
 from rollbook_core.tasks.names import IMAGES, KNOWN, VIDEOS
 from rollbook_core.tasks.rows import BadRowError, Fields, Rows, fold
+from rollbook_core.tasks.samples import sample_file
 from rollbook_core.tasks.settings import DataSettings
 from rollbook_core.tasks.sources import expand, is_mixture, split_list
 
@@ -63,7 +64,7 @@ class Reader:
             self.findings.formats["built in"] += 1
             return arithmetic_tasks(self.split)
         if source.startswith("builtin:"):
-            raise DataError(f"data.{self.split}: {source} is unknown. There is builtin:arithmetic.")
+            source = sample_file(source.removeprefix("builtin:"), self.split)
         if is_mixture(source):
             return self._mixture(source, folder, prefix)
         draft = partial(drafts_of, context=self._context(source, folder))
@@ -149,8 +150,8 @@ class Reader:
         has_grounding = any(layout.startswith("Charades") for layout in self.findings.layouts)
         for acts, keys, what in (
             (IMAGES in self._media, ["image_folders"], "an image"),
-            (VIDEOS in self._media, ["video_folder"], "a video"),
-            (has_grounding, ["prompt_type", "preprocessed_data_path"], "a Charades layout"),
+            (VIDEOS in self._media, ["video_folder", "preprocessed_data_path"], "a video"),
+            (has_grounding, ["prompt_type"], "a Charades layout"),
         ):
             if not acts and (idle := self.data.changed(keys)):
                 raise DataError(f"data.{idle[0]} has no effect, as no task has {what}. Remove it.")

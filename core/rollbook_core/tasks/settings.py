@@ -11,13 +11,14 @@ from rollbook_core.tasks.names import Role
 from rollbook_core.tasks.sources import is_mixture, split_list
 
 _FOR_FILES = ["columns", "encoding", "skip_bad_rows", "check_media", "image_folders"]
-VIDEO_OPTIONS = ["video_folder", "preprocessed_data_path", "prompt_type"]
+_FOR_VIDEO_FILES = ["video_folder", "preprocessed_data_path", "prompt_type"]
+CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_min_pixels"]
 
 
 class DataSettings(Section):
     train: str = Field(
         min_length=1,
-        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:arithmetic`.",
+        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`.",
     )
     eval: str | None = Field(
         None, min_length=1, description="Held-out tasks, likewise. Never trained on."
@@ -55,7 +56,16 @@ class DataSettings(Section):
     eval_image_folders: str | None = Field(None, description="Likewise, if `eval`'s differ.")
     video_folder: str | None = Field(None, description="Where videos are. Unset: by the file.")
     preprocessed_data_path: str | None = Field(
-        None, description="A folder of cached video frames, with one folder per video id."
+        None, description="A folder in which video frames are cached between runs."
+    )
+    video_fps: float = Field(2, gt=0, description="Frames that the model is shown of each second.")
+    video_max_frames: int = Field(768, ge=2, description="Longer videos get a lower frame rate.")
+    video_total_pixels: int = Field(
+        3584 * 28**2, ge=1, description="Qwen: pixels in a clip, counting each pair of frames once."
+    )
+    video_min_pixels: int = Field(16 * 28**2, ge=1, description="Qwen: the fewest in a frame.")
+    coordinate_frame: Literal["original", "resized", "thousandths"] = Field(
+        "original", description="The frame in which the model gives boxes and clicks."
     )
     prompt_type: Literal["v1", "v2", "v3"] = Field(
         "v1", description="Temporal grounding: with reasoning, without, or with a fixed outline."
@@ -91,8 +101,8 @@ class DataSettings(Section):
     @model_validator(mode="after")
     def _options_suit_the_sources(self) -> Self:
         train, held_out = split_list(self.train), split_list(self.eval or "")
-        if all(source.startswith("builtin:") for source in train + held_out):
-            self.refuse_idle(_FOR_FILES + VIDEO_OPTIONS, "tasks come from files")
+        if all(source == "builtin:arithmetic" for source in train + held_out):
+            self.refuse_idle(_FOR_FILES + _FOR_VIDEO_FILES, "tasks come from files")
         if not any(map(is_mixture, train + held_out)):
             self.refuse_idle(["sampling_seed"], "train or eval is a mixture YAML")
         for sources, name, keys in (

@@ -1,9 +1,11 @@
 """Temporal grounding: a span of seconds in a video."""
 
 import re
+from typing import Any
 
 from rollbook_core.records import Task
 from rollbook_core.replies import last_block
+from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules.text import as_number, last_match, malformed, read_numbers, show
 
 SECONDS = r"\d++(?:\.\d*+)?+"
@@ -14,18 +16,22 @@ _SHAPE = "[start, end] in seconds, with start before end"
 Span = tuple[float, float]
 
 
-def read_span(task: Task) -> Span:
+def read_span(task: Task) -> Any:
+    if task.columns.get("task_type") == "mqa":
+        return NOT_APPLICABLE
     start, end = read_numbers(task, 2, _SHAPE)
     if start >= end:
         raise malformed(task, _SHAPE)
     return start, end
 
 
-def read_span_and_duration(task: Task) -> tuple[Span, float]:
+def read_span_and_duration(task: Task) -> Any:
+    if (span := read_span(task)) is NOT_APPLICABLE:
+        return span
     given = task.columns.get("duration")
     if (duration := as_number(given)) is None or duration <= 0:
         raise ValueError(f"needs a `duration` above 0 seconds, not {show(given)}")
-    return read_span(task), duration
+    return span, duration
 
 
 def iou(completion: str, reference: Span) -> float:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from rollbook_core.records import Floats, Ids, Row, Sampling, Stop, Weights
+from rollbook_core.records import Floats, Ids, Picture, Row, Sampling, Stop, Weights
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.images import Read, no_blobs
 from rollbook_sampler.settings import SamplerSettings
 
 
@@ -26,12 +27,16 @@ class Engine(Protocol):
         """Tokens sampled so far, unfinished requests included."""
 
     async def generate(
-        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+        self,
+        prompt: Ids,
+        seeds: Sequence[int],
+        sampling: Sampling,
+        pictures: Sequence[Picture] = (),
     ) -> list[Generation]:
         """Continue the prompt once for each seed. Cancelling the call frees its rows.
 
         Only `sampling` decides how tokens are drawn and where they stop: the engine adds neither
-        the model's generation config nor its EOS.
+        the model's generation config nor its EOS. The prompt's marks are those of `pictures`.
         """
 
     async def update(self, version: int, weights: Weights | None) -> None:
@@ -41,17 +46,20 @@ class Engine(Protocol):
         no cache made by one version serves another. The folder may go once this returns.
         """
 
-    async def score(self, tokens: Ids) -> Floats:
+    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
         """Return the current version's plain log-probs of `tokens[1:]`."""
 
     async def close(self) -> None: ...
 
 
-async def start_engine(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Engine:
+async def start_engine(
+    folder: Path, model: ModelSettings, sampler: SamplerSettings, read: Read = no_blobs
+) -> Engine:
+    """`read` fetches a picture's blob."""
     if sampler.engine == "vllm":
         from rollbook_sampler.engines.vllm import VllmEngine
 
-        return await VllmEngine.start(folder, model, sampler)
+        return await VllmEngine.start(folder, model, sampler, read)
     from rollbook_sampler.engines.transformers import TransformersEngine
 
-    return TransformersEngine(folder, model, sampler.prefix_cache_bytes)
+    return TransformersEngine(folder, model, sampler.prefix_cache_bytes, read)

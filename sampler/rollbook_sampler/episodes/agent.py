@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.vision.preparer import Preparer
 from rollbook_sampler.browse import BrowseAgent, read_browse_agent
 from rollbook_sampler.episodes.chat import Chat
 from rollbook_sampler.episodes.environment import EnvironmentClass
@@ -21,6 +22,7 @@ class Agent:
     toolbox: Toolbox
     environment: EnvironmentClass | None
     browser: BrowseAgent | None
+    preparer: Preparer | None  # if the model can be shown a tool's images
 
     @property
     def context_limit(self) -> int | None:
@@ -39,7 +41,9 @@ class Agent:
 
 
 @asynccontextmanager
-async def open_agent(settings: SamplerSettings, tokenizer: Tokenizer) -> AsyncIterator[Agent]:
+async def open_agent(
+    settings: SamplerSettings, tokenizer: Tokenizer, preparer: Preparer | None = None
+) -> AsyncIterator[Agent]:
     chat = Chat(tokenizer, settings.tool_call_parser)
     name, path = settings.environment, settings.agent_config_path
     environment = EnvironmentClass(name, settings.tool_timeout) if name else None
@@ -49,4 +53,4 @@ async def open_agent(settings: SamplerSettings, tokenizer: Tokenizer) -> AsyncIt
         toolbox = await stack.enter_async_context(opening)
         if browser:
             await stack.enter_async_context(browser)
-        yield Agent(settings, chat, toolbox, environment, browser)
+        yield Agent(settings, chat, toolbox, environment, browser, preparer)

@@ -8,7 +8,8 @@ import numpy as np
 
 from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
-from rollbook_core.records import Ids, Message, Row, Span, Unhinted
+from rollbook_core.records import Ids, Message, Picture, Row, Span, Unhinted
+from rollbook_core.vision.spots import pictures_in, readable
 from rollbook_sampler.episodes.chat import Chat, Schemas
 from rollbook_sampler.hints import without
 
@@ -37,15 +38,16 @@ class Context:
         self._chat, self._hints = chat, list(hints)
         self.prompt, self.tools = prompt, tools
         self.rows: list[Row] = []
+        self.pictures: tuple[Picture, ...] = pictures_in(prompt)  # all that it has ever held
         self._rebuild([])
 
     @property
     def messages(self) -> list[Message]:
-        return [*self.prompt, *self.since_prompt]
+        return [*as_text(self.prompt), *self.since_prompt]
 
     @property
     def since_prompt(self) -> list[Message]:
-        return [message for exchange in self._exchanges for message in exchange.messages]
+        return as_text([each for exchange in self._exchanges for each in exchange.messages])
 
     @property
     def tool_names(self) -> list[str]:
@@ -64,6 +66,7 @@ class Context:
         )
 
     def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
+        self.pictures = tuple(dict.fromkeys(self.pictures + pictures_in(responses)))
         self._append(_Exchange(text, reply, tuple(responses)))
 
     def discard_tool_messages(self) -> None:
@@ -92,7 +95,7 @@ class Context:
         roles = [message["role"] for message in messages]
         if roles[:1] in ([], ["assistant"]):
             raise DataError("a tool replaced the history by one that has no prompt")
-        start = _shared_messages(self.prompt, messages)
+        start = _shared_messages(as_text(self.prompt), messages)
         first_reply = start + [*roles[start:], "assistant"].index("assistant")
         exchanges: list[_Exchange] = []
         for message in messages[first_reply:]:
@@ -104,7 +107,7 @@ class Context:
                 exchanges[-1] = replace(
                     exchanges[-1], responses=(*exchanges[-1].responses, message)
                 )
-        self.prompt = [*messages[:start], *map(self._chat.quoted, messages[start:first_reply])]
+        self.prompt = [*self.prompt[:start], *map(self._chat.quoted, messages[start:first_reply])]
         self._rebuild(exchanges)
 
     def _append(self, exchange: _Exchange) -> None:
@@ -119,6 +122,11 @@ class Context:
             self._unhinted = Unhinted(len(self.tokens), self._chat.opening(plain, self.tools))
         for exchange in exchanges:
             self._append(exchange)
+
+
+def as_text(messages: list[Message]) -> list[Message]:
+    """Return messages for tools and summarisers, which are not shown pictures."""
+    return [each | {"content": readable(each["content"])} for each in messages]
 
 
 def _text_of(content: str | list[Any] | None) -> str:

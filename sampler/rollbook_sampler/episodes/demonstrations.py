@@ -7,6 +7,7 @@ from rollbook_core.demonstrations import written_span
 from rollbook_core.errors import DataError
 from rollbook_core.records import Episode, Message, Sampling, Task, ToolCall, Trajectory, Turn
 from rollbook_core.tokenizer import as_messages
+from rollbook_core.vision.spots import prompt_of, readable
 from rollbook_sampler.episodes.chat import Chat, Schemas, calls_of
 from rollbook_sampler.episodes.context import Context
 from rollbook_sampler.tools.results import json_text
@@ -22,7 +23,7 @@ def episode_demonstration(
     task: Task, chat: Chat, tools: Schemas, system_prompt: str | None
 ) -> Trajectory:
     """Its ids are those that the loop would build, had the model sampled these replies."""
-    messages = [*as_messages(task.prompt, system_prompt), task.reply_message]
+    messages = [*as_messages(prompt_of(task), system_prompt), task.reply_message]
     starts = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     try:
         context = Context(chat, messages[: starts[0]], _own_tools(task) or tools)
@@ -33,9 +34,8 @@ def episode_demonstration(
     except DataError as error:
         raise DataError(f"{task.where}: {error}.") from error
     sampling, episode = Sampling(len(context.tokens)), Episode(tuple(turns))
-    return Trajectory(
-        tuple(context.rows), turns[-1].text, "answered", sampling, 0, "given", episode
-    )
+    rows, text = tuple(context.rows), turns[-1].text
+    return Trajectory(rows, text, "answered", sampling, 0, "given", episode, context.pictures)
 
 
 def _add_turn(
@@ -56,10 +56,12 @@ def _add_turn(
     context.record(ids, [span])
     context.append(text, ids, results + said)
     made = tuple(
-        ToolCall(call.id or "", call.name, json_text(call.arguments), result["content"])
+        ToolCall(call.id or "", call.name, json_text(call.arguments), readable(result["content"]))
         for call, result in zip(calls, results, strict=False)
     )
-    return Turn(text, span.state, made, "\n".join(each["content"] for each in said) or None)
+    return Turn(
+        text, span.state, made, readable("\n".join(each["content"] for each in said)) or None
+    )
 
 
 def _own_tools(task: Task) -> Schemas:

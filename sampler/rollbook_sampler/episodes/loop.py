@@ -1,9 +1,10 @@
 """One episode: replies, tool calls and context resets, until one of its endings."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.records import (
@@ -11,6 +12,7 @@ from rollbook_core.records import (
     Episode,
     Ids,
     Message,
+    Picture,
     Row,
     Sampling,
     Task,
@@ -18,6 +20,7 @@ from rollbook_core.records import (
     Turn,
     derive_seed,
 )
+from rollbook_core.vision.spots import pictures_in, readable
 from rollbook_sampler.browse import SummaryError
 from rollbook_sampler.calls.answers import find_answer
 from rollbook_sampler.engines import Generation
@@ -30,7 +33,7 @@ from rollbook_sampler.tools.threads import one_thread
 
 ATTEMPTS, SECONDS_BETWEEN_ATTEMPTS = 7, 5.0
 
-Generate = Callable[[Ids, int], Awaitable[Generation]]  # from a prompt and a seed
+Generate = Callable[[Ids, int, Sequence[Picture]], Awaitable[Generation]]  # the int is a seed
 
 
 class _GenerationFailedError(Exception):
@@ -78,7 +81,7 @@ class Loop:
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
         session = self._agent.toolbox.session(environment.tools if environment else ())
         opened = await stack.enter_async_context(session)
-        self._caller = Caller(opened, self._agent.browser, self._question)
+        self._caller = Caller(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []
         return Context(chat, prompt, opened.schemas, hints)
 
@@ -96,7 +99,7 @@ class Loop:
         return "turns_limit_error"
 
     async def _reply(self, context: Context, seed: int) -> OpenTurn:
-        made = await _with_retries(self._generate, context.tokens, seed)
+        made = await _with_retries(partial(self._generate, context.tokens, seed, context.pictures))
         ids, tokenizer = made.row.tokens[len(context.tokens) :], self._agent.chat.tokenizer
         text = tokenizer.decode(tokenizer.without_eos(ids), keep_special=True)
         return OpenTurn(ids, made.row.spans, text, {"failed"} if made.ending == "length" else set())
@@ -166,7 +169,7 @@ class Loop:
     @property
     def _question(self) -> str:
         asked = (each["content"] for each in reversed(self._prompt) if each["role"] == "user")
-        return str(self._task.columns.get("question") or next(asked, ""))
+        return str(self._task.columns.get("question") or readable(next(asked, "")))
 
     @property
     def _answer_schema(self) -> str:
@@ -190,16 +193,17 @@ class Loop:
         )
         # Tags may be special tokens, and a reward must find the answer that the loop found.
         text = tokenizer.decode(tokenizer.without_eos(reply), keep_special=needs_tags)
-        return Trajectory(rows, text, ending, self._sampling, seed, episode=episode)
+        pictures = context.pictures if context else pictures_in(self._prompt)
+        return Trajectory(rows, text, ending, self._sampling, seed, "policy", episode, pictures)
 
 
-async def _with_retries(generate: Generate, prompt: Ids, seed: int) -> Generation:
+async def _with_retries(generate: Callable[[], Awaitable[Generation]]) -> Generation:
     for _ in range(ATTEMPTS - 1):
         with suppress(Exception):  # an engine may raise anything
-            return await generate(prompt, seed)
+            return await generate()
         await asyncio.sleep(SECONDS_BETWEEN_ATTEMPTS)
     try:
-        return await generate(prompt, seed)
+        return await generate()
     except Exception as error:
         cause = f"the engine failed {ATTEMPTS} times: {first_line(error)}"
         raise _GenerationFailedError(cause) from error

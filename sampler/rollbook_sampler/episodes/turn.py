@@ -1,5 +1,6 @@
 """A turn in progress: the reply, its calls and what they returned."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,10 +8,13 @@ from functools import partial
 from itertools import count
 
 from rollbook_core.records import Ids, Message, Span, ToolCall, TurnState
-from rollbook_sampler.browse import BrowseAgent
+from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.vision.images import decode_image
+from rollbook_core.vision.spots import spot
 from rollbook_sampler.calls import Call
-from rollbook_sampler.episodes.context import Context
-from rollbook_sampler.tools.results import ToolResult, failed, json_text
+from rollbook_sampler.episodes.agent import Agent
+from rollbook_sampler.episodes.context import Context, as_text
+from rollbook_sampler.tools.results import ToolImage, ToolResult, failed, json_text
 from rollbook_sampler.tools.session import Session
 
 _WORST_FIRST: tuple[TurnState, ...] = ("failed", "repeaterror", "formaterror", "toolfailed")
@@ -24,6 +28,7 @@ class OpenTurn:
     marks: set[TurnState]
     calls: list[ToolCall] = field(default_factory=list)
     results: list[ToolResult] = field(default_factory=list)
+    shown: list[str] = field(default_factory=list)  # each result, with its pictures
     observation: str | None = None
 
     @property
@@ -34,17 +39,17 @@ class OpenTurn:
     def responses(self) -> list[Message]:
         told = [] if self.observation is None else [{"role": "user", "content": self.observation}]
         return [
-            {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": call.result}
-            for call in self.calls
+            {"role": "tool", "tool_call_id": call.id, "name": call.name, "content": shown}
+            for call, shown in zip(self.calls, self.shown, strict=True)
         ] + told
 
 
 class Caller:
     """Runs an episode's calls, and notes each in its turn."""
 
-    def __init__(self, session: Session, browser: BrowseAgent | None, question: str) -> None:
+    def __init__(self, session: Session, agent: Agent, question: str) -> None:
         self.schemas = session.schemas
-        self._session, self._browser, self._question = session, browser, question
+        self._session, self._agent, self._question = session, agent, question
         # Nine letters and digits, the only kind of id that Mistral's templates accept.
         self._ids = (f"call{number:05}" for number in count(1))
 
@@ -52,16 +57,32 @@ class Caller:
         for call in calls:
             began = time.monotonic()
             result = await self._result(call, context, turn)
-            images = (f"[image: {image.mime_type}]" for image in result.images)
-            shown = "\n".join(filter(None, [result.content, *images]))
+            images = [await self._show(image) for image in result.images]
+            noted, shown = (
+                "\n".join(filter(None, [result.content, *(pair[side] for pair in images)]))
+                for side in range(2)
+            )
             asked = (call.id or next(self._ids), call.name, json_text(call.arguments))
-            turn.calls.append(ToolCall(*asked, shown, result.failure, time.monotonic() - began))
+            turn.calls.append(ToolCall(*asked, noted, result.failure, time.monotonic() - began))
             turn.results.append(result)
+            turn.shown.append(shown)
             turn.marks.update(filter(None, [result.failure]))
+
+    async def _show(self, image: ToolImage) -> tuple[str, str]:
+        """Return an image's place in the stored text, and in what the model is shown."""
+        note = f"[image: {image.mime_type}]"
+        if (preparer := self._agent.preparer) is None:
+            return note, note
+        try:
+            picture = await asyncio.to_thread(lambda: preparer.image(decode_image(image.data)))
+        except BadRowError as error:
+            return (f"[image left out: {error.reason}]",) * 2
+        return note, spot(picture)
 
     async def _result(self, call: Call, context: Context, turn: OpenTurn) -> ToolResult:
         def history() -> list[Message]:
-            return [*context.messages, {"role": "assistant", "content": turn.text}, *turn.responses]
+            reply = {"role": "assistant", "content": turn.text}
+            return [*context.messages, reply, *as_text(turn.responses)]
 
         if call.error:
             return failed("formaterror", "malformed call", call.error)
@@ -69,6 +90,6 @@ class Caller:
         if call.name not in names and len(names) < len(self.schemas):
             return failed("toolfailed", "unknown tool", f"The tools are {', '.join(names)}.")
         condense = None
-        if browser := self._browser:
+        if browser := self._agent.browser:
             condense = partial(browser.condense, call.name, call.arguments, question=self._question)
         return await self._session.call(call.name, call.arguments, history, condense)

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from rollbook_core.records import Split
 from rollbook_core.settings import ModelSettings, Section
 from rollbook_core.tasks import source_of
-from rollbook_core.tasks.settings import DataSettings
+from rollbook_core.tasks.settings import CLIP_OPTIONS, DataSettings
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
@@ -83,7 +83,8 @@ class Config(Section):
     def data_for(self, split: Split) -> DataSettings:
         """Return how a split is read. A warm start, which never samples, has its own file."""
         if self.warm_start and not self.samples and split == "train":
-            return DataSettings(train=self.warm_start.train)
+            shown = self.data.model_dump(include={"coordinate_frame", *CLIP_OPTIONS})
+            return DataSettings(train=self.warm_start.train, **shown)
         return self.data
 
     def for_the_record(self) -> dict[str, Any]:

@@ -5,14 +5,24 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
 from rollbook.config import Config
 from rollbook.driver.plan import task_order
 from rollbook_core.errors import DataError
 from rollbook_core.records import Split, Task
+from rollbook_core.settings import ModelSettings
 from rollbook_core.tasks import has_media, read_tasks, source_of
+from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS, VIDEOS
+from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.vision.coordinates import has_coordinates
+from rollbook_core.vision.sources import Source, sources_of
+from rollbook_core.vision.spots import SHOWN
 from rollbook_storage.store import Run
-from rollbook_storage.tasks import add_dataset
+from rollbook_storage.tasks import add_dataset, find_dataset
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -22,28 +32,62 @@ class Dataset:
     digest: str  # of the tasks, so that saving the file differently changes nothing
     size: int
     skipped: Counter[str] = field(default_factory=Counter)
+    features: frozenset[str] = frozenset()  # what has to be fitted to the model
 
 
 def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
     source = source_of(config.data_for(split), split)
     assert source is not None
-    digest, size, skipped = hashlib.sha256(), 0, Counter[str]()
+    digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
+    fingerprint = lru_cache(256)(Source.fingerprint)
     for task in read_tasks(config.data_for(split), split, config.run.seed, skipped=skipped):
-        if has_media(task):
-            raise DataError(f"{task.where}: training on images or video is not supported yet.")
         for check in checks:
             check(task)
-        digest.update(json.dumps([task.prompt, task.answer, task.columns], sort_keys=True).encode())
+        columns = task.columns and _look_at_columns(task, features, fingerprint)
+        digest.update(json.dumps([task.prompt, task.answer, columns], sort_keys=True).encode())
         size += 1
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
-    return Dataset(split, source, digest.hexdigest(), size, skipped)
+    return Dataset(split, source, digest.hexdigest(), size, skipped, frozenset(features))
 
 
-def tasks_of(config: Config, dataset: Dataset) -> Iterator[Task]:
-    return read_tasks(config.data_for(dataset.split), dataset.split, config.run.seed)
+def tasks_of(
+    run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say
+) -> Iterator[Task]:
+    """Return the tasks as they are stored. Their pictures are stored before this returns."""
+    data = config.data_for(dataset.split)
+    tasks = read_tasks(data, dataset.split, config.run.seed)
+    if not dataset.features:
+        return tasks
+    from rollbook.driver.media import Fitting
+
+    fitting = Fitting(run, model, data)
+    fitting.prepare(read_tasks(data, dataset.split, config.run.seed), say)
+    return fitting.fitted(tasks)
 
 
-def store(run: Run, config: Config, dataset: Dataset) -> int:
-    content, order = tasks_of(config, dataset), task_order(config)
-    return add_dataset(run, dataset.split, dataset.source, dataset.digest, content, order)
+def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say) -> int:
+    split, digest = dataset.split, dataset.digest
+    if known := find_dataset(run, split, digest):
+        return known
+    content = tasks_of(run, config, model, dataset, say)
+    return add_dataset(run, split, dataset.source, digest, content, task_order(config))
+
+
+def _look_at_columns(
+    task: Task, features: set[str], fingerprint: Callable[[Source], str]
+) -> dict[str, Any]:
+    """Note the task's features, and return its columns with media by content, not by path."""
+    features.update(task.columns.keys() & LENGTH_LIMITS)
+    if SHOWN in task.columns:
+        raise DataError(f"{task.where}: the column `{SHOWN}` is Rollbook's own. Rename it.")
+    if not has_media(task):
+        return task.columns
+    try:
+        sources = sources_of(task)
+    except BadRowError as error:
+        raise error.at(task.where) from None
+    features.update(source.kind for source in sources)
+    if has_coordinates(task.answer):
+        features.add("coordinates")
+    return task.columns | {IMAGES: list(map(fingerprint, sources)), VIDEOS: 0, "video_cache": 0}

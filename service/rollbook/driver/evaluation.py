@@ -31,7 +31,7 @@ def evaluate(config: Config, step: int | None) -> Result:
         run.blobs.require(version.files or {})
         if past.step == 0:
             lifecycle.describe(config.for_the_record(), opened.identity)
-        dataset_id = datasets.store(run, config, held_out)
+        dataset_id = datasets.store(run, config, opened.model, held_out, display.say)
         display.describe_data(None, held_out)
         display.describe_tools(tools)
         if past.step == 0:

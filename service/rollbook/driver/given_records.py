@@ -1,19 +1,20 @@
 """What a run trains on when sampling is off: a chat file, or trajectories from a store."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.driver.datasets import Dataset, tasks_of
+from rollbook.driver.datasets import Dataset, Say, tasks_of
 from rollbook.other_runs import open_other_run
 from rollbook.start_model import vocabulary_fingerprint
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.hub import model_folder
 from rollbook_core.records import Task, derive_seed
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_name
 from rollbook_storage import given
 from rollbook_storage.store import Run
 
@@ -29,13 +30,19 @@ def check_has_reply(task: Task) -> None:
 
 
 def store_chat_file(
-    run: Run, config: Config, model: ModelSettings, dataset: Dataset, tools: list[dict[str, Any]]
+    run: Run,
+    config: Config,
+    model: ModelSettings,
+    dataset: Dataset,
+    tools: list[dict[str, Any]],
+    say: Say,
 ) -> int:
     # The same file gives other ids once the tools, or the way to call them, have changed.
     key = f"{dataset.digest} {derive_seed(tools, config.sampler.tool_call_parser)}"
-    return given.find_given(run, key) or given.add_given(
-        run, dataset.source, key, _demonstrations(config, model, dataset, tools)
-    )
+    if known := given.find_given(run, key):
+        return known
+    tasks = tasks_of(run, config, model, dataset, say)
+    return given.add_given(run, dataset.source, key, _demonstrations(config, model, tasks, tools))
 
 
 def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
@@ -59,11 +66,27 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
                 f"data.train: run {source.name} used another tokenizer than {config.model.name}, "
                 "so its token ids would mean something else."
             )
+        _copy_pictures(source, run, given.read_stored(source, chosen), model)
         return given.add_given(run, data.train, key, given.read_stored(source, chosen))
 
 
+def _copy_pictures(
+    source: Run, run: Run, stored: Iterable[given.Given], model: ModelSettings
+) -> None:
+    theirs = source.row().identity["family"]
+    if theirs is None:
+        return
+    shown = {p.digest for _, members in stored for each, _ in members for p in each.pictures}
+    if shown and family_name(model_folder(model)) != theirs:
+        raise ConfigError(
+            f"data.train: run {source.name} showed its images to a model of another family."
+        )
+    for digest in shown:
+        run.media.put(source.media.get(digest))
+
+
 def _demonstrations(
-    config: Config, model: ModelSettings, dataset: Dataset, tools: list[dict[str, Any]]
+    config: Config, model: ModelSettings, tasks: Iterable[Task], tools: list[dict[str, Any]]
 ) -> Iterator[given.Given]:
     from rollbook_core.demonstrations import demonstration
     from rollbook_core.tokenizer import Tokenizer
@@ -73,7 +96,7 @@ def _demonstrations(
     tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
     chat = cache(lambda: Chat(tokenizer, config.sampler.tool_call_parser))
     system_prompt = config.data.system_prompt
-    for task in tasks_of(config, dataset):
+    for task in tasks:
         if config.sampler.is_multi_turn or uses_tools(task):
             yield task, [(episode_demonstration(task, chat(), tools, system_prompt), None)]
         else:

@@ -8,7 +8,9 @@ from rollbook.config import Config
 from rollbook.start_model import vocabulary_fingerprint, weights_fingerprint
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
-from rollbook_core.settings import ModelSettings
+from rollbook_core.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
+from rollbook_core.tasks.settings import CLIP_OPTIONS
+from rollbook_core.vision.families import family_name
 from rollbook_storage.lifecycle import Past
 
 # Stored rollouts mean what they do only under these...
@@ -21,13 +23,13 @@ _ONCE_SAMPLED = (
     "data.system_prompt",
     "sampler.environment",
     "warm_start",
+    *(f"model.{key}" for key in ("min_pixels", "max_pixels", *WINDOW_OPTIONS)),
+    *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
 )
 # ...and stored steps and checkpoints only under these.
 _ONCE_TRAINED = (
     "model.use_peft",
-    "model.lora_r",
-    "model.lora_alpha",
-    "model.lora_target_modules",
+    *(f"model.{key}" for key in (*LORA_OPTIONS, "freeze_vision_modules", "fix_vit")),
     "objective.loss",
     "sampler.num_generations",
 )
@@ -44,6 +46,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "model.source": model.name,
         "model.revision": model.revision,
         "vocabulary": vocabulary_fingerprint(folder),
+        "family": family_name(folder),
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
         # It is part of the reward. Its folder is left out, as that moves with the config.

@@ -10,6 +10,7 @@ from typing import Any
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.identity import identity_of, refuse_contradictions
+from rollbook.driver.model_options import check_against_model
 from rollbook.other_runs import open_other_run
 from rollbook.start_model import own_copy, pinned
 from rollbook_core.errors import ConfigError, StoreError
@@ -35,9 +36,12 @@ def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]
         require_package("vllm", "sampler.engine: vllm")
     # Before the store is made, so that a misspelt model leaves nothing behind.
     model = None if config.model.name.startswith(RUN_PREFIX) else pinned(config.model)
+    if model:
+        check_against_model(config, model)
     with Store(config.store, config.run.folder, create=True) as store:
         store.backend.prepare()
-        model = model or _result_of_other_run(config, store)
+        if model is None:
+            check_against_model(config, model := _result_of_other_run(config, store))
         run = store.ensure_run(config.run.name)
         with Member(run, "driver") as member:
             lifecycle = Lifecycle(member)

@@ -9,6 +9,7 @@ from rollbook.driver import datasets, given_records, warm_start
 from rollbook.driver.agent import environment_checker, find_tools
 from rollbook.driver.datasets import Dataset
 from rollbook.driver.identity import changes_since
+from rollbook.driver.model_options import check_against_tasks
 from rollbook.driver.opening import Opened, open_as_driver, require_package
 from rollbook.driver.plan import Plan
 from rollbook.driver.result import Result
@@ -18,7 +19,7 @@ from rollbook.summary import summarise
 from rollbook_core.errors import ConfigError, ModelError, RunError
 from rollbook_core.hub import model_folder
 from rollbook_core.plugins import is_plugin, load_function
-from rollbook_core.settings import ModelSettings
+from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_rewarder.scorer import task_checker
 from rollbook_storage import reports, versions
 from rollbook_storage.evals import request_eval
@@ -47,7 +48,7 @@ def train(config: Config) -> Result:
 def _train(config: Config, inputs: _Inputs) -> Result:
     digest = inputs.training.digest if inputs.training else None
     with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
-        plan = _store_inputs(config, opened, inputs)
+        plan = _store_inputs(config, opened, inputs, display.say)
         display.describe_data(inputs.training, inputs.held_out)
         display.describe_tools(inputs.tools)
         plan = _resume(plan, opened, display)
@@ -67,29 +68,29 @@ def _check_inputs(config: Config) -> _Inputs:
     checks = can_play if config.samples else [given_records.check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
+    check_against_tasks(config, training, held_out)
     return _Inputs(training, held_out, find_tools(config))
 
 
-def _store_inputs(config: Config, opened: Opened, inputs: _Inputs) -> Plan:
+def _store_inputs(config: Config, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
     training, held_out = inputs.training, inputs.held_out
     run, model, given_id = opened.run, opened.model, None
     reference = _reference(config, model)
     if training is None:
         given_id = given_records.copy_stored(run, config, model)
     elif config.samples:
-        datasets.store(run, config, training)
+        datasets.store(run, config, model, training, say)
     else:
-        given_id = given_records.store_chat_file(run, config, model, training, inputs.tools)
-    eval_id = datasets.store(run, config, held_out) if held_out else None
+        given_id = given_records.store_chat_file(run, config, model, training, inputs.tools, say)
+    eval_id = datasets.store(run, config, model, held_out, say) if held_out else None
     return Plan(config, config.run.folder, model, reference, eval_id, given_id)
 
 
 def _reference(config: Config, model: ModelSettings) -> ModelSettings | None:
     if not config.objective.needs_reference:
         return None
-    reference = ModelSettings(
-        **model.model_dump(include={"name", "revision", "trust_remote_code", "torch_dtype"})
-    )
+    same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
+    reference = ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
     if (name := config.objective.reference_model) is None:
         return reference
     try:

@@ -17,16 +17,16 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
     loss = config["objective"]["loss"]
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
+    sees = run.row().identity["family"] is not None
     header = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "tags": ["rollbook", Path(loss).name.lower()],
     } | ({"base_model": base.name} if on_hub else {})
-    loader = (
-        ("peft", "AutoPeftModelForCausalLM")
-        if is_adapter
-        else ("transformers", "AutoModelForCausalLM")
-    )
+    # Transformers loads an adapter's base model too, and PEFT has no such class for images.
+    loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
+    if is_adapter and not sees:
+        loader = ("peft", "AutoPeftModelForCausalLM")
     evals = [
         f"| {line['step']} | {number(line['reward'])} | {line['tasks']} "
         f"| {Path(line['source']).name} |"

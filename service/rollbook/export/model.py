@@ -20,6 +20,7 @@ _FROM_BASE = (
     "*.model",
     "chat_template*",
     "generation_config.json",
+    "*processor_config.json",
 )
 _IN_CHECKPOINT = "weights/"
 
@@ -61,11 +62,9 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
 def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
     import torch
 
-    from rollbook_core.adapters import attach_saved_adapter
-    from rollbook_core.network import load_model
+    from rollbook_core.adapters import save_merged
 
-    model = load_model(model_folder(base), base, torch.float32, torch.device("cpu"))
-    attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
+    save_merged(model_folder(base), base, adapter, out, torch.float32)
 
 
 def _name_base(file: Path, base: ModelSettings) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.export import writing
-from rollbook_core.records import Span, Trajectory
+from rollbook_core.records import Row, Span, Trajectory
+from rollbook_core.vision.marks import runs_of, unmarked
 from rollbook_storage import reports
 from rollbook_storage.store import Run
 
@@ -48,12 +49,19 @@ def _write_parquet(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Pat
 
 
 def _tokens(trajectory: Trajectory) -> dict[str, Any]:
-    rows = [
-        {"tokens": row.tokens.tolist(), "spans": [_span(span) for span in row.spans]}
-        for row in trajectory.rows
-    ]
+    rows = [_row(row, trajectory) for row in trajectory.rows]
     turns = trajectory.episode and [asdict(turn) for turn in trajectory.episode.turns]
     return {"sampling": asdict(trajectory.sampling), "rows": rows, "episode": turns}
+
+
+def _row(row: Row, trajectory: Trajectory) -> dict[str, Any]:
+    pictures = trajectory.pictures
+    media = [
+        {"start": start, "length": length, **asdict(pictures[place])}
+        for start, length, place in runs_of(row.tokens, pictures)
+    ]
+    spans = [_span(span) for span in row.spans]
+    return {"tokens": unmarked(row.tokens, pictures).tolist(), "spans": spans, "media": media}
 
 
 def _storable(values: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +105,17 @@ def _parquet_schema(pa: Any) -> Any:
         *columns(pa.float64(), "presence_penalty frequency_penalty repetition_penalty"),
         ("stop_token_ids", ids),
     ]
+    shown = [
+        *columns(pa.int64(), "start length token_id"),
+        ("digest", pa.string()),
+        *columns(ids, "size original_size"),
+        ("times", pa.list_(pa.float64())),
+    ]
+    row = [
+        ("tokens", ids),
+        ("spans", pa.list_(pa.struct(span))),
+        ("media", pa.list_(pa.struct(shown))),
+    ]
     call = [*columns(pa.string(), "id name arguments result failure"), ("seconds", pa.float64())]
     turn = [
         *columns(pa.string(), "text state observation rewrite"),
@@ -112,6 +131,6 @@ def _parquet_schema(pa: Any) -> Any:
             ("episode", pa.list_(pa.struct(turn))),
             *columns(pa.float64(), "reward advantage"),
             ("sampling", pa.struct(sampling)),
-            ("rows", pa.list_(pa.struct([("tokens", ids), ("spans", pa.list_(pa.struct(span)))]))),
+            ("rows", pa.list_(pa.struct(row))),
         ]
     )

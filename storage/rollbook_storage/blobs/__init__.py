@@ -1,6 +1,7 @@
 """Files stored under the SHA-256 of their content, in a folder or an S3-compatible bucket."""
 
 import hashlib
+import tempfile
 from pathlib import Path
 from typing import Protocol
 
@@ -22,6 +23,8 @@ class Backend(Protocol):
 
     def get(self, key: str, file: Path) -> None:
         """Raise FileNotFoundError if there is no such object."""
+
+    def has(self, key: str) -> bool: ...
 
     def names(self, prefix: str) -> set[str]: ...
 
@@ -65,6 +68,20 @@ class Blobs:
                 raise self._missing(name, digest) from None
             if _digest(file) != digest:
                 raise StoreError(f"{self._describe(name, digest)} is corrupt: its hash differs.")
+
+    def put(self, data: bytes) -> str:
+        """Store content unless it is there already, and return its digest."""
+        digest = hashlib.sha256(data).hexdigest()
+        if not self._backend.has(f"{self._prefix}/{digest}"):
+            with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+                Path(folder, digest).write_bytes(data)
+                self._backend.put(f"{self._prefix}/{digest}", Path(folder, digest))
+        return digest
+
+    def get(self, digest: str) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+            self.get_folder({"media": digest}, Path(folder))
+            return Path(folder, "media").read_bytes()
 
     def require(self, manifest: Manifest) -> None:
         present = self.digests()

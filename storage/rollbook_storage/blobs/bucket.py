@@ -55,6 +55,14 @@ class BucketBackend:
                 bucket_name=self._bucket, object_name=self._root + key, file_path=str(file)
             )
 
+    def has(self, key: str) -> bool:
+        try:
+            with self._explaining_errors():
+                self._client.stat_object(bucket_name=self._bucket, object_name=self._root + key)
+        except FileNotFoundError:
+            return False
+        return True
+
     def names(self, prefix: str) -> set[str]:
         folder = f"{self._root}{prefix}/"
         with self._explaining_errors():

@@ -34,6 +34,9 @@ class FolderBackend:
     def get(self, key: str, file: Path) -> None:
         _link_or_copy(self._root / key, file)
 
+    def has(self, key: str) -> bool:
+        return (self._root / key).is_file()
+
     def names(self, prefix: str) -> set[str]:
         return {path.name for path in (self._root / prefix).glob("*")}
 

@@ -73,7 +73,7 @@ def test_rows_are_mapped_and_filtered(tmp_path, mixture, write, read, entry, box
         ({"sampling_strategy": "middle:3"}, "entry 2: sampling_strategy"),
         ({"mapper": "cot"}, "entry 2: mapper.*not 'cot'"),
         ({"sampling_seed": 3}, "sampling_seed has no effect"),
-        ({"max_input_seq_length": 9}, "max_input_seq_length is not supported"),
+        ({"max_input_remain_seq_length": 9}, "no effect unless additional_mappers has norm_bboxes"),
         ({"score_func": "llm"}, "Did you mean score_funcs"),
         ({"json_path": "gone.jsonl"}, "gone.jsonl: there is no such file"),
         ({"json_path": "mix.yaml"}, "do not nest"),

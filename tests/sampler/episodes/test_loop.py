@@ -280,10 +280,10 @@ def test_a_hint_is_cut_from_the_task_but_the_environments_text_stays(play, toys)
 
 def test_an_environment_keeps_one_thread_until_that_is_stuck(roomy_model, toys):
     class Asking:
-        async def generate(self, prompt, seeds, sampling):
+        async def generate(self, prompt, seeds, sampling, pictures):
             turn = text_of(prompt).count("assistant") - 1
             replies = (call("query", sql="SELECT x FROM t"), call("stall"), DONE)
-            return await Scripted(replies[turn]).generate(prompt, seeds, sampling)
+            return await Scripted(replies[turn]).generate(prompt, seeds, sampling, pictures)
 
     async def scenario():
         settings = {"tool_call_parser": "pythonic", "tool_timeout": 2}

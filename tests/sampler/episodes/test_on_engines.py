@@ -152,7 +152,7 @@ def test_weights_change_within_and_between_turns(driver, tiny_model, toys, tmp_p
     class Updating:
         turns = 0
 
-        async def generate(self, prompt, seeds, sampling):
+        async def generate(self, prompt, seeds, sampling, pictures):
             self.turns += 1
             if self.turns == 3:
                 await driver.engine.update(2, Weights("full", folders[2]))

@@ -1,11 +1,12 @@
 """Continuous batching: requests join between any two tokens, and finished rows leave at once."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from rollbook_core.records import Ids, Sampling, Weights
+from rollbook_core.records import Ids, Picture, Sampling, Weights
 from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -16,7 +17,7 @@ from rollbook_sampler.engines.transformers.shared_decoder import SharedDecoder
 class Decoder(Protocol):
     """Keeps the caches of a list of rows. Methods return the states for each row's next token."""
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
         """Append a row for each reply of each (prompt, replies so far)."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -64,7 +65,8 @@ class Lane:
         for branches in (list(by_reply.values()) for by_reply in by_prompt.values()):
             self.branches += branches
             groups.append((branches[0][0].request.prompt, [each[0].reply for each in branches]))
-        return [self.decoder.add(groups)] if groups else []
+        pictures = list(dict.fromkeys(each for request in arrivals for each in request.pictures))
+        return [self.decoder.add(groups, pictures)] if groups else []
 
 
 class Batch:

@@ -10,8 +10,9 @@ import torch
 
 from rollbook_core.cores import busy
 from rollbook_core.errors import RunError
-from rollbook_core.records import Floats, Ids, Sampling, Weights
+from rollbook_core.records import Floats, Ids, Picture, Sampling, Weights
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.images import Read, no_blobs
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.policy import Policy
@@ -21,8 +22,10 @@ T = TypeVar("T")
 
 
 class TransformersEngine:
-    def __init__(self, folder: Path, model: ModelSettings, cache_bytes: int = 0) -> None:
-        self._policy, self._cache_bytes = Policy(folder, model), cache_bytes
+    def __init__(
+        self, folder: Path, model: ModelSettings, cache_bytes: int = 0, read: Read = no_blobs
+    ) -> None:
+        self._policy, self._cache_bytes = Policy(folder, model, read), cache_bytes
         self._batch = Batch(self._policy, cache_bytes)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
@@ -34,9 +37,13 @@ class TransformersEngine:
         return self._batch.sampled_tokens
 
     async def generate(
-        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+        self,
+        prompt: Ids,
+        seeds: Sequence[int],
+        sampling: Sampling,
+        pictures: Sequence[Picture] = (),
     ) -> list[Generation]:
-        request = Request(prompt, seeds, sampling)
+        request = Request(prompt, seeds, sampling, pictures)
         self._arrivals.append(request)
         self._waiting[request] = asyncio.get_running_loop().create_future()
         if self._stepping is None or self._stepping.done():
@@ -51,8 +58,8 @@ class TransformersEngine:
     async def update(self, version: int, weights: Weights | None) -> None:
         await self._on_thread(self._batch.update, version, weights)
 
-    async def score(self, tokens: Ids) -> Floats:
-        return await self._on_thread(self._policy.score, tokens)
+    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+        return await self._on_thread(self._policy.score, tokens, pictures)
 
     async def close(self) -> None:
         if self._stepping is not None:

@@ -1,5 +1,6 @@
 """Decoding one request with the model's own cache: slower, and right for any architecture."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from torch import Tensor
 from transformers import Cache
 
 from rollbook_core.network import Network
-from rollbook_core.records import Ids
+from rollbook_core.prefix_tree import PrefixTree
+from rollbook_core.records import Ids, Picture
 
 
 class NativeDecoder:
@@ -16,29 +18,36 @@ class NativeDecoder:
         self._network = network
         self.clear()
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
         [(prompt, replies)] = groups
         # The running rows of one request are always equally long, so nothing is padded.
         rows = np.stack([np.concatenate([prompt, reply]) for reply in replies])
         self._tokens = self._network.tensor(rows)
-        return self._run(self._tokens)
+        self._shift = self._network.shift_after(prompt, pictures)
+        if not pictures:
+            return self._run(self._tokens)
+        tree = PrefixTree.of(list(rows), pictures)
+        return self._run(**self._network.inputs(tree, np.stack(tree.paths)))
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         order, latest = self._network.tensor(parents), self._network.tensor(tokens)[:, None]
         self._tokens = torch.cat([self._tokens[order], latest], dim=1)
         for cache in self._cache.values():
             cache.reorder_cache(order)
+        if self._shift:
+            position = self._tokens.shape[1] - 1 + self._shift
+            return self._run(latest, position_ids=torch.full_like(latest, position))
         return self._run(latest if self._cache else self._tokens)
 
     def remember(self, row: int, tokens: Ids) -> None:
         """Keep nothing: a recurrent or sliding cache cannot be cut back to a prefix."""
 
     def clear(self) -> None:
-        self._tokens = torch.zeros(0)
+        self._tokens, self._shift = torch.zeros(0), 0
         self._cache: dict[str, Any] = {}
 
-    def _run(self, tokens: Tensor) -> Tensor:
-        states, output = self._network.body(tokens, use_cache=True, **self._cache)
+    def _run(self, tokens: Tensor | None, **inputs: Any) -> Tensor:
+        states, output = self._network.body(tokens, use_cache=True, **self._cache, **inputs)
         # The argument that takes a cache is named like the output that returns it.
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         return states[:, -1]

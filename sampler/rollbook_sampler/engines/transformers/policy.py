@@ -1,5 +1,6 @@
 """The model inside the Transformers engine, and how a version is loaded into it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from rollbook_core.adapters import attach_saved_adapter, load_adapter_weights
 from rollbook_core.cpu_linear import speed_up_linears
 from rollbook_core.network import Network, compute_dtype, load_model, pick_device
-from rollbook_core.records import Floats, Ids, Weights
+from rollbook_core.records import Floats, Ids, Picture, Weights
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_of
+from rollbook_core.vision.images import Read, no_blobs
+from rollbook_core.vision.sight import Sight
 from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 
 
@@ -19,8 +23,12 @@ class Policy:
     _holds_base: bool
     _adapted: Any
 
-    def __init__(self, folder: Path, settings: ModelSettings) -> None:
+    def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
         self._base, self._settings = folder, settings
+        self._sight = None
+        if family := family_of(folder):
+            gib = settings.feature_cache_gib
+            self._sight = Sight(family, read, "states" if settings.fix_vit else "features", gib)
         self.version = 0
         self._load_whole(folder)
 
@@ -33,10 +41,12 @@ class Policy:
         elif self._adapted is not None:
             self._adapted.unload()
             self._adapted = None
+        if self._sight and not (self._settings.fix_vit or self._settings.freeze_vision_modules):
+            self._sight.cache.clear()
         self.version = version
 
-    def score(self, tokens: Ids) -> Floats:
-        return self.network.score(tokens)
+    def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+        return self.network.score(tokens, pictures)
 
     @torch.no_grad()
     def _load_whole(self, folder: Path) -> None:
@@ -46,7 +56,7 @@ class Policy:
         device = pick_device()
         model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
         speed_up_linears(model, constant=True)
-        self.network = Network(model)
+        self.network = Network(model, self._sight)
         self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
 

@@ -35,7 +35,7 @@ def prefill(
 
 def _cached(tree: PrefixTree, cache: PrefixCache) -> Iterator[tuple[Indices, Tensor]]:
     for path in tree.paths:
-        for piece in cache.find(tree.tokens[path].astype(np.int32)):
+        for piece in cache.find(tree.tokens[path]):
             nodes, path = np.split(path, [piece.shape[-2]])
             yield nodes, piece
 
@@ -52,7 +52,4 @@ def _run(network: Network, tree: PrefixTree, nodes: Indices, layers: list[Tensor
         layer[:, :, places] = torch.cat([key, value])
         return attention(query, layer[:1], layer[1:], scaling)
 
-    tokens, positions = (
-        network.tensor(each[nodes])[None] for each in (tree.tokens, tree.positions)
-    )
-    return network.attended_states(tokens, positions, attend)
+    return network.attended_states(network.inputs(tree, nodes[None]), attend)

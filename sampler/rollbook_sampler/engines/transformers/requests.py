@@ -9,13 +9,19 @@ import torch
 from torch import Tensor
 
 from rollbook_core.distribution import History, cut_tokens, shape_logits
-from rollbook_core.records import Ids, Row, Sampling, Span, Stop
+from rollbook_core.records import Ids, Picture, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 
 class Request:
-    def __init__(self, prompt: Ids, seeds: Sequence[int], sampling: Sampling) -> None:
-        self.prompt, self.sampling = prompt, sampling
+    def __init__(
+        self,
+        prompt: Ids,
+        seeds: Sequence[int],
+        sampling: Sampling,
+        pictures: Sequence[Picture] = (),
+    ) -> None:
+        self.prompt, self.sampling, self.pictures = prompt, sampling, pictures
         self.rollouts = [Rollout(self, seed) for seed in seeds]
         self.cancelled = False
 

@@ -4,6 +4,7 @@ The model runs as it is, on one flat row and with no cache of its own. Its atten
 back here, and this module keeps the cache.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from rollbook_core.network import Network
 from rollbook_core.prefix_tree import PrefixTree, pack
-from rollbook_core.records import Ids
+from rollbook_core.records import Ids, Picture
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.prefill import prefill
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -28,7 +29,7 @@ def can_share_prompts(network: Network) -> bool:
         return False
     tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(network, PrefixCache(0))
     try:
-        decoder.add([(tokens[:3], [tokens[:0]])])
+        decoder.add([(tokens[:3], [tokens[:0]])], ())
         decoded = decoder.advance([0], [8])
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
@@ -44,14 +45,15 @@ class SharedDecoder:
         self._prompts, self._replies = KvPool(), KvPool()
         self._prompt_of: list[int] = []  # each row's slot in `_prompts`
         self._reply_of: list[int] = []  # and in `_replies`
+        self._shifts: list[int] = []  # of its positions, which pictures may use sparingly
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
         families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
         chunk = _PREFILL_TOKENS[self._network.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
         for members in pack(families, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
-            tree = PrefixTree.of([families[group][member] for group, member in members])
+            tree = PrefixTree.of([families[group][member] for group, member in members], pictures)
             states, entries = prefill(self._network, tree, self._cache, chunk)
             for (group, member), path, state in zip(members, tree.paths, states, strict=True):
                 nodes, split = self._network.tensor(path), len(groups[group][0])
@@ -62,6 +64,8 @@ class SharedDecoder:
         rows = sorted(added)
         self._prompt_of += [prompt_slots[group] for group, _ in rows]
         self._reply_of += [added[row][0] for row in rows]
+        shifts = [self._network.shift_after(prompt, pictures) for prompt, _ in groups]
+        self._shifts += [shifts[group] for group, _ in rows]
         for row, (group, member) in enumerate(rows, len(self._reply_of) - len(rows)):
             self.remember(row, families[group][member])
         return torch.stack([added[row][1] for row in rows])
@@ -72,12 +76,14 @@ class SharedDecoder:
         in_use = sorted(set(prompts))
         moved = dict(zip(in_use, self._prompts.keep(in_use), strict=True))
         self._prompt_of = [moved[slot] for slot in prompts]
+        self._shifts = [self._shifts[row] for row in parents]
 
         # The model runs in slot order, so that attention reads the pool in place.
         order = np.argsort(self._reply_of)
         step = _DecodeStep(self._prompts, self._replies, np.array(self._prompt_of)[order])
-        row = self._network.tensor(np.array(tokens)[order])[None]
-        return self._network.attended_states(row, step.positions[None], step.attend)[self._reply_of]
+        row, shifts = self._network.tensor(np.array([tokens, self._shifts])[:, None, order])
+        inputs = {"tokens": row, "position_ids": step.positions + shifts}
+        return self._network.attended_states(inputs, step.attend)[self._reply_of]
 
     def remember(self, row: int, tokens: Ids) -> None:
         self._cache.add(tokens, partial(self._entries_from, row))

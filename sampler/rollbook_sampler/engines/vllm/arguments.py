@@ -1,16 +1,19 @@
 """Rollbook's settings, in vLLM's terms."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.records import Sampling
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_of
+from rollbook_core.window import with_window
 from rollbook_sampler.settings import SamplerSettings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_OWN = ("worker_extension_cls", "trust_remote_code", "max_lora_rank")
+_OWN = ("worker_extension_cls", "trust_remote_code", "max_lora_rank", "mm_device_do_normalize")
 
 
 def engine_arguments(
@@ -35,7 +38,12 @@ def engine_arguments(
     }
     if sampler.max_concurrent_rollouts:
         arguments["max_num_seqs"] = sampler.max_concurrent_rollouts
-    if model.use_peft:
+    if family_of(folder):
+        # Its processor is not used, and it would silently normalise our pixels a second time.
+        arguments |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
+    if model.slide_window:
+        arguments["hf_overrides"] = partial(with_window, length=model.sliding_window_length)
+    if serves_adapter(folder, model):
         if not half and not on_cpu:
             raise ConfigError(
                 "model.torch_dtype: vLLM's LoRA kernels cannot run float32 on a GPU. "
@@ -51,6 +59,12 @@ def engine_arguments(
         if not sampler.changed(["inf_mem_ratio"]):
             arguments["kv_cache_memory_bytes"] = 1 << 30  # not half of the machine's memory
     return arguments | sampler.vllm_args
+
+
+def serves_adapter(folder: Path, model: ModelSettings) -> bool:
+    """vLLM has no DoRA, and would silently leave out an adapter's vision layers."""
+    adapts_vision = family_of(folder) is not None and not model.freeze_vision_modules
+    return model.use_peft and not model.use_dora and not adapts_vision
 
 
 def check_vllm_args(sampler: SamplerSettings, known: Collection[str]) -> None:

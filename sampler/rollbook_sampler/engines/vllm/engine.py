@@ -11,37 +11,59 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollbook_core.records import Floats, Ids, Sampling, Weights, derive_seed
+from rollbook_core.records import Floats, Ids, Picture, Sampling, Weights, derive_seed
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.images import Read
 from rollbook_sampler.engines import Generation
-from rollbook_sampler.engines.vllm.arguments import sampling_params, scoring_params
+from rollbook_sampler.engines.vllm.arguments import sampling_params, scoring_params, serves_adapter
 from rollbook_sampler.engines.vllm.launch import launch, shut_down
+from rollbook_sampler.engines.vllm.prompts import Prompts
 from rollbook_sampler.engines.vllm.reply import Reply
-from rollbook_sampler.engines.vllm.versions import Adapters, Target, Versions, WholeModels
+from rollbook_sampler.engines.vllm.versions import (
+    Adapters,
+    MergedAdapters,
+    Target,
+    Versions,
+    WholeModels,
+)
 from rollbook_sampler.settings import SamplerSettings
 
 
 class VllmEngine:
-    def __init__(self, llm: Any, versions: Versions, scratch: TemporaryDirectory[str]) -> None:
-        self._llm, self._versions, self._scratch = llm, versions, scratch
+    def __init__(
+        self, llm: Any, versions: Versions, prompts: Prompts, scratch: TemporaryDirectory[str]
+    ) -> None:
+        self._llm, self._versions, self._prompts, self._scratch = llm, versions, prompts, scratch
         self._request_ids = itertools.count()
         self._steady = asyncio.Lock()  # held while the version changes, or must not
         self.sampled_tokens = 0
 
     @classmethod
-    async def start(cls, folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Self:
+    async def start(
+        cls, folder: Path, model: ModelSettings, sampler: SamplerSettings, read: Read
+    ) -> Self:
         scratch = TemporaryDirectory(prefix="rollbook-adapters-")
         llm = await asyncio.to_thread(launch, folder, model, sampler, Path(scratch.name))
-        versions = Adapters(llm, Path(scratch.name)) if model.use_peft else WholeModels(llm, folder)
+        versions: Versions = WholeModels(llm, folder)
+        if serves_adapter(folder, model):
+            versions = Adapters(llm, Path(scratch.name))
+        elif model.use_peft:
+            versions = MergedAdapters(llm, folder, model, Path(scratch.name))
         await versions.load(0, None)
-        return cls(llm, versions, scratch)
+        return cls(llm, versions, Prompts(folder, read), scratch)
 
     async def generate(
-        self, prompt: Ids, seeds: Sequence[int], sampling: Sampling
+        self,
+        prompt: Ids,
+        seeds: Sequence[int],
+        sampling: Sampling,
+        pictures: Sequence[Picture] = (),
     ) -> list[Generation]:
+        opening = await self._prompt(prompt, pictures)
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._roll_out(prompt, s, sampling)) for s in seeds]
+                rollouts = (self._roll_out(Reply(prompt, sampling), opening, s) for s in seeds)
+                tasks = [group.create_task(rollout) for rollout in rollouts]
         except ExceptionGroup as errors:
             first = errors.exceptions[0]
             # vLLM wraps most errors in one that has no message.
@@ -53,14 +75,14 @@ class VllmEngine:
         # Shielded, because stopping half-way would leave vLLM paused.
         await asyncio.shield(self._update(version, weights))
 
-    async def score(self, tokens: Ids) -> Floats:
-        ids = tokens.tolist()
+    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+        prompt = await self._prompt(tokens, pictures)
         async with (
             self._steady,
-            self._request(self._versions.current, ids, scoring_params()) as outputs,
+            self._request(self._versions.current, prompt, scoring_params()) as outputs,
         ):
             [*_, last] = [output async for output in outputs]
-        lines = zip(ids[1:], last.prompt_logprobs[1:], strict=True)
+        lines = zip(prompt["prompt_token_ids"][1:], last.prompt_logprobs[1:], strict=True)
         return np.array([line[token].logprob for token, line in lines], np.float32)
 
     async def close(self) -> None:
@@ -71,13 +93,17 @@ class VllmEngine:
         async with self._steady:
             await self._versions.load(version, weights)
 
-    async def _roll_out(self, prompt: Ids, seed: int, sampling: Sampling) -> Generation:
-        reply = Reply(prompt, sampling)
+    async def _prompt(self, tokens: Ids, pictures: Sequence[Picture]) -> dict[str, Any]:
+        if not pictures:
+            return self._prompts.build(tokens, pictures)
+        return await asyncio.to_thread(self._prompts.build, tokens, pictures)
+
+    async def _roll_out(self, reply: Reply, opening: dict[str, Any], seed: int) -> Generation:
         while not reply.ending:
-            await self._continue(reply, seed)
+            await self._continue(reply, opening, seed)
         return reply.generation()
 
-    async def _continue(self, reply: Reply, seed: int) -> None:
+    async def _continue(self, reply: Reply, opening: dict[str, Any], seed: int) -> None:
         """Sample until the reply ends, or there is a newer adapter for it to move to."""
         target, sampling, drawn = self._versions.current, reply.sampling, len(reply.tokens)
         # Moving makes the reply so far part of the prompt, which these penalties do not count.
@@ -88,7 +114,8 @@ class VllmEngine:
             replace(sampling, max_new_tokens=sampling.max_new_tokens - drawn),
             derive_seed(seed, drawn),
         )
-        async with self._request(target, reply.prompt.tolist() + reply.tokens, params) as outputs:
+        prompt = opening | {"prompt_token_ids": opening["prompt_token_ids"] + reply.tokens}
+        async with self._request(target, prompt, params) as outputs:
             async for output in outputs:
                 if can_move and target is not self._versions.current:
                     return
@@ -96,12 +123,12 @@ class VllmEngine:
                 self.sampled_tokens += len(output.outputs[0].token_ids)
 
     @asynccontextmanager
-    async def _request(self, target: Target, ids: list[int], params: Any) -> AsyncIterator[Any]:
+    async def _request(
+        self, target: Target, prompt: dict[str, Any], params: Any
+    ) -> AsyncIterator[Any]:
         """Yield a request's stream of outputs. Leaving early aborts it."""
         name = str(next(self._request_ids))
-        outputs = self._llm.generate(
-            {"prompt_token_ids": ids}, params, name, lora_request=target.adapter
-        )
+        outputs = self._llm.generate(prompt, params, name, lora_request=target.adapter)
         target.requests += 1
         try:
             async with aclosing(outputs):

@@ -5,10 +5,13 @@ import itertools
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
+from rollbook_core.adapters import save_merged
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.records import Weights
+from rollbook_core.settings import ModelSettings
 from rollbook_sampler.engines.vllm.launch import shut_down
 
 
@@ -52,6 +55,24 @@ class WholeModels:
         except Exception as error:  # vLLM raises a worker's failure as a bare Exception
             await shut_down(self._llm)  # half-loaded weights are no version at all
             raise ModelError(f"vLLM could not load {folder}: {first_line(error)}") from error
+
+
+class MergedAdapters(WholeModels):
+    """For adapters that vLLM cannot serve: each is merged on the CPU, and loaded whole."""
+
+    def __init__(self, llm: Any, base: Path, model: ModelSettings, scratch: Path) -> None:
+        super().__init__(llm, base)
+        self._model, self._scratch = model, scratch
+
+    async def load(self, version: int, weights: Weights | None) -> None:
+        with TemporaryDirectory(dir=self._scratch) as folder:
+            if weights:
+                merged, dtype = Path(folder), self._llm.model_config.dtype
+                await asyncio.to_thread(
+                    save_merged, self._base, self._model, weights.folder, merged, dtype
+                )
+                weights = Weights("full", merged)
+            await super().load(version, weights)
 
 
 class Adapters:

@@ -115,7 +115,7 @@ VIEWS = {
                     WHEN v.checkpoint IS NOT NULL THEN 'checkpoint'
                     WHEN v.files IS NOT NULL OR v.kind IS NULL THEN 'stored'
                     ELSE 'cleaned_up' END AS status,
-               v.gap AS logprob_gap, v.created_at
+               v.gap AS logprob_gap, v.epochs, v.created_at
         FROM rb_versions v JOIN rb_runs r ON r.id = v.run_id
     """,
     "evals": """
@@ -187,6 +187,7 @@ def _create_history() -> None:
         sa.Column("version", sa.Integer, primary_key=True),
         *_required(step=sa.Integer, abandoned=sa.Boolean, created_at=sa.Double),
         *_optional(gap=sa.Double, kind=sa.Text, files=sa.Text, checkpoint=sa.Text, probe=sa.Text),
+        *_optional(epochs=sa.Integer),
     )
     op.create_table(
         "rb_steps",

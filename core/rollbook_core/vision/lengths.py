@@ -1,0 +1,37 @@
+"""A mixture's limits on a prompt's length, which depend on the model."""
+
+import numpy as np
+
+from rollbook_core.records import Picture, Task
+from rollbook_core.tasks.mixture import FilteredError
+from rollbook_core.tasks.names import LENGTH_LIMITS
+from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.vision.spots import SHOWN, prompt_of
+
+
+def has_limits(task: Task) -> bool:
+    return any(type(task.columns.get(name)) is int for name in LENGTH_LIMITS)
+
+
+def check_lengths(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -> None:
+    """Raise FilteredError for a task that is over a limit."""
+    whole = len(tokenizer.encode_prompt(prompt_of(task), system_prompt))
+    lengths = whole, whole - _outside_the_boxes(task, tokenizer)
+    for name, length in zip(LENGTH_LIMITS, lengths, strict=True):
+        if type(limit := task.columns.get(name)) is int and length > limit:
+            raise FilteredError(f"the prompt is over {name}", f"{length} tokens")
+
+
+def _outside_the_boxes(task: Task, tokenizer: Tokenizer) -> int:
+    """Count the tokens of the first image that no box touches."""
+    columns = task.columns
+    if not (tokenizer.family and columns.get(SHOWN) and columns.get("bbox_type") == "xyxy_norm"):
+        return 0
+    count = 0
+    for across, down in tokenizer.family.token_grids(Picture.of(columns[SHOWN][0])):
+        outside = np.ones((down, across), bool)
+        for box in np.reshape(columns["bboxes"], (-1, 2, 2)) * (across, down):
+            (left, top), (right, bottom) = np.floor(box[0]), np.ceil(box[1])
+            outside[int(top) : int(bottom), int(left) : int(right)] = False
+        count += int(outside.sum())
+    return count

@@ -1,0 +1,38 @@
+"""Choosing the few tokens by which samplers check each version."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from PIL import Image
+
+from rollbook_core.hub import model_folder
+from rollbook_core.records import Ids, Picture, Trajectory
+from rollbook_core.settings import ModelSettings
+from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.vision.preparer import Preparer
+from rollbook_core.vision.spots import spot
+
+_TOKENS = 24
+
+
+class Probes:
+    def __init__(self, model: ModelSettings, put: Callable[[bytes], str]) -> None:
+        self._model, self._put = model, put
+
+    def choose(self, trajectory: Trajectory) -> tuple[Ids, tuple[Picture, ...]]:
+        """Return the end of a real row, or a small picture where vision weights may change."""
+        if trajectory.pictures and not self._model.freeze_vision_modules:
+            return self._test_card
+        tokens = trajectory.rows[0].tokens
+        return tokens[tokens >= 0][-_TOKENS:], ()
+
+    @cached_property
+    def _test_card(self) -> tuple[Ids, tuple[Picture, ...]]:
+        """Always the same, so that an engine's stale cache of its features shows too."""
+        model = self._model
+        tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
+        assert tokenizer.family is not None
+        small = {"min_pixels": None, "max_pixels": tokenizer.family.least_pixels}
+        preparer = Preparer(tokenizer.family, model.model_copy(update=small), self._put)
+        picture = preparer.image(Image.radial_gradient("L").convert("RGB"))
+        return tokenizer.encode_prompt(spot(picture)), (picture,)

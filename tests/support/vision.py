@@ -1,0 +1,198 @@
+"""Tiny random vision-language models, media files, and the stock pipelines to compare against."""
+
+import hashlib
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from tokenizers import pre_tokenizers
+
+from rollbook_core.settings import ModelSettings
+from rollbook_core.tasks import DataSettings
+from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.vision.images import from_png
+from rollbook_core.vision.preparer import Preparer
+from rollbook_core.vision.sources import Source
+from rollbook_core.vision.spots import spot
+
+FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
+_SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+_SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<image>"] + [
+    f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)
+]
+_QWEN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Like SmolVLM's first template, it silently writes nothing for content that is a string.
+_SMOL_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}<image>{% endif %}"
+    "{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def make_vlm(folder, family="qwen2_5_vl", *, seed=0):
+    torch.manual_seed(seed)
+    extra = _SMOL_TOKENS if family == "idefics3" else _QWEN_TOKENS
+    words = [*_SPECIAL, *extra, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = transformers.Qwen2Tokenizer(
+        vocab={word: i for i, word in enumerate(words)},
+        merges=[],
+        eos_token="<|im_end|>",
+        extra_special_tokens=[*_SPECIAL, *extra],
+    )
+    text = {"vocab_size": len(words), "hidden_size": 64, "intermediate_size": 96}
+    text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    text |= {"max_position_embeddings": 2048, "initializer_range": 0.1}
+    text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    config, processor = (_smolvlm if family == "idefics3" else _qwen)(family, text, tokenizer)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def _qwen(family, text, tokenizer):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+    vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "num_heads": 2}
+    vision |= {"out_hidden_size": 64, "initializer_range": 0.1}
+    if family == "qwen3_vl":
+        text |= {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}}
+        vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+        patch, kind, videos = 16, transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    else:
+        text |= {"rope_parameters": rope}
+        vision |= {"fullatt_block_indexes": [1], "window_size": 56, "tokens_per_second": 2}
+        patch, kind = 14, transformers.Qwen2_5_VLProcessor
+        videos = transformers.Qwen2VLVideoProcessor
+    names = ("vision_start", "vision_end", "image", "video")
+    ids = {f"{name}_token_id": 3 + place for place, name in enumerate(names)}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=vision, **ids
+    )
+    size = {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 256 * (2 * patch) ** 2}
+    images = transformers.Qwen2VLImageProcessor(patch_size=patch, size=size)
+    videos = videos(patch_size=patch, size=size)
+    return config, kind(images, tokenizer, videos, chat_template=_QWEN_TEMPLATE)
+
+
+def _smolvlm(family, text, tokenizer):
+    vision = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 16}
+    config = transformers.Idefics3Config(
+        text_config=text | {"model_type": "llama"},
+        vision_config=vision,
+        scale_factor=2,
+        image_token_id=5,
+        pad_token_id=0,
+    )
+    images = transformers.Idefics3ImageProcessor(
+        size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
+    )
+    return config, transformers.Idefics3Processor(images, tokenizer, 4, _SMOL_TEMPLATE)
+
+
+def noise(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def film(path, times, *, size=(64, 48), codec="mpeg4", rotation=0, **options):
+    """Write a video whose frame i comes at `times[i]`, and has the brightness `10 * i`."""
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec, rate=10)
+        stream.width, stream.height = size
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number, time in enumerate(times):
+            frame = av.VideoFrame.from_image(Image.new("RGB", size, (10 * number,) * 3))
+            frame.pts, frame.time_base = round(time * 10), Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+class Studio:
+    """Prepares pictures for a model and keeps their blobs, as a run does."""
+
+    def __init__(self, folder, **model):
+        self.folder, self.blobs = folder, {}
+        self.read = self.blobs.__getitem__
+        self.tokenizer = Tokenizer(folder)
+        settings = ModelSettings(name=str(folder), **model)
+        self.preparer = Preparer(self.tokenizer.family, settings, self.put)
+
+    def put(self, data):
+        self.blobs[digest := hashlib.sha256(data).hexdigest()] = data
+        return digest
+
+    def image(self, width, height, seed=0):
+        return self.preparer.image(noise(width, height, seed))
+
+    def video(self, path, start=None, end=None, cached=None, **data):
+        settings = DataSettings(**{"train": "x", "video_min_pixels": 3000} | data)
+        return self.preparer.source(Source("video", str(path), start, end, cached), settings)
+
+    def frames(self, picture):
+        return from_png(self.read(picture.digest), picture.size)
+
+    def prompt(self, *parts):
+        text = "".join(part if isinstance(part, str) else spot(part) for part in parts)
+        return self.tokenizer.encode_prompt(text)
+
+    def stock_inputs(self, *parts):
+        """What Transformers' processor makes of the same message, from the stored frames."""
+        processor = transformers.AutoProcessor.from_pretrained(self.folder)
+        content, media = [], {}
+        for part in parts:
+            if isinstance(part, str):
+                content.append({"type": "text", "text": part})
+            elif not part.times:
+                content.append({"type": "image"})
+                media.setdefault("images", []).append(Image.fromarray(self.frames(part)[0]))
+            else:
+                content.append({"type": "video"})
+                count, fps = len(part.times), 1 / part.times[1]
+                timing = {"total_num_frames": count, "fps": fps, "frames_indices": [*range(count)]}
+                media |= {"videos": [self.frames(part)], "video_metadata": [timing]}
+                media["do_sample_frames"] = False
+        messages = [{"role": "user", "content": content}]
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        if "3VL" in type(processor).__name__:  # each pair of frames has a wrapper of its own
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        return processor(text=[text], **media, do_resize=False, return_tensors="pt")
+
+
+def load_vlm(folder, adapter=None):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    if adapter is not None:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+def stock_logprobs(model, inputs, reply):
+    """Return the log-probs of a reply, by the model's own forward pass over the whole row."""
+    reply = torch.tensor(np.asarray(reply), dtype=torch.long)[None]
+    inputs = {key: value for key, value in inputs.items() if key != "attention_mask"}
+    start = inputs["input_ids"].shape[1]
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], reply], 1)
+    if "mm_token_type_ids" in inputs:
+        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], reply * 0], 1)
+    logits = model(**inputs, use_cache=False).logits[0, start - 1 : -1]
+    return logits.log_softmax(-1).gather(-1, reply.T)[:, 0]
