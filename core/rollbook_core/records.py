@@ -70,7 +70,8 @@ class Picture:
     @classmethod
     def of(cls, record: dict[str, Any]) -> Self:
         """Undo `asdict`, and JSON's lists."""
-        return cls(**record | {k: tuple(record[k]) for k in ("size", "original_size", "times")})
+        tuples: dict[str, Any] = {k: tuple(v) for k, v in record.items() if isinstance(v, list)}
+        return cls(**record | tuples)
 
     @cached_property
     def mark(self) -> int:

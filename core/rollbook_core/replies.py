@@ -16,6 +16,16 @@ def last_block(text: str, tag: str) -> str | None:
     return None if start < 0 else first_block(text[start:], tag)
 
 
+def data_in(text: str) -> str:
+    """Return text without the answer tags and the code fence in which JSON is often given."""
+    block = first_block(text, "answer")
+    text = (text if block is None else block).strip()
+    if text.startswith(("{", "[")) or "```" not in text:
+        return text
+    fenced = text.partition("```")[2].rpartition("```")[0]
+    return (fenced[4:] if fenced[:4].lower() == "json" else fenced).strip()
+
+
 def last_boxed(text: str) -> str | None:
     for command in ("\\boxed{", "\\fbox{"):
         _, found, rest = text.rpartition(command)

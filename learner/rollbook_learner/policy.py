@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from rollbook_core import adapters
 from rollbook_core.cores import rebalance_between_layers
 from rollbook_core.cpu_linear import speed_up_linears
+from rollbook_core.errors import ModelError
 from rollbook_core.hub import model_folder
 from rollbook_core.network import Network, compute_dtype, load_model, pick_device
 from rollbook_core.settings import ModelSettings
@@ -88,7 +89,8 @@ class Policy:
         save_file(moments, folder / _OPTIMIZER)
 
     def _load_trainable(self, settings: ModelSettings, saved: Path | None) -> Network:
-        frozen = frozen_modules(family_of(model_folder(settings)), settings)
+        family = family_of(model_folder(settings))
+        frozen = frozen_modules(family, settings)
         if not settings.use_peft:
             # Float32 masters: in bfloat16 an update of 1e-6 would round to nothing.
             network = self._load(saved or model_folder(settings), settings, torch.float32)
@@ -101,6 +103,12 @@ class Policy:
             self._adapted = adapters.attach_new_adapter(network.model, settings, frozen)
         else:
             self._adapted = adapters.attach_saved_adapter(network.model, saved, trainable=True)
+        trained = (name for name, each in network.model.named_parameters() if each.requires_grad)
+        if family and settings.fix_vit and not any(re.match(family.mergers, n) for n in trained):
+            raise ModelError(
+                "model.fix_vit leaves the merger to train, but model.lora_target_modules names no "
+                "layer of it. Add one, or set model.freeze_vision_modules in its place."
+            )
         return network
 
     def _load_frozen(self, settings: ModelSettings) -> Network:

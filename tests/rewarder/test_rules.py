@@ -25,6 +25,10 @@ ANSWERS = {
 }
 
 
+def columns_for(name):
+    return {"duration": 50, "task_type": "mqa" if name == "mqa_answer_reward" else "tg"}
+
+
 def action(kind, **fields):
     return f"<answer>{json.dumps({'action_type': kind} | fields)}</answer>"
 
@@ -209,7 +213,7 @@ def test_diversity_compares_each_completion_with_its_group():
 @pytest.mark.parametrize(
     ("name", "answer", "columns"),
     [
-        *((name, None, {"task_type": "mqa"}) for name, rule in RULES.items() if rule.read),
+        *((name, None, columns_for(name)) for name, rule in RULES.items() if rule.read),
         *(("last_number", answer, {}) for answer in ["many", "1/2", "\\frac12", True, math.nan]),
         *(
             ("last_number", answer, {})
@@ -254,7 +258,7 @@ PIECES = ["<answer>", "</answer>", "<think>", "</think>", " to ", "[", "]", "{",
 def test_any_completion_gets_a_value_from_0_to_1(pieces):
     for name in RULES:
         answer = ANSWERS.get(name, "4")
-        assert 0 <= value(name, "".join(pieces), answer, duration=50, task_type="mqa") <= 1
+        assert 0 <= value(name, "".join(pieces), answer, **columns_for(name)) <= 1
 
 
 @pytest.mark.parametrize("piece", ["1", "1,", " ", "<answer>", "[", "</think>"])
@@ -263,7 +267,7 @@ def test_a_degenerate_completion_is_scored(piece):
     body = piece * (300_000 // len(piece))
     text = f"<think><timestep>{body}</think><answer>answer{body}</answer>"
     for name in RULES:
-        assert value(name, text, ANSWERS.get(name, "4"), duration=50, task_type="mqa") <= 1
+        assert value(name, text, ANSWERS.get(name, "4"), **columns_for(name)) <= 1
 
 
 def test_rules_load_no_heavy_library():

@@ -459,12 +459,12 @@ def test_vllm_dies_with_its_owner(base):
     assert not scratch.exists()
 
 
-def test_vllm_on_a_gpu_gets_its_layout_and_none_of_the_cpu_settings():
+def test_vllm_on_a_gpu_gets_its_layout_and_none_of_the_cpu_settings(tiny_model):
     model = ModelSettings(name="m", use_peft=True, lora_r=24)
     sampler = SamplerSettings(
         inf_tp_size=4, inf_ep_size=4, inf_mem_ratio=0.7, vllm_args={"max_loras": 3}
     )
-    arguments = engine_arguments(Path("m"), model, sampler, on_cpu=False)
+    arguments = engine_arguments(tiny_model, model, sampler, on_cpu=False)
     expected = {
         "dtype": "bfloat16",
         "tensor_parallel_size": 4,
@@ -478,16 +478,16 @@ def test_vllm_on_a_gpu_gets_its_layout_and_none_of_the_cpu_settings():
 
 
 @pytest.mark.parametrize("changes", [{"lora_r": 513}, {"torch_dtype": "float32"}])
-def test_vllm_refuses_an_adapter_that_it_cannot_serve(changes):
+def test_vllm_refuses_an_adapter_that_it_cannot_serve(tiny_model, changes):
     model = ModelSettings(name="m", use_peft=True, **changes)
     with pytest.raises(ConfigError, match=f"model.{next(iter(changes))}"):
-        engine_arguments(Path("m"), model, SamplerSettings(), on_cpu=False)
+        engine_arguments(tiny_model, model, SamplerSettings(), on_cpu=False)
 
 
-def test_vllm_on_a_cpu_refuses_expert_parallelism():
+def test_vllm_on_a_cpu_refuses_expert_parallelism(tiny_model):
     sampler = SamplerSettings(inf_tp_size=2, inf_ep_size=2)
     with pytest.raises(ConfigError, match="inf_ep_size"):
-        engine_arguments(Path("m"), ModelSettings(name="m"), sampler, on_cpu=True)
+        engine_arguments(tiny_model, ModelSettings(name="m"), sampler, on_cpu=True)
 
 
 def test_vllm_reserves_no_more_context_than_the_run_or_the_model_has():

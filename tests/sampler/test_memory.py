@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from contextlib import ExitStack
 from dataclasses import asdict
 
 from rollbook_core.records import Task, Trajectory
@@ -12,10 +13,12 @@ from rollbook_core.vision.spots import SHOWN
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.worker import Sampler, SamplerJob
 from rollbook_storage import reports
+from rollbook_storage.lifecycle import Lifecycle
 from rollbook_storage.pacing import Pace
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_storage.workers import Member
 from tests.support.vision import noise
 
 GROUPS, SIZE, IMAGES, CACHE_BYTES = 100, 50, 30, 8192
@@ -25,8 +28,12 @@ def test_after_5000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp
     model = ModelSettings(name=str(tiny_vlm()), feature_cache_gib=CACHE_BYTES / 2**30)
     settings = SamplerSettings(engine="transformers", num_generations=SIZE, max_new_tokens=1)
     order, pace = TaskOrder(None), Pace(GROUPS // 2, 1, 1000)
-    with Store(StoreSettings(), tmp_path, create=True) as store:
+    with Store(StoreSettings(), tmp_path, create=True) as store, ExitStack() as stack:
+        store.backend.prepare()
         run = store.ensure_run("stalled")
+        lifecycle = Lifecycle(stack.enter_context(Member(run, "driver")))
+        lifecycle.take_charge()
+        lifecycle.set_status("running")
         preparer = Preparer(family_of(tiny_vlm()), model, run.media.put)
         pictures = [preparer.image(noise(56, 56, n % IMAGES)) for n in range(2 * GROUPS)]
         tasks = [Task("1", "What?", None, {SHOWN: [asdict(each)]}) for each in pictures]
@@ -52,7 +59,7 @@ def test_after_5000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp
 
 
 def waits_after_sampling(progress):
-    waits = [line["waiting_for"] for line in progress.workers] == ["the learner"]
+    waits = "the learner" in [line["waiting_for"] for line in progress.workers]
     return waits and set(progress.queues) == {"sampled"}
 
 

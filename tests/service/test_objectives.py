@@ -15,18 +15,19 @@ SFT = [OFF, "objective.loss=CrossEntropy"]
 @pytest.mark.parametrize(
     "settings",
     [
-        f"objective.loss=ce-grpo objective.kl_coef=0.01 {LORA}",
+        f"objective.loss=ce-grpo objective.kl_coef=0.01 learner.groups_per_step=8 {LORA}",
         "objective.loss=GSPO objective.token_level_loss=false learner.mini_batches=3",
         "objective.loss=MINIRL objective.proximal=recompute objective.advantage_estimator=loo",
         "objective.loss=CISPO objective.kl_coef.schedule=cosine "
         "objective.kl_coef.max=0.01 objective.kl_coef.min=0",
         "objective.loss=CrossEntropy objective.skip_non_positive_advantage=true",
         "objective.loss=XPO learner.groups_per_step=32",
-        f"objective.loss=DPO learner.groups_per_step=32 {LORA}",
+        "objective.loss=DPO learner.groups_per_step=32",
     ],
 )
 def test_each_objective_raises_the_held_out_reward(project, settings):
-    project.train("learner.max_steps=12", *settings.split())
+    # Synchronous, so that the result follows from the seed and not from timing.
+    project.train("learner.max_steps=12", "sampler.max_staleness=0", *settings.split())
     assert project.value(GAIN) > 0.08
 
 

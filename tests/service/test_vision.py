@@ -155,6 +155,11 @@ def test_a_run_keeps_its_pictures(seeing, store_settings):
         ({"video": "red.png"}, "line 2 (task bad): the video cannot be read: "),
         ({"video": "a.mp4", "video_start": 9}, "(task bad): the crop is outside the video"),
         ({"image": "red.png", "prompt": "<image><image>"}, "more <image> markers than images"),
+        ({"img": "red.png", "prompt": "<image>"}, "<image> marker, but there is no image"),
+        (
+            {"video": "a.mp4", "video_start": 1, "task_type": "tg", "answer": [1.5, 2]},
+            "(task bad): the answer starts after the clip has ended",
+        ),
     ],
 )
 def test_bad_media_is_named_with_its_task_before_training(seeing, row, message):
@@ -188,6 +193,8 @@ def test_bad_and_overlong_tasks_are_skipped_and_counted_on_request(seeing):
 
 def test_options_that_cannot_act_are_refused(seeing, tiny_vlm):
     smol = f"model.name={tiny_vlm('idefics3')}"
+    lora = ["model.use_peft=true", "model.lora_target_modules=[q_proj]"]
+    seeing.write_tasks("clips.jsonl", [{"prompt": "?", "video": str(film(Path("a.mp4"), [0, 1]))}])
     for settings, message in [
         ([], "(task 1) has an image, but model.name is not a Qwen2.5-VL"),
         (["model.fix_vit=true"], "model.fix_vit has no effect unless it is a Qwen2.5-VL"),
@@ -196,5 +203,25 @@ def test_options_that_cannot_act_are_refused(seeing, tiny_vlm):
         ([smol, "model.slide_window=true"], "model.slide_window: idefics3 has no such setting"),
         ([smol, "data.video_fps=1"], "data.video_fps has no effect unless a task has a video"),
         ([smol, "data.coordinate_frame=resized"], "data.coordinate_frame has no effect"),
+        (
+            [seeing.model, "model.fix_vit=true", *lora],
+            "model.lora_target_modules names no layer of it",
+        ),
+        (
+            [seeing.model, "data.train=clips.jsonl", "data.eval=null", "model.max_pixels=9000"],
+            "model.max_pixels has no effect unless a task has an image",
+        ),
     ]:
         assert message in seeing.refusal("train", "toy.yaml", *settings)
+
+
+def test_four_numbers_that_are_scored_as_text_are_no_box(seeing):
+    row = {"prompt": "Which?", "image": "red.png", "answer": "[3, 6, 30, 60]"}
+    rewards = ["one_box_iou", "precision_match"]
+    seeing.write_tasks("train.jsonl", [row | {"score_funcs": name} for name in rewards])
+    settings = [f"rewards=[{','.join(rewards)}]", "data.coordinate_frame=thousandths"]
+    said = seeing.train(seeing.model, *settings, *RANDOM, "data.eval=null", "learner.max_steps=1")
+    assert "Moved 1 of 2 answers to the thousandths frame" in said
+    [(box,), (text,)] = seeing.sql("SELECT answer FROM tasks ORDER BY task_id")
+    assert json.loads(box) == [50, 100, 500, 1000]
+    assert row["answer"] in text

@@ -10,7 +10,7 @@ import numpy as np
 from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.records import Split, Task, derive_seed
 from rollbook_core.tasks.layouts.values import number
-from rollbook_core.tasks.media import media_of
+from rollbook_core.tasks.media import fingerprint, media_of
 from rollbook_core.tasks.rows import BadRowError
 
 
@@ -22,7 +22,7 @@ def carve(tasks: Iterable[Task], ratio: float, seed: int, split: Split) -> Calla
     """
 
     def lot(task: Task) -> int:
-        return derive_seed(seed, "validation", task.prompt, media_of(task))
+        return derive_seed(seed, "validation", task.prompt, list(map(fingerprint, media_of(task))))
 
     lots = np.unique(np.fromiter(map(lot, tasks), np.int64))
     if len(lots) < 2:

@@ -1,7 +1,9 @@
 """Finding the images and videos that rows name. Nothing is decoded or fetched here."""
 
+import hashlib
 import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from rollbook_core.records import Task
@@ -10,6 +12,7 @@ from rollbook_core.tasks.rows import BadRowError, brief
 
 _NOT_FILES = ("data:", "http://", "https://")
 _OPTIONS = {"image": "data.image_folders", "video": "data.video_folder"}
+_PIECES, _PIECE_BYTES = 256, 2**16
 
 
 def has_media(task: Task) -> bool:
@@ -23,6 +26,30 @@ def media_of(task: Task) -> list[str]:
 
 def is_missing(path: str) -> bool:
     return not path.startswith(_NOT_FILES) and not os.path.isfile(path)
+
+
+def fingerprint(reference: str) -> str:
+    """Tell contents apart wherever they are kept. A file that cannot be read has only its name."""
+    if reference.startswith(_NOT_FILES):
+        return hashlib.sha256(reference.encode(errors="replace")).hexdigest()
+    try:
+        if os.path.isfile(reference):
+            status = os.stat(reference)
+            return _hash_of_file(reference, status.st_size, status.st_ctime_ns)
+    except OSError:
+        pass
+    return os.path.basename(reference)
+
+
+@cache  # a run's start goes through its tasks several times
+def _hash_of_file(path: str, size: int, _changed_at: int) -> str:
+    """Read a small file whole, and evenly spaced pieces of a large one."""
+    digest = hashlib.sha256(str(size).encode())
+    with open(path, "rb") as file:
+        for start in range(0, size, max(_PIECE_BYTES, size // _PIECES)):
+            file.seek(start)
+            digest.update(file.read(_PIECE_BYTES))
+    return digest.hexdigest()
 
 
 def locate(name: str, beside: str) -> str:

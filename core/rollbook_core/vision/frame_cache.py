@@ -11,10 +11,9 @@ import numpy as np
 from PIL import Image
 
 from rollbook_core.errors import ConfigError, first_line
+from rollbook_core.tasks.names import TIME_R1_FRAMES
 from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.vision.videos import Clip, ClipPlan
-
-TIME_R1_FRAMES = "video_inputs.pt"
 
 
 class FrameCache:

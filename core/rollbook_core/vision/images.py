@@ -1,12 +1,13 @@
 """Decoding images as a viewer would show them, and storing frames without loss."""
 
 import io
+import struct
 import warnings
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from rollbook_core.tasks.rows import BadRowError
 
@@ -18,6 +19,15 @@ MAX_IMAGE_BYTES = 128 * 2**20
 MAX_PIXELS = 64_000_000  # in an image, a video's frame, or all the frames that a model is shown
 # Named, because Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "PPM")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_image(data: bytes) -> Image.Image:
@@ -27,13 +37,15 @@ def decode_image(data: bytes) -> Image.Image:
             warnings.simplefilter("ignore")  # about sizes, which are checked here, and metadata
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
             refuse_oversized("image", image.size)
-            return _as_rgb(ImageOps.exif_transpose(image))
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise BadRowError("the image has no fixed white", "save it with 8 or 16 bits")
+            return _as_rgb(_upright(image))
     except Image.DecompressionBombError:
         raise BadRowError(f"the image has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         detail = f"it is none of {', '.join(_FORMATS)}"
         raise BadRowError("the image cannot be read", detail) from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error) as error:
         raise BadRowError("the image cannot be read", str(error)) from None
 
 
@@ -60,6 +72,13 @@ def from_png(data: bytes, size: Size) -> Frames:
 def no_blobs(digest: str) -> bytes:
     """The `Read` of a model that is shown only text."""
     raise KeyError(digest)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on a malformed one."""
+    image.load()  # which turns a TIFF, and removes its tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -9,10 +9,12 @@ from PIL.Image import Image
 
 from rollbook_core.records import Picture, derive_seed
 from rollbook_core.settings import ModelSettings
+from rollbook_core.tasks.media import fingerprint
+from rollbook_core.tasks.names import TIME_R1_FRAMES
 from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.tasks.settings import DataSettings
 from rollbook_core.vision.families import Family
-from rollbook_core.vision.frame_cache import TIME_R1_FRAMES, FrameCache, read_time_r1
+from rollbook_core.vision.frame_cache import FrameCache, read_time_r1
 from rollbook_core.vision.images import MAX_IMAGE_BYTES, Frames, Size, decode_image, to_png
 from rollbook_core.vision.sources import Source
 from rollbook_core.vision.videos import Clip, ClipPlan, read_clip
@@ -52,7 +54,7 @@ class Preparer:
                 return read_clip(file, source.start, source.end, plan)
             budget = data.video_total_pixels, data.video_min_pixels, self._family.least_pixels
             timing = source.start, source.end, plan.fps, plan.max_frames
-            key = f"{source.fingerprint()[:32]}-{derive_seed(budget, timing):016x}"
+            key = f"{fingerprint(source.reference)[:32]}-{derive_seed(budget, timing):016x}"
             if (clip := cache.find(key)) is None:
                 cache.add(key, clip := read_clip(file, source.start, source.end, plan))
             return clip

@@ -15,10 +15,6 @@ from rollbook_core.vision.images import Read, from_png
 from rollbook_core.vision.marks import runs_of
 
 
-def pixels_of(picture: Picture, family: Family, read: Read) -> dict[str, Tensor]:
-    return family.pixels(picture, from_png(read(picture.digest), picture.size))
-
-
 class Sight:
     def __init__(
         self, family: Family, read: Read, keeps: Literal["states", "features"] | None, gib: float
@@ -79,7 +75,7 @@ class Sight:
 
     def _features(self, model: Any, picture: Picture) -> Tensor:
         def encode() -> Tensor:
-            pixels = pixels_of(picture, self.family, self._read)
+            pixels = self.family.pixels(picture, from_png(self._read(picture.digest), picture.size))
             return self.family.encode(model, {k: v.to(model.device) for k, v in pixels.items()})
 
         if self._keeps == "features":

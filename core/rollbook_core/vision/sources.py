@@ -12,8 +12,6 @@ from rollbook_core.tasks.layouts.values import number
 from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError
 
-_SAMPLE_BYTES = 4 * 2**20
-
 
 @dataclass(frozen=True)
 class Source:
@@ -42,18 +40,6 @@ class Source:
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not valid base64"
             raise BadRowError(f"the {self.kind} cannot be read", cause or "") from None
-
-    def fingerprint(self) -> str:
-        """Tell contents apart wherever they are kept, without reading gigabytes."""
-        try:
-            with self.open() as file:
-                digest = hashlib.sha256(file.read(_SAMPLE_BYTES))
-                size = file.seek(0, os.SEEK_END)
-                file.seek(max(_SAMPLE_BYTES, size - _SAMPLE_BYTES))
-                digest.update(file.read() + str(size).encode())
-        except BadRowError:
-            return os.path.basename(self.name)
-        return digest.hexdigest()
 
 
 def sources_of(task: Task) -> list[Source]:

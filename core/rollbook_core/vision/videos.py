@@ -1,5 +1,6 @@
 """Taking evenly timed frames from a video. Frames are chosen by time, so any frame rate will do."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -15,6 +16,8 @@ from rollbook_core.vision.images import MAX_PIXELS, Frames, Size, refuse_oversiz
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,flv,ogg,asf,gif"}
 _FEWEST_FRAMES = 4
 _UNREADABLE = "the video cannot be read"
+_DAMAGED = "it is damaged or cut short"
+_SECONDS_OF_SLACK = 1
 
 
 @dataclass(frozen=True)
@@ -65,19 +68,36 @@ def read_clip(file: BinaryIO, start: float | None, end: float | None, plan: Clip
 
 
 def _extent(container: Any, stream: Any) -> tuple[float, float]:
-    """Return the first frame's time and the duration, from the packets: headers often lie."""
-    packets, spans = 0, []
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise BadRowError(_UNREADABLE, "it is damaged or cut short")
-        packets += bool(packet.size)
-        time = packet.dts if packet.pts is None else packet.pts
-        if time is not None and not packet.is_discard:
-            spans.append((time, time + (packet.duration or 0)))
-    if not spans or ("mp4" in container.format.name and packets < stream.frames):
-        raise BadRowError(_UNREADABLE, "it is damaged or cut short")
-    first, last = min(spans)[0], max(spans)[1]
-    return float(first * stream.time_base), float((last - first) * stream.time_base)
+    """Return the time at which a player starts, and how long the frames last from then.
+
+    The end comes from the packets: headers often lie.
+    """
+    first, last, end_of_all = math.inf, -math.inf, 0.0
+    for packet in container.demux():
+        is_frame = packet.stream_index == stream.index
+        if is_frame and packet.is_corrupt:
+            raise BadRowError(_UNREADABLE, _DAMAGED)
+        tick = packet.dts if packet.pts is None else packet.pts
+        if tick is None or packet.is_discard:
+            continue
+        end = float((tick + (packet.duration or 0)) * packet.time_base)
+        end_of_all = max(end_of_all, end)
+        if is_frame:
+            first, last = min(first, float(tick * packet.time_base)), max(last, end)
+    if first > last or _is_cut_short(container, stream, end_of_all):
+        raise BadRowError(_UNREADABLE, _DAMAGED)
+    zero = min(first, max(0, (container.start_time or 0) / av.time_base))  # sound may come first
+    return zero, last - zero
+
+
+def _is_cut_short(container: Any, stream: Any, end: float) -> bool:
+    kind = container.format.name
+    if "mp4" in kind:
+        return any(entry.pos + entry.size > container.size for entry in stream.index_entries)
+    if kind == "avi":
+        return bool(end < stream.frames * stream.time_base - _SECONDS_OF_SLACK)
+    declared = (container.duration or 0) / av.time_base
+    return "matroska" in kind and end < declared - _SECONDS_OF_SLACK
 
 
 def _on_display(container: Any, stream: Any, times: list[float]) -> Iterator[Any]:

@@ -1,9 +1,7 @@
 """GUI actions, given as a JSON object."""
 
-from typing import Any
-
 from rollbook_core.records import Task
-from rollbook_core.replies import first_block
+from rollbook_core.replies import data_in
 from rollbook_core.tasks.layouts import actions
 from rollbook_core.tasks.layouts.actions import POINTING, TEXT_KEYS, Action, folded
 from rollbook_core.tasks.rows import BadRowError
@@ -11,7 +9,7 @@ from rollbook_rewarder.rules.text import as_number, malformed, parse_json
 
 
 def read_action(task: Task) -> Action:
-    action = _parse(task.answer) if isinstance(task.answer, str) else task.answer
+    action = parse_json(data_in(task.answer)) if isinstance(task.answer, str) else task.answer
     if not isinstance(action, dict):
         raise malformed(task, "an object with an action_type")
     try:
@@ -21,7 +19,7 @@ def read_action(task: Task) -> Action:
 
 
 def action_matches(completion: str, reference: Action) -> bool:
-    action = _parse(completion)
+    action = parse_json(data_in(completion))
     if not isinstance(action, dict) or folded(action.get("action_type")) != reference.kind:
         return False
     if reference.kind in POINTING:
@@ -29,12 +27,3 @@ def action_matches(completion: str, reference: Action) -> bool:
         left, top, right, bottom = reference.box
         return x is not None and y is not None and left <= x <= right and top <= y <= bottom
     return reference.text is None or folded(action.get(TEXT_KEYS[reference.kind])) == reference.text
-
-
-def _parse(text: str) -> Any:
-    block = first_block(text, "answer")
-    text = text if block is None else block
-    if (parsed := parse_json(text)) is not None:
-        return parsed
-    fenced = text.partition("```")[2].rpartition("```")[0]
-    return parse_json(fenced[4:] if fenced[:4].lower() == "json" else fenced)

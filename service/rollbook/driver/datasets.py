@@ -2,10 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 from rollbook.config import Config
@@ -14,10 +14,11 @@ from rollbook_core.errors import DataError
 from rollbook_core.records import Split, Task
 from rollbook_core.settings import ModelSettings
 from rollbook_core.tasks import has_media, read_tasks, source_of
-from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS, VIDEOS
+from rollbook_core.tasks.media import fingerprint
+from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS, TIME_R1_FRAMES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.vision.coordinates import has_coordinates
-from rollbook_core.vision.sources import Source, sources_of
+from rollbook_core.vision.sources import sources_of
 from rollbook_core.vision.spots import SHOWN
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import add_dataset, find_dataset
@@ -39,12 +40,14 @@ def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dat
     source = source_of(config.data_for(split), split)
     assert source is not None
     digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
-    fingerprint = lru_cache(256)(Source.fingerprint)
     for task in read_tasks(config.data_for(split), split, config.run.seed, skipped=skipped):
         for check in checks:
             check(task)
-        columns = task.columns and _look_at_columns(task, features, fingerprint)
-        digest.update(json.dumps([task.prompt, task.answer, columns], sort_keys=True).encode())
+        columns = task.columns and _look_at_columns(task, features)
+        content = json.dumps([task.prompt, task.answer, columns], sort_keys=True)
+        if "<image>" in content:
+            features.add("marker")
+        digest.update(content.encode())
         size += 1
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
@@ -74,9 +77,7 @@ def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say:
     return add_dataset(run, split, dataset.source, digest, content, task_order(config))
 
 
-def _look_at_columns(
-    task: Task, features: set[str], fingerprint: Callable[[Source], str]
-) -> dict[str, Any]:
+def _look_at_columns(task: Task, features: set[str]) -> dict[str, Any]:
     """Note the task's features, and return its columns with media by content, not by path."""
     features.update(task.columns.keys() & LENGTH_LIMITS)
     if SHOWN in task.columns:
@@ -90,4 +91,6 @@ def _look_at_columns(
     features.update(source.kind for source in sources)
     if has_coordinates(task.answer):
         features.add("coordinates")
-    return task.columns | {IMAGES: list(map(fingerprint, sources)), VIDEOS: 0, "video_cache": 0}
+    files = [source.reference for source in sources]
+    files += [os.path.join(source.cached, TIME_R1_FRAMES) for source in sources if source.cached]
+    return task.columns | {IMAGES: list(map(fingerprint, files)), VIDEOS: 0, "video_cache": 0}

@@ -23,6 +23,7 @@ from rollbook_core.vision.lengths import check_lengths, has_limits
 from rollbook_core.vision.preparer import Preparer
 from rollbook_core.vision.sources import Source, sources_of
 from rollbook_core.vision.spots import SHOWN, prompt_of
+from rollbook_rewarder.rules import RULES
 from rollbook_storage.store import Run
 
 _TASKS_AT_ONCE = 64
@@ -43,16 +44,18 @@ class Fitting:
         It is a pass of its own, as it is too slow to run inside a transaction.
         """
         stream, skipped, first = iter(tasks), Counter[str](), dict[str, DataError]()
-        seen, said = 0, time.monotonic()
+        seen, moved, said = 0, 0, time.monotonic()
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             while chunk := list(islice(stream, _TASKS_AT_ONCE)):
                 new = {_key(each): each for task in chunk for each in self._sources(task)}
                 new = {key: each for key, each in new.items() if key not in self._prepared}
                 self._prepared.update(zip(new, pool.map(self._picture, new.values()), strict=True))
                 for task in chunk:
-                    if isinstance(error := self._outcome(task), BadRowError):
-                        skipped[error.reason] += 1
-                        first.setdefault(error.reason, error.at(_name(task)))
+                    if isinstance(outcome := self._outcome(task), BadRowError):
+                        skipped[outcome.reason] += 1
+                        first.setdefault(outcome.reason, outcome.at(_name(task)))
+                    else:
+                        moved += outcome.answer is not task.answer
                 seen += len(chunk)
                 if time.monotonic() - said > _SECONDS_BETWEEN_REPORTS:
                     say(f"Prepared the images and videos of {seen:,} tasks so far")
@@ -61,6 +64,8 @@ class Fitting:
             raise DataError(f"Every task was skipped, first {next(iter(first.values()))}")
         for reason, count in skipped.items():
             say(f"Skipped {count} of {seen} tasks, like {first[reason]}")
+        if moved:
+            say(f"Moved {moved} of {seen} answers to the {self._data.coordinate_frame} frame")
 
     def fitted(self, tasks: Iterable[Task]) -> Iterator[Task]:
         """Return the prepared tasks, as they are to be stored."""
@@ -70,7 +75,7 @@ class Fitting:
         if (sources := sources_of(task)) and self._preparer is None:
             raise DataError(
                 f"{_name(task)} has {'an image' if sources[0].kind == 'image' else 'a video'}, "
-                f"but model.name is not a {NAMES} model."
+                f"but model.name is not a {NAMES} model. SmolVLM2 is not supported."
             )
         return sources
 
@@ -86,6 +91,9 @@ class Fitting:
         try:
             if sources := sources_of(task):
                 task = self._with_pictures(task, sources)
+            elif self._preparer and "<image>" in str(task.prompt):
+                detail = "name its column `image`, or set data.columns.images"
+                raise BadRowError("the prompt has an <image> marker, but there is no image", detail)
             if has_limits(task):
                 check_lengths(task, self._tokenizer, self._data.system_prompt)
         except BadRowError as error:
@@ -109,10 +117,24 @@ class Fitting:
             prompt_of(task)
         except DataError as error:
             raise BadRowError(str(error)) from None
-        if frame == "original" or not has_coordinates(task.answer):
-            return task
-        moved = in_frame(task.answer, pictures[0], frame)
-        return replace(task, answer=moved, columns=columns | {"unscaled_answer": task.answer})
+        _check_span(task, pictures[-1])
+        is_moved = frame != "original" and has_coordinates(task.answer) and not _is_text(task)
+        return in_frame(task, pictures[0], frame) if is_moved else task
+
+
+def _check_span(task: Task, clip: Picture) -> None:
+    if task.columns.get("task_type") != "tg" or not clip.times:
+        return
+    span, seconds = task.answer, clip.times[1] * len(clip.times)
+    if isinstance(span, list) and span and isinstance(span[0], int | float) and span[0] >= seconds:
+        detail = f"{span} in {seconds:g} s. Times count from `video_start`"
+        raise BadRowError("the answer starts after the clip has ended", detail)
+
+
+def _is_text(task: Task) -> bool:
+    """Whether only rules that compare text score it, so that four numbers are no box."""
+    chosen = set(task.columns.get("score_funcs") or ())
+    return bool(chosen) and chosen <= RULES.keys() - {"one_box_iou", "action_reward"}
 
 
 def _key(source: Source) -> Source:

@@ -36,6 +36,9 @@ def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
     has = {feature for dataset in datasets if dataset for feature in dataset.features}
     if "video" not in has:
         _idle("data", config.data, CLIP_OPTIONS, "a task has a video")
+    elif "image" not in has and not config.sampler.is_multi_turn:
+        unless = "a task has an image. The data.video_ options size clips"
+        _idle("model", config.model, ["min_pixels", "max_pixels"], unless)
     if "coordinates" not in has:
         unless = "a task has an image, and a box or a click for its answer"
         _idle("data", config.data, ["coordinate_frame"], unless)

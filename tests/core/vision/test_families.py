@@ -15,7 +15,7 @@ from rollbook_core.prefix_tree import PrefixTree
 from rollbook_core.settings import ModelSettings
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.marks import marked, runs_of, unmarked
-from rollbook_core.vision.sight import Sight, pixels_of
+from rollbook_core.vision.sight import Sight
 from tests.support.vision import FAMILIES, Studio, film, load_vlm, noise, stock_logprobs
 
 REPLY = [70, 80, 90, 100]
@@ -65,7 +65,7 @@ def test_stored_pixels_are_those_of_the_stock_pipeline(tiny_vlm, family, size):
         image = fetch_image({"image": image, **limits}, processor.patch_size)
         assert 5000 <= picture.size[0] * picture.size[1] <= 20000
     theirs = processor(images=[image], do_resize=not limits, return_tensors="pt")["pixel_values"]
-    ours = pixels_of(picture, studio.tokenizer.family, studio.read)["pixel_values"]
+    ours = studio.tokenizer.family.pixels(picture, studio.frames(picture))["pixel_values"]
     assert picture.original_size == size
     assert torch.equal(ours, theirs.reshape(ours.shape))
 

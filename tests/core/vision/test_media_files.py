@@ -2,20 +2,21 @@
 
 import io
 import json
+import struct
 import zlib
-from dataclasses import replace
+from contextlib import suppress
 
+import av
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
-from rollbook_core.records import Picture
+from rollbook_core.tasks.media import fingerprint
 from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.vision import preparer
-from rollbook_core.vision.coordinates import has_coordinates, in_frame
 from rollbook_core.vision.images import decode_image
 from tests.support.vision import Studio, encoded, film, noise
 
@@ -65,6 +66,43 @@ def test_exif_rotation_is_applied():
     exif[0x0112] = 6  # to be turned clockwise
     upright = decode_image(encoded(lying, exif=exif))
     assert np.array_equal(upright, np.rot90(lying, -1))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF", "WEBP"])
+def test_every_orientation_is_applied_as_pillow_does(kind):
+    for orientation in range(10):
+        (exif := Image.Exif())[0x0112] = orientation
+        data = encoded(noise(8, 6), kind, exif=exif)
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert np.array_equal(decode_image(data), expected)
+
+
+def test_a_damaged_exif_tag_does_not_cost_the_image():
+    exif = Image.Exif()
+    exif.update({0x0112: 6, 0x010F: "Make", 0x011A: 72.0})
+    data, sizes = encoded(noise(8, 6), "JPEG", exif=exif), []
+    start = data.index(b"Exif") + 6
+    for place in range(start, start + len(exif.tobytes()) - 6):
+        for byte in (1, 2, 5, 7):
+            with suppress(BadRowError):
+                sizes.append(decode_image(data[:place] + bytes([byte]) + data[place + 1 :]).size)
+    assert sizes.count((6, 8)) > 150
+
+
+@pytest.mark.parametrize("mode", ["F", "I"])
+def test_an_image_that_would_come_out_black_is_refused(mode):
+    with pytest.raises(BadRowError, match="no fixed white"):
+        decode_image(encoded(solid(mode, 1), "TIFF"))
+
+
+@pytest.mark.parametrize(("size", "changed"), [(10 * 2**20, 1), (40 * 2**20, 2**18)])
+def test_files_that_differ_only_in_the_middle_are_told_apart(tmp_path, size, changed):
+    for name in "ab":
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(size)
+            file.seek(size // 2 + 99)
+            file.write(name.encode() * changed)
+    assert fingerprint(str(tmp_path / "a")) != fingerprint(str(tmp_path / "b"))
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
@@ -130,6 +168,38 @@ def test_bad_videos_are_refused_with_the_cause(studio, tmp_path):
         studio.video(tmp_path / "whole.mp4", 20, 30)
 
 
+@pytest.mark.parametrize("name", ["a.mkv", "a.avi"])
+def test_a_video_that_ends_long_before_its_header_says_is_refused(studio, tmp_path, name):
+    path = film(tmp_path / name, STEADY, size=(320, 240))
+    assert len(studio.video(path, video_fps=1).times) == 10
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 3 // 4])
+    with pytest.raises(BadRowError, match="cut short"):
+        studio.video(path)
+
+
+def test_an_mp4_trimmed_by_its_edit_list_shows_what_is_left(studio, tmp_path):
+    path = film(tmp_path / "a.mp4", STEADY)
+    data = bytearray(path.read_bytes())
+    struct.pack_into(">I", data, data.index(b"elst") + 12, 3600)  # milliseconds
+    path.write_bytes(data)
+    assert max(shown(studio, studio.video(path))) < 8
+
+
+def test_time_counts_from_the_sound_if_that_starts_first(studio, tmp_path):
+    with av.open(tmp_path / "a.mkv", "w") as container:
+        video = container.add_stream("mpeg4", rate=1, width=64, height=48)
+        sound = container.add_stream("pcm_s16le", rate=8000, layout="mono")
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.int16), "s16", "mono")
+        silence.sample_rate, silence.pts = 8000, 0
+        container.mux(sound.encode(silence))
+        for second in range(2, 6):
+            frame = av.VideoFrame.from_image(Image.new("RGB", (64, 48), (10 * second,) * 3))
+            frame.pts = second
+            container.mux(video.encode(frame))
+        container.mux(video.encode())
+    assert shown(studio, studio.video(tmp_path / "a.mkv", video_fps=1)) == [2, 2, 2, 3, 4, 5]
+
+
 def test_the_frame_cache_spares_decoding_and_mends_itself(studio, tmp_path, monkeypatch):
     path, cache = film(tmp_path / "a.mp4", STEADY), {"preprocessed_data_path": str(tmp_path / "c")}
     first = studio.video(path, **cache)
@@ -150,14 +220,3 @@ def test_time_r1s_cache_is_read_as_tensors_only(studio, tmp_path):
     torch.save([io.StringIO], tmp_path / "video_inputs.pt")
     with pytest.raises(BadRowError, match="not tensors"):
         studio.video("absent.mp4", cached=str(tmp_path))
-
-
-def test_references_move_to_the_models_frame():
-    picture = Picture("", (100, 100), (200, 400), 0)
-    click = {"action_type": "click", "bbox": [20, 40, 100, 400], "x": "51", "y": 101}
-    moved = {"action_type": "click", "bbox": [10, 10, 50, 100], "x": 26, "y": 25}
-    assert in_frame(click, picture, "resized") == moved
-    assert in_frame("[20, 40, 100, 400]", picture, "thousandths") == [100, 100, 500, 1000]
-    assert in_frame(click, replace(picture, size=(200, 400)), "resized")["bbox"] == click["bbox"]
-    others = ["cat", 4, [1.5, 2.5], list("abcd"), {"action_type": "wait"}, None]
-    assert not any(map(has_coordinates, others))

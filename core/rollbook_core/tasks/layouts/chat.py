@@ -16,6 +16,10 @@ _ROLES = {
     **dict.fromkeys(("observation", "function"), "tool"),
     **dict.fromkeys(("gpt", "model", "bot", "ai", "function_call"), "assistant"),
 }
+_SIZES = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"),
+    *("fps", "nframes", "min_frames", "max_frames"),
+)
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value)["']\s*:""")
 
 
@@ -25,6 +29,7 @@ class Attached:
 
     images: list[Any] = field(default_factory=list)
     videos: list[Any] = field(default_factory=list)
+    crop: dict[str, Any] = field(default_factory=dict)
 
 
 def maybe_chat(value: Any) -> Any:
@@ -100,7 +105,20 @@ def _part(part: Any, attached: Attached) -> str:
         return str(part["text"])
     for medium, found in (("image", attached.images), ("video", attached.videos)):
         if medium in kind:
+            _read_options(part, medium, attached)
             keys = (medium, f"{medium}_url", "url", "path")
             found.append(next((part[key] for key in keys if part.get(key)), None))
             return f"<{medium}>"
     raise BadRowError("a message part is not text, an image or a video", brief(part))
+
+
+def _read_options(part: dict[str, Any], medium: str, attached: Attached) -> None:
+    """qwen-vl-utils lets each part choose its crop and its sizes."""
+    if size := next((key for key in _SIZES if part.get(key) is not None), None):
+        detail = f"`{size}`. Remove it: sizes and frame rates are set for the whole run"
+        raise BadRowError(f"a message part sizes its own {medium}", detail)
+    if medium == "video":
+        crop = {key: part[key] for key in ("video_start", "video_end") if part.get(key) is not None}
+        if attached.videos and crop != attached.crop:
+            raise BadRowError("the videos of one task have different crops", brief(part))
+        attached.crop = crop

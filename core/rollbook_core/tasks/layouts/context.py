@@ -1,6 +1,6 @@
 """What layouts are told, and what they hand back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollbook_core.records import Message
@@ -17,6 +17,7 @@ class Context:
     frame_cache: str | None = None
     prompt_type: str = "v1"
     needs_prompt: bool = True  # scoring a completion may need none
+    cached_videos: dict[str, str] = field(default_factory=dict)  # by their folders in the cache
 
 
 class Draft(NamedTuple):

@@ -35,6 +35,7 @@ def general_draft(record: Record, key: str | None, context: Context) -> Draft:
         _attach(record, "images", IMAGES, attached.images, context.images)
     if attached.videos or "videos" in record.roles:
         _attach(record, "videos", VIDEOS, attached.videos, context.videos)
+        record.fields.update(attached.crop)
     layout = f"prompt from {source}, " + (f"answer from {origin}" if origin else "no answer")
     return Draft(layout, key, prompt, answer, record.fields)
 
@@ -83,6 +84,8 @@ def _prompt(
         return name, value, None
     if exchange := vlm_r1.read_exchange(value, has_images=bool(record.get("images"))):
         record.fields["question"] = exchange[0]
+        if isinstance(exchange[1], str):  # to be imitated as the instruction asks
+            record.fields.setdefault("reference_completion", f"<answer>{exchange[1]}</answer>")
         return f"{name} (VLM-R1)", f"{exchange[0]}\n{vlm_r1.INSTRUCTION}", exchange[1]
     messages = read_messages(value, attached)
     reply = _reply(messages.pop(), record) if messages[-1]["role"] == "assistant" else None

@@ -68,10 +68,19 @@ def _columns(record: Record, video: Any, context: Context) -> Fields:
     columns |= crop | {VIDEOS: [path], "duration": duration}
     columns["task_type"] = record.take("task_type") or "tg"
     if context.frame_cache:
-        video_id = os.path.splitext(os.path.basename(path))[0]
-        cache = os.path.abspath(os.path.join(os.path.expanduser(context.frame_cache), video_id))
-        columns["video_cache"] = cache if os.path.isdir(cache) else None
+        columns["video_cache"] = _cache_of(path, context.frame_cache, context.cached_videos)
     return columns
+
+
+def _cache_of(video: str, root: str, owners: dict[str, str]) -> str | None:
+    video_id = os.path.splitext(os.path.basename(video))[0]
+    folder = os.path.abspath(os.path.join(os.path.expanduser(root), video_id))
+    if not os.path.isdir(folder):
+        return None
+    if owners.setdefault(folder, video) != video:
+        detail = f"{video} and {owners[folder]}. Rename one, or remove {folder}"
+        raise BadRowError("two videos would share their cached frames", detail)
+    return folder
 
 
 def _draft(

@@ -6,6 +6,7 @@ among tokens that the model has sampled.
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,8 @@ import torch
 
 from rollbook_core.records import Ids, Picture
 from rollbook_core.vision.families import family_of
-from rollbook_core.vision.images import Read
+from rollbook_core.vision.images import Read, from_png
 from rollbook_core.vision.marks import unmarked
-from rollbook_core.vision.sight import pixels_of
 
 # These have a line for each patch or tile. All other inputs have one line for the picture.
 _FLAT = ("pixel_values", "pixel_values_videos", "pixel_attention_mask")
@@ -39,22 +39,30 @@ class Prompts:
             if not len(places := np.flatnonzero(tokens == picture.mark)):
                 continue
             kind = self._family.part_type(picture)
-            item = self._item(picture, kind)
-            for showing in places.reshape(-1, self._family.count_tokens(picture)).tolist():
+            parts = [self._item(pixels, kind) for pixels in self._parts(picture, kind)]
+            length = self._family.count_tokens(picture) // len(parts)
+            showings = places.reshape(-1, length).tolist()
+            for showing, (number, item) in zip(showings, cycle(enumerate(parts))):
                 # A clip with timestamps is looked for from the token that opens it.
                 start, stop = showing[0] - ("timestamps" in item), showing[-1] + 1
                 is_embed = torch.tensor(tokens[start:stop] < 0)
                 items[kind].append(item)
-                hashes[kind].append(str(picture.mark))
+                hashes[kind].append(f"{picture.mark}/{number}")
                 ranges[kind].append(PlaceholderRange(start, stop - start, is_embed))
         kwargs = MultiModalKwargsItems(items)
         return dict(mm_input(prompt["prompt_token_ids"], kwargs, dict(hashes), dict(ranges)))
 
-    def _item(self, picture: Picture, kind: str) -> Any:
+    def _parts(self, picture: Picture, kind: str) -> list[dict[str, torch.Tensor]]:
+        """A clip shown as images goes frame by frame: vLLM's cache has room for one image."""
+        assert self._family is not None
+        frames = from_png(self._read(picture.digest), picture.size)
+        parts = np.split(frames, len(frames) if kind == "image" else 1)
+        return [self._family.pixels(picture, part) for part in parts]
+
+    @staticmethod
+    def _item(pixels: dict[str, torch.Tensor], kind: str) -> Any:
         from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
 
-        assert self._family is not None
-        pixels = pixels_of(picture, self._family, self._read)
         fields = {
             name: MultiModalFieldConfig.flat_from_sizes(kind, torch.tensor([len(value)]))
             if name in _FLAT
