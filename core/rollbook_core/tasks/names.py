@@ -6,8 +6,8 @@ from rollbook_core.tasks.rows import fold
 
 IMAGES = "image_paths"
 VIDEOS = "video_paths"
-# A mixture's limits, which wait in these columns until the model is known.
 TIME_R1_FRAMES = "video_inputs.pt"  # in the folder that `video_cache` names
+# A mixture's limits, which wait in these columns until the model is known.
 LENGTH_LIMITS = ("max_input_seq_length", "max_input_remain_seq_length")
 
 Role = Literal[

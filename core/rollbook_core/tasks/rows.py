@@ -14,7 +14,7 @@ class BadRowError(Exception):
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(f"{reason}: {detail}" if detail else reason)
-        self.reason = reason
+        self.reason, self.detail = reason, detail
 
     def at(self, where: str) -> DataError:
         return DataError(f"{where}: {str(self).rstrip('.')}{'' if str(self)[-1] == '?' else '.'}")

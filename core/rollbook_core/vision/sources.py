@@ -1,7 +1,6 @@
 """The files and `data:` URLs that a task shows."""
 
 import base64
-import hashlib
 import io
 import os
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import BinaryIO
 
 from rollbook_core.records import Task
 from rollbook_core.tasks.layouts.values import number
+from rollbook_core.tasks.media import fingerprint
 from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError
 
@@ -26,7 +26,7 @@ class Source:
         """A short form of the reference, to store and to show."""
         if not self.reference.startswith("data:"):
             return self.reference
-        return f"sha256:{hashlib.sha256(self.reference.encode(errors='replace')).hexdigest()}"
+        return f"sha256:{fingerprint(self.reference)}"
 
     def open(self) -> BinaryIO:
         if self.reference.startswith(("http://", "https://")):

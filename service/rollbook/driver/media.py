@@ -37,6 +37,7 @@ class Fitting:
         family = self._tokenizer.family
         self._preparer = Preparer(family, model, run.media.put) if family else None
         self._prepared: dict[Source, Picture | BadRowError] = {}
+        self._left_out: set[int] = set()  # by position
 
     def prepare(self, tasks: Iterable[Task], say: Callable[[str], None]) -> None:
         """Store every picture, and refuse or count the tasks that cannot be used.
@@ -50,8 +51,9 @@ class Fitting:
                 new = {_key(each): each for task in chunk for each in self._sources(task)}
                 new = {key: each for key, each in new.items() if key not in self._prepared}
                 self._prepared.update(zip(new, pool.map(self._picture, new.values()), strict=True))
-                for task in chunk:
+                for position, task in enumerate(chunk, seen):
                     if isinstance(outcome := self._outcome(task), BadRowError):
+                        self._left_out.add(position)
                         skipped[outcome.reason] += 1
                         first.setdefault(outcome.reason, outcome.at(_name(task)))
                     else:
@@ -68,8 +70,11 @@ class Fitting:
             say(f"Moved {moved} of {seen} answers to the {self._data.coordinate_frame} frame")
 
     def fitted(self, tasks: Iterable[Task]) -> Iterator[Task]:
-        """Return the prepared tasks, as they are to be stored."""
-        return (each for each in map(self._outcome, tasks) if isinstance(each, Task))
+        """Given the prepared tasks again, yield them as they are to be stored."""
+        for position, task in enumerate(tasks):
+            if position not in self._left_out:
+                sources = sources_of(task)
+                yield self._with_pictures(task, sources) if sources else task
 
     def _sources(self, task: Task) -> list[Source]:
         if (sources := sources_of(task)) and self._preparer is None:
@@ -84,8 +89,8 @@ class Fitting:
         try:
             return self._preparer.source(source, self._data)
         except BadRowError as error:
-            detail = str(error).removeprefix(error.reason)
-            return BadRowError(error.reason, f"{source.name[:300]}{detail}")
+            detail = ": ".join(filter(None, [source.name[:300], error.detail]))
+            return BadRowError(error.reason, detail)
 
     def _outcome(self, task: Task) -> Task | BadRowError:
         try:
@@ -106,7 +111,7 @@ class Fitting:
         pictures, columns = [], dict(task.columns)
         for source in sources:
             if isinstance(picture := self._prepared[_key(source)], BadRowError):
-                raise BadRowError(picture.reason, str(picture).removeprefix(f"{picture.reason}: "))
+                raise BadRowError(picture.reason, picture.detail)
             pictures.append(picture)
         columns[SHOWN] = [asdict(picture) for picture in pictures]
         for name, kind in ((IMAGES, "image"), (VIDEOS, "video")):

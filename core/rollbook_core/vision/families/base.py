@@ -44,7 +44,7 @@ class Family(ABC):
 
     @abstractmethod
     def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
-        """Resize as the model's own pipeline does. Raise ValueError if it cannot be shown."""
+        """Resize as the model's own pipeline does."""
 
     @abstractmethod
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
