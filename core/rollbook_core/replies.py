@@ -1,6 +1,8 @@
 """Finding the answer in a model's reply, in linear time."""
 
+import json
 import re
+from typing import Any
 
 _BRACE = re.compile(r"\\.|[{}]")
 
@@ -16,11 +18,18 @@ def last_block(text: str, tag: str) -> str | None:
     return None if start < 0 else first_block(text[start:], tag)
 
 
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)  # models write real line breaks in strings
+    except (ValueError, RecursionError):
+        return None
+
+
 def data_in(text: str) -> str:
     """Return text without the answer tags and the code fence in which JSON is often given."""
     block = first_block(text, "answer")
     text = (text if block is None else block).strip()
-    if text.startswith(("{", "[")) or "```" not in text:
+    if "```" not in text or parse_json(text) is not None:
         return text
     fenced = text.partition("```")[2].rpartition("```")[0]
     return (fenced[4:] if fenced[:4].lower() == "json" else fenced).strip()

@@ -36,6 +36,7 @@ def action(kind, **fields):
 @pytest.mark.parametrize(
     ("name", "completion", "answer", "expected"),
     [
+        ("action_reward", '[Plan] ```{"action_type": "wait"}```', {"action_type": "wait"}, 1),
         ("format_reward", "ok <answer></answer>", None, 1),
         ("format_reward", "<answer>x", None, 0),
         ("format_reward", "</answer><answer>", None, 0),

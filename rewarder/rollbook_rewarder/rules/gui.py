@@ -1,11 +1,11 @@
 """GUI actions, given as a JSON object."""
 
 from rollbook_core.records import Task
-from rollbook_core.replies import data_in
+from rollbook_core.replies import data_in, parse_json
 from rollbook_core.tasks.layouts import actions
 from rollbook_core.tasks.layouts.actions import POINTING, TEXT_KEYS, Action, folded
 from rollbook_core.tasks.rows import BadRowError
-from rollbook_rewarder.rules.text import as_number, malformed, parse_json
+from rollbook_rewarder.rules.text import as_number, malformed
 
 
 def read_action(task: Task) -> Action:

@@ -1,6 +1,5 @@
 """Reading references, and the numbers and JSON in completions."""
 
-import json
 import math
 import re
 import reprlib
@@ -9,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from rollbook_core.records import Task
+from rollbook_core.replies import parse_json
 
 _WORKED = re.compile(r"(?:^|\s)####")
 _TAG_NAME = re.compile(r"[\w.:-]+")
@@ -62,13 +62,6 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return json.loads(text, strict=False)  # models write real line breaks in strings
-    except (ValueError, RecursionError):
-        return None
 
 
 def malformed(task: Task, shape: str) -> ValueError:
