@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+import anyio
 from mcp.client.stdio import StdioServerParameters, stdio_client
 
 from rollbook_sampler.tools.servers import StdioServer
@@ -45,8 +46,11 @@ class ServerProcess:
         watching = asyncio.create_task(self._end_group_with_server())
         with open(writing, "w") as errlog:
             try:
-                async with stdio_client(parameters, errlog) as streams:
-                    yield streams
+                # Cancelled while it spawns, the SDK would kill the server but not wait for it.
+                with anyio.CancelScope(shield=True) as spawning:
+                    async with stdio_client(parameters, errlog) as streams:
+                        spawning.shield = False
+                        yield streams
             finally:
                 watching.cancel()
                 loop.remove_reader(reading)

@@ -14,6 +14,7 @@ import pytest
 from rollbook_core.errors import ConfigError, RollbookError
 from rollbook_sampler.tools import images, link
 from rollbook_sampler.tools.results import ToolImage
+from rollbook_sampler.tools.servers import StdioServer
 from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.sampler.tools.support import (
@@ -254,6 +255,18 @@ async def test_a_server_that_cannot_start_is_one_clear_error(tmp_path, entry, ca
     with pytest.raises(RollbookError, match=r"^MCP server broken: ") as raised:
         await start(mcp_servers=server_file(tmp_path, sound=wire_server(), broken=entry))
     assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize("turns", range(1, 8))
+async def test_a_server_that_is_ended_as_it_starts_is_waited_for(tmp_path, monkeypatch, turns):
+    reap, before = os.waitpid, set(psutil.Process().children())
+    monkeypatch.setattr(os, "waitpid", lambda *given: time.sleep(0.05) or reap(*given))
+    starting = link.Link(StdioServer("a", "cat", [], {}, tmp_path))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    starting.end()
+    await starting.task
+    assert set(psutil.Process().children()) <= before
 
 
 async def test_a_mute_server_is_an_error_in_bounded_time(tmp_path, monkeypatch):
