@@ -17,9 +17,10 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    if "vllm" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("vllm")])
-        items[:] = [item for item in items if not item.get_closest_marker("vllm")]
+    for mark in ("vllm", "cluster"):
+        if mark not in config.getoption("markexpr"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
+            items[:] = [item for item in items if not item.get_closest_marker(mark)]
 
 
 @pytest.fixture(scope="session")

@@ -53,9 +53,11 @@ def load_adapter_weights(adapted: Any, folder: Path) -> None:
         value.copy_(saved[name])
 
 
-def save_adapter(adapted: Any, folder: Path) -> None:
+def save_adapter(adapted: Any, tensors: dict[str, torch.Tensor], folder: Path) -> None:
+    """`tensors` are named as in the model beneath PEFT's wrapper."""
     adapted.peft_config["default"].save_pretrained(str(folder))
-    save_file(_adapter_tensors(adapted), folder / _WEIGHTS, metadata={"format": "pt"})
+    named = {_saved_name(f"base_model.model.{name}"): value for name, value in tensors.items()}
+    save_file(named, folder / _WEIGHTS, metadata={"format": "pt"})
 
 
 def save_merged(

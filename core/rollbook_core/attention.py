@@ -1,6 +1,7 @@
 """An attention implementation for Transformers that hands each layer's work to a callback."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ NAME = "rollbook"
 # From [1, heads, nodes, width] queries, keys and values and the scale, to [1, nodes, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 _SMALLEST_BLOCK = {"cpu": 96, "cuda": 1024}
+# Beyond this depth a block's own mask, which is depth × depth, costs more than compiling.
+_FLEX_FROM_DEPTH = 2048
+_FLEX_BLOCK = 128
 
 
 class TreeAttention:
@@ -57,6 +61,53 @@ class TreeAttention:
             for queries, (keys, mask) in zip(by_block, self._blocks, strict=True)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+class FlexTreeAttention:
+    """The same in one fused kernel, whose mask has an entry for each pair of 128-node blocks."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        from torch.nn.attention.flex_attention import BlockMask
+
+        count = -(-len(tree) // _FLEX_BLOCK)
+        ends = torch.tensor(np.pad(tree.ends, (0, -len(tree) % _FLEX_BLOCK)), device=device)
+        by_block, keys = ends.view(count, _FLEX_BLOCK), torch.arange(count, device=device)
+        queries = keys[:, None]
+        some = (keys <= queries) & (queries * _FLEX_BLOCK < by_block.amax(1))
+        every = (keys < queries) & ((queries + 1) * _FLEX_BLOCK <= by_block.amin(1))
+        self.mask = BlockMask.from_kv_blocks(
+            *_listed(some & ~every),
+            *_listed(every),
+            BLOCK_SIZE=_FLEX_BLOCK,
+            mask_mod=lambda _row, _head, query, key: (key <= query) & (query < ends[key]),
+            seq_lengths=(len(tree), len(tree)),
+        )
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key = query.to(value.dtype), key.to(value.dtype)  # rotary may have widened them
+        options = {"block_mask": self.mask, "scale": scale, "enable_gqa": True}
+        output: Tensor = _flex(compiled=query.is_cuda)(query, key, value, **options)
+        return output.transpose(1, 2).contiguous()
+
+
+def for_tree(tree: PrefixTree, device: torch.device) -> Attend:
+    # Flex attention has no backward pass on a CPU, and a chain needs no mask anywhere.
+    if device.type == "cuda" and not tree.is_chain and tree.positions.max() >= _FLEX_FROM_DEPTH:
+        return FlexTreeAttention(tree, device)
+    return TreeAttention(tree, device)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how many blocks each row has, and their numbers first in the row."""
+    order = blocks.int().argsort(dim=1, descending=True, stable=True)
+    return blocks.sum(1).int()[None, None], order.int()[None, None]
+
+
+@cache
+def _flex(*, compiled: bool) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention
 
 
 def visibility(queries: Tensor, keys: Tensor, ends: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """A causal language model, split into a body and a head so that logits are made only on demand."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from rollbook_core.errors import ModelError, first_line
 from rollbook_core.prefix_tree import Indices, PrefixTree
 from rollbook_core.records import Floats, Ids, Picture
 from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.families import family_of
+from rollbook_core.vision.families import BY_MODEL_TYPE
 from rollbook_core.vision.marks import unmarked
 from rollbook_core.vision.sight import Sight
 from rollbook_core.window import with_window
@@ -33,26 +34,30 @@ def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if on_gpu or settings.torch_dtype == "bfloat16" else torch.float32
 
 
+def load_config(folder: Path, settings: ModelSettings) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with _explaining_errors(settings):
+        remote = settings.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+    return with_window(config, settings.sliding_window_length) if settings.slide_window else config
+
+
+def model_class(model_type: str) -> Any:
+    sees = model_type in BY_MODEL_TYPE
+    return getattr(transformers, "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
+
+
 def load_model(
     folder: Path, settings: ModelSettings, dtype: torch.dtype, device: torch.device
 ) -> Any:
     """Load a model with dropout off, refusing one whose files leave any weight random."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-    if settings.slide_window:
-        config = transformers.AutoConfig.from_pretrained(folder, **options)
-        options["config"] = with_window(config, settings.sliding_window_length)
-    try:
-        loader = "AutoModelForImageTextToText" if family_of(folder) else "AutoModelForCausalLM"
-        model, report = getattr(transformers, loader).from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, **options
+    config = load_config(folder, settings)
+    options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
+    with _explaining_errors(settings):
+        model, report = model_class(config.model_type).from_pretrained(
+            folder, config=config, dtype=dtype, **options
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise ModelError(
-            f"model.name: cannot load {settings.name} as a causal language model: "
-            f"{first_line(error)}"
-        ) from error
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"model.name: {folder} lacks {len(missing)} weights, as {missing[0]}.")
     # Rollbook never reads it, and Transformers refuses to save some that it will load.
@@ -60,19 +65,29 @@ def load_model(
     return model.to(device).eval()
 
 
+@contextmanager
+def _explaining_errors(settings: ModelSettings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"model.name: cannot load {settings.name} as a causal language model: "
+            f"{first_line(error)}"
+        ) from error
+
+
 class Network:
     """Runs a model on prefix trees. What the architecture allows is tried, not assumed."""
 
-    def __init__(self, model: Any, sight: Sight | None = None) -> None:
+    def __init__(self, model: Any, sight: Sight | None = None, device: Any = None) -> None:
         self.model, self.sight = model, sight
         self._decoder = sight.family.decoder(model) if sight else model.base_model
-        self.device: torch.device = model.device
+        self.device: torch.device = device or model.device
         self.config = model.config.get_text_config()
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
-        self._splits = self._head_can_run_alone()
         self.takes_callback = False  # whether its attention layers call `rollbook_attention`
-        self._shares = self._can_share_prefixes()
+        self._find_abilities()
 
     def tree_budget(self, wanted: int) -> int:
         """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
@@ -111,9 +126,11 @@ class Network:
 
     def tree_states(self, tree: PrefixTree) -> Tensor:
         """Return [nodes, width] states, each as if its sequence had been run alone."""
-        inputs = self.inputs(tree, np.arange(len(tree))[None])
+        return self.states_from(self.inputs(tree, np.arange(len(tree))[None]), tree)
+
+    def states_from(self, inputs: dict[str, Any], tree: PrefixTree) -> Tensor:
         if self.takes_callback and len(tree) <= (self._window or len(tree)):
-            return self.attended_states(inputs, attention.TreeAttention(tree, self.device))
+            return self.attended_states(inputs, attention.for_tree(tree, self.device))
         if not tree.is_chain:
             inputs["attention_mask"] = self._tree_mask(tree)
         elif not tree.pictures:
@@ -142,6 +159,10 @@ class Network:
         """Whether two ways of computing the same values differ by rounding alone."""
         noise = 1e-4 if self.model.dtype == torch.float32 else 5e-2
         return left.shape == right.shape and bool((left - right).norm() <= noise * right.norm())
+
+    def _find_abilities(self) -> None:
+        self._splits = self._head_can_run_alone()
+        self._shares = self._can_share_prefixes()
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)

@@ -1,4 +1,8 @@
-"""Log-probs of the trained tokens of a tree, with logits made a chunk at a time."""
+"""Log-probs of chosen tokens in a tree, with logits made a chunk at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -7,41 +11,80 @@ from torch.utils.checkpoint import checkpoint
 
 from rollbook_core.distribution import History, cut_tokens, shape_logits
 from rollbook_core.network import Network
-from rollbook_core.prefix_tree import PrefixTree
-from rollbook_core.records import Sampling
-from rollbook_learner.examples import Tree
+from rollbook_core.prefix_tree import Indices, PrefixTree
+from rollbook_core.records import Ids, Picture, Sampling
+from rollbook_core.vision.marks import unmarked
+from rollbook_learner.examples import PLAIN, Tree
+from rollbook_learner.parallel.axis import Axis
+from rollbook_learner.parallel.tensor import own_tokens
+
+WHOLE = Axis()
 
 
-def token_logprobs(network: Network, examples: Tree, chunk_size: int) -> tuple[Tensor, Tensor]:
-    """Return the log-prob and the entropy at each trained token, example after example."""
-    sampling = examples[0].sampling
-    pictures = {each for example in examples for each in example.record.trajectory.pictures}
-    tree = PrefixTree.of([example.tokens[:-1] for example in examples], list(pictures))
-    states = network.tree_states(tree)
-    targets = np.concatenate([example.tokens[example.positions] for example in examples])
-    nodes = np.concatenate(
-        [path[example.positions - 1] for example, path in zip(examples, tree.paths, strict=True)]
-    )
-    # Tokens that follow the same prefix share a site: one line of logits. Penalties also
-    # depend on where the turn began.
-    starts = np.concatenate([example.turn_starts for example in examples]) * sampling.penalises
-    _, firsts, sites = np.unique(nodes + starts * len(tree), return_index=True, return_inverse=True)
-    histories = _histories(examples) if sampling.penalises else []
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """A tree, and the tokens to score in it. Other fields have an entry for each of those."""
 
+    tree: PrefixTree
+    sampling: Sampling
+    nodes: Indices  # that predict them
+    targets: Ids
+    sites: Indices  # equal for tokens that are drawn from one line of logits
+    histories: list[History] = field(default_factory=list)
+    is_filler: bool = False  # run only because the other ranks have work
+
+    @classmethod
+    def of(cls, examples: Tree) -> Self:
+        sampling = examples[0].sampling
+        pictures = {each for example in examples for each in example.record.trajectory.pictures}
+        tree = PrefixTree.of([example.tokens[:-1] for example in examples], list(pictures))
+        targets = np.concatenate([example.tokens[example.positions] for example in examples])
+        pairs = zip(examples, tree.paths, strict=True)
+        nodes = np.concatenate([path[example.positions - 1] for example, path in pairs])
+        if not sampling.penalises:
+            return cls(tree, sampling, nodes, targets, nodes)
+        # Penalties also depend on where the turn began.
+        starts = np.concatenate([example.turn_starts for example in examples])
+        return cls(tree, sampling, nodes, targets, nodes + starts * len(tree), _histories(examples))
+
+    @classmethod
+    def over(cls, tokens: Ids, pictures: Sequence[Picture] = ()) -> Self:
+        """Score all of `tokens[1:]`, plainly."""
+        nodes, tree = np.arange(len(tokens) - 1), PrefixTree.of([tokens[:-1]], pictures)
+        return cls(tree, PLAIN, nodes, unmarked(tokens, pictures)[1:], nodes)
+
+    def only(self, places: Indices) -> Self:
+        return replace(
+            self,
+            nodes=self.nodes[places],
+            targets=self.targets[places],
+            sites=self.sites[places],
+            histories=[self.histories[place] for place in places] if self.histories else [],
+        )
+
+
+FILLER = replace(Pass.over(np.array([5, 6, 7])), is_filler=True)
+
+
+def token_logprobs(
+    network: Network, work: Pass, states: Tensor, chunk_size: int, vocabulary: Axis = WHOLE
+) -> tuple[Tensor, Tensor]:
+    """Return the log-prob and the entropy at each of a pass's tokens."""
+    _, firsts, sites = np.unique(work.sites, return_index=True, return_inverse=True)
     by_site = np.argsort(sites, kind="stable")
     chunks = np.split(
         by_site, np.searchsorted(sites[by_site], range(chunk_size, len(firsts), chunk_size))
     )
     results = []
     for number, members in enumerate(chunks):
-        lines = firsts[number * chunk_size : (number + 1) * chunk_size]
+        lines = work.only(firsts[number * chunk_size : (number + 1) * chunk_size])
         arguments = (
             network,
-            states[network.tensor(nodes[lines])],
+            states[network.tensor(lines.nodes)],
             network.tensor(sites[members] - number * chunk_size),
-            network.tensor(targets[members]),
-            sampling,
-            [histories[line] for line in lines] if histories else [],
+            network.tensor(work.targets[members]),
+            lines,
+            vocabulary,
         )
         # The last chunk's backward comes first, so only the others need their logits made again.
         again = torch.is_grad_enabled() and number < len(chunks) - 1
@@ -54,14 +97,12 @@ def token_logprobs(network: Network, examples: Tree, chunk_size: int) -> tuple[T
 
 
 def _chunk(
-    network: Network,
-    states: Tensor,
-    lines: Tensor,
-    targets: Tensor,
-    sampling: Sampling,
-    histories: list[History],
+    network: Network, states: Tensor, lines: Tensor, targets: Tensor, work: Pass, vocabulary: Axis
 ) -> tuple[Tensor, Tensor]:
-    logits = shape_logits(network.head(states), sampling, histories)
+    sampling, logits = work.sampling, network.head(states)
+    if vocabulary.size > 1 and not (sampling.truncates or sampling.penalises):
+        return _from_parts(shape_logits(logits, sampling, []), lines, targets, vocabulary)
+    logits = shape_logits(vocabulary.joined(logits, 1), sampling, work.histories)
     if sampling.truncates:
         cut = cut_tokens(logits, sampling)
         kept = logits.masked_fill(cut, -torch.inf)
@@ -74,6 +115,18 @@ def _chunk(
         chosen = logprobs[lines, targets]
         entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
     return chosen, entropy[lines]
+
+
+def _from_parts(
+    logits: Tensor, lines: Tensor, targets: Tensor, vocabulary: Axis
+) -> tuple[Tensor, Tensor]:
+    """Each rank has some columns of the logits, and only numbers for each line travel."""
+    normaliser = vocabulary.joined(logits.logsumexp(-1, keepdim=True), 1).logsumexp(-1)
+    places, inside = own_tokens(targets, logits.shape[1], vocabulary)
+    chosen = vocabulary.total(logits[lines, places].where(inside, 0))
+    logprobs = logits.detach() - normaliser.detach()[:, None]
+    entropy = vocabulary.reduce(-logprobs.exp().mul_(logprobs).nansum(-1))
+    return chosen - normaliser[lines], entropy[lines]
 
 
 def _histories(examples: Tree) -> list[History]:

@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from rollbook_core.settings import Section
+from rollbook_learner.parallel.settings import LayoutSettings
 
 
-class LearnerSettings(Section):
+class LearnerSettings(LayoutSettings):
     max_steps: int = Field(100, ge=1, description="Steps to train; each publishes a version.")
     groups_per_step: int = Field(8, ge=1, description="Groups trained on in a step.")
     max_replaced_groups: int | None = Field(
@@ -35,6 +35,9 @@ class LearnerSettings(Section):
         "more for long rows.",
     )
     loss_seq_chunk_size: int = Field(512, ge=1, description="Positions whose logits exist at once.")
+    output_router_logits: bool = Field(
+        False, description="Record how evenly a mixture of experts routes its tokens."
+    )
     max_tokens: int | None = Field(
         None, ge=2, description="Turns that end later are left out. Unset: the model's context."
     )

@@ -1,6 +1,5 @@
 """One training step on a batch of judged groups. It knows nothing of the store."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,27 +9,22 @@ from torch import Tensor
 
 from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
-from rollbook_core.network import Network
 from rollbook_core.records import Ids, Picture, Probe
-from rollbook_learner.examples import (
-    Example,
-    MicroBatch,
-    count_long_turns,
-    examples_of,
-    micro_batches,
-)
-from rollbook_learner.logprobs import token_logprobs
+from rollbook_learner.dealing import Part, deal, tokens_in_a_pass
+from rollbook_learner.examples import Example, count_long_turns, examples_of
+from rollbook_learner.holder import Holder
+from rollbook_learner.logprobs import Pass
 from rollbook_learner.objectives.losses import Tokens
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.objectives.shares import Objective, Totals
+from rollbook_learner.parallel.fit import count_experts
 from rollbook_learner.policy import Policy
+from rollbook_learner.routing import Routing
 from rollbook_learner.schedules import learning_rate
 from rollbook_learner.settings import LearnerSettings
 from rollbook_storage.groups import Group
 
 NOTHING_TO_TRAIN, NOT_FINITE = "nothing_to_train", "non_finite_gradient"
-_MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
-_LARGEST_CPU_MICRO_BATCH = 2048
 # Rounding can move a token across the edge of top-p or top-k, which changes that position a lot.
 _SPARED_UNDER_TRUNCATION = 0.1
 
@@ -48,20 +42,15 @@ class Outcome:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
-@dataclass
-class _Part:
-    """A micro-batch, and its log-probs from before the step's first update."""
-
-    trees: MicroBatch
-    before: Tensor | None = None
-    reference: Tensor | None = None
-
-    @property
-    def examples(self) -> list[Example]:
-        return [example for tree in self.trees for example in tree]
+@dataclass(frozen=True)
+class _MiniBatch:
+    parts: list[Part]  # this rank's
+    totals: Totals  # every rank's
 
 
 class Trainer:
+    """In a gang, every rank is given the whole batch and returns the same outcome."""
+
     def __init__(
         self,
         policy: Policy,
@@ -70,11 +59,16 @@ class Trainer:
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self._policy, self._objective, self._settings = policy, objective, settings
-        self._should_stop = should_stop
-        self._tolerance = settings.max_logprob_gap or TOLERANCE[policy.dtype]
+        self._holder, self._ranks, self._should_stop = policy.holder, policy.ranks, should_stop
+        self._tolerance = settings.max_logprob_gap or TOLERANCE[policy.holder.dtype]
         self._weights_changed = False
         context = getattr(policy.network.config, "max_position_embeddings", None)
         self.max_tokens = min(filter(None, [settings.max_tokens, context]), default=None)
+        for holder in policy.holders:
+            holder.chunk_size = settings.loss_seq_chunk_size
+            holder.offloads = settings.activation_offloading
+        model, routes = policy.holder.model, settings.output_router_logits
+        self._routing = Routing(model, count_experts(model.config)) if routes else None
 
     def train(self, groups: Sequence[Group], done: int, ages: Mapping[int, int]) -> Outcome:
         """Take the step after `done`. `ages` says how many steps old each policy version is."""
@@ -87,83 +81,96 @@ class Trainer:
         rate = learning_rate(self._settings, done)
         mini_batches = self._prepare(by_group)
         updates = [
-            self._update(parts, objective, rate)
+            self._update(batch, objective, rate)
             for _ in range(self._settings.num_iterations)
-            for parts in mini_batches
+            for batch in mini_batches
         ]
-        examples = [example for found in by_group for example in found]
-        return _outcome(
-            examples, updates, metrics | {"learning_rate": rate} | objective.scheduled()
-        )
+        metrics |= {"learning_rate": rate} | objective.scheduled()
+        metrics |= self._routing.report(self._ranks) if self._routing else {}
+        return _outcome([example for found in by_group for example in found], updates, metrics)
 
     def probe(self, tokens: Ids, pictures: tuple[Picture, ...] = ()) -> Probe:
         """Score a few tokens, for samplers to check the published weights by."""
-        with self._policy.autocast():
-            logprobs = self._policy.network.score(tokens, pictures)
-        return Probe(tokens.tolist(), logprobs.tolist(), TOLERANCE[self._policy.dtype], pictures)
+        part = Part([], [Pass.over(tokens, pictures)])
+        [own] = self._score(self._holder, [part], lambda: None)
+        logprobs = self._ranks.collect([] if own is None else own.tolist())[0]
+        return Probe(tokens.tolist(), logprobs, TOLERANCE[self._holder.dtype], pictures)
 
-    def _prepare(self, by_group: list[list[Example]]) -> list[list[_Part]]:
+    def _prepare(self, by_group: list[list[Example]]) -> list[_MiniBatch]:
         """Split groups into mini-batches, and compute what must not change between updates."""
         count = min(self._settings.mini_batches, len(by_group))
-        mini_batches = [
+        batches = [
             self._pack([example for found in by_group[start::count] for example in found])
             for start in range(count)
         ]
-        with torch.no_grad():
-            if self._objective.needs_reference:
-                with self._policy.reference() as reference:
-                    for part in (part for parts in mini_batches for part in parts):
-                        part.reference = self._logprobs(reference, part.trees)[0]
-            if self._objective.proximal == "recompute":
-                # The first mini-batch gets these from its own forward pass.
-                for part in (part for parts in mini_batches[1:] for part in parts):
-                    part.before = self._logprobs(self._policy.network, part.trees)[0]
-        return mini_batches
+        if self._objective.needs_reference:
+            parts = [part for batch in batches for part in batch.parts]
+            with self._policy.reference() as reference:
+                for part, found in zip(parts, self._score(reference, parts), strict=True):
+                    part.reference = found
+        if self._objective.proximal == "recompute":
+            # The first mini-batch gets these from its own forward pass.
+            parts = [part for batch in batches[1:] for part in batch.parts]
+            for part, found in zip(parts, self._score(self._holder, parts), strict=True):
+                part.before = found
+        return batches
 
-    def _pack(self, examples: list[Example]) -> list[_Part]:
-        usual = _MICRO_BATCH_TOKENS[self._policy.device.type]
-        # Room for several long rows, or they could share no prefix.
+    def _pack(self, examples: list[Example]) -> _MiniBatch:
         longest = max(len(example.tokens) for example in examples)
-        several = max(min(4 * longest, _LARGEST_CPU_MICRO_BATCH), longest + min(longest, usual))
-        budget = self._policy.tree_budget(self._settings.micro_batch_tokens or max(usual, several))
-        whole = self._objective.compares_pairs
-        return [_Part(trees) for trees in micro_batches(examples, budget, whole_groups=whole)]
+        wanted = tokens_in_a_pass(self._settings, self._holder.device.type, longest)
+        budget, whole = self._policy.tree_budget(wanted), self._objective.compares_pairs
+        return _MiniBatch(deal(examples, budget, self._ranks, whole), Totals.of(examples))
 
-    def _update(self, parts: list[_Part], objective: Objective, rate: float) -> dict[str, float]:
+    @torch.no_grad()
+    def _score(
+        self, holder: Holder, parts: list[Part], check: Callable[[], None] | None = None
+    ) -> list[Tensor | None]:
+        """Return each part's log-probs, which only the last stage of a pipeline has."""
+        found: list[Tensor | None] = [None] * len(parts)
+
+        def take(number: int, logprobs: Tensor, _entropies: Tensor) -> None:
+            found[number] = logprobs
+
+        holder.run([part.passes for part in parts], take, check or self._check_stop)
+        return found
+
+    def _update(self, batch: _MiniBatch, objective: Objective, rate: float) -> dict[str, float]:
         """Take one optimizer step, unless its loss or gradient is not finite."""
-        totals = Totals.of([example for part in parts for example in part.examples])
-        sums: dict[str, float] = defaultdict(float)
-        self._policy.optimizer.zero_grad()
-        for part in parts:
-            for name, value in self._backward(part, objective, totals).items():
-                sums[name] += value.item()
+        sums = self._accumulate(batch, objective)
         if not self._weights_changed:
-            sums |= self._check_agreement(parts)
-        limit = self._settings.max_grad_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self._policy.parameters.values(), limit).item()
-        if not np.isfinite([norm, sums["loss"]]).all():
+            sums |= self._check_agreement(batch.parts)
+        norm = self._policy.update(rate, self._settings.max_grad_norm)
+        if not np.isfinite(norm):
             return {}
-        self._policy.update(rate)
         self._weights_changed = True
         return sums | {"grad_norm": norm}
 
-    def _backward(self, part: _Part, objective: Objective, totals: Totals) -> dict[str, Tensor]:
-        logprobs, entropies = self._logprobs(self._policy.network, part.trees)
-        if not self._weights_changed:
-            part.before = logprobs.detach()
-        share = objective.share(part.examples, self._tokens(part, logprobs), part.reference, totals)
-        share.loss.backward()
-        return share.metrics | {"loss": share.loss, "entropy": entropies.sum() / totals.tokens}
+    def _accumulate(self, batch: _MiniBatch, objective: Objective) -> dict[str, float]:
+        """Compute the gradient, and return the loss and the metrics."""
+        shares: list[dict[str, float]] = []
 
-    def _logprobs(self, network: Network, trees: MicroBatch) -> tuple[Tensor, Tensor]:
-        if not self._weights_changed and self._should_stop():
+        def take(number: int, logprobs: Tensor, entropies: Tensor) -> Tensor:
+            part, totals = batch.parts[number], batch.totals
+            if not self._weights_changed:
+                part.before = logprobs.detach()
+            tokens = self._tokens(part, logprobs)
+            loss, metrics = objective.share(part.examples, tokens, part.reference, totals)
+            metrics |= {"loss": loss, "entropy": entropies.sum() / totals.tokens}
+            shares.append({name: value.item() for name, value in metrics.items()})
+            return loss
+
+        self._holder.clear_gradients()
+        self._holder.run([part.passes for part in batch.parts], take, self._check_stop)
+        every = [share for found in self._ranks.collect(shares) for share in found]
+        return {name: sum(share[name] for share in every) for name in every[0]}
+
+    def _check_stop(self) -> None:
+        if not self._weights_changed and self._ranks.hear(
+            self._ranks.leads and self._should_stop()
+        ):
             raise StepInterruptedError
-        chunk_size = self._settings.loss_seq_chunk_size
-        with self._policy.autocast():
-            results = [token_logprobs(network, tree, chunk_size) for tree in trees]
-        return torch.cat([result[0] for result in results]), torch.cat([r[1] for r in results])
 
-    def _tokens(self, part: _Part, logprobs: Tensor) -> Tokens:
+    def _tokens(self, part: Part, logprobs: Tensor) -> Tokens:
         examples = part.examples
 
         def joined(name: str) -> Tensor:
@@ -178,15 +185,14 @@ class Trainer:
         rows = torch.repeat_interleave(lengths).to(logprobs.device)
         return Tokens(logprobs, proximal, behaviour, joined("advantages"), joined("ages"), rows)
 
-    def _check_agreement(self, parts: list[_Part]) -> dict[str, float]:
+    def _check_agreement(self, parts: list[Part]) -> dict[str, float]:
         """Compare with the sampler on the tokens that it drew from these very weights."""
-        examples = [example for part in parts for example in part.examples]
-        if not (fresh := _joined(examples, "on_policy")).any():
+        own = [_fresh_logprobs(part) for part in parts if part.before is not None]
+        every = [each for found in self._ranks.collect(own) for each in found]
+        ours, theirs = np.concatenate([both for both, _ in every], 1)
+        if not len(ours):
             return {}
-        ours = torch.cat([part.before for part in parts if part.before is not None]).cpu().numpy()
-        truncated = any(example.sampling.truncates for example in examples)
-        theirs = _joined(examples, "behaviour_logprobs")
-        gap = mean_gap(ours[fresh], theirs[fresh], _SPARED_UNDER_TRUNCATION * truncated)
+        gap = mean_gap(ours, theirs, _SPARED_UNDER_TRUNCATION * any(cut for _, cut in every))
         if gap > self._tolerance:
             raise AgreementError(
                 f"Sampler and learner disagree on tokens sampled from the learner's present "
@@ -195,6 +201,14 @@ class Trainer:
                 f"reuses a cache from older weights, or computes in lower precision. {ADVICE}"
             )
         return {"on_policy_gap": gap}
+
+
+def _fresh_logprobs(part: Part) -> tuple[np.ndarray, bool]:
+    """Return ours above the sampler's, and whether it truncated."""
+    assert part.before is not None
+    both = np.stack([part.before.cpu().numpy(), _joined(part.examples, "behaviour_logprobs")])
+    truncated = any(example.sampling.truncates for example in part.examples)
+    return both[:, _joined(part.examples, "on_policy")], truncated
 
 
 def _joined(examples: list[Example], name: str) -> np.ndarray:

@@ -21,6 +21,7 @@ COMMANDS = {
     "tasks": ("tasks", "print the tasks found in a file"),
     "score": ("score", "score a file of completions, with no model or database"),
     "rescore": ("rescore", "score stored trajectories with new rewards"),
+    "serve": ("serve", "serve the REST API, the metrics and the viewer"),
     "serve-rewards": ("reward_server", "score completions on demand over HTTP"),
 }
 

@@ -61,6 +61,16 @@ workers = sa.Table(
     sa.Column("version", sa.Integer),  # kept from clean-up while the worker loads it
 )
 
+restarts = sa.Table(
+    "rb_restarts",
+    metadata,
+    _id(),
+    _link("run_id", "runs", index=True),
+    _required("role", Text),
+    _required("reason", Text),
+    _required("at", Number, default=Now()),
+)
+
 datasets = sa.Table(
     "rb_datasets",
     metadata,

@@ -52,7 +52,10 @@ class Member:
             self.update(db, expires_at=0, waiting_for=None)
 
     def should_stop(self) -> bool:
-        return bool(self.run.row().status != "running")
+        return self.run.row().status not in ("running", "paused")
+
+    def is_paused(self) -> bool:
+        return bool(self.run.row().status == "paused")
 
     def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
         """Sleep, and tell whoever looks what for."""

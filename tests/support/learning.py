@@ -51,9 +51,9 @@ def train(policy, groups, objective=None, *, ages=STALE, done=0, **learner):
 
 def gradient(policy, groups, objective=None, **options):
     """Return a step's outcome and flat gradient, leaving the weights as they were."""
-    policy.update = lambda rate: None
+    policy.holder.optimizer.step = lambda: None
     outcome = train(policy, groups, objective, **options)
-    del policy.update
+    del policy.holder.optimizer.step
     return outcome, flat_gradient(policy.parameters.values())
 
 

@@ -14,8 +14,8 @@ from rollbook.driver.cluster import Cluster
 from rollbook.driver.crew import Crew, fit_to_cluster
 from rollbook_core.errors import RollbookError, RunError
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(
     [
         "rollbook_learner.worker",
         "rollbook_rewarder.worker",
@@ -37,8 +37,8 @@ class LocalCrew(Crew):
         self.plan, self.ending, self.error = fit_to_cluster(plan, cluster), None, None
         self._actors, self._running = [], {}
         for role in self.plan.roles:
-            ours, theirs = _context.Pipe()
-            process = _context.Process(
+            ours, theirs = context.Pipe()
+            process = context.Process(
                 target=_work, args=(theirs, role, self.plan, LocalCrew.sabotage)
             )
             process.start()

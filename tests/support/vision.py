@@ -41,7 +41,7 @@ _SMOL_TEMPLATE = (
 )
 
 
-def make_vlm(folder, family="qwen2_5_vl", *, seed=0):
+def make_vlm(folder, family="qwen2_5_vl", *, seed=0, **changes):
     torch.manual_seed(seed)
     extra = _SMOL_TOKENS if family == "idefics3" else _QWEN_TOKENS
     words = [*_SPECIAL, *extra, *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -54,7 +54,7 @@ def make_vlm(folder, family="qwen2_5_vl", *, seed=0):
     text = {"vocab_size": len(words), "hidden_size": 64, "intermediate_size": 96}
     text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     text |= {"max_position_embeddings": 2048, "initializer_range": 0.1}
-    text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | changes
     config, processor = (_smolvlm if family == "idefics3" else _qwen)(family, text, tokenizer)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -64,7 +64,7 @@ def make_vlm(folder, family="qwen2_5_vl", *, seed=0):
 def _qwen(family, text, tokenizer):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "num_heads": 2}
-    vision |= {"out_hidden_size": 64, "initializer_range": 0.1}
+    vision |= {"out_hidden_size": text["hidden_size"], "initializer_range": 0.1}
     if family == "qwen3_vl":
         text |= {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}}
         vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}

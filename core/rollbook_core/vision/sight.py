@@ -27,7 +27,7 @@ class Sight:
         """Return the decoder's arguments for [rows, length] nodes of a tree."""
         tokens, device = tree.tokens[nodes], model.device
         embeddings = model.get_input_embeddings()(torch.tensor(tokens.clip(0), device=device))
-        inputs = {"tokens": None, "position_ids": self._positions(tree, nodes).to(device)}
+        inputs = {"tokens": None, "position_ids": self.positions(tree, nodes).to(device)}
         if (seen := tokens < 0).any():
             features = self._features_at(model, tree, nodes[seen]).to(embeddings.dtype)
             mask = torch.tensor(seen, device=device)
@@ -43,7 +43,7 @@ class Sight:
             return 0
         return int(self._grid_positions(tokens, pictures).max()) + 1 - len(tokens)
 
-    def _positions(self, tree: PrefixTree, nodes: Indices) -> Tensor:
+    def positions(self, tree: PrefixTree, nodes: Indices) -> Tensor:
         if not self.family.has_grid_positions:
             return torch.tensor(tree.positions[nodes])
         # Plain places come first: the model builds its masks from those.

@@ -11,7 +11,7 @@ import torch
 from rollbook_core.records import Sampling, Weights
 from rollbook_core.settings import ModelSettings
 from rollbook_learner.examples import examples_of
-from rollbook_learner.logprobs import token_logprobs
+from rollbook_learner.logprobs import Pass, token_logprobs
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
@@ -98,7 +98,8 @@ def learner_logprobs(model, trajectories):
     examples = examples_of(group([1.0] * len(stored), stored), ObjectiveSettings(), {0: 0, 1: 0})
     network = Policy(ModelSettings(name=str(model)), LearnerSettings(), 0).network
     with torch.no_grad():
-        ours = token_logprobs(network, examples, 512)[0].numpy()
+        work = Pass.of(examples)
+        ours = token_logprobs(network, work, network.tree_states(work.tree), 512)[0].numpy()
     return examples, ours, np.concatenate([each.behaviour_logprobs for each in examples])
 
 

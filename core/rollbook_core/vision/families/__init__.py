@@ -7,10 +7,10 @@ from rollbook_core.vision.families.base import Family
 from rollbook_core.vision.families.qwen import Qwen3, Qwen25
 from rollbook_core.vision.families.smolvlm import SmolVlm
 
-__all__ = ["NAMES", "Family", "family_name", "family_of"]
+__all__ = ["BY_MODEL_TYPE", "NAMES", "Family", "family_name", "family_of"]
 
 NAMES = "Qwen2.5-VL, Qwen3-VL or SmolVLM"
-_BY_MODEL_TYPE: dict[str, type[Family]] = {
+BY_MODEL_TYPE: dict[str, type[Family]] = {
     "qwen2_5_vl": Qwen25,
     "qwen3_vl": Qwen3,
     "qwen3_vl_moe": Qwen3,
@@ -20,7 +20,7 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
 
 def family_of(folder: Path) -> Family | None:
     """Return the adapter for the model in a folder; None if it is taken to read text alone."""
-    kind = _BY_MODEL_TYPE.get(json.loads((folder / "config.json").read_bytes()).get("model_type"))
+    kind = BY_MODEL_TYPE.get(json.loads((folder / "config.json").read_bytes()).get("model_type"))
     return kind(folder) if kind else None
 
 

@@ -1,0 +1,1 @@
+"""Spreading the learner over several processes, without changing its result."""

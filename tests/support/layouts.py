@@ -1,0 +1,161 @@
+"""Running many training cases in one launch of real ranks, and each in one process too."""
+
+import os
+import shutil
+import socket
+import traceback
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from rollbook_core.records import Row, Sampling, Span, Trajectory
+from rollbook_core.settings import ModelSettings
+from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_learner.parallel.ranks import Gang, Meeting, meet
+from rollbook_learner.parallel.settings import LayoutSettings
+from rollbook_learner.policy import Policy
+from rollbook_learner.settings import LearnerSettings
+from rollbook_learner.trainer import Trainer
+from tests.support.local_crew import context
+from tests.support.records import group
+
+# Uneven on purpose: an odd number of groups, one-token and odd-length replies, a long one.
+LENGTHS = [[1, 3, 20, 41], [5, 2, 9], [7, 1]]
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    layout: dict
+    objective: dict = field(default_factory=dict)
+    model: dict = field(default_factory=dict)
+    learner: dict = field(default_factory=dict)
+    sampling: dict = field(default_factory=dict)
+    lengths: list = field(default_factory=lambda: LENGTHS)
+    steps: int = 1
+    resumes: "Case | None" = None  # go on from this case's checkpoint
+
+    @property
+    def name(self):
+        options = self.layout | self.objective | self.model | self.learner | self.sampling
+        words = [self.family, *(f"{key}={value}" for key, value in options.items())]
+        words += ["few"] * (self.lengths != LENGTHS) + [f"steps={self.steps}"] * (self.steps > 1)
+        words += [f"after({self.resumes.name})"] if self.resumes else []
+        return ",".join(words).replace("_size", "").replace("/", "_").replace(" ", "")[:240]
+
+    @property
+    def ranks(self):
+        return LayoutSettings(**self.layout).world_size
+
+
+def make_batch(case, prompts, step):
+    """Stored log-probs are far enough from the model's that some tokens are clipped."""
+    random, groups = np.random.default_rng(step), []
+    sampling, pairs = Sampling(256, **case.sampling), case.objective.get("loss") == "DPO"
+    for number, sizes in enumerate(case.lengths):
+        prompt, pictures = prompts[number % len(prompts)]
+        members = []
+        for place, size in enumerate(sizes[:2] if pairs else sizes):
+            reply = [*random.integers(20, 22, 2), *random.integers(50, 250, size)][:size]
+            span = Span(len(prompt), 0, random.normal(-5.9, 0.3, size).astype(np.float32))
+            rows = (Row(np.append(prompt, reply), (span,)),)
+            origin = "reference" if pairs and place else "policy"
+            members.append(Trajectory(rows, "", "stop", sampling, 0, origin, pictures=pictures))
+        groups.append(group(random.random(len(members)).tolist(), members, number=number))
+    return groups
+
+
+def run_case(case, models, out, ranks=None):
+    """Train, checkpoint into `out`, and return the outcome and a probe."""
+    folder, prompts, blobs = models[case.family]
+    model = ModelSettings(name=str(folder), **case.model)
+    objective = ObjectiveSettings(**case.objective)
+    options = {"learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.05}
+    options |= {"micro_batch_tokens": 48, "loss_seq_chunk_size": 16}
+    learner = LearnerSettings(**options | case.learner | (case.layout if ranks else {}))
+    policy = Policy(
+        model,
+        learner,
+        0,
+        reference=ModelSettings(name=str(folder)) if objective.needs_reference else None,
+        checkpoint=out.parent / case.resumes.name if case.resumes and ranks else None,
+        read=blobs.__getitem__,
+        ranks=ranks,
+    )
+    trainer, before = Trainer(policy, objective, learner), case.resumes.steps if case.resumes else 0
+    for step in range(before if ranks else 0, before + case.steps):
+        judged = [judge(each, objective, 0, None) for each in make_batch(case, prompts, step)]
+        outcome = trainer.train(judged, step, {0: 1})
+    policy.save_checkpoint(out)
+    return outcome, trainer.probe(*prompts[0]).logprobs
+
+
+def read_tensors(folder, pattern):
+    return {k: v for file in sorted(folder.glob(pattern)) for k, v in load_file(file).items()}
+
+
+def launch(cases, models, out):
+    """Return each case's result by name, or the traceback that ended the launch."""
+    size, results = cases[0].ranks, context.SimpleQueue()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        meetings = [Meeting("127.0.0.1", port, n, None if n else listener) for n in range(size)]
+        processes = [
+            context.Process(target=_rank, args=(meeting, cases, models, out, results), daemon=True)
+            for meeting in meetings
+        ]
+        for process in processes:
+            process.start()
+    found = {}
+    try:
+        while len(found) < len(cases):
+            if not results._reader.poll(120):
+                return dict.fromkeys((case.name for case in cases), "the ranks hung") | found
+            name, result = results.get()
+            if isinstance(result, str):
+                return dict.fromkeys((case.name for case in cases), f"{name}: {result}") | found
+            found[name] = result
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return found
+
+
+@cache
+def _gang(*sizes):
+    keys = ("ranks", "tp_size", "pp_size", "ep_size", "cp_size")
+    return Gang(LayoutSettings(**dict(zip(keys, sizes, strict=True))))
+
+
+def _rank(meeting, cases, models, out, results):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    meet(meeting, cases[0].ranks)
+    for case in cases:
+        try:
+            layout = LayoutSettings(**case.layout)
+            ranks = _gang(
+                case.ranks, layout.tp_size, layout.pp_size, layout.ep_size, layout.cp_size
+            )
+            own = out / f"rank{meeting.rank}"
+            if case.resumes:
+                own.mkdir(exist_ok=True)
+                (own / case.resumes.name).unlink(missing_ok=True)
+                (own / case.resumes.name).symlink_to(out / case.resumes.name)
+            result = run_case(case, models, own / "new", ranks)
+            files = [str(f.relative_to(own / "new")) for f in own.glob("new/**/*.safetensors")]
+            if Path(own, "new").exists():
+                shutil.copytree(own / "new", out / case.name, dirs_exist_ok=True)
+                shutil.rmtree(own / "new")
+            everyones = ranks.everyones((result, files))
+        except Exception:
+            results.put((case.name, traceback.format_exc()))
+            raise
+        if ranks.leads:
+            results.put((case.name, everyones))
