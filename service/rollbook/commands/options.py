@@ -28,10 +28,16 @@ def add_store_arguments(parser: argparse.ArgumentParser, *, one_run: bool = True
         parser.add_argument("--run", help="the run's name, if the store holds several")
 
 
-def open_store(arguments: argparse.Namespace) -> Store:
+def store_place(arguments: argparse.Namespace) -> tuple[str | None, Path]:
+    """Return the database's URL, if it is not the embedded one, and the run's folder."""
     url = arguments.url or (None if arguments.dir else os.environ.get("ROLLBOOK_DATABASE_URL"))
     folder = arguments.dir or (Path() if url else _only_run_folder(getattr(arguments, "run", None)))
-    return Store(StoreSettings(database_url=url), folder.expanduser().absolute())
+    return url or None, folder.expanduser().absolute()
+
+
+def open_store(arguments: argparse.Namespace) -> Store:
+    url, folder = store_place(arguments)
+    return Store(StoreSettings(database_url=url), folder)
 
 
 @contextmanager

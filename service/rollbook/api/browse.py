@@ -1,0 +1,5 @@
+"""Read-only routes over what runs have recorded."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

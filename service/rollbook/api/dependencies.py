@@ -1,0 +1,33 @@
+"""What routes ask for by annotation."""
+
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Path, Request
+
+from rollbook.api.limits import Limits
+from rollbook_core.errors import did_you_mean
+from rollbook_storage.store import Run, Store
+
+
+async def _store(request: Request) -> Store:
+    store: Store = request.app.state.store
+    return store
+
+
+async def _limits(request: Request) -> Limits:
+    limits: Limits = request.app.state.limits
+    return limits
+
+
+CurrentStore = Annotated[Store, Depends(_store)]
+CurrentLimits = Annotated[Limits, Depends(_limits)]
+
+
+def _run(store: CurrentStore, run: Annotated[str, Path(description="The run's name.")]) -> Run:
+    if run not in (names := store.run_names()):
+        hint = did_you_mean(run[:200], names)
+        raise HTTPException(404, f"There is no run named {run[:200]!r}.{hint}")
+    return store.run(run)
+
+
+CurrentRun = Annotated[Run, Depends(_run)]

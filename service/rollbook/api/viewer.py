@@ -1,0 +1,5 @@
+"""The viewer's static files."""
+
+from fastapi import APIRouter
+
+router = APIRouter()
