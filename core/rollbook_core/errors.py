@@ -28,6 +28,18 @@ class LeaseLostError(StoreError):
     """Another worker has taken this one's place, so its write was refused."""
 
 
+class UnreachableError(StoreError):
+    """The database or the blob store does not answer, but may again."""
+
+
+class BadBlobError(StoreError):
+    """A stored file is missing or corrupt."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 class AgreementError(RollbookError):
     """The sampler and the learner give the same tokens different log-probs."""
 

@@ -51,7 +51,7 @@ class Loader:
             model = hollow_model(folder, settings, dtype)
         else:
             model = load_model(folder, settings, dtype, pick_device())
-            rebalance_between_layers(model)
+        rebalance_between_layers(model)
         if self._settings.tp_size == 1 and pick_device().type == "cpu":
             speed_up_linears(model, constant=False)
         return model

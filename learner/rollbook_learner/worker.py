@@ -1,48 +1,31 @@
 """The learner: gathers a batch from the store, trains on it and publishes the next version."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from concurrent.futures import Future
+from dataclasses import replace
 
-from rollbook_core.cores import busy
 from rollbook_core.errors import RunError
-from rollbook_core.settings import ModelSettings
+from rollbook_core.records import Probe
+from rollbook_learner.job import LearnerJob
 from rollbook_learner.objectives.selection import judge, rollouts_to_resample
-from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.policy import Policy
+from rollbook_learner.parallel.ranks import Ranks
 from rollbook_learner.probes import Probes
-from rollbook_learner.settings import LearnerSettings
-from rollbook_learner.trainer import NOT_FINITE, Outcome, StepInterruptedError, Trainer
+from rollbook_learner.rank import Rank
+from rollbook_learner.trainer import NOT_FINITE, Outcome, StepInterruptedError
 from rollbook_storage import versions
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.given import GivenQueue
 from rollbook_storage.groups import Group
-from rollbook_storage.pacing import Pace
 from rollbook_storage.store import Run
-from rollbook_storage.tasks import TaskOrder
 from rollbook_storage.training import Publication, StepResult, TrainingQueue
 from rollbook_storage.workers import Member
 
 
-@dataclass(frozen=True)
-class LearnerJob:
-    model: ModelSettings
-    objective: ObjectiveSettings
-    settings: LearnerSettings
-    seed: int
-    order: TaskOrder
-    pace: Pace
-    group_size: int
-    reference: ModelSettings | None = None
-    eval_dataset_id: int | None = None
-    given_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
-    has_samplers: bool = True
-
-
 class Learner:
-    def __init__(self, run: Run, job: LearnerJob) -> None:
-        self._run, self._job, self._settings = run, job, job.settings
+    """The only rank, or the one that leads."""
+
+    def __init__(self, run: Run, job: LearnerJob, ranks: Ranks) -> None:
+        self._run, self._job, self._settings, self._ranks = run, job, job.settings, ranks
         self._skipped: list[str] = []
         self._probes = Probes(job.model, run.media.put)
 
@@ -58,31 +41,22 @@ class Learner:
             except StepInterruptedError:
                 return None
             finally:
-                self._checkpoint_if_whole()
+                self._finish()
             return ending or "the tasks are used up"
 
     def _start(self) -> None:
         job = self._job
-        self._member.say("the model to load")
         self._queue = (
             TrainingQueue(self._member, job.pace, job.order)
             if job.given_dataset_id is None
             else GivenQueue(self._member, job.pace, job.order, job.given_dataset_id)
         )
         self._version = self._queue.take_over()
-        with versions.scratch_folder(self._run) as folder:
-            self._run.blobs.get_folder(self._version.checkpoint or {}, folder)
-            saved = folder if self._version.checkpoint else None
-            self._policy = Policy(
-                job.model,
-                job.settings,
-                job.seed,
-                reference=job.reference,
-                checkpoint=saved,
-                read=self._run.media.get,
-            )
-        self._trainer = Trainer(self._policy, job.objective, job.settings, self._member.should_stop)
-        self._queue.clean_up(job.settings.save_total_limit)
+        self._saved_step = self._version.step
+        self._rank = Rank(self._member, job, self._ranks)
+        self._rank.order("load", self._version.checkpoint)
+        keep = job.settings.save_total_limit
+        self._publishing = self._rank.background.submit(self._queue.clean_up, keep)
         self._committed_updates = 0
         self._step_began = time.monotonic()
 
@@ -102,6 +76,11 @@ class Learner:
     def _gather(self) -> list[Group]:
         """Wait for the next batch. It is empty once the tasks are used up."""
         while not self._member.should_stop():
+            if self._publishing.done():
+                self._publishing.result()
+            if self._member.is_paused():
+                self._member.wait("the run to be resumed")
+                continue
             if self._judge_scored():
                 continue
             if (batch := self._queue.next_batch()) is not None:
@@ -117,8 +96,9 @@ class Learner:
             missing = {g.id: n for g in scored if (n := rollouts_to_resample(g, job.group_size))}
         if missing:
             self._queue.resample(missing)
+        longest = self._rank.trainer.max_tokens
         whole = [group for group in scored if group.id not in missing]
-        if judged := [judge(g, job.objective, job.seed, self._trainer.max_tokens) for g in whole]:
+        if judged := [judge(g, job.objective, job.seed, longest) for g in whole]:
             self._queue.settle(judged)
         return bool(scored)
 
@@ -129,68 +109,85 @@ class Learner:
         done = self._version.step
         ages = {v: done - step for v, step in versions.steps_behind(self._run, used).items()}
         self._train_began = time.monotonic()
-        with busy():
-            outcome = self._trainer.train(batch, done, ages)
+        outcome: Outcome = self._rank.order("train", batch, done, ages)
         self._skipped = [*self._skipped, outcome.skip_reason] if outcome.skip_reason else []
         return outcome
 
     def _commit(self, batch: list[Group], outcome: Outcome) -> None:
-        trained = time.monotonic()
-        publication = self._publish(batch, self._version.step + 1)
-        now = time.monotonic()
+        """Count the step, and have its weights stored while the next one is trained."""
+        settings, step, trained = self._settings, self._version.step + 1, time.monotonic()
+        self._publishing.result()
+        probe = None
+        if self._job.has_samplers:
+            probe = self._rank.order("probe", *self._probes.choose(batch[0].records[0].trajectory))
+        saves = step == settings.max_steps or step % settings.save_steps == 0
+        weights = self._rank.order("save_weights")
+        checkpoint = self._rank.order("save_checkpoint") if saves else None
+        result = self._result(batch, outcome, trained)
+        self._version = self._queue.commit(result, self._rank.policy.kind)
+        self._committed_updates = self._rank.policy.updates
+        self._saved_step = step if saves else self._saved_step
+        self._publishing = self._rank.background.submit(
+            self._publish, self._version, probe, weights, checkpoint
+        )
+
+    def _result(self, batch: list[Group], outcome: Outcome, trained: float) -> StepResult:
+        began, self._step_began = self._step_began, time.monotonic()
         timing = {
-            "seconds/wait": self._train_began - self._step_began,
+            "seconds/wait": self._train_began - began,
             "seconds/train": trained - self._train_began,
-            "seconds/publish": now - trained,
+            "seconds/publish": self._step_began - trained,
         }
-        result = StepResult(
+        return StepResult(
             [group.id for group in batch],
             outcome.loss,
             outcome.trained_tokens,
             outcome.max_staleness,
-            now - self._step_began,
+            self._step_began - began,
             outcome.skip_reason,
             outcome.metrics | timing,
         )
-        self._step_began = now
-        self._version = self._queue.commit(result, publication)
-        self._committed_updates = self._policy.updates
-        self._queue.clean_up(self._settings.save_total_limit)
 
-    def _publish(self, batch: list[Group], step: int) -> Publication:
-        """Store the weights' blobs. Nobody sees them before the step commits."""
-        settings, job = self._settings, self._job
-        is_last = step == settings.max_steps
-        evaluates = is_last or bool(settings.eval_steps and step % settings.eval_steps == 0)
-        with busy():
-            first = batch[0].records[0].trajectory
-            probe = self._trainer.probe(*self._probes.choose(first)) if job.has_samplers else None
-        saves = is_last or step % settings.save_steps == 0
-        return Publication(
-            self._policy.kind,
-            self._upload(self._policy.save_weights),
+    def _publish(
+        self,
+        version: versions.Version,
+        probe: Probe | None,
+        weights: Future[Manifest],
+        checkpoint: Future[Manifest] | None,
+    ) -> None:
+        settings, step = self._settings, version.step
+        is_due = step == settings.max_steps or step % (settings.eval_steps or step + 1) == 0
+        publication = Publication(
+            weights.result(),
             probe,
-            self._upload(self._policy.save_checkpoint) if saves else None,
-            job.eval_dataset_id if evaluates else None,
+            checkpoint.result() if checkpoint else None,
+            self._job.eval_dataset_id if is_due else None,
         )
+        self._queue.publish(version.number, publication)
+        self._queue.clean_up(settings.save_total_limit)
 
     def _save_ended_epoch(self) -> None:
-        version = self._version
-        wanted = self._settings.save_each_epoch and version.step
+        wanted = self._settings.save_each_epoch and self._version.step
         if wanted and (epochs := self._queue.newly_ended_epochs()):
-            checkpoint = version.checkpoint or self._upload(self._policy.save_checkpoint)
-            self._queue.add_checkpoint(version.number, checkpoint, epochs)
-            self._version = replace(version, checkpoint=checkpoint, epochs=epochs)
+            self._version = replace(self._version, epochs=epochs)
+            self._checkpoint()
 
-    def _checkpoint_if_whole(self) -> None:
+    def _finish(self) -> None:
         """Keep the last committed step, unless the weights have moved on from it."""
-        version, is_whole = self._version, self._policy.updates == self._committed_updates
-        if version.step and not version.checkpoint and is_whole:
+        self._publishing.result()
+        if not self._rank.in_step:
+            return
+        is_whole = self._rank.policy.updates == self._committed_updates
+        if self._saved_step != self._version.step and is_whole:
             self._member.say("its checkpoint to be stored")
-            self._queue.add_checkpoint(version.number, self._upload(self._policy.save_checkpoint))
+            self._checkpoint()
             self._queue.clean_up(self._settings.save_total_limit)
+        self._rank.order("leave")
 
-    def _upload(self, save: Callable[[Path], None]) -> Manifest:
-        with versions.scratch_folder(self._run) as folder:
-            save(folder)
-            return self._run.blobs.put_folder(folder)
+    def _checkpoint(self) -> None:
+        self._publishing.result()
+        version, files = self._version, None
+        if self._saved_step != version.step:
+            files = self._rank.order("save_checkpoint").result()
+        self._queue.add_checkpoint(version.number, files, version.epochs)
+        self._saved_step = version.step

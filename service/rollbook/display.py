@@ -103,6 +103,8 @@ class Display:
             parts.append(
                 f"{config.objective.loss} on {'LoRA' if config.model.use_peft else 'all'} weights"
             )
+            if config.learner.is_gang:
+                parts[-1] += f" ({config.learner.strategy}, {config.learner.describe()})"
         if samplers := plan.roles.count("sampler"):
             parts.append(f"{samplers} {config.sampler.engine} sampler{'s' * (samplers > 1)}")
         hardware = f"{cluster.gpus} GPU{'s' * (cluster.gpus > 1)}" if cluster.gpus else "CPU"

@@ -2,26 +2,30 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_core.errors import ConfigError, StoreError, first_line
+from rollbook_core.errors import ConfigError, StoreError, UnreachableError, first_line
 from rollbook_storage import migrations
+from rollbook_storage.patience import patiently
 from rollbook_storage.settings import redact
 
 EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
 _CONNECT_SECONDS = 10
+_NOTICE_A_LOST_HOST = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
+# Connections lost or refused, a server shutting down or starting, and a deadlock's loser.
+_PASSING_STATES = ("08", "57P", "53300", "40P01", "25P03")
 
 
 class Database:
-    def __init__(self, url: str, *, create: bool) -> None:
+    def __init__(self, url: str, *, create: bool, patience: float = 0) -> None:
         """Open a database and bring its schema up to date. `create` allows an empty one."""
-        self.url = _parse(url)
+        self.url, self.patience = _parse(url), patience
         self.is_embedded = self.url.get_backend_name() == "sqlite"
         self.name = str(self.url.database) if self.is_embedded else redact(url)
         self._engine = self._open_sqlite(create) if self.is_embedded else self._open_postgres()
@@ -61,16 +65,25 @@ class Database:
             cause = first_line(getattr(error, "orig", error))
             if self.url.password:
                 cause = cause.replace(f":{self.url.password}@", ":***@")
-            raise StoreError(f"Cannot use the database {self.name}: {cause}") from None
+            kind = UnreachableError if _may_pass(getattr(error, "orig", error)) else StoreError
+            raise kind(f"Cannot use the database {self.name}: {cause}") from None
 
     @contextmanager
     def _transaction(self, *, writes: bool) -> Iterator[Connection]:
-        with self.explaining_errors(), self._engine.begin() as connection:
+        """Only its start is tried again: once it has begun, the caller has to decide."""
+        with self.explaining_errors(), patiently(lambda: self._begin(writes), self.patience) as db:
+            yield db
+            db.commit()
+
+    def _begin(self, writes: bool) -> Connection:
+        with self.explaining_errors(), ExitStack() as unless_begun:
+            connection = unless_begun.enter_context(self._engine.connect())
             if self.is_embedded:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             elif not writes:
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-            yield connection
+            unless_begun.pop_all()
+        return connection
 
     def _migrate(self, create: bool) -> None:
         with self.read() as connection:
@@ -110,8 +123,18 @@ class Database:
 
     def _open_postgres(self) -> sa.Engine:
         query = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+        query |= _NOTICE_A_LOST_HOST
         url = self.url.set(drivername="postgresql+psycopg", query=query | dict(self.url.query))
         return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+
+
+def _may_pass(error: Any) -> bool:
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+    if error.sqlstate:
+        return bool(error.sqlstate.startswith(_PASSING_STATES))
+    refused = "authentication failed" in str(error) or "does not exist" in str(error)
+    return type(error).__name__ in ("OperationalError", "ConnectionTimeout") and not refused
 
 
 def embedded_url(run_dir: Path) -> str:

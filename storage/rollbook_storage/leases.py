@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,8 @@ from rollbook_storage.store import Run
 
 # A task that keeps killing its worker must not block the run.
 MOST_LOST_LEASES = 5
+# A group that has lost this many is worked on alone, so that it takes no others with it.
+_SUSPECT = 2
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,21 @@ def take_leases(
     **values: Any,
 ) -> list[Lease]:
     """Move up to `limit` of the oldest waiting groups into the leased `status`."""
+    held = groups.c.run_id == run.id, groups.c.status == status, groups.c.worker_id == worker_id
     waiting = (
-        sa.select(groups.c.id)
+        sa.select(groups.c.id, groups.c.lost_leases)
         .where(groups.c.run_id == run.id, groups.c.status == LEASED[status], *conditions)
         .order_by(groups.c.id)
         .limit(limit)
         .with_for_update(skip_locked=True, key_share=True)
     )
-    if not (ids := db.scalars(waiting).all()):
+    if not (found := db.execute(waiting).all()):
+        return []
+    holds = db.scalar(sa.select(sa.func.max(groups.c.lost_leases)).where(*held))
+    ids = [row.id for row in takewhile(lambda row: row.lost_leases < _SUSPECT, found)]
+    if holds is None:
+        ids = ids or [found[0].id]
+    elif holds >= _SUSPECT or not ids:
         return []
     taken = (
         groups.update()

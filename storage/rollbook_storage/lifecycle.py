@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import sqlalchemy as sa
 
-from rollbook_core.errors import RunError
+from rollbook_core.errors import LeaseLostError, RunError
 from rollbook_storage.columns import Now
 from rollbook_storage.leases import release_expired
 from rollbook_storage.recovery import roll_back
@@ -44,6 +44,7 @@ class Past:
 class Lifecycle:
     def __init__(self, member: Member) -> None:
         self._member, self._run = member, member.run
+        self.run = member.run
 
     def take_charge(self) -> Past:
         """Become the run's one driver. A driver that is still beating is left alone."""
@@ -84,6 +85,13 @@ class Lifecycle:
         with self._run.change() as db:
             if self._run.lock(db).driver_id == self._member.id:
                 self._run.update(db, status=status, reason=reason)
+
+    def stop_reason(self) -> str | None:
+        """Return why somebody else has asked the run to stop, if they have."""
+        row = self._run.row()
+        if row.driver_id != self._member.id:
+            raise LeaseLostError(f"Another driver has taken over run {self._run.name}.")
+        return (row.reason or "asked to stop") if row.status == "stopping" else None
 
     def live_roles(self) -> set[str]:
         live = workers.c.run_id == self._run.id, workers.c.expires_at > Now()

@@ -3,11 +3,11 @@
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_storage.groups import sample_again
+from rollbook_storage.groups import in_training, sample_again
 from rollbook_storage.leases import release_leases
 from rollbook_storage.schema import UNSCORED, evals, groups, steps, uses, versions
 from rollbook_storage.store import Run
-from rollbook_storage.versions import Version, newest_checkpoint
+from rollbook_storage.versions import Version, newest_checkpoint, newest_version
 
 _REASON = "rolled_back"
 
@@ -22,6 +22,27 @@ def roll_back(db: Connection, run: Run) -> Version:
         _undo_uses(db, run, list(lost))
         _drop_their_samples(db, run, list(lost))
     return checkpoint
+
+
+def give_up_blob(db: Connection, run: Run, digest: str) -> Version | None:
+    """Go back to a checkpoint from before a bad blob was needed, and return it.
+
+    Return None, having changed nothing, if that would throw away the run's only checkpoints.
+    """
+    kept = sa.select(versions).filter_by(run_id=run.id, abandoned=False)
+    rows = db.execute(kept.where(versions.c.files.is_not(None)).order_by(versions.c.version)).all()
+    spoilt = [
+        r.version for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())
+    ]
+    if not spoilt:  # it was cleaned up under a worker that had gone silent
+        return newest_version(db, run)
+    checkpoints = [row.version for row in rows if row.checkpoint]
+    if checkpoints and checkpoints[0] >= spoilt[0]:
+        return None
+    later = versions.c.run_id == run.id, versions.c.version >= spoilt[0]
+    db.execute(versions.update().where(*later).values(checkpoint=None))
+    run.update(db, learner_id=None)
+    return roll_back(db, run)
 
 
 def _undo_uses(db: Connection, run: Run, lost: list[int]) -> None:
@@ -51,7 +72,10 @@ def _drop_their_samples(db: Connection, run: Run, lost: list[int]) -> None:
     theirs = sa.and_(groups.c.run_id == run.id, groups.c.newest_version.in_(lost))
     # A stale group's task was queued again when it was dropped.
     not_requeued = groups.c.reason.is_distinct_from("stale")
-    sample_again(db, sa.and_(theirs, groups.c.eval_id.is_(None), not_requeued), _REASON)
+    # Those still queued were drawn later, so they go back behind: the order of tasks is kept.
+    queued = sa.and_(in_training(run, "queued"), groups.c.missing.is_(None))
+    again = sa.or_(sa.and_(theirs, groups.c.eval_id.is_(None), not_requeued), queued)
+    sample_again(db, again, _REASON)
     their_evals = sa.select(evals.c.id).where(evals.c.run_id == run.id, evals.c.version.in_(lost))
     db.execute(
         groups.update()

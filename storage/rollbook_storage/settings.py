@@ -4,13 +4,13 @@ import re
 
 from pydantic import Field, field_validator
 
-from rollbook_core.settings import Section
+from rollbook_storage.supervision_settings import SupervisionSettings
 
 _USER_AND_SECRET = re.compile(r"(://[^:/]*):.*@", re.DOTALL)
 _SECRET_PARAMETER = re.compile(r"((?:password|secret|token)\w*=)[^&\s]*", re.IGNORECASE)
 
 
-class StoreSettings(Section):
+class StoreSettings(SupervisionSettings):
     database_url: str | None = Field(
         None, repr=False, description="`postgresql://…`. Unset: SQLite in `run.dir`."
     )
@@ -19,6 +19,9 @@ class StoreSettings(Section):
     )
     lease_seconds: float = Field(
         20, ge=1, description="A worker that is silent for this long loses its work to others."
+    )
+    patience_seconds: float = Field(
+        600, ge=1, description="How long a live run waits for a database or bucket that is away."
     )
 
     @field_validator("blob_url")

@@ -20,9 +20,16 @@ from rollbook_storage.settings import StoreSettings
 
 
 class Store:
-    def __init__(self, settings: StoreSettings, run_dir: Path, *, create: bool = False) -> None:
+    def __init__(
+        self, settings: StoreSettings, run_dir: Path, *, create: bool = False, waits: bool = False
+    ) -> None:
+        """A store that `waits` outlasts its servers' restarts; any other says at once."""
         self.settings, self.run_dir = settings, run_dir
-        self.database = Database(settings.database_url or embedded_url(run_dir), create=create)
+        url, patience = settings.database_url or embedded_url(run_dir), settings.patience_seconds
+        self.database = Database(url, create=create, patience=patience * waits)
+
+    def start_waiting(self) -> None:
+        self.database.patience = self.settings.patience_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -62,12 +69,12 @@ class Run:
 
     @cached_property
     def blobs(self) -> Blobs:
-        return Blobs(self.store.backend, f"{self._blob_prefix}/weights")
+        return Blobs(self.store.backend, f"{self._blob_prefix}/weights", self._patience)
 
     @cached_property
     def media(self) -> Blobs:
         """Pictures. They are part of the record, so nothing cleans them up."""
-        return Blobs(self.store.backend, f"{self._blob_prefix}/media")
+        return Blobs(self.store.backend, f"{self._blob_prefix}/media", self._patience)
 
     @property
     def scratch(self) -> Path:
@@ -97,6 +104,9 @@ class Run:
 
     def update(self, db: Connection, **values: Any) -> None:
         db.execute(runs.update().where(runs.c.id == self.id).values(**values))
+
+    def _patience(self) -> float:
+        return self.store.database.patience
 
     def _select(self) -> sa.Select[Any]:
         return sa.select(runs).where(runs.c.id == self.id)

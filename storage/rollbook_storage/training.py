@@ -39,8 +39,7 @@ class StepResult:
 class Publication:
     """A version whose blobs are all stored."""
 
-    kind: Literal["full", "lora"] | None
-    files: Manifest | None
+    files: Manifest
     probe: Probe | None
     checkpoint: Manifest | None = None
     eval_dataset_id: int | None = None
@@ -108,22 +107,31 @@ class TrainingQueue:
         self._retire(stale)
         return self.next_batch()
 
-    def commit(self, result: StepResult, publication: Publication) -> Version:
-        """In one transaction: record the step, count its groups as trained, publish its version."""
+    def commit(self, result: StepResult, kind: Literal["full", "lora"]) -> Version:
+        """In one transaction: record the step, count its groups as trained, number its version."""
         with self._fenced() as db:
             step = newest_version(db, self._run).step + 1
-            number = self._publish(db, step, publication)
+            number = self._number_version(db, step, kind)
             self._record_step(db, step, number, result)
             self._count_uses(db, step, result)
-            if publication.eval_dataset_id is not None:
-                queue_eval(db, self._run, publication.eval_dataset_id, number)
             return newest_version(db, self._run)
 
-    def add_checkpoint(self, number: int, checkpoint: Manifest, epochs: int | None = None) -> None:
-        """Given the epochs that have ended, it is kept for good."""
+    def publish(self, number: int, publication: Publication) -> None:
+        """Let samplers see a committed version."""
+        probe = publication.probe and asdict(publication.probe)
+        values = {"files": publication.files, "checkpoint": publication.checkpoint, "probe": probe}
         with self._fenced() as db:
-            version = versions.update().filter_by(run_id=self._run.id, version=number)
-            db.execute(version.values(checkpoint=checkpoint, epochs=epochs))
+            db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
+            if publication.eval_dataset_id is not None:
+                queue_eval(db, self._run, publication.eval_dataset_id, number)
+
+    def add_checkpoint(
+        self, number: int, files: Manifest | None, epochs: int | None = None
+    ) -> None:
+        """Given the epochs that have ended, it is kept for good. None: it has its files already."""
+        values = {"epochs": epochs} | ({"checkpoint": files} if files else {})
+        with self._fenced() as db:
+            db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
 
     def newly_ended_epochs(self) -> int | None:
         """Return how many epochs have ended, if the last of them has no checkpoint yet."""
@@ -183,19 +191,11 @@ class TrainingQueue:
             db.execute(groups.update().where(*used).values(status="trained"))
             sample_again(db, sa.and_(groups.c.id.in_(ids), groups.c.trained_count == 0), "stale")
 
-    def _publish(self, db: Connection, step: int, publication: Publication) -> int:
+    def _number_version(self, db: Connection, step: int, kind: str) -> int:
         highest = sa.select(sa.func.max(versions.c.version)).filter_by(run_id=self._run.id)
         number: int = db.execute(highest).scalar_one() + 1
         db.execute(
-            versions.insert().values(
-                run_id=self._run.id,
-                version=number,
-                step=step,
-                kind=publication.kind,
-                files=publication.files,
-                checkpoint=publication.checkpoint,
-                probe=publication.probe and asdict(publication.probe),
-            )
+            versions.insert().values(run_id=self._run.id, version=number, step=step, kind=kind)
         )
         return number
 

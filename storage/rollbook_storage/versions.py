@@ -141,7 +141,7 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
     expired = sa.and_(mine, versions.c.checkpoint.is_not(None), number.not_in(kept))
     db.execute(versions.update().where(expired).values(checkpoint=None))
 
-    needed = {*kept, newest_version(db, run).number, *(version for _, version in pins)}
+    needed = {*kept, _newest_whole(db, run).number, *(version for _, version in pins)}
     needed |= set(db.scalars(_under_evaluation(run, *UNSCORED)))
     unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
     db.execute(versions.update().where(unneeded).values(files=None, probe=None))
@@ -154,7 +154,7 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
 
 def _stored(db: Connection, run: Run, step: int | None) -> Version:
     if step is None:
-        return newest_version(db, run)
+        return _newest_whole(db, run)
     kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
     by_step = {row.step: _version(row) for row in db.execute(kept)}
     if step not in by_step:
@@ -166,7 +166,12 @@ def _stored(db: Connection, run: Run, step: int | None) -> Version:
 def _wanted(db: Connection, run: Run) -> int:
     unchecked = sa.select(versions.c.version).where(versions.c.run_id == run.id, is_unchecked())
     duties = db.scalars(sa.union(unchecked, _under_evaluation(run, "queued"))).all()
-    return int(min(duties)) if duties else newest_version(db, run).number
+    return int(min(duties)) if duties else _newest_whole(db, run).number
+
+
+def _newest_whole(db: Connection, run: Run) -> Version:
+    """A step commits before its weights are stored, and until then its version has no files."""
+    return newest_version(db, run, _has_weights())
 
 
 def _under_evaluation(run: Run, *statuses: str) -> sa.Select[Any]:

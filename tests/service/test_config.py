@@ -8,7 +8,7 @@ import pytest
 from rollbook.config import load_config
 from rollbook.config.reading import bundled_configs
 from rollbook.driver.cluster import Cluster
-from rollbook.driver.crew import fit_to_cluster, gpus_by_role
+from rollbook.driver.hardware import fit_to_cluster, gpus_by_role
 from rollbook.driver.plan import Plan
 from rollbook_core.errors import ConfigError
 
@@ -195,7 +195,11 @@ def test_the_engine_and_gpu_shares_follow_the_hardware(
     config = load(PLAIN, *overrides)
     plan = fit_to_cluster(Plan(config, Path(), config.model), Cluster(1, gpus, {}))
     assert plan.config.sampler.engine == engine
-    assert gpus_by_role(plan, gpus) == {"sampler": sampler, "learner": learner, "rewarder": 0}
+    assert gpus_by_role(config, plan.roles, gpus) == {
+        "sampler": sampler,
+        "learner": learner,
+        "rewarder": 0,
+    }
 
 
 def test_without_vllm_a_gpu_samples_with_transformers(load, monkeypatch):
@@ -212,7 +216,7 @@ def test_what_the_cluster_cannot_run_is_refused(load):
     with pytest.raises(ConfigError, match="no GPU here"):
         fit_to_cluster(plan, Cluster(1, 0, {}))
     with pytest.raises(ConfigError, match="needs 5 GPUs"):
-        gpus_by_role(plan, 4)
+        gpus_by_role(config, plan.roles, 4)
 
 
 def test_the_option_tables_in_the_manual_are_current():

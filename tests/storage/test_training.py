@@ -5,7 +5,7 @@ from rollbook_storage import reports, versions
 from rollbook_storage.evals import request_eval
 from rollbook_storage.pacing import Pace
 from rollbook_storage.tasks import TaskOrder, add_dataset
-from rollbook_storage.training import Publication, StepResult
+from rollbook_storage.training import StepResult
 
 STATES = "SELECT status, reason, count(*) FROM trajectories GROUP BY 1, 2 ORDER BY 1, 2"
 TRAINED_KEYS = """SELECT t.key FROM trajectories j JOIN tasks t USING (task_id)
@@ -34,9 +34,7 @@ def test_a_trajectory_counts_as_trained_only_when_its_step_commits(play):
     played.fill()
     ids = [group.id for group in played.learner.next_batch()]
     with pytest.raises(Exception, match=r"(?i)foreign key"):
-        played.learner.commit(
-            StepResult([*ids, 999], 0.5, 4, 0, 1.0), Publication("lora", {}, None)
-        )
+        played.learner.commit(StepResult([*ids, 999], 0.5, 4, 0, 1.0), "lora")
     assert played.query(STATES) == [("ready", None, 4)]
     assert played.query("SELECT max(policy_version) FROM policy_versions") == [(0,)]
 

@@ -16,7 +16,8 @@ from rollbook_core.records import Row, Sampling, Span, Trajectory
 from rollbook_core.settings import ModelSettings
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.parallel.ranks import Gang, Meeting, meet
+from rollbook_learner.parallel.meeting import Meeting
+from rollbook_learner.parallel.ranks import Gang, meet
 from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
@@ -100,7 +101,7 @@ def read_tensors(folder, pattern):
 
 
 def launch(cases, models, out):
-    """Return each case's result by name, or the traceback that ended the launch."""
+    """Return each case's result by name, or its traceback, after which the ranks start anew."""
     size, results = cases[0].ranks, context.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -114,17 +115,19 @@ def launch(cases, models, out):
     found = {}
     try:
         while len(found) < len(cases):
-            if not results._reader.poll(120):
-                return dict.fromkeys((case.name for case in cases), "the ranks hung") | found
+            if not results._reader.poll(60):
+                found[cases[len(found)].name] = "the ranks hung"
+                break
             name, result = results.get()
-            if isinstance(result, str):
-                return dict.fromkeys((case.name for case in cases), f"{name}: {result}") | found
             found[name] = result
+            if isinstance(result, str):
+                break
     finally:
         for process in processes:
             process.kill()
             process.join()
-    return found
+    left = [case for case in cases if case.name not in found]
+    return found | (launch(left, models, out) if left else {})
 
 
 @cache

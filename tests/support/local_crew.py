@@ -4,15 +4,19 @@ Everything else is real. tests/service/test_on_ray.py covers what Ray adds.
 """
 
 import multiprocessing
+import os
+import socket
+import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import wait
 
-from rollbook.driver import supervision
+import psutil
+
+from rollbook.driver import crew, supervision
 from rollbook.driver.actor import Placement, WorkerActor
 from rollbook.driver.cluster import Cluster
-from rollbook.driver.crew import Crew, fit_to_cluster
-from rollbook_core.errors import RollbookError, RunError
+from rollbook.driver.launcher import CrashError
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
@@ -30,38 +34,61 @@ context.set_forkserver_preload(
 )
 
 
-class LocalCrew(Crew):
-    sabotage = None  # a function of this module's, called in each worker before it starts
+class LocalProcess:
+    def __init__(self, actor, *arguments):
+        self.running, theirs = context.Pipe()
+        work = (theirs, LocalLauncher.sabotage, os.getcwd(), actor, *arguments)
+        self._process = context.Process(target=_work, args=work)
+        self._process.start()
+        theirs.close()
+        self.identity, self._awake = (socket.gethostname(), self._process.pid), time.monotonic()
 
-    def __init__(self, plan, cluster):
-        self.plan, self.ending, self.error = fit_to_cluster(plan, cluster), None, None
-        self._actors, self._running = [], {}
-        for role in self.plan.roles:
-            ours, theirs = context.Pipe()
-            process = context.Process(
-                target=_work, args=(theirs, role, self.plan, LocalCrew.sabotage)
-            )
-            process.start()
-            theirs.close()
-            self._actors.append(process)
-            self._running[ours] = role
+    def has_ended(self):
+        return self.running.poll() or hasattr(self, "_outcome")
 
-    def watch(self, seconds):
-        for pipe in wait(list(self._running), min(seconds, 0.1)):
-            role = self._running.pop(pipe)
+    def outcome(self):
+        if not hasattr(self, "_outcome"):
             try:
-                outcome = pipe.recv()
+                self._outcome = self.running.recv()
             except EOFError:
-                outcome = RunError(f"The {role}'s process died")
-            if isinstance(outcome, RollbookError):
-                self.error = self.error or outcome
-            elif role == "learner":
-                self.ending = outcome
+                self._outcome = CrashError("its process died")
+        return self._outcome
 
-    def dismiss(self):
-        for process in self._actors:
-            process.kill()
-            process.join()
+    def silence(self):
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
+                return time.monotonic() - self._awake
+        self._awake = time.monotonic()
+        return 0
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+class LocalLauncher:
+    sabotage = None  # a function of a module here, called in each worker before it starts
+
+    def __init__(self, plan, roles, cluster):
+        self._plan = plan
+
+    def launch(self, role, number):
+        layout, placement = self._plan.config.learner, Placement({}, None, None, 0, 1)
+        if role != "learner" or not layout.is_gang:
+            return [LocalProcess(WorkerActor(), role, self._plan, placement)]
+        actors = [WorkerActor() for _ in range(layout.world_size)]
+        leader = actors[0].listen("127.0.0.1")
+        with actors[0]._listener:
+            return [
+                LocalProcess(actor, role, self._plan, placement, rank, leader)
+                for rank, actor in enumerate(actors)
+            ]
+
+    def wait(self, processes, seconds):
+        wait([process.running for process in processes], min(seconds, 0.1))
+
+    def close(self):
+        pass
 
 
 def install(monkeypatch, sabotage=None):
@@ -70,17 +97,20 @@ def install(monkeypatch, sabotage=None):
         yield Cluster(nodes=1, gpus=0, environment={})
 
     monkeypatch.setattr(supervision, "ray_cluster", no_cluster)
-    monkeypatch.setattr(supervision, "Crew", LocalCrew)
-    monkeypatch.setattr(LocalCrew, "sabotage", sabotage)
+    monkeypatch.setattr(crew, "Launcher", LocalLauncher)
+    monkeypatch.setattr(LocalLauncher, "sabotage", sabotage)
 
 
-def _work(pipe, role, plan, sabotage):
+def _work(pipe, sabotage, folder, actor, *arguments):
+    os.chdir(folder)
     if sabotage:
         sabotage()
     try:
-        pipe.send(WorkerActor().run(role, plan, Placement({}, None, None, 0, 1)))
-    except Exception:  # noqa: BLE001
-        pipe.send(RunError(traceback.format_exc()))
+        pipe.send(actor.run(*arguments))
+    except Exception as error:  # noqa: BLE001
+        pipe.send(CrashError(f"it crashed with {error!r}\n{traceback.format_exc()}"))
+    if arguments[0] == "learner":
+        time.sleep(600)  # as an actor does, so that the other ranks lose no connection
 
 
 def load_no_weights():
@@ -96,8 +126,6 @@ def ignore_temperature():
 
 
 def kill_the_learner_after_step_five():
-    import os
-
     from rollbook_storage.training import TrainingQueue
 
     commit = TrainingQueue.commit

@@ -13,7 +13,7 @@ from rollbook_storage.schema import workers
 from rollbook_storage.scoring import ScoringQueue
 from rollbook_storage.tasks import TaskOrder, add_dataset
 from rollbook_storage.training import Publication, StepResult, TrainingQueue
-from rollbook_storage.versions import record_gap, scratch_folder
+from rollbook_storage.versions import find_version, record_gap, scratch_folder
 from rollbook_storage.workers import Member
 
 
@@ -117,7 +117,6 @@ class Played:
         if batch := self.learner.next_batch():
             label = f"{self.latest.id} {self.version.number}"
             publication = Publication(
-                "lora",
                 self.upload(f"weights {label}"),
                 Probe([1, 2], [-1.0], 0.1),
                 self.upload(f"optimizer {label}") if checkpoint else None,
@@ -125,7 +124,10 @@ class Played:
             )
             staleness = max(self.version.step - (g.policy_step or 0) for g in batch)
             result = StepResult([g.id for g in batch], 0.5, 4, staleness, 1.0, skip_reason)
-            self.version = self.learner.commit(result, publication)
+            number = self.learner.commit(result, "lora").number
+            self.learner.publish(number, publication)
+            with self.run.read() as db:
+                self.version = find_version(db, self.run, number)
             if checked:
                 record_gap(self.run, self.version.number, 1e-6)
         return batch

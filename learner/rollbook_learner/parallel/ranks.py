@@ -1,7 +1,5 @@
 """Where this process is among the learner's ranks, and the messages that they pass."""
 
-import socket
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,22 +9,13 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from rollbook_core.network import pick_device
 from rollbook_learner.parallel.axis import Axis
+from rollbook_learner.parallel.meeting import Meeting
 from rollbook_learner.parallel.settings import LayoutSettings
 
 T = TypeVar("T")
 # Ranks wait as long as sampling or an upload takes. It is the driver that notices a lost one.
 _PATIENCE = timedelta(days=30)
 _STARTING = timedelta(minutes=30)
-
-
-@dataclass(frozen=True)
-class Meeting:
-    """Where the ranks find each other. Rank 0 listens there."""
-
-    host: str
-    port: int
-    rank: int
-    listener: socket.socket | None = None
 
 
 def meet(meeting: Meeting, world_size: int) -> None:
@@ -110,6 +99,11 @@ class Gang(Ranks):
         line = next((line for line in lines if self.index in line), None)
         group = dist.new_subgroups_by_enumeration(lines)[0] if len(lines[0]) > 1 else None
         return Axis(line.index(self.index), len(line), group) if line else Axis()
+
+
+def join_gang(meeting: Meeting, layout: LayoutSettings) -> Gang:
+    meet(meeting, layout.world_size)
+    return Gang(layout)
 
 
 def _mesh(**sizes: int) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import psutil
 
 from rollbook.driver.plan import Plan
 from rollbook_core.errors import RollbookError
+from rollbook_learner.parallel.meeting import Meeting
 from rollbook_storage.store import Store
 from rollbook_storage.workers import Role
 
@@ -24,17 +26,43 @@ class Placement:
 
 
 class WorkerActor:
-    def run(self, role: Role, plan: Plan, placement: Placement) -> str | RollbookError | None:
+    _listener: socket.socket | None = None
+
+    def who(self) -> tuple[str, int]:
+        """Answered on a thread of its own, so that silence means a frozen process."""
+        return socket.gethostname(), os.getpid()
+
+    def listen(self, host: str | None = None) -> tuple[str, int]:
+        """As rank 0, return the address at which the learner's ranks are to meet."""
+        if host is None:
+            from ray.util import get_node_ip_address
+
+            host = get_node_ip_address()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return host, self._listener.getsockname()[1]
+
+    def run(
+        self,
+        role: Role,
+        plan: Plan,
+        placement: Placement,
+        rank: int = 0,
+        leader: tuple[str, int] | None = None,
+    ) -> str | RollbookError | None:
         """Return what the worker returns, or the error that needs no traceback."""
         os.environ.update(placement.environment)
         if placement.directory and Path(placement.directory).is_dir():
             os.chdir(placement.directory)
         board = Path(tempfile.gettempdir(), placement.board) if placement.board else None
+        meeting = Meeting(*leader, rank, self._listener) if leader else None
+        if leader:
+            _choose_interface(leader[0])
         try:
-            with Store(plan.config.store, plan.run_dir) as store:
+            with Store(plan.config.store, plan.run_dir, waits=True) as store:
                 # Importing torch makes a million objects, which the collector need never visit.
                 gc.disable()
-                worker = plan.worker(role, store.run(plan.config.run.name))
+                worker = plan.worker(role, store.run(plan.config.run.name), meeting)
                 gc.freeze()
                 gc.enable()
                 if board:
@@ -43,10 +71,23 @@ class WorkerActor:
                     share_cores(board, placement.seat, placement.seats, _cores_of_this_node())
                 return worker.run()
         except RollbookError as error:
-            return type(error)(str(error))  # without its cause, which may not pickle
+            return error.with_traceback(None)
         finally:
             if board:
                 board.unlink(missing_ok=True)
+
+
+def _choose_interface(leader: str) -> None:
+    """Left alone, gloo goes by the host's name, which often means loopback or the wrong network."""
+    with socket.socket(
+        socket.AF_INET6 if ":" in leader else socket.AF_INET, socket.SOCK_DGRAM
+    ) as s:
+        s.connect((leader, 9))  # sends nothing, but picks the route
+        own = s.getsockname()[0]
+    for interface, addresses in psutil.net_if_addrs().items():
+        if own in [each.address for each in addresses]:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 def _cores_of_this_node() -> int:

@@ -35,6 +35,7 @@ class Cluster:
     nodes: int
     gpus: int
     environment: dict[str, str]  # to be set in each worker before it imports anything
+    ships_files: bool = False  # whether Ray gives each worker a copy of the working directory
 
 
 @contextmanager
@@ -120,7 +121,9 @@ def _describe(environment: dict[str, str]) -> Cluster:
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Cluster(len(nodes), int(sum(node.get("GPU", 0) for node in nodes)), environment)
+    gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    ships_files = bool(ray.get_runtime_context().runtime_env.get("working_dir"))
+    return Cluster(len(nodes), gpus, environment, ships_files)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from rollbook.config import Config
 from rollbook_core.settings import ModelSettings
+from rollbook_learner.parallel.meeting import Meeting
 from rollbook_storage.pacing import Pace
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import TaskOrder
@@ -35,10 +36,10 @@ class Plan:
             roles += ["rewarder"] * config.rewarder.replicas
         return roles
 
-    def worker(self, role: Role, run: Run) -> Worker:
-        return {"sampler": self._sampler, "rewarder": self._rewarder, "learner": self._learner}[
-            role
-        ](run)
+    def worker(self, role: Role, run: Run, meeting: Meeting | None = None) -> Worker:
+        if role == "learner":
+            return self._learner(run, meeting)
+        return self._sampler(run) if role == "sampler" else self._rewarder(run)
 
     def _sampler(self, run: Run) -> Worker:
         from rollbook_sampler.worker import Sampler, SamplerJob
@@ -61,8 +62,11 @@ class Plan:
 
         return Rewarder(run, self.config.rewards, self.config.rewarder)
 
-    def _learner(self, run: Run) -> Worker:
-        from rollbook_learner.worker import Learner, LearnerJob
+    def _learner(self, run: Run, meeting: Meeting | None) -> Worker:
+        from rollbook_learner.job import LearnerJob
+        from rollbook_learner.parallel.ranks import Ranks, join_gang
+        from rollbook_learner.rank import Follower
+        from rollbook_learner.worker import Learner
 
         config = self.config
         job = LearnerJob(
@@ -78,7 +82,8 @@ class Plan:
             self.given_dataset_id,
             has_samplers="sampler" in self.roles,
         )
-        return Learner(run, job)
+        ranks = join_gang(meeting, config.learner) if meeting else Ranks()
+        return Learner(run, job, ranks) if ranks.leads else Follower(run, job, ranks)
 
     def _pace(self) -> Pace:
         config, replaced = self.config, self.config.learner.max_replaced_groups

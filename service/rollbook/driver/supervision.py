@@ -4,16 +4,20 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from rollbook.display import Display
 from rollbook.driver.cluster import ray_cluster
 from rollbook.driver.crew import Crew
 from rollbook.driver.plan import Plan
-from rollbook_core.errors import RollbookError, StoreError, first_line
+from rollbook_core.errors import RollbookError, StoreError, UnreachableError, first_line
 from rollbook_storage.lifecycle import Lifecycle
+from rollbook_storage.patience import patiently
+from rollbook_storage.roster import Roster
 
 _TICK_SECONDS = 0.5
 _EXIT_SECONDS = 30
+_BY_SIGNAL = "stopped by a signal"
 
 
 class _StopRequestedError(Exception):
@@ -21,17 +25,28 @@ class _StopRequestedError(Exception):
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, display: Display, stop: threading.Event) -> None:
-        self.crew, self._display, self._stop = crew, display, stop
+    def __init__(
+        self, crew: Crew, lifecycle: Lifecycle, display: Display, stop: threading.Event
+    ) -> None:
+        self.crew, self._lifecycle, self._display, self._stop = crew, lifecycle, display, stop
 
     def wait_while(self, unfinished: Callable[[], bool]) -> None:
-        while unfinished():
-            self.crew.watch(_TICK_SECONDS)
-            self._display.refresh()
-            if self.crew.error:
-                raise self.crew.error
-            if self._stop.is_set():
-                raise _StopRequestedError
+        while self._goes_on(unfinished):
+            with suppress(UnreachableError):  # the next transaction waits for the database
+                self.crew.watch(_TICK_SECONDS)
+                self._display.refresh()
+
+    def _goes_on(self, unfinished: Callable[[], bool]) -> bool:
+        if self.crew.error:
+            raise self.crew.error
+        if self._stop.is_set():
+            raise _StopRequestedError(_BY_SIGNAL)
+        try:
+            if reason := self._lifecycle.stop_reason():
+                raise _StopRequestedError(reason)
+            return unfinished()
+        except UnreachableError:
+            return True
 
 
 def supervise(
@@ -42,18 +57,23 @@ def supervise(
     On a signal or an error, the run's status and reason say so.
     """
     lifecycle.set_status("running")
+    lifecycle.run.store.start_waiting()
+    roles = [role for role in plan.roles if role not in plan.config.store.joined_roles]
     try:
-        with ray_cluster() as cluster, _stop_on_signal() as stop:
-            crew = Crew(plan, cluster)
+        with ray_cluster() as cluster, stop_on_signal() as stop:
+            crew = Crew(
+                plan, roles, cluster, Roster(lifecycle.run), partial(display.say, style="yellow")
+            )
             try:
                 display.announce(crew.plan, cluster)
-                work(Supervisor(crew, display, stop))
+                work(Supervisor(crew, lifecycle, display, stop))
             finally:
                 _wind_down(crew, lifecycle, display, stop)
-    except (_StopRequestedError, KeyboardInterrupt):
-        lifecycle.set_status("stopped", "stopped by a signal")
+    except (_StopRequestedError, KeyboardInterrupt) as request:
+        lifecycle.set_status("stopped", str(request) or _BY_SIGNAL)
         return False
     except Exception as error:
+        lifecycle.run.store.database.patience = 0
         with suppress(StoreError):
             reason = first_line(error)
             lifecycle.set_status(
@@ -64,20 +84,25 @@ def supervise(
 
 
 def _wind_down(crew: Crew, lifecycle: Lifecycle, display: Display, stop: threading.Event) -> None:
-    try:
+    def let_workers_finish() -> None:
+        lifecycle.stop_reason()  # a driver that was replaced has nobody to wait for
         lifecycle.set_status("stopping")
+        crew.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
+
+    try:
         if stop.is_set():
             display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
-        crew.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
+        patiently(let_workers_finish, crew.plan.config.store.patience_seconds)
     finally:
-        crew.dismiss()
+        ended = crew.dismiss()
+    Roster(lifecycle.run).strike_off(ended, to_blame=False)
     display.refresh()
     if stop.is_set() and crew.error:
         raise crew.error
 
 
 @contextmanager
-def _stop_on_signal() -> Iterator[threading.Event]:
+def stop_on_signal() -> Iterator[threading.Event]:
     stop = threading.Event()
 
     def handle(*_: object) -> None:

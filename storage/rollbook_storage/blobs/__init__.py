@@ -2,11 +2,13 @@
 
 import hashlib
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
-from rollbook_core.errors import StoreError
+from rollbook_core.errors import BadBlobError, StoreError
 from rollbook_storage.blobs.folder import FolderBackend
+from rollbook_storage.patience import patiently
 
 Manifest = dict[str, str]  # a folder's files: relative name to digest
 
@@ -42,17 +44,18 @@ def open_backend(url: str) -> Backend:
 class Blobs:
     """One run's blobs. Runs share none, so that cleaning up after one cannot harm another."""
 
-    def __init__(self, backend: Backend, prefix: str) -> None:
-        self._backend, self._prefix = backend, prefix
+    def __init__(
+        self, backend: Backend, prefix: str, patience: Callable[[], float] = float
+    ) -> None:
+        self._backend, self._prefix, self._patience = backend, prefix, patience
 
     def put_folder(self, folder: Path) -> Manifest:
         """Store a folder's files, which must not be written to afterwards."""
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         manifest = {file.relative_to(folder).as_posix(): _digest(file) for file in files}
-        present = self.digests()
-        for name, digest in manifest.items():
-            if digest not in present:
-                self._backend.put(f"{self._prefix}/{digest}", folder / name)
+        # Even if it is there: that copy may be corrupt, or about to be cleaned up.
+        for digest, name in {digest: name for name, digest in manifest.items()}.items():
+            self._call(self._backend.put, digest, folder / name)
         return manifest
 
     def get_folder(self, manifest: Manifest, folder: Path) -> None:
@@ -61,21 +64,24 @@ class Blobs:
             file = folder / name
             if not file.resolve().is_relative_to(folder.resolve()):
                 raise StoreError(f"A stored file's name, {name!r}, leads outside its folder.")
-            file.parent.mkdir(parents=True, exist_ok=True)
             try:
-                self._backend.get(f"{self._prefix}/{digest}", file)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                self._call(self._backend.get, digest, file)
             except FileNotFoundError:
                 raise self._missing(name, digest) from None
+            except OSError as error:
+                raise StoreError(f"Cannot fetch {name} to {folder}: {error.strerror}.") from error
             if _digest(file) != digest:
-                raise StoreError(f"{self._describe(name, digest)} is corrupt: its hash differs.")
+                message = f"{self._describe(name, digest)} is corrupt: its hash differs."
+                raise BadBlobError(message, f"{self._prefix}/{digest}")
 
     def put(self, data: bytes) -> str:
         """Store content unless it is there already, and return its digest."""
         digest = hashlib.sha256(data).hexdigest()
-        if not self._backend.has(f"{self._prefix}/{digest}"):
+        if not self._call(self._backend.has, digest):
             with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
                 Path(folder, digest).write_bytes(data)
-                self._backend.put(f"{self._prefix}/{digest}", Path(folder, digest))
+                self._call(self._backend.put, digest, Path(folder, digest))
         return digest
 
     def get(self, digest: str) -> bytes:
@@ -90,15 +96,24 @@ class Blobs:
                 raise self._missing(name, digest)
 
     def digests(self) -> set[str]:
-        return self._backend.names(self._prefix)
+        return patiently(lambda: self._backend.names(self._prefix), self._patience())
 
     def delete(self, digests: set[str]) -> None:
         for digest in digests:
-            self._backend.delete(f"{self._prefix}/{digest}")
+            self._call(self._backend.delete, digest)
+
+    def digest_in(self, error: BadBlobError) -> str | None:
+        """Return the blob that an error is about, if it is one of these."""
+        prefix, _, digest = error.key.rpartition("/")
+        return digest if prefix == self._prefix else None
+
+    def _call(self, method: Callable[..., Any], digest: str, *arguments: Any) -> Any:
+        return patiently(lambda: method(f"{self._prefix}/{digest}", *arguments), self._patience())
 
     def _missing(self, name: str, digest: str) -> StoreError:
-        return StoreError(
-            f"{self._describe(name, digest)} is missing. Is store.blob_url the one this run used?"
+        return BadBlobError(
+            f"{self._describe(name, digest)} is missing. Is store.blob_url the one this run used?",
+            f"{self._prefix}/{digest}",
         )
 
     def _describe(self, name: str, digest: str) -> str:

@@ -10,7 +10,7 @@ import urllib3
 from minio import Minio, credentials
 from minio.error import MinioException, S3Error
 
-from rollbook_core.errors import ConfigError, StoreError, first_line
+from rollbook_core.errors import ConfigError, StoreError, UnreachableError, first_line
 from rollbook_storage.settings import redact
 
 _FORMS = "minio://KEY:SECRET@HOST:PORT/BUCKET[/PREFIX][?secure=false], s3://BUCKET[/PREFIX]"
@@ -82,12 +82,13 @@ class BucketBackend:
                 raise FileNotFoundError(error.object_name) from None
             raise self._unusable(f"{error.code}: {error.message}") from None
         except urllib3.exceptions.HTTPError as error:
-            raise self._unusable(first_line(getattr(error, "reason", None) or error)) from None
+            cause = first_line(getattr(error, "reason", None) or error)
+            raise self._unusable(cause, UnreachableError) from None
         except (MinioException, ValueError) as error:
             raise self._unusable(first_line(error)) from None
 
-    def _unusable(self, cause: str) -> StoreError:
-        return StoreError(f"Cannot use the blob store {self.name}: {cause}")
+    def _unusable(self, cause: str, kind: type[StoreError] = StoreError) -> StoreError:
+        return kind(f"Cannot use the blob store {self.name}: {cause}")
 
 
 def _connect(url: str) -> tuple[Minio, str]:
