@@ -32,7 +32,12 @@ def new_server_store():
             new_bucket = stack.enter_context(servers.minio())
         except servers.MissingServerError as error:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-        yield lambda: StoreSettings(database_url=new_database(), blob_url=new_bucket())
+
+        def new_store():
+            return StoreSettings(database_url=new_database(), blob_url=new_bucket())
+
+        new_store.postgres, new_store.minio = new_database.server, new_bucket.server
+        yield new_store
 
 
 @pytest.fixture(params=["embedded", "servers"])

@@ -28,6 +28,10 @@ class LeaseLostError(StoreError):
     """Another worker has taken this one's place, so its write was refused."""
 
 
+class NoRunError(StoreError):
+    """The store does not hold what was asked for, or not yet."""
+
+
 class UnreachableError(StoreError):
     """The database or the blob store does not answer, but may again."""
 

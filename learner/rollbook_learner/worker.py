@@ -4,6 +4,7 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 
+from rollbook_core.agreement import TOLERANCE
 from rollbook_core.errors import RunError
 from rollbook_core.records import Probe
 from rollbook_learner.job import LearnerJob
@@ -133,6 +134,7 @@ class Learner:
 
     def _result(self, batch: list[Group], outcome: Outcome, trained: float) -> StepResult:
         began, self._step_began = self._step_began, time.monotonic()
+        gap = self._settings.max_logprob_gap or TOLERANCE[self._rank.policy.holder.dtype]
         timing = {
             "seconds/wait": self._train_began - began,
             "seconds/train": trained - self._train_began,
@@ -145,7 +147,7 @@ class Learner:
             outcome.max_staleness,
             self._step_began - began,
             outcome.skip_reason,
-            outcome.metrics | timing,
+            outcome.metrics | timing | {"limit/max_logprob_gap": gap},
         )
 
     def _publish(

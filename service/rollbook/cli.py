@@ -14,6 +14,10 @@ from rollbook_core.errors import RollbookError
 INTERRUPTED = 130
 COMMANDS = {
     "train": ("train", "run, or resume, the run named in a config"),
+    "join": ("join", "add samplers or rewarders to a live run"),
+    "plan": ("plan", "check a layout, and estimate its memory and traffic"),
+    "doctor": ("doctor", "check a config's environment, or explain a run"),
+    "verify": ("verify", "audit a run's rows and blobs"),
     "eval": ("evaluate", "score a run's weights on its held-out tasks"),
     "status": ("status", "show where a run is and what it waits for"),
     "sql": ("sql", "run a read-only query on the store"),

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_core.errors import ConfigError, StoreError, UnreachableError, first_line
+from rollbook_core.errors import ConfigError, NoRunError, StoreError, UnreachableError, first_line
 from rollbook_storage import migrations
 from rollbook_storage.patience import patiently
 from rollbook_storage.settings import redact
@@ -89,7 +89,7 @@ class Database:
         with self.read() as connection:
             revision = migrations.revision_of(connection)
         if revision is None and not create:
-            raise StoreError(f"The database {self.name} holds no Rollbook run.")
+            raise NoRunError(f"The database {self.name} holds no Rollbook run.")
         if revision is not None and revision not in migrations.REVISIONS:
             raise StoreError(
                 f"The database {self.name} was written by a newer Rollbook (format {revision}). "
@@ -102,7 +102,7 @@ class Database:
     def _open_sqlite(self, create: bool) -> sa.Engine:
         path = Path(self.name)
         if not path.is_file() and not create:
-            raise StoreError(f"There is no run database at {path}.")
+            raise NoRunError(f"There is no run database at {path}.")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 from sqlalchemy.dialects import postgresql, sqlite
 
-from rollbook_core.errors import StoreError, did_you_mean
+from rollbook_core.errors import NoRunError, did_you_mean
 from rollbook_storage.blobs import Backend, Blobs, open_backend
 from rollbook_storage.changes import announce
 from rollbook_storage.database import Database, embedded_url
@@ -50,7 +50,7 @@ class Store:
             row = db.execute(sa.select(runs).where(runs.c.name == name)).first()
         if row is None:
             hint = did_you_mean(name, self.run_names())
-            raise StoreError(f"There is no run named {name!r} in {self.database.name}.{hint}")
+            raise NoRunError(f"There is no run named {name!r} in {self.database.name}.{hint}")
         return Run(self, row.id, name, row.blob_prefix)
 
     def ensure_run(self, name: str) -> "Run":

@@ -203,6 +203,9 @@ class TrainingQueue:
         values = asdict(result)
         group_ids, named = values.pop("group_ids"), values.pop("metrics")
         values["on_policy_gap"] = named.pop("on_policy_gap", None)
+        # A resumed run may change these, and an audit has to know which held.
+        named["limit/max_staleness"] = self._pace.max_staleness
+        named["limit/max_trained_count"] = self._pace.max_trained_count
         rewards = describe_rollouts(db, self._run, step, group_ids)
         new = steps.insert().values(
             run_id=self._run.id,

@@ -16,6 +16,7 @@ from rollbook_storage.schema import groups, workers
 from rollbook_storage.store import Run
 
 Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
+LIVE = ("running", "paused")
 _BEATS_PER_LEASE = 8
 # An expiring lease writes nothing, so it wakes nobody.
 _LONGEST_SLEEP_SECONDS = 1.0
@@ -52,7 +53,7 @@ class Member:
             self.update(db, expires_at=0, waiting_for=None)
 
     def should_stop(self) -> bool:
-        return self.run.row().status not in ("running", "paused")
+        return self.run.row().status not in LIVE
 
     def is_paused(self) -> bool:
         return bool(self.run.row().status == "paused")

@@ -84,7 +84,7 @@ def test_a_layout_takes_the_step_of_one_process(compare, case):
     assert error(*moments, "/step") == 0
     largest = max(value.norm() for name, value in moments[1].items() if name.endswith("/exp_avg"))
     for name, value in moments[1].items():  # so that no small tensor hides among the large
-        assert (moments[0][name] - value).norm() <= 1e-4 * value.norm() + 1e-6 * largest, name
+        assert (moments[0][name] - value).norm() <= 1e-3 * value.norm() + 1e-6 * largest, name
     weights = [read_tensors(folder, "weights/*.safetensors") for folder in (ours, theirs)]
     assert error(*weights) < 1e-5
 

@@ -63,6 +63,12 @@ class Project:
         assert "Traceback" not in message
         return message
 
+    def failure(self, *words):
+        """Return the report of a command that finds something wrong."""
+        self._capsys.readouterr()
+        assert main([str(word) for word in words]) == 1
+        return self._capsys.readouterr().out
+
     def sql(self, query, run="toy", url=None):
         where = ["--url", url] if url else ["--dir", self.folder / "runs" / run]
         lines = self.run("sql", *where, "--json", query).splitlines()

@@ -147,15 +147,14 @@ def _rank(meeting, cases, models, out, results):
                 case.ranks, layout.tp_size, layout.pp_size, layout.ep_size, layout.cp_size
             )
             own = out / f"rank{meeting.rank}"
+            shutil.rmtree(own, ignore_errors=True)
             if case.resumes:
                 own.mkdir(exist_ok=True)
-                (own / case.resumes.name).unlink(missing_ok=True)
                 (own / case.resumes.name).symlink_to(out / case.resumes.name)
             result = run_case(case, models, own / "new", ranks)
             files = [str(f.relative_to(own / "new")) for f in own.glob("new/**/*.safetensors")]
             if Path(own, "new").exists():
                 shutil.copytree(own / "new", out / case.name, dirs_exist_ok=True)
-                shutil.rmtree(own / "new")
             everyones = ranks.everyones((result, files))
         except Exception:
             results.put((case.name, traceback.format_exc()))

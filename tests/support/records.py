@@ -39,6 +39,10 @@ def query(store, sql):
         return [tuple(row) for row in rows]
 
 
+def _judged(record, left_out):
+    return record if record.left_out else replace(record, advantage=1.0, left_out=left_out)
+
+
 class Played:
     GROUP_SIZE = 2
 
@@ -77,10 +81,11 @@ class Played:
         return (sampler or self.sampler).claim(self.version.number, rollouts, self.GROUP_SIZE)
 
     def submit(self, assignments, sampler=None, **changes):
-        made = trajectory(**{"version": self.version.number} | changes)
-        return (sampler or self.sampler).submit(
-            {a.lease: [made] * len(a.slots) for a in assignments}
-        )
+        changes = {"version": self.version.number} | changes
+        made = {
+            a.lease: [trajectory(**{"seed": n} | changes) for n in a.slots] for a in assignments
+        }
+        return (sampler or self.sampler).submit(made)
 
     def score(self, reward=lambda place: float(place % 2)):
         def verdict(value):
@@ -96,7 +101,7 @@ class Played:
 
     def settle(self, left_out=None):
         judged = [
-            replace(g, records=[replace(r, advantage=1.0, left_out=left_out) for r in g.records])
+            replace(g, records=[_judged(r, left_out) for r in g.records])
             for g in self.learner.scored_groups()
         ]
         if judged:

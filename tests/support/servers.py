@@ -44,7 +44,7 @@ def free_port():
 
 @contextmanager
 def postgres():
-    """Yield a function that makes an empty database and returns its URL."""
+    """Yield a function that makes an empty database and returns its URL. It has the `server`."""
     initdb, server = find_binary("initdb"), find_binary("postgres")
     port, password = free_port(), secrets.token_hex(8)
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
@@ -70,7 +70,12 @@ def postgres():
             return f"{root}/{name}"
 
         command = [server, "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
-        with _serving(command, new_database, psycopg.OperationalError, signal.SIGINT, **options):
+
+        def ready():
+            psycopg.connect(f"{root}/postgres").close()
+
+        running = Server(command, ready, psycopg.OperationalError, signal.SIGINT, **options)
+        with running as new_database.server:
             yield new_database
 
 
@@ -86,31 +91,52 @@ def minio():
     }
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+    def new_bucket():
+        return f"minio://rollbook:{secret}@{address}/test-{secrets.token_hex(6)}"
+
     def ready():
         direct.open(f"http://{address}/minio/health/cluster", timeout=2).close()
 
     with tempfile.TemporaryDirectory(prefix="minio-") as folder:
         command = [server, "server", "--quiet", "--address", address, "-S", "certs", "data"]
-        with _serving(command, ready, OSError, signal.SIGTERM, cwd=folder, env=environment):
-            yield lambda: f"minio://rollbook:{secret}@{address}/test-{secrets.token_hex(6)}"
+        running = Server(command, ready, OSError, signal.SIGTERM, cwd=folder, env=environment)
+        with running as new_bucket.server:
+            yield new_bucket
 
 
-@contextmanager
-def _serving(command, ready, not_yet, stop_signal, **options):
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+class Server:
+    """A process that can be stopped, and started again on the same data and port."""
+
+    def __init__(self, command, ready, not_yet, stop_signal, **options):
+        self._command, self._ready, self._not_yet = command, ready, not_yet
+        self._stop_signal, self._options = stop_signal, options
+
+    def __enter__(self):
+        self._log = tempfile.TemporaryFile()
         try:
-            deadline = time.monotonic() + 60
-            while True:
-                try:
-                    ready()
-                    break
-                except not_yet:
-                    if process.poll() is not None or time.monotonic() > deadline:
-                        log.seek(0)
-                        raise RuntimeError(f"{command[0]} did not start: {log.read()}") from None
-                    time.sleep(0.1)
-            yield
-        finally:
-            process.send_signal(stop_signal)
-            process.wait(60)
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._log.close()
+
+    def start(self):
+        log = self._log
+        self.process = subprocess.Popen(self._command, stdout=log, stderr=log, **self._options)
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                return self._ready()
+            except self._not_yet:
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise RuntimeError(f"{self._command[0]} did not start: {log.read()}") from None
+                time.sleep(0.1)
+
+    def stop(self, how=None):
+        self.process.send_signal(how or self._stop_signal)
+        self.process.wait(60)

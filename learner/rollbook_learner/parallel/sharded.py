@@ -37,6 +37,9 @@ class ShardedHolder(Holder):
         tower = sight.family.tower if sight else "(?!)"
         self._vision = [name for name, _ in model.named_modules() if re.fullmatch(tower, name)]
         self._start(model, dtype, ranks)
+        if self._trained_vision():
+            # Or the backward pass would stop sooner on a rank that has no picture.
+            model.get_input_embeddings().register_forward_hook(_ask_for_gradient)
 
     def assign(self, name: str, whole: Tensor) -> None:
         """Keep this rank's part of a tensor."""
@@ -55,10 +58,12 @@ class ShardedHolder(Holder):
 
         Made first, it is last in the backward pass, so those gradients come in a fixed order.
         """
-        modules = map(self.model.get_submodule, self._vision)
-        weights = [each for module in modules for each in module.parameters() if each.requires_grad]
         zero = torch.zeros(1, device=self.device)
-        return sum((0 * weight.flatten()[:1].float() for weight in weights), zero)
+        return sum((0 * weight.flatten()[:1].float() for weight in self._trained_vision()), zero)
+
+    def _trained_vision(self) -> list[Tensor]:
+        modules = map(self.model.get_submodule, self._vision)
+        return [each for module in modules for each in module.parameters() if each.requires_grad]
 
     def _scored(self, passes: list[Pass], states: list[Tensor], zero: Tensor) -> Tensor:
         """Return log-probs above entropies, and a last column of zeros that all else hangs on."""
@@ -70,3 +75,8 @@ class ShardedHolder(Holder):
             else:
                 columns.append(scores)
         return torch.cat([*columns, zero.expand(2, 1)], 1)
+
+
+def _ask_for_gradient(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> None:
+    if torch.is_grad_enabled():
+        embeddings.requires_grad_()

@@ -67,6 +67,8 @@ class ZeroHolder(ShardedHolder):
         self.run([[FILLER]], lambda *_: None, lambda: None)
         self.update(0.0, None)
         self._count_steps(0)
+        if self._stage < 3:  # it links the moments to the weights for its first group alone
+            self._engine.optimizer._relink_hp_params_optimizer_state()
 
     def clear_gradients(self) -> None:
         """The engine does, at each step."""

@@ -10,6 +10,7 @@ from typing import Any
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.identity import identity_of, refuse_contradictions
+from rollbook.driver.layout import check_learner
 from rollbook.driver.model_options import check_against_model
 from rollbook.other_runs import open_other_run
 from rollbook.start_model import own_copy, pinned
@@ -34,6 +35,10 @@ def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]
     """Take charge of the config's run, unless the config contradicts it."""
     if config.sampler.engine == "vllm":
         require_package("vllm", "sampler.engine: vllm")
+    if config.learner.strategy == "deepspeed":
+        require_package("deepspeed", "learner.strategy: deepspeed")
+    if not config.model.name.startswith(RUN_PREFIX):
+        check_learner(config, config.model)
     # Before the store is made, so that a misspelt model leaves nothing behind.
     model = None if config.model.name.startswith(RUN_PREFIX) else pinned(config.model)
     if model:
@@ -42,6 +47,7 @@ def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]
         store.backend.prepare()
         if model is None:
             check_against_model(config, model := _result_of_other_run(config, store))
+            check_learner(config, model)
         run = store.ensure_run(config.run.name)
         with Member(run, "driver") as member:
             lifecycle = Lifecycle(member)

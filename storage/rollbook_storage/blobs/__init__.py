@@ -21,6 +21,9 @@ class Backend(Protocol):
     def prepare(self) -> None:
         """Make sure that objects can be stored."""
 
+    def check(self) -> None:
+        """Raise StoreError if that looks impossible. It changes nothing."""
+
     def put(self, key: str, file: Path) -> None: ...
 
     def get(self, key: str, file: Path) -> None:

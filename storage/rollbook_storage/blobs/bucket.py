@@ -40,6 +40,10 @@ class BucketBackend:
                     if error.code != "BucketAlreadyOwnedByYou":
                         raise
 
+    def check(self) -> None:
+        with self._explaining_errors():
+            self._client.bucket_exists(bucket_name=self._bucket)
+
     def put(self, key: str, file: Path) -> None:
         with self._explaining_errors():
             self._client.fput_object(

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,10 @@ class FolderBackend:
     def prepare(self) -> None:
         with self._writing():
             self._root.mkdir(parents=True, exist_ok=True)
+
+    def check(self) -> None:
+        with self._writing():
+            tempfile.TemporaryFile(dir=self._root).close()
 
     def put(self, key: str, file: Path) -> None:
         target = self._root / key

@@ -1,0 +1,77 @@
+"""Measure what a learner rank holds for weights and optimizer, against `rollbook plan`.
+
+python -m benchmarks.learner_memory [--model NAME] [--ranks 1 2]
+"""
+
+import argparse
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollbook.config import load_config
+from rollbook.driver.layout import estimate
+from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_learner.parallel.meeting import Meeting
+from rollbook_learner.parallel.ranks import join_gang
+from rollbook_learner.policy import Policy
+from rollbook_learner.trainer import Trainer
+from tests.support.records import group, trajectory
+
+
+def resident() -> int:
+    """The process's own memory, without the files that it has mapped."""
+    gc.collect()
+    ctypes.CDLL("libc.so.6").malloc_trim(0)
+    return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def measure(config: Any, meeting: Meeting, results: Any) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    ranks = join_gang(meeting, config.learner) if config.learner.is_gang else None
+    before = resident()
+    policy = Policy(config.model, config.learner, 0, ranks=ranks)
+    loaded = resident() - before
+    trainer = Trainer(policy, ObjectiveSettings(loss="CrossEntropy"), config.learner)
+    rows = [trajectory(range(10 * n, 10 * n + 8), range(100, 108)) for n in (1, 2)]
+    trainer.train([group([1.0], [row], number=n) for n, row in enumerate(rows)], 0, {0: 1})
+    policy.holder.clear_gradients()
+    results.put((loaded, resident() - before))
+    policy.ranks.everyones(None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    arguments, context = parser.parse_args(), multiprocessing.get_context("spawn")
+    print("ranks  MiB after loading  after a step  planned  of the first")
+    first = None
+    for count in arguments.ranks:
+        words = [f"model.name={arguments.model}", "model.use_peft=false", f"learner.ranks={count}"]
+        config, results = load_config("quickstart", words), context.SimpleQueue()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            address = listener.getsockname()
+            meetings = [Meeting(*address, n, None if n else listener) for n in range(count)]
+            ranks = [context.Process(target=measure, args=(config, m, results)) for m in meetings]
+            for rank in ranks:
+                rank.start()
+            loaded, held = map(max, zip(*(results.get() for _ in ranks), strict=True))
+        for rank in ranks:
+            rank.join()
+        memory, first = estimate(config, on_gpu=False).memory, first or held
+        planned = memory["weights"] + memory["optimizer"]
+        print(
+            f"{count:5}  {loaded >> 20:17}  {held >> 20:12}  {planned >> 20:7}  {held / first:12.1%}"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+"""Trying what a config needs of this machine, without starting a run or making a store."""
+
+import importlib.util
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rollbook.config import Config
+from rollbook.config.schema import RUN_PREFIX
+from rollbook.doctor import Note
+from rollbook.driver import layout
+from rollbook.driver.opening import require_package
+from rollbook.driver.training import _check_inputs as check_inputs
+from rollbook.text import size
+from rollbook_core.chat_api.settings import Endpoint
+from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
+from rollbook_rewarder.judges.agent_config import read_scorer_agent
+from rollbook_storage.blobs import open_backend
+from rollbook_storage.store import Store
+
+_JUDGE_SECONDS = 10
+
+
+class Examination:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def notes(self) -> Iterator[Note]:
+        """A failed check does not stop the others, so that one visit finds every problem."""
+        checks = {
+            "packages": self._packages,
+            "tasks, rewards and tools": self._inputs,
+            "model": self._model,
+            "database": self._database,
+            "blobs": self._blobs,
+            "judges": self._judges,
+        }
+        for topic, check in checks.items():
+            try:
+                yield from (Note(level, topic, text) for level, text in check())
+            except RollbookError as error:
+                yield Note("problem", topic, str(error))
+
+    def _packages(self) -> Iterator[tuple[Any, str]]:
+        config = self._config
+        if config.sampler.engine == "vllm":
+            require_package("vllm", "sampler.engine: vllm")
+        if config.learner.strategy == "deepspeed":
+            require_package("deepspeed", "learner.strategy: deepspeed")
+        yield "ok", "All that it needs are installed."
+        is_slow = config.sampler.engine == "auto" and not importlib.util.find_spec("vllm")
+        if is_slow and layout.has_gpu():
+            yield "note", "vLLM would sample faster here: make setup EXTRAS=vllm"
+
+    def _inputs(self) -> Iterator[tuple[Any, str]]:
+        inputs = check_inputs(self._config)
+        counts = [dataset.size if dataset else 0 for dataset in (inputs.training, inputs.held_out)]
+        tools = f", and {len(inputs.tools)} tools" * bool(inputs.tools)
+        yield "ok", f"{counts[0]} training and {counts[1]} held-out tasks can be used{tools}."
+
+    def _model(self) -> Iterator[tuple[Any, str]]:
+        import torch
+
+        config, learner = self._config, self._config.learner
+        if config.model.name.startswith(RUN_PREFIX):
+            yield "note", "It is another run's result, which is checked when this run starts."
+            return
+        layout.check_learner(config, config.model)
+        needed = sum(self._estimate.memory.values())
+        if layout.has_gpu():
+            free, where = torch.cuda.mem_get_info()[0], "a GPU"
+        else:
+            free, where = psutil.virtual_memory().available, "this machine, which has no GPU,"
+            samplers = self._estimate.sampler_weights * config.sampler.replicas
+            needed = (needed + self._estimate.offloaded) * learner.world_size + samplers
+        text = f"It needs about {size(needed)}, and {where} has {size(free)} free."
+        yield ("ok", text) if needed < free else ("warning", f"{text} See `rollbook plan`.")
+
+    def _database(self) -> Iterator[tuple[Any, str]]:
+        config = self._config
+        with suppress(NoRunError), Store(config.store, config.run.folder) as store:
+            status = store.run(config.run.name).row().status
+            yield "ok", f"It holds run {config.run.name}, which is {status}."
+            return
+        yield "ok", "The run will be new in it."
+
+    def _blobs(self) -> Iterator[tuple[Any, str]]:
+        config = self._config
+        url = config.store.blob_url or str(config.run.folder)
+        if "://" in url and not url.startswith("file://"):
+            open_backend(url).check()
+            yield "ok", "The bucket's server accepts the keys."
+            return
+        folder = Path(url.removeprefix("file://")).expanduser().absolute()
+        there = next(each for each in (folder, *folder.parents) if each.exists())
+        open_backend(str(there)).check()
+        free, needed = shutil.disk_usage(there).free, 0
+        with suppress(RollbookError):  # which the model's check reports
+            each = self._estimate.checkpoint + self._estimate.published
+            needed = each * (config.learner.save_total_limit + 1)
+        text = f"Weights will take about {size(needed)}, and {there} has {size(free)} free."
+        yield "ok" if needed < free else "problem", text
+
+    def _judges(self) -> Iterator[tuple[Any, str]]:
+        rewarder = self._config.rewarder
+        judges = [rewarder.judge, *(reward.judge for reward in self._config.rewards)]
+        if rewarder.agent_config_path:
+            judges.append(read_scorer_agent(rewarder.agent_config_path)[0])
+        for endpoint in (each for judge in judges if judge for each in judge.models):
+            _ask(endpoint)
+            yield "ok", f"{endpoint.model} at {endpoint.base_url} answers."
+
+    @cached_property
+    def _estimate(self) -> Any:
+        return layout.estimate(self._config, on_gpu=layout.has_gpu())
+
+
+def _ask(endpoint: Endpoint) -> None:
+    import asyncio
+
+    from rollbook_core.chat_api.client import ChatClient, NoReplyError
+    from rollbook_core.chat_api.settings import ChatSettings
+
+    async def greet() -> None:
+        client = ChatClient(ChatSettings(models=[endpoint], max_retries=1))
+        client.connect()
+        try:
+            await client.ask("Reply with the word ok.", str, _JUDGE_SECONDS)
+        finally:
+            await client.close()
+
+    try:
+        asyncio.run(greet())
+    except NoReplyError as error:
+        raise ConfigError(f"The judge at {endpoint.base_url} failed: {first_line(error)}") from None

@@ -1,0 +1,187 @@
+"""Explaining a live or finished run from its rows."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+from rollbook.doctor import Note
+from rollbook.text import shorten
+from rollbook_storage import reports, symptoms
+from rollbook_storage.reports import Line, Progress
+from rollbook_storage.store import Run
+
+_RECENT_STEPS = 10
+_FLAT = ("zero_advantage", "flat_group")
+
+
+@dataclass(frozen=True)
+class Chart:
+    """All that the checks look at."""
+
+    progress: Progress
+    metrics: dict[str, list[float]]
+    evals: list[Line]
+    steps: list[Line]
+    counts: list[Line]
+    scores: list[Line]
+    restarts: list[Line]
+    unusable: list[Line]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        return cls(
+            reports.progress(run),
+            symptoms.metric_series(run),
+            reports.evals(run),
+            reports.steps(run),
+            reports.trajectory_counts(run),
+            symptoms.recent_scores(run),
+            symptoms.restarts(run),
+            reports.unusable_tasks(run),
+        )
+
+    def recent(self, name: str) -> float:
+        return fmean(self.metrics.get(name, [])[-_RECENT_STEPS:] or [0])
+
+
+def explain(chart: Chart) -> Iterator[Note]:
+    checks = (
+        _state,
+        _bottleneck,
+        _flat_groups,
+        _truncation,
+        _entropy,
+        _rewards,
+        _held_out,
+        _losses,
+    )
+    for check in checks:
+        yield from check(chart)
+
+
+def _state(chart: Chart) -> Iterator[Note]:
+    now = chart.progress
+    text = f"It is {now.status} at step {now.step}" + (f": {now.reason}" if now.reason else "")
+    if now.status == "interrupted":
+        yield Note("problem", "state", f"{text}: its driver died. The same command resumes it.")
+    else:
+        yield Note("problem" if now.status == "failed" else "ok", "state", text.rstrip(".") + ".")
+    waits = {
+        f"the {w['role']} waits for {w['waiting_for']}" for w in now.workers if w["waiting_for"]
+    }
+    if waits:
+        yield Note("note", "waiting", f"Just now, {'; '.join(sorted(waits))}.")
+
+
+def _bottleneck(chart: Chart) -> Iterator[Note]:
+    seconds = {part: chart.recent(f"seconds/{part}") for part in ("wait", "train", "publish")}
+    if not (total := sum(seconds.values())):
+        return
+    queues, slowest = chart.progress.queues, max(seconds, key=seconds.__getitem__)
+    unscored = queues.get("sampled", 0) + queues.get("scoring", 0)
+    if slowest == "train":
+        who, advice = "The learner", "Raise learner.ranks, or learner.micro_batch_tokens."
+    elif slowest == "publish":
+        who, advice = "Publishing", "Use LoRA, a faster blob store or larger steps."
+    elif unscored > queues.get("sampling", 0):
+        who = "Scoring"
+        advice = "Raise rewarder.replicas, or the judge's max_concurrency."
+    else:
+        # Once a run is over, its queues no longer tell the two apart.
+        who = "Sampling" if queues else "Sampling, with scoring,"
+        advice = "Raise sampler.replicas or sampler.max_staleness."
+    shares = ", ".join(f"{part} {each / total:.0%}" for part, each in seconds.items())
+    text = f"{who} sets the pace. The learner's {total:.1f} s a step: {shares}. {advice}"
+    yield Note("note", "bottleneck", text)
+
+
+def _flat_groups(chart: Chart) -> Iterator[Note]:
+    counts = [line for line in chart.counts if line["split"] == "train"]
+    flat = sum(line["trajectories"] for line in counts if line["reason"] in _FLAT)
+    trained = sum(line["trajectories"] for line in counts if line["status"] == "trained")
+    if flat > trained:
+        yield Note(
+            "warning",
+            "flat groups",
+            f"{flat / (flat + trained):.0%} of the rollouts taught nothing, as all in their group "
+            f"got one reward (lately {chart.recent('reward'):.2f} on average). The tasks are too "
+            "hard or too easy: change them, or raise sampler.num_generations or the temperature.",
+        )
+
+
+def _truncation(chart: Chart) -> Iterator[Note]:
+    if (share := chart.recent("truncated_ratio")) > 0.25:
+        yield Note(
+            "warning",
+            "truncation",
+            f"{share:.0%} of recent rollouts were cut off by a limit, so rewards judge unfinished "
+            "replies. Raise sampler.max_new_tokens, or an agent's max_turns or max_prompt_tokens.",
+        )
+
+
+def _entropy(chart: Chart) -> Iterator[Note]:
+    series = chart.metrics.get("entropy", [])
+    if len(series) >= 6 and (last := fmean(series[-3:])) < 0.2 * (first := fmean(series[:3])):
+        yield Note(
+            "warning",
+            "entropy collapse",
+            f"Entropy fell from {first:.2f} to {last:.2f}, so the policy has all but stopped "
+            "exploring. Unless the tasks are solved, lower learner.learning_rate, or raise "
+            "objective.epsilon_higher or objective.kl_coef.",
+        )
+
+
+def _rewards(chart: Chart) -> Iterator[Note]:
+    for function, count in Counter(line["function"] for line in chart.scores).items():
+        errors = Counter(
+            s["error"] for s in chart.scores if s["function"] == function and s["error"]
+        )
+        if (share := errors.total() / count) > 0.05:
+            yield Note(
+                "problem" if share > 0.5 else "warning",
+                "failing reward",
+                f"{function} failed on {share:.0%} of its last {count} rollouts, which were not "
+                f"trained on. Most often: {shorten(errors.most_common(1)[0][0], 200)} "
+                "(`rollbook rescore` can fill them in.)",
+            )
+
+
+def _held_out(chart: Chart) -> Iterator[Note]:
+    scored = [line for line in chart.evals if line["reward"] is not None]
+    evals = sorted(
+        (e for e in scored if e["source"] == scored[-1]["source"]), key=lambda e: e["step"]
+    )
+    if len(evals) < 2:
+        return
+    best, last = max(evals, key=lambda line: line["reward"]), evals[-1]
+    since = [
+        s["reward"] for s in chart.steps[best["step"] : last["step"]] if s["reward"] is not None
+    ]
+    third = max(1, len(since) // 3)
+    # One standard error of the difference, taking rewards to vary as they do in training.
+    noise = chart.recent("reward/std") * (2 / last["tasks"]) ** 0.5
+    if since and best["reward"] - last["reward"] > noise:
+        before, after = fmean(since[:third]), fmean(since[-third:])
+        fell = (
+            f"Held-out reward fell from {best['reward']:.3f} at step {best['step']} to "
+            f"{last['reward']:.3f} at step {last['step']}"
+        )
+        if after > before:
+            why = "The policy is fitting its tasks or gaming the reward: read its rollouts."
+            rose = f"while training reward rose from {before:.3f} to {after:.3f}"
+            yield Note("warning", "overfitting", f"{fell}, {rose}. {why}")
+        else:
+            why = "Training is unstable: lower learner.learning_rate."
+            yield Note("warning", "regression", f"{fell}, and training reward did not rise. {why}")
+
+
+def _losses(chart: Chart) -> Iterator[Note]:
+    for role, count in Counter(line["role"] for line in chart.restarts).items():
+        reason = [line["reason"] for line in chart.restarts if line["role"] == role][-1]
+        text = f"The {role} was replaced {count} time{'s' * (count > 1)}, last because {reason}."
+        yield Note("warning", "restarts", text)
+    for line in chart.unusable:
+        text = f"{line['tasks']} {line['split']} tasks could not be used: {line['reason']}."
+        yield Note("warning", "unusable tasks", text)

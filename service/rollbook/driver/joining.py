@@ -1,0 +1,95 @@
+"""`rollbook join`: more samplers or rewarders for a run that another job drives."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from rollbook.config import Config
+from rollbook.driver import warm_start
+from rollbook.driver.cluster import ray_cluster
+from rollbook.driver.crew import Crew
+from rollbook.driver.identity import changes_since
+from rollbook.driver.plan import Plan
+from rollbook.driver.supervision import stop_on_signal
+from rollbook.driver.training import _reference as reference_of
+from rollbook.start_model import recorded_model
+from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
+from rollbook_sampler.settings import VLLM_OPTIONS
+from rollbook_storage import reports
+from rollbook_storage.lifecycle import Past
+from rollbook_storage.roster import Roster
+from rollbook_storage.store import Run, Store
+from rollbook_storage.workers import LIVE, Role
+
+_TICK_SECONDS = 0.5
+_OWN_SAMPLER_KEYS = ("replicas", "engine", "max_concurrent_rollouts", "prefix_cache_gib")
+# These say where and how fast a job works. Every other key would change the run's rows.
+_MAY_DIFFER = (
+    *("run.", "store.", "rewarder.replicas", "model.name"),
+    *(f"sampler.{key}" for key in (*_OWN_SAMPLER_KEYS, *VLLM_OPTIONS)),
+)
+
+
+def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
+    """Work until the run ends. Return False if a signal came first."""
+    config = warm_start.main_part(config) if config.warm_start else config
+    _wait_until_live(config, say)
+    with Store(config.store, config.run.folder, waits=True) as store:
+        run = store.run(config.run.name)
+        plan, roster = _plan(config, run), Roster(run)
+        if not (roles := [each for each in plan.roles if each == role]):
+            raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
+        with ray_cluster() as cluster, stop_on_signal() as stop:
+            crew = Crew(plan, roles, cluster, roster, say)
+            say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
+            try:
+                _work(crew, run, stop)
+            finally:
+                ended = crew.dismiss()
+            roster.strike_off(ended, to_blame=False)
+    if crew.error:
+        raise crew.error
+    return not stop.is_set()
+
+
+def _work(crew: Crew, run: Run, stop: threading.Event) -> None:
+    while not (crew.is_done or crew.error or stop.is_set()):
+        with suppress(UnreachableError):
+            crew.watch(_TICK_SECONDS)
+            if run.row().status not in (*LIVE, "stopping"):
+                return
+
+
+def _wait_until_live(config: Config, say: Callable[[str], None]) -> None:
+    """Jobs are submitted in any order, so the driver may not have made even the tables yet."""
+    if _status(config) not in LIVE:
+        say(f"Waiting for `rollbook train` to start run {config.run.name}.")
+    deadline = time.monotonic() + config.store.patience_seconds
+    while (status := _status(config)) not in LIVE:
+        if time.monotonic() > deadline:
+            raise ConfigError(
+                f"Run {config.run.name} is {status}, and did not start within "
+                f"store.patience_seconds = {config.store.patience_seconds:g}."
+            )
+        time.sleep(_TICK_SECONDS)
+
+
+def _status(config: Config) -> str:
+    with suppress(NoRunError), Store(config.store, config.run.folder, waits=True) as store:
+        return reports.progress(store.run(config.run.name)).status
+    return "not in the store"
+
+
+def _plan(config: Config, run: Run) -> Plan:
+    row = run.row()
+    changes = changes_since(config, Past(row.status, row.reason, row.config, row.identity, 0, True))
+    if clashes := [change for change in changes if not change.startswith(_MAY_DIFFER)]:
+        raise ConfigError(
+            f"Run {run.name} is running with another config: {'; '.join(clashes)}. "
+            "Give this job the same file and overrides."
+        )
+    source = recorded_model(run).model_dump(include={"name", "revision"})
+    plan = Plan(config, config.run.folder, config.model.model_copy(update=source))
+    return replace(plan, reference=reference_of(config, plan.model))

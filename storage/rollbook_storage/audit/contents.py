@@ -1,0 +1,110 @@
+"""The checks that read what is stored: every trajectory's tokens, and every blob."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from rollbook_core.errors import BadBlobError
+from rollbook_core.records import Row, Trajectory
+from rollbook_storage import payload
+from rollbook_storage.audit.finding import Finding
+from rollbook_storage.blobs import Blobs
+from rollbook_storage.schema import groups, payloads, trajectories, versions
+from rollbook_storage.store import Run
+from rollbook_storage.versions import scratch_folder
+
+_PAGE = 500
+_ROUNDING = 1e-3
+
+
+def check_payloads(run: Run) -> tuple[Finding, set[str]]:
+    """Also return the pictures that they show."""
+    pictures: set[str] = set()
+
+    def cases() -> Iterator[str]:
+        for line in _stored(run):
+            try:
+                record = payload.decode(line.data or b"")
+            except (ValueError, KeyError, TypeError, IndexError):
+                yield f"trajectory {line.id} has no record that can be read"
+                continue
+            pictures.update(picture.digest for picture in record.pictures)
+            if fault := _fault(record, line):
+                yield f"trajectory {line.id} {fault}"
+
+    claim = "Every trajectory has its token ids, with a log-prob and a version for each sampled one"
+    return Finding.of("tokens", claim, cases()), pictures
+
+
+def check_blobs(run: Run, pictures: set[str]) -> Finding:
+    def cases() -> Iterator[str]:
+        for digest, name in _weights(run).items():
+            # A live run may have cleaned it up meanwhile.
+            if (fault := _unreadable(run, run.blobs, name, digest)) and digest in _weights(run):
+                yield fault
+        found = (_unreadable(run, run.media, "picture", digest) for digest in sorted(pictures))
+        yield from filter(None, found)
+
+    return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
+
+
+def _stored(run: Run) -> Iterator[sa.Row[Any]]:
+    columns = trajectories.c["id", "policy_version", "prompt_tokens", "completion_tokens"]
+    query = (
+        sa.select(*columns, groups.c.newest_version, payloads.c.data)
+        .select_from(trajectories.join(groups).outerjoin(payloads))
+        .where(groups.c.run_id == run.id)
+        .order_by(trajectories.c.id)
+        .limit(_PAGE)
+    )
+    after = 0
+    while True:
+        with run.read() as db:
+            page = db.execute(query.where(trajectories.c.id > after)).all()
+        if not page:
+            return
+        yield from page
+        after = page[-1].id
+
+
+def _fault(record: Trajectory, line: sa.Row[Any]) -> str | None:
+    if (record.prompt_tokens, record.completion_tokens) != line[2:4]:
+        return "has other token counts than its row"
+    oldest, newest = min(record.versions, default=None), max(record.versions, default=0)
+    if oldest != line.policy_version or newest > (line.newest_version or 0):
+        return "has other versions than its row"
+    if not all(map(_spans_fit, record.rows)):
+        return "has a span outside its tokens"
+    sampled = [span.logprobs for row in record.rows for span in row.spans]
+    if record.origin == "policy" and not all(np.all(each <= _ROUNDING) for each in sampled):
+        return "has a log-prob that is not one"
+    return None
+
+
+def _spans_fit(row: Row) -> bool:
+    edges = [0, *(edge for span in row.spans for edge in (span.start, span.stop)), len(row.tokens)]
+    return all(before <= after for before, after in pairwise(edges))
+
+
+def _weights(run: Run) -> dict[str, str]:
+    query = sa.select(versions.c.version, versions.c.files, versions.c.checkpoint)
+    with run.read() as db:
+        kept = db.execute(query.filter_by(run_id=run.id, abandoned=False)).all()
+    return {
+        digest: f"version {number}/{name}"
+        for number, *manifests in kept
+        for manifest in manifests
+        for name, digest in (manifest or {}).items()
+    }
+
+
+def _unreadable(run: Run, blobs: Blobs, name: str, digest: str) -> str | None:
+    with scratch_folder(run) as folder:
+        try:
+            blobs.get_folder({name: digest}, folder)
+        except BadBlobError as error:
+            return str(error)
+    return None

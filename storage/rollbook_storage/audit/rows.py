@@ -1,0 +1,132 @@
+"""The checks that a query can make. Each query returns the cases that break its claim."""
+
+from collections.abc import Iterator
+
+import sqlalchemy as sa
+
+from rollbook_storage.audit.finding import Finding
+from rollbook_storage.store import Run
+
+# Derived from the steps, never from the counters that the checks are about.
+_HISTORY = """
+    WITH g AS (SELECT * FROM rb_groups WHERE run_id = :run),
+    v AS (SELECT * FROM rb_versions WHERE run_id = :run),
+    s AS (SELECT s.* FROM rb_steps s JOIN v ON v.version = s.version
+          WHERE s.run_id = :run AND NOT v.abandoned),
+    u AS (SELECT u.group_id, s.step, s.id AS step_id FROM rb_uses u JOIN s ON s.id = u.step_id
+          WHERE s.skip_reason IS NULL AND EXISTS (
+              SELECT 1 FROM rb_trajectories j WHERE j.group_id = u.group_id AND j.left_out IS NULL))
+"""
+
+
+def _limit(name: str, step: str) -> str:
+    stored = f"SELECT value FROM rb_metrics WHERE step_id = {step} AND name = 'limit/{name}'"
+    return f"coalesce(({stored}), :{name})"
+
+
+_CHECKS = {
+    "history": (
+        "The surviving steps are 1, 2, 3 and so on, each with a version of its own",
+        """SELECT 'step ' || step FROM (
+               SELECT step, row_number() OVER (ORDER BY version) AS place FROM s) AS steps
+           WHERE step <> place
+           UNION ALL
+           SELECT 'version ' || version FROM v WHERE version > 0 AND NOT EXISTS (
+               SELECT 1 FROM rb_steps x
+               WHERE x.run_id = :run AND x.version = v.version AND x.step = v.step)""",
+    ),
+    "committed": (
+        "A group counts as trained exactly as often as surviving steps trained on it",
+        """SELECT 'group ' || g.id FROM g
+           LEFT JOIN (SELECT group_id, count(*) AS uses FROM u GROUP BY group_id) n
+               ON n.group_id = g.id
+           WHERE g.trained_count <> coalesce(n.uses, 0)
+              OR (g.status = 'trained' AND g.trained_count = 0)""",
+    ),
+    "uses": (
+        "No group is trained on more than allowed, and no task twice in an epoch",
+        f"""SELECT 'group ' || group_id FROM (
+                SELECT u.*, row_number() OVER (PARTITION BY group_id ORDER BY step) AS nth
+                FROM u JOIN g ON g.id = u.group_id WHERE NOT g.given) AS x
+            WHERE nth > {_limit("max_trained_count", "x.step_id")}
+            UNION ALL
+            SELECT 'task ' || task_id FROM g WHERE id IN (SELECT group_id FROM u)
+            GROUP BY task_id, epoch HAVING count(*) > 1""",
+    ),
+    "staleness": (
+        "No trained token is older than allowed, or comes from an abandoned version",
+        f"""SELECT 'trajectory ' || j.id || ' in step ' || u.step
+            FROM u JOIN rb_trajectories j ON j.group_id = u.group_id
+            LEFT JOIN v ON v.version = j.policy_version
+            WHERE j.left_out IS NULL AND j.policy_version IS NOT NULL AND (
+                v.version IS NULL OR v.abandoned OR v.step >= u.step
+                OR u.step - 1 - v.step > {_limit("max_staleness", "u.step_id")})""",
+    ),
+    "nothing_lost": (
+        "Every task that was drawn has a group, and work that was rolled back was queued again",
+        """SELECT 'task ' || t.id FROM rb_tasks t WHERE t.run_id = :run AND t.epoch > 0
+             AND t.epoch > (SELECT count(DISTINCT epoch) FROM rb_groups WHERE task_id = t.id)
+           UNION ALL
+           SELECT 'group ' || id FROM g
+           WHERE reason IN ('rolled_back', 'stale') AND eval_id IS NULL AND NOT EXISTS (
+               SELECT 1 FROM rb_groups x
+               WHERE x.task_id = g.task_id AND x.epoch = g.epoch AND x.id > g.id)
+           UNION ALL
+           SELECT 'group ' || id FROM g
+           WHERE status IN ('sampled', 'scoring', 'scored', 'ready', 'trained', 'evaluated')
+             AND NOT EXISTS (SELECT 1 FROM rb_trajectories WHERE group_id = g.id)""",
+    ),
+    "reasons": (
+        "Whatever has ended says why, and a finished run has nothing left open",
+        """SELECT 'group ' || id FROM g
+           WHERE (status IN ('dropped', 'failed') AND reason IS NULL)
+              OR (status NOT IN ('dropped', 'failed', 'trained', 'evaluated')
+                  AND (SELECT status FROM rb_runs WHERE id = :run) = 'finished')""",
+    ),
+    "leases": (
+        "A leased group has one holder, and no rollout was accepted twice",
+        """SELECT 'group ' || id FROM g
+           WHERE (status IN ('sampling', 'scoring')) <> (worker_id IS NOT NULL)
+           UNION ALL
+           SELECT 'group ' || j.group_id FROM rb_trajectories j JOIN g ON g.id = j.group_id
+           WHERE NOT g.given GROUP BY j.group_id, j.seed, j.origin HAVING count(*) > 1""",
+    ),
+    "failures": (
+        "A reward that failed is NULL, and has no advantage and no part in training",
+        """SELECT 'trajectory ' || j.id FROM rb_trajectories j JOIN g ON g.id = j.group_id
+           WHERE NOT g.given AND (
+               (j.reward IS NULL AND j.left_out IS NULL AND g.trained_count > 0)
+               OR (j.left_out = 'no_score' AND (j.reward IS NOT NULL OR j.advantage IS NOT NULL))
+               OR EXISTS (SELECT 1 FROM rb_scores c WHERE c.trajectory_id = j.id
+                          AND c.error IS NOT NULL AND c.value IS NOT NULL))""",
+    ),
+    "agreement": (
+        "Sampler and learner agreed on every version that was checked",
+        f"""SELECT 'step ' || s.step FROM s JOIN v ON v.version = s.version
+            WHERE v.gap > {_limit("max_logprob_gap", "s.id")}
+               OR s.on_policy_gap > {_limit("max_logprob_gap", "s.id")}""",
+    ),
+    "versions": (
+        "No version is visible in part, and a finished run has its last checkpoint",
+        """SELECT 'version ' || version FROM v
+           WHERE (files IS NULL AND (checkpoint IS NOT NULL OR probe IS NOT NULL))
+              OR (checkpoint IS NULL AND version > 0
+                  AND version = (SELECT max(version) FROM v WHERE NOT abandoned)
+                  AND (SELECT status FROM rb_runs WHERE id = :run) = 'finished')""",
+    ),
+}
+
+
+def check(run: Run) -> Iterator[Finding]:
+    config = run.row().config
+    # For steps from before each recorded its own limits.
+    limits = {
+        "max_staleness": config.get("sampler", {}).get("max_staleness"),
+        "max_trained_count": config.get("objective", {}).get("max_trained_count"),
+        "max_logprob_gap": config.get("learner", {}).get("max_logprob_gap"),
+    }
+    for name, (claim, query) in _CHECKS.items():
+        with run.read() as db:
+            cases = db.scalars(sa.text(_HISTORY + query), {"run": run.id, **limits})
+            finding = Finding.of(name, claim, cases)
+        yield finding

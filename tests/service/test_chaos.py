@@ -1,0 +1,31 @@
+"""The short form of benchmarks/faults.py."""
+
+import pytest
+
+from tests.support.chaos import Chaos
+from tests.support.ray_nodes import RayNodes
+
+pytestmark = pytest.mark.cluster
+
+
+def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(
+    tmp_path, tiny_model, new_server_store
+):
+    bursts = [
+        ["stall_sampler", "kill_rewarder", "crash_postgres", "kill_minio", "freeze_learner"],
+        ["restart_postgres", "corrupt_checkpoint", "kill_node"],
+    ]
+    with RayNodes() as nodes:
+        options = {"store": new_server_store(), "servers": new_server_store, "nodes": nodes}
+        chaos = Chaos(tmp_path, tiny_model, 0, "learner.ranks=2", **options)
+        report = chaos.run(bursts)
+    assert chaos.faults.total() >= 7
+    assert report["restarts"]["learner"] >= 2
+    assert not chaos.exits
+
+
+def test_a_run_on_the_embedded_store_outlives_its_workers_and_its_node(tmp_path, tiny_model):
+    chaos = Chaos(tmp_path, tiny_model, 0)
+    report = chaos.run([["freeze_rewarder", "kill_sampler"], ["corrupt_version", "kill_node"]])
+    assert chaos.faults.total() == 4
+    assert report["restarts"].keys() >= {"sampler", "rewarder"}

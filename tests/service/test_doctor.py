@@ -1,0 +1,107 @@
+import json
+import socket
+from dataclasses import replace
+
+import pytest
+
+from rollbook.doctor.run import Chart, explain
+from rollbook_storage.reports import Progress
+from tests.support.servers import on_store
+
+RISING = [{"reward": 0.2 + step / 50} for step in range(30)]
+TIMES = {"seconds/wait": [1.0], "seconds/train": [3.0], "seconds/publish": [0.1]}
+HEALTHY = Chart(
+    Progress("running", None, 30, [], {"sampling": 2}),
+    TIMES | {"entropy": [2.0] * 5 + [1.0] * 5, "truncated_ratio": [0.1], "reward/std": [0.5]},
+    [{"step": s, "reward": r, "tasks": 200, "source": "a"} for s, r in ((0, 0.5), (30, 0.48))],
+    RISING,
+    [{"split": "train", "status": "trained", "reason": None, "trajectories": 100}],
+    [{"function": "judge", "error": None}] * 99 + [{"function": "judge", "error": "429"}],
+    [],
+    [],
+)
+FALLEN = [HEALTHY.evals[0], HEALTHY.evals[1] | {"reward": 0.3}]
+FLAT = {"split": "train", "status": "abandoned", "reason": "zero_advantage", "trajectories": 300}
+
+
+def worries(chart):
+    return {
+        note.topic: note.text for note in explain(chart) if note.level in ("warning", "problem")
+    }
+
+
+def measured(**series):
+    return {"metrics": HEALTHY.metrics | series}
+
+
+@pytest.mark.parametrize(
+    ("change", "topic", "words"),
+    [
+        ({"counts": [*HEALTHY.counts, FLAT]}, "flat groups", "75% of the rollouts"),
+        (measured(truncated_ratio=[0.0] * 20 + [0.6] * 10), "truncation", "60% of recent"),
+        (measured(entropy=[2.0] * 5 + [0.1] * 5), "entropy collapse", "from 2.00 to 0.10"),
+        ({"scores": HEALTHY.scores[-4:]}, "failing reward", "judge failed on 25%"),
+        ({"evals": FALLEN}, "overfitting", "fell from 0.500 at step 0 to 0.300 at step 30"),
+        ({"evals": FALLEN, "steps": RISING[::-1]}, "regression", "did not rise"),
+        ({"restarts": [{"role": "sampler", "reason": "it died"}]}, "restarts", "because it died"),
+        ({"progress": Progress("interrupted", None, 3, [], {})}, "state", "same command resumes"),
+    ],
+)
+def test_each_ailment_is_named_and_no_other(change, topic, words):
+    assert worries(HEALTHY) == {}
+    found = worries(replace(HEALTHY, **change))
+    assert found.keys() == {topic}
+    assert words in found[topic]
+
+
+@pytest.mark.parametrize(
+    ("slow", "queues", "who"),
+    [
+        ("train", {}, "The learner"),
+        ("publish", {}, "Publishing"),
+        ("wait", {"sampling": 4, "scoring": 1}, "Sampling sets"),
+        ("wait", {"sampling": 1, "scoring": 4}, "Scoring"),
+    ],
+)
+def test_the_bottleneck_is_whatever_the_learner_spends_its_time_on(slow, queues, who):
+    progress = replace(HEALTHY.progress, queues=queues)
+    chart = replace(HEALTHY, progress=progress, **measured(**{f"seconds/{slow}": [9.0]}))
+    [note] = [note for note in explain(chart) if note.topic == "bottleneck"]
+    assert note.text.startswith(who)
+
+
+def test_a_real_run_is_explained(project):
+    project.train("rewards=[mine.py:flaky]", "rewarder.max_failure_rate=1", "data.eval=null")
+    notes = {
+        n["topic"]: n["text"] for n in map(json.loads, project.run("doctor", "--json").splitlines())
+    }
+    assert notes["state"] == "It is finished at step 4: reached learner.max_steps."
+    assert "sets the pace" in notes["bottleneck"]
+    assert "no answer" in notes["failing reward"]
+    assert "max_new_tokens" in notes["truncation"]
+
+
+def test_a_sound_environment_passes_and_nothing_is_made(project, store_settings):
+    shown = project.run("doctor", "toy.yaml", *on_store(store_settings))
+    assert {line.split()[0] for line in shown.splitlines()} == {"ok"}
+    assert "200 training and 48 held-out tasks" in shown
+    assert not (project.folder / "runs").exists()
+
+
+def test_one_visit_finds_every_problem_and_shows_no_secret(project):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{closed.getsockname()[1]}"
+        shown = project.failure(
+            *("doctor", "toy.yaml", "data.train=absent.jsonl", "learner.tp_size=2"),
+            f"store.database_url=postgresql://me:hunter2@{nowhere}/db",
+            f"store.blob_url=minio://me:hunter2@{nowhere}/bucket",
+            *(
+                "rewards=[judge]",
+                "rewarder.judge.model=m",
+                f"rewarder.judge.base_url=http://{nowhere}/v1",
+            ),
+        )
+    problems = [line[9:].partition(":")[0] for line in shown.splitlines() if line[:7] == "problem"]
+    assert problems == ["tasks, rewards and tools", "model", "database", "blobs", "judges"]
+    assert "hunter2" not in shown

@@ -1,0 +1,82 @@
+"""Each kind of violation, planted in a sound run, is found by the check that is about it."""
+
+from contextlib import nullcontext
+
+import pytest
+import sqlalchemy as sa
+
+from rollbook_storage import payload
+from rollbook_storage.audit import audit
+from rollbook_storage.schema import payloads
+from rollbook_storage.versions import stored_version
+from tests.support.records import trajectory
+
+TRAINED = "(SELECT min(id) FROM rb_groups WHERE trained_step = 4)"
+ITS_FIRST = f"(SELECT min(id) FROM rb_trajectories WHERE group_id = {TRAINED})"
+LAST_STEP = "(SELECT max(id) FROM rb_steps)"
+PLANTED = [
+    ("history", "UPDATE rb_versions SET abandoned = TRUE WHERE version = 1"),
+    ("history", "UPDATE rb_steps SET step = 9 WHERE version = 2"),
+    ("committed", f"UPDATE rb_groups SET trained_count = 0 WHERE id = {TRAINED}"),
+    ("committed", "UPDATE rb_groups SET trained_count = 1 WHERE status = 'ready'"),
+    ("uses", f"INSERT INTO rb_uses VALUES ({LAST_STEP}, 1)"),
+    ("uses", f"UPDATE rb_groups SET task_id = 1 WHERE id = {TRAINED}"),
+    ("staleness", f"UPDATE rb_trajectories SET policy_version = 0 WHERE id = {ITS_FIRST}"),
+    ("staleness", f"UPDATE rb_trajectories SET policy_version = 3 WHERE id = {ITS_FIRST}"),
+    ("nothing_lost", "UPDATE rb_tasks SET epoch = 1 WHERE key = '49'"),
+    ("nothing_lost", "UPDATE rb_groups SET reason = 'rolled_back' WHERE status = 'ready'"),
+    ("nothing_lost", "UPDATE rb_trajectories SET group_id = 2 WHERE group_id = 1"),
+    ("reasons", "UPDATE rb_groups SET status = 'dropped' WHERE status = 'ready'"),
+    ("reasons", "UPDATE rb_runs SET status = 'finished'"),
+    ("leases", "UPDATE rb_groups SET status = 'scoring' WHERE status = 'ready'"),
+    ("leases", f"UPDATE rb_trajectories SET seed = 7 WHERE group_id = {TRAINED}"),
+    ("failures", f"UPDATE rb_trajectories SET reward = NULL WHERE id = {ITS_FIRST}"),
+    ("failures", "UPDATE rb_scores SET error = 'timed out', value = 0 WHERE trajectory_id = 1"),
+    ("agreement", "UPDATE rb_versions SET gap = 0.5 WHERE version = 2"),
+    ("versions", "UPDATE rb_versions SET files = NULL WHERE version = 2"),
+    ("tokens", "DELETE FROM rb_payloads WHERE trajectory_id = 1"),
+    ("tokens", "UPDATE rb_trajectories SET completion_tokens = 3 WHERE id = 1"),
+    ("tokens", payloads.update().values(data=b"\x85junk")),
+    ("tokens", payloads.update().values(data=payload.encode(trajectory(logprobs=[0.5, -1])))),
+]
+
+
+def failed(run):
+    return {finding.check for finding in audit(run) if finding.violations}
+
+
+@pytest.fixture
+def sound(play):
+    """Four steps, of which the third was lost once, and more groups that are ready."""
+    played = play(2, 1)
+    played.lifecycle.describe({"learner": {"max_logprob_gap": 1e-3}}, {})
+    for step in (1, 2, 3):
+        played.step(checkpoint=step == 2)
+    played.restart_learner()
+    for _ in (3, 4):
+        played.step()
+    played.fill()
+    assert failed(played.run) == set()
+    return played.run
+
+
+def test_every_planted_violation_is_found(sound, monkeypatch):
+    for check, change in PLANTED:
+        with sound.write() as db, monkeypatch.context() as patch:
+            undo = db.begin_nested()
+            assert db.execute(sa.text(change) if isinstance(change, str) else change).rowcount
+            patch.setattr(sound.store.database, "read", lambda db=db: nullcontext(db))
+            assert check in failed(sound), change
+            undo.rollback()
+    assert {check for check, _ in PLANTED} | {"blobs"} == {each.check for each in audit(sound)}
+
+
+def test_a_missing_or_corrupt_blob_is_found(sound, tmp_path):
+    kept = stored_version(sound, 2)
+    sound.blobs.delete({kept.files["file"]})
+    (tmp_path / "junk").write_text("junk")
+    key = f"{sound.row().blob_prefix}/weights/{kept.checkpoint['file']}"
+    sound.store.backend.put(key, tmp_path / "junk")
+    [finding] = [each for each in audit(sound) if each.violations]
+    assert finding.check == "blobs"
+    assert ["is missing" in finding.examples[0], "is corrupt" in finding.examples[1]] == [True] * 2

@@ -1,0 +1,97 @@
+"""A Ray cluster of several nodes on loopback, started as an operator would."""
+
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rollbook.driver.cluster import QUIET
+from tests.support.servers import free_port
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def kill_family(process):
+    with suppress(psutil.NoSuchProcess):
+        for each in [*process.children(recursive=True), process]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
+class RayNodes:
+    def __init__(self, *, takes_jobs=False, gpus=0):
+        self._takes_jobs, self._gpus, self.nodes = takes_jobs, gpus, []
+
+    def __enter__(self):
+        self._home = tempfile.TemporaryDirectory(
+            prefix="rb-", dir="/tmp", ignore_cleanup_errors=True
+        )
+        home, port, self._jobs_port = self._home.name, free_port(), free_port()
+        # Without this file Ray asks cloud metadata addresses where it is.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        self.address, self.jobs_address = f"127.0.0.1:{port}", f"http://127.0.0.1:{self._jobs_port}"
+        self.environment = os.environ | QUIET
+        self.environment |= {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": self.address,
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_worker_niceness": "0",
+            "RAY_enable_worker_prestart": "0",
+        }
+        dashboard = [f"--dashboard-port={self._jobs_port}", "--dashboard-host=127.0.0.1"]
+        try:
+            self._start(
+                *("--head", f"--port={port}", f"--temp-dir={home}", "--disable-usage-stats"),
+                f"--ray-client-server-port={free_port()}",
+                *(dashboard if self._takes_jobs else ["--include-dashboard=false"]),
+            )
+            self.add_node()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for node in reversed(self.nodes):
+            kill_family(node)
+        self._home.cleanup()
+
+    def add_node(self):
+        self._start(f"--address={self.address}")
+
+    def kill_second_node(self):
+        kill_family(self.nodes.pop())
+
+    def node_of(self, pid):
+        ancestors = psutil.Process(pid).parents()
+        return next(number for number, node in enumerate(self.nodes) if node in ancestors)
+
+    def _start(self, *words):
+        log, jobs_agent = Path(self._home.name, f"{secrets.token_hex(4)}.log"), free_port()
+        command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2", *words]
+        command += [f"--object-store-memory={80 << 20}", f"--num-gpus={self._gpus}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0"]
+        command += [f"--dashboard-agent-listen-port={jobs_agent}"]
+        with log.open("w") as out:
+            environment = self.environment | {"PYTHONUNBUFFERED": "1"}
+            node = psutil.Popen(command, stdout=out, stderr=out, env=environment)
+        self.nodes.append(node)
+        deadline = time.monotonic() + 180
+        while "Ray runtime started" not in log.read_text() or not self._serves(jobs_agent):
+            assert node.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+
+    def _serves(self, port):
+        with socket.socket() as probe:
+            return not self._takes_jobs or probe.connect_ex(("127.0.0.1", port)) == 0

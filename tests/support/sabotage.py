@@ -1,0 +1,81 @@
+"""Faults at exact points, for `local_crew.install`. A file in the project marks each as spent."""
+
+import os
+import resource
+import signal
+from pathlib import Path
+
+from rollbook_learner.rank import Rank
+from rollbook_storage import sampling
+from rollbook_storage.sampling import SamplingQueue
+from rollbook_storage.scoring import ScoringQueue
+
+
+def before(owner, name, fault):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        fault(*arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+def once(name, number=signal.SIGKILL, *, on_call=1, when=lambda *_: True):
+    calls = []
+
+    def fault(*arguments):
+        calls.extend([name] * bool(when(*arguments)))
+        if len(calls) == on_call and not Path(name).exists():
+            Path(name).touch()
+            os.kill(os.getpid(), number)
+
+    return fault
+
+
+def kill_each_role_once():
+    """The sampler with finished rollouts, and the learner two steps after its checkpoint."""
+    before(SamplingQueue, "submit", once("sampler", on_call=2))
+    before(ScoringQueue, "submit", once("rewarder", on_call=3))
+    before(Rank, "train", once("learner", when=lambda _, batch, done, ages: done == 5))
+
+
+def kill_the_second_rank_once():
+    def when(rank, batch, done, ages):
+        return done == 3 and rank._ranks.index == 1
+
+    before(Rank, "train", once("rank", when=when))
+
+
+def freeze_the_sampler_in_a_transaction():
+    before(sampling, "insert_trajectories", once("frozen", signal.SIGSTOP, on_call=2))
+
+
+def crash_the_learner_at_step_three():
+    def fault(_, batch, done, ages):
+        if done == 2:
+            raise MemoryError("out of memory")
+
+    before(Rank, "train", fault)
+
+
+def die_on_the_second_task():
+    from rollbook_sampler.rollouts import Rollouts
+
+    before(Rollouts, "sample", lambda _, work, *__: work.task.prompt == "Task 1" and os._exit(9))
+
+
+def fill_the_disk_at_step_three():
+    save = Rank._save
+
+    def cramped(rank, write):
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if rank.policy.updates == 3:
+            rank.background.submit(int).result()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, limits[1]))
+        try:
+            return save(rank, write)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    Rank._save = cramped
