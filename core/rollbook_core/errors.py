@@ -52,6 +52,22 @@ class RunError(RollbookError):
     """The run cannot go on."""
 
 
+class NotFoundError(RollbookError):
+    """A request names a task or an episode that the run does not have."""
+
+
+class ConflictError(RollbookError):
+    """A request does not fit the state of its run, task or episode."""
+
+
+class GoneError(RollbookError):
+    """The episode, or its whole run, is over."""
+
+
+class QueueFullError(RollbookError):
+    """Too many tasks are waiting already."""
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean X?" for the closest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.7)

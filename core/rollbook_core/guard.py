@@ -118,11 +118,16 @@ class Guard:
 
 def json_response(status: int, content: Any, headers: dict[str, str] | None = None) -> Response:
     # As ASCII, since it may quote half a surrogate pair, which UTF-8 cannot hold.
-    return Response(json.dumps(content), status, headers, media_type="application/json")
+    try:
+        text = json.dumps(content, allow_nan=False)
+    except ValueError:  # a task file's NaN
+        text = json.dumps(json.loads(json.dumps(content), parse_constant=lambda _: None))
+    return Response(text, status, headers, media_type="application/json")
 
 
 def problem(status: int, detail: str, headers: dict[str, str] | None = None) -> Response:
-    return json_response(status, {"detail": detail}, headers)
+    """FastAPI's callers read `detail`, and OpenAI's clients show only `error`."""
+    return json_response(status, {"detail": detail, "error": {"message": detail}}, headers)
 
 
 def explain_invalid(_: Request, error: RequestValidationError) -> Response:

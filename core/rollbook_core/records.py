@@ -278,6 +278,13 @@ class Probe:
     pictures: tuple[Picture, ...] = ()
 
 
+def as_messages(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system_prompt is None or messages[0]["role"] == "system":
+        return messages
+    return [{"role": "system", "content": system_prompt}, *messages]
+
+
 def derive_seed(*parts: object) -> int:
     """Return a 63-bit seed that depends on `parts` alone, on every machine."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()

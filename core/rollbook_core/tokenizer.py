@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer
 
 from rollbook_core.errors import DataError, ModelError, first_line
-from rollbook_core.records import Ids, Message
+from rollbook_core.records import Ids, Message, as_messages
 from rollbook_core.vision.families import family_of
 from rollbook_core.vision.spelling import Spelling
 
@@ -132,13 +132,6 @@ class Tokenizer:
         text = text.encode("utf-8", "replace").decode()
         ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, np.int32)
-
-
-def as_messages(prompt: str | list[Message], system_prompt: str | None) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if system_prompt is None or messages[0]["role"] == "system":
-        return messages
-    return [{"role": "system", "content": system_prompt}, *messages]
 
 
 def _continuation(prompt: str, whole: str, content: str) -> str:

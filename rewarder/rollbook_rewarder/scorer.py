@@ -42,6 +42,12 @@ def task_checker(
     return check
 
 
+def names_of(reward: RewardSettings) -> set[str]:
+    """Return the names by which a task's `score_funcs` may choose a reward."""
+    name = reward.name
+    return {reward.label or name, name, name.rpartition(":")[2], _SYNONYMS.get(name, name)}
+
+
 @dataclass
 class _Column:
     """One reward's scores for a group, by place, and the places still to be scored."""
@@ -75,8 +81,7 @@ class Scorer:
         self._background: Background | None = None
         self._by_name = {reward.label: [reward] for reward in self.rewards}
         for reward in self.rewards:
-            name = reward.settings.name
-            for other in {name, name.rpartition(":")[2], _SYNONYMS.get(name, name)}:
+            for other in names_of(reward.settings):
                 if all(other != each.label for each in self.rewards):
                     self._by_name.setdefault(other, []).append(reward)
 

@@ -105,6 +105,8 @@ class SamplerSettings(EpisodeSettings):
             self.refuse_idle(VLLM_OPTIONS, "engine is vllm")
         if self.engine == "vllm":
             self.refuse_idle(["prefix_cache_gib"], "engine is transformers: vLLM has its own cache")
+        if self.outside_agents:
+            self.refuse_idle(["remove_experience", "target_concurrency"], "outside_agents is false")
         if self.max_prompt_tokens and (self.context_margin or 0) >= self.max_prompt_tokens:
             raise ValueError("context_margin must be less than max_prompt_tokens.")
         if self.inf_ep_size not in (1, self.inf_tp_size):

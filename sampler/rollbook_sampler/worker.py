@@ -1,17 +1,22 @@
 """The sampler: follows the learner's versions, and samples the work that the store admits."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rollbook_core.errors import DataError
 from rollbook_core.hub import model_folder
-from rollbook_core.records import Trajectory
+from rollbook_core.records import Task, Trajectory
 from rollbook_core.settings import ModelSettings
+from rollbook_core.tasks.media import has_media
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.preparer import Preparer
+from rollbook_core.vision.spots import SHOWN
 from rollbook_sampler.agreement import CheckedLoader
 from rollbook_sampler.engines import Engine, start_engine
 from rollbook_sampler.episodes.agent import open_agent
+from rollbook_sampler.outside.rollouts import OutsideRollouts
 from rollbook_sampler.rollouts import Rollouts, UnusableTaskError
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage import versions
@@ -33,6 +38,7 @@ class SamplerJob:
     system_prompt: str | None = None
     reference: ModelSettings | None = None  # given: sample pairs, one from this model
     max_logprob_gap: float | None = None
+    fit: Callable[[Task], Task] | None = None  # a posted task's pictures to the model
 
 
 class Sampler:
@@ -41,6 +47,7 @@ class Sampler:
         self._group_size = 2 if job.reference else job.settings.num_generations
         self._capacity = max(job.settings.max_concurrent_rollouts or 1, self._group_size)
         self._version = 0
+        self._outside: OutsideRollouts | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
 
@@ -52,6 +59,8 @@ class Sampler:
             await self._start(stack)
             while not await asyncio.to_thread(self._member.should_stop):
                 await self._store_finished()
+                if self._outside:
+                    await self._outside.tend()
                 if await self._follow_learner():
                     await self._start_admitted()
                 await self._wait()
@@ -70,7 +79,11 @@ class Sampler:
             family = tokenizer.family
             preparer = Preparer(family, job.model, self._run.media.put) if family else None
             agent = await stack.enter_async_context(open_agent(job.settings, tokenizer, preparer))
-        self._rollouts = Rollouts(tokenizer, job.settings, job.system_prompt, job.seed, agent)
+        if agent and job.settings.outside_agents:
+            self._outside = OutsideRollouts(self._run, agent, job.system_prompt, job.seed)
+        self._rollouts = self._outside or Rollouts(
+            tokenizer, job.settings, job.system_prompt, job.seed, agent
+        )
         self._engine = await self._open_engine(stack, job.model)
         self._reference = await self._open_engine(stack, job.reference) if job.reference else None
         self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
@@ -94,6 +107,8 @@ class Sampler:
                 await asyncio.to_thread(self._queue.skip, lease, str(error))
         if finished:
             await asyncio.to_thread(self._queue.submit, finished)
+            if self._outside:
+                await asyncio.to_thread(self._outside.host.sweep)
 
     async def _follow_learner(self) -> bool:
         """Load the wanted version if running work allows. Return whether the engine holds it."""
@@ -133,12 +148,27 @@ class Sampler:
             free = min(free, max(room, self._group_size))
         claim = self._queue.claim
         for work in await asyncio.to_thread(claim, self._version, free, self._group_size):
-            sampling = self._rollouts.sample(work, self._engine, self._reference)
-            self._running[asyncio.create_task(sampling)] = work
+            self._running[asyncio.create_task(self._sample(work))] = work
+
+    async def _sample(self, work: Assignment) -> list[Trajectory]:
+        if self._job.fit and has_media(work.task) and SHOWN not in work.task.columns:
+            try:
+                work = replace(work, task=await asyncio.to_thread(self._job.fit, work.task))
+            except DataError as error:
+                raise UnusableTaskError(f"bad_media: {error}") from error
+            await asyncio.to_thread(self._queue.replace_task, work.lease, work.task)
+        return await self._rollouts.sample(work, self._engine, self._reference)
+
+    def _waiting_for(self) -> str | None:
+        if self._running:
+            return "outside agents" if self._outside else None
+        if self._member.is_paused():
+            return "the run to be resumed"
+        return "tasks, or the learner" if self._job.order.waits else "the learner"
 
     async def _wait(self) -> None:
         """Sleep until a group finishes or the store changes."""
-        await asyncio.to_thread(self._member.say, None if self._running else "the learner")
+        await asyncio.to_thread(lambda: self._member.say(self._waiting_for()))
         if self._sleep is None:
             self._sleep = asyncio.create_task(asyncio.to_thread(self._member.sleep))
         await asyncio.wait([self._sleep, *self._running], return_when=asyncio.FIRST_COMPLETED)

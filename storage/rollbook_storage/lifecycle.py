@@ -23,6 +23,7 @@ from rollbook_storage.schema import (
     versions,
     workers,
 )
+from rollbook_storage.tasks import CANCELLED, POSTED
 from rollbook_storage.versions import Version, is_unchecked, newest_version
 from rollbook_storage.workers import Member
 
@@ -67,10 +68,18 @@ class Lifecycle:
         return Past(row.status, row.reason, row.config, row.identity, step, has_trajectories)
 
     def forget_tasks(self) -> None:
-        """Remove the tasks of a run that has sampled nothing, so that it can start differently."""
+        """Remove the tasks of a run that has sampled nothing, so that it can start differently.
+
+        Posted tasks stay, as no file would bring them back.
+        """
+        mine = datasets.c.run_id == self._run.id
+        from_files = sa.select(datasets.c.id).where(mine, datasets.c.split != POSTED)
+        theirs = sa.select(tasks.c.id).where(tasks.c.dataset_id.in_(from_files))
         with self._run.write() as db:
-            for table in (groups, evals, tasks, datasets):
-                db.execute(table.delete().where(table.c.run_id == self._run.id))
+            db.execute(groups.delete().where(groups.c.task_id.in_(theirs)))
+            db.execute(evals.delete().where(evals.c.run_id == self._run.id))
+            db.execute(tasks.delete().where(tasks.c.dataset_id.in_(from_files)))
+            db.execute(datasets.delete().where(datasets.c.id.in_(from_files)))
 
     def describe(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
         with self._run.write() as db:
@@ -132,7 +141,7 @@ class Lifecycle:
 
     def retry_skipped_tasks(self) -> None:
         """Put tasks that were too long back in the queue, for the epoch that they missed."""
-        skipped = tasks.c.run_id == self._run.id, tasks.c.skip_reason.is_not(None)
+        skipped = tasks.c.run_id == self._run.id, tasks.c.skip_reason != CANCELLED
         missed = sa.case((tasks.c.epoch > 0, tasks.c.epoch - 1), else_=0)
         with self._run.change() as db:
             db.execute(tasks.update().where(*skipped).values(skip_reason=None, epoch=missed))

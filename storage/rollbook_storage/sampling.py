@@ -12,7 +12,7 @@ from rollbook_storage.groups import in_training, insert_trajectories, seated_gro
 from rollbook_storage.leases import Lease, end_leases, release_expired, take_leases
 from rollbook_storage.pacing import Pace
 from rollbook_storage.schema import evals, groups, tasks, trajectories
-from rollbook_storage.tasks import TASK_COLUMNS, TaskOrder, draw_tasks, task_from
+from rollbook_storage.tasks import TASK_COLUMNS, TaskOrder, draw_tasks, task_from, task_row
 from rollbook_storage.versions import find_version, newest_version
 from rollbook_storage.workers import Member
 
@@ -38,10 +38,10 @@ class SamplingQueue:
     def claim(self, version: int, rollouts: int, group_size: int) -> list[Assignment]:
         """Lease about `rollouts` rollouts' worth of the work that `version` is fit for."""
         with self._run.write() as db:
-            self._run.lock(db)
+            is_paused = self._run.lock(db).status == "paused"
             release_expired(db, self._run)
             held = find_version(db, self._run, version)
-            if held.abandoned:
+            if held.abandoned or is_paused:
                 return []
             # Training first, so that the learner has work during an evaluation.
             leases = self._admit(db, held.step, rollouts // group_size)
@@ -70,6 +70,14 @@ class SamplingQueue:
             if end_leases(db, [lease], status="failed", reason=reason):
                 task = sa.select(groups.c.task_id).filter_by(id=lease.group_id).scalar_subquery()
                 db.execute(tasks.update().where(tasks.c.id == task).values(skip_reason=reason))
+
+    def replace_task(self, lease: Lease, task: Task) -> None:
+        """Store a leased group's task anew, now that its pictures are fitted to the model."""
+        row = task_row(task, 0, self._order)
+        content = {column.name: row[column.name] for column in TASK_COLUMNS}
+        its_id = sa.select(groups.c.task_id).filter_by(id=lease.group_id).scalar_subquery()
+        with self._run.write() as db:
+            db.execute(tasks.update().where(tasks.c.id == its_id).values(**content))
 
     def _admit(self, db: Connection, policy_step: int, most: int) -> list[Lease]:
         if self._pace is None or most < 1:

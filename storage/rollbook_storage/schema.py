@@ -15,7 +15,8 @@ import sqlalchemy as sa
 from rollbook_storage.columns import Id, Json, Now, Number, Text
 
 LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
-UNSCORED = ("queued", "sampling", "sampled", "scoring")
+BEING_SAMPLED = ("queued", "sampling")
+UNSCORED = (*BEING_SAMPLED, "sampled", "scoring")
 OPEN = (*UNSCORED, "scored", "ready")
 
 metadata = sa.MetaData()
@@ -27,6 +28,11 @@ def _id() -> sa.Column[int]:
 
 def _link(name: str, table: str, *, nullable: bool = False, **options: Any) -> sa.Column[int]:
     return sa.Column(name, Id, sa.ForeignKey(f"rb_{table}.id"), nullable=nullable, **options)
+
+
+def _part_of(name: str, table: str, **options: Any) -> sa.Column[int]:
+    owner = sa.ForeignKey(f"rb_{table}.id", ondelete="CASCADE")
+    return sa.Column(name, Id, owner, nullable=False, **options)
 
 
 def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
@@ -79,6 +85,7 @@ datasets = sa.Table(
     _required("split", Text),
     _required("source", Text),
     _required("digest", Text),
+    sa.Column("posted", sa.BigInteger),  # how many tasks the API has added to it
     sa.UniqueConstraint("run_id", "split", "digest", name="rb_datasets_content"),
 )
 
@@ -96,7 +103,18 @@ tasks = sa.Table(
     _required("epoch", sa.Integer, default=0),  # times it has been drawn
     _required("turn", sa.BigInteger),  # its place in that epoch's order
     sa.Column("skip_reason", Text),
+    sa.Column("idempotency_key", Text),
+    sa.Column("digest", Text),  # of what was posted with that key
     sa.Index("rb_tasks_queue", "dataset_id", "epoch", "turn"),
+    sa.Index("rb_tasks_pages", "run_id", "id"),
+    sa.Index(
+        "rb_tasks_idempotency",
+        "dataset_id",
+        "idempotency_key",
+        unique=True,
+        sqlite_where=sa.text("idempotency_key IS NOT NULL"),
+        postgresql_where=sa.text("idempotency_key IS NOT NULL"),
+    ),
 )
 
 versions = sa.Table(
@@ -171,6 +189,37 @@ groups = sa.Table(
     sa.Column("trained_step", sa.Integer),
     sa.Index("rb_groups_queue", "run_id", "status", "id"),
     sa.Index("rb_groups_settled", "run_id", "settled_step"),
+)
+
+# A place in a group that an outside program plays. See `rollbook_storage.outside`.
+episodes = sa.Table(
+    "rb_episodes",
+    metadata,
+    _id(),
+    _link("run_id", "runs"),
+    _part_of("group_id", "groups", index=True),
+    _required("slot", sa.Integer),
+    _required("status", Text),
+    sa.Column("reason", Text),
+    sa.Column("reward", Number),
+    _required("patience", Number),  # seconds of silence after which it expires
+    sa.Column("expires_at", Number),
+    _required("max_turns", sa.Integer),
+    sa.Index("rb_episodes_queue", "run_id", "status", "id"),
+    sqlite_autoincrement=True,  # an agent may still hold the id of one that was deleted
+)
+
+# Its requests and replies, until its trajectory is stored.
+exchanges = sa.Table(
+    "rb_exchanges",
+    metadata,
+    _part_of("episode_id", "episodes", primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    _required("request", Json),
+    sa.Column("reply", Json),
+    sa.Column("record", sa.LargeBinary),  # a payload; NULL if the request was refused
+    sa.Column("version", sa.Integer),  # the newest that sampled it
+    _required("delivered", sa.Boolean),
 )
 
 uses = sa.Table(

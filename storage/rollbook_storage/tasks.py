@@ -1,4 +1,7 @@
-"""Tasks. The table is also the queue: each task holds its place in the next epoch's order."""
+"""Tasks. The table is also the queue: each task holds its place in the next epoch's order.
+
+Posted tasks are a set of their own. Each is drawn once, and its turn holds its priority.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,6 +21,8 @@ from rollbook_storage.store import Run
 
 _ROWS_PER_INSERT = 2000
 _CACHE_KIB = 128 * 1024
+POSTED, CANCELLED = "posted", "cancelled"  # a set's split, and a task's reason to be skipped
+TURNS_PER_PRIORITY = 1 << 40
 TASK_COLUMNS = (tasks.c.key, tasks.c.prompt, tasks.c.answer, tasks.c.exact)
 
 
@@ -27,6 +32,7 @@ class TaskOrder:
 
     seed: int | None
     epochs: int | None = None
+    waits: bool = False  # for tasks to be posted, when there are none left
 
     def turn(self, position: int, epoch: int) -> int:
         return position if self.seed is None else derive_seed(self.seed, epoch, position)
@@ -50,29 +56,25 @@ def add_dataset(
         dataset_id: int = db.execute(new).scalar_one()
         rows = (task_row(task, position, order) for position, task in enumerate(content))
         with _large_cache(db):
-            _insert_tasks(db, run.id, dataset_id, rows)
+            insert_tasks(db, run.id, dataset_id, rows)
     return dataset_id
 
 
 def draw_tasks(db: Connection, run: Run, order: TaskOrder, count: int) -> None:
     """Queue a group for each of the next `count` training tasks. The run must be locked."""
-    while count > 0 and (rows := db.execute(_next_tasks(run, order).limit(count)).all()):
-        # Only one epoch's tasks at a time: the next epoch's order includes these again.
-        rows = [row for row in rows if row.epoch == rows[0].epoch]
-        queued = [{"task_id": row.id, "epoch": row.epoch} for row in rows]
-        db.execute(groups.insert().values(run_id=run.id, status="queued"), queued)
-        db.execute(
-            tasks.update().where(tasks.c.id == sa.bindparam("task")),
-            [
-                {"task": r.id, "epoch": r.epoch + 1, "turn": order.turn(r.position, r.epoch + 1)}
-                for r in rows
-            ],
-        )
-        count -= len(rows)
+    count -= _draw_posted(db, run, count, tasks.c.turn < TURNS_PER_PRIORITY)
+    count -= _draw_from_files(db, run, order, count)
+    _draw_posted(db, run, count)  # those of a priority below 0
 
 
 def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
-    return db.execute(_next_tasks(run, order).limit(1)).first() is not None
+    if order.waits or db.execute(_next_tasks(run, order).limit(1)).first():
+        return True
+    return db.execute(_next_posted(run).limit(1)).first() is not None
+
+
+def posted_and_waiting(run: Run) -> sa.ColumnElement[bool]:
+    return sa.and_(tasks.c.dataset_id == _dataset(run, POSTED), tasks.c.epoch == 0)
 
 
 def epochs_drawn(db: Connection, run: Run) -> int:
@@ -100,18 +102,62 @@ def task_from(row: sa.Row[Any]) -> Task:
     return Task(**texts | (row.exact or {}))
 
 
-def _insert_tasks(
-    db: Connection, run_id: int, dataset_id: int, rows: Iterator[dict[str, Any]]
+def insert_tasks(
+    db: Connection, run_id: int, dataset_id: int, rows: Iterator[dict[str, Any]], *more: str
 ) -> None:
     """Insert through the driver: SQLAlchemy's work on each value would double the time."""
-    plain = ("position", "turn", "key", "prompt", "answer")
+    plain = ("position", "turn", "key", "prompt", "answer", *more)
     names = ("run_id", "dataset_id", "epoch", *plain, "exact")
     columns = ", ".join(map(db.dialect.identifier_preparer.quote, names))
-    marks = ", ".join(["?" if db.dialect.paramstyle == "qmark" else "%s"] * len(names))
     values, as_json = itemgetter(*plain), Json().process_bind_param
     bound = ((run_id, dataset_id, 0, *values(r), as_json(r["exact"], db.dialect)) for r in rows)
+    if db.dialect.name == "postgresql":
+        cursor: Any = db.connection.cursor()
+        with cursor, cursor.copy(f"COPY {tasks.name} ({columns}) FROM STDIN") as copy:
+            for row in bound:
+                copy.write_row(row)
+        return
+    marks = ", ".join("?" * len(names))
     while chunk := list(islice(bound, _ROWS_PER_INSERT)):
         db.exec_driver_sql(f"INSERT INTO {tasks.name} ({columns}) VALUES ({marks})", chunk)
+
+
+def _draw_from_files(db: Connection, run: Run, order: TaskOrder, count: int) -> int:
+    drawn = 0
+    while drawn < count and (
+        rows := db.execute(_next_tasks(run, order).limit(count - drawn)).all()
+    ):
+        # Only one epoch's tasks at a time: the next epoch's order includes these again.
+        rows = [row for row in rows if row.epoch == rows[0].epoch]
+        queued = [{"task_id": row.id, "epoch": row.epoch} for row in rows]
+        db.execute(groups.insert().values(run_id=run.id, status="queued"), queued)
+        db.execute(
+            tasks.update().where(tasks.c.id == sa.bindparam("task")),
+            [
+                {"task": r.id, "epoch": r.epoch + 1, "turn": order.turn(r.position, r.epoch + 1)}
+                for r in rows
+            ],
+        )
+        drawn += len(rows)
+    return drawn
+
+
+def _draw_posted(db: Connection, run: Run, count: int, *which: sa.ColumnElement[bool]) -> int:
+    if count <= 0 or not (ids := db.scalars(_next_posted(run).where(*which).limit(count)).all()):
+        return 0
+    # They count towards the files' present epoch, so that they hold up no earlier one's end.
+    queued = groups.insert().values(run_id=run.id, status="queued", epoch=epochs_drawn(db, run))
+    db.execute(queued, [{"task_id": task_id} for task_id in ids])
+    db.execute(tasks.update().where(tasks.c.id.in_(ids)).values(epoch=1))
+    return len(ids)
+
+
+def _next_posted(run: Run) -> sa.Select[Any]:
+    return sa.select(tasks.c.id).where(posted_and_waiting(run)).order_by(tasks.c.turn)
+
+
+def _dataset(run: Run, split: str) -> sa.ScalarSelect[int]:
+    return sa.select(datasets.c.id).filter_by(run_id=run.id, split=split).scalar_subquery()
 
 
 @contextmanager
@@ -129,9 +175,8 @@ def _large_cache(db: Connection) -> Iterator[None]:
 
 
 def _next_tasks(run: Run, order: TaskOrder) -> sa.Select[Any]:
-    training = sa.select(datasets.c.id).filter_by(run_id=run.id, split="train").scalar_subquery()
     query = sa.select(tasks.c.id, tasks.c.position, tasks.c.epoch).where(
-        tasks.c.dataset_id == training, tasks.c.skip_reason.is_(None)
+        tasks.c.dataset_id == _dataset(run, "train"), tasks.c.skip_reason.is_(None)
     )
     if order.epochs is not None:
         query = query.where(tasks.c.epoch < order.epochs)

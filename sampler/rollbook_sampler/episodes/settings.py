@@ -9,14 +9,26 @@ from rollbook_sampler.calls import FormatName
 from rollbook_sampler.tools.settings import ToolSettings
 
 _USUAL_TURNS = 25
+_OF_THE_LOOP = (
+    *("end_on_plain_reply", "repetition_early_stop_times", "new_context", "context_margin"),
+    *("agent_config_path", "environment"),
+)
 
 
 class EpisodeSettings(ToolSettings):
     environment: str | None = Field(
         None, description="Your own environment: `file.py:Class` or `module:Class`."
     )
+    outside_agents: bool = Field(
+        False, description="Other programs play the episodes, through `rollbook serve`."
+    )
+    episode_timeout: float = Field(
+        600,
+        gt=0,
+        description="Seconds of an outside agent's silence after which its episode expires.",
+    )
     max_turns: int | None = Field(
-        None, ge=1, description="Replies in an episode. Unset: 25 with tools or an environment."
+        None, ge=1, description="Replies in an episode. Unset: 25, if rollouts are episodes."
     )
     tool_call_parser: FormatName | None = Field(
         None, description="How calls are written. Unset: as the chat template does, else `qwen25`."
@@ -45,7 +57,8 @@ class EpisodeSettings(ToolSettings):
 
     @property
     def is_multi_turn(self) -> bool:
-        return bool(self.has_tools or self.environment or (self.max_turns or 1) > 1)
+        has_others = self.has_tools or self.environment or self.outside_agents
+        return bool(has_others or (self.max_turns or 1) > 1)
 
     @property
     def turns(self) -> int:
@@ -61,11 +74,17 @@ class EpisodeSettings(ToolSettings):
     @model_validator(mode="after")
     def _episode_options_act(self) -> Self:
         self.refuse_idle_tool_options(has_environment=bool(self.environment))
+        if self.outside_agents:
+            self.refuse_idle(_OF_THE_LOOP, "outside_agents is false: an agent runs its own loop")
+            if self.has_tools:
+                raise ValueError("outside_agents bring their own tools. Remove those named here.")
+        else:
+            self.refuse_idle(["episode_timeout"], "outside_agents is true")
         if not self.is_multi_turn:
             own = EpisodeSettings.model_fields.keys() - ToolSettings.model_fields.keys()
             unless = "there are tools or an environment, or max_turns is above 1"
             self.refuse_idle(sorted(own - {"max_turns"}), unless)
-        if not (self.has_tools or self.environment):
+        if not (self.has_tools or self.environment or self.outside_agents):
             self.refuse_idle(["tool_call_parser", "end_on_plain_reply"], "there are tools")
         if self.repetition_early_stop_times == 1:
             raise ValueError("repetition_early_stop_times counts the reply itself, so 1 ends all.")

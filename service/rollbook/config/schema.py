@@ -44,9 +44,31 @@ class RunSettings(Section):
 
 
 class RunDataSettings(DataSettings):
+    train: str = Field(
+        "",
+        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`. "
+        "Required, unless `wait_for_tasks` is true.",
+    )
+    wait_for_tasks: bool = Field(
+        False, description="With no task left, wait for more over the API instead of finishing."
+    )
     where: str | None = Field(
         None, description="With `train: run:NAME`, an SQL condition on its `trajectories`."
     )
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _null_is_unset(cls, value: Any) -> Any:
+        return "" if value is None else value
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if not self.train:
+            if not self.wait_for_tasks:
+                raise ValueError("train is required.")
+            unless = "train is set: a posted task is sampled once, in order of priority"
+            self.refuse_idle(["shuffle", "order_by", "epochs", "val_split_ratio"], unless)
+        return self
 
 
 class WarmStartSettings(Section):
@@ -143,6 +165,7 @@ class Config(Section):
         self._idle("objective", ["resample_error_records", "out_of_date_decay"], unless)
         self._idle("sampler", ["num_generations", "max_staleness", "update_in_flight"], unless)
         self._idle("learner", ["max_replaced_groups"], unless)
+        self._idle("data", ["wait_for_tasks"], unless)
         self._idle("sampler", ["remove_experience"], unless)
         if self.warm_start:
             raise ValueError(f"warm_start comes before RL, so it has no effect unless {unless}.")
@@ -191,15 +214,23 @@ class Config(Section):
             )
 
     def _check_episodes(self) -> None:
-        if not self.sampler.environment and any(r.name == "environment" for r in self.rewards):
-            raise ValueError("rewards has `environment`, but sampler.environment is not set.")
+        is_paid = self.sampler.environment or self.sampler.outside_agents
+        if not is_paid and any(r.name == "environment" for r in self.rewards):
+            raise ValueError(
+                "rewards has `environment`, but sampler.environment is not set, "
+                "nor sampler.outside_agents."
+            )
         if self.objective.compares_pairs and self.sampler.new_context != "disabled":
             raise ValueError(
                 f"sampler.new_context splits an episode into rows, and {self.objective.loss} "
                 "compares whole sequences. Remove it, or choose another objective.loss."
             )
         if self.objective.compares_pairs:
-            self._idle("sampler", ["history_tools"], "the loss trains on groups, not pairs")
+            self._idle(
+                "sampler",
+                ["history_tools", "outside_agents"],
+                "the loss trains on groups, not pairs",
+            )
 
     def _idle(self, section: str, keys: list[str], unless: str) -> None:
         try:

@@ -39,6 +39,8 @@ class Dataset:
 def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
     source = source_of(config.data_for(split), split)
     assert source is not None
+    if not source:  # all are yet to be posted
+        return Dataset(split, "api", "none", 0)
     digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
     for task in read_tasks(config.data_for(split), split, config.run.seed, skipped=skipped):
         for check in checks:
@@ -73,7 +75,7 @@ def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say:
     split, digest = dataset.split, dataset.digest
     if known := find_dataset(run, split, digest):
         return known
-    content = tasks_of(run, config, model, dataset, say)
+    content = tasks_of(run, config, model, dataset, say) if dataset.size else ()
     return add_dataset(run, split, dataset.source, digest, content, task_order(config))
 
 

@@ -1,4 +1,4 @@
-"""Fitting tasks to the run's model, before any worker starts: pictures, coordinates and lengths."""
+"""Fitting tasks to the run's model: pictures, coordinates and lengths."""
 
 import os
 import time
@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import cache, partial
 from itertools import islice
+from threading import Lock
 
-from rollbook_core.errors import DataError
+from rollbook_core.errors import DataError, first_line
 from rollbook_core.hub import model_folder
 from rollbook_core.records import Picture, Task
 from rollbook_core.settings import ModelSettings
@@ -32,7 +34,7 @@ _SECONDS_BETWEEN_REPORTS = 15
 
 class Fitting:
     def __init__(self, run: Run, model: ModelSettings, data: DataSettings) -> None:
-        self._data = data
+        self._data, self._read = data, run.media.get
         self._tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
         family = self._tokenizer.family
         self._preparer = Preparer(family, model, run.media.put) if family else None
@@ -75,6 +77,23 @@ class Fitting:
             if position not in self._left_out:
                 sources = sources_of(task)
                 yield self._with_pictures(task, sources) if sources else task
+
+    def posted(self, task: Task) -> Task:
+        """Fit a task from the API. It names each picture by the blob that holds its `data:` URL."""
+        urls = {
+            name: [self._read(each.removeprefix("sha256:")).decode() for each in task.columns[name]]
+            for name in (IMAGES, VIDEOS)
+            if name in task.columns
+        }
+        task = replace(task, columns=task.columns | urls)
+        try:
+            sources = self._sources(task)
+            self._prepared = {_key(source): self._picture(source) for source in sources}
+            return self._with_pictures(task, sources)
+        except BadRowError as error:
+            raise error.at(f"task {task.key}") from None
+        except (LookupError, TypeError, ValueError) as error:  # columns that no layout has checked
+            raise DataError(f"task {task.key}: {first_line(error)}") from None
 
     def _sources(self, task: Task) -> list[Source]:
         if (sources := sources_of(task)) and self._preparer is None:
@@ -125,6 +144,17 @@ class Fitting:
         _check_span(task, pictures[-1])
         is_moved = frame != "original" and has_coordinates(task.answer) and not _is_text(task)
         return in_frame(task, pictures[0], frame) if is_moved else task
+
+
+class PostedFitting:
+    """Fits posted tasks in a sampler, as the API knows no model. It starts with the first."""
+
+    def __init__(self, run: Run, model: ModelSettings, data: DataSettings) -> None:
+        self._fitting, self._one_at_a_time = cache(partial(Fitting, run, model, data)), Lock()
+
+    def __call__(self, task: Task) -> Task:
+        with self._one_at_a_time:
+            return self._fitting().posted(task)
 
 
 def _check_span(task: Task, clip: Picture) -> None:

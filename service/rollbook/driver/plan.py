@@ -42,6 +42,7 @@ class Plan:
         return self._sampler(run) if role == "sampler" else self._rewarder(run)
 
     def _sampler(self, run: Run) -> Worker:
+        from rollbook.driver.media import PostedFitting
         from rollbook_sampler.worker import Sampler, SamplerJob
 
         config, admits = self.config, self.trains and self.config.samples
@@ -54,6 +55,7 @@ class Plan:
             config.data.system_prompt,
             self.reference if admits and config.objective.compares_pairs else None,
             config.learner.max_logprob_gap,
+            PostedFitting(run, self.model, config.data),
         )
         return Sampler(run, job)
 
@@ -98,4 +100,5 @@ class Plan:
 
 
 def task_order(config: Config) -> TaskOrder:
-    return TaskOrder(config.run.seed if config.data.shuffle else None, config.data.epochs)
+    seed, waits = config.run.seed if config.data.shuffle else None, config.data.wait_for_tasks
+    return TaskOrder(seed, config.data.epochs, waits and config.samples)

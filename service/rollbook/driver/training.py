@@ -37,9 +37,12 @@ def train(config: Config) -> Result:
     if not config.warm_start:
         return _train(config, inputs)
     if not warm_start.is_over(config):
-        first = warm_start.supervised_part(config)
+        first, held_out = warm_start.supervised_part(config), inputs.held_out
+        if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
+            unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})
+            first, held_out = first.model_copy(update={"data": unsplit}), None
         demonstrations = datasets.survey(first, "train", given_records.check_has_reply)
-        if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
+        if not (result := _train(first, _Inputs(demonstrations, held_out, inputs.tools))).finished:
             return result
         warm_start.forget_result(config)
     return _train(warm_start.main_part(config), inputs)
@@ -49,11 +52,19 @@ def _train(config: Config, inputs: _Inputs) -> Result:
     digest = inputs.training.digest if inputs.training else None
     with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
         plan = _store_inputs(config, opened, inputs, display.say)
-        display.describe_data(inputs.training, inputs.held_out)
+        display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
+        _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
         plan = _resume(plan, opened, display)
         finished = _run(plan, opened, display)
         return summarise(opened.run, config, display, finished)
+
+
+def _say_what_to_serve(config: Config, display: Display) -> None:
+    awaited = {"tasks": config.data.wait_for_tasks, "agents": config.sampler.outside_agents}
+    if config.samples and (names := [name for name, is_on in awaited.items() if is_on]):
+        where = "--url URL" if config.store.database_url else f"--dir {config.run.folder}"
+        display.say(f"It waits for {' and '.join(names)} from: rollbook serve {where}")
 
 
 def _check_inputs(config: Config) -> _Inputs:
@@ -68,7 +79,8 @@ def _check_inputs(config: Config) -> _Inputs:
     checks = can_play if config.samples else [given_records.check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
-    check_against_tasks(config, training, held_out)
+    if not config.data.wait_for_tasks:  # else those to come may have what the options act on
+        check_against_tasks(config, training, held_out)
     return _Inputs(training, held_out, find_tools(config))
 
 

@@ -1,0 +1,147 @@
+"""Answering one chat request: what is sampled for it, and what the agent is told."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollbook_core.errors import DataError, first_line
+from rollbook_core.records import (
+    Episode,
+    Ids,
+    Message,
+    Picture,
+    Row,
+    Sampling,
+    Span,
+    Trajectory,
+    Turn,
+    TurnState,
+)
+from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.tasks.settings import DataSettings
+from rollbook_core.vision.sources import Source
+from rollbook_core.vision.spots import pictures_in, spot
+from rollbook_sampler.calls import Call
+from rollbook_sampler.engines import Generation
+from rollbook_sampler.episodes.agent import Agent
+from rollbook_sampler.outside.history import prompt_ids
+from rollbook_sampler.tools.results import json_text
+from rollbook_storage.outside.hosting import Exchange
+
+Generate = Callable[[Ids, Sampling, Sequence[Picture]], Awaitable[Generation]]
+Request = dict[str, Any]  # messages, tools, reads_calls, max_tokens and stop
+
+_MOST_CHARACTERS_PER_TOKEN = 32  # so that a huge prompt is refused without being encoded
+
+
+class RefusedError(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        self.reply = {"error": {"type": "invalid_request_error", "code": code, "message": message}}
+
+
+class Replier:
+    def __init__(self, agent: Agent, sampling: Sampling, generate: Generate) -> None:
+        self._agent, self._sampling, self._generate = agent, sampling, generate
+        self._chat, self._tokenizer = agent.chat, agent.chat.tokenizer
+
+    async def reply(
+        self, request: Request, number: int, past: Sequence[Exchange]
+    ) -> tuple[dict[str, Any], Trajectory]:
+        """Return the reply for the agent, and its record. May raise RefusedError."""
+        messages = [await self._with_spots(each) for each in request["messages"]]
+        prompt, pictures = self._prompt(messages, request["tools"], past), pictures_in(messages)
+        most = min(filter(None, [self._sampling.max_new_tokens, request["max_tokens"]]))
+        made = await self._generate(prompt, replace(self._sampling, max_new_tokens=most), pictures)
+        row, text, is_whole = self._up_to_stop(made, request["stop"])
+        reads_calls = request["reads_calls"] and is_whole
+        calls = self._chat.calls.parse(self._chat.said(text)) if reads_calls else []
+        state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
+        message = self._message(text, calls if state == "completed" else [], number)
+        ending = "tool_calls" if "tool_calls" in message else "stop" if is_whole else "length"
+        reply = {
+            "message": message,
+            "finish_reason": ending,
+            "prompt_tokens": len(prompt),
+            "completion_tokens": row.sampled_tokens,
+            "policy_version": row.spans[0].version,
+        }
+        episode = Episode((Turn(text, state),))
+        return reply, Trajectory(
+            (row,), text, made.ending, self._sampling, 0, "policy", episode, pictures
+        )
+
+    async def _with_spots(self, message: Message) -> Message:
+        if isinstance(content := message["content"], str):
+            return message
+        parts = [p["text"] if "text" in p else await self._shown(p["image"]) for p in content]
+        return message | {"content": "".join(parts)}
+
+    async def _shown(self, url: str) -> str:
+        if (preparer := self._agent.preparer) is None:
+            raise RefusedError("invalid_image", "This run's model cannot be shown images.")
+        try:
+            image, unused = Source("image", url), DataSettings.model_construct()
+            return spot(await asyncio.to_thread(preparer.source, image, unused))
+        except BadRowError as error:
+            raise RefusedError("invalid_image", str(error.at("messages"))) from None
+
+    def _prompt(self, messages: list[Message], tools: list[Any], past: Sequence[Exchange]) -> Ids:
+        limit = self._agent.context_limit
+        too_long = RefusedError("context_length_exceeded", f"The prompt is over {limit} tokens.")
+        if limit and len(str([messages, tools])) > (limit + 1024) * _MOST_CHARACTERS_PER_TOKEN:
+            raise too_long
+        try:
+            prompt = prompt_ids(self._chat, messages, tools, past)
+        # Templates and signatures meet tool schemas that nobody has checked.
+        except (DataError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise RefusedError(
+                "invalid_prompt", f"No prompt can be made: {first_line(error)}"
+            ) from None
+        if limit and len(prompt) > limit:
+            raise too_long
+        return prompt
+
+    def _up_to_stop(self, made: Generation, stops: list[str]) -> tuple[Row, str, bool]:
+        """Return the row through its first stop text, the text before that, and if it ended."""
+        row, start = made.row, made.row.spans[0].start
+
+        def text_until(end: int) -> str:
+            ids = self._tokenizer.without_eos(row.tokens[start:end])
+            return self._tokenizer.decode(ids, keep_special=True)
+
+        def has_stop(end: int) -> bool:
+            return any(stop in text_until(end) for stop in stops)
+
+        if not has_stop(len(row.tokens)):
+            return row, text_until(len(row.tokens)), made.ending == "stop"
+        end = bisect_left(range(len(row.tokens)), True, lo=start + 1, key=has_stop)
+        spans = tuple(_cut(span, end) for span in row.spans if span.start < end)
+        return Row(row.tokens[:end], spans), _before(text_until(end), stops), True
+
+    def _message(self, text: str, calls: list[Call], number: int) -> Message:
+        if not calls:
+            return {"role": "assistant", "content": text}
+        made = [
+            {
+                # Nine letters and digits, the only kind of id that Mistral's templates accept.
+                "id": call.id or f"c{number:05}{place:03}",
+                "type": "function",
+                "function": {"name": call.name, "arguments": json_text(call.arguments)},
+            }
+            for place, call in enumerate(calls, 1)
+        ]
+        words = _before(text, self._chat.calls.markers)
+        content = None if words == text else words.strip() or None
+        return {"role": "assistant", "content": content, "tool_calls": made}
+
+
+def _before(text: str, marks: Sequence[str]) -> str:
+    return text[: min((text.index(mark) for mark in marks if mark in text), default=len(text))]
+
+
+def _cut(span: Span, end: int) -> Span:
+    arrays = {name: getattr(span, name) for name in ("logprobs", "top_ids", "top_logprobs")}
+    kept: dict[str, Any] = {k: v[: end - span.start] for k, v in arrays.items() if v is not None}
+    return replace(span, **kept)
