@@ -1,7 +1,7 @@
 CONFIG ?= configs/quickstart.yaml
 BIN := .venv/bin
 
-.PHONY: train test setup lint test-vllm docs pins
+.PHONY: train test setup lint test-cluster test-vllm docs pins
 
 train: setup  ## Train CONFIG; overrides go in ARGS, as in ARGS="learner.max_steps=10"
 	@$(BIN)/rollbook train $(CONFIG) $(ARGS)
@@ -21,6 +21,11 @@ lint:
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-cluster:  ## Run the tests that start many processes: layouts, Ray nodes, faults, a browser
+	@scripts/setup dev
+	@scripts/install-servers || test -z "$$CI"
+	$(BIN)/pytest -m cluster $(ARGS)
 
 test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
 	@scripts/vllm-cpu-env

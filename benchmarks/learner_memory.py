@@ -67,10 +67,8 @@ def main() -> None:
         for rank in ranks:
             rank.join()
         memory, first = estimate(config, on_gpu=False).memory, first or held
-        planned = memory["weights"] + memory["optimizer"]
-        print(
-            f"{count:5}  {loaded >> 20:17}  {held >> 20:12}  {planned >> 20:7}  {held / first:12.1%}"
-        )
+        planned, share = memory["weights"] + memory["optimizer"], held / first
+        print(f"{count:5}  {loaded >> 20:17}  {held >> 20:12}  {planned >> 20:7}  {share:12.1%}")
 
 
 if __name__ == "__main__":

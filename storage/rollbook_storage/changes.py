@@ -35,6 +35,7 @@ class Changes:
 
     def close(self) -> None:
         if self._connection is not None:
+            self._driver.close()
             self._connection.invalidate()
             self._connection = None
 

@@ -71,13 +71,14 @@ def test_the_bottleneck_is_whatever_the_learner_spends_its_time_on(slow, queues,
 
 
 def test_a_real_run_is_explained(project):
-    project.train("rewards=[mine.py:flaky]", "rewarder.max_failure_rate=1", "data.eval=null")
+    project.train("rewards=[mine.py:letters, {name: mine.py:broken, weight: 0}]", "data.eval=null")
     notes = {
-        n["topic"]: n["text"] for n in map(json.loads, project.run("doctor", "--json").splitlines())
+        n["topic"]: n["text"]
+        for n in map(json.loads, project.failure("doctor", "--json").splitlines())
     }
     assert notes["state"] == "It is finished at step 4: reached learner.max_steps."
     assert "sets the pace" in notes["bottleneck"]
-    assert "no answer" in notes["failing reward"]
+    assert "the checker is broken" in notes["failing reward"]
     assert "max_new_tokens" in notes["truncation"]
 
 
@@ -97,7 +98,7 @@ def test_one_visit_finds_every_problem_and_shows_no_secret(project):
             f"store.database_url=postgresql://me:hunter2@{nowhere}/db",
             f"store.blob_url=minio://me:hunter2@{nowhere}/bucket",
             *(
-                "rewards=[judge]",
+                "rewards=[llm]",
                 "rewarder.judge.model=m",
                 f"rewarder.judge.base_url=http://{nowhere}/v1",
             ),

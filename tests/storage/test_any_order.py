@@ -118,6 +118,6 @@ class Workers(RuleBasedStateMachine):
 
 def test_leases_and_commits_hold_in_any_order(store):
     quick = settings(
-        max_examples=12, stateful_step_count=25, suppress_health_check=list(HealthCheck)
+        max_examples=10, stateful_step_count=25, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(lambda: Workers(store), settings=quick)

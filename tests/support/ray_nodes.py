@@ -1,4 +1,4 @@
-"""A Ray cluster of several nodes on loopback, started as an operator would."""
+"""A Ray cluster of several nodes on loopback."""
 
 import os
 import secrets
@@ -15,6 +15,19 @@ from rollbook.driver.cluster import QUIET
 from tests.support.servers import free_port
 
 RAY = str(Path(sys.executable).with_name("ray"))
+_MEMORY = 80 << 20
+# `ray start --address` refuses the setting that keeps a node on loopback.
+_JOIN = f"""
+import signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+address, gpus, agent = sys.argv[1:]
+options = dict(num_cpus=2, num_gpus=int(gpus), object_store_memory={_MEMORY}, node_manager_port=0)
+options |= dict(min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=int(agent))
+node = Node(RayParams(gcs_address=address, node_ip_address="127.0.0.1", **options), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 def kill_family(process):
@@ -48,12 +61,15 @@ class RayNodes:
             "RAY_worker_niceness": "0",
             "RAY_enable_worker_prestart": "0",
         }
+        head = [RAY, "start", "--block", "--head", "--node-ip-address=127.0.0.1", f"--port={port}"]
+        head += [f"--temp-dir={home}", "--disable-usage-stats", f"--object-store-memory={_MEMORY}"]
+        head += ["--min-worker-port=0", "--max-worker-port=0", "--num-cpus=2"]
+        head += [f"--ray-client-server-port={free_port()}", f"--num-gpus={self._gpus}"]
+        head += [f"--dashboard-agent-listen-port={(agent := free_port())}"]
         dashboard = [f"--dashboard-port={self._jobs_port}", "--dashboard-host=127.0.0.1"]
         try:
             self._start(
-                *("--head", f"--port={port}", f"--temp-dir={home}", "--disable-usage-stats"),
-                f"--ray-client-server-port={free_port()}",
-                *(dashboard if self._takes_jobs else ["--include-dashboard=false"]),
+                head + (dashboard if self._takes_jobs else ["--include-dashboard=false"]), agent
             )
             self.add_node()
         except BaseException:
@@ -67,7 +83,8 @@ class RayNodes:
         self._home.cleanup()
 
     def add_node(self):
-        self._start(f"--address={self.address}")
+        agent = free_port()
+        self._start([sys.executable, "-c", _JOIN, self.address, str(self._gpus), str(agent)], agent)
 
     def kill_second_node(self):
         kill_family(self.nodes.pop())
@@ -76,12 +93,8 @@ class RayNodes:
         ancestors = psutil.Process(pid).parents()
         return next(number for number, node in enumerate(self.nodes) if node in ancestors)
 
-    def _start(self, *words):
-        log, jobs_agent = Path(self._home.name, f"{secrets.token_hex(4)}.log"), free_port()
-        command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2", *words]
-        command += [f"--object-store-memory={80 << 20}", f"--num-gpus={self._gpus}"]
-        command += ["--min-worker-port=0", "--max-worker-port=0"]
-        command += [f"--dashboard-agent-listen-port={jobs_agent}"]
+    def _start(self, command, jobs_agent):
+        log = Path(self._home.name, f"{secrets.token_hex(4)}.log")
         with log.open("w") as out:
             environment = self.environment | {"PYTHONUNBUFFERED": "1"}
             node = psutil.Popen(command, stdout=out, stderr=out, env=environment)

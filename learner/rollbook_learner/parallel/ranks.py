@@ -80,9 +80,8 @@ class Gang(Ranks):
         # NCCL runs a group's sends and receives in turn, so each direction has its own.
         self.onward, self.back = self._axis(places, 0), self._axis(places, 0)
         self.ends = self._axis(places[sorted({0, pp - 1})], 0)
-        self._talk, self._background = (
-            dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)
-        )
+        self._talk: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._background: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def hear(self, value: T) -> T:
         box = [value]

@@ -19,6 +19,8 @@ from rollbook_learner.parallel.sharded import ShardedHolder, Unit
 from rollbook_learner.parallel.zero_config import engine_config
 from rollbook_learner.settings import LearnerSettings
 
+_LARGEST_BUCKET = 1 << 27  # numbers
+
 
 class ZeroHolder(ShardedHolder):
     def __init__(
@@ -32,7 +34,10 @@ class ZeroHolder(ShardedHolder):
         super().__init__(model, sight, dtype, ranks)
         self._settings, self._library = settings, _import_deepspeed(self.device)
         self._config = engine_config(settings, bfloat16=dtype == torch.bfloat16)
-        self._stage = self._config["zero_optimization"]["stage"]
+        zero, trained = self._config["zero_optimization"], model.num_parameters(only_trainable=True)
+        self._stage = zero["stage"]
+        # Its default takes 2 GB in each backward pass, however little is trained.
+        zero.setdefault("reduce_bucket_size", min(trained, _LARGEST_BUCKET))
         self.tensors = {
             n: v for n, v in model.state_dict(keep_vars=True).items() if n in self._aliases
         }
@@ -90,7 +95,7 @@ class ZeroHolder(ShardedHolder):
     def whole(self, name: str) -> Tensor:
         weight = self.tensors[name]
         if weight.requires_grad:
-            return self._library.utils.safe_get_full_fp32_param(weight)  # type: ignore[no-any-return]
+            return self._library.utils.safe_get_full_fp32_param(weight)
         with self._library.zero.GatheredParameters([weight]):
             return weight.detach().clone()
 
@@ -114,7 +119,7 @@ class ZeroHolder(ShardedHolder):
         root = self._unit(weight for weight in self.model.parameters() if id(weight) not in inner)
         for number, layer in enumerate(layers):
             root.add_module(f"layer{number}", unit := self._unit(layer.parameters()))
-            layer.forward = partial(unit, layer.forward)  # type: ignore[method-assign]
+            layer.forward = partial(unit, layer.forward)
         for value in self.model.buffers():
             value.data = value.to(self.device)
         return root

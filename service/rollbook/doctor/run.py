@@ -139,11 +139,12 @@ def _rewards(chart: Chart) -> Iterator[Note]:
             s["error"] for s in chart.scores if s["function"] == function and s["error"]
         )
         if (share := errors.total() / count) > 0.05:
+            commonest = shorten(errors.most_common(1)[0][0], 200)
             yield Note(
                 "problem" if share > 0.5 else "warning",
                 "failing reward",
-                f"{function} failed on {share:.0%} of its last {count} rollouts, which were not "
-                f"trained on. Most often: {shorten(errors.most_common(1)[0][0], 200)} "
+                f"{function} failed on {share:.0%} of its last {count} rollouts. If it has a "
+                f"weight, those were not trained on. Most often: {commonest} "
                 "(`rollbook rescore` can fill them in.)",
             )
 

@@ -35,7 +35,7 @@ class Process:
         import ray
 
         try:
-            return ray.get(self.running)  # type: ignore[no-any-return]
+            return ray.get(self.running)
         except ray.exceptions.RayTaskError as error:
             return CrashError(f"it crashed with {error.cause!r}\n{error}")
         except ray.exceptions.RayError:

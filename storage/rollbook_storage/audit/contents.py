@@ -51,7 +51,7 @@ def check_blobs(run: Run, pictures: set[str]) -> Finding:
     return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
 
 
-def _stored(run: Run) -> Iterator[sa.Row[Any]]:
+def _stored(run: Run) -> Iterator[Any]:
     columns = trajectories.c["id", "policy_version", "prompt_tokens", "completion_tokens"]
     query = (
         sa.select(*columns, groups.c.newest_version, payloads.c.data)
