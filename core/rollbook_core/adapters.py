@@ -1,11 +1,14 @@
 """LoRA adapters, in PEFT's folder format."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ModelError, first_line
@@ -58,6 +61,20 @@ def save_adapter(adapted: Any, tensors: dict[str, torch.Tensor], folder: Path) -
     adapted.peft_config["default"].save_pretrained(str(folder))
     named = {_saved_name(f"base_model.model.{name}"): value for name, value in tensors.items()}
     save_file(named, folder / _WEIGHTS, metadata={"format": "pt"})
+
+
+@contextmanager
+def adapters_off(model: Any) -> Iterator[bool]:
+    """Run the model beneath its adapter, and yield whether it has one."""
+    # PEFT's own switch also freezes the adapter, which FSDP and DeepSpeed would remember.
+    layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield bool(layers)
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def save_merged(

@@ -144,6 +144,36 @@ class Unhinted:
     tokens: Ids
 
 
+@dataclass(frozen=True)
+class Grid:
+    """Tokens that cover an image. They come line by line, or so within and among square tiles."""
+
+    digest: str  # of the picture
+    columns: int
+    rows: int
+    tile: int = 0  # tokens along a tile's edge; 0 if there are no tiles
+
+    def __len__(self) -> int:
+        return self.columns * self.rows
+
+    def cells(self) -> NDArray[np.int64]:
+        """Return the row and the column of each token."""
+        down, across = self.tile or self.rows, self.tile or self.columns
+        by_tile = np.indices((self.rows, self.columns)).reshape(
+            2, -1, down, self.columns // across, across
+        )
+        return by_tile.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+
+
+@dataclass(frozen=True, eq=False)
+class Pruning:
+    """Which of a prompt's image tokens stayed, in the order of the prompt and of `grids`."""
+
+    kept: NDArray[np.bool_]
+    grids: tuple[Grid, ...]
+    source: Literal["boxes", "predictor"]
+
+
 @dataclass(frozen=True, eq=False)
 class Row:
     """A sequence exactly as the model saw it. Tokens outside every span are context."""
@@ -151,6 +181,7 @@ class Row:
     tokens: Ids
     spans: tuple[Span, ...]
     unhinted: Unhinted | None = None
+    pruning: Pruning | None = None
 
     @property
     def sampled_tokens(self) -> int:
@@ -173,6 +204,7 @@ class Row:
         return type(self)(
             np.concatenate([self.unhinted.tokens, self.tokens[self.unhinted.length :]]),
             tuple(replace(span, start=span.start + shift) for span in self.spans),
+            pruning=self.pruning,
         )
 
 

@@ -1,33 +1,17 @@
-"""The base of every config section, and the `model` section."""
+"""The `model` section."""
 
-from collections.abc import Iterable
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from rollbook_core.glimpse.settings import GlimpseSettings
+from rollbook_core.section import Section
+
+__all__ = ["LORA_OPTIONS", "VISION_OPTIONS", "WINDOW_OPTIONS", "ModelSettings", "Section"]
 
 LORA_OPTIONS = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora")
 WINDOW_OPTIONS = ("slide_window", "sliding_window_length")
 VISION_OPTIONS = ("min_pixels", "max_pixels", "freeze_vision_modules", "fix_vit")
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
-    )
-
-    def changed(self, keys: Iterable[str]) -> list[str]:
-        """Return those of `keys` that differ from their defaults."""
-        fields = type(self).model_fields
-        return [
-            key
-            for key in keys
-            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
-        ]
-
-    def refuse_idle(self, keys: Iterable[str], unless: str) -> None:
-        """Refuse options that would do nothing; `unless` says what would make them act."""
-        if idle := self.changed(keys):
-            raise ValueError(f"{idle[0]} has no effect unless {unless}. Remove it, or change that.")
 
 
 class ModelSettings(Section):
@@ -57,6 +41,9 @@ class ModelSettings(Section):
     fix_vit: bool = Field(False, description="Freeze the vision encoder, and train its merger.")
     feature_cache_gib: float = Field(
         0.5, ge=0, description="Memory in each worker for what the vision encoder has computed."
+    )
+    glimpse: GlimpseSettings | None = Field(
+        None, description="Prune visual tokens. Its keys are in [glimpse.md](glimpse.md)."
     )
 
     @model_validator(mode="after")

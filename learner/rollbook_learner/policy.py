@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
 
+from rollbook_core.adapters import adapters_off
 from rollbook_core.network import Network
 from rollbook_core.settings import ModelSettings
 from rollbook_core.vision.images import Read, no_blobs
@@ -22,6 +22,8 @@ _WEIGHTS = "weights"
 
 
 class Policy:
+    loader_class = Loader
+
     def __init__(
         self,
         model: ModelSettings,
@@ -38,7 +40,7 @@ class Policy:
         self.ranks = ranks or Ranks()
         self.updates = 0
         torch.manual_seed(seed)
-        loader = Loader(learner, self.ranks, read)
+        loader = self.loader_class(learner, self.ranks, read)
         self.holder, self._adapted = loader.trainable(model, checkpoint and checkpoint / _WEIGHTS)
         self.holder.make_optimizer(learner)
         if checkpoint is not None:
@@ -74,15 +76,8 @@ class Policy:
         if self._reference is not None:
             yield self._reference
             return
-        # PEFT's own switch also freezes the adapter, which FSDP and DeepSpeed would remember.
-        layers = [each for each in self.holder.model.modules() if isinstance(each, BaseTunerLayer)]
-        try:
-            for layer in layers:
-                layer._disable_adapters = True
+        with adapters_off(self.holder.model):
             yield self.holder
-        finally:
-            for layer in layers:
-                layer._disable_adapters = False
 
     def save_weights(self, folder: Path) -> None:
         """Write what samplers load: the adapter, or the model in the precision they run it in."""

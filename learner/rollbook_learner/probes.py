@@ -21,7 +21,9 @@ class Probes:
 
     def choose(self, trajectory: Trajectory) -> tuple[Ids, tuple[Picture, ...]]:
         """Return the end of a real row, or a small picture where vision weights may change."""
-        if trajectory.pictures and not self._model.freeze_vision_modules:
+        model = self._model
+        # A predictor of the tokens to keep counts as vision weights.
+        if model.glimpse or (trajectory.pictures and not model.freeze_vision_modules):
             return self._test_card
         tokens = trajectory.rows[0].tokens
         return tokens[tokens >= 0][-_TOKENS:], ()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,9 @@ class Rank:
     def load(self, checkpoint: Manifest | None) -> None:
         job = self._job
         self._member.say("the model to load")
+        make_policy, make_trainer = _makers(job)
         with self._fetched(checkpoint or {}) as folder:
-            self.policy = Policy(
+            self.policy = make_policy(
                 job.model,
                 job.settings,
                 job.seed,
@@ -60,7 +62,8 @@ class Rank:
                 read=self._run.media.get,
                 ranks=self._ranks,
             )
-        self.trainer = Trainer(self.policy, job.objective, job.settings, self._member.should_stop)
+        should_stop = self._member.should_stop
+        self.trainer = make_trainer(self.policy, job.objective, job.settings, should_stop)
         self._member.say(None)
 
     def train(self, batch: Sequence[Group], done: int, ages: Mapping[int, int]) -> Outcome:
@@ -100,7 +103,7 @@ class Rank:
                 own = self._run.blobs.put_folder(folder)
             except StoreError as error:
                 own = error
-        manifest = {}
+        manifest: Manifest = {}
         for files in self._ranks.everyones(own, in_background=True):
             if isinstance(files, StoreError):
                 raise files
@@ -119,6 +122,15 @@ class Rank:
             ranks.everyones(None)
             yield folder
             ranks.everyones(None)
+
+
+def _makers(job: LearnerJob) -> tuple[type[Policy], Callable[..., Trainer]]:
+    if job.model.glimpse is None:
+        return Policy, Trainer
+    from rollbook_learner.glimpse.policy import GlimpsePolicy
+    from rollbook_learner.glimpse.trainer import GlimpseTrainer
+
+    return GlimpsePolicy, partial(GlimpseTrainer, seed=job.seed)
 
 
 class Follower:

@@ -43,7 +43,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _MiniBatch:
+class MiniBatch:
     parts: list[Part]  # this rank's
     totals: Totals  # every rank's
 
@@ -96,7 +96,7 @@ class Trainer:
         logprobs = self._ranks.collect([] if own is None else own.tolist())[0]
         return Probe(tokens.tolist(), logprobs, TOLERANCE[self._holder.dtype], pictures)
 
-    def _prepare(self, by_group: list[list[Example]]) -> list[_MiniBatch]:
+    def _prepare(self, by_group: list[list[Example]]) -> list[MiniBatch]:
         """Split groups into mini-batches, and compute what must not change between updates."""
         count = min(self._settings.mini_batches, len(by_group))
         batches = [
@@ -115,11 +115,14 @@ class Trainer:
                 part.before = found
         return batches
 
-    def _pack(self, examples: list[Example]) -> _MiniBatch:
+    def _pack(self, examples: list[Example]) -> MiniBatch:
+        budget, whole = self._budget(examples), self._objective.compares_pairs
+        return MiniBatch(deal(examples, budget, self._ranks, whole), Totals.of(examples))
+
+    def _budget(self, examples: list[Example]) -> int:
         longest = max(len(example.tokens) for example in examples)
         wanted = tokens_in_a_pass(self._settings, self._holder.device.type, longest)
-        budget, whole = self._policy.tree_budget(wanted), self._objective.compares_pairs
-        return _MiniBatch(deal(examples, budget, self._ranks, whole), Totals.of(examples))
+        return self._policy.tree_budget(wanted)
 
     @torch.no_grad()
     def _score(
@@ -134,7 +137,7 @@ class Trainer:
         holder.run([part.passes for part in parts], take, check or self._check_stop)
         return found
 
-    def _update(self, batch: _MiniBatch, objective: Objective, rate: float) -> dict[str, float]:
+    def _update(self, batch: MiniBatch, objective: Objective, rate: float) -> dict[str, float]:
         """Take one optimizer step, unless its loss or gradient is not finite."""
         sums = self._accumulate(batch, objective)
         if not self._weights_changed:
@@ -145,7 +148,7 @@ class Trainer:
         self._weights_changed = True
         return sums | {"grad_norm": norm}
 
-    def _accumulate(self, batch: _MiniBatch, objective: Objective) -> dict[str, float]:
+    def _accumulate(self, batch: MiniBatch, objective: Objective) -> dict[str, float]:
         """Compute the gradient, and return the loss and the metrics."""
         shares: list[dict[str, float]] = []
 

@@ -17,16 +17,14 @@ from rollbook_core.records import (
 )
 from rollbook_core.tokenizer import Tokenizer, as_messages
 from rollbook_core.vision.spots import pictures_in, prompt_of
-from rollbook_sampler.engines import Engine, Generation
+from rollbook_sampler.engines import Engine, Generation, Generator, ReadsTasks, UnusableTaskError
 from rollbook_sampler.episodes.agent import Agent
 from rollbook_sampler.episodes.loop import Loop
 from rollbook_sampler.hints import hints_in, without
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.sampling import Assignment
 
-
-class UnusableTaskError(Exception):
-    """No rollout of this task can ever succeed. The message is the stored reason."""
+__all__ = ["Rollouts", "UnusableTaskError"]
 
 
 class Rollouts:
@@ -69,12 +67,14 @@ class Rollouts:
 
     async def _replies(
         self,
-        engine: Engine,
+        engine: Generator,
         work: Assignment,
         messages: list[Message],
         prompt: Ids,
         seeds: list[int],
     ) -> list[Trajectory]:
+        if isinstance(engine, ReadsTasks):
+            engine = engine.for_task(work.task, work.split, self._seed_of(work, "task"))
         sampling, unhinted = self._fitted(self._sampling_for(work), prompt), None
         if self._settings.remove_experience and (hints := hints_in(messages)):
             unhinted = Unhinted(
@@ -123,7 +123,7 @@ class Rollouts:
 
     async def _generate(
         self,
-        engine: Engine,
+        engine: Generator,
         prompt: Ids,
         seeds: Sequence[int],
         sampling: Sampling,

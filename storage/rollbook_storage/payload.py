@@ -8,8 +8,10 @@ import numpy as np
 
 from rollbook_core.records import (
     Episode,
+    Grid,
     Ids,
     Picture,
+    Pruning,
     Row,
     Sampling,
     Span,
@@ -67,7 +69,7 @@ def _encode_row(row: Row, pictures: tuple[Picture, ...]) -> dict[str, Any]:
         "tokens": _encode_ids(row.tokens, pictures),
         "spans": [_encode_span(span) for span in row.spans],
         "unhinted": unhinted and (unhinted.length, _encode_ids(unhinted.tokens, pictures)),
-    }
+    } | ({"pruning": _encode_pruning(row.pruning)} if row.pruning else {})
 
 
 def _decode_row(record: dict[str, Any], pictures: tuple[Picture, ...]) -> Row:
@@ -76,7 +78,19 @@ def _decode_row(record: dict[str, Any], pictures: tuple[Picture, ...]) -> Row:
         _decode_ids(record["tokens"], pictures),
         tuple(map(_decode_span, record["spans"])),
         unhinted and Unhinted(unhinted[0], _decode_ids(unhinted[1], pictures)),
+        _decode_pruning(record["pruning"]) if "pruning" in record else None,
     )
+
+
+def _encode_pruning(pruning: Pruning) -> dict[str, Any]:
+    """The mask has a bit for each token."""
+    return asdict(pruning) | {"kept": np.packbits(pruning.kept).tobytes()}
+
+
+def _decode_pruning(record: dict[str, Any]) -> Pruning:
+    grids = tuple(Grid(**grid) for grid in record["grids"])
+    kept = np.unpackbits(np.frombuffer(record["kept"], np.uint8), count=sum(map(len, grids)))
+    return Pruning(kept.astype(bool), grids, record["source"])
 
 
 def _encode_ids(tokens: Ids, pictures: tuple[Picture, ...]) -> tuple[Any, ...]:

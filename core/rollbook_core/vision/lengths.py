@@ -28,9 +28,9 @@ def _outside_the_boxes(task: Task, tokenizer: Tokenizer) -> int:
     if not (tokenizer.family and columns.get(SHOWN) and columns.get("bbox_type") == "xyxy_norm"):
         return 0
     count = 0
-    for across, down in tokenizer.family.token_grids(Picture.of(columns[SHOWN][0])):
-        outside = np.ones((down, across), bool)
-        for box in np.reshape(columns["bboxes"], (-1, 2, 2)) * (across, down):
+    for grid in tokenizer.family.token_grids(Picture.of(columns[SHOWN][0])):
+        outside = np.ones((grid.rows, grid.columns), bool)
+        for box in np.reshape(columns["bboxes"], (-1, 2, 2)).clip(0, 1) * outside.shape[::-1]:
             (left, top), (right, bottom) = np.floor(box[0]), np.ceil(box[1])
             outside[int(top) : int(bottom), int(left) : int(right)] = False
         count += int(outside.sum())

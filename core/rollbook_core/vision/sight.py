@@ -75,13 +75,16 @@ class Sight:
 
     def _features(self, model: Any, picture: Picture) -> Tensor:
         def encode() -> Tensor:
-            pixels = self.family.pixels(picture, from_png(self._read(picture.digest), picture.size))
-            return self.family.encode(model, {k: v.to(model.device) for k, v in pixels.items()})
+            return self.family.encode(model, self._pixels(model, picture))
 
         if self._keeps == "features":
             return self.cache.get(picture.mark, lambda: self.family.merge(model, encode()))
         states = self.cache.get(picture.mark, encode) if self._keeps else encode()
         return self.family.merge(model, states)
+
+    def _pixels(self, model: Any, picture: Picture) -> dict[str, Tensor]:
+        pixels = self.family.pixels(picture, from_png(self._read(picture.digest), picture.size))
+        return {name: value.to(model.device) for name, value in pixels.items()}
 
 
 def _ranks(tree: PrefixTree) -> Indices:

@@ -21,6 +21,8 @@ _PAIR = ("alpha", "beta", "loss_type", "missing_eos_penalty")
 _ADVANTAGE = ("advantage_estimator", "adv_scaling", "sign_clamp")
 _THINNING = ("balance_sample", "reserve_context_error_count")
 _SIGN_FILTERS = ("skip_non_positive_advantage", "minimal_advantage")
+_MASK_LOSS = ("loc_dice_weight", "loc_bce_weight")
+BOX_LOSS_OPTIONS = ("loc_loss_class", *_MASK_LOSS)
 
 
 class ObjectiveSettings(Section):
@@ -76,6 +78,24 @@ class ObjectiveSettings(Section):
         None, gt=0, description="XPO, DPO: taken from the reward of an unfinished completion."
     )
 
+    loc_weight: float | None = Field(
+        None, ge=0, description="Pruning: of the box loss. Unset: 1 for CrossEntropy, else 0."
+    )
+    le_weight: float | None = Field(
+        None, ge=0, description="Pruning: of the answer loss. Unset: likewise."
+    )
+    loc_loss_class: Literal["MaskLoss", "DiceLoss", "BCELoss"] = Field(
+        "MaskLoss", description="Pruning: the box loss. `MaskLoss` adds the other two."
+    )
+    loc_dice_weight: float = Field(1.0, ge=0, description="Pruning: Dice's weight in `MaskLoss`.")
+    loc_bce_weight: float = Field(0.1, ge=0, description="Pruning: BCE's weight in `MaskLoss`.")
+
+    @property
+    def predictor_weights(self) -> tuple[float, float]:
+        """Those of the box loss and of the answer loss, under `model.glimpse`."""
+        loc, le = (self.imitates if w is None else w for w in (self.loc_weight, self.le_weight))
+        return float(loc), float(le)
+
     @property
     def compares_pairs(self) -> bool:
         return self.loss in PAIR_LOSSES
@@ -122,6 +142,8 @@ class ObjectiveSettings(Section):
             raise ValueError(
                 "importance_weight_cap_ratio must be at least 1, the on-policy weight."
             )
+        if not (self.loc_dice_weight or self.loc_bce_weight):
+            raise ValueError("loc_dice_weight and loc_bce_weight are both 0. Set loc_weight to 0.")
         if extremes(self.beta)[0] <= 0:
             raise ValueError("beta must be above 0.")
         return self
@@ -149,6 +171,8 @@ class ObjectiveSettings(Section):
             self.refuse_idle(["out_of_date_decay"], "strict_in_bound is false")
         if self.max_trained_count == 1:
             self.refuse_idle(["retrained_interval"], "max_trained_count is above 1")
+        if self.loc_loss_class != "MaskLoss":
+            self.refuse_idle(_MASK_LOSS, "loc_loss_class is MaskLoss")
         if not self.needs_reference:
             self.refuse_idle(["reference_model"], "kl_coef is set, or loss is XPO or DPO")
         return self

@@ -59,6 +59,9 @@ class Objective:
         """Return the present value of each coefficient that has a schedule."""
         return {name: self._value(name) for name, v in self._settings if isinstance(v, Schedule)}
 
+    def itemised(self) -> "Objective":
+        return _Itemised(self._settings, self._done, self._max_steps)
+
     def _policy_share(self, tokens: Tokens, reference: Tensor | None, totals: Totals) -> Share:
         name, counts = self._settings.loss, {}
         if is_plugin(name):
@@ -147,6 +150,17 @@ class Objective:
 
     def _value(self, name: str, epoch: int = 0) -> float:
         return value_at(getattr(self._settings, name), self._done, self._max_steps, epoch)
+
+
+class _Itemised(Objective):
+    """It also reports the KL term and the rest of the loss apart."""
+
+    def _policy_share(self, tokens: Tokens, reference: Tensor | None, totals: Totals) -> Share:
+        loss, metrics = super()._policy_share(tokens, reference, totals)
+        logprobs = tokens.logprobs.detach()
+        kl = losses.k3(logprobs, logprobs if reference is None else reference)
+        term = self._value("kl_coef") * self._reduce(kl, tokens.rows, totals)
+        return Share(loss, metrics | {"kd_loss": term, "reward_loss": loss.detach() - term})
 
 
 def _call_users_loss(

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from rollbook_core.records import Floats, Ids, Picture, Row, Sampling, Stop, Weights
+from rollbook_core.records import Floats, Ids, Picture, Row, Sampling, Split, Stop, Task, Weights
 from rollbook_core.settings import ModelSettings
 from rollbook_core.vision.images import Read, no_blobs
 from rollbook_sampler.settings import SamplerSettings
@@ -19,13 +19,11 @@ class Generation:
     ending: Stop
 
 
-class Engine(Protocol):
-    """A new engine holds the model as named, as version 0."""
+class UnusableTaskError(Exception):
+    """No rollout of this task can ever succeed. The message is the stored reason."""
 
-    @property
-    def sampled_tokens(self) -> int:
-        """Tokens sampled so far, unfinished requests included."""
 
+class Generator(Protocol):
     async def generate(
         self,
         prompt: Ids,
@@ -38,6 +36,22 @@ class Engine(Protocol):
         Only `sampling` decides how tokens are drawn and where they stop: the engine adds neither
         the model's generation config nor its EOS. The prompt's marks are those of `pictures`.
         """
+
+
+@runtime_checkable
+class ReadsTasks(Protocol):
+    """An engine whose computation depends on more of a task than its prompt."""
+
+    def for_task(self, task: Task, split: Split, seed: int) -> Generator:
+        """`seed` is the same for all of a group."""
+
+
+class Engine(Generator, Protocol):
+    """A new engine holds the model as named, as version 0."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Tokens sampled so far, unfinished requests included."""
 
     async def update(self, version: int, weights: Weights | None) -> None:
         """Switch to a version; None is the model as named. Requests may be in flight.
@@ -56,6 +70,10 @@ async def start_engine(
     folder: Path, model: ModelSettings, sampler: SamplerSettings, read: Read = no_blobs
 ) -> Engine:
     """`read` fetches a picture's blob."""
+    if model.glimpse:
+        from rollbook_sampler.engines.glimpse import GlimpseEngine
+
+        return GlimpseEngine(folder, model, read=read)
     if sampler.engine == "vllm":
         from rollbook_sampler.engines.vllm import VllmEngine
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.config import Config
+from rollbook.driver.glimpse_options import predictor_fingerprint
 from rollbook.start_model import vocabulary_fingerprint, weights_fingerprint
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
@@ -23,6 +24,7 @@ _ONCE_SAMPLED = (
     "data.system_prompt",
     "sampler.environment",
     "warm_start",
+    "model.glimpse",
     *(f"model.{key}" for key in ("min_pixels", "max_pixels", *WINDOW_OPTIONS)),
     *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
 )
@@ -47,6 +49,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "model.revision": model.revision,
         "vocabulary": vocabulary_fingerprint(folder),
         "family": family_name(folder),
+        "model.glimpse": predictor_fingerprint(model),
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
         # It is part of the reward. Its folder is left out, as that moves with the config.
@@ -88,6 +91,8 @@ def changes_since(config: Config, past: Past) -> list[str]:
 
 
 def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
+    if key == "model.glimpse":
+        return "model.glimpse does not give the predictor that the run began with"
     if key not in _FINGERPRINTED:
         return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"
     revision = past.identity["model.revision"] if key == "model.name" else None

@@ -1,16 +1,19 @@
 """Refusing options that this model, or these tasks, would give nothing to act on."""
 
 from rollbook.config import Config
+from rollbook.driver import glimpse_options
 from rollbook.driver.datasets import Dataset
+from rollbook.driver.idle import refuse_idle
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
-from rollbook_core.settings import VISION_OPTIONS, ModelSettings, Section
+from rollbook_core.settings import VISION_OPTIONS, ModelSettings
 from rollbook_core.tasks.settings import CLIP_OPTIONS
 from rollbook_core.vision.families import NAMES, family_of
 from rollbook_core.window import can_slide
 
 
 def check_against_model(config: Config, model: ModelSettings) -> None:
+    glimpse_options.check_against_model(config, model)
     if model.slide_window:
         from transformers import AutoConfig
 
@@ -22,30 +25,26 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
                 "Qwen2.5-VL have."
             )
     if (family := family_of(model_folder(model))) is None:
-        _idle("model", model, [*VISION_OPTIONS, "feature_cache_gib"], f"it is a {NAMES} model")
+        refuse_idle(
+            "model", model, [*VISION_OPTIONS, "feature_cache_gib"], f"it is a {NAMES} model"
+        )
         return
     if not family.has_grid_positions:
         unless = "the model is a Qwen: this one scales everything to whole tiles"
-        _idle("model", model, ["min_pixels"], unless)
-        _idle("data", config.data, ["video_total_pixels", "video_min_pixels"], unless)
+        refuse_idle("model", model, ["min_pixels"], unless)
+        refuse_idle("data", config.data, ["video_total_pixels", "video_min_pixels"], unless)
     if model.max_pixels and model.max_pixels < family.least_pixels:
         raise ConfigError(f"model.max_pixels: this model needs at least {family.least_pixels}.")
 
 
 def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
+    glimpse_options.check_against_tasks(config, *datasets)
     has = {feature for dataset in datasets if dataset for feature in dataset.features}
     if "video" not in has:
-        _idle("data", config.data, CLIP_OPTIONS, "a task has a video")
+        refuse_idle("data", config.data, CLIP_OPTIONS, "a task has a video")
     elif "image" not in has and not config.sampler.is_multi_turn:
         unless = "a task has an image. The data.video_ options size clips"
-        _idle("model", config.model, ["min_pixels", "max_pixels"], unless)
+        refuse_idle("model", config.model, ["min_pixels", "max_pixels"], unless)
     if "coordinates" not in has:
         unless = "a task has an image, and a box or a click for its answer"
-        _idle("data", config.data, ["coordinate_frame"], unless)
-
-
-def _idle(name: str, section: Section, keys: list[str], unless: str) -> None:
-    try:
-        section.refuse_idle(keys, unless)
-    except ValueError as error:
-        raise ConfigError(f"{name}.{error}") from None
+        refuse_idle("data", config.data, ["coordinate_frame"], unless)

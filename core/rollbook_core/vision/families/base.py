@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from rollbook_core.errors import ModelError, first_line
-from rollbook_core.records import Picture
+from rollbook_core.records import Grid, Picture
 from rollbook_core.vision.images import Frames, Size
 
 if TYPE_CHECKING:
@@ -69,8 +69,8 @@ class Family(ABC):
         return sum(map(self.spell(picture).count, self.placeholder_tokens))
 
     @abstractmethod
-    def token_grids(self, picture: Picture) -> list[tuple[int, int]]:
-        """Return the columns and rows of each grid of tokens that covers an image."""
+    def token_grids(self, picture: Picture) -> list[Grid]:
+        """Return each grid of tokens that covers an image, in the order of their tokens."""
 
     def run_positions(self, picture: Picture) -> NDArray[np.int64]:
         """Return [time, row, column] offsets for a run of its placeholders."""
@@ -87,6 +87,18 @@ class Family(ABC):
     @abstractmethod
     def merge(self, model: Any, states: "Tensor") -> "Tensor":
         """Return [levels, tokens, width]: embeddings, then what is added to the first layers."""
+
+    @property
+    @abstractmethod
+    def window_side(self) -> int:
+        """Tokens along the edge of a square within which the encoder attends."""
+
+    @abstractmethod
+    def encoder_blocks(self, model: Any) -> Any: ...
+
+    @abstractmethod
+    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
+        """Return the mean of a block's output over each of an image's tokens, in their order."""
 
     @abstractmethod
     def decoder(self, model: Any) -> Any: ...

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
 
-from rollbook_core.records import Picture
+from rollbook_core.records import Grid, Picture
 from rollbook_core.vision.families.base import Family
 from rollbook_core.vision.images import Frames, Size, resized
 from rollbook_core.vision.spots import kind_of
@@ -57,9 +57,9 @@ class Qwen25(Family):
     def spell(self, picture: Picture) -> str:
         return _wrapped(f"<|{kind_of(picture)}_pad|>" * int(np.prod(self._grid(picture))))
 
-    def token_grids(self, picture: Picture) -> list[tuple[int, int]]:
+    def token_grids(self, picture: Picture) -> list[Grid]:
         _, rows, columns = self._grid(picture)
-        return [(columns, rows)]
+        return [Grid(picture.digest, columns, rows)]
 
     def run_positions(self, picture: Picture) -> NDArray[np.int64]:
         offsets = np.indices(self._grid(picture)).reshape(3, -1)
@@ -97,6 +97,20 @@ class Qwen25(Family):
         by_patch = states.reshape(len(states), -1, self.config.vision_config.hidden_size)
         pairs = zip(self._merger_modules(model), by_patch, strict=True)
         return torch.stack([merger(level) for merger, level in pairs])
+
+    @property
+    def window_side(self) -> int:
+        return int(self.config.vision_config.window_size // self._cell)
+
+    def encoder_blocks(self, model: Any) -> Any:
+        return model.model.visual.blocks
+
+    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
+        merged = self.config.vision_config.spatial_merge_size
+        rows, columns = (pixels["image_grid_thw"][0, 1:] // merged).tolist()
+        down, across = np.indices((rows, columns)).reshape(2, -1) // self.window_side
+        # The blocks hold the tokens window by window.
+        return output.unflatten(0, (-1, merged**2)).mean(1)[np.lexsort((across, down)).argsort()]
 
     def decoder(self, model: Any) -> Any:
         return model.model.language_model

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL.Image import Image
 
-from rollbook_core.records import Picture
+from rollbook_core.records import Grid, Picture
 from rollbook_core.vision.families.base import Family
 from rollbook_core.vision.images import Frames, Size
 
@@ -66,9 +66,10 @@ class SmolVlm(Family):
         ]
         return overview if columns * rows == 1 else "\n".join([*lines, "", overview])
 
-    def token_grids(self, picture: Picture) -> list[tuple[int, int]]:
+    def token_grids(self, picture: Picture) -> list[Grid]:
         columns, rows = (length // self._tile * self._side for length in picture.size)
-        return list(dict.fromkeys([(columns, rows), (self._side, self._side)]))
+        shapes = dict.fromkeys([(columns, rows), (self._side, self._side)])
+        return [Grid(picture.digest, *shape, self._side) for shape in shapes]
 
     def pixels(self, picture: Picture, frames: Frames) -> dict[str, "Tensor"]:
         import torch
@@ -92,6 +93,17 @@ class SmolVlm(Family):
     def merge(self, model: Any, states: "Tensor") -> "Tensor":
         features: Tensor = model.model.connector(states)
         return features.flatten(0, 1)[None]
+
+    @property
+    def window_side(self) -> int:
+        return self._side
+
+    def encoder_blocks(self, model: Any) -> Any:
+        return model.model.vision_model.encoder.layers
+
+    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
+        edge = self._side, self.config.scale_factor
+        return output.unflatten(1, (*edge, *edge)).mean((2, 4)).flatten(0, 2)
 
     def decoder(self, model: Any) -> Any:
         return model.model.text_model

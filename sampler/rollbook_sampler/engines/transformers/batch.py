@@ -99,18 +99,19 @@ class Batch:
 
     def _assign_lanes(self, requests: list[Request]) -> dict[Request | None, list[Request]]:
         """Requests share the lane None, unless the architecture needs its own kind of cache."""
-        network = self._policy.network
         joining: dict[Request | None, list[Request]] = {}
         for request in requests:
             length = len(request.prompt) + request.sampling.max_new_tokens
-            shared = self._policy.shares_prompts and network.tree_budget(length) == length
-            key = None if shared else request
+            fits = self._policy.network.tree_budget(length) == length
+            key = None if self._policy.shares_prompts and fits else request
             if key not in self._lanes:
-                self._lanes[key] = Lane(
-                    SharedDecoder(network, self._cache) if shared else NativeDecoder(network)
-                )
+                self._lanes[key] = self._new_lane(shared=key is None)
             joining.setdefault(key, []).append(request)
         return joining
+
+    def _new_lane(self, *, shared: bool) -> Lane:
+        network = self._policy.network
+        return Lane(SharedDecoder(network, self._cache) if shared else NativeDecoder(network))
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0

@@ -22,11 +22,13 @@ T = TypeVar("T")
 
 
 class TransformersEngine:
+    policy_class, batch_class = Policy, Batch
+
     def __init__(
         self, folder: Path, model: ModelSettings, cache_bytes: int = 0, read: Read = no_blobs
     ) -> None:
-        self._policy, self._cache_bytes = Policy(folder, model, read), cache_bytes
-        self._batch = Batch(self._policy, cache_bytes)
+        self._policy, self._cache_bytes = self.policy_class(folder, model, read), cache_bytes
+        self._batch = self.batch_class(self._policy, cache_bytes)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
         self._waiting: dict[Request, asyncio.Future[None]] = {}
@@ -43,7 +45,9 @@ class TransformersEngine:
         sampling: Sampling,
         pictures: Sequence[Picture] = (),
     ) -> list[Generation]:
-        request = Request(prompt, seeds, sampling, pictures)
+        return await self.complete(Request(prompt, seeds, sampling, pictures))
+
+    async def complete(self, request: Request) -> list[Generation]:
         self._arrivals.append(request)
         self._waiting[request] = asyncio.get_running_loop().create_future()
         if self._stepping is None or self._stepping.done():
@@ -53,7 +57,7 @@ class TransformersEngine:
         finally:
             request.cancelled = True
             del self._waiting[request]
-        return [rollout.generation() for rollout in request.rollouts]
+        return request.generations()
 
     async def update(self, version: int, weights: Weights | None) -> None:
         await self._on_thread(self._batch.update, version, weights)
@@ -81,7 +85,7 @@ class TransformersEngine:
 
     def _fail(self, error: Exception) -> None:
         sampled = self._batch.sampled_tokens
-        self._arrivals, self._batch = [], Batch(self._policy, self._cache_bytes)
+        self._arrivals, self._batch = [], self.batch_class(self._policy, self._cache_bytes)
         self._batch.sampled_tokens = sampled
         for future in self._waiting.values():
             if not future.done():

@@ -56,9 +56,12 @@ class Policy:
         device = pick_device()
         model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
         speed_up_linears(model, constant=True)
-        self.network = Network(model, self._sight)
+        self.network = self._network_for(model)
         self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
+
+    def _network_for(self, model: Any) -> Network:
+        return Network(model, self._sight)
 
     def _load_adapter(self, folder: Path) -> None:
         # Never merged: the base stays bit-identical, and bfloat16 cannot round an update away.

@@ -29,6 +29,9 @@ class Request:
     def finished(self) -> bool:
         return all(rollout.ending for rollout in self.rollouts)
 
+    def generations(self) -> list[Generation]:
+        return [rollout.generation() for rollout in self.rollouts]
+
 
 @dataclass(frozen=True)
 class Draw:

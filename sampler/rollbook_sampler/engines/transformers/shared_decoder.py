@@ -19,7 +19,7 @@ from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.prefill import prefill
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _CHUNKS_IN_A_TREE = 32  # with a cache, most of a tree is not run
 
 
@@ -49,7 +49,7 @@ class SharedDecoder:
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
         families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
-        chunk = _PREFILL_TOKENS[self._network.device.type]
+        chunk = PREFILL_TOKENS[self._network.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
         for members in pack(families, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):

@@ -1,0 +1,25 @@
+"""The base of every config section."""
+
+from collections.abc import Iterable
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    def changed(self, keys: Iterable[str]) -> list[str]:
+        """Return those of `keys` that differ from their defaults."""
+        fields = type(self).model_fields
+        return [
+            key
+            for key in keys
+            if getattr(self, key) != fields[key].get_default(call_default_factory=True)
+        ]
+
+    def refuse_idle(self, keys: Iterable[str], unless: str) -> None:
+        """Refuse options that would do nothing; `unless` says what would make them act."""
+        if idle := self.changed(keys):
+            raise ValueError(f"{idle[0]} has no effect unless {unless}. Remove it, or change that.")

@@ -1,0 +1,1 @@
+"""Training under visual-token pruning: the predictor, or an adapter on pruned rollouts."""

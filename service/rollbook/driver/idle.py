@@ -1,0 +1,13 @@
+"""Refusing an option that has nothing to act on, once the config itself has been accepted."""
+
+from collections.abc import Iterable
+
+from rollbook_core.errors import ConfigError
+from rollbook_core.settings import Section
+
+
+def refuse_idle(name: str, section: Section, keys: Iterable[str], unless: str) -> None:
+    try:
+        section.refuse_idle(keys, unless)
+    except ValueError as error:
+        raise ConfigError(f"{name}.{error}") from None

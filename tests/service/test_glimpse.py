@@ -1,0 +1,114 @@
+"""GlimpsePrune's three recipes, one after another, on a tiny Qwen2.5-VL."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.glimpse import SMALL
+from tests.support.vision import noise
+
+DESIGN = f"model.glimpse={json.dumps(SMALL)}"
+SHORT = ["learner.max_steps=2", "learner.groups_per_step=3", "learner.warmup_steps=0"]
+FAST = "learner.learning_rate=0.01"
+MIXTURE = """\
+datasets:
+  - {json_path: rows.jsonl, mapper: cot_train, img_dir: ., additional_mappers: [norm_bboxes]}
+"""
+
+
+@pytest.fixture
+def boxed(project, tiny_vlm):
+    (images := project.folder / "cot" / "noise").mkdir(parents=True)
+    for number in range(3):
+        noise(112, 84, number).save(images / f"{number}.png")
+    row = {"question": "What?", "answer": "a", "dataset": "noise", "bboxs": [[5, 5, 40, 20]]}
+    project.rows = [row | {"image": f"{number % 3}.png"} for number in range(9)]
+    project.write_tasks("rows.jsonl", project.rows)
+    (project.folder / "mixture.yaml").write_text(MIXTURE)
+    project.model = f"model.name={tiny_vlm()}"
+    return project
+
+
+def metrics(project, run):
+    return {name for (name,) in project.sql("SELECT DISTINCT name FROM metrics", run=run)}
+
+
+def embeddings(folder):
+    return torch.load(folder / "new_modules_gp.pt")["learnable_embeddings"]
+
+
+@pytest.mark.cluster
+def test_the_three_stages_follow_one_another(boxed):
+    folder, scored = boxed.folder, ["data.eval=mixture.yaml", "rewards=mine.py:letters"]
+    scored += ["sampler.max_new_tokens=6", "data.max_eval_tasks=2"]
+    boxed.run("train", "glimpse_predictor", boxed.model, DESIGN, *SHORT, FAST)
+    expected = {"box/iou", "box/f1", "loc_loss_0", "le_loss", "kept_share"}
+    assert expected <= metrics(boxed, "glimpse_predictor")
+    boxed.run("export", "--dir", "runs/glimpse_predictor", "predictor")
+    files = {file.name for file in (folder / "predictor").iterdir()}
+    assert {"config.json", "new_modules_gp.pt", "tokenizer.json"} <= files
+    assert not any(name.endswith(".safetensors") for name in files)
+
+    second = ["train", "glimpse_grpo", boxed.model, *SHORT, FAST, *scored]
+    second += ["model.glimpse.gen_mask_usage_ratio=0.5", "model.glimpse.max_remain_ratio=0.25"]
+    boxed.run(*second)
+    boxed.run(*second, "learner.max_steps=3")
+    gaps = "SELECT max(logprob_gap), count(logprob_gap) FROM steps"
+    assert boxed.sql(gaps, run="glimpse_grpo") == [(pytest.approx(0, abs=1e-4), 3)]
+    expected = {"kd_loss", "reward_loss", "kept_share", "completion_tokens"}
+    assert expected <= metrics(boxed, "glimpse_grpo")
+    boxed.run("export", "--dir", "runs/glimpse_grpo", "adapter")
+    assert (folder / "adapter" / "adapter_model.safetensors").is_file()
+    assert embeddings(folder / "adapter" / "predictor").equal(embeddings(folder / "predictor"))
+
+    boxed.run("train", "glimpse_refit", *SHORT, FAST, *scored)
+    assert boxed.sql("SELECT step, tasks FROM evals", run="glimpse_refit") == [(0, 2), (2, 2)]
+    boxed.run("export", "--dir", "runs/glimpse_refit", "refit")
+    assert not embeddings(folder / "refit").equal(embeddings(folder / "predictor"))
+    said = boxed.refusal(*second, "model.glimpse.load_new_modules=refit")
+    assert "does not give the predictor that the run began with" in said
+
+
+@pytest.mark.parametrize(
+    ("stage", "options", "message"),
+    [
+        ("grpo", [], "there is no"),
+        ("grpo", ["model.glimpse.load_new_modules=null"], "would stay untrained"),
+        ("grpo", ["sampler.engine=vllm"], "cannot drop tokens from its cache"),
+        ("grpo", ["sampler.tools=[mine.py:letters]"], "a later turn may need"),
+        ("grpo", ["model.glimpse.le_length=2"], "a saved predictor has its own"),
+        ("grpo", ["model.glimpse.max_remain_ratio=0.1"], "no effect unless data.eval"),
+        ("predictor", ["learner.ranks=2"], "several learner ranks"),
+        ("predictor", ["model.use_peft=true"], "either fits the predictor"),
+        ("predictor", ["model.freeze_vision_modules=false"], "needs model.freeze_vision_modules"),
+        ("predictor", ["model.glimpse.reduce_layer=2"], "reduce_layer: layer 2 is beyond"),
+        ("predictor", ["model.glimpse.le_layers=[1]"], "le_layers must have 0"),
+        ("predictor", ["model.glimpse.attn_fuse_num_heads=3"], "must divide attn_fuse_size"),
+        ("predictor", ["model.glimpse=null"], "no effect unless model.glimpse is set"),
+        ("predictor", ["objective.loc_weight=0", "objective.le_weight=0"], "nothing is trained"),
+        ("predictor", ["data.train=train.jsonl"], "no effect unless a task has an image"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(boxed, stage, options, message):
+    words = "train", f"glimpse_{stage}", boxed.model, "rewards=precision_match"
+    assert message in boxed.refusal(*words, *options)
+    assert not (boxed.folder / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("boxes", "message"),
+    [([[40, 5, 5, 20]], "negative size")],
+)
+def test_a_bad_box_is_named_with_its_line(boxed, boxes, message):
+    boxed.write_tasks("rows.jsonl", [boxed.rows[0], boxed.rows[1] | {"bboxs": boxes}])
+    said = boxed.refusal("train", "glimpse_predictor", boxed.model)
+    assert "rows.jsonl, line 2" in said
+    assert message in said
+
+
+def test_a_box_loss_needs_some_boxes_and_pruning_needs_a_known_family(boxed, tiny_vlm):
+    other = f"model.name={tiny_vlm('qwen3_vl')}"
+    assert "needs a Qwen2.5-VL or a SmolVLM" in boxed.refusal("train", "glimpse_predictor", other)
+    boxed.write_tasks("rows.jsonl", [boxed.rows[0] | {"bboxs": []}])
+    assert "no training task has boxes" in boxed.refusal("train", "glimpse_predictor", boxed.model)
