@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from rollbook_core.records import Trajectory
 from rollbook_storage import payload, schema
+from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.schema import OPEN, groups, payloads
 from rollbook_storage.store import Run
 
@@ -95,6 +96,7 @@ def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> l
 
 def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
     """Yield each line of the `trajectories` view, with its task's text, and the exact record."""
+    refuse_if_pruned(run, "tokens", so="only their text is left. `rollbook sql --json` prints it")
     query = """SELECT j.*, t.prompt, t.answer FROM trajectories j JOIN tasks t USING (task_id)
                WHERE j.run = :run AND j.trajectory_id > :after
                ORDER BY j.trajectory_id LIMIT :page"""

@@ -17,6 +17,7 @@ from rollbook_core.errors import LeaseLostError, RunError, StoreError
 from rollbook_core.records import NO_SCORE, Score, Verdict
 from rollbook_storage.groups import Group, Record, load_groups
 from rollbook_storage.lifecycle import Lifecycle
+from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.schema import groups, scores, trajectories
 from rollbook_storage.store import Run, insert
 from rollbook_storage.versions import newest_checkpoint
@@ -48,6 +49,7 @@ class StoredGroup:
 
 def stored_groups(run: Run) -> Iterator[StoredGroup]:
     """Yield the groups that the run sampled, with every score they ever had."""
+    refuse_if_pruned(run, "tokens", so="it cannot be scored again")
     sampled = sa.exists().where(trajectories.c.group_id == groups.c.id)
     heads = (
         sa.select(*groups.c["id", "status", "trained_step"])

@@ -12,7 +12,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_storage import migrations, schema
+from rollbook_storage import migrations, schema_browsing
 from rollbook_storage.query import read_only_query
 from rollbook_storage.settings import StoreSettings, redact
 from rollbook_storage.store import Store
@@ -33,7 +33,7 @@ PUBLIC = {
 def test_the_migrations_build_the_schema_that_the_code_uses(store):
     with store.database.read() as db:
         context = MigrationContext.configure(db, opts={"version_table": migrations.VERSION_TABLE})
-        assert compare_metadata(context, schema.metadata) == []
+        assert compare_metadata(context, schema_browsing.metadata) == []
 
 
 def test_the_list_of_revisions_is_alembics():

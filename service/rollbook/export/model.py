@@ -11,6 +11,7 @@ from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import ModelSettings
 from rollbook_storage import versions
+from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.store import Run
 
 _FROM_BASE = (
@@ -28,6 +29,7 @@ _IN_CHECKPOINT = "weights/"
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
     """Write a run's weights with a tokenizer and a model card, and return what they are."""
     with versions.held_version(run, step) as version:
+        refuse_if_pruned(run, "weights", so="there is no model to take from it")
         return _export(run, version, out, merge)
 
 
