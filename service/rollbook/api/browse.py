@@ -1,5 +1,135 @@
 """Read-only routes over what runs have recorded."""
 
-from fastapi import APIRouter
+from typing import Annotated, Any, Literal
 
-router = APIRouter()
+from fastapi import APIRouter, HTTPException, Path, Query, Response
+from pydantic import Field
+
+from rollbook.api import presenting, records
+from rollbook.api.dependencies import CurrentRun, CurrentStore
+from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
+from rollbook.api.records import Page
+from rollbook.run_blobs import with_own_blobs
+from rollbook_core.records import Ending
+from rollbook_storage import monitoring, reports
+from rollbook_storage.browsing import details, history, search
+from rollbook_storage.pruning import pruned_parts
+
+router = APIRouter(prefix="/v1/runs", tags=["records"])
+PathId = Annotated[int, Path(ge=0, le=MAX_ID)]
+
+
+class RunQuery(ListQuery):
+    status: Words | None = None
+    name: Words | None = Field(None, description="Part of the name.")
+
+
+class StepQuery(ListQuery):
+    min_step: Count | None = None
+    max_step: Count | None = None
+    metrics: bool = Field(True, description="Whether each step comes with its metrics.")
+
+
+class VersionQuery(ListQuery):
+    status: Literal["checkpoint", "stored", "cleaned_up", "abandoned"] | None = None
+
+
+class TrajectoryQuery(ListQuery):
+    step: Count | None = Field(None, description="Its batch, and the flat groups that it replaced.")
+    split: Literal["train", "eval"] | None = None
+    eval_id: Id | None = None
+    task_id: Id | None = None
+    group_id: Id | None = None
+    policy_version: Count | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    ending: Ending | None = None
+    status: Words | None = None
+    reason: Words | None = None
+    text: Words | None = Field(None, description="In the prompt or any reply, whatever its case.")
+
+    def filter(self) -> search.Filter:
+        return search.Filter(**self.model_dump(include=set(search.Filter.__annotations__)))
+
+
+class ScoreQuery(TrajectoryQuery):
+    function: Words | None = None
+    failed: bool | None = None
+    counted: bool | None = None
+
+
+@router.get("", response_model=Page[records.RunSummary])
+def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> Any:
+    page = history.runs(store, query.paging(int), status=query.status, name=query.name)
+    return answer(page) | {"items": [presenting.run(line) for line in page.lines]}
+
+
+@router.get("/{run}", response_model=records.RunDetail)
+def get_run(run: CurrentRun) -> Any:
+    progress = reports.progress(run)
+    return presenting.run(history.one_run(run)) | {
+        "workers": progress.workers,
+        "queues": progress.queues,
+        "restarts": monitoring.restart_counts(run),
+        "pruned": pruned_parts(run),
+    }
+
+
+@router.get("/{run}/steps", response_model=Page[records.Step])
+def list_steps(run: CurrentRun, query: Annotated[StepQuery, Query()]) -> Any:
+    paging = query.paging(int)
+    return answer(history.steps(run, paging, query.min_step, query.max_step, query.metrics))
+
+
+@router.get("/{run}/evals", response_model=Page[records.Evaluation])
+def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> Any:
+    return answer(history.evals(run, query.paging(int)))
+
+
+@router.get("/{run}/versions", response_model=Page[records.PolicyVersion])
+def list_versions(run: CurrentRun, query: Annotated[VersionQuery, Query()]) -> Any:
+    return answer(history.versions(run, query.paging(int), query.status))
+
+
+@router.get("/{run}/trajectories", response_model=Page[records.TrajectorySummary])
+def list_trajectories(run: CurrentRun, query: Annotated[TrajectoryQuery, Query()]) -> Any:
+    page = search.find_trajectories(run, query.filter(), query.paging(int, int))
+    return answer(page) | {"items": [presenting.summary(line, query.text) for line in page.lines]}
+
+
+@router.get("/{run}/scores", response_model=Page[records.Score])
+def list_scores(run: CurrentRun, query: Annotated[ScoreQuery, Query()]) -> Any:
+    which = query.model_dump(include={"function", "failed", "counted"})
+    return answer(
+        search.find_scores(run, query.filter(), query.paging(int, int, str, str), **which)
+    )
+
+
+@router.get("/{run}/trajectories/{trajectory_id}", response_model=records.TrajectoryDetail)
+def get_trajectory(run: CurrentRun, trajectory_id: PathId) -> Any:
+    if (found := details.trajectory_details(run, trajectory_id)) is None:
+        raise HTTPException(404, f"Run {run.name} has no trajectory {trajectory_id}.")
+    return presenting.trajectory(run, found)
+
+
+@router.get("/{run}/groups/{group_id}", response_model=records.Group)
+def get_group(run: CurrentRun, group_id: PathId) -> Any:
+    if (found := details.group_details(run, group_id)) is None:
+        raise HTTPException(404, f"Run {run.name} has no group {group_id}.")
+    return presenting.group(found)
+
+
+@router.get(
+    "/{run}/pictures/{digest}",
+    response_class=Response,
+    responses={200: {"content": {"image/png": {}}}},
+)
+def get_picture(
+    run: CurrentRun, digest: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]
+) -> Response:
+    if (picture := details.picture(with_own_blobs(run), digest)) is not None:
+        headers = {"Cache-Control": "private, max-age=86400", "X-Content-Type-Options": "nosniff"}
+        return Response(picture, media_type="image/png", headers=headers)
+    if "pictures" in pruned_parts(run):
+        raise HTTPException(410, f"`rollbook prune` deleted the pictures of run {run.name}.")
+    raise HTTPException(404, f"Run {run.name} has no such picture in the server's blob store.")

@@ -40,6 +40,11 @@ def trajectory_details(run: Run, trajectory_id: int) -> Details | None:
         return None if group_id is None else _details(db, run, group_id, which)
 
 
+def picture(run: Run, digest: str) -> bytes | None:
+    is_there = run.store.backend.has(f"{run.row().blob_prefix}/media/{digest}")
+    return run.media.get(digest) if is_there else None
+
+
 def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]) -> Details | None:
     facts = groups.c["task_id", "eval_id", "epoch", "status", "reason", "trained_step"]
     query = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)

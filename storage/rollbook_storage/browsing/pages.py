@@ -59,7 +59,9 @@ def within(column: ColumnElement[Any], least: object, most: object) -> list[Colu
     return [compare(column, bound) for compare, bound in bounds if bound is not None]
 
 
-def page_by(db: Connection, query: sa.Select[Any], key: sa.ColumnClause[Any], paging: Paging) -> Page:
+def page_by(
+    db: Connection, query: sa.Select[Any], key: sa.ColumnClause[Any], paging: Paging
+) -> Page:
     """Return a page of a query in which one column is unique."""
     if paging.after:
         query = query.where(paging.beyond([key], paging.after[:1]))

@@ -23,7 +23,16 @@ from rollbook_storage.browsing.pages import (
     within,
 )
 from rollbook_storage.columns import Id, Text
-from rollbook_storage.schema import groups, scores, steps, tasks, trajectories, turns, uses, versions
+from rollbook_storage.schema import (
+    groups,
+    scores,
+    steps,
+    tasks,
+    trajectories,
+    turns,
+    uses,
+    versions,
+)
 from rollbook_storage.store import Run
 
 PUBLIC = view("trajectories", trajectory_id=Id, group_id=Id, task_id=Id, status=Text, reason=Text)

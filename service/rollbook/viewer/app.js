@@ -1,0 +1,81 @@
+// Choosing the page by the address's fragment, and asking for a token when the API wants one.
+
+import { hasToken, link, runPath, setToken } from "./api.js";
+import { fill, h, hideTip } from "./dom.js";
+import { groupPage } from "./page-group.js";
+import { listPage } from "./page-list.js";
+import { runPage } from "./page-run.js";
+import { runsPage } from "./page-runs.js";
+import { trajectoryPage } from "./page-trajectory.js";
+import { empty } from "./parts.js";
+
+const THEME = "rollbook.theme";
+const main = document.getElementById("page");
+let leaving;
+
+function route(signal) {
+  const address = new URL(location.hash.slice(1) || "/", location.origin);
+  const [, , run, kind, id] = address.pathname.split("/").map(decodeURIComponent);
+  const steps = [
+    [true, runsPage, "Runs", ""],
+    [run, runPage, run, runPath(run)],
+    [kind, listPage, "Trajectories", runPath(run, "trajectories")],
+    kind === "groups" ? [id, groupPage, `Group ${id}`] : [id, trajectoryPage, `Trajectory ${id}`],
+  ].filter(([applies]) => applies);
+  const query = Object.fromEntries(address.searchParams);
+  return { run, id, query, signal, build: steps.at(-1)[1], trail: steps.map((each) => each.slice(2)) };
+}
+
+async function show() {
+  leaving?.abort();
+  const { signal } = (leaving = new AbortController());
+  let page, content;
+  main.setAttribute("aria-busy", "true");
+  try {
+    page = route(signal);
+    content = await page.build(page);
+  } catch (error) {
+    content = error.status === 401 ? signIn() : empty("This page cannot be shown", error.message);
+  }
+  if (signal.aborted) return;
+  const trail = page?.trail ?? [["Runs", ""]];
+  fill(document.getElementById("trail"), trail.map(([name, path], i) =>
+    i === trail.length - 1 ? h("span", name) : h("a", { href: link(path) }, name)));
+  document.title = `${trail.at(-1)[0]} · Rollbook`;
+  document.body.classList.remove("behind");
+  fill(main, content).removeAttribute("aria-busy");
+  main.querySelector("[type=password]")?.focus();
+  hideTip();
+  scrollTo(0, 0);
+}
+
+function signIn() {
+  const input = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "Token", autocomplete: "off" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    setToken(input.value.trim());
+    show();
+  };
+  return h("form.card.sign-in.stack", { onsubmit },
+    h("h1", "This server needs a token"),
+    h("p.muted", "The read token is enough. It is kept until you close this tab."),
+    hasToken() && h("p.notice.bad", "That token was refused."),
+    input, h("button.primary", "Open"));
+}
+
+function setTheme(theme) {
+  if (theme) localStorage.setItem(THEME, (document.documentElement.dataset.theme = theme));
+}
+
+document.getElementById("theme").addEventListener("click", () => {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  setTheme((localStorage.getItem(THEME) ?? system) === "dark" ? "light" : "dark");
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target.matches("input")) return;
+  event.preventDefault();
+  main.querySelector("[type=search]")?.focus();
+});
+addEventListener("hashchange", show);
+setTheme(localStorage.getItem(THEME));
+show();

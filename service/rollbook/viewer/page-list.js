@@ -1,0 +1,125 @@
+// A run's trajectories, filtered. The filters live in the address, so a view can be shared.
+
+import { get, getAll, getSteps, link, runPath } from "./api.js";
+import { chart, legend, rewardSeries } from "./chart.js";
+import { add, fill, h } from "./dom.js";
+import { behind } from "./page-run.js";
+import { advantage, badge, card, empty, number, reward, runHeading, words } from "./parts.js";
+
+const PAGE = 64;
+const CHOICES = {
+  ending: ["stop", "length", "answered", "done", "repetition_error", "length_limit_error", "turns_limit_error", "failed_error"],
+  status: ["trained", "evaluated", "abandoned", "failed", "ready", "scored", "scoring", "sampled"],
+  split: ["train", "eval"],
+};
+const FIELDS = ["text", "step", "min_reward", "max_reward", ...Object.keys(CHOICES), "order"];
+
+export async function listPage({ run: name, query, signal }) {
+  const [run, steps, evals] = await Promise.all([
+    get(runPath(name), {}, signal),
+    getSteps(name, [], { metrics: false }, signal),
+    getAll(runPath(name, "evals"), {}, signal),
+  ]);
+  const [curve, chips, results] = [h("div"), h("span.chips"), h("div")];
+  const series = rewardSeries(steps, evals);
+  let search;
+  const change = (values) => {
+    query = Object.fromEntries(Object.entries({ ...query, ...values }).filter(([, value]) => value != null && value !== ""));
+    history.replaceState(null, "", link(runPath(name, "trajectories"), query));
+    for (const field of FIELDS) {
+      if (form.elements[field] !== document.activeElement) form.elements[field].value = query[field] ?? "";
+    }
+    const chosen = query.step ?? evals.find((each) => each.eval_id === +query.eval_id)?.step;
+    const onPick = (point) => {
+      document.activeElement.blur();
+      change({ step: null, eval_id: null, ...behind(point) });
+    };
+    fill(curve, chart(series, { height: 120, chosen, onPick }));
+    const chip = (label, keys) => h("button.chip", { type: "button", onclick: () => change(Object.fromEntries(keys.map((key) => [key, null]))) }, label);
+    fill(chips,
+      Object.keys(query).filter((key) => !FIELDS.includes(key)).map((key) => chip(`${words(key)} ${query[key]} ×`, [key])),
+      Object.keys(query).length > 0 && chip("Clear", Object.keys(query)));
+    search?.abort();
+    search = new AbortController();
+    fill(results, table(name, query, AbortSignal.any([signal, search.signal])));
+  };
+  const form = filters(change, chips, signal);
+  change({});
+  return h("div.stack", runHeading(run, "Trajectories"),
+    steps.length > 0 && card(["Reward", h("span.muted", "Click a point to filter"), legend(series)], curve), form, results);
+}
+
+function filters(change, chips, signal) {
+  let timer;
+  const read = () => signal.aborted || change(Object.fromEntries(new FormData(form)));
+  const oninput = (event) => {
+    clearTimeout(timer);
+    timer = setTimeout(read, event.target.matches("select") ? 0 : 250);
+  };
+  const input = (name, label, more) => h("input", { name, placeholder: label, "aria-label": label, ...more });
+  const select = (name, any, options) => h("select", { name, "aria-label": name },
+    h("option", { value: "" }, any), options.map(([value, label]) => h("option", { value }, label)));
+  const form = h("form.filters", { oninput, onsubmit: (event) => event.preventDefault() },
+    input("text", "Search prompts and replies", { type: "search", maxlength: 1000 }),
+    input("step", "Step", { type: "number", min: 0 }),
+    input("min_reward", "Reward ≥", { type: "number", step: "any" }),
+    input("max_reward", "Reward ≤", { type: "number", step: "any" }),
+    Object.entries(CHOICES).map(([name, values]) => select(name, `Any ${name}`, values.map((each) => [each, words(each)]))),
+    select("order", "Newest first", [["oldest", "Oldest first"]]),
+    chips);
+  return form;
+}
+
+function table(run, query, signal) {
+  const titles = ["Group", "Prompt", "Completion", "Reward", "Advantage", "Tokens", "Ending", "Outcome"];
+  const rows = h("table.rollouts", h("thead", h("tr", titles.map((title) => h(`th.${title.toLowerCase()}`, title)))));
+  const footer = h("div.footer");
+  const box = h("div", h("div.card.flush", rows), footer);
+  let group, after;
+  const append = (item) => {
+    const isFirst = group?.id !== item.group_id;
+    if (isFirst) group = { id: item.group_id, body: rows.appendChild(h("tbody")) };
+    add(group.body, row(run, item, isFirst, query.text));
+    for (const cell of group.body.querySelectorAll("[rowspan]")) cell.rowSpan = group.body.rows.length;
+  };
+  const more = async () => {
+    fill(footer, h("span.muted.busy", "Searching…"));
+    try {
+      // A search that is slow answers with short pages, and goes on from where it was.
+      for (let found = 0; found < PAGE && after !== null; ) {
+        const page = await get(runPath(run, "trajectories"), { ...query, limit: PAGE - found, after }, signal);
+        page.items.forEach(append);
+        [found, after] = [found + page.items.length, page.next];
+      }
+    } catch (error) {
+      if (error.status === 401) return location.reload();
+      return fill(footer, h("p.notice.bad", error.message));
+    }
+    if (!group) return fill(box, empty("No trajectories", Object.keys(query).length ? "None match these filters." : "None have been sampled yet."));
+    fill(footer, after ? h("button", { onclick: more }, "Show more") : h("span.muted", "That is all."));
+  };
+  more();
+  return box;
+}
+
+function row(run, item, isFirst, wanted) {
+  const to = (...path) => ({ href: link(runPath(run, ...path)) });
+  const outcome = item.status === "trained" ? h("span.badge.good", `step ${item.trained_step}`) : badge(item.reason ?? item.status, item.status);
+  return h("tr",
+    isFirst && [
+      h("td.group", { rowspan: 1 }, h("a", { ...to("groups", item.group_id), title: "Compare the group" }, `#${item.group_id}`)),
+      h("td.prompt", { rowspan: 1 }, h("a.excerpt", to("groups", item.group_id), marked(item.prompt, wanted))),
+    ],
+    h("td.completion", h("a.excerpt", to("trajectories", item.trajectory_id), item.completion.trim() ? marked(item.completion, wanted) : h("i.muted", "empty"))),
+    h("td", reward(item)),
+    h("td.advantage", advantage(item.advantage)),
+    h("td.tokens.figure", number(item.completion_tokens)),
+    h("td", badge(item.ending)),
+    h("td", outcome));
+}
+
+function marked(text, wanted) {
+  if (!wanted) return text;
+  const pattern = new RegExp(`(${wanted.replace(/[^\p{L}\p{N}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`)})`, "iu");
+  return text.split(pattern).map((piece, i) => (i % 2 ? h("mark", piece) : piece));
+}

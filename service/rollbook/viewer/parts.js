@@ -1,0 +1,73 @@
+// Numbers as text, and the small parts that every page uses.
+
+import { link, runPath } from "./api.js";
+import { h } from "./dom.js";
+
+const TONES = {
+  good: ["finished", "trained", "evaluated", "completed"],
+  live: ["running"],
+  bad: ["failed", "interrupted", "failed_error", "toolfailed", "formaterror", "repeaterror"],
+  warn: ["paused", "stopping", "length", "length_limit_error", "turns_limit_error", "repetition_error"],
+};
+
+export function number(value) {
+  if (value == null) return "–";
+  const size = Math.abs(value);
+  if (Number.isInteger(value) || size >= 1000) return Math.round(value).toLocaleString("en");
+  return size < 0.001 ? value.toExponential(1).replace(".0e", "e") : String(+value.toPrecision(3));
+}
+
+export const signed = (value) => (value > 0 ? "+" : "") + number(value).replace(/^-/, "−");
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const words = (name) => name.replaceAll("_", " ");
+export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+
+export function duration(seconds) {
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [size, unit] = units.find(([least]) => seconds >= least) ?? [1, "s"];
+  return `${size > 1 ? Math.round(seconds / size) : number(+seconds.toPrecision(2))} ${unit}`;
+}
+
+export function ago(time) {
+  const seconds = Date.now() / 1000 - time;
+  return seconds < 60 ? "just now" : `${duration(seconds)} ago`;
+}
+
+export function badge(name, title) {
+  const tone = Object.keys(TONES).find((each) => TONES[each].includes(name));
+  return h(`span.badge.${tone ?? ""}`, { title }, words(name));
+}
+
+/** A failure is not a zero, so it never looks like one. */
+export function reward({ reward: value, reason }) {
+  if (value == null) {
+    const failed = reason === "no_score";
+    return h(`span.reward.${failed ? "failed" : "none"}`, failed ? "no score" : "–");
+  }
+  const strength = Math.min(1, Math.abs(value));
+  return h(`span.reward.${value < 0 ? "below" : ""}`, { "--strength": strength }, number(value));
+}
+
+export function advantage(value) {
+  const tone = value > 0 ? "up" : value < 0 ? "down" : "muted";
+  return h(`span.figure.${tone}`, { title: "Advantage" }, signed(value));
+}
+
+export const card = (title, ...content) => h("section.card", h("h2", title), content);
+export const notice = (...content) => h("p.notice", content);
+export const empty = (title, ...content) => h("div.empty", h("h2", title), h("p", content));
+
+export function facts(pairs) {
+  const given = pairs.filter(([, value]) => value != null && value !== false);
+  return h("dl.facts", given.map(([name, value]) => [h("dt", name), h("dd", value)]));
+}
+
+export function runHeading(run, tab) {
+  const tabs = [["Curves", runPath(run.run)], ["Trajectories", runPath(run.run, "trajectories")]];
+  return h("div.heading",
+    h("div",
+      h("h1", run.run, badge(run.status)),
+      h("p.muted", [run.model, `started ${ago(run.created_at)}`, run.reason].filter(Boolean).join(" · "))),
+    h("nav.switch", tabs.map(([name, path]) =>
+      h("a", { href: link(path), "aria-current": name === tab && "page" }, name))));
+}
