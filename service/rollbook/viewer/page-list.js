@@ -56,14 +56,15 @@ function filters(change, chips, signal) {
     clearTimeout(timer);
     timer = setTimeout(read, event.target.matches("select") ? 0 : 250);
   };
-  const input = (name, label, more) => h("input", { name, placeholder: label, "aria-label": label, ...more });
+  const bound = (name, label, more) => h("label.bound", label, h("input", { name, type: "number", ...more }));
+  const searching = "Search prompts and replies";
   const select = (name, any, options) => h("select", { name, "aria-label": name },
     h("option", { value: "" }, any), options.map(([value, label]) => h("option", { value }, label)));
   const form = h("form.filters", { oninput, onsubmit: (event) => event.preventDefault() },
-    input("text", "Search prompts and replies", { type: "search", maxlength: 1000 }),
-    input("step", "Step", { type: "number", min: 0 }),
-    input("min_reward", "Reward ≥", { type: "number", step: "any" }),
-    input("max_reward", "Reward ≤", { type: "number", step: "any" }),
+    h("input", { name: "text", type: "search", maxlength: 1000, placeholder: searching, "aria-label": searching }),
+    bound("step", "Step", { min: 0 }),
+    bound("min_reward", "Reward ≥", { step: "any" }),
+    bound("max_reward", "Reward ≤", { step: "any" }),
     Object.entries(CHOICES).map(([name, values]) => select(name, `Any ${name}`, values.map((each) => [each, words(each)]))),
     select("order", "Newest first", [["oldest", "Oldest first"]]),
     chips);
@@ -72,7 +73,7 @@ function filters(change, chips, signal) {
 
 function table(run, query, signal) {
   const titles = ["Group", "Prompt", "Completion", "Reward", "Advantage", "Tokens", "Ending", "Outcome"];
-  const rows = h("table.rollouts", h("thead", h("tr", titles.map((title) => h(`th.${title.toLowerCase()}`, title)))));
+  const rows = h("table.rollouts", h("thead", h("tr", titles.map((title) => h(`th.${title === "Reward" ? "value" : title.toLowerCase()}`, title)))));
   const footer = h("div.footer");
   const box = h("div", h("div.card.flush", rows), footer);
   let group, after;

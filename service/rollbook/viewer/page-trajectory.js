@@ -31,7 +31,7 @@ export async function trajectoryPage(page) {
         card(["Its group", h("a.last", { href: link(runPath(run, "groups", rollout.group_id)) }, "Side by side")],
           neighbours(page, siblings.items, rollout.trajectory_id)),
         card("Facts", about(run, rollout)),
-        columns.length > 0 && card("The task's columns", facts(columns.map(([name, value]) => [name, h("div.text.capped", asText(value))]))))));
+        columns.length > 0 && card("The task's columns", columns.map(([name, value]) => [h("p.muted", name), h("div.text.capped", asText(value))])))));
 }
 
 function neighbours({ run, signal }, items, id) {

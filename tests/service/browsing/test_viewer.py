@@ -1,0 +1,134 @@
+"""The viewer in a real Chromium. $VIEWER_SCREENSHOTS names a folder for a picture of each test."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from pydantic import SecretStr
+
+from rollbook.api.app import create_app
+from rollbook_core.guard import Tokens
+from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
+
+pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("shown", ["embedded"], indirect=True)]
+RUN = f"/#/runs/{quote(NAME)}"
+TOKEN = "a-token-for-reading"
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
+]
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def site(shown):
+    chromium = needed("chromium")
+    app = create_app(shown.store, tokens=Tokens(SecretStr("a-token-for-writing"), SecretStr(TOKEN)))
+    with serving(app) as address, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser, f"http://{address}"
+        browser.close()
+
+
+@pytest.fixture
+def page(site, request):
+    """A signed-in page, on which no script may fail and nothing may be fetched from elsewhere."""
+    browser, address = site
+    opened, faults = browser.new_page(base_url=address), []
+    opened.on("pageerror", faults.append)
+    opened.on("console", lambda said: "status of 4" in said.text or faults.append(said.text))
+    opened.on("request", lambda r: address in r.url or faults.append(r.url))
+    opened.goto("/")
+    opened.get_by_label("Token").fill(TOKEN)
+    opened.keyboard.press("Enter")
+    expect(opened.get_by_role("heading", name="Runs")).to_be_visible()
+    yield opened
+    if folder := os.environ.get("VIEWER_SCREENSHOTS"):
+        opened.screenshot(path=Path(folder, f"{request.node.originalname}.png"), full_page=True)
+    opened.close()
+    assert faults == []
+
+
+def test_a_models_markup_stays_text_on_every_page(shown, page):
+    [(group, episode)] = shown.query(
+        "SELECT group_id, trajectory_id FROM trajectories WHERE turns = 2"
+    )
+    for path, marker, places in [
+        (f"trajectories?text={quote('<script>')}", "mark", ".completion, td.prompt"),
+        (f"trajectories/{episode - 1}", ".sequence", ".reply, .sequence"),
+        (f"groups/{group}", ".member", ".reply, .call, .error"),
+        (f"trajectories/{episode}", ".call", ".result, .call b, .error, .facts a"),
+    ]:
+        page.goto(f"{RUN}/{path}")
+        expect(page.locator(marker).first).to_be_visible()
+        for place in places.split(", "):
+            expect(page.locator(place).filter(has_text=SCRIPT).first).to_be_visible()
+        assert page.locator("main script, main img:not(.frame img)").count() == 0
+        assert page.evaluate("window.hacked") is None
+    expect(page.locator(".frame img")).to_have_js_property("naturalWidth", 64)
+
+
+def test_a_click_leads_from_a_run_to_a_steps_group_and_its_tokens(shown, page):
+    page.get_by_role("link", name=NAME).click()
+    expect(page.locator(".tile").first).to_contain_text(f"Step{STEPS}of 100")
+    curve = page.locator(".chart svg").first
+    curve.click(position={"x": curve.bounding_box()["width"] - 14, "y": 100})
+    expect(page).to_have_url(re.compile(rf"trajectories\?step={STEPS}$"))
+    expect(page.locator("td.completion")).to_have_count(4)
+    page.locator("td.group a").first.click()
+    expect(page.locator(".member")).to_have_count(2)
+    page.locator(".member header a").first.click()
+    expect(page.locator(".sequence")).to_contain_text("Say:Hello")
+
+    def shade(place):
+        token = page.locator(".reply .token").nth(place)
+        return token.evaluate("token => getComputedStyle(token).backgroundColor")
+
+    assert shade(0) != shade(4)
+    page.get_by_role("button", name="Version").click()
+    assert shade(0) == shade(4)
+    expect(page.locator(".swatch")).to_have_text(f"version {STEPS - 1}")
+    page.locator(".reply .token").nth(4).hover()
+    expect(page.get_by_role("tooltip")).to_contain_text("Probability60.7%Log-prob-0.5")
+
+
+def test_filters_narrow_the_list_and_survive_a_reload(shown, page):
+    page.goto(f"{RUN}/trajectories")
+    page.get_by_label("ending").select_option("stop")
+    page.get_by_label("Reward ≥").fill("0.5")
+    page.get_by_role("searchbox").fill("wörld")
+    condition = "ending = 'stop' AND reward >= 0.5 AND completion LIKE '%wörld%'"
+    [(count,)] = shown.query(f"SELECT count(*) FROM trajectories WHERE {condition}")
+    expect(page.locator("mark")).to_have_count(count)
+    page.reload()
+    expect(page.locator("td.completion")).to_have_count(count)
+    page.get_by_role("searchbox").fill("nothing says (this")
+    expect(page.get_by_text("None match these filters.")).to_be_visible()
+    page.get_by_role("button", name="Clear").click()
+    expect(page.get_by_text("no score").first).to_be_visible()
+
+
+def test_a_wrong_token_or_address_is_explained(page):
+    page.goto("/#/runs/othe")
+    expect(page.get_by_text("Did you mean other?")).to_be_visible()
+    page.goto("/#/runs/unstarted")
+    expect(page.get_by_text("No steps yet")).to_be_visible()
+    page.evaluate("sessionStorage.clear()")
+    page.goto(RUN)
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("That token was refused.")).to_be_visible()
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(page):
+    page.goto(RUN)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", "rgb(15, 17, 23)")
+    page.get_by_label("Light or dark").click()
+    page.reload()
+    expect(page.locator(".chart svg").first).to_be_visible()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 249)")
