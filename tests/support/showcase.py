@@ -145,7 +145,7 @@ class Showcase(Played):
 
 
 def _verdict(number):
-    if number % 7 == 2:
+    if number % 7 == 4:
         return Verdict(None, (Score("rule", "1", 1.0), Score("judge", "1", None, SCRIPT)))
     rule, judge = float(number % 2), number % 5 / 4
     return Verdict(rule * judge, (Score("rule", "1", rule), Score("judge", "1", judge)))

@@ -41,7 +41,7 @@ def test_the_examples_answer_their_questions(shown, client):
 
     # The showcase's scores follow from a trajectory's id.
     [(last,)] = shown.query(f"SELECT max(trajectory_id) FROM trajectories WHERE run = '{NAME}'")
-    apart = {i for i in range(1, last + 1) if i % 7 != 2 and abs(i % 2 - i % 5 / 4) > 0.5}
+    apart = {i for i in range(1, last + 1) if i % 7 != 4 and abs(i % 2 - i % 5 / 4) > 0.5}
     assert {row[0] for row in example(shown, "Where two rewards disagree")} == apart
     assert example(shown, "Which tools fail, and how slow they are") == [(SCRIPT, 1, 1, 0.25)]
 

@@ -61,7 +61,7 @@ def test_a_models_markup_stays_text_on_every_page(shown, page):
         (f"trajectories?text={quote('<script>')}", "mark", ".completion, td.prompt"),
         (f"trajectories/{episode - 1}", ".sequence", ".reply, .sequence"),
         (f"groups/{group}", ".member", ".reply, .call, .error"),
-        (f"trajectories/{episode}", ".call", ".result, .call b, .error, .facts a"),
+        (f"trajectories/{episode}", ".call", ".result, .call b, .facts a"),
     ]:
         page.goto(f"{RUN}/{path}")
         expect(page.locator(marker).first).to_be_visible()

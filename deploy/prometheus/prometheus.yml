@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: rollbook
+    authorization:
+      credentials_file: /run/secrets/read_token
+    static_configs:
+      - targets: ["api:8000"]
