@@ -39,7 +39,8 @@ SELECT t, r, r, t, 1, t, t, 'Problem ' || t || repeat(' Find the value of x.', 8
 FROM generate_series(1, {groups} / 4) t, LATERAL (SELECT 1 + (t > {small})::int AS r) run;
 INSERT INTO rb_versions (run_id, version, step, abandoned, created_at, kind, gap)
 SELECT 2, s, s, false, extract(epoch FROM now()), 'lora', 1e-5 FROM generate_series(1, {steps}) s;
-INSERT INTO rb_steps (id, run_id, step, version, reward, loss, trained_tokens, max_staleness, seconds)
+INSERT INTO rb_steps (id, run_id, step, version, reward, loss, trained_tokens, max_staleness,
+                      seconds)
 SELECT s, 2, s, s, random(), random(), 60000, 1, 30 FROM generate_series(1, {steps}) s;
 INSERT INTO rb_metrics SELECT s, 'metric ' || m, random()
 FROM generate_series(1, {steps}) s, generate_series(1, 24) m;

@@ -39,8 +39,8 @@ STEPS = 8
 def needed(program):
     try:
         return servers.find_binary(program)
-    except servers.MissingServerError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    except servers.MissingServerError:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
 
 
 @contextmanager

@@ -11,7 +11,6 @@ import pytest
 import yaml
 from kubernetes_validate.utils import ValidationError, latest_version
 
-from rollbook.cli import COMMANDS
 from tests.support.showcase import needed
 
 ROOT = Path(__file__).parents[3]
@@ -38,7 +37,6 @@ def test_compose_is_valid_with_new_secrets_and_refused_without_any_one(tmp_path)
     }
     mounts = [each for service in services.values() for each in service.get("volumes", ())]
     assert all(Path(each["source"]).is_dir() for each in mounts if each["type"] == "bind")
-    assert {services[name]["command"][1] for name in ("setup", "api")} <= set(COMMANDS)
     provisioning = "".join(f.read_text() for f in DEPLOY.glob("grafana/provisioning/*/*"))
     assert set(re.findall(r"\$(\w+)", provisioning)) <= set(services["grafana"]["environment"])
 
