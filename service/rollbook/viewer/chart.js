@@ -32,7 +32,7 @@ export const legend = (series) => h("span.legend",
 
 function draw(series, width, height, { bare, chosen, onPick }) {
   const points = series.flatMap((each) => each.points);
-  const [left, right, top, bottom] = bare ? [4, 4, 5, 5] : [48, 12, 10, 22];
+  const [left, right, top, bottom] = bare ? [5, 5, 5, 5] : [48, 12, 10, 22];
   const xs = extent(points.map((point) => point.x), 1);
   const ys = extent(points.map((point) => point.y));
   const yTicks = ticks(ys, height > 180 ? 5 : 3);
