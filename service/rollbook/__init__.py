@@ -1,15 +1,33 @@
 """Rollbook's public Python API. Everything not named here is private."""
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import RollbookError
 
 if TYPE_CHECKING:
+    from rollbook.client import ApiError, Client, Episode, NewTask, data_url
     from rollbook.driver.result import Result
 
-__all__ = ["RollbookError", "evaluate", "train"]
+__all__ = [
+    "ApiError",
+    "Client",
+    "Episode",
+    "NewTask",
+    "RollbookError",
+    "data_url",
+    "evaluate",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the client when it is asked for, so that the command line starts at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'rollbook' has no attribute {name!r}")
+    return getattr(importlib.import_module("rollbook.client"), name)
 
 
 def train(config: str | Path, overrides: Sequence[str] = ()) -> "Result":

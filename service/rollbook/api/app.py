@@ -1,16 +1,32 @@
 """The app: its routers, its guard, and the status that each kind of error answers with."""
 
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from rollbook.api import browse, metrics, viewer
+from rollbook.api import browse, control, episodes, metrics, tasks, viewer
 from rollbook.api.limits import Limits
-from rollbook_core.errors import DataError, StoreError
+from rollbook.api.waiting import WaitingRoom
+from rollbook_core import errors
 from rollbook_core.guard import Guard, Tokens, explain_invalid, problem
 from rollbook_storage.store import Store
+
+_STATUSES = {
+    errors.NotFoundError: 404,
+    errors.ConflictError: 409,
+    errors.GoneError: 410,
+    errors.DataError: 422,
+    errors.QueueFullError: 429,
+    errors.StoreError: 503,
+}
+
+
+class Problem(BaseModel):
+    detail: str
 
 
 def create_app(
@@ -25,14 +41,15 @@ def create_app(
     tokens.check_fit_for(host)
     # The stock documentation pages load scripts from a CDN.
     app = FastAPI(title="Rollbook", version=version("rollbook"), docs_url=None, redoc_url=None)
-    app.state.store, app.state.limits = store, limits
-    for module in (browse, metrics, viewer):
-        app.include_router(module.router)
+    app.state.store, app.state.limits, app.state.waiting_room = store, limits, WaitingRoom()
+    for module in (control, tasks, episodes, browse, metrics, viewer):
+        app.include_router(module.router, responses={"4XX": {"model": Problem}})
+    _describe_tokens(app)
     app.add_middleware(Guard, tokens, limits.body_bytes, _is_public)
     app.exception_handler(RequestValidationError)(explain_invalid)
     app.exception_handler(HTTPException)(_refused)
-    app.exception_handler(DataError)(_unusable)
-    app.exception_handler(StoreError)(_unavailable)
+    for kind, status in _STATUSES.items():
+        app.add_exception_handler(kind, partial(_explained, status))
     return app
 
 
@@ -45,9 +62,15 @@ def _refused(_: Request, error: HTTPException) -> Response:
     return problem(error.status_code, error.detail, dict(error.headers or {}))
 
 
-def _unusable(_: Request, error: DataError) -> Response:
-    return problem(422, str(error))
+def _explained(status: int, _: Request, error: Exception) -> Response:
+    return problem(status, str(error), {"Retry-After": "1"} if status in (429, 503) else None)
 
 
-def _unavailable(_: Request, error: StoreError) -> Response:
-    return problem(503, str(error), {"Retry-After": "1"})
+def _describe_tokens(app: FastAPI) -> None:
+    """The guard stands outside the routes, so FastAPI does not know of it."""
+    schema = app.openapi()
+    schemes = {"bearer": {"type": "http", "scheme": "bearer"}}
+    schema.setdefault("components", {})["securitySchemes"] = schemes
+    for path, operations in schema["paths"].items():
+        for operation in () if _is_public(path) else operations.values():
+            operation["security"] = [{"bearer": []}, {}]

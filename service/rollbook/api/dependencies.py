@@ -20,6 +20,7 @@ async def _limits(request: Request) -> Limits:
 
 
 CurrentStore = Annotated[Store, Depends(_store)]
+PathId = Annotated[int, Path(ge=0, lt=2**63)]
 CurrentLimits = Annotated[Limits, Depends(_limits)]
 
 

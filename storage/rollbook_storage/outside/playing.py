@@ -9,9 +9,9 @@ from sqlalchemy import Connection
 
 from rollbook_core.errors import ConflictError, DataError, GoneError, NotFoundError
 from rollbook_core.records import Task
-from rollbook_storage.columns import storable
+from rollbook_storage.columns import Now, storable
 from rollbook_storage.outside import UNDER_WAY, ExchangeKey, is_exchange, renewed
-from rollbook_storage.schema import BEING_SAMPLED, episodes, exchanges, groups, runs, tasks
+from rollbook_storage.schema import BEING_SAMPLED, episodes, exchanges, groups, runs, tasks, workers
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import TASK_COLUMNS, task_from
 
@@ -163,5 +163,8 @@ def _refuse_ended(db: Connection, run: Run, state: EpisodeState) -> None:
 
 
 def _refuse_ended_run(db: Connection, run: Run) -> None:
-    if (status := db.scalar(sa.select(runs.c.status).filter_by(id=run.id))) in _ENDED_RUN:
+    """A run that is being resumed has its old status for a while, but it has a driver."""
+    has_driver = sa.exists().where(workers.c.id == runs.c.driver_id, workers.c.expires_at > Now())
+    status = db.scalar(sa.select(runs.c.status).where(runs.c.id == run.id, ~has_driver))
+    if status in _ENDED_RUN:
         raise GoneError(f"Run {run.name} is {status}.")

@@ -1,0 +1,52 @@
+"""Pausing, resuming and stopping runs, and the service's own health."""
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from rollbook.api.dependencies import CurrentRun, CurrentStore
+from rollbook.api.task_bodies import Body
+from rollbook_core.errors import StoreError
+from rollbook_storage import control
+
+router = APIRouter(tags=["control"])
+
+
+class Status(BaseModel):
+    status: str
+
+
+class Stop(Body):
+    reason: str = Field("asked to stop over the API", min_length=1, max_length=1000)
+
+
+@router.get("/health")
+async def health() -> Status:
+    """The process answers. It needs no token."""
+    return Status(status="ok")
+
+
+@router.get("/ready")
+def ready(store: CurrentStore) -> Status:
+    """The database answers too. It needs no token."""
+    try:
+        store.run_names()
+    except StoreError:  # whose message is not for strangers
+        raise StoreError("The database cannot be used.") from None
+    return Status(status="ready")
+
+
+@router.post("/v1/runs/{run}/pause")
+def pause_run(run: CurrentRun) -> Status:
+    """Start no further rollout or step. Those under way are finished."""
+    return Status(status=control.pause(run))
+
+
+@router.post("/v1/runs/{run}/resume")
+def resume_run(run: CurrentRun) -> Status:
+    return Status(status=control.resume(run))
+
+
+@router.post("/v1/runs/{run}/stop")
+def stop_run(run: CurrentRun, body: Stop | None = None) -> Status:
+    """Ask the run to checkpoint and end. `rollbook train` takes it up again."""
+    return Status(status=control.stop(run, (body or Stop()).reason))

@@ -1,0 +1,116 @@
+"""Training any agent: it opens an episode, chats with the policy and posts its reward."""
+
+import base64
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+
+from rollbook.api import chat_bodies
+from rollbook.api.chat_bodies import ChatRequest
+from rollbook.api.dependencies import CurrentRun, PathId
+from rollbook.api.episode_bodies import Ending, EpisodeState, OpenedEpisode, Opening
+from rollbook.api.limits import MAX_REPLY_SECONDS
+from rollbook.api.waiting import WaitingRoom
+from rollbook.run_blobs import with_own_blobs
+from rollbook_core.errors import ConflictError, DataError
+from rollbook_core.guard import json_response
+from rollbook_core.records import Message, Task, as_messages
+from rollbook_core.vision.spots import SPOT, picture_at, prompt_of
+from rollbook_storage.outside import playing
+from rollbook_storage.store import Run
+
+router = APIRouter(prefix="/v1/runs/{run}/episodes", tags=["episodes"])
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=OpenedEpisode,
+    responses={204: {"description": "None is on offer. Ask again."}},
+)
+async def open_episode(run: CurrentRun, request: Request, body: Opening | None = None) -> Response:
+    """Take the next episode. The run offers `sampler.num_generations` of each task."""
+    config = (await run_in_threadpool(run.row)).config
+    if config and not config["sampler"].get("outside_agents"):
+        raise ConflictError(
+            f"Run {run.name} plays its own episodes: sampler.outside_agents is false."
+        )
+    look, seconds = partial(playing.open_episode, run), body.wait if body else 0
+    if (opened := await _room(request).wait_for(look, run, request, seconds)) is None:
+        return Response(status_code=204)
+    state, task = opened
+    config = config or (await run_in_threadpool(run.row)).config
+    content = {name: getattr(task, name) for name in ("key", "prompt", "answer", "columns")}
+    details = {
+        "base_url": f"{request.base_url}v1/runs/{quote(run.name)}/episodes/{state.episode_id}",
+        "task": content | {"task_id": state.task_id},
+        "messages": await run_in_threadpool(_messages, run, task, config["data"]["system_prompt"]),
+    }
+    return json_response(201, asdict(state) | details)
+
+
+@router.get("/{episode_id}", response_model=EpisodeState)
+def get_episode(run: CurrentRun, episode_id: PathId) -> Any:
+    return playing.find_episode(run, episode_id)
+
+
+@router.post("/{episode_id}/heartbeat", response_model=EpisodeState)
+def keep_episode_alive(run: CurrentRun, episode_id: PathId) -> Any:
+    """Put off its expiry, as a chat request does. For tools that take long."""
+    return playing.keep_alive(run, episode_id)
+
+
+@router.post("/{episode_id}/end", response_model=EpisodeState)
+def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> Any:
+    playing.find_episode(run, episode_id)
+    is_scored = any(reward["name"] == "environment" for reward in run.row().config["rewards"])
+    if body.reward is not None and not is_scored:
+        raise DataError("reward: nothing would read it. Add `environment` to the run's rewards.")
+    if body.reward is None and is_scored and not body.error:
+        raise DataError("reward is required, as the run's rewards have `environment`.")
+    return playing.end_episode(run, episode_id, body.reward, body.error)
+
+
+@router.post(
+    "/{episode_id}/chat/completions",
+    responses={200: {"description": "As OpenAI's.", "content": {"text/event-stream": {}}}},
+)
+async def chat(
+    run: CurrentRun, episode_id: PathId, body: ChatRequest, request: Request
+) -> Response:
+    """OpenAI's chat completions, answered by the current policy and recorded token for token."""
+    key = await run_in_threadpool(lambda: playing.ask(run, episode_id, body.for_the_sampler()))
+    look = partial(playing.take_reply, run, key)
+    if (reply := await _room(request).wait_for(look, run, request, MAX_REPLY_SECONDS, key)) is None:
+        raise HTTPException(504, "No sampler has replied yet. The same request may be sent again.")
+    if "error" in reply:
+        return json_response(400, reply | {"detail": reply["error"]["message"]})
+    if body.stream:
+        return Response(
+            "".join(chat_bodies.events(body, key, reply)), media_type="text/event-stream"
+        )
+    return json_response(200, chat_bodies.completion(body, key, reply))
+
+
+def _room(request: Request) -> WaitingRoom:
+    room: WaitingRoom = request.app.state.waiting_room
+    return room
+
+
+def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:
+    def part(piece: str) -> dict[str, Any]:
+        if not SPOT.fullmatch(piece):
+            return {"type": "text", "text": piece}
+        png = base64.b64encode(with_own_blobs(run).media.get(picture_at(piece).digest)).decode()
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png}"}}
+
+    return [
+        each | {"content": [part(piece) for piece in SPOT.split(each["content"]) if piece]}
+        if SPOT.search(each["content"])
+        else each
+        for each in as_messages(prompt_of(task), system_prompt)
+    ]

@@ -1,0 +1,133 @@
+"""Checking posted tasks against their run, so that their sender hears of a bad one."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollbook.api.limits import MAX_TASK_CHARACTERS
+from rollbook.api.task_bodies import NewTask
+from rollbook.run_blobs import with_own_blobs
+from rollbook_core.errors import ConflictError, did_you_mean
+from rollbook_core.records import Message, Task
+from rollbook_core.tasks.layouts.chat import Attached, read_messages
+from rollbook_core.tasks.media import fingerprint
+from rollbook_core.tasks.names import IMAGES, VIDEOS
+from rollbook_core.tasks.rows import BadRowError, brief
+from rollbook_core.vision.images import decode_image
+from rollbook_core.vision.sources import Source
+from rollbook_rewarder.reward import NOT_APPLICABLE
+from rollbook_rewarder.rules import RULES, RuleReward
+from rollbook_rewarder.scorer import names_of
+from rollbook_rewarder.settings import RewardSettings
+from rollbook_storage.intake import Posting
+from rollbook_storage.store import Run
+
+_as_json = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
+
+
+class Intake:
+    """It runs only built-in rules. Users' functions and judges are loaded by the rewarder alone."""
+
+    def __init__(self, run: Run) -> None:
+        row = run.row()
+        if not row.config:
+            raise ConflictError(f"Run {run.name} is still starting. Send the tasks again shortly.")
+        if row.status == "finished":
+            raise ConflictError(f"Run {run.name} is finished ({row.reason}).")
+        if not row.config["sampler"]["enable_sampling"]:
+            raise ConflictError(f"Run {run.name} samples nothing, so it takes no tasks.")
+        self._run, self._sees = run, bool(row.identity.get("family"))
+        self._rewards = [
+            RewardSettings(name=each["name"], label=each["label"], weight=each["weight"])
+            if each["name"] in RULES
+            else RewardSettings.model_construct(**each)
+            for each in row.config["rewards"]
+        ]
+        self._names = [names_of(each) for each in self._rewards]
+        self._rules = [RuleReward(each) if each.name in RULES else None for each in self._rewards]
+        self._media: set[str] = set()
+
+    def postings(self, tasks: Sequence[NewTask], *, in_bulk: bool) -> list[Posting]:
+        """Return the tasks as they are stored. Their media are stored once all have passed."""
+        checked = []
+        for place, task in enumerate(tasks):
+            try:
+                checked.append(self._posting(task))
+            except BadRowError as error:
+                raise error.at(f"tasks.{place}" if in_bulk else "task") from None
+        if self._media:
+            blobs = with_own_blobs(self._run).media
+            for url in self._media:
+                blobs.put(url.encode())
+        return checked
+
+    def _posting(self, new: NewTask) -> Posting:
+        prompt = new.prompt if isinstance(new.prompt, str) else _chat(new.prompt)
+        task = Task(new.key or "", prompt, new.answer, new.columns)
+        if new.images or new.videos:
+            task = replace(task, columns=task.columns | self._media_columns(new))
+        try:
+            content = _as_json([task.key, prompt, task.answer, task.columns, new.priority])
+        except ValueError:
+            raise BadRowError("it holds NaN or too large a number") from None
+        if len(content) > MAX_TASK_CHARACTERS:
+            raise BadRowError(f"apart from media it is over {MAX_TASK_CHARACTERS:,} characters")
+        self._check_rewards(task)
+        digest = new.idempotency_key and hashlib.sha256(content.encode()).hexdigest()[:32]
+        return Posting(task, new.priority, new.idempotency_key, digest)
+
+    def _media_columns(self, new: NewTask) -> dict[str, list[str]]:
+        """Name each file by the blob that will hold its URL. A sampler fits it to the model."""
+        if not self._sees:
+            raise BadRowError("the run's model cannot be shown images or videos")
+        columns = {}
+        for name, kind, urls in ((IMAGES, "image", new.images), (VIDEOS, "video", new.videos)):
+            if str(new.prompt).count(f"<{kind}>") > len(urls):
+                raise BadRowError(f"the prompt has more <{kind}> markers than {kind}s")
+            for url in set(urls) - self._media:
+                with Source(kind, url).open() as file:
+                    if kind == "image":
+                        decode_image(file.read())
+                self._media.add(url)
+            if urls:
+                columns[name] = [f"sha256:{fingerprint(url)}" for url in urls]
+        return columns
+
+    def _check_rewards(self, task: Task) -> None:
+        chosen, applies = self._chosen(task.columns.get("score_funcs")), False
+        for settings, names, rule in zip(self._rewards, self._names, self._rules, strict=True):
+            if chosen is not None and names.isdisjoint(chosen):
+                continue
+            try:
+                reference = rule.read(task) if rule else None
+            except ValueError as error:
+                raise BadRowError(f"{settings.label or settings.name} {error}") from None
+            applies |= reference is not NOT_APPLICABLE and settings.weight != 0
+        if not applies:
+            raise BadRowError("no reward with a weight applies to it")
+
+    def _chosen(self, names: Any) -> list[str] | None:
+        if names is None:
+            return None
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise BadRowError("score_funcs must be a list of names", brief(names))
+        known = set().union(*self._names)
+        if unknown := [name[:200] for name in names if name not in known]:
+            hint = did_you_mean(unknown[0], known)
+            raise BadRowError(
+                f"score_funcs names {unknown[0]!r}, which is no reward of the run.{hint}"
+            )
+        return names
+
+
+def _chat(given: list[Message]) -> list[Message]:
+    messages = read_messages(given, attached := Attached())
+    if any(attached.images) or any(attached.videos):
+        raise BadRowError("a message holds media", "send them in `images` or `videos`")
+    if messages[-1]["role"] == "assistant":
+        raise BadRowError("the chat ends with the assistant's message", "send that as `answer`")
+    if not any(each["role"] == "user" and each["content"].strip() for each in messages):
+        raise BadRowError("the chat has no message from the user")
+    return messages

@@ -1,0 +1,97 @@
+"""Requests that wait for a sampler. One thread watches each run, however many requests wait."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+
+from rollbook.api.limits import MAX_WAITING_REQUESTS
+from rollbook_core.errors import QueueFullError, StoreError
+from rollbook_storage.changes import Changes
+from rollbook_storage.outside import ExchangeKey, playing
+from rollbook_storage.store import Run
+
+T = TypeVar("T")
+# A waiter also looks for itself this often, which is how it learns of an episode's or a run's end.
+_LOOK_SECONDS = 2.0
+
+
+@dataclass(frozen=True, eq=False)
+class _Waiter:
+    key: ExchangeKey | None  # None: it waits for any episode
+    loop: asyncio.AbstractEventLoop
+    woken: asyncio.Event
+
+
+class WaitingRoom:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiters: dict[int, list[_Waiter]] = {}  # by run, for as long as it is watched
+
+    async def wait_for(
+        self,
+        look: Callable[[], T | None],
+        run: Run,
+        request: Request,
+        seconds: float,
+        key: ExchangeKey | None = None,
+    ) -> T | None:
+        """Return what `look` finds; None if the time runs out or the caller leaves."""
+        deadline = time.monotonic() + seconds
+        self._enter(run, waiter := _Waiter(key, asyncio.get_running_loop(), asyncio.Event()))
+        try:
+            while not await request.is_disconnected():
+                waiter.woken.clear()
+                found, left = await run_in_threadpool(look), deadline - time.monotonic()
+                if found is not None or left <= 0:
+                    return found
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(waiter.woken.wait(), min(left, _LOOK_SECONDS))
+            return None
+        finally:
+            with self._lock:
+                self._waiters[run.id].remove(waiter)
+
+    def _enter(self, run: Run, waiter: _Waiter) -> None:
+        with self._lock:
+            if sum(map(len, self._waiters.values())) >= MAX_WAITING_REQUESTS:
+                raise QueueFullError(f"{MAX_WAITING_REQUESTS} requests are waiting already.")
+            if run.id not in self._waiters:
+                self._waiters[run.id] = []
+                threading.Thread(target=self._watch, args=(run,), daemon=True).start()
+            self._waiters[run.id].append(waiter)
+
+    def _watch(self, run: Run) -> None:
+        while True:
+            try:
+                with closing(Changes(run.store.database, run.id)) as changes:
+                    while self._is_wanted(run):
+                        self._wake_the_served(run)
+                        changes.wait(_LOOK_SECONDS)
+                    return
+            except StoreError:  # each waiter meets it too, and says so
+                if not self._is_wanted(run):
+                    return
+                time.sleep(_LOOK_SECONDS)
+
+    def _is_wanted(self, run: Run) -> bool:
+        """Whether anyone waits. If not, the next to come starts a new watcher."""
+        with self._lock:
+            if not self._waiters[run.id]:
+                del self._waiters[run.id]
+            return run.id in self._waiters
+
+    def _wake_the_served(self, run: Run) -> None:
+        with self._lock:
+            waiters = list(self._waiters[run.id])
+        news = playing.news(run, [each.key for each in waiters if each.key])
+        served = [each for each in waiters if each.key is None][: news.offered]
+        for waiter in served + [each for each in waiters if each.key in news.answered]:
+            with suppress(RuntimeError):  # its loop has closed
+                waiter.loop.call_soon_threadsafe(waiter.woken.set)
