@@ -33,7 +33,7 @@ def bursts(chaos: Chaos, wanted: int, seed: int) -> Iterator[list[str]]:
         for number, last in enumerate(generator.sample(_LAST, len(_LAST))):
             if chaos.faults.total() >= wanted:
                 return
-            yield [*others[number :: len(_LAST)], *generator.sample(rest, 2), last]
+            yield [*others[number :: len(_LAST)], *generator.sample(rest, 5), last]
             print(chaos.faults.total(), "faults", flush=True)
 
 

@@ -27,7 +27,11 @@ def offloading() -> saved_tensors_hooks:
         is_weight = isinstance(value, nn.Parameter) or isinstance(value._base, nn.Parameter)
         if is_weight or type(value) is not Tensor or value.numel() < _SMALLEST_OFFLOAD:
             return value.device, value
-        copy = torch.empty(value.shape, dtype=value.dtype, pin_memory=value.is_cuda)
+        # Attention kernels rely on their inputs' strides, which only a dense tensor's copy keeps.
+        if not value.permute(value.dim_order()).is_contiguous():
+            return value.device, value
+        options: dict[str, Any] = {"dtype": value.dtype, "pin_memory": value.is_cuda}
+        copy = torch.empty_strided(value.shape, value.stride(), **options)
         return value.device, copy.copy_(value.detach(), non_blocking=True)
 
     return saved_tensors_hooks(put_away, lambda kept: kept[1].to(kept[0], non_blocking=True))

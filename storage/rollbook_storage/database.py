@@ -18,6 +18,8 @@ EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
 _CONNECT_SECONDS = 10
 _NOTICE_A_LOST_HOST = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
+# A worker that freezes, or whose node is lost, must not keep the run's lock.
+_LET_GO_IF_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
 # Connections lost or refused, a server shutting down or starting, and a deadlock's loser.
 _PASSING_STATES = ("08", "57P", "53300", "40P01", "25P03")
 
@@ -82,6 +84,8 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             elif not writes:
                 connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            elif self.patience:
+                connection.exec_driver_sql(_LET_GO_IF_FROZEN)
             unless_begun.pop_all()
         return connection
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import LeaseLostError, RunError
 from rollbook_storage.columns import Now
-from rollbook_storage.leases import release_expired
+from rollbook_storage.leases import release_leases
 from rollbook_storage.recovery import roll_back
 from rollbook_storage.schema import (
     OPEN,
@@ -159,7 +159,7 @@ class Lifecycle:
             # The last driver's workers died with it, so their leases need not be waited out.
             theirs = workers.c.run_id == self._run.id, sa.or_(holder, workers.c.role != "driver")
             db.execute(workers.update().where(*theirs).values(expires_at=0))
-            release_expired(db, self._run)
+            release_leases(db, self._run, sa.true(), lost=False)
         return None
 
 

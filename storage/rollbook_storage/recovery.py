@@ -3,11 +3,12 @@
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from rollbook_core.errors import BadBlobError
 from rollbook_storage.groups import in_training, sample_again
 from rollbook_storage.leases import release_leases
 from rollbook_storage.schema import UNSCORED, evals, groups, steps, uses, versions
 from rollbook_storage.store import Run
-from rollbook_storage.versions import Version, newest_checkpoint, newest_version
+from rollbook_storage.versions import Version, newest_checkpoint
 
 _REASON = "rolled_back"
 
@@ -24,21 +25,23 @@ def roll_back(db: Connection, run: Run) -> Version:
     return checkpoint
 
 
-def give_up_blob(db: Connection, run: Run, digest: str) -> Version | None:
-    """Go back to a checkpoint from before a bad blob was needed, and return it.
+def give_up_blob(db: Connection, run: Run, error: BadBlobError) -> Version | None:
+    """Go back to a checkpoint from before a bad blob was needed, and return it; None if it is not.
 
-    Return None, having changed nothing, if that would throw away the run's only checkpoints.
+    The error is raised again if it is about a picture, or if no checkpoint would be left.
     """
+    if (digest := run.blobs.digest_in(error)) is None:
+        raise error
     kept = sa.select(versions).filter_by(run_id=run.id, abandoned=False)
     rows = db.execute(kept.where(versions.c.files.is_not(None)).order_by(versions.c.version)).all()
     spoilt = [
         r.version for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())
     ]
     if not spoilt:  # it was cleaned up under a worker that had gone silent
-        return newest_version(db, run)
+        return None
     checkpoints = [row.version for row in rows if row.checkpoint]
     if checkpoints and checkpoints[0] >= spoilt[0]:
-        return None
+        raise error
     later = versions.c.run_id == run.id, versions.c.version >= spoilt[0]
     db.execute(versions.update().where(*later).values(checkpoint=None))
     run.update(db, learner_id=None)

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from rollbook_core.errors import BadBlobError
 from rollbook_storage.leases import release_leases
 from rollbook_storage.recovery import give_up_blob
 from rollbook_storage.schema import groups, restarts, versions, workers
@@ -33,7 +34,7 @@ class Roster:
         with self.run.read() as db:
             return int(db.execute(furthest).scalar_one())
 
-    def give_up_blob(self, digest: str) -> Version | None:
+    def give_up_blob(self, error: BadBlobError) -> Version | None:
         with self.run.change() as db:
             self.run.lock(db)
-            return give_up_blob(db, self.run, digest)
+            return give_up_blob(db, self.run, error)

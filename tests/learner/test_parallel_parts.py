@@ -13,6 +13,7 @@ from rollbook_core.attention import FlexTreeAttention, TreeAttention, visibility
 from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.prefix_tree import PrefixTree
 from rollbook_core.settings import ModelSettings
+from rollbook_learner.activations import offloading
 from rollbook_learner.dealing import deal
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -99,6 +100,15 @@ def test_saving_memory_changes_no_gradient(tiny_model, option):
     )
     assert_same(gradient(policy, groups, **{option: True})[1], expected)
     assert len(calls) == 1 + (option == "gradient_checkpointing")
+
+
+def test_an_offloaded_activation_comes_back_with_its_strides():
+    hooks, dense = offloading(), torch.randn(4, 64, 32)
+    for value in (dense, dense.transpose(0, 1), dense[:1, :, :30].expand(8, -1, -1)):
+        back = hooks.unpack_hook(hooks.pack_hook(value))
+        assert back.equal(value)
+        assert back.stride() == value.stride()
+    assert hooks.pack_hook(dense)[1].data_ptr() != dense.data_ptr()
 
 
 def test_stored_weights_are_read_as_transformers_reads_them(tmp_path):

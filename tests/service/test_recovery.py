@@ -95,6 +95,15 @@ def test_a_corrupt_newest_checkpoint_falls_back_and_a_last_one_is_an_error(proje
     assert project.value("SELECT max(step) FROM steps") == 5
 
 
+def test_a_run_still_verifies_after_its_failed_scores_are_filled_in(project):
+    project.train(*SHORT, "rewards=[mine.py:flaky]", "rewarder.max_failure_rate=1")
+    for reward in ("mine.py:letters", "mine.py:flaky"):
+        project.run(
+            "rescore", "toy.yaml", *SHORT, f"rewards=[{reward}]", "rewarder.max_failure_rate=1"
+        )
+        assert_whole(project, 4)
+
+
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(project, monkeypatch):
     local_crew.install(monkeypatch, sabotage.fill_the_disk_at_step_three)
     assert "Cannot write weights" in project.refusal("train", "toy.yaml", *SHORT)

@@ -30,7 +30,11 @@ PLANTED = [
     ("reasons", "UPDATE rb_runs SET status = 'finished'"),
     ("leases", "UPDATE rb_groups SET status = 'scoring' WHERE status = 'ready'"),
     ("leases", f"UPDATE rb_trajectories SET seed = 7 WHERE group_id = {TRAINED}"),
-    ("failures", f"UPDATE rb_trajectories SET reward = NULL WHERE id = {ITS_FIRST}"),
+    (
+        "failures",
+        f"UPDATE rb_trajectories SET (reward, advantage) = (NULL, NULL) WHERE id = {ITS_FIRST}",
+    ),
+    ("failures", "UPDATE rb_scores SET error = 'timed out', value = NULL WHERE trajectory_id = 1"),
     ("failures", "UPDATE rb_scores SET error = 'timed out', value = 0 WHERE trajectory_id = 1"),
     ("agreement", "UPDATE rb_versions SET gap = 0.5 WHERE version = 2"),
     ("versions", "UPDATE rb_versions SET files = NULL WHERE version = 2"),

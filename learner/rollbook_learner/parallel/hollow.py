@@ -1,5 +1,6 @@
 """A model without its weights, and reading them into it a few at a time."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -73,12 +74,18 @@ class StoredWeights:
         renamings = [each for each in self._conversions if not isinstance(each, WeightConverter)]
         own, prefix = self._model.state_dict(), self._model.base_model_prefix
         found: dict[str, list[tuple[Path, str]]] = {}
-        for file in sorted(self._folder.glob("model*.safetensors")):
+        for file in self._files():
             with self._open(file) as opened:
                 for key in opened.keys():  # noqa: SIM118 - not a dict
                     name, _ = rename_source_key(key, renamings, converters, prefix, own)
                     found.setdefault(name if name in own else key, []).append((file, key))
         return found
+
+    def _files(self) -> list[Path]:
+        if (only := self._folder / "model.safetensors").exists():
+            return [only]
+        index = json.loads((self._folder / "model.safetensors.index.json").read_bytes())
+        return [self._folder / name for name in sorted(set(index["weight_map"].values()))]
 
     def _load(self, keys: list[tuple[Path, str]]) -> None:
         from transformers.core_model_loading import convert_and_load_state_dict_in_model

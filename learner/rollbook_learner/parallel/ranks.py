@@ -79,6 +79,8 @@ class Gang(Ranks):
         self.stage = Axis(self.index % (self.size // pp), self.size // pp)
         # NCCL runs a group's sends and receives in turn, so each direction has its own.
         self.onward, self.back = self._axis(places, 0), self._axis(places, 0)
+        if pp > 1:
+            self._open_links()
         self.ends = self._axis(places[sorted({0, pp - 1})], 0)
         self._talk: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self._background: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
@@ -92,6 +94,15 @@ class Gang(Ranks):
         values = [value] * self.size
         dist.all_gather_object(values, value, self._background if in_background else self._talk)
         return values
+
+    def _open_links(self) -> None:
+        """NCCL connects a pair at its first message, which blocks both, so not in mid-step."""
+        for line, direction in ((self.onward, 1), (self.back, -1)):
+            token = torch.zeros(1, device=pick_device())
+            if 0 <= line.index - direction < line.size:
+                dist.recv(token, group=line.group, group_src=line.index - direction)
+            if 0 <= line.index + direction < line.size:
+                dist.send(token, group=line.group, group_dst=line.index + direction)
 
     def _axis(self, places: torch.Tensor, dim: int) -> Axis:
         lines = places.movedim(dim, -1).flatten(0, -2).tolist()

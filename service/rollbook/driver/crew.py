@@ -1,5 +1,6 @@
 """A job's workers: keeping each at its post, and replacing those that are lost."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from rollbook.driver.launcher import CrashError, Launcher, Process
 from rollbook.driver.plan import Plan
 from rollbook_core.errors import (
     BadBlobError,
+    LeaseLostError,
     RollbookError,
     RunError,
     UnreachableError,
@@ -19,6 +21,8 @@ from rollbook_storage.roster import Roster
 from rollbook_storage.workers import Role
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30.0
+_PLACING_SECONDS = 30
+_MENDED_BY_REPLACING = (CrashError, UnreachableError, BadBlobError, LeaseLostError)
 
 
 @dataclass
@@ -29,6 +33,7 @@ class _Post:
     processes: list[Process] = field(default_factory=list)
     is_done: bool = False
     starts_at: float = 0.0
+    complains_at: float = field(default_factory=lambda: time.monotonic() + _PLACING_SECONDS)
     failures: int = 0  # since the run last got further
     furthest_step: int = 0
 
@@ -49,6 +54,7 @@ class Crew:
         self._launcher = Launcher(self.plan, roles, cluster)
         self._posts = [_Post(role) for role in roles]
         self._replaces = True
+        self._losses: list[tuple[_Post, RollbookError, list[tuple[str, int]]]] = []
         self._fill_posts()
 
     def has(self, role: Role) -> bool:
@@ -64,9 +70,18 @@ class Crew:
         """Wait up to `seconds` for a worker to end, and deal with whatever has happened."""
         running = (each for post in self._posts for each in post.processes if not each.has_ended())
         self._launcher.wait(list(running), seconds)
+        # All are ended before the store is written to, as any of them may hold its lock.
         for post in self._posts:
-            if post.processes:
-                self._inspect(post)
+            if post.processes and (error := self._inspect(post)):
+                self._losses.append((post, error, self._vacate(post)))
+        while self._losses:
+            try:
+                self._replace(*self._losses[0])
+            except UnreachableError:
+                raise  # and the next call takes this loss up again
+            except RollbookError as error:
+                self._losses[0][0].is_done, self.error = True, self.error or error
+            del self._losses[0]
         self._fill_posts()
 
     def wait_for_exit(self, seconds: float, live_roles: Callable[[], set[str]]) -> None:
@@ -90,71 +105,66 @@ class Crew:
 
     def _fill_posts(self) -> None:
         for number, post in enumerate(self._posts):
-            is_vacant = not post.processes and not post.is_done
-            if is_vacant and self._replaces and time.monotonic() >= post.starts_at:
-                post.processes = self._launcher.launch(post.role, number)
+            if post.is_done or not self._replaces or time.monotonic() < post.starts_at:
+                continue
+            post.processes = post.processes or self._launcher.launch(post.role, number)
+            if post.processes and all(process.identity for process in post.processes):
+                post.complains_at = math.inf
+            elif time.monotonic() > post.complains_at:
+                self._say(
+                    f"Waiting for Ray to place the {post.role}. `ray status` shows what is free."
+                )
+                post.complains_at = time.monotonic() + 10 * _PLACING_SECONDS
 
-    def _inspect(self, post: _Post) -> None:
+    def _inspect(self, post: _Post) -> RollbookError | None:
+        """Return what has gone wrong at a post, if anything has."""
         silence = max(process.silence() for process in post.processes)
         outcomes = [process.outcome() for process in post.processes if process.has_ended()]
-        errors = [each for each in outcomes if isinstance(each, RollbookError)]
-        if errors:
+        if errors := [each for each in outcomes if isinstance(each, RollbookError)]:
             # One rank's own error says more than the crashes that it causes in the others.
-            self._lose(post, min(errors, key=lambda error: isinstance(error, CrashError)))
-        elif len(outcomes) == len(post.processes):
+            return min(errors, key=lambda error: isinstance(error, CrashError))
+        if len(outcomes) == len(post.processes):
             self._vacate(post)
             post.is_done = True
             self.ending = str(outcomes[0]) if outcomes[0] else self.ending
         elif silence > self._settings.frozen_seconds:
-            self._lose(post, CrashError(f"it did not answer for {silence:.0f} s"))
+            return CrashError(f"it did not answer for {silence:.0f} s")
+        return None
 
-    def _lose(self, post: _Post, error: RollbookError) -> None:
-        ended = self._vacate(post)
-        if not self._replaces or not isinstance(
-            error, CrashError | UnreachableError | BadBlobError
-        ):
-            self._give_up(post, self._explained(post, error))
-            return
+    def _replace(self, post: _Post, error: RollbookError, ended: list[tuple[str, int]]) -> None:
+        if not self._replaces or not isinstance(error, _MENDED_BY_REPLACING):
+            raise self._explained(post, error)
         self._roster.strike_off(ended, to_blame=isinstance(error, CrashError))
-        if isinstance(error, BadBlobError) and not self._fall_back(post, error):
-            return
+        if isinstance(error, BadBlobError):
+            self._fall_back(error)
         if (step := self._roster.furthest_step()) > post.furthest_step:
             post.failures, post.furthest_step = 0, step
         if post.failures >= self._settings.max_restarts:
-            self._give_up(post, self._explained(post, error))
-            return
+            raise self._explained(post, error)
+        self._roster.record_restart(post.role, first_line(error))
+        self._say(f"Replacing the {post.role}: {first_line(error)}")
         pause = min(_FIRST_PAUSE_SECONDS * (2**post.failures - 1), _LONGEST_PAUSE_SECONDS)
         post.failures, post.starts_at = post.failures + 1, time.monotonic() + pause
-        self._say(f"Replacing the {post.role}: {first_line(error)}")
-        self._roster.record_restart(post.role, first_line(error))
+        post.complains_at = post.starts_at + _PLACING_SECONDS
 
-    def _fall_back(self, post: _Post, error: BadBlobError) -> bool:
-        """Take the run back to before a bad blob. Return whether it can go on by itself."""
-        before = self._roster.furthest_step()
-        digest = self._roster.run.blobs.digest_in(error)
-        if (version := self._roster.give_up_blob(digest) if digest else None) is None:
-            self._give_up(post, error)
-            return False
-        if version.step == before:
-            return True
+    def _fall_back(self, error: BadBlobError) -> None:
+        """Take the run back to before a bad blob. A learner in another job is fenced out."""
+        if (version := self._roster.give_up_blob(error)) is None:
+            return
         self._say(f"Going back to the checkpoint of step {version.step}.")
-        learner = next((p for p in self._posts if p.role == "learner" and not p.is_done), None)
-        if learner is None:
-            self._give_up(post, RunError(f"{error} `rollbook train` trains the lost steps again."))
-            return False
-        self._roster.strike_off(self._vacate(learner), to_blame=False)
-        return True
+        learner = next((post for post in self._posts if post.role == "learner"), None)
+        if not self.plan.trains or (learner and learner.is_done):
+            raise RunError(f"{error} `rollbook train` trains the lost steps again.")
+        if learner:
+            self._roster.strike_off(self._vacate(learner), to_blame=False)
 
     def _explained(self, post: _Post, error: RollbookError) -> RollbookError:
-        if not isinstance(error, CrashError):
+        if not isinstance(error, CrashError | UnreachableError):
             return error
         tries = f", after {post.failures} restarts (run.max_restarts)" * bool(post.failures)
         return RunError(
             f"The {post.role} is lost{tries}. The same command resumes the run: {error}"
         )
-
-    def _give_up(self, post: _Post, error: RollbookError) -> None:
-        post.is_done, self.error = True, self.error or error
 
     def _vacate(self, post: _Post) -> list[tuple[str, int]]:
         processes, post.processes = post.processes, []

@@ -17,7 +17,7 @@ from rollbook.driver.training import _reference as reference_of
 from rollbook.start_model import recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
 from rollbook_sampler.settings import VLLM_OPTIONS
-from rollbook_storage import reports
+from rollbook_storage import reports, versions
 from rollbook_storage.lifecycle import Past
 from rollbook_storage.roster import Roster
 from rollbook_storage.store import Run, Store
@@ -27,7 +27,7 @@ _TICK_SECONDS = 0.5
 _OWN_SAMPLER_KEYS = ("replicas", "engine", "max_concurrent_rollouts", "prefix_cache_gib")
 # These say where and how fast a job works. Every other key would change the run's rows.
 _MAY_DIFFER = (
-    *("run.", "store.", "rewarder.replicas", "model.name"),
+    *("run.", "store.database_url", "store.patience_seconds", "rewarder.replicas", "model.name"),
     *(f"sampler.{key}" for key in (*_OWN_SAMPLER_KEYS, *VLLM_OPTIONS)),
 )
 
@@ -39,6 +39,7 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
     with Store(config.store, config.run.folder, waits=True) as store:
         run = store.run(config.run.name)
         plan, roster = _plan(config, run), Roster(run)
+        _check_blobs(run)
         if not (roles := [each for each in plan.roles if each == role]):
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
         with ray_cluster() as cluster, stop_on_signal() as stop:
@@ -80,6 +81,17 @@ def _status(config: Config) -> str:
     with suppress(NoRunError), Store(config.store, config.run.folder, waits=True) as store:
         return reports.progress(store.run(config.run.name)).status
     return "not in the store"
+
+
+def _check_blobs(run: Run) -> None:
+    """With another blob store than the run's, good weights would be given up as missing."""
+    with versions.held_version(run) as version:
+        run.blobs.require(version.files or {})
+    theirs, ours = run.row().config, run.store.settings.blob_url
+    if not ours and (theirs["store"]["blob_url"] or theirs["run"]["dir"] != str(run.store.run_dir)):
+        raise ConfigError(
+            f"Run {run.name} keeps its weights elsewhere. Set store.blob_url as it does."
+        )
 
 
 def _plan(config: Config, run: Run) -> Plan:

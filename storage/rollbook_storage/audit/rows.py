@@ -15,7 +15,9 @@ _HISTORY = """
           WHERE s.run_id = :run AND NOT v.abandoned),
     u AS (SELECT u.group_id, s.step, s.id AS step_id FROM rb_uses u JOIN s ON s.id = u.step_id
           WHERE s.skip_reason IS NULL AND EXISTS (
-              SELECT 1 FROM rb_trajectories j WHERE j.group_id = u.group_id AND j.left_out IS NULL))
+              SELECT 1 FROM rb_trajectories j WHERE j.group_id = u.group_id AND j.left_out IS NULL)
+            AND NOT EXISTS (SELECT 1 FROM rb_groups x WHERE x.id = u.group_id
+                            AND x.trained_count = 0 AND x.reason = 'no_score'))
 """
 
 
@@ -95,15 +97,22 @@ _CHECKS = {
         "A reward that failed is NULL, and has no advantage and no part in training",
         """SELECT 'trajectory ' || j.id FROM rb_trajectories j JOIN g ON g.id = j.group_id
            WHERE NOT g.given AND (
-               (j.reward IS NULL AND j.left_out IS NULL AND g.trained_count > 0)
-               OR (j.left_out = 'no_score' AND (j.reward IS NOT NULL OR j.advantage IS NOT NULL))
+               (coalesce(j.reward, j.advantage) IS NULL AND j.left_out IS NULL
+                AND g.trained_count > 0)
+               OR (j.left_out = 'no_score' AND j.advantage IS NOT NULL)
+               OR (j.reward IS NOT NULL AND (SELECT min(CASE WHEN error IS NULL THEN 0 ELSE 1 END)
+                   FROM rb_scores WHERE trajectory_id = j.id AND counted) = 1)
                OR EXISTS (SELECT 1 FROM rb_scores c WHERE c.trajectory_id = j.id
                           AND c.error IS NOT NULL AND c.value IS NOT NULL))""",
     ),
     "agreement": (
         "Sampler and learner agreed on every version that was checked",
         f"""SELECT 'step ' || s.step FROM s JOIN v ON v.version = s.version
-            WHERE v.gap > {_limit("max_logprob_gap", "s.id")}
+            WHERE (v.gap > {_limit("max_logprob_gap", "s.id")}
+                   AND v.gap > coalesce(:max_logprob_gap, 0.0)  -- it may be checked after a resume
+                   AND NOT EXISTS (
+                       SELECT 1 FROM rb_metrics m JOIN s later ON later.id = m.step_id
+                       WHERE m.name = 'limit/max_logprob_gap' AND m.value >= v.gap))
                OR s.on_policy_gap > {_limit("max_logprob_gap", "s.id")}""",
     ),
     "versions": (
