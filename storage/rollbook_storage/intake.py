@@ -51,6 +51,8 @@ def post_tasks(run: Run, postings: Sequence[Posting], most_waiting: int) -> list
     """Queue tasks, all or none. A known idempotency key gets the task that first had it."""
     keys = [each.idempotency_key and storable(each.idempotency_key) for each in postings]
     with run.change() as db:
+        if db.dialect.name == "postgresql":  # a cached plan compares each row with every key
+            db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
         dataset = _lock_dataset(db, run)
         known = _known_keys(db, dataset.id, {key for key in keys if key})
         digests = {key: row.digest for key, row in known.items()}
@@ -130,7 +132,7 @@ def _described(row: sa.Row[Any]) -> dict[str, Any]:
 def _lock_dataset(db: Connection, run: Run) -> sa.Row[Any]:
     """Posters wait for each other here, and not on the run's row, which samplers need."""
     key = {"run_id": run.id, "split": POSTED, "digest": POSTED}
-    mine = sa.select(datasets.c["id", "posted"]).filter_by(**key).with_for_update(key_share=True)
+    mine = sa.select(*datasets.c["id", "posted"]).filter_by(**key).with_for_update(key_share=True)
     if row := db.execute(mine).first():
         return row
     db.execute(insert(db, datasets).values(**key, source="api", posted=0).on_conflict_do_nothing())
@@ -140,7 +142,7 @@ def _lock_dataset(db: Connection, run: Run) -> sa.Row[Any]:
 def _known_keys(db: Connection, dataset_id: int, keys: set[str]) -> dict[Any, sa.Row[Any]]:
     if not keys:
         return {}
-    query = sa.select(tasks.c["id", "idempotency_key", "digest"]).filter_by(dataset_id=dataset_id)
+    query = sa.select(*tasks.c["id", "idempotency_key", "digest"]).where(_in_set(dataset_id))
     rows = db.execute(query.where(tasks.c.idempotency_key.in_(keys)))
     return {row.idempotency_key: row for row in rows}
 
@@ -170,9 +172,13 @@ def _insert(
     insert_tasks(db, run.id, dataset.id, iter(rows), "idempotency_key", "digest")
     counted = datasets.update().filter_by(id=dataset.id).values(posted=dataset.posted + len(rows))
     db.execute(counted)
-    # `+ 0` keeps planners from the queue's index, which would go through all of the set's tasks.
-    added = sa.select(tasks.c.id).where(tasks.c.id > before, tasks.c.dataset_id + 0 == dataset.id)
+    added = sa.select(tasks.c.id).where(tasks.c.id > before, _in_set(dataset.id))
     return list(db.scalars(added.order_by(tasks.c.id)))
+
+
+def _in_set(dataset_id: int) -> sa.ColumnElement[bool]:
+    """`+ 0` keeps planners from the queue's index, which would go through all of the set."""
+    return tasks.c.dataset_id + 0 == dataset_id
 
 
 def _no_task(run: Run, task_id: int) -> NotFoundError:

@@ -109,8 +109,8 @@ tasks = sa.Table(
     sa.Index("rb_tasks_pages", "run_id", "id"),
     sa.Index(
         "rb_tasks_idempotency",
-        "dataset_id",
         "idempotency_key",
+        "dataset_id",
         unique=True,
         sqlite_where=sa.text("idempotency_key IS NOT NULL"),
         postgresql_where=sa.text("idempotency_key IS NOT NULL"),

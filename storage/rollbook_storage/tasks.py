@@ -96,7 +96,7 @@ def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:
     return row
 
 
-def task_from(row: sa.Row[Any]) -> Task:
+def task_from(row: sa.Row[*tuple[Any, ...]]) -> Task:
     """Return the task in a row that has the `TASK_COLUMNS`."""
     texts = {"key": row.key, "prompt": row.prompt, "answer": row.answer}
     return Task(**texts | (row.exact or {}))

@@ -20,7 +20,7 @@ from rollbook_core.records import (
     TurnState,
 )
 from rollbook_core.tasks.rows import BadRowError
-from rollbook_core.tasks.settings import DataSettings
+from rollbook_core.vision.images import decode_image
 from rollbook_core.vision.sources import Source
 from rollbook_core.vision.spots import pictures_in, spot
 from rollbook_sampler.calls import Call
@@ -82,8 +82,8 @@ class Replier:
         if (preparer := self._agent.preparer) is None:
             raise RefusedError("invalid_image", "This run's model cannot be shown images.")
         try:
-            image, unused = Source("image", url), DataSettings.model_construct()
-            return spot(await asyncio.to_thread(preparer.source, image, unused))
+            data = Source("image", url).open().read()
+            return spot(await asyncio.to_thread(lambda: preparer.image(decode_image(data))))
         except BadRowError as error:
             raise RefusedError("invalid_image", str(error.at("messages"))) from None
 

@@ -70,7 +70,7 @@ class Host:
         is_open = episodes.c.status == "open"
         waits = sa.exists().where(exchanges.c.episode_id == episodes.c.id, _IS_UNANSWERED)
         abandoned = mine, is_open, episodes.c.expires_at < Now(), ~waits
-        unanswered = sa.select(exchanges.c["episode_id", "number"]).join(episodes)
+        unanswered = sa.select(*exchanges.c["episode_id", "number"]).join(episodes)
         under_way = sa.select(episodes.c.id).where(mine, episodes.c.status.in_(UNDER_WAY))
         with self._run.read() as db:
             has_abandoned = db.scalar(sa.select(sa.exists().where(*abandoned)))
@@ -105,7 +105,7 @@ class Host:
                 db.execute(exchanges.update().where(is_exchange(key), _IS_UNANSWERED), values)
 
     def transcript(self, episode_id: int) -> Transcript:
-        ending = sa.select(episodes.c["status", "reason", "reward"]).filter_by(id=episode_id)
+        ending = sa.select(*episodes.c["status", "reason", "reward"]).filter_by(id=episode_id)
         sampled = sa.select(exchanges).filter_by(episode_id=episode_id)
         sampled = sampled.where(exchanges.c.record.is_not(None)).order_by(exchanges.c.number)
         with self._run.read() as db:

@@ -24,7 +24,7 @@ def _alter_tasks() -> None:
     op.create_index(
         "rb_tasks_idempotency",
         "rb_tasks",
-        ["dataset_id", "idempotency_key"],
+        ["idempotency_key", "dataset_id"],
         unique=True,
         sqlite_where=has_key,
         postgresql_where=has_key,
