@@ -1,6 +1,7 @@
 """Tasks that are posted to a run: adding, reading and cancelling them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,8 +52,6 @@ def post_tasks(run: Run, postings: Sequence[Posting], most_waiting: int) -> list
     """Queue tasks, all or none. A known idempotency key gets the task that first had it."""
     keys = [each.idempotency_key and storable(each.idempotency_key) for each in postings]
     with run.change() as db:
-        if db.dialect.name == "postgresql":  # a cached plan compares each row with every key
-            db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
         dataset = _lock_dataset(db, run)
         known = _known_keys(db, dataset.id, {key for key in keys if key})
         digests = {key: row.digest for key, row in known.items()}
@@ -143,8 +142,19 @@ def _known_keys(db: Connection, dataset_id: int, keys: set[str]) -> dict[Any, sa
     if not keys:
         return {}
     query = sa.select(*tasks.c["id", "idempotency_key", "digest"]).where(_in_set(dataset_id))
-    rows = db.execute(query.where(tasks.c.idempotency_key.in_(keys)))
+    with _planned_afresh(db):
+        rows = db.execute(query.where(tasks.c.idempotency_key.in_(keys))).all()
     return {row.idempotency_key: row for row in rows}
+
+
+@contextmanager
+def _planned_afresh(db: Connection) -> Iterator[None]:
+    """Postgres's cached plan for a long IN list may compare each row with every value."""
+    if is_postgres := db.dialect.name == "postgresql":
+        db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+    yield
+    if is_postgres:  # or it would plan each foreign key's check too
+        db.exec_driver_sql("SET LOCAL plan_cache_mode = DEFAULT")
 
 
 def _row(posting: Posting, key: str | None, position: int) -> dict[str, Any]:
