@@ -19,7 +19,9 @@ USER 1000
 WORKDIR /home/rollbook
 # Without that file, Ray asks cloud metadata addresses where it is, even with usage stats off.
 RUN echo '{}' > ray_bootstrap_config.yaml && mkdir .cache
-ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
+# Without a URL that leads nowhere, `ray start` reports to its makers that reporting is off.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=none \
+    VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_TELEMETRY=1
 
 EXPOSE 8000
 CMD ["rollbook", "serve", "--host", "0.0.0.0"]

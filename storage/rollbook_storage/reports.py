@@ -97,17 +97,22 @@ def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> l
 def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
     """Yield each line of the `trajectories` view, with its task's text, and the exact record."""
     refuse_if_pruned(run, "tokens", so="only their text is left. `rollbook sql --json` prints it")
-    query = """SELECT j.*, t.prompt, t.answer FROM trajectories j JOIN tasks t USING (task_id)
-               WHERE j.run = :run AND j.trajectory_id > :after
-               ORDER BY j.trajectory_id LIMIT :page"""
-    after = 0
-    while page := _lines(run, query, after=after, page=_PAGE):
-        ids = [line["trajectory_id"] for line in page]
+    query = sa.text(
+        """SELECT j.*, t.prompt, t.answer FROM trajectories j JOIN tasks t USING (task_id)
+           WHERE j.trajectory_id IN :ids ORDER BY j.trajectory_id"""
+    )
+    # The ids come first, or SQLite would sort the rest of the run for every page.
+    mine = sa.select(schema.trajectories.c.id).join(groups).where(groups.c.run_id == run.id)
+    with run.read() as db:
+        everyone = sorted(db.scalars(mine))
+    for start in range(0, len(everyone), _PAGE):
+        ids = everyone[start : start + _PAGE]
         stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
         with run.read() as db:
+            lines = db.execute(query.bindparams(sa.bindparam("ids", ids, expanding=True)))
+            page = [dict(line) for line in lines.mappings()]
             data: dict[int, bytes] = dict(db.execute(stored).all())
         yield from ((line, payload.decode(data[line["trajectory_id"]])) for line in page)
-        after = ids[-1]
 
 
 def _lines(run: Run, query: str, **values: Any) -> list[Line]:

@@ -8,6 +8,7 @@ from rollbook_storage.schema import groups, metadata, trajectories
 sa.Index("rb_groups_in_order", groups.c.run_id, groups.c.id)
 sa.Index("rb_trajectories_reward", trajectories.c.reward)
 sa.Index("rb_trajectories_ending", trajectories.c.ending, trajectories.c.group_id)
+sa.Index("rb_trajectories_version", trajectories.c.policy_version, trajectories.c.group_id)
 
 prunings = sa.Table(
     "rb_prunings",

@@ -29,6 +29,7 @@ def upgrade() -> None:
     op.create_index("rb_groups_in_order", "rb_groups", ["run_id", "id"])
     op.create_index("rb_trajectories_reward", "rb_trajectories", ["reward"])
     op.create_index("rb_trajectories_ending", "rb_trajectories", ["ending", "group_id"])
+    op.create_index("rb_trajectories_version", "rb_trajectories", ["policy_version", "group_id"])
     op.create_table(
         "rb_prunings",
         sa.Column("run_id", _ID, sa.ForeignKey("rb_runs.id"), primary_key=True),
