@@ -28,7 +28,7 @@ services:
   s3:
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    # Only the S3 port checks keys, so the others stay on the container's loopback.
+    # Its master, volume and filer check no keys, so they stay on the container's loopback.
     command:
       - server
       - -dir=/data

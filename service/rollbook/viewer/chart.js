@@ -32,13 +32,14 @@ export const legend = (series) => h("span.legend",
 
 function draw(series, width, height, { bare, chosen, onPick }) {
   const points = series.flatMap((each) => each.points);
-  const [left, right, top, bottom] = bare ? [5, 5, 5, 5] : [48, 12, 10, 22];
   const xs = extent(points.map((point) => point.x), 1);
   const ys = extent(points.map((point) => point.y));
   const yTicks = ticks(ys, height > 180 ? 5 : 3);
+  const labels = 12 + 7 * Math.max(...yTicks.map((at) => number(at).length));
+  const [left, right, top, bottom] = bare ? [5, 5, 5, 5] : [labels, 16, 10, 22];
   const x = scale(xs, left, width - right);
   const y = scale([yTicks[0], yTicks.at(-1)], height - bottom, top);
-  const xTicks = ticks(xs, width / 90).filter((at) => Number.isInteger(at) && at >= xs[0] && at <= xs[1]);
+  const xTicks = ticks(xs, width / 70).filter((at) => Number.isInteger(at) && at >= xs[0] && at <= xs[1]);
   const rule = (kind, at) => svg(`line.${kind}`, { x1: x(at), x2: x(at), y1: top, y2: height - bottom });
   const label = series.map((each) => `${each.name}: ${number(each.points.at(-1).y)} at the end`).join(". ");
   const cursor = svg("g");

@@ -11,7 +11,7 @@ export function task(page, { prompt, answer, pictures }) {
   const messages = Array.isArray(prompt) ? prompt : [{ role: "prompt", content: prompt }];
   return [
     gallery(page, pictures),
-    messages.map((each) => message(each.role, asText(each.content ?? ""), each.role === "system")),
+    messages.map((each) => message(each.role, written(each), each.role === "system")),
     answer != null && message("expected", asText(answer), true),
   ];
 }
@@ -40,6 +40,10 @@ export function scores(rollout) {
       h("span", score.function),
       score.error ? badge("failed") : h("span.figure", score.value == null ? "not applicable" : number(score.value)),
       score.error && h("p.text.error", score.error))));
+}
+
+function written({ content, tool_calls: calls }) {
+  return [content, calls?.length && JSON.stringify(calls)].filter(Boolean).map(asText).join("\n");
 }
 
 function turn(each, reply) {

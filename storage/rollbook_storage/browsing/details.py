@@ -1,6 +1,7 @@
 """Everything that is stored about one group or one trajectory."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
@@ -47,12 +48,14 @@ def picture(run: Run, digest: str) -> bytes | None:
 
 def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]) -> Details | None:
     facts = groups.c["task_id", "eval_id", "epoch", "status", "reason", "trained_step"]
-    query = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)
+    query: sa.Select[Any] = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)
     head = db.execute(query.where(groups.c.id == group_id, groups.c.run_id == run.id)).first()
     if head is None:
         return None
     lines = lines_of(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
-    by_id = {line["trajectory_id"]: line | {"scores": [], "episode": []} for line in lines}
+    by_id: dict[int, Line] = {
+        line["trajectory_id"]: line | {"scores": [], "episode": []} for line in lines
+    }
 
     def parts(table: sa.Table) -> list[Line]:
         theirs = sa.select(table).where(table.c.trajectory_id.in_(by_id))

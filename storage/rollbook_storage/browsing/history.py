@@ -1,5 +1,7 @@
 """Pages of runs, and of a run's steps, evaluations and policy versions."""
 
+from typing import Any
+
 import sqlalchemy as sa
 
 from rollbook_storage import schema
@@ -14,10 +16,10 @@ from rollbook_storage.browsing.pages import (
     view,
     within,
 )
-from rollbook_storage.columns import Id, Text
+from rollbook_storage.columns import Id, Number, Text
 from rollbook_storage.store import Run, Store
 
-_RUNS = view("runs", status=Text)
+_RUNS = view("runs", status=Text, reason=Text, step=Id, created_at=Number)
 _STEPS = view("steps", step=Id, policy_version=Id)
 _EVALS = view("evals", eval_id=Id)
 _VERSIONS = view("policy_versions", policy_version=Id, status=Text)
@@ -61,13 +63,9 @@ def versions(run: Run, paging: Paging, status: str | None) -> Page:
         return page_by(db, everything(_VERSIONS).where(*wanted), _VERSIONS.c.policy_version, paging)
 
 
-def _runs() -> sa.Select[tuple[int]]:
-    public = (sa.literal_column(f"runs.{name}") for name in ("reason", "step", "created_at"))
-    return (
-        sa.select(schema.runs.c.id, schema.runs.c.config, _RUNS.c.run, _RUNS.c.status)
-        .add_columns(*(column.label(column.name.removeprefix("runs.")) for column in public))
-        .join_from(schema.runs, _RUNS, _RUNS.c.run == schema.runs.c.name)
-    )
+def _runs() -> sa.Select[Any]:
+    query = sa.select(*schema.runs.c["id", "config"], *_RUNS.c)
+    return query.join_from(schema.runs, _RUNS, _RUNS.c.run == schema.runs.c.name)
 
 
 def _add_metrics(db: sa.Connection, run: Run, lines: list[Line]) -> None:

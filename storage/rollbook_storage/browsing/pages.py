@@ -24,7 +24,7 @@ class Paging:
         """Match what comes after a key, which may give only the first of the columns."""
         later = operator.lt if self.newest_first else operator.gt
         values = [sa.literal(each, Text if isinstance(each, str) else Id) for each in key]
-        return later(sa.tuple_(*columns[: len(key)]), sa.tuple_(*values))  # type: ignore[no-any-return]
+        return later(sa.tuple_(*columns[: len(key)]), sa.tuple_(*values))
 
     def in_order(self, query: sa.Select[Any], *columns: ColumnElement[Any]) -> sa.Select[Any]:
         return query.order_by(*(each.desc() if self.newest_first else each for each in columns))
@@ -54,7 +54,7 @@ def matching(*pairs: tuple[ColumnElement[Any], object]) -> list[ColumnElement[bo
     return [column == value for column, value in pairs if value is not None]
 
 
-def within(column: ColumnElement[Any], least: object, most: object) -> list[ColumnElement[bool]]:
+def within(column: ColumnElement[Any], least: Any, most: Any) -> list[ColumnElement[bool]]:
     bounds = ((operator.ge, least), (operator.le, most))
     return [compare(column, bound) for compare, bound in bounds if bound is not None]
 

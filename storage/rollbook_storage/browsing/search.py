@@ -14,6 +14,7 @@ from sqlalchemy import ColumnElement, Connection
 
 from rollbook_storage.browsing.pages import (
     Key,
+    Line,
     Page,
     Paging,
     everything,
@@ -103,7 +104,8 @@ def _search(
     key: Sequence[sa.Column[Any]],
     paging: Paging,
 ) -> Page:
-    began, size, after, lines = time.monotonic(), FIRST_WINDOW, paging.after, []
+    began, size, after = time.monotonic(), FIRST_WINDOW, paging.after
+    lines: list[Line] = []
     if db.dialect.name == "postgresql":
         # A plan made for one window is wrong for the next, and none is worth compiling.
         db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off")
@@ -187,5 +189,5 @@ def _says(text: str) -> ColumnElement[bool]:
 
 def _for_each(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     """EXISTS, in a form that no planner turns into a scan of the whole other table."""
-    found = sa.select(sa.literal_column("1")).where(*conditions).correlate(trajectories)
+    found = sa.select(sa.literal_column("1", Id)).where(*conditions).correlate(trajectories)
     return found.limit(1).scalar_subquery().is_not(None)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +12,8 @@ from pydantic import SecretStr
 
 from rollbook.api.app import create_app
 from rollbook_core.guard import Tokens
+from rollbook_storage.pacing import Pace
+from tests.support.records import Played
 from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
 
 pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("shown", ["embedded"], indirect=True)]
@@ -110,6 +113,27 @@ def test_filters_narrow_the_list_and_survive_a_reload(shown, page):
     expect(page.get_by_text("None match these filters.")).to_be_visible()
     page.get_by_role("button", name="Clear").click()
     expect(page.get_by_text("no score").first).to_be_visible()
+
+
+def test_the_curves_follow_a_live_run_back_to_its_checkpoint(shown, page):
+    with ExitStack() as stack:
+        played = Played(stack, shown.store, Pace(2, 0, 100), name="live")
+        played.step(checkpoint=True)
+        played.step()
+        page.goto("/#/runs/live")
+        reward = page.locator(".tile b").nth(1)
+        expect(reward).to_have_text("0.5")
+        played.restart_learner()
+        played.submit(played.claim())
+        played.score(lambda _: 0.25)
+        played.step()
+        [(newest,)] = played.query("SELECT reward FROM steps WHERE run = 'live' AND step = 2")
+        played.submit(played.claim())
+        played.score(lambda _: 0.75)
+        played.step()
+        expect(reward).to_have_text("0.75")
+        page.locator(".chart svg").first.hover()
+        expect(page.get_by_role("tooltip")).to_have_text(f"Step 2Training{newest}")
 
 
 def test_a_wrong_token_or_address_is_explained(page):
