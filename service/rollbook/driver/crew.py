@@ -162,6 +162,7 @@ class Crew:
         if not isinstance(error, CrashError | UnreachableError):
             return error
         tries = f", after {post.failures} restarts (run.max_restarts)" * bool(post.failures)
+        tries = tries if self._replaces else ", as the run was stopping"
         return RunError(
             f"The {post.role} is lost{tries}. The same command resumes the run: {error}"
         )
