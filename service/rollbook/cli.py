@@ -22,6 +22,8 @@ COMMANDS = {
     "status": ("status", "show where a run is and what it waits for"),
     "sql": ("sql", "run a read-only query on the store"),
     "export": ("export", "write a run's model, adapter or trajectories"),
+    "prune": ("prune", "delete the weights, pictures or tokens of runs that are over"),
+    "add-reader": ("add_reader", "make a Postgres role that can only read the views"),
     "tasks": ("tasks", "print the tasks found in a file"),
     "score": ("score", "score a file of completions, with no model or database"),
     "rescore": ("rescore", "score stored trajectories with new rewards"),

@@ -73,7 +73,7 @@ class Run:
 
     @cached_property
     def media(self) -> Blobs:
-        """Pictures. They are part of the record, so nothing cleans them up."""
+        """Pictures. They are part of the record, so only pruning deletes them."""
         return Blobs(self.store.backend, f"{self._blob_prefix}/media", self._patience)
 
     @property

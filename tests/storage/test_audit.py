@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import sqlalchemy as sa
 
-from rollbook_storage import payload
+from rollbook_storage import payload, pruning
 from rollbook_storage.audit import audit
 from rollbook_storage.schema import payloads
 from rollbook_storage.versions import stored_version
@@ -73,6 +73,13 @@ def test_every_planted_violation_is_found(sound, monkeypatch):
             assert check in failed(sound), change
             undo.rollback()
     assert {check for check, _ in PLANTED} | {"blobs"} == {each.check for each in audit(sound)}
+
+
+def test_what_was_pruned_on_purpose_is_not_missed(sound):
+    for part in pruning.PARTS:
+        pruning.delete(sound, part)
+    assert not sound.blobs.digests()
+    assert failed(sound) == set()
 
 
 def test_a_missing_or_corrupt_blob_is_found(sound, tmp_path):

@@ -17,6 +17,7 @@ from rollbook.start_model import own_copy, pinned
 from rollbook_core.errors import ConfigError, StoreError
 from rollbook_core.settings import ModelSettings
 from rollbook_storage.lifecycle import Lifecycle, Past
+from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.store import Run, Store
 from rollbook_storage.workers import Member
 
@@ -52,6 +53,7 @@ def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]
         with Member(run, "driver") as member:
             lifecycle = Lifecycle(member)
             past = lifecycle.take_charge()
+            refuse_if_pruned(run, "weights", "pictures", so="it cannot be resumed or evaluated")
             identity = identity_of(config, model, train_digest)
             refuse_contradictions(config, identity, past)
             if not past.has_trajectories:

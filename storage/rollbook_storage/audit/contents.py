@@ -12,6 +12,7 @@ from rollbook_core.records import Row, Trajectory
 from rollbook_storage import payload
 from rollbook_storage.audit.finding import Finding
 from rollbook_storage.blobs import Blobs
+from rollbook_storage.pruning import pruned_parts
 from rollbook_storage.schema import groups, payloads, trajectories, versions
 from rollbook_storage.store import Run
 from rollbook_storage.versions import scratch_folder
@@ -23,9 +24,12 @@ _ROUNDING = 1e-3
 def check_payloads(run: Run) -> tuple[Finding, set[str]]:
     """Also return the pictures that they show."""
     pictures: set[str] = set()
+    may_be_gone = "tokens" in pruned_parts(run)
 
     def cases() -> Iterator[str]:
         for line in _stored(run):
+            if line.data is None and may_be_gone:
+                continue
             try:
                 record = payload.decode(line.data or b"")
             except (ValueError, KeyError, TypeError, IndexError):
@@ -40,8 +44,12 @@ def check_payloads(run: Run) -> tuple[Finding, set[str]]:
 
 
 def check_blobs(run: Run, pictures: set[str]) -> Finding:
+    gone = pruned_parts(run)
+    weights = {} if "weights" in gone else _weights(run)
+    pictures = set() if "pictures" in gone else pictures
+
     def cases() -> Iterator[str]:
-        for digest, name in _weights(run).items():
+        for digest, name in weights.items():
             # A live run may have cleaned it up meanwhile.
             if (fault := _unreadable(run, run.blobs, name, digest)) and digest in _weights(run):
                 yield fault
