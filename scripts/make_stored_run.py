@@ -49,6 +49,7 @@ def record_views() -> None:
 def main() -> None:
     out = Path("tests/stored", f"{sys.argv[1]}.tar.xz").absolute()
     out.parent.mkdir(exist_ok=True)
+    os.environ["RAY_ADDRESS"] = "local"
     with TemporaryDirectory(prefix="rollbook-") as folder:
         os.chdir(folder)
         make_run()

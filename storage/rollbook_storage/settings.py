@@ -4,13 +4,13 @@ import re
 
 from pydantic import Field, field_validator
 
-from rollbook_storage.supervision_settings import SupervisionSettings
+from rollbook_core.settings import Section
 
 _USER_AND_SECRET = re.compile(r"(://[^:/]*):.*@", re.DOTALL)
 _SECRET_PARAMETER = re.compile(r"((?:password|secret|token)\w*=)[^&\s]*", re.IGNORECASE)
 
 
-class StoreSettings(SupervisionSettings):
+class StoreSettings(Section):
     database_url: str | None = Field(
         None, repr=False, description="`postgresql://…`. Unset: SQLite in `run.dir`."
     )

@@ -34,7 +34,7 @@ def test_a_submitted_job_trains_on_posted_tasks_with_samplers_that_come_and_go(
     config = yaml.safe_load((on_ray.folder / "toy.yaml").read_text())
     config["data"] = {"wait_for_tasks": True}
     config["learner"] |= {"ranks": 2, "learning_rate": 1e-4, "max_steps": 100}
-    config["store"] = {"joined_roles": ["sampler"]}
+    config["run"] = {"joined_roles": ["sampler"]}
     (on_ray.folder / "toy.yaml").write_text(yaml.safe_dump(config))
     tasks = [{"prompt": f"Posted {number}"} for number in range(12)]
 

@@ -54,7 +54,7 @@ def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(pro
 
 def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, monkeypatch):
     local_crew.install(monkeypatch, sabotage.freeze_the_sampler_in_a_transaction)
-    assert "did not answer" in project.train(*SHORT, "store.frozen_seconds=1")
+    assert "did not answer" in project.train(*SHORT, "run.frozen_seconds=1")
     assert project.sql("SELECT role FROM restarts") == [("sampler",)]
     assert_whole(project, 4)
 
@@ -62,7 +62,7 @@ def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, m
 def test_a_worker_that_always_dies_uses_up_its_restarts(project, monkeypatch):
     local_crew.install(monkeypatch, sabotage.crash_the_learner_at_step_three)
     with pytest.raises(rollbook.RollbookError, match=r"lost, after 2 restarts.*out of memory"):
-        rollbook.train("toy.yaml", [*SHORT, "store.max_restarts=2"])
+        rollbook.train("toy.yaml", [*SHORT, "run.max_restarts=2"])
     assert project.sql("SELECT status, step FROM runs") == [("failed", 2)]
 
 

@@ -116,7 +116,7 @@ def test_after_the_learner_dies_between_checkpoints_each_task_is_trained_once(pr
         "objective.drop_zero_advantage=false",
     ]
     local_crew.install(monkeypatch, local_crew.kill_the_learner_after_step_five)
-    message = project.refusal("train", "toy.yaml", *settings, "store.max_restarts=0")
+    message = project.refusal("train", "toy.yaml", *settings, "run.max_restarts=0")
     assert "The learner is lost" in message
     assert project.sql("SELECT status, step FROM runs") == [("failed", 5)]
 

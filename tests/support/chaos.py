@@ -222,10 +222,10 @@ class Chaos:
         (self._folder / "mine.py").write_text(_REWARD)
         urls = self._settings.model_dump(include={"database_url", "blob_url"})
         config = {
-            "run": {"dir": str(self._folder / "run")},
+            "run": {"dir": str(self._folder / "run"), "frozen_seconds": FROZEN},
             "model": {"name": str(model)},
             "data": {"train": "tasks.jsonl", "eval": "tasks.jsonl", "max_eval_tasks": 4},
-            "store": urls | {"lease_seconds": LEASE, "frozen_seconds": FROZEN},
+            "store": urls | {"lease_seconds": LEASE},
             "sampler": {"max_new_tokens": 8, "num_generations": 4},
             "rewards": ["mine.py:letters"],
             "learner": {

@@ -37,6 +37,15 @@ class RunSettings(Section):
     report_to: list[Literal["tensorboard", "wandb"]] = Field(
         [], description="Also send step metrics to these."
     )
+    joined_roles: list[Literal["sampler", "rewarder"]] = Field(
+        [], description="Workers that this job leaves to others, started by `rollbook join`."
+    )
+    max_restarts: int = Field(
+        10, ge=0, description="Times that a worker is replaced while the run gets no further."
+    )
+    frozen_seconds: float = Field(
+        60, ge=1, description="A worker that does not answer for this long is replaced."
+    )
 
     @property
     def folder(self) -> Path:
@@ -133,6 +142,10 @@ class Config(Section):
         self._check_episodes()
         if (self.samples or self.evaluates) and not self.rewards:
             raise ValueError("rewards is empty. Name at least one, as in `rewards: [last_number]`.")
+        if not self.samples and not self.evaluates:
+            self._idle("run", ["joined_roles"], "the run samples or evaluates")
+        if self.warm_start:
+            self._idle("run", ["joined_roles"], "warm_start is unset, as no job can join that")
         if not self.evaluates:
             self._idle("learner", ["eval_steps", "eval_on_start"], "data.eval is set")
             self._idle("sampler", ["eval_temperature"], "data.eval is set")

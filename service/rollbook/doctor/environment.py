@@ -15,7 +15,7 @@ from rollbook.config.schema import RUN_PREFIX
 from rollbook.doctor import Note
 from rollbook.driver import layout
 from rollbook.driver.opening import require_package
-from rollbook.driver.training import _check_inputs as check_inputs
+from rollbook.driver.training import check_inputs
 from rollbook.text import size
 from rollbook_core.chat_api.settings import Endpoint
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line

@@ -50,7 +50,7 @@ class Crew:
         self.plan = fit_to_cluster(plan, cluster)
         self.ending: str | None = None  # why the learner finished, once it has
         self.error: RollbookError | None = None  # the first that no replacement would mend
-        self._settings, self._roster, self._say = plan.config.store, roster, say
+        self._settings, self._roster, self._say = plan.config.run, roster, say
         self._launcher = Launcher(self.plan, roles, cluster)
         self._posts = [_Post(role) for role in roles]
         self._replaces = True

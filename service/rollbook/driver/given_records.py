@@ -16,6 +16,7 @@ from rollbook_core.records import Task, derive_seed
 from rollbook_core.settings import ModelSettings
 from rollbook_core.vision.families import family_name
 from rollbook_storage import given
+from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.store import Run
 
 
@@ -52,6 +53,7 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
     if known := given.find_given(run, key):
         return known
     with open_other_run("data.train", data.train.removeprefix(RUN_PREFIX), run.store) as source:
+        refuse_if_pruned(source, "tokens", "pictures", so="it cannot be trained on")
         try:
             chosen = given.choose_stored(source, data.where)
         except ConfigError as error:

@@ -13,7 +13,7 @@ from rollbook.driver.crew import Crew
 from rollbook.driver.identity import changes_since
 from rollbook.driver.plan import Plan
 from rollbook.driver.supervision import stop_on_signal
-from rollbook.driver.training import _reference as reference_of
+from rollbook.driver.training import reference_of
 from rollbook.start_model import recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
 from rollbook_sampler.settings import VLLM_OPTIONS

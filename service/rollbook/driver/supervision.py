@@ -58,7 +58,7 @@ def supervise(
     """
     lifecycle.set_status("running")
     lifecycle.run.store.start_waiting()
-    roles = [role for role in plan.roles if role not in plan.config.store.joined_roles]
+    roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
     try:
         with ray_cluster() as cluster, stop_on_signal() as stop:
             crew = Crew(

@@ -33,7 +33,7 @@ class _Inputs:
 
 
 def train(config: Config) -> Result:
-    inputs = _check_inputs(config)
+    inputs = check_inputs(config)
     if not config.warm_start:
         return _train(config, inputs)
     if not warm_start.is_over(config):
@@ -67,7 +67,7 @@ def _say_what_to_serve(config: Config, display: Display) -> None:
         display.say(f"It waits for {' and '.join(names)} from: rollbook serve {where}")
 
 
-def _check_inputs(config: Config) -> _Inputs:
+def check_inputs(config: Config) -> _Inputs:
     """Refuse whatever can be refused without a store or a model."""
     for name in (config.objective.loss, config.objective.advantage_estimator):
         if is_plugin(name):
@@ -87,7 +87,7 @@ def _check_inputs(config: Config) -> _Inputs:
 def _store_inputs(config: Config, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
     training, held_out = inputs.training, inputs.held_out
     run, model, given_id = opened.run, opened.model, None
-    reference = _reference(config, model)
+    reference = reference_of(config, model)
     if training is None:
         given_id = given_records.copy_stored(run, config, model)
     elif config.samples:
@@ -98,7 +98,7 @@ def _store_inputs(config: Config, opened: Opened, inputs: _Inputs, say: datasets
     return Plan(config, config.run.folder, model, reference, eval_id, given_id)
 
 
-def _reference(config: Config, model: ModelSettings) -> ModelSettings | None:
+def reference_of(config: Config, model: ModelSettings) -> ModelSettings | None:
     if not config.objective.needs_reference:
         return None
     same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
