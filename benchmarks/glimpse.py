@@ -8,14 +8,14 @@ at random to the same number of tokens, and pruned to the true box. A second cal
 """
 
 import argparse
-import asyncio
 import json
 import random
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from rollbook_core.glimpse.boxes import box_mask
+from rollbook_core.glimpse.boxes import Mask, box_mask
 from rollbook_core.glimpse.selection import Prompt, select
 from rollbook_core.glimpse.settings import GlimpseSettings
 from rollbook_core.hub import model_folder
@@ -33,12 +33,15 @@ from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.preparer import Preparer
 from rollbook_core.vision.spots import spot
 from rollbook_learner.glimpse.losses import box_metrics
-from rollbook_sampler.engines.glimpse import GlimpseEngine
-from rollbook_sampler.engines.glimpse.prefill import PrunedRequest
+from rollbook_sampler.engines.glimpse.engine import GlimpsePolicy
+from rollbook_sampler.engines.glimpse.prefill import PrunedBatch, PrunedRequest
+from rollbook_sampler.engines.transformers.batch import Batch
+from rollbook_sampler.engines.transformers.requests import Request
 
 MODEL, SIDE, CAP = "HuggingFaceTB/SmolVLM-256M-Instruct", 512, 0.25
 LABELS, CARD = ("Room", "Price", "Code", "Ticket"), (140, 90)
 QUESTIONS_IN_A_STEP = 8
+COSTS = "Prefill | Decoding | Prompt's KV cache"
 Row = dict[str, Any]
 
 
@@ -84,70 +87,92 @@ def fit(folder: Path, questions: int, epochs: int) -> None:
 
 
 class Examiner:
-    def __init__(self, folder: Path, rows: list[Row]) -> None:
-        self.glimpse = GlimpseSettings(load_new_modules=str(folder / "predictor"))
-        model = ModelSettings(
-            name=MODEL, max_pixels=SIDE**2, freeze_vision_modules=True, glimpse=self.glimpse
-        )
+    def __init__(self, folder: Path) -> None:
+        glimpse = GlimpseSettings(load_new_modules=str(folder / "predictor"))
+        self._model = ModelSettings(name=MODEL, freeze_vision_modules=True, glimpse=glimpse)
         self._blobs: list[bytes] = []
-        self._tokenizer = tokenizer = Tokenizer(model_folder(model))
-        self._sampling = Sampling(8, 0, stop_token_ids=tuple(tokenizer.eos_token_ids))
-        self.engine = GlimpseEngine(model_folder(model), model, 0, lambda n: self._blobs[int(n)])
-        self.network = network = self.engine.network
-        preparer = Preparer(network.sight.family, model, self._put)
-        self.rows, self.prompts = rows, list[Prompt]()
-        names = dict.fromkeys(row["image"] for row in rows)
-        pictures = {name: preparer.image(Image.open(folder / name)) for name in names}
-        for row in rows:
-            picture = pictures[row["image"]]
-            tokens = tokenizer.encode_prompt(spot(picture) + row["prompt"])
-            self.prompts.append(network.prompt(tokens, [picture]))
-        began = time.process_time()
-        for prompt in self.prompts:
-            network.sight.view(network.model, *prompt.images[0])
-        print(f"Encoder: {(time.process_time() - began) / len(names):.2f} s a picture")
+        self.tokenizer = Tokenizer(base := model_folder(self._model))
+        self.policy = GlimpsePolicy(base, self._model, lambda name: self._blobs[int(name)])
 
-    async def ask(self, name: str, mask_for: Callable[[int], Any]) -> list[Any]:
-        """Print a line of the table, and return the masks."""
-        right, masks, entries, began = [], [], [], time.process_time()
-        for start in range(0, len(self.rows), 16):
-            numbers = range(start, min(start + 16, len(self.rows)))
-            requests = [
-                PrunedRequest(self.prompts[n], [0], self._sampling, mask_for(n)) for n in numbers
-            ]
-            made = await asyncio.gather(*map(self.engine.complete, requests))
-            for number, request, [generation] in zip(numbers, requests, made, strict=True):
-                reply = self._tokenizer.decode(generation.row.tokens[len(request.prompt) :])
-                right.append(self.rows[number]["answer"] in reply)
-                masks.append(request.pruning and request.pruning.kept)
-                entries.append(len(request.survivors))
-        config, seconds = self.network.config, (time.process_time() - began) / len(right)
-        entry = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
-        print(
-            f"| {name} | {np.mean(masks):.1%} | {np.mean(right):.1%} ({sum(right)}) "
-            f"| {np.mean(entries) * entry / 2**20:.2f} MiB | {seconds:.3f} s |",
-            flush=True,
-        )
-        return masks
+    def prompts(self, image: Image.Image, questions: list[str], tiles: int) -> list[Prompt]:
+        """Encode the picture too, so that later times are the decoder's alone."""
+        network, sized = self.policy.network, {"max_pixels": tiles * SIDE**2}
+        preparer = Preparer(network.sight.family, self._model.model_copy(update=sized), self._put)
+        picture = preparer.image(image)
+        encoded = (self.tokenizer.encode_prompt(spot(picture) + each) for each in questions)
+        prompts = [network.prompt(tokens, [picture]) for tokens in encoded]
+        network.sight.view(network.model, *prompts[0].images[0])
+        return prompts
+
+    def predicted(self, prompt: Prompt) -> Callable[..., Mask]:
+        return partial(select, prompt=prompt, settings=self.policy.glimpse, cap=CAP)
+
+    def run(self, requests: Sequence[Request]) -> tuple[float, float, float]:
+        """Return the seconds of prefill and of decoding, and the MiB of the prompts' caches."""
+        is_pruned = isinstance(requests[0], PrunedRequest)
+        batch, began = (PrunedBatch if is_pruned else Batch)(self.policy), time.process_time()
+        batch.step(list(requests))
+        prefilled, pool = time.process_time(), batch._lanes[None].decoder._prompts  # type: ignore[attr-defined]
+        size = sum(pool.entries(slot).nbytes for slot in range(len(pool.lengths)))
+        while batch.requests:
+            batch.step([])
+        return prefilled - began, time.process_time() - prefilled, size / 2**20
 
     def _put(self, blob: bytes) -> str:
         self._blobs.append(blob)
         return str(len(self._blobs) - 1)
 
 
-async def examine(folder: Path, rows: list[Row]) -> None:
-    examiner, chance = Examiner(folder, rows), np.random.default_rng(0)
-    prompts, ask = examiner.prompts, examiner.ask
+def accuracy(examiner: Examiner, folder: Path, rows: list[Row]) -> None:
+    prompts, began = [], time.process_time()
+    for name, own in groupby(rows, lambda row: row["image"]):
+        prompts += examiner.prompts(Image.open(folder / name), [row["prompt"] for row in own], 1)
+    print(f"Encoder: {(time.process_time() - began) / len(rows) * len(LABELS):.2f} s a picture")
+    greedy = Sampling(8, 0, stop_token_ids=tuple(examiner.tokenizer.eos_token_ids))
+
+    def report(name: str, requests: Sequence[Request], kept: Callable[[], Any]) -> None:
+        costs = [examiner.run(requests[n : n + 16]) for n in range(0, len(rows), 16)]
+        replies = [examiner.tokenizer.decode(each.rollouts[0].reply) for each in requests]
+        right = sum(row["answer"] in reply for row, reply in zip(rows, replies, strict=True))
+        scores = f"{np.mean(kept()):.1%} | {right / len(rows):.1%} ({right})"
+        print(f"| {name} | {scores} | {cost(np.sum(costs, 0) / len(rows))} |", flush=True)
+
+    def pruned(name: str, masks: Sequence[Any]) -> list[Mask]:
+        pairs = zip(prompts, masks, strict=True)
+        requests = [PrunedRequest(prompt, [0], greedy, mask) for prompt, mask in pairs]
+
+        def kept() -> list[Mask]:
+            return [each.pruning.kept for each in requests if each.pruning]
+
+        report(name, requests, kept)
+        return kept()
+
+    print(f"{len(rows)} held-out questions\n| Mask | Kept | Right | {COSTS} |")
+    report("None", [Request(p.tokens, [0], greedy, p.pictures) for p in prompts], lambda: 1)
+    masks = pruned("Predicted", list(map(examiner.predicted, prompts)))
+    pruned("Random, as many", list(map(np.random.default_rng(0).permutation, masks)))
     boxes = [box_mask(row["bboxes"], each.grids) for row, each in zip(rows, prompts, strict=True)]
-    print("| Mask | Kept | Right | Prompt's KV cache | Decoder time |\n|---|---|---|---|---|")
-    await ask("None", lambda n: np.ones_like(boxes[n]))
-    choose = partial(select, settings=examiner.glimpse, cap=CAP)
-    masks = await ask("Predicted", lambda n: partial(choose, prompt=prompts[n]))
-    await ask("Random, as many", lambda n: chance.permutation(masks[n]))
-    await ask("The true box", boxes.__getitem__)
+    pruned("The true box", boxes)
     scores = box_metrics(torch.tensor(np.stack(masks)), torch.tensor(np.stack(boxes)))
-    print(f"{len(rows)} held-out questions:", {k: round(v, 3) for k, v in scores.items()})
-    await examiner.engine.close()
+    print({name: round(value, 3) for name, value in scores.items()})
+
+
+def high_resolution(examiner: Examiner, image: Image.Image, question: str) -> None:
+    """Costs alone: the predictor was fit to one tile, so it is made to keep the whole cap."""
+    [prompt], sampling, seeds = examiner.prompts(image, [question], 16), Sampling(32), range(8)
+    choose = partial(select, prompt=prompt, settings=GlimpseSettings(reduce_threshold=0), cap=CAP)
+    makers: dict[str, Callable[[], Request]] = {
+        "None": lambda: Request(prompt.tokens, seeds, sampling, prompt.pictures),
+        "Predicted": lambda: PrunedRequest(prompt, seeds, sampling, choose),
+    }
+    print(f"{len(prompt.places)} image tokens, 8 replies of 32, median of 3\n| Mask | {COSTS} |")
+    runs = [[examiner.run([make()]) for make in makers.values()] for _ in range(3)]
+    for name, median in zip(makers, np.median(runs, 0), strict=True):
+        print(f"| {name} | {cost(median)} |")
+
+
+def cost(values: Sequence[float]) -> str:
+    return "{:.3f} s | {:.3f} s | {:.2f} MiB".format(*values)
 
 
 def main() -> None:
@@ -160,7 +185,10 @@ def main() -> None:
     (folder := arguments.folder.absolute()).mkdir(parents=True, exist_ok=True)
     if not (folder / "predictor").exists():
         fit(folder, len(draw(folder, "train", arguments.train_images)), arguments.epochs)
-    asyncio.run(examine(folder, draw(folder, "held-out", arguments.held_out_images)))
+    rows = draw(folder, "held-out", arguments.held_out_images)
+    with torch.inference_mode():
+        accuracy(examiner := Examiner(folder), folder, rows)
+        high_resolution(examiner, Image.open(folder / rows[0]["image"]), rows[0]["prompt"])
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.glimpse.boxes import box_mask
@@ -15,10 +17,11 @@ from rollbook_core.glimpse.predictor import Predictor
 from rollbook_core.glimpse.settings import GlimpseSettings
 from rollbook_core.records import Sampling, Task
 from rollbook_sampler.engines import UnusableTaskError
-from rollbook_sampler.engines.glimpse import GlimpseEngine
+from rollbook_sampler.engines.glimpse.engine import GlimpseEngine, GlimpsePolicy
 from tests.support.glimpse import SMALL, masked_logprobs, network_for, settings_for, with_glimpse
 from tests.support.vision import film, load_vlm, stock_logprobs
 
+REVERSED = {"bboxes": [[1, 1, 0, 0]]}
 BOXED = Task("t", "?", columns={"bboxes": [[0.1, 0.1, 0.4, 0.4]], "image_paths": ["a"]})
 
 
@@ -122,6 +125,8 @@ def test_a_training_group_takes_its_mask_and_its_length_as_the_options_say(qwen)
         whole = Task("t", "?", columns={"bboxes": [[0, 0, 1, 1]], "image_paths": ["a"]})
         with pytest.raises(UnusableTaskError, match="prompt_too_long"):
             await ask(engine.for_task(whole, "train", 0), qwen, parts)
+        with pytest.raises(UnusableTaskError, match="bad_prompt: a box is reversed"):
+            engine.for_task(replace(whole, columns=whole.columns | REVERSED), "train", 0)
         return found
 
     training = {("train", "boxes", 6, 3), ("train", "predictor", 2, 7)}
@@ -152,8 +157,6 @@ def test_the_glimpse_attends_and_answers_as_in_the_stock_model(studio, raw):
 
 @pytest.mark.parametrize("size", [(140, 84), (128, 128)])
 def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
-    from PIL import Image
-
     network = network_for(studio, selected_visual_layers=[1, 0])
     for block in network.sight.family.encoder_blocks(network.model):
         block.forward = lambda states, *_, **__: states  # so that a change stays in its cell
@@ -205,7 +208,7 @@ def test_the_default_design_is_the_published_one(qwen):
 )
 def test_a_predictor_is_saved_and_loaded_apart_from_its_model(qwen, tmp_path, design):
     def network(glimpse):
-        return GlimpseEngine(qwen.folder, settings_for(qwen.folder, glimpse), 0, qwen.read).network
+        return GlimpsePolicy(qwen.folder, settings_for(qwen.folder, glimpse), qwen.read).network
 
     first, image = network(design), qwen.image(130, 100)
     prompts = [first.prompt(qwen.prompt(image, "Why?"), [image])]

@@ -13,6 +13,7 @@ from rollbook_core.glimpse.network import GlimpseNetwork
 from rollbook_core.glimpse.selection import select
 from rollbook_core.records import Ids, Picture, Sampling, Split, Task, Weights
 from rollbook_core.settings import ModelSettings
+from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.vision.images import Read, no_blobs
 from rollbook_sampler.engines import Generation, Generator, UnusableTaskError
 from rollbook_sampler.engines.glimpse.prefill import PrunedBatch, PrunedRequest
@@ -48,10 +49,6 @@ class GlimpseEngine(TransformersEngine):
     policy_class, batch_class = GlimpsePolicy, PrunedBatch
     _policy: GlimpsePolicy
 
-    @property
-    def network(self) -> GlimpseNetwork:
-        return self._policy.network
-
     async def generate(
         self,
         prompt: Ids,
@@ -65,10 +62,13 @@ class GlimpseEngine(TransformersEngine):
     def for_task(self, task: Task, split: Split, seed: int) -> Generator:
         if split == "eval":
             return self
-        settings = self._policy.glimpse
+        try:
+            boxes, settings = boxes_of(task), self._policy.glimpse
+        except BadRowError as error:  # in a task that was added after the run began
+            raise UnusableTaskError(f"bad_prompt: {error}") from None
         predicts = random.Random(seed).random() < settings.gen_mask_usage_ratio
         limits = settings.gen_mask_max_ratio, settings.max_seq_length
-        return _Masking(self, self._policy, [] if predicts else boxes_of(task), *limits)
+        return _Masking(self, self._policy, [] if predicts else boxes, *limits)
 
 
 @dataclass(frozen=True)
