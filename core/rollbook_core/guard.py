@@ -23,6 +23,7 @@ MAX_NESTING = 64
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SMALL_BODY_BYTES = 1 << 16
+_READING = ("GET", "HEAD")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Guard:
         headers = Headers(scope=scope)
         if refusal := self._stranger(headers) or self._unauthorised(headers, scope):
             return await refusal(scope, receive, send)
+        if scope["method"] in _READING:  # no route reads its body, and it may have needed no token
+            return await self._app(scope, receive, send)
         if (body := await self._body(receive)) is None:
             return None
         if refusal := await self._unfit(body):
@@ -83,7 +86,7 @@ class Guard:
         return None
 
     def _unauthorised(self, headers: Headers, scope: Scope) -> Response | None:
-        reads = scope["method"] in ("GET", "HEAD")
+        reads = scope["method"] in _READING
         if not self._tokens or (reads and self._is_public(scope["path"])):
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -111,7 +114,7 @@ class Guard:
         if b"\0" in body:  # as in UTF-16, whose nesting is not measured
             return problem(422, "Send JSON in UTF-8.")
         is_small = len(body) <= _SMALL_BODY_BYTES
-        if (_nesting(body) if is_small else await run_in_threadpool(_nesting, body)) > MAX_NESTING:
+        if (nesting(body) if is_small else await run_in_threadpool(nesting, body)) > MAX_NESTING:
             return problem(422, f"The body is nested more than {MAX_NESTING} deep.")
         return None
 
@@ -143,7 +146,8 @@ def _is(token: SecretStr | None, given: str) -> bool:
     return bool(expected) and hmac.compare_digest(given.encode(), expected)
 
 
-def _nesting(body: bytes) -> int:
+def nesting(body: bytes) -> int:
+    """Return how deep JSON goes, without parsing it."""
     brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.uint8)
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     return int(np.cumsum(opens.view(np.int8) * 2 - 1, dtype=np.int32).max(initial=0))

@@ -15,12 +15,16 @@ groups:
         annotations:
           summary: Run {{ $labels.run }} is {{ $labels.status }}. `rollbook status` says why.
 
-      # A run with no task and no open group is waiting to be fed, which is no fault.
+      # A run with no task, and too few groups for a step, is waiting to be fed, which is no fault.
       - alert: RollbookRunStalled
         expr: |
           time() - rollbook_last_step_timestamp_seconds > 1800
           and on (run) rollbook_run_status{status="running"} == 1
-          and on (run) (sum by (run) (rollbook_groups) > 0 or rollbook_tasks_waiting > 0)
+          and on (run) (
+            rollbook_tasks_waiting > 0
+            or rollbook_groups{status!="ready"} > 0
+            or (rollbook_groups > 0 unless on (run) rollbook_workers_waiting{role="learner"} > 0)
+          )
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
-from rollbook_core.errors import DataError
+from rollbook_core.errors import BadBlobError, DataError
 from rollbook_core.hub import model_folder
 from rollbook_core.records import Task, Trajectory
 from rollbook_core.settings import ModelSettings
@@ -154,7 +154,7 @@ class Sampler:
         if self._job.fit and has_media(work.task) and SHOWN not in work.task.columns:
             try:
                 work = replace(work, task=await asyncio.to_thread(self._job.fit, work.task))
-            except DataError as error:
+            except (DataError, BadBlobError) as error:  # or the API has another blob store
                 raise UnusableTaskError(f"bad_media: {error}") from error
             await asyncio.to_thread(self._queue.replace_task, work.lease, work.task)
         return await self._rollouts.sample(work, self._engine, self._reference)

@@ -80,7 +80,9 @@ def cancel_task(run: Run, task_id: int) -> None:
         if task.split not in ("train", POSTED) or status == "finished":
             raise ConflictError("Only a training task of an unfinished run can be cancelled.")
         unsampled = groups.c.task_id == task_id, groups.c.status.in_(BEING_SAMPLED)
-        drop = groups.update().where(*unsampled).values(status="dropped", reason=CANCELLED)
+        # One that is back for a few more rollouts has been sampled.
+        drop = groups.update().where(*unsampled, groups.c.missing.is_(None))
+        drop = drop.values(status="dropped", reason=CANCELLED)
         dropped = db.execute(drop.values(worker_id=None)).rowcount
         if task.split == POSTED and task.epoch and not dropped:
             raise ConflictError(f"Task {task_id} has been sampled already.")

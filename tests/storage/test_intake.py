@@ -2,12 +2,15 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 
 from rollbook_core.errors import ConflictError, QueueFullError
 from rollbook_core.records import Task
-from rollbook_storage import control
+from rollbook_storage import control, migrations
 from rollbook_storage.intake import Posting, cancel_task, find_task, post_tasks
+from rollbook_storage.store import Store
 from rollbook_storage.tasks import TaskOrder
+from tests.support.records import query
 
 
 def post(played, *keys, priority=0, most=1000):
@@ -74,6 +77,32 @@ def test_cancelling_frees_the_seat_and_refuses_the_samplers_late_work(play):
     assert [group.task.key for group in played.step()] == ["sampled", "next"]
     cancelled = played.query("SELECT key, status FROM tasks WHERE reason = 'cancelled' ORDER BY 1")
     assert cancelled == [("sampling", "skipped"), ("waiting", "skipped")]
+
+
+def test_a_group_that_is_back_for_more_rollouts_is_too_late_to_cancel(play):
+    played = play(tasks=0)
+    [task_id] = post(played, "a")
+    played.submit([work := played.claim()[0]])
+    played.learner.resample({work.lease.group_id: 1})
+    with pytest.raises(ConflictError, match="sampled already"):
+        cancel_task(played.run, task_id)
+    assert [len(each.slots) for each in played.claim()] == [1]
+
+
+def test_an_upgrade_keeps_the_views_that_users_built_on_ours(new_server_store, tmp_path):
+    settings = new_server_store()
+    engine = sa.create_engine(
+        sa.make_url(settings.database_url).set(drivername="postgresql+psycopg")
+    )
+    with engine.begin() as db:
+        migrations.upgrade(db, "0001")
+        db.exec_driver_sql(
+            "CREATE VIEW mine AS SELECT run FROM runs JOIN policy_versions USING (run)"
+        )
+    engine.dispose()
+    with Store(settings, tmp_path) as store:
+        store.ensure_run("a")
+        assert query(store, "SELECT * FROM mine") == [("a",)]
 
 
 def test_posted_tasks_outlive_a_restart_that_forgets_the_files(play):

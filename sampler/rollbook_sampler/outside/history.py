@@ -25,12 +25,13 @@ def prompt_ids(
     messages = _with_tool_names(messages)
     echoes = {i: found for i, each in enumerate(messages) if (found := echoed(each, past))}
     starts = [*echoes, len(messages)]
+    messages = list(map(_for_template, messages))  # before quoting, as JSON can escape a token
     # The system prompt is the agent's own. What others say may not write control tokens.
     opening = [m if m["role"] == "system" else chat.quoted(m) for m in messages[: starts[0]]]
-    tokens = chat.opening(list(map(_for_template, opening)), tools)
+    tokens = chat.opening(opening, tools)
     for start, stop in pairwise(starts):
         reply = _likeliest(echoes[start], tokens)
-        bridge = chat.between(reply, list(map(_for_template, messages[start + 1 : stop])))
+        bridge = chat.between(reply, messages[start + 1 : stop])
         tokens = np.concatenate([tokens, reply, bridge])
     return tokens
 

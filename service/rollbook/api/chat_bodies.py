@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from rollbook.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rollbook.api.task_bodies import DataUrl
+from rollbook_core.guard import MAX_NESTING, nesting
 from rollbook_storage.outside import ExchangeKey
 
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
@@ -31,6 +32,14 @@ class ImagePart(BaseModel):
 class CalledFunction(BaseModel):
     name: str
     arguments: str
+
+    @field_validator("arguments")
+    @classmethod
+    def _is_shallow(cls, text: str) -> str:
+        """To the guard it is only text, but a sampler parses it."""
+        if nesting(text.encode(errors="replace")) > MAX_NESTING:
+            raise ValueError(f"they are nested more than {MAX_NESTING} deep")
+        return text
 
 
 class MadeCall(BaseModel):

@@ -10,25 +10,29 @@ from rollbook.api.limits import MAX_TASK_CHARACTERS
 from rollbook.api.task_bodies import NewTask
 from rollbook.run_blobs import with_own_blobs
 from rollbook_core.errors import ConflictError, did_you_mean
+from rollbook_core.glimpse.boxes import boxes_of
 from rollbook_core.records import Message, Task
 from rollbook_core.tasks.layouts.chat import Attached, read_messages
+from rollbook_core.tasks.layouts.values import structured
 from rollbook_core.tasks.media import fingerprint
 from rollbook_core.tasks.names import IMAGES, VIDEOS
-from rollbook_core.tasks.rows import BadRowError, brief
+from rollbook_core.tasks.rows import MAX_DEPTH, BadRowError, brief
 from rollbook_core.vision.images import decode_image
 from rollbook_core.vision.sources import Source
 from rollbook_rewarder.reward import NOT_APPLICABLE
-from rollbook_rewarder.rules import RULES, RuleReward
+from rollbook_rewarder.rules import RULES
+from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.scorer import names_of
-from rollbook_rewarder.settings import RewardSettings
+from rollbook_rewarder.settings import JUDGES, RewardSettings
 from rollbook_storage.intake import Posting
 from rollbook_storage.store import Run
 
 _as_json = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
+_COMPARE_TEXTS = {"math", *JUDGES} - {"pairwise"}
 
 
 class Intake:
-    """It runs only built-in rules. Users' functions and judges are loaded by the rewarder alone."""
+    """It only reads answers. Users' functions and judges are loaded by the rewarder alone."""
 
     def __init__(self, run: Run) -> None:
         row = run.row()
@@ -39,14 +43,10 @@ class Intake:
         if not row.config["sampler"]["enable_sampling"]:
             raise ConflictError(f"Run {run.name} samples nothing, so it takes no tasks.")
         self._run, self._sees = run, bool(row.identity.get("family"))
-        self._rewards = [
-            RewardSettings(name=each["name"], label=each["label"], weight=each["weight"])
-            if each["name"] in RULES
-            else RewardSettings.model_construct(**each)
-            for each in row.config["rewards"]
-        ]
+        self._rewards = [RewardSettings.model_construct(**each) for each in row.config["rewards"]]
         self._names = [names_of(each) for each in self._rewards]
-        self._rules = [RuleReward(each) if each.name in RULES else None for each in self._rewards]
+        self._prunes = row.config["model"].get("glimpse") is not None
+        self._imitates = bool(row.config["objective"].get("le_weight"))
         self._media: set[str] = set()
 
     def postings(self, tasks: Sequence[NewTask], *, in_bulk: bool) -> list[Posting]:
@@ -75,6 +75,8 @@ class Intake:
         if len(content) > MAX_TASK_CHARACTERS:
             raise BadRowError(f"apart from media it is over {MAX_TASK_CHARACTERS:,} characters")
         self._check_rewards(task)
+        if self._prunes:
+            self._check_for_the_predictor(task)
         digest = new.idempotency_key and hashlib.sha256(content.encode()).hexdigest()[:32]
         return Posting(task, new.priority, new.idempotency_key, digest)
 
@@ -97,16 +99,21 @@ class Intake:
 
     def _check_rewards(self, task: Task) -> None:
         chosen, applies = self._chosen(task.columns.get("score_funcs")), False
-        for settings, names, rule in zip(self._rewards, self._names, self._rules, strict=True):
+        for settings, names in zip(self._rewards, self._names, strict=True):
             if chosen is not None and names.isdisjoint(chosen):
                 continue
             try:
-                reference = rule.read(task) if rule else None
+                reference = _reference(settings.name, task)
             except ValueError as error:
                 raise BadRowError(f"{settings.label or settings.name} {error}") from None
             applies |= reference is not NOT_APPLICABLE and settings.weight != 0
         if not applies:
             raise BadRowError("no reward with a weight applies to it")
+
+    def _check_for_the_predictor(self, task: Task) -> None:
+        boxes_of(task)
+        if self._imitates and (not isinstance(task.reply, str | int | float) or task.reply == ""):
+            raise BadRowError("objective.le_weight needs an `answer` that is text or a number")
 
     def _chosen(self, names: Any) -> list[str] | None:
         if names is None:
@@ -122,6 +129,14 @@ class Intake:
         return names
 
 
+def _reference(reward: str, task: Task) -> Any:
+    """Read a task as a built-in reward will. Too many that it cannot read would stop the run."""
+    if reward in _COMPARE_TEXTS:
+        return read_texts(task), read_schema(task)
+    read = RULES[reward].read if reward in RULES else None
+    return read(task) if read else None
+
+
 def _chat(given: list[Message]) -> list[Message]:
     messages = read_messages(given, attached := Attached())
     if any(attached.images) or any(attached.videos):
@@ -130,4 +145,16 @@ def _chat(given: list[Message]) -> list[Message]:
         raise BadRowError("the chat ends with the assistant's message", "send that as `answer`")
     if not any(each["role"] == "user" and each["content"].strip() for each in messages):
         raise BadRowError("the chat has no message from the user")
+    if not all(_is_call(call) for each in messages for call in each.get("tool_calls", ())):
+        raise BadRowError(
+            "each of `tool_calls` needs a `name`, and `arguments` as an object",
+            f"nested at most {MAX_DEPTH} deep",
+        )
     return messages
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return False
+    return isinstance(structured(function.get("arguments") or {}), dict)

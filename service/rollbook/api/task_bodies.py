@@ -16,7 +16,9 @@ DataUrl = Annotated[
     ),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
-_RESERVED = frozenset((IMAGES, VIDEOS, SHOWN, "video_cache", "prompt", "answer", *LENGTH_LIMITS))
+_RESERVED = frozenset(
+    (IMAGES, VIDEOS, SHOWN, "video_cache", "prompt", "answer", "reference_message", *LENGTH_LIMITS)
+)
 
 
 class Body(BaseModel):

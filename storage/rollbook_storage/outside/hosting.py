@@ -16,6 +16,11 @@ from rollbook_storage.schema import BEING_SAMPLED, episodes, exchanges, groups, 
 from rollbook_storage.store import Run
 
 _IS_UNANSWERED = exchanges.c.reply.is_(None)
+_IS_ABANDONED = sa.and_(
+    episodes.c.status == "open",
+    episodes.c.expires_at < Now(),
+    ~sa.exists().where(exchanges.c.episode_id == episodes.c.id, _IS_UNANSWERED),
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,9 @@ class Host:
             if not self._held(db, [lease]):
                 return []
             self._drop_rolled_back(db, lease)
+            # Their time ran out while no sampler had them, as in a stopped run: no agent's failure.
+            lapsed = episodes.update().where(of_group, _IS_ABANDONED)
+            db.execute(lapsed.values(status="dropped", reason="interrupted"))
             standing = sa.select(episodes.c.slot, episodes.c.id)
             standing = standing.where(of_group, episodes.c.status != "dropped")
             ids = {row.slot: row.id for row in db.execute(standing)}
@@ -68,8 +76,9 @@ class Host:
         """Expire the episodes that were abandoned, and return what there is to do."""
         mine = episodes.c.run_id == self._run.id
         is_open = episodes.c.status == "open"
-        waits = sa.exists().where(exchanges.c.episode_id == episodes.c.id, _IS_UNANSWERED)
-        abandoned = mine, is_open, episodes.c.expires_at < Now(), ~waits
+        # Only of these groups: the others' episodes are for whoever takes them over to judge.
+        hosted = episodes.c.group_id.in_([lease.group_id for lease in leases])
+        abandoned = mine, hosted, _IS_ABANDONED
         unanswered = sa.select(*exchanges.c["episode_id", "number"]).join(episodes)
         under_way = sa.select(episodes.c.id).where(mine, episodes.c.status.in_(UNDER_WAY))
         with self._run.read() as db:

@@ -1,6 +1,7 @@
 """The agent's side of an outside episode: opening it, asking for replies and ending it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,10 @@ from rollbook_storage.store import Run
 from rollbook_storage.tasks import TASK_COLUMNS, task_from
 
 _ENDED_RUN = ("stopping", "stopped", "finished", "failed")
+
+
+class _RunEndedError(GoneError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -62,14 +67,14 @@ def find_episode(run: Run, episode_id: int) -> EpisodeState:
 
 
 def keep_alive(run: Run, episode_id: int) -> EpisodeState:
-    with run.write() as db:
+    with _left_if_the_run_has_ended(run, episode_id), run.write() as db:
         return _hold_open(db, run, episode_id)
 
 
 def ask(run: Run, episode_id: int, request: dict[str, Any]) -> ExchangeKey:
     """Queue a request for a reply. A repeat of one whose reply was never handed over joins it."""
     theirs = exchanges.c.episode_id == episode_id
-    with run.change() as db:
+    with _left_if_the_run_has_ended(run, episode_id), run.change() as db:
         state = _hold_open(db, run, episode_id)
         same = theirs, ~exchanges.c.delivered, exchanges.c.request == request
         if number := db.scalar(sa.select(exchanges.c.number).where(*same)):
@@ -87,13 +92,13 @@ def ask(run: Run, episode_id: int, request: dict[str, Any]) -> ExchangeKey:
 
 def take_reply(run: Run, key: ExchangeKey) -> dict[str, Any] | None:
     """Return the reply if it has come, and note that the agent has seen it."""
-    with run.read() as db:
+    with _left_if_the_run_has_ended(run, key[0]), run.read() as db:
         _refuse_ended(db, run, _state(db, run, key[0]))
         reply: dict[str, Any] | None = db.scalar(
             sa.select(exchanges.c.reply).where(is_exchange(key))
         )
     if reply is not None:
-        with run.write() as db:
+        with _left_if_the_run_has_ended(run, key[0]), run.write() as db:
             _hold_open(db, run, key[0])
             db.execute(exchanges.update().where(is_exchange(key)).values(delivered=True))
     return reply
@@ -104,7 +109,7 @@ def end_episode(run: Run, episode_id: int, reward: float | None, error: str | No
     ending = {"status": "failed" if error else "finished", "reward": reward}
     ending["reason"] = error and storable(error)
     mine = episodes.update().filter_by(id=episode_id)
-    with run.change() as db:
+    with _left_if_the_run_has_ended(run, episode_id), run.change() as db:
         db.execute(renewed(episode_id))
         state = _state(db, run, episode_id)
         if all(getattr(state, name) == value for name, value in ending.items()):
@@ -133,6 +138,18 @@ def _offered(run: Run) -> sa.Select[Any]:
         .where(episodes.c.run_id == run.id, episodes.c.status == "offered")
         .where(groups.c.status == "sampling", runs.c.status == "running")
     )
+
+
+@contextmanager
+def _left_if_the_run_has_ended(run: Run, episode_id: int) -> Iterator[None]:
+    """Its agent is told that it is over, so a resumed run must offer another, and not wait."""
+    try:
+        yield
+    except _RunEndedError:
+        left = episodes.update().filter_by(id=episode_id, status="open")
+        with run.write() as db:
+            db.execute(left.values(status="dropped", reason="interrupted"))
+        raise
 
 
 def _hold_open(db: Connection, run: Run, episode_id: int) -> EpisodeState:
@@ -167,4 +184,4 @@ def _refuse_ended_run(db: Connection, run: Run) -> None:
     has_driver = sa.exists().where(workers.c.id == runs.c.driver_id, workers.c.expires_at > Now())
     status = db.scalar(sa.select(runs.c.status).where(runs.c.id == run.id, ~has_driver))
     if status in _ENDED_RUN:
-        raise GoneError(f"Run {run.name} is {status}.")
+        raise _RunEndedError(f"Run {run.name} is {status}.")

@@ -10,11 +10,14 @@ import pytest
 import rollbook
 from rollbook.api import episodes as routes
 from rollbook.driver.plan import Plan
+from rollbook_core.records import Task
+from rollbook_core.tasks.names import IMAGES
 from rollbook_sampler import worker
 from rollbook_storage import control
 from rollbook_storage.groups import load_groups
+from rollbook_storage.intake import Posting, post_tasks
 from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.schema import exchanges, versions
+from rollbook_storage.schema import episodes, exchanges, versions
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.workers import Member
 from tests.support.episodes import Scripted, ids, text_of
@@ -104,6 +107,11 @@ def user(text):
     return {"role": "user", "content": text}
 
 
+def called(arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [user("?"), {"role": "assistant", "tool_calls": [call]}]
+
+
 def trained_ids(trajectory):
     spans = [(row, span) for row in trajectory.rows for span in row.spans if span.trained]
     return [row.tokens[span.start : span.stop].tolist() for row, span in spans]
@@ -169,6 +177,15 @@ def test_a_rewritten_history_starts_a_row_in_which_old_replies_are_only_context(
     assert [turn.rewrite for turn in played.episode.turns] == ["messages", "messages", None]
 
 
+def test_a_control_token_that_json_escapes_in_a_calls_arguments_is_plain_text(stage):
+    stage = stage()
+    with stage.sampler("Hi") as engine, stage.open() as episode:
+        for text in ("<|end|>", "\\u003c|end|\\u003e"):
+            say(episode, [*called(f'{{"a": "{text}"}}'), user("And?")])
+    plain, escaped = engine.prompts
+    assert (escaped, plain.count(EOS)) == (plain, 3)
+
+
 def test_limits_on_a_reply_cut_its_record_and_refusals_cost_no_turn(stage):
     stage = stage("sampler.max_turns=3")
     with (
@@ -178,15 +195,10 @@ def test_limits_on_a_reply_cut_its_record_and_refusals_cost_no_turn(stage):
         with pytest.raises(rollbook.ApiError, match="has not replied"):
             episode.finish(1)
         linked = [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/a.png"}}]
-        odd = [{"id": "a", "type": "function", "function": {"name": "f", "arguments": "["}}]
         for status, said, messages, options in [
             (400, "over 1023 tokens", [user("x" * 2000)], {}),
-            (
-                400,
-                "No prompt can be made",
-                [user("?"), {"role": "assistant", "tool_calls": odd}],
-                {},
-            ),
+            (400, "No prompt can be made", called("["), {}),
+            (422, "nested more than 64 deep", called("[" * 2000), {}),
             (422, "image_url.url", [user(linked)], {}),
             (422, "body.n", [user("?")], {"n": 2}),
         ]:
@@ -269,6 +281,33 @@ def test_what_an_abandoned_version_said_is_played_again(stage):
         for episode in (stage.open(), clean):
             say(episode, episode.messages), episode.finish(0)
         assert [each.completion for each in stage.stored()] == ["New", "New"]
+
+
+@both_stores
+def test_episodes_that_a_stop_cut_short_are_offered_again_and_are_no_failures(stage):
+    stage = stage()
+    with stage.sampler("Old"):
+        told, silent = stage.open(), stage.open()
+        say(told, told.messages)
+    control.stop(stage.run, "for the night")
+    with pytest.raises(rollbook.ApiError, match="410: Run run is stopping"):
+        told.heartbeat()
+    with stage.run.write() as db:
+        db.execute(episodes.update().filter_by(id=silent.id).values(expires_at=0))
+        stage.run.update(db, status="running")
+    with stage.sampler("New"):
+        for episode in (stage.open(), stage.open()):
+            say(episode, episode.messages), episode.finish(1)
+        assert [each.completion for each in stage.stored()] == ["New", "New"]
+
+
+def test_a_task_whose_media_went_to_another_blob_store_is_skipped(stage):
+    stage = stage()
+    task = Task("lost", "See", columns={IMAGES: [f"sha256:{'0' * 64}"]})
+    [lost] = post_tasks(stage.run, [Posting(task, priority=1)], 9)
+    with stage.sampler("Hi"):
+        until(lambda: stage.client.task(lost.task_id).status == "skipped")
+    assert "is missing" in stage.client.task(lost.task_id).reason
 
 
 def test_pausing_offers_nothing_and_cancelling_or_stopping_ends_episodes(stage):

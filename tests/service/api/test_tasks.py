@@ -19,6 +19,12 @@ from tests.support.records import query
 from tests.support.service import describe, serving
 
 TASKS, GOOD = "/v1/runs/run/tasks", {"prompt": "1 + 1?", "answer": 2}
+ASKED = {"role": "user", "content": "?"}
+
+
+def chat_with_call(arguments):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    return [ASKED, {"role": "assistant", "tool_calls": [call]}, ASKED]
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +94,7 @@ def test_the_client_adds_pages_and_cancels_tasks_and_steers_the_run(store):
             "a message holds media",
         ),
         ({"prompt": [{"role": "wizard", "content": "?"}]}, "no known role"),
+        ({"prompt": chat_with_call("[" * 2000)}, "`arguments` as an object: nested at most 64"),
         ({"answer": "none"}, "tasks.1: last_number"),
         ({"columns": {"x": float("nan")}}, "NaN"),
         ({"prompt": "x" * 4_000_001}, "over 4,000,000 characters"),
@@ -100,6 +107,38 @@ def test_a_bad_task_is_named_and_its_batch_refused(web, change, message):
     answer = web.post(f"{TASKS}/bulk", content=body, headers={"content-type": "application/json"})
     assert answer.status_code == 422
     assert message in answer.json()["detail"]
+
+
+@pytest.mark.parametrize("store_settings", [StoreSettings()])
+def test_a_task_that_would_stop_the_run_is_refused(store):
+    judge = "rewarder.judge={base_url: 'http://127.0.0.1:9/v1', model: m}"
+    describe(store.ensure_run("math"), "rewards=[math]")
+    describe(store.ensure_run("judged"), "rewards=[llm]", judge)
+    pruned = store.ensure_run("pruned")
+    config = describe(pruned, "rewards=[format]").for_the_record()
+    config["model"]["glimpse"], config["objective"]["le_weight"] = {}, 1
+    with pruned.write() as db:
+        pruned.update(db, config=config)
+    web = web_of(store)
+    for run, change, message in [
+        ("math", {"answer": None}, "math needs an `answer`"),
+        ("judged", {"answer": {}}, "llm needs an `answer`"),
+        ("pruned", {"columns": {"bboxes": 3}}, "`bboxes` is not a list"),
+        ("pruned", {"answer": None}, "le_weight needs an `answer`"),
+    ]:
+        good = GOOD | {"prompt": chat_with_call('{"a": [1]}')}
+        assert web.post(f"/v1/runs/{run}/tasks", json=good).status_code == 201
+        refusal = web.post(f"/v1/runs/{run}/tasks", json=good | change)
+        assert (refusal.status_code, message in refusal.json()["detail"]) == (422, True)
+
+
+def test_the_body_of_a_request_that_needs_no_token_is_not_read(embedded):
+    def body():
+        pytest.fail("it was read")
+        yield b""
+
+    web = web_of(embedded, tokens=Tokens(SecretStr("writer")))
+    assert web.request("GET", "/health", content=body()).status_code == 200
 
 
 def test_each_limit_and_state_has_its_status(web):

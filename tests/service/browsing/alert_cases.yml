@@ -36,7 +36,13 @@ tests:
       - {series: 'rollbook_run_status{run="unfed", status="running"}', values: 1x60}
       - {series: 'rollbook_last_step_timestamp_seconds{run="unfed"}', values: 0x60}
       - {series: 'rollbook_groups{run="unfed", status="sampling"}', values: 0x60}
+      - {series: 'rollbook_groups{run="unfed", status="ready"}', values: 3x60}
+      - {series: 'rollbook_workers_waiting{run="unfed", role="learner"}', values: 1x60}
       - {series: 'rollbook_tasks_waiting{run="unfed"}', values: 0x60}
+
+      - {series: 'rollbook_run_status{run="ill learner", status="running"}', values: 1x60}
+      - {series: 'rollbook_last_step_timestamp_seconds{run="ill learner"}', values: 0x60}
+      - {series: 'rollbook_groups{run="ill learner", status="ready"}', values: 8x60}
     promql_expr_test:
       - expr: count by (alertname, run, instance) (ALERTS{alertstate="firing"})
         eval_time: 55m
@@ -44,6 +50,7 @@ tests:
           - {labels: '{alertname="RollbookApiDown", instance="down"}', value: 1}
           - {labels: '{alertname="RollbookRunFailed", run="ill too"}', value: 1}
           - {labels: '{alertname="RollbookRunStalled", run="ill"}', value: 1}
+          - {labels: '{alertname="RollbookRunStalled", run="ill learner"}', value: 1}
           - {labels: '{alertname="RollbookScoresFailing", run="ill"}', value: 1}
           - {labels: '{alertname="RollbookToolsFailing", run="ill"}', value: 1}
           - {labels: '{alertname="RollbookWorkersRestarting", run="ill"}', value: 1}

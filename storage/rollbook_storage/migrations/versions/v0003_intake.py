@@ -12,8 +12,12 @@ def upgrade() -> None:
     _alter_tasks()
     _create_episodes()
     runs = VIEWS["runs"].replace("'running', 'stopping'", "'running', 'paused', 'stopping'")
-    op.execute("DROP VIEW runs")
-    op.execute(f"CREATE VIEW runs AS {runs.format(now=NOW[op.get_bind().dialect.name])}")
+    runs = runs.format(now=NOW[dialect := op.get_bind().dialect.name])
+    if dialect == "sqlite":
+        op.execute("DROP VIEW runs")
+        op.execute(f"CREATE VIEW runs AS {runs}")
+    else:  # users may have built views on it, and granted it to their roles
+        op.execute(f"CREATE OR REPLACE VIEW runs AS {runs}")
 
 
 def _alter_tasks() -> None:
