@@ -1,6 +1,7 @@
 """What is compared with one process. The support table in docs/scaling.md is checked against it."""
 
 from itertools import combinations
+from pathlib import Path
 
 from tests.support.layouts import Case
 
@@ -52,6 +53,7 @@ MATRIX += [
 ]
 
 _RECOMPUTED = {"gradient_checkpointing": True, "activation_offloading": True}
+_USERS_FILE = str(Path(__file__).with_name("deepspeed.json"))
 _TWICE = {"mini_batches": 2, "num_iterations": 2}
 _SHAPED = {"temperature": 0.7, "top_k": 200, "repetition_penalty": 1.2, "presence_penalty": 0.3}
 OTHERS = [
@@ -82,6 +84,7 @@ OTHERS += [
     Case("qwen3", zero(1, offload_optimizer=True), steps=2),
     Case("qwen3", zero(2, offload_optimizer=True), steps=2),
     Case("qwen3", zero(3, offload_optimizer=True, offload_param=True), steps=2),
+    Case("qwen2_5_vl", {"strategy": "deepspeed", "ranks": 2, "deepspeed": _USERS_FILE}, steps=2),
     Case("qwen3", {"ranks": 4}),
     Case("qwen3", {"pp_size": 4}),
     Case("qwen3", {"cp_size": 4}),  # more ranks than key-value heads

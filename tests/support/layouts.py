@@ -44,10 +44,10 @@ class Case:
     @property
     def name(self):
         options = self.layout | self.objective | self.model | self.learner | self.sampling
-        words = [self.family, *(f"{key}={value}" for key, value in options.items())]
+        words = [self.family, *(f"{key}={Path(str(value)).name}" for key, value in options.items())]
         words += ["few"] * (self.lengths != LENGTHS) + [f"steps={self.steps}"] * (self.steps > 1)
         words += [f"after({self.resumes.name})"] if self.resumes else []
-        return ",".join(words).replace("_size", "").replace("/", "_").replace(" ", "")[:240]
+        return ",".join(words).replace("_size", "").replace(" ", "")[:240]
 
     @property
     def ranks(self):
