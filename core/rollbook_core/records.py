@@ -173,6 +173,15 @@ class Pruning:
     grids: tuple[Grid, ...]
     source: Literal["boxes", "predictor"]
 
+    def described(self) -> dict[str, Any]:
+        """For readers outside: each grid with its kept cells, numbered line by line."""
+        masks, grids = np.split(self.kept, np.cumsum([len(grid) for grid in self.grids])), []
+        for grid, mask in zip(self.grids, masks, strict=False):
+            kept = sorted((grid.cells()[mask] @ (grid.columns, 1)).tolist())
+            shape = {"columns": grid.columns, "rows": grid.rows}
+            grids.append({"digest": grid.digest, **shape, "kept": kept})
+        return {"source": self.source, "grids": grids}
+
 
 @dataclass(frozen=True, eq=False)
 class Row:

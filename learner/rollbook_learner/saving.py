@@ -45,7 +45,7 @@ def write_model(holder: Holder, folder: Path, dtype: torch.dtype) -> None:
         whole, is_weight = holder.whole(name), isinstance(holder.tensors[name], nn.Parameter)
         return {name: whole.to(dtype) if is_weight else whole}
 
-    places, size = {}, 0
+    places, size = dict[str, str](), 0
     for file, tensors in _own_files(holder, "model", holder.tensors, read, dtype.itemsize):
         stored = revert_weight_conversion(holder.model, tensors)
         _write(stored, folder / file)
@@ -97,7 +97,7 @@ def _own_files(
     sizes = {n: holder.size_of(n) * item_bytes for n in names if n not in holder.borrowed}
     files = list(bundles(sizes, min(_FILE_BYTES, -(-sum(sizes.values()) // stage.size))))
     for number, bundle in enumerate(files):
-        is_ours, kept = number % stage.size == stage.index, {}
+        is_ours, kept = number % stage.size == stage.index, dict[str, Tensor]()
         for name in bundle:
             tensors = read(name)
             if is_ours:

@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -45,7 +46,10 @@ def test_the_three_stages_follow_one_another(boxed):
     boxed.run("train", "glimpse_predictor", boxed.model, DESIGN, *SHORT, FAST)
     expected = {"box/iou", "box/f1", "loc_loss_0", "le_loss", "kept_share"}
     assert expected <= metrics(boxed, "glimpse_predictor")
-    boxed.run("export", "--dir", "runs/glimpse_predictor", "predictor")
+    export = "export", "--dir", "runs/glimpse_predictor", "predictor"
+    assert "trained only a predictor" in boxed.refusal(*export, "--merge")
+    assert "the predictor of step 2" in boxed.run(*export)
+    assert "from_pretrained" not in (folder / "predictor" / "README.md").read_text()
     files = {file.name for file in (folder / "predictor").iterdir()}
     assert {"config.json", "new_modules_gp.pt", "tokenizer.json"} <= files
     assert not any(name.endswith(".safetensors") for name in files)
@@ -58,9 +62,19 @@ def test_the_three_stages_follow_one_another(boxed):
     assert boxed.sql(gaps, run="glimpse_grpo") == [(pytest.approx(0, abs=1e-4), 3)]
     expected = {"kd_loss", "reward_loss", "kept_share", "completion_tokens"}
     assert expected <= metrics(boxed, "glimpse_grpo")
-    boxed.run("export", "--dir", "runs/glimpse_grpo", "adapter")
-    assert (folder / "adapter" / "adapter_model.safetensors").is_file()
-    assert embeddings(folder / "adapter" / "predictor").equal(embeddings(folder / "predictor"))
+    for name, flags in (("adapter_model", []), ("model", ["--merge"])):
+        boxed.run("export", "--dir", "runs/glimpse_grpo", name, *flags)
+        assert (folder / name / f"{name}.safetensors").is_file()
+        assert embeddings(folder / name / "predictor").equal(embeddings(folder / "predictor"))
+    boxed.run("export", "--dir", "runs/glimpse_grpo", "rollouts.parquet")
+    masks = {}
+    for line in pyarrow.parquet.read_table("rollouts.parquet").to_pylist():
+        mask = line["rows"][0]["pruning"]
+        assert masks.setdefault((line["split"], line["group_id"]), mask) == mask
+    found = {(split, m["source"], *m["grids"][0]["kept"]) for (split, _), m in masks.items()}
+    assert {each for each in found if each[1] == "boxes"} == {("train", "boxes", 0, 1)}
+    assert any(each[:2] == ("train", "predictor") for each in found)
+    assert max(len(each[2:]) for each in found if each[0] == "eval") <= 12 * 0.25
 
     boxed.run("train", "glimpse_refit", *SHORT, FAST, *scored)
     assert boxed.sql("SELECT step, tasks FROM evals", run="glimpse_refit") == [(0, 2), (2, 2)]
@@ -98,7 +112,7 @@ def test_what_cannot_work_is_refused_with_the_reason(boxed, stage, options, mess
 
 @pytest.mark.parametrize(
     ("boxes", "message"),
-    [([[40, 5, 5, 20]], "negative size")],
+    [([[40, 5, 5, 20]], "negative size"), ([[5, 5, 400, 20]], "outside its image")],
 )
 def test_a_bad_box_is_named_with_its_line(boxed, boxes, message):
     boxed.write_tasks("rows.jsonl", [boxed.rows[0], boxed.rows[1] | {"bboxs": boxes}])

@@ -13,7 +13,7 @@ from rollbook_core.tasks.rows import BadRowError, brief
 Box = Sequence[float]  # left, top, right, bottom, as shares of the image
 Mask = NDArray[np.bool_]
 
-OVERSHOOT = 0.1  # published boxes often run a little past the edge
+_OVERSHOOT = 0.1  # published boxes often run a little past the edge
 _MOST_BOXES = 1000
 
 
@@ -42,10 +42,14 @@ def box_mask(boxes: Sequence[Box], grids: Sequence[Grid]) -> Mask:
     return np.concatenate(masks)
 
 
+def is_near(edge: float) -> bool:
+    return -_OVERSHOOT <= edge <= 1 + _OVERSHOOT
+
+
 def _checked(box: list[float]) -> Box:
     left, top, right, bottom = box
     if left > right or top > bottom:
         raise BadRowError("a box is reversed", f"{brief(box)} is not [left, top, right, bottom]")
-    if min(box) < -OVERSHOOT or max(box) > 1 + OVERSHOOT:
+    if not all(map(is_near, box)):
         raise BadRowError("a box lies outside its image", f"{brief(box)} is not within 0 and 1")
     return [min(max(edge, 0.0), 1.0) for edge in box]

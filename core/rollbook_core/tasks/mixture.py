@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from rollbook_core.glimpse.boxes import is_near
 from rollbook_core.records import derive_seed
 from rollbook_core.tasks.layouts import drafts_of
 from rollbook_core.tasks.layouts.context import Context, Draft
@@ -111,4 +112,5 @@ def _normalised(box: list[float], kind: str, width: float, height: float) -> lis
         detail = f"{box} as {kind} at {width:g} by {height:g}"
         raise BadRowError("a box or its image has a negative size", detail)
     scaled = (left / width, top / height, right / width, bottom / height)
-    return [min(max(edge, 0.0), 1.0) for edge in scaled]
+    # An edge that is far outside stays there, for pruning to refuse.
+    return [min(max(edge, 0.0), 1.0) if is_near(edge) else edge for edge in scaled]

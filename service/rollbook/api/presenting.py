@@ -53,7 +53,11 @@ def trajectory(source: Run, found: Details) -> Line:
 
 def _rollout(member: Member) -> Line:
     pictures = member.record.pictures if member.record else ()
-    return member.line | {"pictures": [asdict(picture) for picture in pictures]}
+    pruning = member.record.rows[0].pruning if member.record and member.record.rows else None
+    return member.line | {
+        "pictures": [asdict(picture) for picture in pictures],
+        "pruning": pruning and pruning.described(),
+    }
 
 
 def _task(task: Task) -> Line:

@@ -118,6 +118,18 @@ class Picture(BaseModel):
     times: list[float] = Field(description="Of a clip's frames, in seconds.")
 
 
+class KeptTokens(BaseModel):
+    digest: str = Field(description="Of the picture that this grid of tokens covers.")
+    columns: int
+    rows: int
+    kept: list[int] = Field(description="The cells that stayed, numbered line by line from 0.")
+
+
+class Pruning(BaseModel):
+    source: Literal["boxes", "predictor"]
+    grids: list[KeptTokens]
+
+
 class TaskShown(BaseModel):
     key: Any
     prompt: Any = Field(description="Text, or a list of messages.")
@@ -153,6 +165,7 @@ class Rollout(_Facts):
     scores: list[Score]
     episode: list[Turn]
     pictures: list[Picture] = Field(description="All that the model saw, tools' pictures included.")
+    pruning: Pruning | None = Field(description="Its mask, if visual tokens were pruned.")
 
 
 class Segment(BaseModel):

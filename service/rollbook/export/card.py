@@ -11,9 +11,15 @@ from rollbook_storage import reports
 from rollbook_storage.store import Run
 from rollbook_storage.versions import Version
 
+_KINDS = {
+    "model": "A fine-tune of",
+    "adapter": "A LoRA adapter for",
+    "predictor": "A predictor of the image tokens to keep (GlimpsePrune) for",
+}
 
-def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool) -> str:
-    config = run.row().config
+
+def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> str:
+    config, is_adapter = run.row().config, kind == "adapter"
     loss = config["objective"]["loss"]
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
@@ -27,6 +33,16 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
     loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
     if is_adapter and not sees:
         loader = ("peft", "AutoPeftModelForCausalLM")
+    usage = [
+        f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
+        f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
+    ]
+    if kind == "predictor":
+        usage, header["library_name"] = [], "rollbook"
+    if config["model"].get("glimpse"):
+        usage.append(
+            "To prune visual tokens, give Rollbook this folder as `model.glimpse.load_new_modules`."
+        )
     evals = [
         f"| {line['step']} | {number(line['reward'])} | {line['tasks']} "
         f"| {Path(line['source']).name} |"
@@ -36,12 +52,11 @@ def model_card(run: Run, version: Version, base: ModelSettings, is_adapter: bool
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
-        f"{'A LoRA adapter for' if is_adapter else 'A fine-tune of'} "
+        f"{_KINDS[kind]} "
         f"`{start}`, trained with Rollbook for "
         f"{version.step} steps, most recently with {Path(loss).name}. "
         "The base model's licence applies.",
-        f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
-        f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```',
+        *usage,
         "## Held-out reward",
         "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *evals])
         if evals

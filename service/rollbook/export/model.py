@@ -8,6 +8,7 @@ from rollbook.export import writing
 from rollbook.export.card import model_card
 from rollbook.start_model import recorded_model
 from rollbook_core.errors import ConfigError
+from rollbook_core.glimpse import design
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import ModelSettings
 from rollbook_storage import versions
@@ -43,11 +44,19 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
         for name, digest in (version.checkpoint or {}).items()
         if name.startswith(_IN_CHECKPOINT)
     }
-    is_adapter = version.kind == "lora" and not merge
+    is_adapter, is_predictor = version.kind == "lora" and not merge, design.WEIGHTS in version.files
+    if is_predictor and merge:
+        raise ConfigError(
+            f"Run {run.name} trained only a predictor, so it has no model to merge. Export it as "
+            "it is, and name its folder as model.glimpse.load_new_modules."
+        )
+    kind = "predictor" if is_predictor else "adapter" if is_adapter else "model"
     with writing(out) as folder, versions.scratch_folder(run) as fetched:
         run.blobs.get_folder(masters or version.files, fetched)
         if version.kind == "lora" and merge:
             _merge(base, fetched, folder)
+            if (predictor := fetched / design.FOLDER).is_dir():
+                shutil.copytree(predictor, folder / design.FOLDER, copy_function=shutil.copyfile)
         else:
             shutil.copytree(fetched, folder, copy_function=shutil.copyfile)
             folder.chmod(0o755)
@@ -57,8 +66,8 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
                     shutil.copyfile(file, folder / file.name)
         if is_adapter:
             _name_base(folder / "adapter_config.json", base)
-        (folder / "README.md").write_text(model_card(run, version, base, is_adapter), "utf-8")
-    return f"the {'adapter' if is_adapter else 'model'} of step {version.step}"
+        (folder / "README.md").write_text(model_card(run, version, base, kind), "utf-8")
+    return f"the {kind} of step {version.step}"
 
 
 def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:

@@ -61,7 +61,12 @@ def _row(row: Row, trajectory: Trajectory) -> dict[str, Any]:
         for start, length, place in runs_of(row.tokens, pictures)
     ]
     spans = [_span(span) for span in row.spans]
-    return {"tokens": unmarked(row.tokens, pictures).tolist(), "spans": spans, "media": media}
+    mask = {"pruning": row.pruning.described()} if row.pruning else {}
+    return {
+        "tokens": unmarked(row.tokens, pictures).tolist(),
+        "spans": spans,
+        "media": media,
+    } | mask
 
 
 def _storable(values: dict[str, Any]) -> dict[str, Any]:
@@ -111,10 +116,12 @@ def _parquet_schema(pa: Any) -> Any:
         *columns(ids, "size original_size"),
         ("times", pa.list_(pa.float64())),
     ]
+    grid = [("digest", pa.string()), *columns(pa.int64(), "columns rows"), ("kept", ids)]
     row = [
         ("tokens", ids),
         ("spans", pa.list_(pa.struct(span))),
         ("media", pa.list_(pa.struct(shown))),
+        ("pruning", pa.struct([("source", pa.string()), ("grids", pa.list_(pa.struct(grid)))])),
     ]
     call = [*columns(pa.string(), "id name arguments result failure"), ("seconds", pa.float64())]
     turn = [

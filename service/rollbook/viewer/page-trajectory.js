@@ -3,6 +3,7 @@
 import { get, link, runPath } from "./api.js";
 import { replies, scores, task } from "./conversation.js";
 import { h } from "./dom.js";
+import { keptTokens } from "./kept.js";
 import { advantage, asText, badge, card, counted, facts, notice, number, reward, words } from "./parts.js";
 import { sequence, shading } from "./tokens.js";
 
@@ -20,7 +21,7 @@ export async function trajectoryPage(page) {
       rollout.rows.length > 0 && shading(rollout.rows.flat())),
     h("div.split",
       h("div.stack",
-        h("section.card.conversation", task(page, rollout.task), replies(page, rollout, rollout.task.pictures)),
+        h("section.card.conversation", task(page, rollout.task), keptTokens(page, [rollout]), replies(page, rollout, rollout.task.pictures)),
         rollout.note && notice(rollout.note),
         rollout.rows.map((row, i) => card(
           [`As the model saw it${rollout.rows.length > 1 ? `, sequence ${i + 1}` : ""}`,
