@@ -61,7 +61,7 @@ def _row(row: Row, trajectory: Trajectory) -> dict[str, Any]:
         for start, length, place in runs_of(row.tokens, pictures)
     ]
     spans = [_span(span) for span in row.spans]
-    mask = {"pruning": row.pruning.described()} if row.pruning else {}
+    mask = {"pruning": row.pruning and row.pruning.described()}
     return {
         "tokens": unmarked(row.tokens, pictures).tolist(),
         "spans": spans,
