@@ -148,7 +148,7 @@ def calls_of(message: Message) -> list[Call]:
     try:
         functions = [(c.get("id"), c.get("function", c)) for c in message.get("tool_calls") or ()]
         return [Call(i, str(f["name"]), _as_object(f.get("arguments"))) for i, f in functions]
-    except (AttributeError, KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
         raise DataError(
             "each of `tool_calls` needs a `name`, and `arguments` as an object"
         ) from None
