@@ -47,15 +47,16 @@ class Guard:
     """Refuses strangers, web pages of other origins, and bodies too large or too deep."""
 
     def __init__(
-        self, app: ASGIApp, tokens: Tokens, max_body_bytes: int, is_public: Callable[[str], bool]
+        self,
+        app: ASGIApp,
+        tokens: Tokens,
+        max_body_bytes: int,
+        is_public: Callable[[str], bool],
+        limits_nesting: bool = True,
     ) -> None:
         """`is_public` says which paths may be read without a token."""
-        self._app, self._tokens, self._most, self._is_public = (
-            app,
-            tokens,
-            max_body_bytes,
-            is_public,
-        )
+        self._app, self._tokens, self._most = app, tokens, max_body_bytes
+        self._is_public, self._limits_nesting = is_public, limits_nesting
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -111,6 +112,8 @@ class Guard:
     async def _unfit(self, body: bytes) -> Response | None:
         if len(body) > self._most:
             return problem(413, f"The body is over {self._most} bytes.")
+        if not self._limits_nesting:
+            return None
         if b"\0" in body:  # as in UTF-16, whose nesting is not measured
             return problem(422, "Send JSON in UTF-8.")
         is_small = len(body) <= _SMALL_BODY_BYTES

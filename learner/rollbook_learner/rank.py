@@ -103,6 +103,8 @@ class Rank:
                 own = self._run.blobs.put_folder(folder)
             except StoreError as error:
                 own = error
+            except Exception as error:  # noqa: BLE001 - the other ranks wait for an answer
+                own = StoreError(f"Cannot store the weights in {folder}: {error!r}")
         manifest: Manifest = {}
         for files in self._ranks.everyones(own, in_background=True):
             if isinstance(files, StoreError):

@@ -74,7 +74,8 @@ def reward_app(
     # The stock documentation pages load scripts from a CDN.
     app = FastAPI(title="Rollbook rewards", docs_url=None, redoc_url=None)
     app.include_router(reward_router(scorer))
-    app.add_middleware(Guard, tokens, max_body_bytes, lambda path: path == "/health")
+    # Callers' columns may be as deep as the parser allows.
+    app.add_middleware(Guard, tokens, max_body_bytes, "/health".__eq__, limits_nesting=False)
     app.exception_handler(RequestValidationError)(explain_invalid)
 
     @app.get("/health")

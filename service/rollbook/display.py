@@ -100,9 +100,9 @@ class Display:
     def announce(self, plan: "Plan", cluster: "Cluster") -> None:
         config, parts = plan.config, []
         if plan.trains:
-            parts.append(
-                f"{config.objective.loss} on {'LoRA' if config.model.use_peft else 'all'} weights"
-            )
+            without_lora = "the predictor's" if config.model.glimpse else "all"
+            trained = "LoRA" if config.model.use_peft else without_lora
+            parts.append(f"{config.objective.loss} on {trained} weights")
             if config.learner.is_gang:
                 parts[-1] += f" ({config.learner.strategy}, {config.learner.describe()})"
         if samplers := plan.roles.count("sampler"):

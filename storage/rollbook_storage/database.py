@@ -64,7 +64,9 @@ class Database:
         try:
             yield
         except sa.exc.TimeoutError:
-            raise UnreachableError(f"Every connection to the database {self.name} is busy.") from None
+            raise UnreachableError(
+                f"Every connection to the database {self.name} is busy."
+            ) from None
         except (sa.exc.DBAPIError, driver.Error) as error:
             cause = first_line(getattr(error, "orig", error))
             if self.url.password:

@@ -15,7 +15,8 @@ def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(
         ["stall_sampler", "kill_rewarder", "crash_postgres", "kill_minio", "freeze_learner"],
         ["restart_postgres", "corrupt_checkpoint", "kill_node"],
     ]
-    with RayNodes() as nodes:
+    # GPUs that Ray only counts, so that the ranks are placed as if sharing them with the sampler.
+    with RayNodes(gpus=1) as nodes:
         options = {"store": new_server_store(), "servers": new_server_store, "nodes": nodes}
         chaos = Chaos(tmp_path, tiny_model, 0, "learner.ranks=2", **options)
         report = chaos.run(bursts)

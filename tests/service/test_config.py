@@ -186,6 +186,8 @@ def test_secrets_come_from_the_environment_and_are_not_recorded(load, monkeypatc
         (1, [], "vllm", 0.5, 0.5),
         (2, ["sampler.engine=transformers"], "transformers", 1, 1),
         (8, ["sampler.replicas=3", "sampler.inf_tp_size=2"], "vllm", 2, 1),
+        (8, ["sampler.replicas=4", "learner.ranks=4"], "vllm", 1, 1),
+        (4, ["sampler.replicas=8", "learner.ranks=4"], "vllm", 0.24, 0.51),
     ],
 )
 def test_the_engine_and_gpu_shares_follow_the_hardware(

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import uvicorn
 
-from tests.support.servers import _serving, free_port
+from tests.support.servers import Server, free_port
 
 ROOT = Path(__file__).parents[2]
 CALCULATOR_FILE = ROOT / "examples" / "calculator" / "servers.json"
@@ -91,7 +91,7 @@ def _listening(command, port, **options):
     def ready():
         socket.create_connection(("127.0.0.1", port), timeout=2).close()
 
-    with _serving(command, ready, OSError, signal.SIGKILL, **options):
+    with Server(command, ready, OSError, signal.SIGKILL, **options):
         hosts = {
             connection.laddr.ip
             for child in psutil.Process().children()

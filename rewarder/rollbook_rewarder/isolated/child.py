@@ -4,6 +4,7 @@ import importlib
 import pickle
 import socket
 import sys
+from contextlib import suppress
 from typing import Any
 
 from rollbook_core.errors import RollbookError
@@ -34,4 +35,5 @@ def serve(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]))
+    with suppress(ConnectionError):  # the rewarder was killed
+        serve(int(sys.argv[1]))

@@ -33,7 +33,7 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
         )
     if plan.trains and config.learner.activation_offloading and not cluster.gpus:
         raise ConfigError("learner.activation_offloading has no effect without a GPU. Remove it.")
-    has_vllm = importlib.util.find_spec("vllm") is not None
+    has_vllm = importlib.util.find_spec("vllm") is not None and not config.model.glimpse
     sampler = config.sampler.for_hardware(has_gpu=cluster.gpus > 0, has_vllm=has_vllm)
     if sampler.engine != "vllm" and (idle := sampler.changed(VLLM_OPTIONS)):
         lack = "vLLM is not installed" if cluster.gpus else "there is no GPU here"
