@@ -237,7 +237,16 @@ def test_a_predictor_that_cannot_be_used_is_named(qwen, tmp_path):
         with pytest.raises((ConfigError, ModelError), match=message):
             Predictor(blueprint_for(saved, family)).load(tmp_path)
     whole = (tmp_path / "new_modules_gp.pt").read_bytes()
-    for content in (b"", b"some text", whole[:999]):
+    saved_tensors = torch.load(tmp_path / "new_modules_gp.pt")
+    for change, message in (
+        ({"learnable_embeddings": saved_tensors["learnable_embeddings"] / 0}, "not finite"),
+        ({"note": tmp_path}, "no file of tensors"),
+    ):
+        torch.save(saved_tensors | change, tmp_path / "new_modules_gp.pt")
+        with pytest.raises(ModelError, match=message):
+            Predictor(blueprint_for(GlimpseSettings(**SMALL), family)).load(tmp_path)
+    misspelt = whole.replace(b"le_norm", b"le\xffnorm")
+    for content in (b"", b"some text", b"Just", whole[:999], misspelt):
         (tmp_path / "new_modules_gp.pt").write_bytes(content)
         with pytest.raises(ModelError, match="is not a predictor"):
             Predictor(blueprint_for(saved, family)).load(tmp_path)

@@ -6,11 +6,17 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from tests.support.glimpse import SMALL
+from rollbook.driver.glimpse_options import predictor_fingerprint
+from rollbook_core.glimpse.design import blueprint_for
+from rollbook_core.glimpse.predictor import Predictor
+from rollbook_core.glimpse.settings import GlimpseSettings
+from rollbook_core.vision.families import family_of
+from tests.support.glimpse import SMALL, settings_for
 from tests.support.vision import noise
 
 DESIGN = f"model.glimpse={json.dumps(SMALL)}"
 SHORT = ["learner.max_steps=2", "learner.groups_per_step=3", "learner.warmup_steps=0"]
+DUMMY = "model.glimpse.attn_fuse_type=AttnFuserDummy"
 FAST = "learner.learning_rate=0.01"
 MIXTURE = """\
 datasets:
@@ -29,6 +35,14 @@ def boxed(project, tiny_vlm):
     (project.folder / "mixture.yaml").write_text(MIXTURE)
     project.model = f"model.name={tiny_vlm()}"
     return project
+
+
+@pytest.fixture
+def saved(boxed, tiny_vlm):
+    """An untrained predictor, where the second stage looks for one."""
+    blueprint = blueprint_for(GlimpseSettings(**SMALL), family_of(tiny_vlm()))
+    Predictor(blueprint).save(folder := boxed.folder / "predictor")
+    return folder
 
 
 def metrics(project, run):
@@ -82,6 +96,9 @@ def test_the_three_stages_follow_one_another(boxed):
     assert not embeddings(folder / "refit").equal(embeddings(folder / "predictor"))
     said = boxed.refusal(*second, "model.glimpse.load_new_modules=refit")
     assert "does not give the predictor that the run began with" in said
+    for stage in ("predictor", "grpo", "refit"):
+        assert "Every check holds" in boxed.run("verify", "--dir", f"runs/glimpse_{stage}")
+        assert "It is finished" in boxed.run("doctor", "--dir", f"runs/glimpse_{stage}")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +116,7 @@ def test_the_three_stages_follow_one_another(boxed):
         ("predictor", ["model.glimpse.reduce_layer=2"], "reduce_layer: layer 2 is beyond"),
         ("predictor", ["model.glimpse.le_layers=[1]"], "le_layers must have 0"),
         ("predictor", ["model.glimpse.attn_fuse_num_heads=3"], "must divide attn_fuse_size"),
+        ("predictor", [DUMMY, "model.glimpse.use_attention_logits=false"], "logits has no effect"),
         ("predictor", ["model.glimpse=null"], "no effect unless model.glimpse is set"),
         ("predictor", ["objective.loc_weight=0", "objective.le_weight=0"], "nothing is trained"),
         ("predictor", ["data.train=train.jsonl"], "no effect unless a task has an image"),
@@ -126,3 +144,38 @@ def test_a_box_loss_needs_some_boxes_and_pruning_needs_a_known_family(boxed, tin
     assert "needs a Qwen2.5-VL or a SmolVLM" in boxed.refusal("train", "glimpse_predictor", other)
     boxed.write_tasks("rows.jsonl", [boxed.rows[0] | {"bboxs": []}])
     assert "no training task has boxes" in boxed.refusal("train", "glimpse_predictor", boxed.model)
+
+
+def test_the_rows_of_a_run_that_waits_for_more_are_checked_too(boxed, saved):
+    words = "train", "glimpse_grpo", boxed.model, "rewards=mine.py:letters"
+    words += "data.wait_for_tasks=true", "learner.max_steps=1", "learner.warmup_steps=0"
+    boxed.write_tasks("rows.jsonl", [boxed.rows[0], boxed.rows[1] | {"bboxs": [[5, 5, 400, 20]]}])
+    assert "line 2: a box lies outside" in boxed.refusal(*words)
+
+
+@pytest.mark.parametrize(
+    ("boxes", "key"),
+    [
+        ([[5, 5, 40, 20]], "gen_mask_max_ratio"),
+        ([[5, 5, 40, 20]], "reduce_threshold"),
+        ([], "gen_mask_usage_ratio"),
+    ],
+)
+def test_an_option_for_masks_that_no_task_would_get_is_refused(boxed, boxes, key):
+    boxed.write_tasks("rows.jsonl", [boxed.rows[0] | {"bboxs": boxes}])
+    words = "train", "glimpse_grpo", boxed.model, "rewards=precision_match"
+    assert f"{key} has no effect" in boxed.refusal(*words, f"model.glimpse.{key}=0.2")
+
+
+def test_a_damaged_predictor_is_refused_before_a_run_is_made(boxed, saved):
+    (saved / "new_modules_gp.pt").write_text("half a download")
+    said = boxed.refusal("train", "glimpse_grpo", boxed.model, "rewards=precision_match")
+    assert "new_modules_gp.pt is not a predictor" in said
+    assert not (boxed.folder / "runs").exists()
+
+
+def test_the_same_weights_under_another_design_are_another_predictor(saved, tiny_vlm):
+    model = settings_for(tiny_vlm(), {"load_new_modules": str(saved)})
+    before, design = predictor_fingerprint(model), (saved / "config.json").read_text()
+    (saved / "config.json").write_text(design.replace('logits": true', 'logits": false'))
+    assert predictor_fingerprint(model) != before

@@ -42,14 +42,10 @@ def box_mask(boxes: Sequence[Box], grids: Sequence[Grid]) -> Mask:
     return np.concatenate(masks)
 
 
-def is_near(edge: float) -> bool:
-    return -_OVERSHOOT <= edge <= 1 + _OVERSHOOT
-
-
 def _checked(box: list[float]) -> Box:
     left, top, right, bottom = box
     if left > right or top > bottom:
         raise BadRowError("a box is reversed", f"{brief(box)} is not [left, top, right, bottom]")
-    if not all(map(is_near, box)):
+    if not all(-_OVERSHOOT <= edge <= 1 + _OVERSHOOT for edge in box):
         raise BadRowError("a box lies outside its image", f"{brief(box)} is not within 0 and 1")
     return [min(max(edge, 0.0), 1.0) for edge in box]

@@ -59,10 +59,13 @@ class Predictor(nn.Module):
             flat = {f"{name}.{k}": v for name in _MODULES for k, v in saved[name].items()}
             flat[_EMBEDDINGS] = saved[_EMBEDDINGS]
             shapes = {(name, value.shape) for name, value in flat.items()}
+            spoilt = [name for name, value in flat.items() if not value.isfinite().all()]
         except pickle.UnpicklingError:
             raise ModelError(f"{file} is not a predictor: it is no file of tensors.") from None
-        except (OSError, RuntimeError, EOFError, LookupError, TypeError, AttributeError) as error:
+        except Exception as error:  # noqa: BLE001 - a damaged file makes torch raise almost any
             raise ModelError(f"{file} is not a predictor: {first_line(error)}") from None
         if differing := sorted(shapes ^ {(k, v.shape) for k, v in self.state_dict().items()}):
             raise ModelError(f"{file} does not fit its config or the model, at {differing[0][0]}.")
+        if spoilt:
+            raise ModelError(f"{file} has numbers that are not finite, in {spoilt[0]}.")
         self.load_state_dict(flat)

@@ -12,7 +12,7 @@ FOR_TRAINING_ROLLOUTS = ("gen_mask_usage_ratio", "gen_mask_max_ratio", "max_seq_
 SELECTION = ("reduce_threshold", "min_remain_num", "anchor_positions")
 _OF_A_LEARNT_FUSER = (
     *("attn_fuse_size", "attn_fuse_num_heads", "attn_fuse_hidden_act", "attn_fuse_global"),
-    *("selected_visual_layers", "visual_cond_size", "deep_supervision"),
+    *("selected_visual_layers", "visual_cond_size", "deep_supervision", "use_attention_logits"),
 )
 
 

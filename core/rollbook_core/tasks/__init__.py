@@ -30,17 +30,19 @@ def read_tasks(
     *,
     skipped: Counter[str] | None = None,
     findings: Findings | None = None,
+    clamps_boxes: bool = True,
 ) -> Iterator[Task]:
     """Stream a split's tasks, the same ones on every call. A bad row raises DataError.
 
     As the stream is read, `skipped` gains the rows left out, by reason. A carved-out validation
-    split adds none, because its rows are counted with the training split.
+    split adds none, because its rows are counted with the training split. Without
+    `clamps_boxes`, a mixture's boxes show how far they reach beyond their images.
     """
     assert source_of(data, split) is not None
     is_carved = split == "eval" and data.eval is None
     counts = Counter[str]() if skipped is None or is_carved else skipped
     tasks = Reader(
-        data, "train" if is_carved else split, seed, counts, findings or Findings()
+        data, "train" if is_carved else split, seed, counts, findings or Findings(), clamps_boxes
     ).tasks()
     if data.val_split_ratio:
         in_split = carve(Reader(data, "train", seed).tasks(), data.val_split_ratio, seed, split)

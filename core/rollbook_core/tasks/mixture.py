@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from rollbook_core.glimpse.boxes import is_near
 from rollbook_core.records import derive_seed
 from rollbook_core.tasks.layouts import drafts_of
 from rollbook_core.tasks.layouts.context import Context, Draft
@@ -75,6 +74,8 @@ def _cot(entry: Entry, row: Fields, context: Context) -> Draft:
         width = number(columns.get("width") or width, "width")
         height = number(columns.get("height") or height, "height")
         boxes = [_normalised(box, entry.bbox_type, width, height) for box in _boxes(given)]
+        if context.clamps_boxes:
+            boxes = [[min(max(edge, 0.0), 1.0) for edge in box] for box in boxes]
         columns |= {"bboxes": boxes, "bbox_type": "xyxy_norm"}
     else:
         columns |= {"bboxes": _boxes(given), "bbox_type": entry.bbox_type}
@@ -111,6 +112,4 @@ def _normalised(box: list[float], kind: str, width: float, height: float) -> lis
     if left > right or top > bottom or min(width, height) <= 0:
         detail = f"{box} as {kind} at {width:g} by {height:g}"
         raise BadRowError("a box or its image has a negative size", detail)
-    scaled = (left / width, top / height, right / width, bottom / height)
-    # An edge that is far outside stays there, for pruning to refuse.
-    return [min(max(edge, 0.0), 1.0) if is_near(edge) else edge for edge in scaled]
+    return [left / width, top / height, right / width, bottom / height]

@@ -40,6 +40,7 @@ class Reader:
     seed: int
     skipped: Counter[str] = field(default_factory=Counter)
     findings: Findings = field(default_factory=Findings)
+    clamps_boxes: bool = True
     _media: set[str] = field(default_factory=set)
 
     def tasks(self) -> Iterator[Task]:
@@ -141,6 +142,7 @@ class Reader:
             Folder("video", data.video_folder, beside, data.check_media),
             data.preprocessed_data_path,
             data.prompt_type,
+            clamps_boxes=self.clamps_boxes,
         )
 
     def _refuse_idle_options(self) -> None:

@@ -8,11 +8,12 @@ from rollbook.driver.given_records import check_has_reply
 from rollbook.driver.idle import refuse_idle
 from rollbook_core.errors import ConfigError
 from rollbook_core.glimpse.boxes import boxes_of
-from rollbook_core.glimpse.design import WEIGHTS, blueprint_for, saved_folder
+from rollbook_core.glimpse.design import CONFIG, WEIGHTS, blueprint_for, saved_folder
 from rollbook_core.glimpse.settings import FOR_TRAINING_ROLLOUTS, SELECTION, Design
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import ModelSettings
 from rollbook_core.tasks import read_tasks
+from rollbook_core.tasks.names import IMAGES
 from rollbook_core.tasks.rows import BadRowError
 from rollbook_core.vision.families import family_of
 from rollbook_learner.objectives.settings import BOX_LOSS_OPTIONS
@@ -30,29 +31,35 @@ def check_config(config: Config) -> None:
 
 def check_against_model(config: Config, model: ModelSettings) -> None:
     check_config(config)
-    if model.glimpse:
-        blueprint_for(model.glimpse, family_of(model_folder(model)))
+    if model.glimpse is None:
+        return
+    blueprint = blueprint_for(model.glimpse, family_of(model_folder(model)))
+    if saved := saved_folder(model.glimpse):
+        from rollbook_core.glimpse.predictor import Predictor
+
+        Predictor(blueprint).load(saved)  # a damaged one is refused before the run is bound to it
+    if config.data.wait_for_tasks and config.data.train:
+        _count_images(config)  # such a run leaves out `check_against_tasks`
 
 
 def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
     check_config(config)
-    if config.model.glimpse is None:
+    if (glimpse := config.model.glimpse) is None:
         return
     if not any(dataset and "image" in dataset.features for dataset in datasets):
         raise ConfigError("model.glimpse has no effect unless a task has an image.")
-    (loc_weight, le_weight), has_boxes = config.objective.predictor_weights, False
-    for task in read_tasks(config.data, "train", config.run.seed):
-        try:
-            has_boxes |= bool(boxes_of(task))
-        except BadRowError as error:
-            raise error.at(task.where) from None
-        if le_weight:
-            check_has_reply(task)
-    if loc_weight and not has_boxes:
+    boxed, bare = _count_images(config)
+    if config.objective.predictor_weights[0] and not boxed:
         raise ConfigError(
             "objective.loc_weight: no training task has boxes. Give rows `bboxes`, or use a "
             "mixture's cot_train mapper with norm_bboxes."
         )
+    if not boxed:
+        refuse_idle("model.glimpse", glimpse, ["gen_mask_usage_ratio"], "a task has boxes")
+    if config.samples and not bare and not glimpse.gen_mask_usage_ratio:
+        keys = ["gen_mask_max_ratio", *SELECTION * (not config.evaluates)]
+        unless = "some mask is predicted: every image has boxes, and gen_mask_usage_ratio is 0"
+        refuse_idle("model.glimpse", glimpse, keys, unless)
 
 
 def predictor_fingerprint(model: ModelSettings) -> str | None:
@@ -63,7 +70,24 @@ def predictor_fingerprint(model: ModelSettings) -> str | None:
         return model.glimpse.model_dump_json(
             include=set(Design.model_fields), exclude_defaults=True
         )
-    return hashlib.sha256((saved / WEIGHTS).read_bytes()).hexdigest()
+    # The same weights fit other designs, as with another reduce_layer.
+    content = b"".join((saved / name).read_bytes() for name in (CONFIG, WEIGHTS))
+    return hashlib.sha256(content).hexdigest()
+
+
+def _count_images(config: Config) -> tuple[int, int]:
+    """Refuse a bad training row. Count the tasks with boxes, and those with an image but none."""
+    boxed = bare = 0
+    for task in read_tasks(config.data, "train", config.run.seed, clamps_boxes=False):
+        try:
+            has_boxes = bool(boxes_of(task))
+        except BadRowError as error:
+            raise error.at(task.where) from None
+        if config.objective.predictor_weights[1]:
+            check_has_reply(task)
+        boxed += has_boxes
+        bare += not has_boxes and bool(task.columns.get(IMAGES))
+    return boxed, bare
 
 
 def _refuse_unsupported(config: Config) -> None:

@@ -46,6 +46,7 @@ def test_the_nearest_seed_decides_a_random_sample(mixture, read):
     ("entry", "box", "expected"),
     [
         ({"bbox_type": "xyxy"}, [20, 10, 120, 60], [0.1, 0.1, 0.6, 0.6]),
+        ({"bbox_type": "xyxy"}, [-90, 10, 900, 60], [0, 0.1, 1, 0.6]),
         ({"bbox_type": "xywh"}, [20, 10, 100, 50], [0.1, 0.1, 0.6, 0.6]),
         ({"bbox_type": "xyxy_norm1000"}, [100, 100, 600, 600], [0.1, 0.1, 0.6, 0.6]),
         ({"mapper": "cot_train_fullmask"}, [20, 10, 120, 60], [0, 0, 1, 1]),

@@ -17,6 +17,7 @@ class Context:
     frame_cache: str | None = None
     prompt_type: str = "v1"
     needs_prompt: bool = True  # scoring a completion may need none
+    clamps_boxes: bool = True
     cached_videos: dict[str, str] = field(default_factory=dict)  # by their folders in the cache
 
 
