@@ -25,7 +25,7 @@ lint:
 test-cluster:  ## Run the tests that start many processes: layouts, Ray nodes, faults, a browser
 	@scripts/setup dev
 	@scripts/install-servers || test -z "$$CI"
-	$(BIN)/pytest -m cluster $(ARGS)
+	$(BIN)/pytest -m cluster --numprocesses 2 --dist loadfile $(ARGS)
 
 test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
 	@scripts/vllm-cpu-env

@@ -7,13 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
 from tests.support.mcp_servers import CALCULATOR_FILE, ROOT
+from tests.support.ray_nodes import assert_all_end
 from tests.support.servers import on_store
 
 COMMAND = [sys.executable, "-m", "rollbook", "train", "toy.yaml"]
@@ -47,15 +47,6 @@ def read_until(process, pattern):
         assert line, f"the run ended early:\n{seen}"
         seen += line
     return seen
-
-
-def assert_all_end(processes):
-    deadline = time.monotonic() + 90
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            while process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, f"{process.cmdline()} outlived its run"
-                time.sleep(0.1)
 
 
 def is_loopback(text):
@@ -116,8 +107,10 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
         read_until(process, r"step +3/")
         family = process.children(recursive=True)
         assert ["server.py"] in [each.cmdline()[-1:] for each in family if each.is_running()]
+        # Ray's two agents linger for a minute, which the resumed run need not wait for.
+        agents = [each for each in family if each.is_running() and "Agent" in each.name()]
         process.kill()
-        assert_all_end(family)
+        assert_all_end(set(family) - set(agents))
     last = on_ray.value("SELECT step FROM runs") + 2
 
     trace = on_ray.folder / "trace"
@@ -139,6 +132,7 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
         shown = process.stdout.read()
         assert process.wait() == 0, shown
 
+    assert_all_end(agents)
     assert on_ray.sql("SELECT count(*), max(step) FROM steps") == [(last, last)]
     if can_trace:
         addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))

@@ -20,7 +20,7 @@ from rollbook_storage import versions
 from rollbook_storage.audit import audit
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from tests.support.ray_nodes import kill_family
+from tests.support.ray_nodes import assert_all_end, kill_family
 
 TASKS, LEASE, FROZEN = 300, 3, 12
 _REWARD = "def letters(completion):\n    return sum(map(str.isalpha, completion)) / 8\n"
@@ -165,8 +165,7 @@ class Chaos:
         assert self._query("SELECT max(max_staleness) FROM steps")[0][0] <= 2
         with self._open() as store:
             assert [each for each in audit(store.run("chaos")) if each.violations] == []
-        _, orphans = psutil.wait_procs(self._family, 60)
-        assert [each.cmdline() for each in orphans if each.status() != "zombie"] == []
+        assert_all_end(self._family)
         return {
             "steps": last,
             "trajectories": self._query("SELECT count(*) FROM trajectories")[0][0],

@@ -38,6 +38,15 @@ def kill_family(process):
     process.wait()
 
 
+def assert_all_end(processes):
+    deadline = time.monotonic() + 90
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process.cmdline()} outlived its run"
+                time.sleep(0.1)
+
+
 class RayNodes:
     def __init__(self, *, takes_jobs=False, gpus=0):
         self._takes_jobs, self._gpus, self.nodes = takes_jobs, gpus, []
