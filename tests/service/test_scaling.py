@@ -76,6 +76,10 @@ def test_the_large_recipes_are_planned_to_fit(project, recipe, family, sizes, bi
     assert not (project.folder / "runs").exists()
 
 
+def test_a_pruning_run_is_not_planned_as_if_it_were_an_ordinary_one(project):
+    assert "cannot be planned" in project.refusal("plan", "glimpse_predictor")
+
+
 def test_a_plan_counts_what_each_layout_holds(project):
     model = described(project.folder, "qwen3", QWEN3_8B)
 

@@ -11,7 +11,11 @@ import sqlalchemy as sa
 from safetensors.torch import load_file
 
 from rollbook.cli import main
+from rollbook.config import load_config
+from rollbook.driver.identity import refuse_contradictions
+from rollbook_core.errors import ConfigError
 from rollbook_storage import migrations, versions
+from rollbook_storage.lifecycle import Past
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import local_crew
@@ -54,6 +58,14 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
         run.blobs.get_folder(versions.stored_version(run, 3).checkpoint, unpacked / "third")
     moments = load_file("third/optimizer.safetensors")
     assert {value.item() for name, value in moments.items() if name.endswith("/step")} == {3}
+
+
+def test_it_is_known_to_have_had_no_predictor(unpacked):
+    with Store(StoreSettings(), unpacked / "run") as store:
+        row = store.run("kept").row()
+    past = Past(row.status, row.reason, row.config, row.identity, 2, True)
+    with pytest.raises(ConfigError, match=r"model\.glimpse"):
+        refuse_contradictions(load_config("kept.yaml"), {"model.glimpse": "new"}, past)
 
 
 def test_the_same_rows_are_migrated_on_postgres(unpacked, new_server_store):

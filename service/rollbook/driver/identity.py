@@ -1,6 +1,7 @@
 """What a run is, so that a config which contradicts it is refused rather than mixed in."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
 
 
 def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) -> None:
+    past = replace(past, identity={"model.glimpse": None} | past.identity)  # older runs had none
     binding = (*_ONCE_SAMPLED * past.has_trajectories, *_ONCE_TRAINED * (past.step > 0))
     known = [key for key in binding if key in identity and key in past.identity]
     if clashes := [

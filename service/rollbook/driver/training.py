@@ -130,7 +130,7 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     )
     if not is_over:
         opened.lifecycle.reopen_leftovers()
-    if any(change.startswith("sampler.max_prompt_tokens") for change in changes):
+    if any(change.startswith(("sampler.max_prompt_tokens", "model.glimpse")) for change in changes):
         opened.lifecycle.retry_skipped_tasks()
     if past.has_trajectories:
         display.describe_resume(past.step, checkpoint.step, changes, is_over)
