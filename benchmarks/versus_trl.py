@@ -1,179 +1,137 @@
-"""Steps a second of Rollbook and of TRL's GRPOTrainer, run in turn on this machine's CPU.
+"""Steps a second and memory of Rollbook and of TRL's GRPOTrainer, run in turn on this CPU.
 
-    python benchmarks/versus_trl.py TASKS.jsonl
-    python benchmarks/versus_trl.py builtin:digits --micro-batches 4 8
+    python -m benchmarks.versus_trl DATA_FOLDER [--workloads short images] [--rounds 3]
 
 Both train the same model, LoRA adapter and precision on every rollout of every group. Rollbook
-runs whole: Ray, the store, the rewarder, publishing and the agreement check. Each clock runs
-from the first sampling to the end of the last step, so it includes filling Rollbook's pipeline
-and leaves out loading. The learning rate is too small to shorten the completions.
-
-With images, both show SmolVLM one tile of each, and leave its vision encoder and merger frozen.
+runs whole: Ray, the store, the rewarder, publishing and the agreement check. Each clock runs from
+the first sampling to the end of the last step, so it includes filling Rollbook's pipeline and
+leaves out loading. With images, both show SmolVLM one tile, and freeze its encoder and merger.
 """
 
 import argparse
-import json
-import subprocess
-import sys
+import math
 import tempfile
 import time
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 
-from rollbook_core.errors import StoreError
-from rollbook_core.tasks import DataSettings, has_media, read_tasks
-from rollbook_storage import reports
-from rollbook_storage.settings import StoreSettings
-from rollbook_storage.store import Store
+from safetensors import safe_open
 
-GENERATIONS, RATE = 8, 1e-6
+from benchmarks.machine import PeakMemory, matmul_rate
+from benchmarks.with_rollbook import EVERY_GROUP, launched
+from benchmarks.with_trl import steps_of
+from benchmarks.workloads import GENERATIONS, TEXT_MODEL, TEXT_WORKLOADS, WORKLOADS, Job
+from rollbook_core.hub import model_folder
+from rollbook_core.prefix_tree import PrefixTree
+from rollbook_core.records import Row
+from rollbook_core.settings import ModelSettings
+from rollbook_storage import reports
+from rollbook_storage.store import Run
+
+_RANK = 16
 
 
 @dataclass(frozen=True)
-class Workload:
-    config: str
-    model: str
-    prompts: int
-    new_tokens: int
+class Timing:
+    """Of a step."""
 
+    seconds: float
+    tokens: float
+    peak_bytes: int
+    operations: float = 0
 
-TEXT = Workload("quickstart", "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 24)
-IMAGES = Workload("digits_vlm", "HuggingFaceTB/SmolVLM-256M-Instruct", 2, 6)
-
-
-def workload_of(tasks: str) -> Workload:
-    return IMAGES if has_media(next(read_tasks(DataSettings(train=tasks), "train", 0))) else TEXT
+    def __str__(self) -> str:
+        memory = self.peak_bytes / 2**30
+        return f"{self.seconds:5.1f} s a step, {self.tokens:.0f} trained tokens, {memory:.1f} GiB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tasks", help="tasks with a text prompt, an answer and perhaps one image")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--micro-batches", type=int, nargs="+", default=[8, 16, 32], help="TRL's")
-    parser.add_argument("--trl-child", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("data", type=Path, help="with GSM8K's train.jsonl and steps_train.jsonl")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=TEXT_WORKLOADS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4, help="Rollbook's, in a round")
+    parser.add_argument("--trl-steps", type=int, default=2, help="fewer, as it has no pipeline")
+    parser.add_argument("--micro-batch", type=int, help="TRL's. By default the best of a trial")
     arguments = parser.parse_args()
-    tasks, steps, sizes = arguments.tasks, arguments.steps, arguments.micro_batches
-    if arguments.trl_child:
-        print(json.dumps(train_with_trl(tasks, steps, sizes[0])))
-        return
+    for name in arguments.workloads:
+        with tempfile.TemporaryDirectory() as scratch:
+            work = WORKLOADS[name]
+            print(f"{name}:", flush=True)
+            job = Job(work, work.task_file(arguments.data, Path(scratch)), arguments.steps)
+            compare(job, arguments)
 
-    trials = {size: time_trl(tasks, 1, size)[0] for size in sizes} if len(sizes) > 1 else {}
-    best = min(trials, key=trials.get, default=sizes[0])
-    print(f"TRL's seconds a step by micro-batch: {trials}; using {best}", flush=True)
-    ratios = []
+
+def compare(job: Job, arguments: argparse.Namespace) -> None:
+    size, rounds, rate = arguments.micro_batch or best_micro_batch(job), [], 0.0
     for _ in range(arguments.rounds):
-        ours, theirs = time_rollbook(tasks, steps), time_trl(tasks, steps, best)
-        ratios.append(theirs[0] / ours[0])
-        for name, (seconds, tokens) in (("Rollbook", ours), ("TRL", theirs)):
-            print(
-                f"{name:9} {seconds:5.1f} s a step, {tokens:.0f} trained tokens a step", flush=True
-            )
-    print(f"Rollbook / TRL: {mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        rate = max(rate, matmul_rate())
+        print(f"  Rollbook {(ours := time_rollbook(job))}", flush=True)
+        theirs = time_trl(replace(job, steps=arguments.trl_steps), size)
+        print(f"  TRL      {theirs}", flush=True)
+        rounds.append((ours, theirs))
+    ratios = [theirs.seconds / ours.seconds for ours, theirs in rounds]
+    print(f"  Rollbook / TRL: {mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    if not job.work.has_images:
+        shares = [mean(r[0].operations / r[side].seconds for r in rounds) / rate for side in (0, 1)]
+        print(f"  Of {rate / 1e9:.0f} GFLOP/s: Rollbook {shares[0]:.0%}, TRL {shares[1]:.0%}")
 
 
-def time_rollbook(tasks: str, steps: int) -> tuple[float, float]:
-    work = workload_of(tasks)
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {
-            "run.name": "run",
-            "run.dir": folder,
-            "model.name": work.model,
-            "data.train": tasks,
-            "data.eval": "null",
-            "sampler.num_generations": GENERATIONS,
-            "sampler.max_new_tokens": work.new_tokens,
-            "objective.drop_zero_advantage": "false",
-            "learner.groups_per_step": work.prompts,
-            "learner.learning_rate": RATE,
-            "learner.max_steps": steps,
-            "learner.eval_steps": "null",
-        }
-        words = [f"{key}={value}" for key, value in settings.items()]
-        command = [sys.executable, "-m", "rollbook", "train", work.config, *words]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            began = wait_for_sampling(Path(folder), process)
-        if process.returncode:
-            sys.exit("Rollbook failed")
-        with Store(StoreSettings(), Path(folder)) as store:
-            lines = reports.steps(store.run("run"))
-    return (lines[-1]["created_at"] - began) / steps, mean(line["trained_tokens"] for line in lines)
+def best_micro_batch(job: Job) -> int:
+    """Time one step at each size, on just enough prompts for the largest."""
+    sizes = job.work.micro_batches
+    few = replace(job.work, prompts=math.ceil(max(sizes) / GENERATIONS))
+    trials = {size: time_trl(replace(job, work=few, steps=1), size).seconds for size in sizes}
+    listed = ", ".join(f"{size}: {seconds:.1f} s" for size, seconds in trials.items())
+    print(f"  TRL's trials by micro-batch: {listed}", flush=True)
+    return min(trials, key=trials.get)
 
 
-def wait_for_sampling(folder: Path, process: subprocess.Popen[bytes]) -> float:
-    while process.poll() is None:
-        looked = time.time()
-        time.sleep(0.1)
-        with suppress(StoreError), Store(StoreSettings(), folder) as store:
-            if reports.progress(store.run("run")).queues:
-                return looked
-    sys.exit("Rollbook ended before it sampled")
+def time_trl(job: Job, micro_batch: int) -> Timing:
+    steps = list(steps_of(job, micro_batch))
+    tokens = mean(step.completion_tokens for step in steps)
+    return Timing(mean(step.seconds for step in steps), tokens, steps[-1].peak_bytes)
 
 
-def time_trl(tasks: str, steps: int, micro_batch: int) -> list[float]:
-    options = ["--trl-child", f"--steps={steps}", f"--micro-batches={micro_batch}"]
-    output = subprocess.check_output([sys.executable, __file__, tasks, *options], text=True)
-    return json.loads(output.splitlines()[-1])
-
-
-def train_with_trl(tasks: str, steps: int, micro_batch: int) -> tuple[float, float]:
-    import torch
-    from datasets import Dataset
-    from peft import LoraConfig
-    from PIL import Image
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
-    from trl import GRPOConfig, GRPOTrainer
-
-    def ends_with_answer(completions: list, answer: list[str], **_: object) -> list[float]:
-        texts = (completion[0]["content"].rstrip(". ") for completion in completions)
-        return [float(text.endswith(right)) for text, right in zip(texts, answer, strict=True)]
-
-    work, processor, frozen, loader = workload_of(tasks), None, None, AutoModelForCausalLM
-    rows = [
-        {"prompt": [{"role": "user", "content": task.prompt}], "answer": task.answer}
-        | ({"image": Image.open(task.columns["image_paths"][0])} if work is IMAGES else {})
-        for task in islice(read_tasks(DataSettings(train=tasks), "train", 0), 500)
-    ]
-    if work is IMAGES:
-        processor = AutoProcessor.from_pretrained(work.model, size={"longest_edge": 512})
-        frozen, loader = r"model\.(vision_model|connector)\..*", AutoModelForImageTextToText
-    with tempfile.TemporaryDirectory() as folder:
-        settings = GRPOConfig(
-            folder,
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=work.prompts * GENERATIONS // micro_batch,
-            num_generations=GENERATIONS,
-            max_completion_length=work.new_tokens,
-            learning_rate=RATE,
-            max_steps=steps,
-            logging_steps=1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
+def time_rollbook(job: Job) -> Timing:
+    with tempfile.TemporaryDirectory() as folder, launched(job, Path(folder), EVERY_GROUP) as ours:
+        memory, began = PeakMemory(ours.process.pid), time.time()
+        for _ in ours.ticks(0.1):
+            looked = time.time()
+            if reports.progress(ours.run).queues:
+                break
+            began = looked
+        for _ in ours.ticks(1):
+            memory.look()
+        lines = reports.steps(ours.run)
+        return Timing(
+            (lines[-1]["created_at"] - began) / job.steps,
+            mean(line["trained_tokens"] for line in lines),
+            memory.bytes,
+            0 if job.work.has_images else needed_operations(ours.run, job),
         )
-        trainer = GRPOTrainer(
-            loader.from_pretrained(work.model, dtype=torch.float32),
-            ends_with_answer,
-            settings,
-            Dataset.from_list(rows),
-            processing_class=processor,
-            peft_config=LoraConfig(
-                r=16,
-                lora_alpha=32,
-                target_modules="all-linear",
-                exclude_modules=frozen,
-                task_type="CAUSAL_LM",
-            ),
-        )
-        seconds = trainer.train().metrics["train_runtime"]
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history[:steps]]
-    return seconds / steps, mean(lengths) * work.prompts * GENERATIONS
+
+
+def needed_operations(run: Run, job: Job) -> float:
+    """Count a step's products with weights, each shared token once. Attention is left out."""
+    rows: list[Row] = [each.rows[0] for _, each in reports.all_trajectories(run)]
+    size, tokens, lines = job.work.prompts * GENERATIONS, 0, 0
+    for start in range(0, len(rows), size):
+        batch = rows[start : start + size]
+        tree = PrefixTree.of([row.tokens[:-1] for row in batch])
+        pairs = zip(batch, tree.paths, strict=True)
+        lines += len({node for row, path in pairs for node in path[row.spans[0].start - 1 :]})
+        tokens += len(tree)
+    with safe_open(
+        model_folder(ModelSettings(name=TEXT_MODEL)) / "model.safetensors", "pt"
+    ) as file:
+        shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    layers = [shape for name, shape in shapes.items() if name.endswith("proj.weight")]
+    # Sampling, the forward pass and the inputs' gradients; for the adapter, also its own.
+    body = sum(3 * math.prod(shape) + 4 * _RANK * sum(shape) for shape in layers)
+    head = 3 * math.prod(shapes["model.embed_tokens.weight"])
+    return 2 * (tokens * body + lines * head) / job.steps
 
 
 if __name__ == "__main__":

@@ -16,7 +16,9 @@ from rollbook_core.prefix_tree import Indices, PrefixTree
 NAME = "rollbook"
 # From [1, heads, nodes, width] queries, keys and values and the scale, to [1, nodes, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-_SMALLEST_BLOCK = {"cpu": 96, "cuda": 1024}
+_SMALLEST_BLOCK = {"cpu": 64, "cuda": 1024}
+# Smaller blocks skip more of what is hidden, but each has a copy of its path's keys.
+_BLOCKS_IN_A_PATH = {"cpu": 5, "cuda": 1}
 # Beyond this depth a block's own mask, which is depth × depth, costs more than compiling.
 _FLEX_FROM_DEPTH = 2048
 _FLEX_BLOCK = 128
@@ -35,17 +37,19 @@ class TreeAttention:
         """Queries are those of `nodes`, by default all. Keys and values are the whole tree's."""
         nodes = np.arange(len(tree)) if nodes is None else nodes
         self._is_chain = tree.is_chain and len(nodes) == len(tree)
-        # No shorter than the deepest path, so that copying paths at most doubles the keys.
-        size = max(_SMALLEST_BLOCK[device.type], int(tree.positions.max()) + 1)
+        depth = int(tree.positions.max()) + 1
+        size = max(_SMALLEST_BLOCK[device.type], -(-depth // _BLOCKS_IN_A_PATH[device.type]))
         ends = torch.tensor(tree.ends, device=device)
-        self._blocks = []
+        seen, self._visible = [], []
         for run in (
             [] if self._is_chain else np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
         ):
             for start in run[::size].tolist():
                 own = torch.arange(start, min(start + size, run[-1] + 1), device=device)
-                keys = torch.cat([(ends[:start] > start).nonzero()[:, 0], own])
-                self._blocks.append((keys, visibility(own, keys, ends)))
+                seen.append(torch.cat([(ends[:start] > start).nonzero()[:, 0], own]))
+                self._visible.append(visibility(own, seen[-1], ends))
+        self._seen = torch.cat(seen) if seen else ends[:0]
+        self._masks: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         attend = torch.nn.functional.scaled_dot_product_attention
@@ -55,12 +59,16 @@ class TreeAttention:
         options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
         if self._is_chain:
             return attend(query, key, value, is_causal=True, **options).transpose(1, 2).contiguous()
-        by_block = query.split([len(mask) for _, mask in self._blocks], 2)
-        outputs = [
-            attend(queries, key.index_select(2, keys), value.index_select(2, keys), mask, **options)
-            for queries, (keys, mask) in zip(by_block, self._blocks, strict=True)
-        ]
-        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+        # Additive, or each layer would convert the masks and keep copies of its own.
+        self._masks = self._masks or [mask.to(value.dtype).log() for mask in self._visible]
+        heights, widths = zip(*(mask.shape for mask in self._masks), strict=True)
+        keys, values = (self._gathered(each).split(widths, 2) for each in (key, value))
+        blocks = zip(query.split(heights, 2), keys, values, self._masks, strict=True)
+        return torch.cat([attend(*block, **options).transpose(1, 2) for block in blocks], dim=1)
+
+    def _gathered(self, entries: Tensor) -> Tensor:
+        """Nodes come first in memory, as a layer makes them, so that each is copied whole."""
+        return entries[0].transpose(0, 1).index_select(0, self._seen).transpose(0, 1)[None]
 
 
 class FlexTreeAttention:

@@ -1,14 +1,21 @@
-"""Linear layers on oneDNN, which beats torch's default float32 BLAS on x86 CPUs."""
+"""Linear layers on the kernels that beat torch's default float32 BLAS on x86 CPUs."""
 
 import platform
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+Product = Callable[[Tensor], Tensor]
 # Below this many weights, the call costs more than the faster kernel saves.
 _SMALLEST_WEIGHT = 1 << 16
 _TYPICAL_ROWS = 32
+# FBGEMM's writes to a vocabulary-wide result miss the cache, and powers of two collide in it.
+_WIDEST_BLOCK = 4000
+# A learner packs a second copy of its frozen weights, so only of a model this small.
+MOST_BYTES_PACKED_TO_TRAIN = 2 << 30
 
 
 def speed_up_linears(model: nn.Module, *, constant: bool) -> None:
@@ -19,41 +26,95 @@ def speed_up_linears(model: nn.Module, *, constant: bool) -> None:
         if type(module) is nn.Linear and _suits(module.weight):
             module.__class__ = OneDnnLinear
             if constant:
-                pack = torch.ops.mkldnn._reorder_linear_weight
-                module.packed = pack(module.weight.detach(), _TYPICAL_ROWS)
+                weight = module.weight.detach()
+                module.packed = _in_half(weight) if _fits_half(weight) else _in_full(weight)
+
+
+def pack_frozen_linears(model: nn.Module) -> None:
+    """Prepack, for both passes, the switched layers that are not trained."""
+    layers = list(_frozen(model))
+    if sum(layer.weight.nbytes for layer in layers) <= MOST_BYTES_PACKED_TO_TRAIN:
+        for layer in layers:
+            if _fits_half(layer.weight):
+                layer.packed = _in_half(layer.weight)
+                layer.packed_back = _in_half(layer.weight.T)
 
 
 class OneDnnLinear(nn.Linear):
-    packed: Tensor | None = None
+    packed: Product | None = None
+    packed_back: Product | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled("cpu") or not input.numel():
             return super().forward(input)
-        if not torch.is_grad_enabled():
-            return _linear(input, self.weight if self.packed is None else self.packed, self.bias)
-        output: Tensor = _Linear.apply(input, self.weight)
+        if torch.is_grad_enabled():
+            output: Tensor = _Linear.apply(input, self.weight, self.packed, self.packed_back)
+        else:
+            output = self.packed(input) if self.packed else _linear(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+    def forward(
+        context: Any, inputs: Tensor, weight: Tensor, packed: Product | None, back: Product | None
+    ) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return _linear(inputs, weight)
+        context.back = back
+        return packed(inputs) if packed else _linear(inputs, weight)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
-        for_inputs, for_weight = context.needs_input_grad
+        for_inputs, for_weight, *_ = context.needs_input_grad
+        back = context.back or partial(_linear, weight=weight.T)
         return (
-            _linear(grad, weight.T) if for_inputs else None,
+            back(grad) if for_inputs else None,
             grad.flatten(0, -2).T @ inputs.flatten(0, -2) if for_weight else None,
+            None,
+            None,
         )
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return output
+
+
+def _in_full(weight: Tensor) -> Product:
+    return partial(_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS))
+
+
+def _in_half(weight: Tensor) -> Product:
+    """Store 16-bit weights and compute in float32. Decoding waits on memory, so this halves it."""
+    operators = torch.ops.quantized
+    blocks = [operators.linear_prepack_fp16(w.contiguous()) for w in weight.split(_WIDEST_BLOCK)]
+    times = operators.linear_dynamic_fp16.default
+    if len(blocks) == 1:
+        return lambda inputs: times(inputs, blocks[0])
+    return lambda inputs: torch.cat([times(inputs, block) for block in blocks], -1)
+
+
+def _fits_half(weight: Tensor) -> bool:
+    """Whether 16 bits lose less than float32's own rounding, as for a model saved in bfloat16."""
+    if not _has_half_kernel():
+        return False
+    # By blocks that stay in the cache.
+    lost = torch.stack([(block - block.half()).norm() for block in weight.split(256)]).norm()
+    return bool(lost <= 2**-25 * weight.norm())
+
+
+@cache
+def _has_half_kernel() -> bool:
+    try:
+        return bool(_in_half(torch.ones(4, 4))(torch.ones(1, 4)).eq(4).all())
+    except (AttributeError, RuntimeError):  # no AVX2, or a build without FBGEMM
+        return False
+
+
+def _frozen(model: nn.Module) -> Iterator[OneDnnLinear]:
+    layers = (each for each in model.modules() if isinstance(each, OneDnnLinear))
+    return (layer for layer in layers if not layer.weight.requires_grad)
 
 
 def _suits(weight: Tensor) -> bool:

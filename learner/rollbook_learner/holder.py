@@ -36,12 +36,15 @@ class Holder:
     borrowed: Any = frozenset[str]()  # copies of tensors that another stage saves
     vocabulary = WHOLE
     chunk_size, offloads = 512, False
+    _head_is_frozen = False  # and whole, in this process
 
     def __init__(self, model: Any, sight: Sight | None, dtype: torch.dtype) -> None:
         self._start(model, dtype, Ranks())
         self.network = Network(model, sight)
         stored = model.state_dict(keep_vars=True)
         self.tensors = {name: stored[name] for name in names_by_weight(model)}
+        if isinstance(head := model.get_output_embeddings(), nn.Linear):
+            self._head_is_frozen = not any(each.requires_grad for each in head.parameters())
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -110,7 +113,10 @@ class Holder:
         """Context-parallel ranks each score some of the tokens, and all get every result."""
         cp, network = self.ranks.cp, self.network
         if cp.size == 1:
-            return token_logprobs(network, work, states, self.chunk_size, self.vocabulary)
+            size, is_frozen = self.chunk_size, self._head_is_frozen
+            return token_logprobs(
+                network, work, states, size, self.vocabulary, head_is_frozen=is_frozen
+            )
         own = np.unique(work.sites, return_inverse=True)[1] % cp.size == cp.index
         places = np.flatnonzero(own) if own.any() else np.zeros(1, np.int64)
         found = token_logprobs(network, work.only(places), states, self.chunk_size, self.vocabulary)

@@ -8,8 +8,9 @@ import torch
 
 from rollbook_core import adapters
 from rollbook_core.cores import rebalance_between_layers
-from rollbook_core.cpu_linear import speed_up_linears
+from rollbook_core.cpu_linear import pack_frozen_linears, speed_up_linears
 from rollbook_core.errors import ModelError
+from rollbook_core.fused import fuse_layers
 from rollbook_core.hub import model_folder
 from rollbook_core.network import compute_dtype, load_model, pick_device
 from rollbook_core.settings import ModelSettings
@@ -61,6 +62,8 @@ class Loader:
     ) -> Holder:
         sight, dtype = self._sight(settings), compute_dtype(settings, pick_device())
         if not isinstance(self._ranks, Gang):
+            pack_frozen_linears(model)
+            fuse_layers(model)
             return Holder(model, sight, dtype)
         from rollbook_learner.parallel.fsdp import FsdpHolder
         from rollbook_learner.parallel.zero import ZeroHolder

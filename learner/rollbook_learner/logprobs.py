@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from rollbook_learner.parallel.axis import Axis
 from rollbook_learner.parallel.tensor import own_tokens
 
 WHOLE = Axis()
+_LINES_IN_CPU_CACHE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,33 +68,51 @@ FILLER = replace(Pass.over(np.array([5, 6, 7])), is_filler=True)
 
 
 def token_logprobs(
-    network: Network, work: Pass, states: Tensor, chunk_size: int, vocabulary: Axis = WHOLE
+    network: Network,
+    work: Pass,
+    states: Tensor,
+    chunk_size: int,
+    vocabulary: Axis = WHOLE,
+    *,
+    head_is_frozen: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the log-prob and the entropy at each of a pass's tokens."""
-    _, firsts, sites = np.unique(work.sites, return_index=True, return_inverse=True)
+    is_at_once = head_is_frozen and states.requires_grad
+    labels = work.sites
+    if is_at_once:  # which needs a line of logits for each different token
+        labels = labels * (int(work.targets.max()) + 1) + work.targets
+        if network.device.type == "cpu":
+            chunk_size = min(chunk_size, _LINES_IN_CPU_CACHE)
+    _, firsts, sites = np.unique(labels, return_index=True, return_inverse=True)
     by_site = np.argsort(sites, kind="stable")
     chunks = np.split(
         by_site, np.searchsorted(sites[by_site], range(chunk_size, len(firsts), chunk_size))
     )
+    by_chunk = states[network.tensor(work.nodes[firsts])].split(chunk_size)
     results = []
-    for number, members in enumerate(chunks):
+    for number, (members, own) in enumerate(zip(chunks, by_chunk, strict=True)):
         lines = work.only(firsts[number * chunk_size : (number + 1) * chunk_size])
-        arguments = (
-            network,
-            states[network.tensor(lines.nodes)],
-            network.tensor(sites[members] - number * chunk_size),
-            network.tensor(work.targets[members]),
-            lines,
-            vocabulary,
-        )
+        places = network.tensor(sites[members] - number * chunk_size)
+        arguments = network, own, places, network.tensor(work.targets[members]), lines, vocabulary
+        if is_at_once:
+            results.append(tuple(each[places] for each in _with_gradient(network, own, lines)))
         # The last chunk's backward comes first, so only the others need their logits made again.
-        again = torch.is_grad_enabled() and number < len(chunks) - 1
-        results.append(
-            checkpoint(_chunk, *arguments, use_reentrant=False) if again else _chunk(*arguments)
-        )
+        elif torch.is_grad_enabled() and number < len(chunks) - 1:
+            results.append(checkpoint(_chunk, *arguments, use_reentrant=False))
+        else:
+            results.append(_chunk(*arguments))
     restore = network.tensor(np.argsort(by_site))
     logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))
     return logprobs, entropies
+
+
+def _with_gradient(network: Network, states: Tensor, work: Pass) -> tuple[Tensor, Tensor]:
+    """Differentiate each line now, so that its logits need be neither kept nor made again."""
+    alone, lines = states.detach().requires_grad_(), torch.arange(len(states), device=states.device)
+    logprobs, entropies = _chunk(network, alone, lines, network.tensor(work.targets), work, WHOLE)
+    with torch.autocast(states.device.type, enabled=False):
+        [slopes] = torch.autograd.grad(logprobs.sum(), alone)
+    return logprobs.detach() + ((states - states.detach()) * slopes).sum(-1), entropies
 
 
 def _chunk(
@@ -111,10 +130,30 @@ def _chunk(
         chosen = chosen - torch.where(cut[lines, targets], normaliser.logaddexp(chosen), normaliser)
         entropy = torch.special.entr(kept.detach().softmax(-1)).sum(-1)
     else:
-        logprobs = logits.log_softmax(-1)
-        chosen = logprobs[lines, targets]
-        entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
+        chosen, entropy = _Chosen.apply(logits, lines, targets)
     return chosen, entropy[lines]
+
+
+class _Chosen(torch.autograd.Function):
+    """Some of a log-softmax and its entropies, in fewer passes over the vocabulary."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, lines: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        shifted = logits - logits.amax(-1, keepdim=True)
+        weights = shifted.exp()
+        totals = weights.sum(-1)
+        chosen = shifted[lines, targets] - totals.log()[lines]
+        entropy = totals.log() - shifted.mul_(weights).nansum(-1) / totals
+        context.save_for_backward(weights, totals, lines, targets)
+        context.mark_non_differentiable(entropy)
+        return chosen, entropy
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weights, totals, lines, targets = context.saved_tensors
+        by_line = torch.zeros_like(totals).index_add_(0, lines, grad)
+        result = weights * (-by_line / totals)[:, None]
+        return result.index_put_((lines, targets), grad, accumulate=True), None, None
 
 
 def _from_parts(

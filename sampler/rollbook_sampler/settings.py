@@ -74,6 +74,9 @@ class SamplerSettings(EpisodeSettings):
         description="Transformers: memory for what earlier turns computed. "
         "Unset: 1 for episodes, else 0.",
     )
+    cuda_graphs: bool = Field(
+        True, description="Transformers on a GPU: replay decode steps as CUDA graphs."
+    )
     inf_tp_size: int = Field(1, ge=1, description="vLLM: GPUs in a replica (tensor parallel).")
     inf_ep_size: int = Field(1, ge=1, description="vLLM: 1, or `inf_tp_size` to spread experts.")
     inf_mem_ratio: float = Field(0.5, gt=0, lt=1, description="vLLM: its share of GPU memory.")
@@ -105,6 +108,7 @@ class SamplerSettings(EpisodeSettings):
             self.refuse_idle(VLLM_OPTIONS, "engine is vllm")
         if self.engine == "vllm":
             self.refuse_idle(["prefix_cache_gib"], "engine is transformers: vLLM has its own cache")
+            self.refuse_idle(["cuda_graphs"], "engine is transformers: see vllm_args.enforce_eager")
         if self.outside_agents:
             self.refuse_idle(["remove_experience", "target_concurrency"], "outside_agents is false")
         if self.max_prompt_tokens and (self.context_margin or 0) >= self.max_prompt_tokens:

@@ -53,7 +53,7 @@ def test_attention_in_blocks_equals_causal_attention_on_each_sequence():
 
     output = attend(query, key, value, 0.3)
 
-    assert len(attend._blocks) > 3
+    assert len(attend._visible) > 3
     for path in tree.paths:
         alone = torch.nn.functional.scaled_dot_product_attention(
             *(each[:, :, path] for each in (query, key, value)),

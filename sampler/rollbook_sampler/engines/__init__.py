@@ -80,4 +80,5 @@ async def start_engine(
         return await VllmEngine.start(folder, model, sampler, read)
     from rollbook_sampler.engines.transformers import TransformersEngine
 
-    return TransformersEngine(folder, model, sampler.prefix_cache_bytes, read)
+    cache_bytes, graphs = sampler.prefix_cache_bytes, sampler.cuda_graphs
+    return TransformersEngine(folder, model, cache_bytes, read, cuda_graphs=graphs)

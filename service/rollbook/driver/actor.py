@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.driver.plan import Plan
+from rollbook.driver.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_learner.parallel.meeting import Meeting
 from rollbook_storage.store import Store
@@ -62,7 +62,7 @@ class WorkerActor:
             with Store(plan.config.store, plan.run_dir, waits=True) as store:
                 # Importing torch makes a million objects, which the collector need never visit.
                 gc.disable()
-                worker = plan.worker(role, store.run(plan.config.run.name), meeting)
+                worker = self._build(role, plan, store, meeting)
                 gc.freeze()
                 gc.enable()
                 if board:
@@ -75,6 +75,9 @@ class WorkerActor:
         finally:
             if board:
                 board.unlink(missing_ok=True)
+
+    def _build(self, role: Role, plan: Plan, store: Store, meeting: Meeting | None) -> Worker:
+        return plan.worker(role, store.run(plan.config.run.name), meeting)
 
 
 def _choose_interface(leader: str) -> None:

@@ -1,12 +1,13 @@
 """Continuous batching: requests join between any two tokens, and finished rows leave at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
 from rollbook_core.records import Ids, Picture, Sampling, Weights
+from rollbook_sampler.engines.transformers.graphs import Graphs, Recorder
 from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -70,8 +71,10 @@ class Lane:
 
 
 class Batch:
-    def __init__(self, policy: Policy, cache_bytes: int = 0) -> None:
-        self._policy, self._cache = policy, PrefixCache(cache_bytes)
+    def __init__(
+        self, policy: Policy, cache_bytes: int = 0, recorder: Callable[[], Recorder] | None = None
+    ) -> None:
+        self._policy, self._cache, self._recorder = policy, PrefixCache(cache_bytes), recorder
         self.sampled_tokens = 0
         self.requests: list[Request] = []
         self._interrupted: list[Request] = []
@@ -85,7 +88,7 @@ class Batch:
         for key, lane in list(self._lanes.items()):
             states = lane.step(joining.get(key, []))
             self._draw(lane.branches, states)
-            if not lane.branches:
+            if not lane.branches and not (key is None and self._recorder):
                 del self._lanes[key]
         finished = [request for request in self.requests if request.finished]
         self.requests = [r for r in self.requests if not r.finished and not r.cancelled]
@@ -111,7 +114,10 @@ class Batch:
 
     def _new_lane(self, *, shared: bool) -> Lane:
         network = self._policy.network
-        return Lane(SharedDecoder(network, self._cache) if shared else NativeDecoder(network))
+        if not shared:
+            return Lane(NativeDecoder(network))
+        graphs = Graphs(network, self._recorder) if self._recorder else None
+        return Lane(SharedDecoder(network, self._cache, graphs))
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0

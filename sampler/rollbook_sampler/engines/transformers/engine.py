@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from rollbook_core.settings import ModelSettings
 from rollbook_core.vision.images import Read, no_blobs
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.transformers.batch import Batch
+from rollbook_sampler.engines.transformers.graphs import CudaRecorder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
 
@@ -25,10 +27,20 @@ class TransformersEngine:
     policy_class, batch_class = Policy, Batch
 
     def __init__(
-        self, folder: Path, model: ModelSettings, cache_bytes: int = 0, read: Read = no_blobs
+        self,
+        folder: Path,
+        model: ModelSettings,
+        cache_bytes: int = 0,
+        read: Read = no_blobs,
+        *,
+        cuda_graphs: bool = False,
     ) -> None:
-        self._policy, self._cache_bytes = self.policy_class(folder, model, read), cache_bytes
-        self._batch = self.batch_class(self._policy, cache_bytes)
+        self._policy = self.policy_class(folder, model, read)
+        records = cuda_graphs and self._policy.network.device.type == "cuda"
+        self._new_batch = partial(
+            self.batch_class, self._policy, cache_bytes, CudaRecorder if records else None
+        )
+        self._batch = self._new_batch()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         self._arrivals: list[Request] = []
         self._waiting: dict[Request, asyncio.Future[None]] = {}
@@ -85,7 +97,7 @@ class TransformersEngine:
 
     def _fail(self, error: Exception) -> None:
         sampled = self._batch.sampled_tokens
-        self._arrivals, self._batch = [], self.batch_class(self._policy, self._cache_bytes)
+        self._arrivals, self._batch = [], self._new_batch()
         self._batch.sampled_tokens = sampled
         for future in self._waiting.values():
             if not future.done():

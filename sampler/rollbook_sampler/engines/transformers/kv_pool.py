@@ -10,9 +10,11 @@ class KvPool:
         self._data = torch.zeros(0, 0, 0, 0, 0, 0)
         self.lengths: list[int] = []
 
-    def layers(self) -> Tensor:
-        """Return a view of the part in use."""
-        return self._data[:, :, : len(self.lengths), :, : max(self.lengths)]
+    def layers(self, slots: int = 0, positions: int = 0) -> Tensor:
+        """Return a view of the part in use, or of a larger one."""
+        slots, positions = max(slots, len(self.lengths)), max(positions, *self.lengths)
+        self._reserve(slots, positions)
+        return self._data[:, :, :slots, :, :positions]
 
     def entries(self, slot: int) -> Tensor:
         return self._data[:, :, slot, :, : self.lengths[slot]]
@@ -20,7 +22,7 @@ class KvPool:
     def append(self, entries: Tensor) -> int:
         """Store [layers, 2, heads, positions, width] entries, and return their slot."""
         layers, _, heads, length, width = entries.shape
-        if not self.lengths:
+        if not len(self._data):
             self._data = entries.new_zeros(layers, 2, 0, heads, 0, width)
         slot = len(self.lengths)
         self._reserve(slot + 1, length)
@@ -58,10 +60,10 @@ class KvPool:
         shape = list(old.shape)
         if slots <= shape[2] and positions <= shape[4]:
             return
-        shape[2], shape[4] = _grown(shape[2], slots), _grown(shape[4], positions)
+        shape[2], shape[4] = _grown(shape[2], slots, 1), _grown(shape[4], positions, 16)
         self._data = old.new_zeros(shape)
         self._data[:, :, : old.shape[2], :, : old.shape[4]] = old
 
 
-def _grown(have: int, need: int) -> int:
-    return have if need <= have else max(need, have * 3 // 2, 16)
+def _grown(have: int, need: int, least: int) -> int:
+    return have if need <= have else max(need, have * 3 // 2, least)

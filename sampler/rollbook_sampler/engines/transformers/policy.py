@@ -8,6 +8,7 @@ import torch
 
 from rollbook_core.adapters import attach_saved_adapter, load_adapter_weights
 from rollbook_core.cpu_linear import speed_up_linears
+from rollbook_core.fused import fuse_layers
 from rollbook_core.network import Network, compute_dtype, load_model, pick_device
 from rollbook_core.records import Floats, Ids, Picture, Weights
 from rollbook_core.settings import ModelSettings
@@ -56,6 +57,7 @@ class Policy:
         device = pick_device()
         model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
         speed_up_linears(model, constant=True)
+        fuse_layers(model)
         self.network = self._network_for(model)
         self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
@@ -67,5 +69,6 @@ class Policy:
         # Never merged: the base stays bit-identical, and bfloat16 cannot round an update away.
         if self._adapted is None:
             self._adapted = attach_saved_adapter(self.network.model, folder, trainable=False)
+            fuse_layers(self.network.model)
         else:
             load_adapter_weights(self._adapted, folder)

@@ -12,6 +12,8 @@ from rollbook_core.distribution import History, cut_tokens, shape_logits
 from rollbook_core.records import Ids, Picture, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
+_BLOCK = 128
+
 
 class Request:
     def __init__(
@@ -102,14 +104,14 @@ def _draw(branches: list[Branch], logits: Tensor, sampling: Sampling, version: i
     greedy = sampling.temperature == 0
     if sampling.truncates and not greedy:
         logits = logits.masked_fill(cut_tokens(logits, sampling), -torch.inf)
-    logprobs = logits.log_softmax(-1)
-    width = max(map(len, branches))
+    probs, width = logits.softmax(-1), max(map(len, branches))
     if greedy:
-        tokens = logprobs.argmax(-1, keepdim=True).expand(-1, width)
+        tokens = logits.argmax(-1, keepdim=True).expand(-1, width)
     else:
-        tokens = _invert_cdf(logprobs, branches, width)
-    top = logprobs.topk(sampling.top_logprobs)
-    lines = (tokens, logprobs.gather(-1, tokens), top.indices, top.values)
+        tokens = _invert_cdf(probs, _uniforms(branches, width).to(probs.device))
+    top = logits.log_softmax(-1) if sampling.top_logprobs else logits[:, :0]
+    best, best_ids = top.topk(sampling.top_logprobs)
+    lines = (tokens, probs.gather(-1, tokens).log(), best_ids, best)
     for branch, ids, values, top_ids, top_values in zip(
         branches, *(line.tolist() for line in lines), strict=True
     ):
@@ -117,14 +119,31 @@ def _draw(branches: list[Branch], logits: Tensor, sampling: Sampling, version: i
             rollout.draws.append(Draw(token, logprob, version, top_ids, top_values))
 
 
-def _invert_cdf(logprobs: Tensor, branches: list[Branch], width: int) -> Tensor:
-    uniforms = np.zeros((len(branches), width), np.float32)
+def _uniforms(branches: list[Branch], width: int) -> Tensor:
+    uniforms = np.zeros((len(branches), width))
     for line, branch in enumerate(branches):
         uniforms[line, : len(branch)] = [rollout.random.random() for rollout in branch]
-    cdf = logprobs.exp().cumsum(-1)
-    total = cdf[:, -1:]
-    if not total.isfinite().all():
+    return torch.from_numpy(uniforms)
+
+
+def _invert_cdf(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Find a block of the vocabulary and then a token in it, which spares a long running sum."""
+    if short := -probs.shape[1] % _BLOCK:
+        probs = torch.nn.functional.pad(probs, (0, short))
+    blocks = probs.unflatten(1, (-1, _BLOCK))
+    masses = blocks.sum(-1)
+    if not masses.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
-    # Strictly below the total, so that rounding can never select a token of probability 0.
-    points = (torch.from_numpy(uniforms).to(cdf) * total).minimum(total.nextafter(total * 0))
-    return torch.searchsorted(cdf, points, right=True)
+    chosen, rest = _locate(masses, uniforms)
+    inside = blocks.gather(1, chosen[..., None].expand(-1, -1, _BLOCK))
+    return chosen * _BLOCK + _locate(inside, rest[..., None])[0][..., 0]
+
+
+def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entries at which these shares of the total are reached, and how far into them."""
+    ends = masses.cumsum(-1, dtype=torch.float64)
+    total = ends[..., -1:]
+    # Strictly below the total, so that rounding can never select an entry of probability 0.
+    points = (shares * total).minimum(total.nextafter(total * 0))
+    found = torch.searchsorted(ends, points, right=True)
+    return found, (1 - (ends.gather(-1, found) - points) / masses.gather(-1, found)).clamp(min=0)

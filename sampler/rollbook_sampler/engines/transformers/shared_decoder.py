@@ -6,7 +6,6 @@ back here, and this module keeps the cache.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,8 @@ from torch import Tensor
 from rollbook_core.network import Network
 from rollbook_core.prefix_tree import PrefixTree, pack
 from rollbook_core.records import Ids, Picture
+from rollbook_sampler.engines.transformers.decode_step import Rows, decode
+from rollbook_sampler.engines.transformers.graphs import Graphs
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.prefill import prefill
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -37,12 +38,14 @@ def can_share_prompts(network: Network) -> bool:
 
 
 class SharedDecoder:
-    def __init__(self, network: Network, cache: PrefixCache) -> None:
-        self._network, self._cache = network, cache
+    def __init__(self, network: Network, cache: PrefixCache, graphs: Graphs | None = None) -> None:
+        self._network, self._cache, self._graphs = network, cache, graphs
+        self._prompts, self._replies = KvPool(), KvPool()
         self.clear()
 
     def clear(self) -> None:
-        self._prompts, self._replies = KvPool(), KvPool()
+        """The pools keep their memory, to which recorded graphs point."""
+        self._prompts.lengths, self._replies.lengths = [], []
         self._prompt_of: list[int] = []  # each row's slot in `_prompts`
         self._reply_of: list[int] = []  # and in `_replies`
         self._shifts: list[int] = []  # of its positions, which pictures may use sparingly
@@ -79,11 +82,24 @@ class SharedDecoder:
         self._shifts = [self._shifts[row] for row in parents]
 
         # The model runs in slot order, so that attention reads the pool in place.
-        order = np.argsort(self._reply_of)
-        step = _DecodeStep(self._prompts, self._replies, np.array(self._prompt_of)[order])
-        row, shifts = self._network.tensor(np.array([tokens, self._shifts])[:, None, order])
-        inputs = {"tokens": row, "position_ids": step.positions + shifts}
-        return self._network.attended_states(inputs, step.attend)[self._reply_of]
+        by_row = np.array([tokens, self._prompt_of, self._shifts])
+        latest, slots, shifts = by_row[:, np.argsort(self._reply_of)]
+        before, since = np.array(self._prompts.lengths)[slots], np.array(self._replies.lengths)
+        self._replies.extend()
+        rows = Rows(latest, before + since + shifts, slots, before, since)
+        return self._decode(rows)[self._reply_of]
+
+    def _decode(self, rows: Rows) -> Tensor:
+        graphs = self._graphs if self._graphs and self._graphs.is_usable else None
+        shape = rows.shape().rounded_up() if graphs else rows.shape()
+        prompts = self._prompts.layers(shape.prompts, shape.prompt_length)
+        replies, inputs = (
+            self._replies.layers(shape.rows, shape.reply_length),
+            rows.as_inputs(shape),
+        )
+        if graphs:
+            return graphs.decode(shape, prompts, replies, inputs)
+        return decode(self._network, prompts, replies, inputs.to(prompts.device))
 
     def remember(self, row: int, tokens: Ids) -> None:
         self._cache.add(tokens, partial(self._entries_from, row))
@@ -93,52 +109,3 @@ class SharedDecoder:
         reply = self._replies.entries(self._reply_of[row])
         skipped = max(0, start - prompt.shape[-2])
         return torch.cat([prompt[..., start:, :], reply[..., skipped:, :]], dim=-2)
-
-
-class _DecodeStep:
-    """One new token in every row, attending to its group's prompt and then to its own reply."""
-
-    def __init__(self, prompts: KvPool, replies: KvPool, prompt_of: Any) -> None:
-        self._offsets = torch.tensor(replies.lengths)
-        replies.extend()
-        self._prompts, self._replies = prompts.layers(), replies.layers()
-        device = self._prompts.device
-        self._rows = torch.arange(len(prompt_of), device=device)
-        self._offsets = self._offsets.to(device)
-        self._group = torch.tensor(prompt_of, device=device)
-        # A row's seat is its rank among its group's rows.
-        same_group = self._group[:, None] == self._group
-        self._seat = same_group.tril(-1).sum(-1)
-        self._seats = int(self._seat.max()) + 1
-        prompt_lengths = torch.tensor(prompts.lengths, device=device)[self._group]
-        self.positions = prompt_lengths + self._offsets
-        hidden = [
-            torch.arange(self._prompts.shape[-2], device=device) >= prompt_lengths[:, None],
-            torch.arange(self._replies.shape[-2], device=device) > self._offsets[:, None],
-        ]
-        self._mask = torch.where(torch.cat(hidden, dim=-1), -torch.inf, 0.0)[:, None, None]
-        self._layer = 0
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
-        """Take [1, heads, rows, width] projections and return [1, rows, heads, width]."""
-        prompt_keys, prompt_values = self._prompts[self._layer]
-        reply_keys, reply_values = self._replies[self._layer]
-        self._layer += 1
-        reply_keys[self._rows, :, self._offsets] = key[0].transpose(0, 1).to(reply_keys)
-        reply_values[self._rows, :, self._offsets] = value[0].transpose(0, 1).to(reply_values)
-
-        # [rows, key heads, queries of each key head, width]
-        query = (query[0].transpose(0, 1) * scaling).unflatten(1, (key.shape[1], -1))
-        scores = [self._times_prompt(query, prompt_keys.mT), query @ reply_keys.mT]
-        weights = (torch.cat(scores, dim=-1) + self._mask).softmax(-1).to(query)
-        on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
-        output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
-        return output.flatten(1, 2)[None]
-
-    def _times_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
-        """Multiply each row by its group's matrix, reading that matrix once for the group."""
-        _, heads, queries, width = by_row.shape
-        seated = by_row.new_zeros(len(by_group), heads, self._seats, queries, width)
-        seated[self._group, :, self._seat] = by_row
-        product = (seated.flatten(2, 3) @ by_group).unflatten(2, (self._seats, queries))
-        return product[self._group, :, self._seat]

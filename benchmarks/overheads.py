@@ -1,0 +1,136 @@
+"""What a run spends beside its model: the time to its first token, and its share of each step.
+
+    python -m benchmarks.overheads DATA_FOLDER [--launches 3] [--steps 5]
+
+The runs are whole, but their workers note when they compute. For the share, each computes on one
+thread, whose CPU time is then the model's. All other CPU time of all processes is overhead: Ray, the
+store, the rewarder, saving and loading versions, and the agreement check.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.machine import family
+from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
+from benchmarks.workloads import WORKLOADS, Job
+from rollbook.driver.actor import WorkerActor
+
+_NOTES = "ROLLBOOK_BENCHMARK_NOTES"
+_COMMAND = """
+import sys, rollbook, rollbook.driver.launcher as launcher, benchmarks.overheads as benchmark
+launcher.WorkerActor = benchmark.NotingActor
+rollbook.train(sys.argv[1], sys.argv[2:])
+"""
+
+
+class NotingActor(WorkerActor):
+    def _build(self, role: str, *arguments: Any) -> Any:
+        worker = super()._build(role, *arguments)
+        if role == "sampler":
+            from rollbook_sampler.engines.transformers.batch import Batch
+
+            _note_calls(Batch, "step", role)
+        elif role == "learner":
+            from rollbook_learner.trainer import Trainer
+
+            _note_calls(Trainer, "train", role)
+        return worker
+
+
+def _note_calls(owner: type, name: str, role: str) -> None:
+    plain = getattr(owner, name)
+
+    def noted(*arguments: Any) -> Any:
+        began = time.thread_time()
+        result = plain(*arguments)
+        note = {"role": role, "ended": time.time(), "model": time.thread_time() - began}
+        with Path(os.environ[_NOTES]).open("a") as notes:
+            print(json.dumps(note | {"pid": os.getpid()}), file=notes)
+        return result
+
+    setattr(owner, name, noted)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder with steps_train.jsonl")
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5)
+    arguments, work = parser.parse_args(), WORKLOADS["short"]
+    job = Job(work, str(arguments.data / work.source), 1000)
+    for _ in range(arguments.launches):
+        with Noted(job, {}) as run:
+            first = run.wait_for("sampler", 1)[0]
+            print(f"Launch to first token: {first['ended'] - run.began:.1f} s", flush=True)
+    if arguments.steps:
+        print_shares(job, arguments.steps)
+
+
+def print_shares(job: Job, steps: int) -> None:
+    with Noted(job, {"OMP_NUM_THREADS": "1"}) as run:
+        before = len(run.wait_for("learner", 1)), run.cpu_seconds()
+        notes, spent = run.wait_for("learner", 1 + steps), run.cpu_seconds()
+    spent.subtract(before[1])
+    total = spent.total()
+    for note in notes[before[0] :]:
+        spent[note["role"]] -= note["model"]
+    print(f"CPU seconds a step: {total / steps:.1f}. Beside the model: {spent.total() / total:.1%}")
+    for name, seconds in spent.most_common():
+        print(f"  {name}: {seconds / total:.1%}")
+
+
+class Noted:
+    """A run whose workers are `NotingActor`s."""
+
+    def __init__(self, job: Job, environment: dict[str, str]) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._notes = Path(self._folder.name, "notes")
+        self._notes.touch()
+        words = [*arguments_for(job, Path(self._folder.name)), EVERY_GROUP]
+        self.began = time.time()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _COMMAND, *words],
+            stdout=subprocess.DEVNULL,
+            env=os.environ | environment | {_NOTES: str(self._notes)},
+        )
+
+    def __enter__(self) -> "Noted":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        self._process.wait()
+        self._folder.cleanup()
+
+    def wait_for(self, role: str, calls: int) -> list[dict[str, Any]]:
+        """Return all notes, once this many are the role's."""
+        while self._process.poll() is None:
+            notes = [json.loads(line) for line in self._notes.read_text().split("\n")[:-1]]
+            if sum(note["role"] == role for note in notes) >= calls:
+                self._roles = {note["pid"]: note["role"] for note in notes}
+                return notes
+            time.sleep(0.05)
+        sys.exit("Rollbook failed")
+
+    def cpu_seconds(self) -> Counter[str]:
+        spent: Counter[str] = Counter()
+        for process in family(self._process.pid):
+            with suppress(psutil.Error):
+                other = "the driver" if process.pid == self._process.pid else "Ray and the rewarder"
+                spent[self._roles.get(process.pid, other)] += sum(process.cpu_times()[:2])
+        return spent
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""One new token in every row, attending to its group's prompt and then to its own reply.
+
+A step reads nothing back from the device, and its inputs are one tensor. So it can be recorded once
+for a shape, and replayed.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollbook_core.network import Network
+from rollbook_core.prefix_tree import Indices
+
+
+class Shape(NamedTuple):
+    rows: int
+    prompts: int
+    seats: int  # the most rows that one prompt has
+    prompt_length: int
+    reply_length: int
+
+    def rounded_up(self) -> Self:
+        least = 1, 1, 1, 64, 64
+        return self._make(
+            1 << (max(pair) - 1).bit_length() for pair in zip(self, least, strict=True)
+        )
+
+
+class Rows(NamedTuple):
+    """An entry for each row, in the order of the replies' slots."""
+
+    tokens: Indices
+    positions: Indices
+    prompts: Indices  # their slots
+    prompt_lengths: Indices
+    reply_lengths: Indices  # before this token
+
+    def shape(self) -> Shape:
+        members = np.bincount(self.prompts)
+        sizes = members.max(), self.prompt_lengths.max(), self.reply_lengths.max() + 1
+        return Shape(len(self.tokens), len(members), *map(int, sizes))
+
+    def as_inputs(self, shape: Shape) -> Tensor:
+        """Rows that only fill the shape are zeros, and write to slots that nothing uses."""
+        # A row's seat is its rank among its prompt's rows.
+        seats = np.tril(self.prompts[:, None] == self.prompts, -1).sum(-1)
+        seated = np.zeros((shape.prompts, shape.seats), np.int64)
+        seated[self.prompts, seats] = np.arange(len(seats))
+        columns = np.pad(np.stack([*self, seats]), ((0, 0), (0, shape.rows - len(seats))))
+        return torch.from_numpy(np.concatenate([columns.ravel(), seated.ravel()]))
+
+
+def decode(network: Network, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
+    """Return each row's state, and write its keys and values into `replies`.
+
+    The pools' views are [layers, 2, slots, heads, positions, width], of the inputs' shape.
+    """
+    end = (len(Rows._fields) + 1) * replies.shape[2]
+    columns, seated = inputs[:end].view(-1, replies.shape[2]), inputs[end:]
+    attention = _Attention(prompts, replies, columns[2:], seated.view(prompts.shape[2], -1))
+    return network.attended_states({"tokens": columns[:1], "position_ids": columns[1:2]}, attention)
+
+
+class _Attention:
+    def __init__(self, prompts: Tensor, replies: Tensor, columns: Tensor, seated: Tensor) -> None:
+        groups, prompt_lengths, self._offsets, seats = columns
+        self._layers = zip(prompts, replies, strict=True)
+        rows, heads, self._seats = len(groups), replies.shape[3], seated.shape[1]
+        self._rows, head = (torch.arange(size, device=seats.device) for size in (rows, heads))
+        # Between [rows, heads] and [prompts, heads, seats], both flattened.
+        self._to_seats = (seated[:, None] * heads + head[:, None]).flatten()
+        self._to_rows = ((groups[:, None] * heads + head) * self._seats + seats[:, None]).flatten()
+        hidden = [
+            torch.arange(prompts.shape[-2], device=seats.device) >= prompt_lengths[:, None],
+            torch.arange(replies.shape[-2], device=seats.device) > self._offsets[:, None],
+        ]
+        self._mask = (~torch.cat(hidden, dim=-1)).float().log()[:, None, None]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        """Take [1, heads, rows, width] projections and return [1, rows, heads, width]."""
+        (prompt_keys, prompt_values), (reply_keys, reply_values) = next(self._layers)
+        reply_keys[self._rows, :, self._offsets] = key[0].transpose(0, 1).to(reply_keys)
+        reply_values[self._rows, :, self._offsets] = value[0].transpose(0, 1).to(reply_values)
+
+        # [rows, key heads, queries of each key head, width]
+        query = (query[0].transpose(0, 1) * scaling).unflatten(1, (key.shape[1], -1))
+        scores = [self._times_prompt(query, prompt_keys.mT), query @ reply_keys.mT]
+        weights = (torch.cat(scores, dim=-1) + self._mask).softmax(-1).to(query)
+        on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
+        output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
+        return output.flatten(1, 2)[None]
+
+    def _times_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
+        """Multiply each row by its group's matrix, reading that matrix once for the group."""
+        rows, heads, queries, width = by_row.shape
+        seated = by_row.flatten(0, 1).index_select(0, self._to_seats)
+        product = seated.view(len(by_group), heads, -1, width) @ by_group
+        by_seat = product.view(-1, queries, product.shape[-1])
+        return by_seat.index_select(0, self._to_rows).unflatten(0, (rows, heads))

@@ -1,0 +1,100 @@
+"""Replaying decode steps as CUDA graphs, as launching a small model's kernels is most of its time."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from rollbook_core.errors import first_line
+from rollbook_core.network import Network
+from rollbook_sampler.engines.transformers.decode_step import Shape, decode
+
+Step = Callable[[], Tensor]
+# Given a step, it returns one that repeats the same operations on the same memory.
+Recorder = Callable[[Step], Step]
+_USES_BEFORE_RECORDING = 3  # a recording costs about as much as that many steps
+
+
+class CudaRecorder:
+    def __init__(self) -> None:
+        # Graphs can share memory, because each result is copied before the next replay.
+        self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __call__(self, step: Step) -> Step:
+        self._rehearse(step)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def _rehearse(self, step: Step) -> None:
+        """Refuse a model that waits for the GPU now, since a failed capture can spoil the stream."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            with torch.cuda.stream(self._stream):
+                step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+
+@dataclass
+class _Recording:
+    inputs: Tensor
+    replay: Step
+    is_checked: bool = False
+
+
+class Graphs:
+    """Records the shapes that recur. A model that cannot be replayed exactly is run plainly."""
+
+    def __init__(self, network: Network, make_recorder: Callable[[], Recorder]) -> None:
+        self._network, self._make_recorder = network, make_recorder
+        self._addresses: object = None
+        self.is_usable = True
+
+    def decode(self, shape: Shape, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
+        self._follow_pools(prompts, replies)
+        step = partial(decode, self._network, prompts, replies)
+        if recording := self._recordings.get(shape):
+            recording.inputs.copy_(inputs)
+            return recording.replay() if recording.is_checked else self._checked(recording, step)
+        inputs = inputs.to(prompts.device, copy=True)
+        self._uses[shape] += 1
+        if self._uses[shape] >= _USES_BEFORE_RECORDING:
+            try:
+                self._recordings[shape] = _Recording(inputs, self._record(partial(step, inputs)))
+            except RuntimeError as error:
+                self._give_up(first_line(error))
+        return step(inputs)
+
+    def _follow_pools(self, *pools: Tensor) -> None:
+        """A pool that has grown has moved, and recordings would write where it was."""
+        if (addresses := [(each.data_ptr(), each.stride()) for each in pools]) != self._addresses:
+            self._addresses, self._record = addresses, self._make_recorder()
+            self._recordings: dict[Shape, _Recording] = {}
+            self._uses: Counter[Shape] = Counter()
+
+    def _checked(self, recording: _Recording, step: Callable[[Tensor], Tensor]) -> Tensor:
+        """The first replay has new inputs, so it shows any value that was recorded as a constant."""
+        replayed = recording.replay().clone()
+        plain = step(recording.inputs)
+        recording.is_checked = self._network.agrees(replayed, plain)
+        if not recording.is_checked:
+            self._give_up("a replay gave another result")
+        return plain
+
+    def _give_up(self, reason: str) -> None:
+        logging.getLogger(__name__).warning("Decoding without CUDA graphs: %s", reason)
+        self.is_usable, self._recordings = False, {}
