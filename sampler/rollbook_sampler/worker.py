@@ -46,7 +46,9 @@ class Sampler:
         self._run, self._job = run, job
         self._group_size = 2 if job.reference else job.settings.num_generations
         self._capacity = max(job.settings.max_concurrent_rollouts or 1, self._group_size)
-        self._version = 0
+        self._version = self._wanted = 0
+        self._was_refused = False  # asking again is then in vain, until there is news
+        self._idle_reason: str | None = None
         self._outside: OutsideRollouts | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
@@ -57,7 +59,7 @@ class Sampler:
     async def serve(self) -> None:
         async with AsyncExitStack() as stack:
             await self._start(stack)
-            while not await asyncio.to_thread(self._member.should_stop):
+            while await self._keep_informed():
                 await self._store_finished()
                 if self._outside:
                     await self._outside.tend()
@@ -97,6 +99,16 @@ class Sampler:
         stack.push_async_callback(engine.close)
         return engine
 
+    async def _keep_informed(self) -> bool:
+        """Look at the store if it has news, and return whether the run goes on."""
+        if not self._member.has_news():
+            return True
+        if await asyncio.to_thread(self._member.should_stop):
+            return False
+        self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
+        self._was_refused, self._idle_reason = False, None
+        return True
+
     async def _store_finished(self) -> None:
         finished: dict[Lease, list[Trajectory]] = {}
         for task in [task for task in self._running if task.done()]:
@@ -107,19 +119,20 @@ class Sampler:
                 await asyncio.to_thread(self._queue.skip, lease, str(error))
         if finished:
             await asyncio.to_thread(self._queue.submit, finished)
+            # A group that has killed workers goes only to a sampler that holds no other.
+            self._was_refused &= bool(self._running)
             if self._outside:
                 await asyncio.to_thread(self._outside.host.sweep)
 
     async def _follow_learner(self) -> bool:
         """Load the wanted version if running work allows. Return whether the engine holds it."""
-        while (
-            wanted := await asyncio.to_thread(versions.wanted_version, self._run)
-        ) != self._version:
-            if not self._may_switch_to(wanted):
+        while self._wanted != self._version:
+            if not self._may_switch_to(self._wanted):
                 return False
             version = await asyncio.to_thread(versions.pin_wanted_version, self._member)
             if self._may_switch_to(version.number):
                 await self._load(version)
+            self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
         return True
 
     def _may_switch_to(self, version: int) -> bool:
@@ -132,7 +145,7 @@ class Sampler:
         with versions.scratch_folder(self._run) as folder:
             weights = await asyncio.to_thread(versions.fetch_weights, self._run, version, folder)
             gap = await self._loader.load(version, weights)
-        self._version = version.number
+        self._version, self._was_refused = version.number, False
         if gap is not None:
             await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
 
@@ -140,14 +153,15 @@ class Sampler:
         seated = sum(len(work.slots) for work in self._running.values())
         free = self._capacity - seated + self._rollouts.finished_early
         # Prompts are cheaper to prefill together than as each place comes free.
-        if free < self._capacity // 4:
+        if self._was_refused or free < self._capacity // 4:
             return
         if target := self._job.settings.target_concurrency:
             if (room := target - self._rollouts.generating) <= 0:
                 return
             free = min(free, max(room, self._group_size))
-        claim = self._queue.claim
-        for work in await asyncio.to_thread(claim, self._version, free, self._group_size):
+        admitted = await asyncio.to_thread(self._queue.claim, self._version, free, self._group_size)
+        self._was_refused = not admitted and free >= self._group_size
+        for work in admitted:
             self._running[asyncio.create_task(self._sample(work))] = work
 
     async def _sample(self, work: Assignment) -> list[Trajectory]:
@@ -162,6 +176,10 @@ class Sampler:
     def _waiting_for(self) -> str | None:
         if self._running:
             return "outside agents" if self._outside else None
+        self._idle_reason = self._idle_reason or self._why_idle()
+        return self._idle_reason
+
+    def _why_idle(self) -> str:
         if self._member.is_paused():
             return "the run to be resumed"
         return "tasks, or the learner" if self._job.order.waits else "the learner"

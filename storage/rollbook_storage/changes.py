@@ -1,37 +1,54 @@
 """Sleeping until another worker has written, so that nobody polls with queries."""
 
+import select
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
 from rollbook_core.errors import UnreachableError
+from rollbook_storage.columns import Now
 from rollbook_storage.database import Database
+from rollbook_storage.schema import workers
 
+Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
 _SQLITE_PAUSE_SECONDS = 0.01
 _RECONNECT_PAUSE_SECONDS = 0.2
+# Postgres wakes the server process of every listener for a notification, whatever its channel.
+# With more samplers than this, rewarders and the learner are left to look when their sleep ends.
+CROWD = 32
+_SAMPLERS = sa.select(workers.c.id).where(
+    workers.c.run_id == sa.bindparam("run"),
+    workers.c.role == "sampler",
+    workers.c.expires_at > Now(),
+)
+_UNLESS_CROWDED = sa.select(sa.func.pg_notify(sa.bindparam("channel", type_=sa.Text), "")).where(
+    ~_SAMPLERS.offset(CROWD).exists()
+)
 
 
 class Changes:
     """A wake-up is a hint: the waiter must look at the rows, and may find nothing new."""
 
-    def __init__(self, database: Database, run_id: int) -> None:
-        self._database, self._run_id = database, run_id
+    def __init__(self, database: Database, run_id: int, role: Role | None = None) -> None:
+        """It hears what is announced to the whole run, and what is announced to `role`."""
+        self._database = database
+        self._channels = {_channel(run_id, None), _channel(run_id, role)}
         self._connection: Any = None
         with suppress(UnreachableError):
             self._connect()
 
-    def wait(self, seconds: float) -> None:
-        """Return once something was written since the last call, or after `seconds`."""
+    def wait(self, seconds: float) -> bool:
+        """Return True once something was written since the last call, or False after `seconds`."""
         try:
-            if self._connection is None:
-                self._connect()  # and return, as anything may have been written meanwhile
-            else:
-                self._listen(seconds)
+            if self._connection is not None:
+                return self._listen(seconds)
+            self._connect()  # and return, as anything may have been written meanwhile
         except UnreachableError:
             self.close()
             time.sleep(min(seconds, _RECONNECT_PAUSE_SECONDS))
+        return True
 
     def close(self) -> None:
         if self._connection is not None:
@@ -46,30 +63,41 @@ class Changes:
             if self._database.is_embedded:
                 self._seen = self._data_version()
             else:
-                self._driver.execute(f"LISTEN {_channel(self._run_id)}")
+                for channel in self._channels:
+                    self._driver.execute(f"LISTEN {channel}")
 
-    def _listen(self, seconds: float) -> None:
+    def _listen(self, seconds: float) -> bool:
         with self._database.explaining_errors():
             if self._database.is_embedded:
-                self._watch_file(time.monotonic() + seconds)
-            else:
-                list(self._driver.notifies(timeout=seconds, stop_after=1))
-                list(self._driver.notifies(timeout=0))
+                return self._watch_file(time.monotonic() + seconds)
+            if list(self._driver.notifies(timeout=0)):
+                return True
+            socket = select.poll()  # the driver's own wait wakes ten times a second
+            socket.register(self._driver.fileno(), select.POLLIN)
+            return bool(socket.poll(1000 * seconds) and list(self._driver.notifies(timeout=0)))
 
-    def _watch_file(self, deadline: float) -> None:
+    def _watch_file(self, deadline: float) -> bool:
         while (version := self._data_version()) == self._seen and time.monotonic() < deadline:
             time.sleep(_SQLITE_PAUSE_SECONDS)
-        self._seen = version
+        before, self._seen = self._seen, version
+        return version != before
 
     def _data_version(self) -> int:
         return int(self._driver.execute("PRAGMA data_version").fetchone()[0])
 
 
-def announce(connection: sa.Connection, run_id: int) -> None:
-    """Wake the run's waiters when this transaction commits. On SQLite every commit does."""
-    if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql(f"NOTIFY {_channel(run_id)}")
+def announce(connection: sa.Connection, run_id: int, role: Role | None = None) -> None:
+    """Wake one role's waiters, or all, when this transaction commits. On SQLite every commit does.
+
+    What happens to every group must name a role, or each sampler would wake for every other's work.
+    """
+    if connection.dialect.name != "postgresql":
+        return
+    if role in ("rewarder", "learner"):
+        connection.execute(_UNLESS_CROWDED, {"run": run_id, "channel": _channel(run_id, role)})
+    else:
+        connection.exec_driver_sql(f"NOTIFY {_channel(run_id, role)}")
 
 
-def _channel(run_id: int) -> str:
-    return f"rollbook_{run_id:d}"
+def _channel(run_id: int, role: Role | None) -> str:
+    return f"rollbook_{run_id:d}_{role}" if role else f"rollbook_{run_id:d}"

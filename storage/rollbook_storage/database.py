@@ -1,8 +1,9 @@
 """Connections and transactions, on SQLite or Postgres."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,18 @@ from rollbook_storage import migrations
 from rollbook_storage.patience import patiently
 from rollbook_storage.settings import redact
 
+Rows = Sequence[sa.Row[Any]]
 EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
 _CONNECT_SECONDS = 10
 _NOTICE_A_LOST_HOST = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
 # A worker that freezes, or whose node is lost, must not keep the run's lock.
 _LET_GO_IF_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
+# Rollouts are compressed as they are stored, and the default method takes several times as long.
+_COMPRESS_QUICKLY = """
+SELECT set_config(name, 'lz4', false) FROM pg_settings
+WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)
+"""
 # Connections lost or refused, a server shutting down or starting, and a deadlock's loser.
 _PASSING_STATES = ("08", "57P", "53300", "40P01", "25P03")
 
@@ -45,14 +52,23 @@ class Database:
         """A transaction that may write. On SQLite it excludes other writers from its start."""
         return self._transaction(writes=True)
 
+    def run_alone(self, statement: sa.Executable, **values: Any) -> Rows:
+        """Run a statement that is safe to repeat, in one round trip: a transaction takes three."""
+
+        def attempt() -> Rows:
+            with self.explaining_errors():
+                connection, rows = self._start(statement, values)
+                connection.close()
+            return rows
+
+        return patiently(attempt, self.patience)
+
     def connect_directly(self) -> Any:
         """Return a driver connection outside the pool and outside any transaction."""
         with self.explaining_errors():
+            self._start(sa.select(1))[0].close()  # in case the pool's connections have gone dead
             connection = self._engine.raw_connection()
-        driver = connection.driver_connection
         connection.detach()
-        if not self.is_embedded:
-            driver.autocommit = True  # type: ignore[union-attr]
         return connection
 
     def close(self) -> None:
@@ -82,16 +98,31 @@ class Database:
             db.commit()
 
     def _begin(self, writes: bool) -> Connection:
-        with self.explaining_errors(), ExitStack() as unless_begun:
+        if self.is_embedded:
+            command = "BEGIN IMMEDIATE" if writes else "BEGIN"
+        elif writes:
+            command = f"BEGIN; {_LET_GO_IF_FROZEN}" if self.patience else "BEGIN"
+        else:
+            command = "BEGIN ISOLATION LEVEL REPEATABLE READ"
+        with self.explaining_errors():
+            return self._start(_statement(command))[0]
+
+    def _start(
+        self, first: sa.Executable, values: Any = None, *, again: bool = True
+    ) -> tuple[Connection, Rows]:
+        """The first statement doubles as a ping: a connection that has gone dead is replaced."""
+        with ExitStack() as unless_begun:
             connection = unless_begun.enter_context(self._engine.connect())
-            if self.is_embedded:
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-            elif not writes:
-                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
-            elif self.patience:
-                connection.exec_driver_sql(_LET_GO_IF_FROZEN)
-            unless_begun.pop_all()
-        return connection
+            try:
+                result = connection.execute(first, values)
+                rows = result.all() if result.returns_rows else []
+            except sa.exc.DBAPIError as error:
+                if not (again and error.connection_invalidated):
+                    raise
+            else:
+                unless_begun.pop_all()
+                return connection, rows
+        return self._start(first, values, again=False)
 
     def _migrate(self, create: bool) -> None:
         with self.read() as connection:
@@ -133,7 +164,13 @@ class Database:
         query = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
         query |= _NOTICE_A_LOST_HOST
         url = self.url.set(drivername="postgresql+psycopg", query=query | dict(self.url.query))
-        return sa.create_engine(url, pool_pre_ping=True, hide_parameters=True)
+        # No implicit transactions here either, which saves each of ours a round trip.
+        engine = sa.create_engine(url, connect_args={"autocommit": True}, hide_parameters=True)
+        sa.event.listen(engine, "connect", lambda driver, _: driver.execute(_COMPRESS_QUICKLY))
+        return engine
+
+
+_statement = cache(sa.text)
 
 
 def _may_pass(error: Any) -> bool:

@@ -8,11 +8,33 @@ from sqlalchemy import ColumnElement, Connection
 
 from rollbook_core.records import Task, Trajectory
 from rollbook_storage import payload
+from rollbook_storage.bulk import insert_numbered, insert_rows, select_binary
 from rollbook_storage.episodes import insert_episodes
 from rollbook_storage.pacing import Seated
-from rollbook_storage.schema import OPEN, groups, payloads, tasks, trajectories
+from rollbook_storage.schema import (
+    OPEN,
+    QUEUE_ORDER,
+    groups,
+    has_status,
+    payloads,
+    tasks,
+    trajectories,
+)
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import TASK_COLUMNS, task_from
+
+_HEADS = (
+    sa.select(groups.c.id, groups.c.epoch, groups.c.policy_step, tasks.c.position, *TASK_COLUMNS)
+    .join_from(groups, tasks)
+    .where(groups.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(groups.c.id)
+)
+# Not a join, which a planner without fresh statistics would answer by reading every payload.
+_MEMBERS = """
+SELECT id, group_id, reward, advantage, left_out,
+       (SELECT data FROM rb_payloads WHERE trajectory_id = rb_trajectories.id)
+FROM rb_trajectories WHERE group_id {among} ORDER BY id
+"""
 
 
 @dataclass(frozen=True)
@@ -60,12 +82,10 @@ def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajecto
         }
         for group_id, each in flat
     ]
-    insert = trajectories.insert().returning(trajectories.c.id, sort_by_parameter_order=True)
-    ids = list(db.scalars(insert, rows))
+    columns = [trajectories.c[name] for name in rows[0]]
+    ids = insert_numbered(db, columns, [tuple(row.values()) for row in rows])
     data = (payload.encode(each) for _, each in flat)
-    db.execute(
-        payloads.insert(), [{"trajectory_id": i, "data": d} for i, d in zip(ids, data, strict=True)]
-    )
+    insert_rows(db, [payloads.c.trajectory_id, payloads.c.data], zip(ids, data, strict=True))
     insert_episodes(db, {i: each for i, (_, each) in zip(ids, flat, strict=True) if each.episode})
     return ids
 
@@ -75,27 +95,12 @@ def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
     ids = list(ids)
     if not ids:
         return []
-    heads = (
-        sa.select(groups.c.id, groups.c.epoch, groups.c.policy_step, tasks.c.position)
-        .add_columns(*TASK_COLUMNS)
-        .join_from(groups, tasks)
-        .where(groups.c.id.in_(ids))
-        .order_by(groups.c.id)
-    )
     found = {
         row.id: Group(row.id, task_from(row), row.position, row.epoch, row.policy_step, [])
-        for row in db.execute(heads)
+        for row in db.execute(_HEADS, {"ids": ids})
     }
-    columns = trajectories.c["id", "group_id", "reward", "advantage", "left_out"]
-    members = (
-        sa.select(*columns, payloads.c.data)
-        .join_from(trajectories, payloads)
-        .where(trajectories.c.group_id.in_(ids))
-        .order_by(trajectories.c.id)
-    )
-    for row in db.execute(members):
-        record = Record(row.id, payload.decode(row.data), row.reward, row.advantage, row.left_out)
-        found[row.group_id].records.append(record)
+    for key, group_id, *decided, data in select_binary(db, _MEMBERS, ids):
+        found[group_id].records.append(Record(key, payload.decode(data), *decided))
     return list(found.values())
 
 
@@ -112,9 +117,13 @@ def in_training(run: Run, *statuses: str) -> ColumnElement[bool]:
     """Match the run's sampled training groups that have one of these statuses."""
     # `+ 0` stops planners from taking the eval index, in which nearly every group is NULL.
     is_training = (groups.c.eval_id + 0).is_(None)
-    return sa.and_(
-        groups.c.run_id == run.id, groups.c.status.in_(statuses), is_training, ~groups.c.given
-    )
+    return sa.and_(groups.c.run_id == run.id, has_status(*statuses), is_training, ~groups.c.given)
+
+
+def any_group(db: Connection, *which: ColumnElement[bool]) -> bool:
+    """Whether a group of some run and status exists. EXISTS may read the whole table to say no."""
+    first = sa.select(groups.c.id).where(*which).order_by(*QUEUE_ORDER).limit(1)
+    return db.scalar(first) is not None
 
 
 def sample_again(db: Connection, which: ColumnElement[bool], reason: str) -> None:

@@ -81,7 +81,9 @@ def cancel_task(run: Run, task_id: int) -> None:
             raise ConflictError("Only a training task of an unfinished run can be cancelled.")
         unsampled = groups.c.task_id == task_id, groups.c.status.in_(BEING_SAMPLED)
         # One that is back for a few more rollouts has been sampled.
-        drop = groups.update().where(*unsampled, groups.c.missing.is_(None))
+        new = sa.select(groups.c.id).where(*unsampled, groups.c.missing.is_(None))
+        ids = db.scalars(new.order_by(groups.c.id).with_for_update(key_share=True)).all()
+        drop = groups.update().where(groups.c.id.in_(ids))
         drop = drop.values(status="dropped", reason=CANCELLED)
         dropped = db.execute(drop.values(worker_id=None)).rowcount
         if task.split == POSTED and task.epoch and not dropped:

@@ -32,7 +32,7 @@ def encode(trajectory: Trajectory) -> bytes:
         "ending": trajectory.ending,
         "origin": trajectory.origin,
         "seed": trajectory.seed,
-        "sampling": asdict(trajectory.sampling),
+        "sampling": vars(trajectory.sampling),
         "rows": [_encode_row(row, trajectory.pictures) for row in trajectory.rows],
         "episode": trajectory.episode and asdict(trajectory.episode),
         "pictures": [asdict(picture) for picture in trajectory.pictures],

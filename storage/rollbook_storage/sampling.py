@@ -8,13 +8,25 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.records import Split, Task, Trajectory
-from rollbook_storage.groups import in_training, insert_trajectories, seated_groups
-from rollbook_storage.leases import Lease, end_leases, release_expired, take_leases
+from rollbook_storage.bulk import update_rows
+from rollbook_storage.census import Census, take_census
+from rollbook_storage.changes import announce
+from rollbook_storage.groups import in_training, insert_trajectories
+from rollbook_storage.leases import Lease, Waiting, end_leases, lock_held, release_expired
 from rollbook_storage.pacing import Pace
-from rollbook_storage.schema import evals, groups, tasks, trajectories
+from rollbook_storage.schema import LEASED, evals, groups, tasks, trajectories
 from rollbook_storage.tasks import TASK_COLUMNS, TaskOrder, draw_tasks, task_from, task_row
-from rollbook_storage.versions import find_version, newest_version
+from rollbook_storage.versions import steps_of
 from rollbook_storage.workers import Member
+
+_STORED = sa.select(sa.func.count()).where(trajectories.c.group_id == groups.c.id)
+_ASSIGNED = (
+    sa.select(*groups.c["id", "eval_id", "epoch", "missing"], tasks.c.position)
+    .add_columns(_STORED.scalar_subquery().label("stored"), *TASK_COLUMNS)
+    .join_from(groups, tasks)
+    .where(groups.c.id.in_(sa.bindparam("ids", expanding=True)))
+    .order_by(groups.c.id)
+)
 
 
 @dataclass(frozen=True)
@@ -34,32 +46,48 @@ class SamplingQueue:
         """Without a pace, only held-out tasks are handed out."""
         self._member, self._run = member, member.run
         self._pace, self._order = pace, order
+        queued = in_training(self._run, "queued")
+        self._queued = Waiting(self._run, "sampling", queued)
+        self._repairs = Waiting(self._run, "sampling", queued, groups.c.missing.is_not(None))
+        self._was_served = False  # by its last claim, with room to spare
 
     def claim(self, version: int, rollouts: int, group_size: int) -> list[Assignment]:
         """Lease about `rollouts` rollouts' worth of the work that `version` is fit for."""
+        # When the seats are taken every sampler asks in vain, and must not queue for the lock to.
+        if not (self._was_served or self._is_promising(take_census(None, self._run, version))):
+            return []
         with self._run.write() as db:
-            is_paused = self._run.lock(db).status == "paused"
-            release_expired(db, self._run)
-            held = find_version(db, self._run, version)
-            if held.abandoned or is_paused:
-                return []
-            # Training first, so that the learner has work during an evaluation.
-            leases = self._admit(db, held.step, rollouts // group_size)
-            leases += self._take_held_out(db, version, rollouts - len(leases) * group_size)
+            self._run.lock_in_turn(db)
+            if (census := take_census(db, self._run, version)).expired:
+                release_expired(db, self._run, *LEASED)
+                census = take_census(db, self._run, version)
+            leases = []
+            if census.is_open:  # training first, so that the learner has work during an evaluation
+                leases = self._admit(db, census, rollouts // group_size)
+                spare = rollouts - len(leases) * group_size
+                leases += self._take_held_out(db, census, version, spare)
+            self._was_served = bool(leases) and census.room(self._pace) > len(leases)
             return self._assignments(db, leases, group_size)
 
     def submit(self, finished: Mapping[Lease, Sequence[Trajectory]]) -> set[int]:
-        """Store whole groups, and return the ids of those whose lease still held."""
-        accepted: dict[int, Sequence[Trajectory]] = {}
-        with self._run.change() as db:
-            self._run.lock(db)
-            for lease, members in finished.items():
-                used = {version for each in members for version in each.versions}
-                ages = {}
-                if used:  # none is if every rollout failed before its first token
-                    ages = _versions_used(find_version(db, self._run, min(used)).step, max(used))
-                if end_leases(db, [lease], status="sampled", **ages):
-                    accepted[lease.group_id] = members
+        """Store whole groups, and return the ids of those whose lease still held.
+
+        It needs no lock on the run. A rollback begins by locking the groups being sampled, so it
+        either sees these trajectories or has them refused.
+        """
+        with self._run.change("rewarder") as db:
+            held = lock_held(db, finished)
+            accepted = {
+                lease.group_id: members
+                for lease, members in finished.items()
+                if lease.group_id in held and held[lease.group_id].fence == lease.fence
+            }
+            used = {i: {v for each in them for v in each.versions} for i, them in accepted.items()}
+            oldest = [min(numbers) for numbers in used.values() if numbers]
+            steps = steps_of(db, self._run, oldest)
+            ended = [(i, "sampled", None, *_ages(held[i], used[i], steps)) for i in accepted]
+            names = "status", "worker_id", "policy_step", "newest_version"
+            update_rows(db, [groups.c[name] for name in names], ended)
             insert_trajectories(db, accepted)
         return set(accepted)
 
@@ -69,7 +97,8 @@ class SamplingQueue:
             self._run.lock(db)
             if end_leases(db, [lease], status="failed", reason=reason):
                 task = sa.select(groups.c.task_id).filter_by(id=lease.group_id).scalar_subquery()
-                db.execute(tasks.update().where(tasks.c.id == task).values(skip_reason=reason))
+                usable = tasks.update().filter_by(id=task, skip_reason=None)
+                db.execute(usable.values(skip_reason=reason))
 
     def replace_task(self, lease: Lease, task: Task) -> None:
         """Store a leased group's task anew, now that its pictures are fitted to the model."""
@@ -79,37 +108,38 @@ class SamplingQueue:
         with self._run.write() as db:
             db.execute(tasks.update().where(tasks.c.id == its_id).values(**content))
 
-    def _admit(self, db: Connection, policy_step: int, most: int) -> list[Lease]:
+    def _is_promising(self, census: Census) -> bool:
+        has_work = census.held_out or census.repairs or census.room(self._pace)
+        return bool(census.expired or (census.is_open and has_work))
+
+    def _admit(self, db: Connection, census: Census, most: int) -> list[Lease]:
         if self._pace is None or most < 1:
             return []
-        queued, is_new = in_training(self._run, "queued"), groups.c.missing.is_(None)
-        repairs = self._take(db, queued, ~is_new, limit=most)
-        done = newest_version(db, self._run).step
-        room = self._pace.room(seated_groups(db, self._run), done, policy_step)
-        if (count := min(most - len(repairs), room)) == 0:
+        repairs = self._repairs.take(db, self._member.id, most) if census.repairs else []
+        if (count := min(most - len(repairs), census.room(self._pace))) == 0:
             return repairs
-        waiting = db.execute(sa.select(sa.func.count()).where(queued)).scalar_one()
+        waiting = census.drawn + census.repairs - len(repairs)
         draw_tasks(db, self._run, self._order, count - waiting)
-        return repairs + self._take(db, queued, limit=count, policy_step=policy_step)
+        return repairs + self._queued.take(
+            db, self._member.id, count, policy_step=census.policy_step
+        )
 
-    def _take_held_out(self, db: Connection, version: int, most: int) -> list[Lease]:
+    def _take_held_out(
+        self, db: Connection, census: Census, version: int, most: int
+    ) -> list[Lease]:
+        if not census.held_out or most < 1:
+            return []
         mine = sa.select(evals.c.id).filter_by(run_id=self._run.id, version=version)
-        return self._take(db, groups.c.eval_id.in_(mine), limit=most) if most > 0 else []
-
-    def _take(self, db: Connection, *which: sa.ColumnElement[bool], **options: Any) -> list[Lease]:
-        return take_leases(db, self._run, self._member.id, "sampling", *which, **options)
+        leases = Waiting(self._run, "sampling", groups.c.eval_id.in_(mine)).take(
+            db, self._member.id, most
+        )
+        if len(leases) == census.held_out:  # samplers are now free to move on from this version
+            announce(db, self._run.id, "sampler")
+        return leases
 
     def _assignments(self, db: Connection, leases: list[Lease], size: int) -> list[Assignment]:
         if not leases:
             return []
-        stored = sa.select(sa.func.count()).where(trajectories.c.group_id == groups.c.id)
-        query = (
-            sa.select(*groups.c["id", "eval_id", "epoch", "missing"], tasks.c.position)
-            .add_columns(stored.scalar_subquery().label("stored"), *TASK_COLUMNS)
-            .join_from(groups, tasks)
-            .where(groups.c.id.in_([lease.group_id for lease in leases]))
-            .order_by(groups.c.id)
-        )
         by_id = {lease.group_id: lease for lease in leases}
         return [
             Assignment(
@@ -120,16 +150,14 @@ class SamplingQueue:
                 row.epoch,
                 range(row.stored, row.stored + (1 if row.eval_id else row.missing or size)),
             )
-            for row in db.execute(query)
+            for row in db.execute(_ASSIGNED, {"ids": list(by_id)})
         ]
 
 
-def _versions_used(step: int, newest: int) -> dict[str, Any]:
+def _ages(group: sa.Row[Any], used: set[int], steps: Mapping[int, int]) -> tuple[int, int | None]:
     """Return a group's new oldest step and newest version, counting its earlier rollouts."""
-    repaired = groups.c.missing.is_not(None)
-    older = sa.and_(repaired, groups.c.policy_step < step)
-    newer = sa.and_(repaired, groups.c.newest_version > newest)
-    return {
-        "policy_step": sa.case((older, groups.c.policy_step), else_=step),
-        "newest_version": sa.case((newer, groups.c.newest_version), else_=newest),
-    }
+    if not used:  # every rollout failed before its first token
+        return group.policy_step, group.newest_version
+    if group.missing is None:
+        return steps[min(used)], max(used)
+    return min(steps[min(used)], group.policy_step), max(*used, group.newest_version or 0)

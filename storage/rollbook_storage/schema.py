@@ -191,6 +191,19 @@ groups = sa.Table(
     sa.Index("rb_groups_settled", "run_id", "settled_step"),
 )
 
+QUEUE_ORDER = groups.c.status, groups.c.id
+
+
+def has_status(*statuses: str) -> sa.ColumnElement[bool]:
+    """Match groups so that, in `QUEUE_ORDER`, the first few can come only from the queue's index.
+
+    Given an equality, Postgres may read all groups by id instead, in the hope of an early match.
+    """
+    if len(statuses) > 1:
+        return groups.c.status.in_(statuses)
+    return groups.c.status.between(statuses[0], statuses[0])
+
+
 # A place in a group that an outside program plays. See `rollbook_storage.outside`.
 episodes = sa.Table(
     "rb_episodes",

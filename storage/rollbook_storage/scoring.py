@@ -6,33 +6,34 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.records import NO_SCORE, Verdict
-from rollbook_storage.groups import Group, load_groups
-from rollbook_storage.leases import Lease, end_leases, release_expired, take_leases
-from rollbook_storage.schema import groups, scores, trajectories
-from rollbook_storage.store import insert
+from rollbook_storage.bulk import update_rows, upsert_rows
+from rollbook_storage.groups import Group, any_group, load_groups
+from rollbook_storage.leases import Lease, Waiting, end_leases, release_expired
+from rollbook_storage.schema import groups, has_status, scores, trajectories
 from rollbook_storage.workers import Member
 
 
 class ScoringQueue:
     def __init__(self, member: Member) -> None:
         self._member, self._run = member, member.run
+        self._waiting = Waiting(self._run, "scoring")
 
     def claim(self, limit: int) -> dict[Lease, Group]:
-        # Most wake-ups are for other workers' rows, and a look takes no write lock from them.
-        due = groups.c.run_id == self._run.id, groups.c.status.in_(("sampled", "scoring"))
+        # On SQLite most wake-ups are for other workers' rows, and a look takes no write lock.
+        due = groups.c.run_id == self._run.id, has_status("sampled", "scoring")
         with self._run.read() as db:
-            if not db.scalar(sa.select(sa.exists().where(*due))):
+            if not any_group(db, *due):
                 return {}
         with self._run.write() as db:
-            release_expired(db, self._run)
-            leases = take_leases(db, self._run, self._member.id, "scoring", limit=limit)
+            release_expired(db, self._run, "scoring")
+            leases = self._waiting.take(db, self._member.id, limit)
             found = load_groups(db, (lease.group_id for lease in leases))
         return dict(zip(leases, found, strict=True))
 
     def submit(self, finished: Mapping[Lease, Mapping[int, Verdict]]) -> set[int]:
         """Store verdicts by trajectory id, and return the groups whose lease still held."""
         then = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
-        with self._run.change() as db:
+        with self._run.change("learner") as db:
             accepted = end_leases(db, finished, status=then)
             held = (verdicts for lease, verdicts in finished.items() if lease.group_id in accepted)
             write_verdicts(db, {key: value for each in held for key, value in each.items()})
@@ -42,24 +43,15 @@ class ScoringQueue:
 def write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
     if not verdicts:
         return
-    db.execute(
-        trajectories.update().where(trajectories.c.id == sa.bindparam("trajectory")),
-        [
-            {
-                "trajectory": key,
-                "reward": v.reward,
-                "left_out": NO_SCORE if v.reward is None else None,
-            }
-            for key, v in verdicts.items()
-        ],
-    )
+    rewards = [
+        (key, v.reward, NO_SCORE if v.reward is None else None) for key, v in verdicts.items()
+    ]
+    update_rows(db, [trajectories.c.reward, trajectories.c.left_out], rewards)
     rows = [
-        {"trajectory_id": key, **vars(score)}
+        (key, score.function, score.version, score.value, score.error, True)
         for key, verdict in verdicts.items()
         for score in verdict.scores
     ]
-    if rows:
-        # A rescoring that was cut short may have left an uncounted score of the same version.
-        new = insert(db, scores)
-        fresh = {"value": new.excluded.value, "error": new.excluded.error, "counted": sa.true()}
-        db.execute(new.on_conflict_do_update(index_elements=scores.primary_key, set_=fresh), rows)
+    # A rescoring that was cut short may have left an uncounted score of the same version.
+    names = "trajectory_id", "function", "version", "value", "error", "counted"
+    upsert_rows(db, [scores.c[name] for name in names], rows)

@@ -13,10 +13,19 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from rollbook_core.errors import NoRunError, did_you_mean
 from rollbook_storage.blobs import Backend, Blobs, open_backend
-from rollbook_storage.changes import announce
+from rollbook_storage.changes import Role, announce
 from rollbook_storage.database import Database, embedded_url
 from rollbook_storage.schema import runs, versions
 from rollbook_storage.settings import StoreSettings
+
+_ROW = sa.select(runs).where(runs.c.id == sa.bindparam("run"))
+_LOCKED_ROW = _ROW.with_for_update(key_share=True)
+_STATUS = _ROW.with_only_columns(runs.c.status)
+_TURN_LOCK, _FILES_LOCK = 0x726201, 0x726202  # with a run's id, the keys of advisory locks
+_LOCKED_IN_TURN = sa.text(
+    f"SELECT 1 FROM rb_runs, pg_advisory_xact_lock({_TURN_LOCK}, CAST(:run AS integer)) "
+    "WHERE id = :run FOR NO KEY UPDATE OF rb_runs"
+)
 
 
 class Store:
@@ -88,28 +97,40 @@ class Run:
         return self.store.database.write()
 
     @contextmanager
-    def change(self) -> Iterator[Connection]:
-        """A write that wakes the run's workers."""
+    def change(self, role: Role | None = None) -> Iterator[Connection]:
+        """A write that wakes the run's workers: all of them, or those of one role."""
         with self.write() as db:
             yield db
-            announce(db, self.id)
+            announce(db, self.id, role)
 
     def lock(self, db: Connection) -> sa.Row[Any]:
         """Return the run's row, and keep out other transactions that lock it until ours ends."""
-        return db.execute(self._select().with_for_update(key_share=True)).one()
+        return db.execute(_LOCKED_ROW, {"run": self.id}).one()
+
+    def lock_in_turn(self, db: Connection) -> None:
+        """Lock the run, from a queue of its own: others then wait for one of these, not for all."""
+        db.execute(
+            _LOCKED_IN_TURN if db.dialect.name == "postgresql" else _STATUS, {"run": self.id}
+        )
+
+    def lock_files(self, db: Connection, *, shared: bool) -> None:
+        """Keep those who pin versions, who share this lock, apart from the one who cleans up."""
+        if db.dialect.name == "postgresql":
+            function = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
+            db.exec_driver_sql(f"SELECT {function}({_FILES_LOCK}, {self.id:d})")
 
     def row(self) -> sa.Row[Any]:
         with self.read() as db:
-            return db.execute(self._select()).one()
+            return db.execute(_ROW, {"run": self.id}).one()
+
+    def status(self) -> str:
+        return str(self.store.database.run_alone(_STATUS, run=self.id)[0].status)
 
     def update(self, db: Connection, **values: Any) -> None:
         db.execute(runs.update().where(runs.c.id == self.id).values(**values))
 
     def _patience(self) -> float:
         return self.store.database.patience
-
-    def _select(self) -> sa.Select[Any]:
-        return sa.select(runs).where(runs.c.id == self.id)
 
 
 def insert(db: Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:

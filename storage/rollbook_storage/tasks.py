@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from operator import itemgetter
 from typing import Any
@@ -15,6 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.records import Split, Task, derive_seed
+from rollbook_storage.bulk import insert_rows, update_rows
 from rollbook_storage.columns import Json, storable
 from rollbook_storage.schema import datasets, groups, tasks
 from rollbook_storage.store import Run
@@ -57,29 +59,34 @@ def add_dataset(
         rows = (task_row(task, position, order) for position, task in enumerate(content))
         with _large_cache(db):
             insert_tasks(db, run.id, dataset_id, rows)
+        if db.dialect.name == "postgresql":
+            # Until it has statistics, the planner sorts the whole set for every draw.
+            db.exec_driver_sql(
+                f"ANALYZE (SKIP_LOCKED) {tasks.name} (dataset_id, epoch, turn, skip_reason)"
+            )
     return dataset_id
 
 
 def draw_tasks(db: Connection, run: Run, order: TaskOrder, count: int) -> None:
     """Queue a group for each of the next `count` training tasks. The run must be locked."""
-    count -= _draw_posted(db, run, count, tasks.c.turn < TURNS_PER_PRIORITY)
+    count -= _draw_posted(db, run, count, urgent=True)
     count -= _draw_from_files(db, run, order, count)
-    _draw_posted(db, run, count)  # those of a priority below 0
+    _draw_posted(db, run, count, urgent=False)  # those of a priority below 0
 
 
 def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
-    if order.waits or db.execute(_next_tasks(run, order).limit(1)).first():
+    if order.waits or db.execute(_next_tasks(run.id, order.epochs), {"limit": 1}).first():
         return True
-    return db.execute(_next_posted(run).limit(1)).first() is not None
+    return db.execute(_next_posted(run.id, urgent=False), {"limit": 1}).first() is not None
 
 
 def posted_and_waiting(run: Run) -> sa.ColumnElement[bool]:
-    return sa.and_(tasks.c.dataset_id == _dataset(run, POSTED), tasks.c.epoch == 0)
+    return sa.and_(tasks.c.dataset_id == _dataset(run.id, POSTED), tasks.c.epoch == 0)
 
 
 def epochs_drawn(db: Connection, run: Run) -> int:
     """Return how many times every usable training task has been drawn."""
-    row = db.execute(_next_tasks(run, TaskOrder(None)).limit(1)).first()
+    row = db.execute(_next_tasks(run.id, None), {"limit": 1}).first()
     return int(row.epoch) if row else 0
 
 
@@ -123,41 +130,54 @@ def insert_tasks(
 
 
 def _draw_from_files(db: Connection, run: Run, order: TaskOrder, count: int) -> int:
-    drawn = 0
-    while drawn < count and (
-        rows := db.execute(_next_tasks(run, order).limit(count - drawn)).all()
-    ):
+    drawn, query = 0, _next_tasks(run.id, order.epochs)
+    while drawn < count and (rows := db.execute(query, {"limit": count - drawn}).all()):
         # Only one epoch's tasks at a time: the next epoch's order includes these again.
         rows = [row for row in rows if row.epoch == rows[0].epoch]
-        queued = [{"task_id": row.id, "epoch": row.epoch} for row in rows]
-        db.execute(groups.insert().values(run_id=run.id, status="queued"), queued)
-        db.execute(
-            tasks.update().where(tasks.c.id == sa.bindparam("task")),
-            [
-                {"task": r.id, "epoch": r.epoch + 1, "turn": order.turn(r.position, r.epoch + 1)}
-                for r in rows
-            ],
-        )
+        _queue_groups(db, run, [row.id for row in rows], rows[0].epoch)
+        moved = [(r.id, r.epoch + 1, order.turn(r.position, r.epoch + 1)) for r in rows]
+        update_rows(db, [tasks.c.epoch, tasks.c.turn], moved)
         drawn += len(rows)
     return drawn
 
 
-def _draw_posted(db: Connection, run: Run, count: int, *which: sa.ColumnElement[bool]) -> int:
-    if count <= 0 or not (ids := db.scalars(_next_posted(run).where(*which).limit(count)).all()):
+def _draw_posted(db: Connection, run: Run, count: int, *, urgent: bool) -> int:
+    query = _next_posted(run.id, urgent=urgent)
+    if count <= 0 or not (ids := db.scalars(query, {"limit": count}).all()):
         return 0
     # They count towards the files' present epoch, so that they hold up no earlier one's end.
-    queued = groups.insert().values(run_id=run.id, status="queued", epoch=epochs_drawn(db, run))
-    db.execute(queued, [{"task_id": task_id} for task_id in ids])
+    _queue_groups(db, run, ids, epochs_drawn(db, run))
     db.execute(tasks.update().where(tasks.c.id.in_(ids)).values(epoch=1))
     return len(ids)
 
 
-def _next_posted(run: Run) -> sa.Select[Any]:
-    return sa.select(tasks.c.id).where(posted_and_waiting(run)).order_by(tasks.c.turn)
+def _queue_groups(db: Connection, run: Run, task_ids: Iterable[int], epoch: int) -> None:
+    same = {"run_id": run.id, "epoch": epoch, "status": "queued", "given": False}
+    same |= {"fence": 0, "lost_leases": 0, "trained_count": 0}
+    columns = [groups.c[name] for name in ("task_id", *same)]
+    insert_rows(db, columns, [(task_id, *same.values()) for task_id in task_ids])
 
 
-def _dataset(run: Run, split: str) -> sa.ScalarSelect[int]:
-    return sa.select(datasets.c.id).filter_by(run_id=run.id, split=split).scalar_subquery()
+@cache  # as is the next: they are run under the run's lock
+def _next_posted(run_id: int, *, urgent: bool) -> sa.Select[Any]:
+    query = sa.select(tasks.c.id).filter_by(dataset_id=_dataset(run_id, POSTED), epoch=0)
+    if urgent:
+        query = query.where(tasks.c.turn < TURNS_PER_PRIORITY)
+    return query.order_by(tasks.c.turn).limit(sa.bindparam("limit"))
+
+
+@cache
+def _next_tasks(run_id: int, epochs: int | None) -> sa.Select[Any]:
+    query = sa.select(tasks.c.id, tasks.c.position, tasks.c.epoch).where(
+        tasks.c.dataset_id == _dataset(run_id, "train"), tasks.c.skip_reason.is_(None)
+    )
+    if epochs is not None:
+        query = query.where(tasks.c.epoch < epochs)
+    return query.order_by(tasks.c.epoch, tasks.c.turn).limit(sa.bindparam("limit"))
+
+
+def _dataset(run_id: int, split: str) -> sa.ScalarSelect[int]:
+    return sa.select(datasets.c.id).filter_by(run_id=run_id, split=split).scalar_subquery()
 
 
 @contextmanager
@@ -174,17 +194,7 @@ def _large_cache(db: Connection) -> Iterator[None]:
         db.exec_driver_sql(f"PRAGMA cache_size = {usual}")
 
 
-def _next_tasks(run: Run, order: TaskOrder) -> sa.Select[Any]:
-    query = sa.select(tasks.c.id, tasks.c.position, tasks.c.epoch).where(
-        tasks.c.dataset_id == _dataset(run, "train"), tasks.c.skip_reason.is_(None)
-    )
-    if order.epochs is not None:
-        query = query.where(tasks.c.epoch < order.epochs)
-    return query.order_by(tasks.c.epoch, tasks.c.turn)
-
-
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text if text.isascii() and "\0" not in text else storable(text)
+    return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -11,11 +11,28 @@ from sqlalchemy import Connection
 from rollbook_core.errors import LeaseLostError
 from rollbook_core.records import Probe
 from rollbook_storage.blobs import Manifest
+from rollbook_storage.bulk import insert_rows, update_rows
 from rollbook_storage.evals import queue_eval
-from rollbook_storage.groups import Group, in_training, load_groups, sample_again, seated_groups
+from rollbook_storage.groups import (
+    Group,
+    any_group,
+    in_training,
+    load_groups,
+    sample_again,
+    seated_groups,
+)
 from rollbook_storage.pacing import Pace
 from rollbook_storage.recovery import roll_back
-from rollbook_storage.schema import OPEN, groups, metrics, steps, trajectories, uses, versions
+from rollbook_storage.schema import (
+    OPEN,
+    QUEUE_ORDER,
+    groups,
+    metrics,
+    steps,
+    trajectories,
+    uses,
+    versions,
+)
 from rollbook_storage.statistics import describe_rollouts, replaced_in
 from rollbook_storage.tasks import TaskOrder, epochs_drawn, has_tasks_left
 from rollbook_storage.versions import Version, newest_version, release_old_versions
@@ -62,42 +79,31 @@ class TrainingQueue:
         query = sa.select(groups.c.id).where(self._mine("scored"))
         with self._run.read() as db:
             return load_groups(
-                db, db.scalars(query.order_by(groups.c.id).limit(_GROUPS_PER_SETTLING))
+                db, db.scalars(query.order_by(*QUEUE_ORDER).limit(_GROUPS_PER_SETTLING))
             )
 
     def settle(self, judged: Sequence[Group]) -> None:
         """Store advantages and reasons. A group with nothing to train on gets a reason too."""
+        ready = [(group.id, "ready", _why_empty(group)) for group in judged]
+        records = [(r.id, r.advantage, r.left_out) for group in judged for r in group.records]
         with self._fenced() as db:
-            db.execute(
-                groups.update().where(groups.c.id == sa.bindparam("group")).values(status="ready"),
-                [{"group": group.id, "reason": _why_empty(group)} for group in judged],
-            )
-            db.execute(
-                trajectories.update().where(trajectories.c.id == sa.bindparam("record")),
-                [
-                    {
-                        "record": record.id,
-                        "advantage": record.advantage,
-                        "left_out": record.left_out,
-                    }
-                    for group in judged
-                    for record in group.records
-                ],
-            )
+            update_rows(db, [groups.c.status, groups.c.reason], ready)
+            update_rows(db, [trajectories.c.advantage, trajectories.c.left_out], records)
 
     def resample(self, missing: Mapping[int, int]) -> None:
         """Send groups back for this many more rollouts each. They keep their seats."""
-        with self._fenced() as db:
-            db.execute(
-                groups.update().where(groups.c.id == sa.bindparam("group")).values(status="queued"),
-                [{"group": group_id, "missing": count} for group_id, count in missing.items()],
-            )
+        again = [(group_id, "queued", count) for group_id, count in missing.items()]
+        with self._fenced(wakes_samplers=True) as db:
+            update_rows(db, [groups.c.status, groups.c.missing], again)
 
     def next_batch(self) -> list[Group] | None:
         """Return the next step's groups: None if they are not ready, none if all is spent."""
         self._replace_empty()
         with self._run.read() as db:
-            done, seated = newest_version(db, self._run).step, seated_groups(db, self._run)
+            done = newest_version(db, self._run).step
+            if self._has_too_few(db, done):
+                return None
+            seated = seated_groups(db, self._run)
             stale = [
                 group.id for group in seated if group.ready and self._pace.is_stale(group, done)
             ]
@@ -120,7 +126,7 @@ class TrainingQueue:
         """Let samplers see a committed version."""
         probe = publication.probe and asdict(publication.probe)
         values = {"files": publication.files, "checkpoint": publication.checkpoint, "probe": probe}
-        with self._fenced() as db:
+        with self._fenced(wakes_samplers=True) as db:
             db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
             if publication.eval_dataset_id is not None:
                 queue_eval(db, self._run, publication.eval_dataset_id, number)
@@ -148,8 +154,8 @@ class TrainingQueue:
         self._run.blobs.delete(present - in_use)
 
     @contextmanager
-    def _fenced(self) -> Iterator[Connection]:
-        with self._run.change() as db:
+    def _fenced(self, *, wakes_samplers: bool = False) -> Iterator[Connection]:
+        with self._run.change("sampler") if wakes_samplers else self._run.write() as db:
             if self._run.lock(db).learner_id != self._member.id:
                 raise LeaseLostError(f"Another learner has taken over run {self._run.name}.")
             yield db
@@ -164,9 +170,16 @@ class TrainingQueue:
         oldest = db.scalar(sa.select(sa.func.min(groups.c.epoch)).where(*untrained))
         return drawn if oldest is None else min(drawn, int(oldest))
 
+    def _has_too_few(self, db: Connection, done: int) -> bool:
+        """Whether a count shows that the learner must wait. It asks after every scoring."""
+        ready = sa.select(sa.func.count(), sa.func.min(groups.c.policy_step))
+        count, oldest = db.execute(ready.where(self._mine("ready"))).one()
+        has_stale = oldest is not None and done - oldest > self._pace.max_staleness
+        return count < self._pace.groups_per_step and not has_stale and self._more_tasks(db)
+
     def _more_tasks(self, db: Connection) -> bool:
-        queued = db.scalar(sa.select(sa.exists().where(in_training(self._run, "queued"))))
-        return bool(queued) or has_tasks_left(db, self._run, self._order)
+        queued = any_group(db, in_training(self._run, "queued"))
+        return queued or has_tasks_left(db, self._run, self._order)
 
     def _replace_empty(self) -> None:
         """Free the seats of the oldest groups with nothing to train on, for other tasks.
@@ -178,15 +191,15 @@ class TrainingQueue:
             so_far = sa.select(sa.func.count()).where(replaced_in(self._run, step))
             allowance = max(0, self._pace.max_replaced - db.execute(so_far).scalar_one())
             empty = sa.select(groups.c.id).where(self._mine("ready"), groups.c.reason.is_not(None))
-            ids = db.scalars(empty.order_by(groups.c.id).limit(allowance)).all()
+            ids = db.scalars(empty.order_by(*QUEUE_ORDER).limit(allowance)).all()
         if ids:
-            with self._fenced() as db:
+            with self._fenced(wakes_samplers=True) as db:
                 replaced = groups.update().where(groups.c.id.in_(ids))
                 db.execute(replaced.values(status="dropped", settled_step=step))
 
     def _retire(self, ids: list[int]) -> None:
         """End groups that are too old, as only a resume with a tighter pace can leave them."""
-        with self._fenced() as db:
+        with self._fenced(wakes_samplers=True) as db:
             used = groups.c.id.in_(ids), groups.c.trained_count > 0
             db.execute(groups.update().where(*used).values(status="trained"))
             sample_again(db, sa.and_(groups.c.id.in_(ids), groups.c.trained_count == 0), "stale")
@@ -215,9 +228,9 @@ class TrainingQueue:
             **values,
         )
         step_id = db.execute(new.returning(steps.c.id)).scalar_one()
-        db.execute(uses.insert().values(step_id=step_id), [{"group_id": i} for i in group_ids])
-        if rows := [{"name": name, "value": value} for name, value in (named | rewards).items()]:
-            db.execute(metrics.insert().values(step_id=step_id), rows)
+        insert_rows(db, [uses.c.step_id, uses.c.group_id], [(step_id, i) for i in group_ids])
+        rows = [(step_id, name, value) for name, value in (named | rewards).items()]
+        insert_rows(db, [metrics.c.step_id, metrics.c.name, metrics.c.value], rows)
 
     def _count_uses(self, db: Connection, step: int, result: StepResult) -> None:
         batch = groups.update().where(groups.c.id.in_(result.group_ids))

@@ -2,9 +2,10 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,16 @@ from sqlalchemy import ColumnElement, Connection
 from rollbook_core.errors import StoreError
 from rollbook_core.records import Picture, Probe, Weights
 from rollbook_storage.blobs import Manifest
+from rollbook_storage.changes import announce
 from rollbook_storage.columns import Now
 from rollbook_storage.schema import UNSCORED, evals, groups, versions, workers
 from rollbook_storage.store import Run
 from rollbook_storage.workers import Member
+
+_STEPS = sa.select(versions.c.version, versions.c.step).where(
+    versions.c.run_id == sa.bindparam("run"),
+    versions.c.version.in_(sa.bindparam("numbers", expanding=True)),
+)
 
 
 @dataclass(frozen=True)
@@ -78,25 +85,27 @@ def held_version(run: Run, step: int | None = None) -> Iterator[Version]:
 
 def wanted_version(run: Run) -> int:
     """Return the version a sampler should hold: the oldest with duties left, else the newest."""
-    with run.read() as db:
-        return _wanted(db, run)
+    return int(run.store.database.run_alone(_wanted(run.id))[0][0])
 
 
 def pin_wanted_version(member: Member) -> Version:
     """Return the wanted version, which is then kept until this worker pins another or leaves."""
     run = member.run
     with run.write() as db:
-        run.lock(db)
-        version = find_version(db, run, _wanted(db, run))
+        run.lock_files(db, shared=True)
+        version = find_version(db, run, db.execute(_wanted(run.id)).scalar_one())
         member.update(db, version=version.number)
     return version
 
 
 def record_gap(run: Run, number: int, gap: float) -> None:
     larger = sa.or_(versions.c.gap.is_(None), versions.c.gap < gap)
-    with run.change() as db:
+    newer = sa.exists().where(versions.c.run_id == run.id, versions.c.version > number)
+    with run.write() as db:
         update = versions.update().filter_by(run_id=run.id, version=number).where(larger)
-        db.execute(update.values(gap=gap))
+        # Every sampler reports on every version, and it is news only if it lets them move on.
+        if db.execute(update.values(gap=gap)).rowcount and db.scalar(sa.select(newer)):
+            announce(db, run.id, "sampler")
 
 
 def is_unchecked() -> ColumnElement[bool]:
@@ -124,13 +133,17 @@ def fetch_weights(run: Run, version: Version, folder: Path) -> Weights | None:
 
 def steps_behind(run: Run, numbers: set[int]) -> dict[int, int]:
     """Return how many steps lie behind each of these versions."""
-    query = sa.select(versions.c.version, versions.c.step).filter_by(run_id=run.id)
     with run.read() as db:
-        return dict(db.execute(query.where(versions.c.version.in_(numbers))).all())
+        return steps_of(db, run, numbers)
+
+
+def steps_of(db: Connection, run: Run, numbers: Iterable[int]) -> dict[int, int]:
+    return dict(db.execute(_STEPS, {"run": run.id, "numbers": list(set(numbers))}).all())
 
 
 def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:
     """Forget the files that nothing needs, and return the digests still in use."""
+    run.lock_files(db, shared=False)
     mine, number = versions.c.run_id == run.id, versions.c.version
     checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
     kept = set(db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)))
@@ -142,7 +155,7 @@ def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set
     db.execute(versions.update().where(expired).values(checkpoint=None))
 
     needed = {*kept, _newest_whole(db, run).number, *(version for _, version in pins)}
-    needed |= set(db.scalars(_under_evaluation(run, *UNSCORED)))
+    needed |= set(db.scalars(_under_evaluation(run.id, *UNSCORED)))
     unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
     db.execute(versions.update().where(unneeded).values(files=None, probe=None))
 
@@ -163,10 +176,15 @@ def _stored(db: Connection, run: Run, step: int | None) -> Version:
     return by_step[step]
 
 
-def _wanted(db: Connection, run: Run) -> int:
-    unchecked = sa.select(versions.c.version).where(versions.c.run_id == run.id, is_unchecked())
-    duties = db.scalars(sa.union(unchecked, _under_evaluation(run, "queued"))).all()
-    return int(min(duties)) if duties else _newest_whole(db, run).number
+@cache  # every sampler asks whenever it is woken
+def _wanted(run_id: int) -> sa.Select[Any]:
+    mine = sa.select(versions.c.version).where(versions.c.run_id == run_id)
+    duties = sa.union_all(
+        mine.where(is_unchecked()), _under_evaluation(run_id, "queued")
+    ).subquery()
+    whole = mine.where(~versions.c.abandoned, _has_weights()).order_by(versions.c.version.desc())
+    oldest_duty = sa.select(sa.func.min(duties.c.version)).scalar_subquery()
+    return sa.select(sa.func.coalesce(oldest_duty, whole.limit(1).scalar_subquery(), 0))
 
 
 def _newest_whole(db: Connection, run: Run) -> Version:
@@ -174,9 +192,10 @@ def _newest_whole(db: Connection, run: Run) -> Version:
     return newest_version(db, run, _has_weights())
 
 
-def _under_evaluation(run: Run, *statuses: str) -> sa.Select[Any]:
-    open_groups = sa.select(groups.c.eval_id).where(
-        groups.c.run_id == run.id, groups.c.status.in_(statuses)
+def _under_evaluation(run_id: int, *statuses: str) -> sa.Select[Any]:
+    # `+ 0` stops planners from going through the groups of every past evaluation.
+    open_groups = sa.select(groups.c.eval_id + 0).where(
+        groups.c.run_id == run_id, groups.c.status.in_(statuses)
     )
     return sa.select(evals.c.version).where(evals.c.id.in_(open_groups))
 

@@ -3,21 +3,22 @@
 import os
 import socket
 import threading
+import time
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import sqlalchemy as sa
 
 from rollbook_core.errors import StoreError
-from rollbook_storage.changes import Changes
+from rollbook_storage.changes import Changes, Role
 from rollbook_storage.columns import Now
 from rollbook_storage.leases import release_leases
 from rollbook_storage.schema import groups, workers
 from rollbook_storage.store import Run
 
-Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
 LIVE = ("running", "paused")
 _BEATS_PER_LEASE = 8
+_LOOKS_PER_LEASE = 4
 # An expiring lease writes nothing, so it wakes nobody.
 _LONGEST_SLEEP_SECONDS = 1.0
 
@@ -28,7 +29,8 @@ class Member:
         self._lease_seconds = run.store.settings.lease_seconds
         self._waiting_for: str | None = None
         self._left = threading.Event()
-        self._changes = Changes(run.store.database, run.id)
+        self._changes = Changes(run.store.database, run.id, role)
+        self._look_at = 0.0
         with run.write() as db:
             joined = workers.insert().values(
                 run_id=run.id,
@@ -53,10 +55,10 @@ class Member:
             self.update(db, expires_at=0, waiting_for=None)
 
     def should_stop(self) -> bool:
-        return self.run.row().status not in LIVE
+        return self.run.status() not in LIVE
 
     def is_paused(self) -> bool:
-        return bool(self.run.row().status == "paused")
+        return self.run.status() == "paused"
 
     def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
         """Sleep, and tell whoever looks what for."""
@@ -64,19 +66,30 @@ class Member:
         self.sleep(seconds)
 
     def sleep(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
-        """Return when the run's rows have changed, or after `seconds`."""
-        self._changes.wait(seconds)
+        """Return when rows that concern this role have changed, or after `seconds`."""
+        if self._changes.wait(seconds):
+            self._look_at = 0.0
+
+    def has_news(self) -> bool:
+        """Whether a change has ended a sleep since this was last true, or a lease may be out."""
+        if (now := time.monotonic()) < self._look_at:
+            return False
+        self._look_at = now + self._lease_seconds / _LOOKS_PER_LEASE
+        return True
 
     def say(self, waiting_for: str | None) -> None:
         if waiting_for != self._waiting_for:
             self._waiting_for = waiting_for
-            with self.run.write() as db:
-                self.update(db, waiting_for=waiting_for)
+            self.run.store.database.run_alone(self._update(waiting_for=waiting_for))
 
     def update(self, db: sa.Connection, **values: Any) -> None:
-        db.execute(workers.update().where(workers.c.id == self.id).values(**values))
+        db.execute(self._update(**values))
+
+    def _update(self, **values: Any) -> sa.Update:
+        return workers.update().where(workers.c.id == self.id).values(**values)
 
     def _keep_beating(self) -> None:
+        beat = self._update(expires_at=Now() + self._lease_seconds)
         while not self._left.wait(self._lease_seconds / _BEATS_PER_LEASE):
-            with suppress(StoreError), self.run.write() as db:  # the worker's own calls report it
-                self.update(db, expires_at=Now() + self._lease_seconds)
+            with suppress(StoreError):  # the worker's own calls report it
+                self.run.store.database.run_alone(beat)
