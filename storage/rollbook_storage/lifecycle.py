@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import LeaseLostError, RunError
 from rollbook_storage.columns import Now
+from rollbook_storage.flat_tasks import STAYED_FLAT
 from rollbook_storage.leases import release_leases
 from rollbook_storage.recovery import roll_back
 from rollbook_storage.schema import (
@@ -141,7 +142,10 @@ class Lifecycle:
 
     def retry_skipped_tasks(self) -> None:
         """Put tasks that were too long back in the queue, for the epoch that they missed."""
-        skipped = tasks.c.run_id == self._run.id, tasks.c.skip_reason != CANCELLED
+        skipped = (
+            tasks.c.run_id == self._run.id,
+            tasks.c.skip_reason.not_in((CANCELLED, STAYED_FLAT)),
+        )
         missed = sa.case((tasks.c.epoch > 0, tasks.c.epoch - 1), else_=0)
         with self._run.change() as db:
             db.execute(tasks.update().where(*skipped).values(skip_reason=None, epoch=missed))

@@ -35,6 +35,7 @@ class TaskOrder:
     seed: int | None
     epochs: int | None = None
     waits: bool = False  # for tasks to be posted, when there are none left
+    skip_flat_after: int | None = None  # groups in a row with equal rewards
 
     def turn(self, position: int, epoch: int) -> int:
         return position if self.seed is None else derive_seed(self.seed, epoch, position)

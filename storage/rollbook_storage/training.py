@@ -13,6 +13,7 @@ from rollbook_core.records import Probe
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.bulk import insert_rows, update_rows
 from rollbook_storage.evals import queue_eval
+from rollbook_storage.flat_tasks import review_set_aside, review_tasks_of
 from rollbook_storage.groups import (
     Group,
     any_group,
@@ -72,7 +73,9 @@ class TrainingQueue:
         with self._run.change() as db:
             self._run.lock(db)
             self._run.update(db, learner_id=self._member.id)
-            return roll_back(db, self._run)
+            checkpoint = roll_back(db, self._run)
+            review_set_aside(db, self._run, self._order.skip_flat_after)
+            return checkpoint
 
     def scored_groups(self) -> list[Group]:
         """Return groups whose rewards are in and whose advantages are not."""
@@ -89,6 +92,8 @@ class TrainingQueue:
         with self._fenced() as db:
             update_rows(db, [groups.c.status, groups.c.reason], ready)
             update_rows(db, [trajectories.c.advantage, trajectories.c.left_out], records)
+            if after := self._order.skip_flat_after:
+                review_tasks_of(db, [group.id for group in judged], after)
 
     def resample(self, missing: Mapping[int, int]) -> None:
         """Send groups back for this many more rollouts each. They keep their seats."""

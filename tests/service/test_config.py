@@ -113,6 +113,11 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("data.skip_flat_after=2 data.epochs=2", "skip_flat_after has no effect unless epochs"),
+        (
+            "data.skip_flat_after=2 data.train=null data.wait_for_tasks=true",
+            "skip_flat_after has no effect unless train is set",
+        ),
         ("model.lora_r=8", "model.lora_r has no effect unless use_peft is true"),
         ("sampler.num_generations=1", "at least 2"),
         ("sampler.engine=transformers sampler.inf_mem_ratio=0.9", "inf_mem_ratio has no effect"),

@@ -61,6 +61,9 @@ class RunDataSettings(DataSettings):
     wait_for_tasks: bool = Field(
         False, description="With no task left, wait for more over the API instead of finishing."
     )
+    skip_flat_after: int | None = Field(
+        None, ge=1, description="Stop drawing a task after this many flat groups in a row."
+    )
     where: str | None = Field(
         None, description="With `train: run:NAME`, an SQL condition on its `trajectories`."
     )
@@ -77,6 +80,9 @@ class RunDataSettings(DataSettings):
                 raise ValueError("train is required.")
             unless = "train is set: a posted task is sampled once, in order of priority"
             self.refuse_idle(["shuffle", "order_by", "epochs", "val_split_ratio"], unless)
+            self.refuse_idle(["skip_flat_after"], unless)
+        if self.epochs and self.epochs <= (self.skip_flat_after or 0):
+            self.refuse_idle(["skip_flat_after"], "epochs is larger, or unset")
         return self
 
 
@@ -178,7 +184,7 @@ class Config(Section):
         self._idle("objective", ["resample_error_records", "out_of_date_decay"], unless)
         self._idle("sampler", ["num_generations", "max_staleness", "update_in_flight"], unless)
         self._idle("learner", ["max_replaced_groups"], unless)
-        self._idle("data", ["wait_for_tasks"], unless)
+        self._idle("data", ["wait_for_tasks", "skip_flat_after"], unless)
         self._idle("sampler", ["remove_experience"], unless)
         if self.warm_start:
             raise ValueError(f"warm_start comes before RL, so it has no effect unless {unless}.")
@@ -196,6 +202,8 @@ class Config(Section):
             self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
         if self.samples and size == 1 and objective.reads_rewards:
             raise ValueError("sampler.num_generations must be at least 2: advantages compare them.")
+        if size == 1 and not objective.compares_pairs:
+            self._idle("data", ["skip_flat_after"], "sampler.num_generations is at least 2")
         most = self.sampler.max_concurrent_rollouts
         if self.samples and most and most < (2 if objective.compares_pairs else size):
             raise ValueError("sampler.max_concurrent_rollouts must hold at least one whole group.")

@@ -101,4 +101,5 @@ class Plan:
 
 def task_order(config: Config) -> TaskOrder:
     seed, waits = config.run.seed if config.data.shuffle else None, config.data.wait_for_tasks
-    return TaskOrder(seed, config.data.epochs, waits and config.samples)
+    skip_flat_after = config.data.skip_flat_after if config.samples else None
+    return TaskOrder(seed, config.data.epochs, waits and config.samples, skip_flat_after)

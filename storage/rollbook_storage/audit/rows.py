@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from rollbook_storage.audit.finding import Finding
+from rollbook_storage.flat_tasks import SET_ASIDE
 from rollbook_storage.store import Run
 
 # Derived from the steps, never from the counters that the checks are about.
@@ -66,8 +67,9 @@ _CHECKS = {
     ),
     "nothing_lost": (
         "Every task that was drawn has a group, and work that was rolled back was queued again",
-        """SELECT 'task ' || t.id FROM rb_tasks t WHERE t.run_id = :run AND t.epoch > 0
-             AND t.epoch > (SELECT count(DISTINCT epoch) FROM rb_groups WHERE task_id = t.id)
+        f"""SELECT 'task ' || t.id FROM rb_tasks t WHERE t.run_id = :run AND t.epoch > 0
+             AND t.epoch % {SET_ASIDE}
+                 > (SELECT count(DISTINCT epoch) FROM rb_groups WHERE task_id = t.id)
            UNION ALL
            SELECT 'group ' || id FROM g
            WHERE reason IN ('rolled_back', 'stale') AND eval_id IS NULL AND NOT EXISTS (

@@ -1,0 +1,58 @@
+"""Setting aside the training tasks whose rollouts keep getting equal rewards."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from itertools import islice
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_storage.schema import UNSCORED, datasets, groups, tasks, trajectories
+from rollbook_storage.store import Run
+
+STAYED_FLAT = "stayed_flat"
+# Added to such a task's epoch, or every draw would have to pass over it at the head of the queue.
+SET_ASIDE = 1 << 30
+_TASKS_PER_QUERY = 1000
+
+
+def review_tasks_of(db: Connection, group_ids: Collection[int], after: int) -> None:
+    """Set these groups' tasks aside, or put them back, as their last `after` groups now say."""
+    theirs = sa.select(tasks.c.id).select_from(groups.join(tasks).join(datasets))
+    theirs = theirs.where(groups.c.id.in_(group_ids), datasets.c.split == "train")
+    _review(db, set(db.scalars(theirs)), after)
+
+
+def review_set_aside(db: Connection, run: Run, after: int | None) -> None:
+    """Put tasks back if a rollback has dropped their flat groups, or the setting has changed."""
+    files = sa.select(datasets.c.id).filter_by(run_id=run.id, split="train")
+    aside = sa.select(tasks.c.id).where(tasks.c.dataset_id.in_(files), tasks.c.epoch >= SET_ASIDE)
+    ids = iter(db.scalars(aside).all())
+    while some := set(islice(ids, _TASKS_PER_QUERY)):
+        _review(db, some, after)
+
+
+def _review(db: Connection, task_ids: set[int], after: int | None) -> None:
+    flat = _flat_among(db, task_ids, after) if after else set()
+    new = tasks.update().where(tasks.c.id.in_(flat), tasks.c.skip_reason.is_(None))
+    db.execute(new.values(skip_reason=STAYED_FLAT, epoch=tasks.c.epoch + SET_ASIDE))
+    back = tasks.update().where(tasks.c.id.in_(task_ids - flat), tasks.c.skip_reason == STAYED_FLAT)
+    db.execute(back.values(skip_reason=None, epoch=tasks.c.epoch - SET_ASIDE))
+
+
+def _flat_among(db: Connection, task_ids: set[int], after: int) -> set[int]:
+    """A group with fewer than two rewards says nothing either way: a failure is not a tie."""
+    reward = trajectories.c.reward
+    history = (
+        sa.select(groups.c.task_id, sa.func.min(reward) == sa.func.max(reward))
+        .join_from(groups, trajectories)
+        .where(groups.c.task_id.in_(task_ids), groups.c.status.not_in(UNSCORED))
+        .where(sa.func.coalesce(groups.c.reason, "").not_in(("rolled_back", "stale")))
+        .group_by(groups.c.id, groups.c.task_id)
+        .having(sa.func.count(reward) >= 2)
+        .order_by(groups.c.id)
+    )
+    streaks: dict[int, int] = defaultdict(int)
+    for task_id, is_flat in db.execute(history):
+        streaks[task_id] = streaks[task_id] + 1 if is_flat else 0
+    return {task_id for task_id, streak in streaks.items() if streak >= after}
