@@ -3,8 +3,8 @@
     python -m benchmarks.overheads DATA_FOLDER [--launches 3] [--steps 5]
 
 The runs are whole, but their workers note when they compute. For the share, each computes on one
-thread, whose CPU time is then the model's. All other CPU time of all processes is overhead: Ray, the
-store, the rewarder, saving and loading versions, and the agreement check.
+thread, whose CPU time is then the model's or the agreement check's. All other CPU time of all
+processes is overhead: Ray, the store, the rewarder, and saving and loading versions.
 """
 
 import argparse
@@ -39,12 +39,15 @@ class NotingActor(WorkerActor):
         worker = super()._build(role, *arguments)
         if role == "sampler":
             from rollbook_sampler.engines.transformers.batch import Batch
+            from rollbook_sampler.engines.transformers.policy import Policy
 
             _note_calls(Batch, "step", role)
+            _note_calls(Policy, "score", role)
         elif role == "learner":
             from rollbook_learner.trainer import Trainer
 
             _note_calls(Trainer, "train", role)
+            _note_calls(Trainer, "probe", role)
         return worker
 
 
@@ -54,7 +57,7 @@ def _note_calls(owner: type, name: str, role: str) -> None:
     def noted(*arguments: Any) -> Any:
         began = time.thread_time()
         result = plain(*arguments)
-        note = {"role": role, "ended": time.time(), "model": time.thread_time() - began}
+        note = {"role": role, "call": name, "ended": time.time(), "cpu": time.thread_time() - began}
         with Path(os.environ[_NOTES]).open("a") as notes:
             print(json.dumps(note | {"pid": os.getpid()}), file=notes)
         return result
@@ -71,7 +74,7 @@ def main() -> None:
     job = Job(work, str(arguments.data / work.source), 1000)
     for _ in range(arguments.launches):
         with Noted(job, {}) as run:
-            first = run.wait_for("sampler", 1)[0]
+            first = run.wait_for("step", 1)[0]
             print(f"Launch to first token: {first['ended'] - run.began:.1f} s", flush=True)
     if arguments.steps:
         print_shares(job, arguments.steps)
@@ -79,13 +82,15 @@ def main() -> None:
 
 def print_shares(job: Job, steps: int) -> None:
     with Noted(job, {"OMP_NUM_THREADS": "1"}) as run:
-        before = len(run.wait_for("learner", 1)), run.cpu_seconds()
-        notes, spent = run.wait_for("learner", 1 + steps), run.cpu_seconds()
+        before = len(run.wait_for("train", 1)), run.cpu_seconds()
+        notes, spent = run.wait_for("train", 1 + steps), run.cpu_seconds()
     spent.subtract(before[1])
-    total = spent.total()
+    total, checks = spent.total(), 0.0
     for note in notes[before[0] :]:
-        spent[note["role"]] -= note["model"]
-    print(f"CPU seconds a step: {total / steps:.1f}. Beside the model: {spent.total() / total:.1%}")
+        spent[note["role"]] -= note["cpu"]
+        checks += note["cpu"] * (note["call"] in ("score", "probe"))
+    print(f"CPU seconds a step: {total / steps:.1f}. The agreement check: {checks / total:.1%}")
+    print(f"Overhead: {spent.total() / total:.1%}")
     for name, seconds in spent.most_common():
         print(f"  {name}: {seconds / total:.1%}")
 
@@ -113,11 +118,11 @@ class Noted:
         self._process.wait()
         self._folder.cleanup()
 
-    def wait_for(self, role: str, calls: int) -> list[dict[str, Any]]:
-        """Return all notes, once this many are the role's."""
+    def wait_for(self, call: str, count: int) -> list[dict[str, Any]]:
+        """Return all notes, once this many are of that call."""
         while self._process.poll() is None:
             notes = [json.loads(line) for line in self._notes.read_text().split("\n")[:-1]]
-            if sum(note["role"] == role for note in notes) >= calls:
+            if sum(note["call"] == call for note in notes) >= count:
                 self._roles = {note["pid"]: note["role"] for note in notes}
                 return notes
             time.sleep(0.05)

@@ -25,7 +25,7 @@ def speed_up_linears(model: nn.Module, *, constant: bool) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and _suits(module.weight):
             module.__class__ = OneDnnLinear
-            if constant:
+            if constant and isinstance(module, OneDnnLinear):
                 weight = module.weight.detach()
                 module.packed = _in_half(weight) if _fits_half(weight) else _in_full(weight)
 
@@ -97,11 +97,9 @@ def _in_half(weight: Tensor) -> Product:
 
 def _fits_half(weight: Tensor) -> bool:
     """Whether 16 bits lose less than float32's own rounding, as for a model saved in bfloat16."""
-    if not _has_half_kernel():
-        return False
-    # By blocks that stay in the cache.
-    lost = torch.stack([(block - block.half()).norm() for block in weight.split(256)]).norm()
-    return bool(lost <= 2**-25 * weight.norm())
+    return _has_half_kernel() and all(
+        (block - block.half()).norm() <= 2**-25 * block.norm() for block in weight.split(256)
+    )
 
 
 @cache

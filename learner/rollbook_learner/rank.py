@@ -52,7 +52,7 @@ class Rank:
         job = self._job
         self._member.say("the model to load")
         make_policy, make_trainer = _makers(job)
-        with self._fetched(checkpoint or {}) as folder:
+        with self._fetched(checkpoint or {}) as folder, busy():
             self.policy = make_policy(
                 job.model,
                 job.settings,

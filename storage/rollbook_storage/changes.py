@@ -13,7 +13,8 @@ from rollbook_storage.database import Database
 from rollbook_storage.schema import workers
 
 Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
-_SQLITE_PAUSE_SECONDS = 0.01
+# SQLite cannot notify. The pause between looks is a tenth of the time without news, within these.
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.05
 _RECONNECT_PAUSE_SECONDS = 0.2
 # Postgres wakes the server process of every listener for a notification, whatever its channel.
 # With more samplers than this, rewarders and the learner are left to look when their sleep ends.
@@ -61,7 +62,7 @@ class Changes:
         self._driver = self._connection.dbapi_connection
         with self._database.explaining_errors():
             if self._database.is_embedded:
-                self._seen = self._data_version()
+                self._seen, self._heard_at = self._data_version(), time.monotonic()
             else:
                 for channel in self._channels:
                     self._driver.execute(f"LISTEN {channel}")
@@ -78,9 +79,12 @@ class Changes:
 
     def _watch_file(self, deadline: float) -> bool:
         while (version := self._data_version()) == self._seen and time.monotonic() < deadline:
-            time.sleep(_SQLITE_PAUSE_SECONDS)
-        before, self._seen = self._seen, version
-        return version != before
+            pause = (time.monotonic() - self._heard_at) / 10
+            time.sleep(min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))
+        if version == self._seen:
+            return False
+        self._seen, self._heard_at = version, time.monotonic()
+        return True
 
     def _data_version(self) -> int:
         return int(self._driver.execute("PRAGMA data_version").fetchone()[0])

@@ -39,7 +39,7 @@ class Waiting:
 
     def __init__(self, run: Run, status: str, *conditions: ColumnElement[bool]) -> None:
         # Built once, as samplers run these under the run's lock.
-        held, worker = groups.alias(), sa.bindparam("worker")
+        held, worker = groups.alias(), sa.bindparam("worker", type_=groups.c.worker_id.type)
         holds = sa.select(sa.func.max(held.c.lost_leases)).where(
             held.c.run_id == run.id, held.c.status == status, held.c.worker_id == worker
         )

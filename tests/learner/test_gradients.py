@@ -11,7 +11,14 @@ from hypothesis import strategies as st
 
 from rollbook_core.records import Row, Sampling, Span
 from tests.support.learning import assert_same, flat_gradient, gradient, make_groups, make_policy
-from tests.support.models import FAMILIES, load, make_model, reference_chosen, reference_logprobs
+from tests.support.models import (
+    FAMILIES,
+    load,
+    make_adapter,
+    make_model,
+    reference_chosen,
+    reference_logprobs,
+)
 from tests.support.records import group, trajectory
 
 ROW_MEANS = {"token_level_loss": False}
@@ -152,6 +159,26 @@ def test_the_ratio_is_one_on_equal_weights_under_any_sampling_settings(policy, m
 
     assert outcome.metrics["on_policy_gap"] < 1e-5
     assert_same(ours, naive_grpo(model, groups)[1])
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"temperature": 0.6, "min_p": 1e-9}, {"presence_penalty": 0.7}], ids=str
+)
+def test_a_frozen_head_makes_its_logits_once_for_the_same_gradient(tiny_model, tmp_path, changes):
+    adapter = make_adapter(tmp_path, tiny_model, seed=1, rank=16)
+    model, policy = load(tiny_model, adapter), make_policy(tiny_model, lora=True)
+    theirs = [each.requires_grad_() for name, each in model.named_parameters() if "lora_" in name]
+    for own, value in zip(policy.parameters.values(), theirs, strict=True):
+        own.data.copy_(value)
+    groups = make_groups(model, [[1, 3, 20, 30], [5, 5, 9]], sampling=Sampling(99, **changes))
+    sizes, head = [], policy.network.model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        outcome, ours = gradient(policy, groups, loss_seq_chunk_size=16)
+
+    naive_grpo(model, groups)
+    assert_same(ours, flat_gradient(theirs))
+    assert max(sizes) == 16
+    assert sum(sizes) <= outcome.trained_tokens
 
 
 def test_a_token_that_newer_weights_would_cut_keeps_a_finite_gradient(policy):

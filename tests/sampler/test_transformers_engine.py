@@ -15,7 +15,7 @@ from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
-from rollbook_sampler.engines.transformers.requests import Request
+from rollbook_sampler.engines.transformers.requests import Request, _invert_cdf
 from tests.support.engines import assert_matches, make_prompt, more_tokens, versions_of
 from tests.support.models import FAMILIES, load, make_adapter, make_model
 
@@ -259,3 +259,18 @@ def test_the_cache_returns_a_true_prefix_and_keeps_to_its_size(sequences, room):
         found = torch.cat([whole[..., :0, :], *cache.find(tokens)], dim=-2)
         assert torch.equal(found, whole[..., : found.shape[-2], :])
         assert found.shape[-2] == len(tokens) or room < 8
+
+
+@pytest.mark.parametrize("size", [1, 5, 128, 129, 1000])
+def test_drawing_by_blocks_is_the_plain_inverse_of_the_cdf(size):
+    draw = torch.Generator().manual_seed(size)
+    probs = torch.rand(6, size, generator=draw) ** 8 * (torch.rand(6, size, generator=draw) < 0.3)
+    probs[:, size // 2] += 0.01
+    probs[0, :256] *= size < 256  # whole blocks without any mass
+    uniforms = torch.rand(6, 500, generator=draw, dtype=torch.float64)
+    ends = probs.double().cumsum(-1)
+    plain = torch.searchsorted(ends, uniforms * ends[:, -1:], right=True)
+    assert torch.equal(_invert_cdf(probs, uniforms), plain)
+
+    edges = torch.tensor([[0, 1 - 2**-53]], dtype=torch.float64).expand(6, -1)
+    assert probs.gather(1, _invert_cdf(probs, edges)).all()

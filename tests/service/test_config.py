@@ -215,6 +215,19 @@ def test_without_vllm_a_gpu_samples_with_transformers(load, monkeypatch):
     assert plan.config.sampler.engine == "transformers"
 
 
+def test_cuda_graphs_can_be_set_only_where_they_are_used(load, monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+
+    def fit(gpus, *overrides):
+        config = load(PLAIN, "sampler.cuda_graphs=false", *overrides)
+        return fit_to_cluster(Plan(config, Path(), config.model), Cluster(1, gpus, {}))
+
+    assert not fit(1, "sampler.engine=transformers").config.sampler.cuda_graphs
+    for arguments in [(0,), (1,), (1, "sampler.engine=vllm")]:
+        with pytest.raises(ConfigError, match="cuda_graphs"):
+            fit(*arguments)
+
+
 def test_what_the_cluster_cannot_run_is_refused(load):
     config = load(PLAIN, "sampler.inf_tp_size=4")
     plan = Plan(config, Path(), config.model)

@@ -4,7 +4,7 @@ A step reads nothing back from the device, and its inputs are one tensor. So it 
 for a shape, and replayed.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,10 @@ class Shape(NamedTuple):
     prompt_length: int
     reply_length: int
 
-    def rounded_up(self) -> Self:
-        least = 1, 1, 1, 64, 64
-        return self._make(
-            1 << (max(pair) - 1).bit_length() for pair in zip(self, least, strict=True)
-        )
+    def rounded_up(self) -> "Shape":
+        """To powers of two, so that few shapes are ever recorded."""
+        sizes = map(max, self, (1, 1, 1, 64, 64))
+        return Shape(*(1 << (size - 1).bit_length() for size in sizes))
 
 
 class Rows(NamedTuple):

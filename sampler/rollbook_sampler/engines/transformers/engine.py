@@ -35,7 +35,8 @@ class TransformersEngine:
         *,
         cuda_graphs: bool = False,
     ) -> None:
-        self._policy = self.policy_class(folder, model, read)
+        with busy():
+            self._policy = self.policy_class(folder, model, read)
         records = cuda_graphs and self._policy.network.device.type == "cuda"
         self._new_batch = partial(
             self.batch_class, self._policy, cache_bytes, CudaRecorder if records else None

@@ -1,4 +1,4 @@
-"""Replaying decode steps as CUDA graphs, as launching a small model's kernels is most of its time."""
+"""Replaying decode steps as CUDA graphs: launching kernels is most of a small model's time."""
 
 import logging
 from collections import Counter
@@ -37,7 +37,7 @@ class CudaRecorder:
         return replay
 
     def _rehearse(self, step: Step) -> None:
-        """Refuse a model that waits for the GPU now, since a failed capture can spoil the stream."""
+        """Refuse a model that waits for the GPU now, as a failed capture can spoil the stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         before = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
@@ -87,7 +87,7 @@ class Graphs:
             self._uses: Counter[Shape] = Counter()
 
     def _checked(self, recording: _Recording, step: Callable[[Tensor], Tensor]) -> Tensor:
-        """The first replay has new inputs, so it shows any value that was recorded as a constant."""
+        """The first replay has new inputs, so it shows any value recorded as a constant."""
         replayed = recording.replay().clone()
         plain = step(recording.inputs)
         recording.is_checked = self._network.agrees(replayed, plain)

@@ -93,10 +93,8 @@ class SharedDecoder:
         graphs = self._graphs if self._graphs and self._graphs.is_usable else None
         shape = rows.shape().rounded_up() if graphs else rows.shape()
         prompts = self._prompts.layers(shape.prompts, shape.prompt_length)
-        replies, inputs = (
-            self._replies.layers(shape.rows, shape.reply_length),
-            rows.as_inputs(shape),
-        )
+        replies = self._replies.layers(shape.rows, shape.reply_length)
+        inputs = rows.as_inputs(shape)
         if graphs:
             return graphs.decode(shape, prompts, replies, inputs)
         return decode(self._network, prompts, replies, inputs.to(prompts.device))
