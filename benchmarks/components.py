@@ -124,6 +124,7 @@ def engine_round(
 
     @torch.inference_mode()
     def sample() -> int:
+        batch.update(0, None)  # as new weights would, this drops the recordings
         before, groups = batch.sampled_tokens, range(rollouts // GENERATIONS)
         batch.step([Request(_ids(length), range(GENERATIONS), Sampling(length)) for _ in groups])
         while batch.requests:

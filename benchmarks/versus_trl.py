@@ -1,17 +1,19 @@
 """Steps a second and memory of Rollbook and of TRL's GRPOTrainer, run in turn on this CPU.
 
-    python -m benchmarks.versus_trl DATA_FOLDER [--workloads short images] [--rounds 3]
+    python -m benchmarks.versus_trl DATA_FOLDER [--workloads short images] [--steps 3]
 
 Both train the same model, LoRA adapter and precision on every rollout of every group. Rollbook
 runs whole: Ray, the store, the rewarder, publishing and the agreement check. Each clock runs from
 the first sampling to the end of the last step, so it includes filling Rollbook's pipeline and
-leaves out loading. With images, both show SmolVLM one tile, and freeze its encoder and merger.
+leaves out loading. TRL runs once, and stands still before each step while Rollbook does all of the
+same steps in a new run. With images, both show SmolVLM one tile, and freeze its encoder and merger.
 """
 
 import argparse
 import math
 import tempfile
 import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
@@ -50,9 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="with GSM8K's train.jsonl and steps_train.jsonl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=TEXT_WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=4, help="Rollbook's, in a round")
-    parser.add_argument("--trl-steps", type=int, default=2, help="fewer, as it has no pipeline")
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--micro-batch", type=int, help="TRL's. By default the best of a trial")
     arguments = parser.parse_args()
     for name in arguments.workloads:
@@ -60,38 +60,36 @@ def main() -> None:
             work = WORKLOADS[name]
             print(f"{name}:", flush=True)
             job = Job(work, work.task_file(arguments.data, Path(scratch)), arguments.steps)
-            compare(job, arguments)
+            compare(job, arguments.micro_batch or best_micro_batch(job))
 
 
-def compare(job: Job, arguments: argparse.Namespace) -> None:
-    size, rounds, rate = arguments.micro_batch or best_micro_batch(job), [], 0.0
-    for _ in range(arguments.rounds):
-        rate = max(rate, matmul_rate())
-        print(f"  Rollbook {(ours := time_rollbook(job))}", flush=True)
-        theirs = time_trl(replace(job, steps=arguments.trl_steps), size)
-        print(f"  TRL      {theirs}", flush=True)
-        rounds.append((ours, theirs))
+def compare(job: Job, size: int) -> None:
+    rounds, rate = [], 0.0
+    with closing(steps_of(job, size)) as steps:
+        for _ in range(job.steps):
+            rate = max(rate, matmul_rate())
+            print(f"  Rollbook {(ours := time_rollbook(job))}", flush=True)
+            step = next(steps)
+            theirs = Timing(step.seconds, step.completion_tokens, step.peak_bytes)
+            print(f"  TRL      {theirs}", flush=True)
+            rounds.append((ours, theirs))
     ratios = [theirs.seconds / ours.seconds for ours, theirs in rounds]
-    print(f"  Rollbook / TRL: {mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+    ratio = sum(r[1].seconds for r in rounds) / sum(r[0].seconds for r in rounds)
+    print(f"  Rollbook / TRL: {ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
     if not job.work.has_images:
         shares = [mean(r[0].operations / r[side].seconds for r in rounds) / rate for side in (0, 1)]
-        print(f"  Of {rate / 1e9:.0f} GFLOP/s: Rollbook {shares[0]:.0%}, TRL {shares[1]:.0%}")
+        print(f"  Needed work, of {rate / 1e9:.0f} GFLOP/s: {shares[0]:.0%}; TRL {shares[1]:.0%}")
 
 
 def best_micro_batch(job: Job) -> int:
     """Time one step at each size, on just enough prompts for the largest."""
     sizes = job.work.micro_batches
     few = replace(job.work, prompts=math.ceil(max(sizes) / GENERATIONS))
-    trials = {size: time_trl(replace(job, work=few, steps=1), size).seconds for size in sizes}
+    trial = replace(job, work=few, steps=1)
+    trials = {size: sum(step.seconds for step in steps_of(trial, size)) for size in sizes}
     listed = ", ".join(f"{size}: {seconds:.1f} s" for size, seconds in trials.items())
     print(f"  TRL's trials by micro-batch: {listed}", flush=True)
     return min(trials, key=trials.get)
-
-
-def time_trl(job: Job, micro_batch: int) -> Timing:
-    steps = list(steps_of(job, micro_batch))
-    tokens = mean(step.completion_tokens for step in steps)
-    return Timing(mean(step.seconds for step in steps), tokens, steps[-1].peak_bytes)
 
 
 def time_rollbook(job: Job) -> Timing:

@@ -25,10 +25,12 @@ def tables() -> Iterator[str]:
 
 
 def default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
+    if field.is_required():  # unless the reader of a config fills it in
+        return "" if "Default: " in (field.description or "") else "required"
     value = field.get_default(call_default_factory=True)
-    return "" if value is None else f"`{value if isinstance(value, str) else json.dumps(value)}`"
+    if value in (None, ""):
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
 def choices(field: FieldInfo) -> str:

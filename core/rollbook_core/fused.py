@@ -3,6 +3,7 @@
 They read their sublayers' weights directly, so they are only for a model that one process holds.
 """
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,8 @@ def fuse_layers(model: nn.Module) -> None:
 
 
 class _FusedLora(lora.Linear):
+    """It has no dropout, as Rollbook's models are never in training mode."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         if self.disable_adapters or self.merged:
             output: Tensor = super().forward(inputs)
@@ -43,9 +46,11 @@ def _is_plain(layer: Any) -> bool:
 
 def _normalised(layer: Any, inputs: Tensor) -> Tensor:
     # CUDA's kernel needs one dtype, and the layer's own result has the wider of the two.
+    # CUDA's autocast would make it float32.
     dtype = torch.promote_types(inputs.dtype, layer.weight.dtype)
     weight = layer.weight.to(dtype)
-    return torch.rms_norm(inputs.to(dtype), weight.shape, weight, layer.variance_epsilon)
+    with torch.autocast("cuda", enabled=False) if inputs.is_cuda else nullcontext():
+        return torch.rms_norm(inputs.to(dtype), weight.shape, weight, layer.variance_epsilon)
 
 
 def _is_usual_norm(layer: Any) -> bool:

@@ -34,7 +34,9 @@ class LearnerSettings(LayoutSettings):
         "and speed, never the gradient. Unset: 4096 on a GPU and 512 to 2048 on a CPU, or "
         "more for long rows.",
     )
-    loss_seq_chunk_size: int = Field(512, ge=1, description="Positions whose logits exist at once.")
+    loss_seq_chunk_size: int = Field(
+        512, ge=1, description="The most positions whose logits exist at once."
+    )
     output_router_logits: bool = Field(
         False, description="Record how evenly a mixture of experts routes its tokens."
     )

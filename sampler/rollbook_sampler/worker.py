@@ -94,7 +94,9 @@ class Sampler:
     async def _open_engine(self, stack: AsyncExitStack, model: ModelSettings) -> Engine:
         settings = self._job.settings
         if self._job.reference:
-            settings = settings.model_copy(update={"inf_mem_ratio": settings.inf_mem_ratio / 2})
+            # Recording a CUDA graph would disturb the other engine's thread.
+            shared = {"inf_mem_ratio": settings.inf_mem_ratio / 2, "cuda_graphs": False}
+            settings = settings.model_copy(update=shared)
         engine = await start_engine(model_folder(model), model, settings, self._run.media.get)
         stack.push_async_callback(engine.close)
         return engine

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from rollbook_core.records import Trajectory
 from rollbook_storage import payload, schema
+from rollbook_storage.flat_tasks import STAYED_FLAT, count_set_aside
 from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.schema import OPEN, groups, payloads
 from rollbook_storage.store import Run
@@ -66,7 +67,7 @@ def trajectory_counts(run: Run) -> list[Line]:
 
 
 def unusable_tasks(run: Run) -> list[Line]:
-    """Count the tasks whose groups failed, by split and reason."""
+    """Count the tasks whose groups failed or stayed flat, by split and reason."""
     count = sa.func.count(groups.c.task_id.distinct()).label("tasks")
     query = (
         sa.select(schema.datasets.c.split, groups.c.reason, count)
@@ -75,7 +76,10 @@ def unusable_tasks(run: Run) -> list[Line]:
         .group_by(schema.datasets.c.split, groups.c.reason)
     )
     with run.read() as db:
-        return [dict(line) for line in db.execute(query).mappings()]
+        lines = [dict(line) for line in db.execute(query).mappings()]
+        if flat := count_set_aside(db, run):
+            lines.append({"split": "train", "reason": STAYED_FLAT, "tasks": flat})
+    return lines
 
 
 def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[Line]:

@@ -16,6 +16,8 @@ from rollbook_storage.columns import Id, Json, Now, Number, Text
 
 LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
 BEING_SAMPLED = ("queued", "sampling")
+# Added to the epoch of a task that stays flat, or every draw would pass over it in the queue.
+SET_ASIDE = 1 << 30
 UNSCORED = (*BEING_SAMPLED, "sampled", "scoring")
 OPEN = (*UNSCORED, "scored", "ready")
 
@@ -100,7 +102,7 @@ tasks = sa.Table(
     _required("prompt", Text),
     sa.Column("answer", Text),
     sa.Column("exact", Json),  # the fields that the text columns do not hold exactly
-    _required("epoch", sa.Integer, default=0),  # times it has been drawn
+    _required("epoch", sa.Integer, default=0),  # the next to draw it in; see SET_ASIDE
     _required("turn", sa.BigInteger),  # its place in that epoch's order
     sa.Column("skip_reason", Text),
     sa.Column("idempotency_key", Text),

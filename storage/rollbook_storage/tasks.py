@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 from rollbook_core.records import Split, Task, derive_seed
 from rollbook_storage.bulk import insert_rows, update_rows
 from rollbook_storage.columns import Json, storable
-from rollbook_storage.schema import datasets, groups, tasks
+from rollbook_storage.schema import SET_ASIDE, datasets, groups, tasks
 from rollbook_storage.store import Run
 
 _ROWS_PER_INSERT = 2000
@@ -87,8 +87,10 @@ def posted_and_waiting(run: Run) -> sa.ColumnElement[bool]:
 
 def epochs_drawn(db: Connection, run: Run) -> int:
     """Return how many times every usable training task has been drawn."""
-    row = db.execute(_next_tasks(run.id, None), {"limit": 1}).first()
-    return int(row.epoch) if row else 0
+    if row := db.execute(_next_tasks(run.id, None), {"limit": 1}).first():
+        return int(row.epoch)
+    last = sa.select(sa.func.max(tasks.c.epoch)).filter_by(dataset_id=_dataset(run.id, "train"))
+    return max(0, int(db.scalar(last) or 0) - SET_ASIDE)
 
 
 def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:

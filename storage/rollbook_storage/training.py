@@ -93,7 +93,7 @@ class TrainingQueue:
             update_rows(db, [groups.c.status, groups.c.reason], ready)
             update_rows(db, [trajectories.c.advantage, trajectories.c.left_out], records)
             if after := self._order.skip_flat_after:
-                review_tasks_of(db, [group.id for group in judged], after)
+                review_tasks_of(db, self._run, [group.id for group in judged], after)
 
     def resample(self, missing: Mapping[int, int]) -> None:
         """Send groups back for this many more rollouts each. They keep their seats."""

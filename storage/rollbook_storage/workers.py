@@ -71,7 +71,7 @@ class Member:
             self._look_at = 0.0
 
     def has_news(self) -> bool:
-        """Whether a change has ended a sleep since this was last true, or a lease may be out."""
+        """Take the news: true once after a change has ended a sleep, or a lease may be out."""
         if (now := time.monotonic()) < self._look_at:
             return False
         self._look_at = now + self._lease_seconds / _LOOKS_PER_LEASE

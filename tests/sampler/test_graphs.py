@@ -100,6 +100,20 @@ def test_replays_match_the_reference_as_rows_and_weights_change(family, recorder
     assert len(runs) < 0.75 * steps
 
 
+def test_recordings_follow_a_new_adapter_without_being_made_again(recorder, tmp_path):
+    base = make_model(tmp_path / "base")
+    policy, runs, counts = policy_of(base), [], []
+    policy.network.model.get_input_embeddings().register_forward_hook(lambda *_: runs.append(1))
+    batch = Batch(policy, 1 << 20, recorder)
+    for version in (1, 2):
+        adapter = make_adapter(tmp_path / str(version), base, seed=version)
+        batch.update(version, Weights("lora", adapter))
+        play(batch, [request := Request(make_prompt(9), [1], Sampling(12))])
+        assert_all_match([request], {version: load(base, adapter)})
+        counts.append(len(runs))
+    assert counts[1] - counts[0] == 1  # the prompt alone
+
+
 @pytest.mark.parametrize(
     ("refuses_reads", "reason"), [(True, "synchronizing"), (False, "another result")]
 )
@@ -111,7 +125,10 @@ def test_a_model_that_reads_its_inputs_is_run_plainly(refuses_reads, reason, tmp
     for recorder in (None, lambda: lambda step: record_on_tape(step, refuses_reads)):
         policy = policy_of(make_model(tmp_path))
         policy.network.model.get_input_embeddings().register_forward_hook(scale_by_token)
-        play(Batch(policy, 0, recorder), [request := Request(make_prompt(9), [1], Sampling(12))])
+        batch = Batch(policy, 0, recorder)
+        for version in (1, 2):
+            batch.update(version, None)
+            play(batch, [request := Request(make_prompt(9), [1], Sampling(12))])
         sampled.append([(d.token, round(d.logprob, 3)) for d in request.rollouts[0].draws])
     assert sampled[0] == sampled[1]
-    assert reason in caplog.text
+    assert caplog.text.count(reason) == 1

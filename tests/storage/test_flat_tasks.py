@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from rollbook_storage.audit import audit
-from rollbook_storage.tasks import TaskOrder
+from rollbook_storage.reports import unusable_tasks
+from rollbook_storage.tasks import TaskOrder, epochs_drawn
 
 ORDER = TaskOrder(None, skip_flat_after=2)
 SKIPPED = "SELECT key, reason FROM tasks WHERE status = 'skipped'"
@@ -22,6 +23,7 @@ def test_a_task_whose_last_groups_were_flat_is_not_drawn_again(play):
     rewards = [1.0, 1.0, 0.0, "differ", 1.0, "differ", 1.0]
     assert [step(played, reward) for reward in rewards] == list("0101111")
     assert played.query(SKIPPED) == [("0", "stayed_flat")]
+    assert unusable_tasks(played.run) == [{"split": "train", "reason": "stayed_flat", "tasks": 1}]
     assert [f for f in audit(played.run) if f.violations] == []
 
 
@@ -44,6 +46,8 @@ def test_the_tasks_are_used_up_once_all_are_flat(play):
     step(played, 1.0), step(played, 1.0)
     assert played.claim() == []
     assert played.learner.next_batch() == []
+    with played.run.read() as db:
+        assert epochs_drawn(db, played.run) == 2
 
 
 def test_a_flat_task_stays_out_after_a_resume_until_the_setting_changes(play):
@@ -56,6 +60,18 @@ def test_a_flat_task_stays_out_after_a_resume_until_the_setting_changes(play):
     played.order = replace(ORDER, skip_flat_after=None)
     played.restart_learner()
     assert [work.epoch for work in played.claim()] == [2]
+
+
+def test_a_task_that_comes_back_joins_the_present_epoch(play):
+    played = play(1, 0, tasks=2, order=ORDER)
+    for reward in [1.0, "differ", 1.0, *["differ"] * 4]:
+        step(played, reward, checkpoint=True)
+    played.order = replace(ORDER, skip_flat_after=None)
+    played.restart_learner()
+    assert [step(played, "differ") for _ in range(4)] == list("0101")
+    missed = "SELECT epoch FROM rb_groups WHERE reason = 'stayed_flat' ORDER BY 1"
+    assert played.query(missed) == [(2,), (3,), (4,)]
+    assert [f for f in audit(played.run) if f.violations] == []
 
 
 def test_groups_that_were_rolled_back_do_not_count(play):

@@ -202,8 +202,8 @@ class Config(Section):
             self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
         if self.samples and size == 1 and objective.reads_rewards:
             raise ValueError("sampler.num_generations must be at least 2: advantages compare them.")
-        if size == 1 and not objective.compares_pairs:
-            self._idle("data", ["skip_flat_after"], "sampler.num_generations is at least 2")
+        if not (objective.reads_rewards or objective.compares_pairs):
+            self._idle("data", ["skip_flat_after"], "the objective compares rewards")
         most = self.sampler.max_concurrent_rollouts
         if self.samples and most and most < (2 if objective.compares_pairs else size):
             raise ValueError("sampler.max_concurrent_rollouts must hold at least one whole group.")

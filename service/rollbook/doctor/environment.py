@@ -76,10 +76,19 @@ class Examination:
             free, where = torch.cuda.mem_get_info()[0], "a GPU"
         else:
             free, where = psutil.virtual_memory().available, "this machine, which has no GPU,"
-            samplers = self._estimate.sampler_weights * config.sampler.replicas
-            needed = (needed + self._estimate.offloaded) * learner.world_size + samplers
+            needed = (needed + self._estimate.offloaded) * learner.world_size + self._copies()
         text = f"It needs about {size(needed)}, and {where} has {size(free)} free."
         yield ("ok", text) if needed < free else ("warning", f"{text} See `rollbook plan`.")
+
+    def _copies(self) -> float:
+        """On a CPU: the samplers' weights, and their and the learner's packed ones."""
+        from rollbook_core.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
+
+        config, weights = self._config, self._estimate.sampler_weights
+        if not config.model.use_peft:
+            return float(2 * weights * config.sampler.replicas)
+        packs = not config.learner.is_gang and weights <= MOST_BYTES_PACKED_TO_TRAIN
+        return float(weights * (1.5 * config.sampler.replicas + packs))
 
     def _database(self) -> Iterator[tuple[Any, str]]:
         config = self._config

@@ -107,7 +107,8 @@ def _flat_groups(chart: Chart) -> Iterator[Note]:
             "flat groups",
             f"{flat / (flat + trained):.0%} of the rollouts taught nothing, as all in their group "
             f"got one reward (lately {chart.recent('reward'):.2f} on average). The tasks are too "
-            "hard or too easy: change them, or raise sampler.num_generations or the temperature.",
+            "hard or too easy: change them, or raise sampler.num_generations or the temperature. "
+            "Over several epochs, data.skip_flat_after stops sampling such tasks.",
         )
 
 

@@ -77,6 +77,7 @@ class WorkerActor:
                 board.unlink(missing_ok=True)
 
     def _build(self, role: Role, plan: Plan, store: Store, meeting: Meeting | None) -> Worker:
+        """A benchmark overrides this to time a worker from inside."""
         return plan.worker(role, store.run(plan.config.run.name), meeting)
 
 

@@ -38,11 +38,13 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
     if sampler.engine != "vllm" and (idle := sampler.changed(VLLM_OPTIONS)):
         lack = "vLLM is not installed" if cluster.gpus else "there is no GPU here"
         raise ConfigError(f"sampler.{idle[0]} is for vLLM, but {lack}.")
-    has_graphs = cluster.gpus and sampler.engine == "transformers" and not config.model.glimpse
-    if not has_graphs and sampler.changed(["cuda_graphs"]):
+    is_plain = not (config.model.glimpse or config.objective.compares_pairs)
+    has_graphs = cluster.gpus and sampler.engine == "transformers" and is_plain
+    samples_here = "sampler" not in config.run.joined_roles
+    if samples_here and not has_graphs and sampler.changed(["cuda_graphs"]):
         raise ConfigError(
-            "sampler.cuda_graphs is for the Transformers engine on a GPU, without model.glimpse. "
-            "Remove it."
+            "sampler.cuda_graphs is for the Transformers engine on a GPU, without model.glimpse, "
+            "XPO or DPO. Remove it."
         )
     return replace(plan, config=config.model_copy(update={"sampler": sampler}))
 

@@ -24,7 +24,13 @@ from rollbook_storage.store import Run, Store
 from rollbook_storage.workers import LIVE, Role
 
 _TICK_SECONDS = 0.5
-_OWN_SAMPLER_KEYS = ("replicas", "engine", "max_concurrent_rollouts", "prefix_cache_gib")
+_OWN_SAMPLER_KEYS = (
+    "replicas",
+    "engine",
+    "max_concurrent_rollouts",
+    "prefix_cache_gib",
+    "cuda_graphs",
+)
 # These say where and how fast a job works. Every other key would change the run's rows.
 _MAY_DIFFER = (
     *("run.", "store.database_url", "store.patience_seconds", "rewarder.replicas", "model.name"),

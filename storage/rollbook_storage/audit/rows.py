@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import sqlalchemy as sa
 
 from rollbook_storage.audit.finding import Finding
-from rollbook_storage.flat_tasks import SET_ASIDE
+from rollbook_storage.schema import SET_ASIDE
 from rollbook_storage.store import Run
 
 # Derived from the steps, never from the counters that the checks are about.

@@ -56,7 +56,8 @@ def _load(name: str, location: str, part: Part) -> dict[str, Any]:
         datasets = importlib.import_module("datasets")  # optional, and untyped
     except ImportError:
         raise DataError(
-            f"{name}: reading a Hugging Face data set or a folder needs `pip install datasets`."
+            f"{name}: reading a Hugging Face data set or a folder needs `make setup "
+            "EXTRAS=datasets` or `pip install datasets`."
         ) from None
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # else even a local folder pings a counter

@@ -79,6 +79,7 @@ class Batch:
         self.requests: list[Request] = []
         self._interrupted: list[Request] = []
         self._lanes: dict[Request | None, Lane] = {}
+        self._graphs: Graphs | None = None
 
     def step(self, arrivals: list[Request]) -> list[Request]:
         """Draw one token for every running rollout, and return the requests that finished."""
@@ -96,8 +97,15 @@ class Batch:
 
     def update(self, version: int, weights: Weights | None) -> None:
         """Load a version. Running requests rebuild their caches with it at the next step."""
-        self._lanes, self._interrupted = {}, list(self.requests)
-        self._cache = PrefixCache(self._cache.max_bytes)
+        self._interrupted = list(self.requests)
+        self._cache.clear()
+        if self._graphs and not self._graphs.is_usable:
+            self._recorder = None  # or every version would try, and warn, again
+        if self._recorder and None in self._lanes and self._policy.loads_in_place(weights):
+            self._lanes = {None: Lane(self._lanes[None].decoder)}  # whose recordings still hold
+            self._lanes[None].decoder.clear()
+        else:
+            self._lanes, self._graphs = {}, None
         self._policy.load(version, weights)
 
     def _assign_lanes(self, requests: list[Request]) -> dict[Request | None, list[Request]]:
@@ -116,8 +124,8 @@ class Batch:
         network = self._policy.network
         if not shared:
             return Lane(NativeDecoder(network))
-        graphs = Graphs(network, self._recorder) if self._recorder else None
-        return Lane(SharedDecoder(network, self._cache, graphs))
+        self._graphs = Graphs(network, self._recorder) if self._recorder else None
+        return Lane(SharedDecoder(network, self._cache, self._graphs))
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0

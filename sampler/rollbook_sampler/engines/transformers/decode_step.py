@@ -22,9 +22,9 @@ class Shape(NamedTuple):
     reply_length: int
 
     def rounded_up(self) -> "Shape":
-        """To powers of two, so that few shapes are ever recorded."""
+        """To powers of two, then to multiples of 256: few shapes, and little memory wasted."""
         sizes = map(max, self, (1, 1, 1, 64, 64))
-        return Shape(*(1 << (size - 1).bit_length() for size in sizes))
+        return Shape(*(min(1 << (size - 1).bit_length(), size + -size % 256) for size in sizes))
 
 
 class Rows(NamedTuple):

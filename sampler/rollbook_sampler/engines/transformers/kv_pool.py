@@ -31,9 +31,8 @@ class KvPool:
         return slot
 
     def extend(self) -> None:
-        """Make room for one more position in every slot."""
+        """Count one more position in every slot. `layers` then makes room for it."""
         self.lengths = [length + 1 for length in self.lengths]
-        self._reserve(len(self.lengths), max(self.lengths))
 
     def keep(self, sources: list[int]) -> list[int]:
         """Keep one slot for each of `sources`, copying as few as possible; return where each is."""

@@ -46,6 +46,11 @@ class Policy:
             self._sight.cache.clear()
         self.version = version
 
+    def loads_in_place(self, weights: Weights | None) -> bool:
+        """Whether loading these would leave every tensor where it is in memory."""
+        is_adapter = weights is not None and weights.kind == "lora"
+        return is_adapter and self._holds_base and self._adapted is not None
+
     def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
         return self.network.score(tokens, pictures)
 
@@ -66,7 +71,7 @@ class Policy:
         return Network(model, self._sight)
 
     def _load_adapter(self, folder: Path) -> None:
-        # Never merged: the base stays bit-identical, and bfloat16 cannot round an update away.
+        # Never merged: the base stays bit-identical, and no update is lost in a sum with it.
         if self._adapted is None:
             self._adapted = attach_saved_adapter(self.network.model, folder, trainable=False)
             fuse_layers(self.network.model)

@@ -23,7 +23,11 @@ class PrefixCache:
     """A radix tree for one policy version, which forgets what was used longest ago."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.max_bytes, self.bytes = max_bytes, 0
+        self.max_bytes = max_bytes
+        self.clear()
+
+    def clear(self) -> None:
+        self.bytes = 0
         self._roots: dict[int, _Node] = {}
         # Every node comes before its parent, so the first is always a leaf.
         self._by_last_use: OrderedDict[_Node, None] = OrderedDict()
