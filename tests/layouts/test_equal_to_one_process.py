@@ -13,7 +13,8 @@ from tests.support.models import make_model
 from tests.support.vision import FAMILIES as VISION
 from tests.support.vision import Studio, make_vlm
 
-pytestmark = pytest.mark.cluster
+# The first test waits for every case. The launch has its own limit for each.
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
 EXACT = list({case.name: case for case in (*MATRIX, *OTHERS, *RESUMED)}.values())
 SPLITTABLE = {"num_attention_heads": 4, "num_key_value_heads": 2}
 

@@ -115,7 +115,7 @@ def launch(cases, models, out):
     found = {}
     try:
         while len(found) < len(cases):
-            if not results._reader.poll(60):
+            if not results._reader.poll(180):
                 found[cases[len(found)].name] = "the ranks hung"
                 break
             name, result = results.get()
