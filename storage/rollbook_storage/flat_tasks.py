@@ -36,7 +36,7 @@ def count_set_aside(db: Connection, run: Run) -> int:
     return db.scalar(sa.select(sa.func.count()).select_from(flat.subquery())) or 0
 
 
-def _set_aside(run: Run) -> sa.Select[tuple[int]]:
+def _set_aside(run: Run) -> sa.Select[int]:
     files = sa.select(datasets.c.id).filter_by(run_id=run.id, split="train")
     return sa.select(tasks.c.id).where(tasks.c.dataset_id.in_(files), tasks.c.epoch >= SET_ASIDE)
 
