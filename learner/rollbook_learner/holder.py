@@ -153,7 +153,9 @@ class Holder:
             groups.setdefault((decay, self._kind(weight)), group)["params"].append(weight)
         betas = settings.adam_beta1, settings.adam_beta2
         listed = [*groups.values()] or [{"params": []}]  # a stage may have nothing to train
-        return torch.optim.AdamW(listed, settings.learning_rate, betas, fused=True)
+        return torch.optim.AdamW(
+            listed, settings.learning_rate, betas, settings.adam_epsilon, fused=True
+        )
 
     def _kind(self, weight: nn.Parameter) -> Any:
         return None

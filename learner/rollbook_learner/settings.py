@@ -26,6 +26,7 @@ class LearnerSettings(LayoutSettings):
     weight_decay: float = Field(0.0, ge=0, description="AdamW's, on matrices only.")
     adam_beta1: float = Field(0.9, ge=0, lt=1, description="AdamW's first-moment decay.")
     adam_beta2: float = Field(0.999, ge=0, lt=1, description="AdamW's second-moment decay.")
+    adam_epsilon: float = Field(1e-8, gt=0, description="Added to AdamW's denominator.")
     max_grad_norm: float | None = Field(1.0, gt=0, description="Clip to this norm; null: never.")
     micro_batch_tokens: int | None = Field(
         None,

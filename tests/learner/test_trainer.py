@@ -134,6 +134,22 @@ def test_gradients_are_clipped_and_the_norm_before_it_is_logged(tiny_model, grou
     assert clipped.norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
+def test_two_updates_follow_the_formula_of_adamw_with_the_options_given(tiny_model, groups):
+    policy = make_policy(
+        tiny_model, adam_beta1=0.5, adam_beta2=0.8, adam_epsilon=1e-3, weight_decay=0.3
+    )
+    decays = torch.cat(
+        [torch.full([p.numel()], 0.3 * (p.ndim > 1)) for p in policy.parameters.values()]
+    )
+    mean = square = 0
+    for count, batch in enumerate((groups[:2], groups[2:]), 1):
+        before, (_, slope) = weights(policy), gradient(policy, batch)
+        mean, square = 0.5 * mean + 0.5 * slope, 0.8 * square + 0.2 * slope**2
+        step = mean / (1 - 0.5**count) / ((square / (1 - 0.8**count)).sqrt() + 1e-3)
+        train(policy, batch, learning_rate=1e-2)
+        assert_same(before - weights(policy), 1e-2 * (step + decays * before))
+
+
 def test_a_scheduled_coefficient_acts_and_is_logged(tiny_model, groups):
     policy, falling = make_policy(tiny_model), {"schedule": "linear", "max": 0.5, "min": 0.1}
     outcome, ours = gradient(policy, groups, {"epsilon": falling}, done=3, max_steps=5)

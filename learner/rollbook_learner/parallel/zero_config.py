@@ -14,7 +14,7 @@ _OURS = {
     "train_micro_batch_size_per_gpu": _BATCH,
     "gradient_accumulation_steps": _BATCH,
     "gradient_clipping": "learner.max_grad_norm",
-    "optimizer": "learner.learning_rate, weight_decay, adam_beta1 and adam_beta2",
+    "optimizer": "learner.learning_rate, weight_decay, adam_beta1, adam_beta2 and adam_epsilon",
     "scheduler": "learner.lr_scheduler_type and learner.warmup_steps",
     "bf16": "model.torch_dtype",
     "fp16": "model.torch_dtype",
