@@ -9,6 +9,8 @@ FAMILIES = ("qwen3", "qwen3_moe", "qwen2_5_vl")
 AXES = {"FSDP": None, "TP": "tp_size", "PP": "pp_size", "EP": "ep_size", "CP": "cp_size"}
 LORA = {"use_peft": True}
 ATTENTION_LORA = LORA | {"lora_target_modules": ["q_proj", "v_proj", "o_proj"]}
+# A new adapter's gradients are tiny: the default epsilon turns their rounding into part of a step.
+DAMPED = {"adam_epsilon": 1e-6}
 BF16 = {"torch_dtype": "bfloat16"}
 GSPO = {"loss": "GSPO", "token_level_loss": False}
 
@@ -47,7 +49,7 @@ MATRIX = [
 ]
 # Two steps, as an adapter's first matrix has no gradient while its second is zero.
 MATRIX += [
-    Case(family, each, {"kl_coef": 0.1}, lora_for(family, each), steps=2)
+    Case(family, each, {"kl_coef": 0.1}, lora_for(family, each), DAMPED, steps=2)
     for each in TABLE.values()
     for family in families_for(each)
 ]
@@ -93,13 +95,14 @@ OTHERS += [
 ]
 
 _SPLIT, _ZERO = Case("qwen3", layout("TP")), Case("qwen3", zero(3))
-_EXPERTS, _ADAPTER = Case("qwen3_moe", layout("EP")), Case("qwen3", layout("PP"), model=LORA)
+_EXPERTS = Case("qwen3_moe", layout("EP"))
+_ADAPTER = Case("qwen3", layout("PP"), model=LORA, learner=DAMPED)
 RESUMED = [
     *(_SPLIT, _ZERO, _EXPERTS, _ADAPTER),
     *(Case("qwen3", each, resumes=_SPLIT) for each in (layout("FSDP"), zero(1), zero(2), zero(3))),
     Case("qwen3", layout("FSDP", "PP"), resumes=_ZERO),
     Case("qwen3_moe", layout("TP", "EP"), resumes=_EXPERTS),
-    Case("qwen3", layout("FSDP", "TP"), model=LORA, resumes=_ADAPTER),
+    Case("qwen3", layout("FSDP", "TP"), model=LORA, learner=DAMPED, resumes=_ADAPTER),
 ]
 ROUNDED = [
     Case(one_family(each), each, model=BF16 | model, learner={"learning_rate": 1e-6})
