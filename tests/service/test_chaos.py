@@ -27,6 +27,6 @@ def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(
 
 def test_a_run_on_the_embedded_store_outlives_its_workers_and_its_node(tmp_path, tiny_model):
     chaos = Chaos(tmp_path, tiny_model, 0)
-    report = chaos.run([["freeze_rewarder", "kill_sampler"], ["corrupt_version", "kill_node"]])
+    report = chaos.run([["freeze_writer", "kill_sampler"], ["corrupt_version", "kill_node"]])
     assert chaos.faults.total() == 4
     assert report["restarts"].keys() >= {"sampler", "rewarder"}

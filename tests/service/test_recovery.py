@@ -59,6 +59,15 @@ def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, m
     assert_whole(project, 4)
 
 
+def test_a_frozen_worker_is_noticed_while_the_driver_waits_for_its_lock(project, monkeypatch):
+    fault = sabotage.freeze_the_sampler_in_a_transaction_and_kill_the_rewarder
+    local_crew.install(monkeypatch, fault)
+    shown = project.train(*SHORT, "run.frozen_seconds=2", "store.patience_seconds=30")
+    assert "Replacing the rewarder: its process died" in shown
+    assert "Replacing the sampler: it did not answer" in shown
+    assert_whole(project, 4)
+
+
 def test_a_worker_that_always_dies_uses_up_its_restarts(project, monkeypatch):
     local_crew.install(monkeypatch, sabotage.crash_the_learner_at_step_three)
     with pytest.raises(rollbook.RollbookError, match=r"lost, after 2 restarts.*out of memory"):

@@ -5,11 +5,12 @@ import os
 import random
 import resource
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 import sqlalchemy as sa
@@ -18,6 +19,7 @@ import yaml
 from rollbook_core.errors import StoreError
 from rollbook_storage import versions
 from rollbook_storage.audit import audit
+from rollbook_storage.database import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.ray_nodes import assert_all_end, kill_family
@@ -37,7 +39,8 @@ class Chaos:
         self._write_project(model)
         self.kinds = [f"{how}_{role}" for how in ("kill", "stall", "freeze") for role in _ROLES]
         self.kinds += ["kill_driver", "terminate_driver", "second_driver", "kill_node", "full_disk"]
-        self.kinds += ["corrupt_checkpoint"] + ["corrupt_version"] * (store is None)
+        self.kinds += ["corrupt_checkpoint"]
+        self.kinds += ["corrupt_version", "freeze_writer"] * (store is None)
         self.kinds += ["restart_postgres", "crash_postgres", "kill_minio"] * bool(servers)
 
     def run(self, bursts):
@@ -69,6 +72,19 @@ class Chaos:
                 time.sleep(LEASE + 1)
                 target.resume()
             return True
+        return False
+
+    def freeze_writer(self):
+        """Freeze the rewarder while it holds SQLite's write lock, so that nobody can write."""
+        deadline = time.monotonic() + 60
+        for target in self._workers("rewarder")[-1:]:
+            with suppress(psutil.NoSuchProcess):
+                while time.monotonic() < deadline:
+                    target.suspend()
+                    if self._stays_locked():
+                        return True
+                    target.resume()
+                    time.sleep(self._random.uniform(0, 0.01))
         return False
 
     def kill_driver(self):
@@ -120,6 +136,14 @@ class Chaos:
 
     def kill_minio(self):
         self._outage(self._servers.minio, signal.SIGKILL)
+
+    def _stays_locked(self):
+        with closing(sqlite3.connect(self._folder / "run" / EMBEDDED_FILE, timeout=2)) as db:
+            try:
+                db.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError:
+                return True
+        return False
 
     def _outage(self, server, how):
         server.stop(how)

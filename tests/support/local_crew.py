@@ -6,6 +6,7 @@ Everything else is real. tests/service/test_on_ray.py covers what Ray adds.
 import multiprocessing
 import os
 import socket
+import threading
 import time
 import traceback
 from contextlib import contextmanager, suppress
@@ -41,6 +42,7 @@ class LocalProcess:
         self._process = context.Process(target=_work, args=work)
         self._process.start()
         theirs.close()
+        self._killing = threading.Lock()
         self.identity, self._awake = (socket.gethostname(), self._process.pid), time.monotonic()
 
     def has_ended(self):
@@ -62,8 +64,9 @@ class LocalProcess:
         return 0
 
     def kill(self):
-        self._process.kill()
-        self._process.join()
+        with self._killing:  # the watchdog's thread kills too, and only one may reap
+            self._process.kill()
+            self._process.join()
 
 
 class LocalLauncher:

@@ -3,6 +3,8 @@
 import os
 import resource
 import signal
+import threading
+import time
 from pathlib import Path
 
 from rollbook_learner.rank import Rank
@@ -49,6 +51,19 @@ def kill_the_second_rank_once():
 
 def freeze_the_sampler_in_a_transaction():
     before(sampling, "insert_trajectories", once("frozen", signal.SIGSTOP, on_call=2))
+
+
+def freeze_the_sampler_in_a_transaction_and_kill_the_rewarder():
+    def die_once_it_is_frozen():
+        while not Path("frozen").exists():
+            time.sleep(0.02)
+        once("rewarder")()
+
+    def start_waiting(*_):
+        threading.Thread(target=die_once_it_is_frozen, daemon=True).start()
+
+    freeze_the_sampler_in_a_transaction()
+    before(ScoringQueue, "__init__", start_waiting)
 
 
 def crash_the_learner_at_step_three():

@@ -9,6 +9,7 @@ from rollbook.driver.cluster import Cluster
 from rollbook.driver.hardware import fit_to_cluster
 from rollbook.driver.launcher import CrashError, Launcher, Process
 from rollbook.driver.plan import Plan
+from rollbook.driver.watchdog import Watchdog
 from rollbook_core.errors import (
     BadBlobError,
     LeaseLostError,
@@ -56,6 +57,7 @@ class Crew:
         self._replaces = True
         self._losses: list[tuple[_Post, RollbookError, list[tuple[str, int]]]] = []
         self._fill_posts()
+        self._watchdog = Watchdog(self._processes, self._settings.frozen_seconds)
 
     def has(self, role: Role) -> bool:
         """Whether work of this role is still being done, here or by another job."""
@@ -68,8 +70,7 @@ class Crew:
 
     def watch(self, seconds: float) -> None:
         """Wait up to `seconds` for a worker to end, and deal with whatever has happened."""
-        running = (each for post in self._posts for each in post.processes if not each.has_ended())
-        self._launcher.wait(list(running), seconds)
+        self._launcher.wait([each for each in self._processes() if not each.has_ended()], seconds)
         # All are ended before the store is written to, as any of them may hold its lock.
         for post in self._posts:
             if post.processes and (error := self._inspect(post)):
@@ -99,9 +100,13 @@ class Crew:
 
     def dismiss(self) -> list[tuple[str, int]]:
         """End every process, and return the hosts and ids of those that were still at work."""
+        self._watchdog.close()
         ended = [identity for post in self._posts for identity in self._vacate(post)]
         self._launcher.close()
         return ended
+
+    def _processes(self) -> list[Process]:
+        return [process for post in self._posts for process in post.processes]
 
     def _fill_posts(self) -> None:
         for number, post in enumerate(self._posts):
@@ -118,18 +123,17 @@ class Crew:
 
     def _inspect(self, post: _Post) -> RollbookError | None:
         """Return what has gone wrong at a post, if anything has."""
-        silence = max(process.silence() for process in post.processes)
         outcomes = [process.outcome() for process in post.processes if process.has_ended()]
-        if errors := [each for each in outcomes if isinstance(each, RollbookError)]:
-            # One rank's own error says more than the crashes that it causes in the others.
-            return min(errors, key=lambda error: isinstance(error, CrashError))
-        if len(outcomes) == len(post.processes):
+        errors = [each for each in outcomes if isinstance(each, RollbookError)]
+        frozen = [error for process in post.processes if (error := self._watchdog.check(process))]
+        if not errors and len(outcomes) == len(post.processes):
             self._vacate(post)
             post.is_done = True
             self.ending = str(outcomes[0]) if outcomes[0] else self.ending
-        elif silence > self._settings.frozen_seconds:
-            return CrashError(f"it did not answer for {silence:.0f} s")
-        return None
+            return None
+        # One rank's own error, or its freezing, says more than the crashes that it causes.
+        causes = [*frozen, *errors]
+        return min(causes, key=lambda error: isinstance(error, CrashError), default=None)
 
     def _replace(self, post: _Post, error: RollbookError, ended: list[tuple[str, int]]) -> None:
         if not self._replaces or not isinstance(error, _MENDED_BY_REPLACING):

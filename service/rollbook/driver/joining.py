@@ -50,8 +50,8 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
         with ray_cluster() as cluster, stop_on_signal() as stop:
             crew = Crew(plan, roles, cluster, roster, say)
-            say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
             try:
+                say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
                 _work(crew, run, stop)
             finally:
                 ended = crew.dismiss()
