@@ -16,6 +16,7 @@ from tests.support import local_crew, sabotage
 from tests.support.servers import on_store
 
 SHORT = ("data.eval=null", "learner.save_steps=2", "learner.learning_rate=1e-3")
+SYNCHRONOUS = (*SHORT, "sampler.max_staleness=0", "learner.max_steps=8", "learner.save_steps=3")
 
 
 def assert_whole(project, steps, *where):
@@ -31,18 +32,8 @@ def spoil(project, step, name):
     file.write_bytes(file.read_bytes()[:-8] + b"bit rot!")
 
 
-def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(project, monkeypatch):
-    settings = (*SHORT, "sampler.max_staleness=0", "learner.max_steps=8", "learner.save_steps=3")
-    project.train(*settings, "run.name=calm")
-    local_crew.install(monkeypatch, sabotage.kill_each_role_once)
-    shown = project.train(*settings)
-
-    assert sorted(project.sql("SELECT role FROM restarts")) == [
-        (role,) for role in ("learner", "rewarder", "sampler")
-    ]
-    assert "Replacing the learner: its process died" in shown
-    assert project.value("SELECT count(*) FROM policy_versions WHERE status = 'abandoned'") == 2
-    assert_whole(project, 8)
+def assert_same_as_a_calm_run(project):
+    project.train(*SYNCHRONOUS, "run.name=calm")
     trained = """SELECT j.trained_step, t.key, j.completion FROM trajectories j
                  JOIN tasks t USING (task_id) WHERE j.trained_count > 0 ORDER BY 1, 2, j.seed"""
     assert project.sql(trained) == project.sql(trained, run="calm")
@@ -50,6 +41,34 @@ def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(pro
         project.run("export", f"{name}-model", "--run", name)
     ours, calm = (load_file(f"{name}-model/model.safetensors") for name in ("toy", "calm"))
     torch.testing.assert_close(ours, calm, rtol=0, atol=1e-6)
+
+
+def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(project, monkeypatch):
+    local_crew.install(monkeypatch, sabotage.kill_each_role_once)
+    shown = project.train(*SYNCHRONOUS)
+
+    assert sorted(project.sql("SELECT role FROM restarts")) == [
+        (role,) for role in ("learner", "rewarder", "sampler")
+    ]
+    assert "Replacing the learner: its process died" in shown
+    assert project.value("SELECT count(*) FROM policy_versions WHERE status = 'abandoned'") == 2
+    assert_whole(project, 8)
+    local_crew.install(monkeypatch)
+    assert_same_as_a_calm_run(project)
+
+
+@pytest.mark.cluster
+def test_a_synchronous_run_that_loses_its_driver_ends_with_the_same_weights(project):
+    driver = local_crew.context.Process(
+        target=sabotage.train_until_all_are_killed, args=(project.folder, "toy.yaml", SYNCHRONOUS)
+    )
+    driver.start()
+    driver.join()
+    assert driver.exitcode == -signal.SIGKILL
+
+    assert "checkpoint of step 3. Steps 4 to 5 had none" in project.train(*SYNCHRONOUS)
+    assert_whole(project, 8)
+    assert_same_as_a_calm_run(project)
 
 
 def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, monkeypatch):

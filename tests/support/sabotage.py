@@ -5,12 +5,17 @@ import resource
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
+import pytest
+
+import rollbook
 from rollbook_learner.rank import Rank
 from rollbook_storage import sampling
 from rollbook_storage.sampling import SamplingQueue
 from rollbook_storage.scoring import ScoringQueue
+from tests.support import local_crew
 
 
 def before(owner, name, fault):
@@ -40,6 +45,22 @@ def kill_each_role_once():
     before(SamplingQueue, "submit", once("sampler", on_call=2))
     before(ScoringQueue, "submit", once("rewarder", on_call=3))
     before(Rank, "train", once("learner", when=lambda _, batch, done, ages: done == 5))
+
+
+def train_until_all_are_killed(folder, config, overrides):
+    """Be a driver that dies with its workers, two steps after a checkpoint."""
+    os.setsid()  # so that the process group is this run's alone
+    os.chdir(folder)
+    local_crew.install(pytest.MonkeyPatch(), partial(_kill_after_step_five, os.getpid()))
+    rollbook.train(config, list(overrides))
+
+
+def _kill_after_step_five(group):
+    def fault(_, batch, done, ages):
+        if done == 5:
+            os.killpg(group, signal.SIGKILL)
+
+    before(Rank, "train", fault)
 
 
 def kill_the_second_rank_once():
