@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins import is_plugin
 from rollbook_rewarder.episodes import EnvironmentReward
+from rollbook_rewarder.isolated.math_reward import MathReward
 from rollbook_rewarder.isolated.pool import Pool
-from rollbook_rewarder.isolated.rewards import FunctionReward, MathReward, ModelReward
+from rollbook_rewarder.isolated.rewards import FunctionReward, ModelReward
 from rollbook_rewarder.judges.agent_config import read_scorer_agent
 from rollbook_rewarder.judges.client import Judge
 from rollbook_rewarder.judges.rewards import JUDGE_REWARDS, Correctness

@@ -6,16 +6,13 @@ from typing import Any
 from rollbook_core.errors import ConfigError, ModelError, did_you_mean
 from rollbook_core.hub import model_folder
 from rollbook_core.records import Task
-from rollbook_core.replies import final_answer
 from rollbook_core.settings import ModelSettings
 from rollbook_rewarder import episodes
 from rollbook_rewarder.isolated.pool import Pool, Target
 from rollbook_rewarder.isolated.process import CallError
 from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
-from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
 
-_MATH_CHARACTERS = 2000
 # Names that other trainers and datasets give to the completion and the reference.
 _COMPLETION_NAMES = ("completion", "solution_str")
 _ANSWER_NAMES = ("answer", "solution", "ground_truth", "reference")
@@ -63,30 +60,6 @@ class IsolatedReward(Reward):
         for secret in filter(None, self.settings.secrets.values()):
             text = text.replace(secret.get_secret_value(), "***")
         return text
-
-
-class MathReward(IsolatedReward):
-    def __init__(self, settings: RewardSettings, pool: Pool) -> None:
-        super().__init__(settings, pool, "maths", 10)
-        self.derived_version = "2"  # raise it with any change that can alter a value
-
-    def read(self, task: Task) -> tuple[list[str], str | None]:
-        return read_texts(task), read_schema(task)
-
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        accepted, schema = reference
-        texts = (_math_excerpt(request.completions[place], schema) for place in places)
-        return await self._call_each([(text, accepted) for text in texts])
-
-
-def _math_excerpt(completion: str, schema: str | None) -> str:
-    """Return the part that holds the answer: math-verify's search is far from linear."""
-    completion = final_answer(completion, schema)
-    if schema == "boxed":
-        return f"\\boxed{{{completion[:_MATH_CHARACTERS]}}}"
-    boxed, tail = completion.rfind("\\boxed"), max(0, len(completion) - _MATH_CHARACTERS)
-    start = boxed if 0 <= boxed < tail else tail
-    return completion[start : start + _MATH_CHARACTERS]
 
 
 class ModelReward(IsolatedReward):
