@@ -10,6 +10,12 @@ from rollbook_storage.store import Store
 from tests.support import servers
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Without keys or an endpoint, the S3 client would ask the cloud's metadata address, or AWS itself.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_ENDPOINT_URL"] = "http://127.0.0.1:1"
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
