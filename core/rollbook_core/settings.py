@@ -1,5 +1,6 @@
-"""The `model` section."""
+"""The `model` section, and the variables that a chat template may be given."""
 
+from collections.abc import Iterable
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -12,6 +13,22 @@ __all__ = ["LORA_OPTIONS", "VISION_OPTIONS", "WINDOW_OPTIONS", "ModelSettings", 
 LORA_OPTIONS = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora")
 WINDOW_OPTIONS = ("slide_window", "sliding_window_length")
 VISION_OPTIONS = ("min_pixels", "max_pixels", "freeze_vision_modules", "fix_vit")
+# Arguments of `apply_chat_template` and of its renderer, which no template would receive.
+_RESERVED_TEMPLATE_KWARGS = {
+    *("self", "conversation", "conversations", "messages", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "tokenize"),
+    *("padding", "truncation", "max_length", "tokenizer_kwargs", "compiled_template"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+
+
+def check_template_kwargs(names: Iterable[str]) -> None:
+    """Raise ValueError for a key that would change how the template is applied."""
+    if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(names)):
+        raise ValueError(
+            f"{reserved[0]} is set by Rollbook, and is not a variable of the chat template. "
+            "Remove it."
+        )
 
 
 class ModelSettings(Section):

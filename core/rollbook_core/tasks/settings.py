@@ -3,9 +3,9 @@
 import io
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, JsonValue, field_validator, model_validator
 
-from rollbook_core.settings import Section
+from rollbook_core.settings import Section, check_template_kwargs
 from rollbook_core.tasks.formats import is_dataset
 from rollbook_core.tasks.names import Role
 from rollbook_core.tasks.sources import is_mixture, split_list
@@ -28,6 +28,10 @@ class DataSettings(Section):
     )
     max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
     system_prompt: str | None = Field(None, description="Added to prompts that have none.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Variables for the [chat template](templates.md), such as `enable_thinking`.",
+    )
     shuffle: bool = Field(True, description="A new seeded order each epoch, else file order.")
     order_by: str | None = Field(
         None, min_length=1, description="A curriculum: sort by this column; `-NAME` descends."
@@ -76,6 +80,12 @@ class DataSettings(Section):
     def _join_lists(cls, value: Any) -> Any:
         is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
         return ":".join(value) if is_list else value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_the_templates_variables(cls, kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        check_template_kwargs(kwargs)
+        return kwargs
 
     @field_validator("encoding")
     @classmethod
