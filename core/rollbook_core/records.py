@@ -42,6 +42,7 @@ class Task:
     answer: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
     where: str = field(default="", compare=False)  # file and line, for errors; not stored
+    source: str = field(default="", compare=False)  # its own file, as the user named it
 
     @property
     def reply(self) -> Any:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -63,9 +63,10 @@ class Reader:
     def _source(self, source: str, folder: str | None, prefix: str) -> Iterator[Task]:
         if source == "builtin:arithmetic":
             self.findings.formats["built in"] += 1
-            return arithmetic_tasks(self.split)
+            return (replace(task, source=source) for task in arithmetic_tasks(self.split))
         if source.startswith("builtin:"):
-            source = sample_file(source.removeprefix("builtin:"), self.split)
+            written = sample_file(source.removeprefix("builtin:"), self.split)
+            return (replace(task, source=source) for task in self._source(written, folder, prefix))
         if is_mixture(source):
             return self._mixture(source, folder, prefix)
         draft = partial(drafts_of, context=self._context(source, folder))
@@ -106,7 +107,7 @@ class Reader:
                 layouts[layout] += 1
                 if columns:
                     self._media.update(name for name in (IMAGES, VIDEOS) if name in columns)
-                yield Task(f"{prefix}{key or position}", prompt, answer, columns, where)
+                yield Task(f"{prefix}{key or position}", prompt, answer, columns, where, source)
         if is_empty:
             raise DataError(f"{source}: holds no tasks.{first_problem}")
 
