@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from rollbook_core.redaction import forget_secrets
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import servers
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(config, items):
         if mark not in config.getoption("markexpr"):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
             items[:] = [item for item in items if not item.get_closest_marker(mark)]
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_other_tests():
+    yield
+    forget_secrets()
 
 
 @pytest.fixture(scope="session")

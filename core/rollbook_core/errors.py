@@ -3,9 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
+from rollbook_core.redaction import hide
+
 
 class RollbookError(Exception):
-    """Something the user can fix, said in one message."""
+    """Something the user can fix, said in one message, which holds no secret."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(hide(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(RollbookError, ValueError):
@@ -75,5 +80,5 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = hide(str(error)).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -5,11 +5,13 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 from rollbook.text import printable
 from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import hidden_in_output, hide
 
 INTERRUPTED = 130
 COMMANDS = {
@@ -36,12 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = _print_traceback
     try:
         command = _overview().parse_args(words[:1]).command
         module = importlib.import_module(f"rollbook.commands.{COMMANDS[command][0]}")
         parser = argparse.ArgumentParser(f"rollbook {command}", description=module.__doc__)
         module.add_arguments(parser)
-        status: int = module.run(parser.parse_intermixed_args(words[1:]))
+        with hidden_in_output():
+            status: int = module.run(parser.parse_intermixed_args(words[1:]))
         sys.stdout.flush()
     except RollbookError as error:
         print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
@@ -53,6 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return status
+
+
+def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    print(hide("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 class _Version(argparse.Action):

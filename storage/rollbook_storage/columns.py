@@ -9,6 +9,8 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from rollbook_core.redaction import hide
+
 # SQLite numbers rows by itself only if the key is declared INTEGER.
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 
@@ -28,6 +30,15 @@ class Text(sa.TypeDecorator[str]):
 
     def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
         return None if value is None else storable(value)
+
+
+class ErrorText(Text):
+    """What went wrong, in words that users' code or a server chose, and that may quote a key."""
+
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return None if value is None else storable(hide(value))
 
 
 class Json(sa.TypeDecorator[Any]):

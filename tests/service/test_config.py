@@ -242,3 +242,15 @@ def test_what_the_cluster_cannot_run_is_refused(load):
 def test_the_option_tables_in_the_manual_are_current():
     check = subprocess.run([sys.executable, ROOT / "scripts" / "config_reference.py", "--check"])
     assert check.returncode == 0, "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *(f"{section}chat_template_kwargs" for section in ("", "sampler.", "model.")),
+        *("data.apply_chat_template_kwargs", "sampler.enable_thinking"),
+    ],
+)
+def test_other_trainers_places_for_template_variables_point_to_ours(load, key):
+    with pytest.raises(ConfigError, match=r"Use data\.chat_template_kwargs"):
+        load(PLAIN, f"{key}=true")

@@ -15,8 +15,9 @@ from rollbook.api.dependencies import CurrentRun, PathId
 from rollbook.api.episode_bodies import Ending, EpisodeState, OpenedEpisode, Opening
 from rollbook.api.limits import MAX_REPLY_SECONDS
 from rollbook.api.waiting import WaitingRoom
+from rollbook.config.variables import stored_system_prompt
 from rollbook.run_blobs import with_own_blobs
-from rollbook_core.errors import ConflictError, DataError
+from rollbook_core.errors import ConfigError, ConflictError, DataError
 from rollbook_core.guard import json_response
 from rollbook_core.records import Message, Task, as_messages
 from rollbook_core.vision.spots import SPOT, picture_at, prompt_of
@@ -39,6 +40,8 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
         raise ConflictError(
             f"Run {run.name} plays its own episodes: sampler.outside_agents is false."
         )
+    if config:  # before an episode is taken, as this may be refused
+        _system_prompt(config)
     look, seconds = partial(playing.open_episode, run), body.wait if body else 0
     if (opened := await _room(request).wait_for(look, run, request, seconds)) is None:
         return Response(status_code=204)
@@ -48,7 +51,7 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
     details = {
         "base_url": f"{request.base_url}v1/runs/{quote(run.name)}/episodes/{state.episode_id}",
         "task": content | {"task_id": state.task_id},
-        "messages": await run_in_threadpool(_messages, run, task, config["data"]["system_prompt"]),
+        "messages": await run_in_threadpool(_messages, run, task, _system_prompt(config)),
     }
     return json_response(201, asdict(state) | details)
 
@@ -114,3 +117,10 @@ def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:
         else each
         for each in as_messages(prompt_of(task), system_prompt)
     ]
+
+
+def _system_prompt(config: dict[str, Any]) -> str | None:
+    try:
+        return stored_system_prompt(config)
+    except ConfigError as error:
+        raise ConflictError(f"Start `rollbook serve` with the run's variables. {error}") from None

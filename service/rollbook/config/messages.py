@@ -5,9 +5,11 @@ import re
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollbook.config.reading import Key, Origins, dotted, origin_of
+from rollbook.config.reading import Origins, dotted, origin_of
 from rollbook.config.schema import SECTIONS, Config
+from rollbook.config.variables import Key
 from rollbook_core.errors import did_you_mean
+from rollbook_core.redaction import hide
 from rollbook_rewarder.settings import RewardSettings
 
 _MOST_LINES = 10
@@ -25,6 +27,8 @@ ELSEWHERE = {
     "output_dir": "run.dir",
     "reward_funcs": "rewards",
     "epsilon_high": "objective.epsilon_higher, which is added to epsilon",
+    "apply_chat_template_kwargs": "data.chat_template_kwargs",
+    "enable_thinking": "data.chat_template_kwargs: {enable_thinking: false}",
     "lr": "learner.learning_rate",
 }
 
@@ -57,7 +61,7 @@ def _describe(detail: ErrorDetails) -> tuple[Key, str]:
     is_secret = re.search("url|key|secret|token$", dotted(key)) or isinstance(
         detail["input"], dict | list
     )
-    given = "" if is_secret else f", not {repr(detail['input'])[:60]}"
+    given = "" if is_secret else f", not {hide(repr(detail['input']))[:60]}"
     return key, f"{dotted(key)}: {detail['msg']}{given}."
 
 

@@ -1,6 +1,5 @@
 """From a YAML file and overrides to plain values, remembering where each came from."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import Any
 
 import yaml
 
+from rollbook.config.variables import Key, Template, map_leaves, read_template, remember_secrets
 from rollbook_core.errors import ConfigError, did_you_mean
 
-Key = tuple[str | int, ...]
 Origins = dict[Key, str]
+Templates = dict[Key, Template]
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH, MAX_FILES = 256 << 10, 10_000, 16, 8
 _CONFIG_DIR = re.compile(r"(?<!\$)\$\{CONFIG_DIR\}")
-_VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 
 
 def bundled_configs() -> dict[str, Path]:
@@ -39,13 +38,22 @@ def find_config(source: str, beside: Path = Path()) -> Path:
 
 
 def read_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], Origins]:
+    values, origins, _ = read_with_templates(path, overrides)
+    return values, origins
+
+
+def read_with_templates(
+    path: Path, overrides: Sequence[str]
+) -> tuple[dict[str, Any], Origins, Templates]:
     origins: Origins = {}
     values = _read_with_bases(path, origins, MAX_FILES)
     for override in overrides:
         _apply(override, values, origins)
     # An empty section, as when its lines are commented out, is no section.
     present = {key: value for key, value in values.items() if value is not None}
-    return _expand(present, (), origins), origins
+    values, templates = _expand(present, origins)
+    remember_secrets(values, templates)
+    return values, origins, templates
 
 
 def _read_with_bases(path: Path, origins: Origins, files_left: int) -> dict[str, Any]:
@@ -175,22 +183,19 @@ def _override_value(name: str, text: str) -> Any:
     return float(text) if re.fullmatch(r"-?\d+\.\d+", text) and repr(float(text)) == text else text
 
 
-def _expand(value: Any, key: Key, origins: Origins) -> Any:
+def _expand(values: dict[str, Any], origins: Origins) -> tuple[dict[str, Any], Templates]:
     """Replace `${NAME}` from the environment, so that secrets stay out of files."""
-    if isinstance(value, dict):
-        return {name: _expand(item, (*key, name), origins) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_expand(item, (*key, index), origins) for index, item in enumerate(value)]
+    templates: Templates = {}
 
-    def look_up(match: re.Match[str]) -> str:
-        if not match[1] and match[2] not in os.environ:
-            raise ConfigError(
-                f"{origin_of(key, origins, 'config')}: {dotted(key)} needs the environment "
-                f"variable {match[2]}, which is not set. For that text, write $${{{match[2]}}}."
-            )
-        return match[0][1:] if match[1] else os.environ[match[2]]
+    def expand(key: Key, value: Any) -> Any:
+        if not isinstance(value, str) or "${" not in value:
+            return value
+        template = read_template(value, f"{origin_of(key, origins, 'config')}: {dotted(key)}")
+        if template.variables:
+            templates[key] = template
+        return template.value
 
-    return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value
+    return map_leaves(values, expand), templates
 
 
 def dotted(key: Key) -> str:

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from rollbook.config.variables import Key, Template, locate, recorded, remember_secrets
 from rollbook_core.records import Split
 from rollbook_core.settings import ModelSettings, Section
 from rollbook_core.tasks import source_of
@@ -19,6 +20,7 @@ RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
 _SHAPE_DEMONSTRATIONS = (
     *("mcp_servers", "mcp_manager_url", "mcp_auth_token", "mcp_server_name", "tools"),
     *("environment", "allow_tools", "deny_tools", "rename_tools", "tool_call_parser"),
+    "tool_connections",
 )
 
 
@@ -104,6 +106,8 @@ class Config(Section):
     objective: ObjectiveSettings = ObjectiveSettings()
     learner: LearnerSettings = LearnerSettings()
     warm_start: WarmStartSettings | None = None
+    _templates: dict[Key, Template] = PrivateAttr({})  # where they were written
+    _located: dict[Key, Template] = PrivateAttr({})  # and where validation put them
 
     @property
     def samples(self) -> bool:
@@ -124,15 +128,41 @@ class Config(Section):
             return DataSettings(train=self.warm_start.train, **shown)
         return self.data
 
+    def written_with(self, templates: dict[Key, Template]) -> Self:
+        """Note which values came from the environment."""
+        self._templates = templates
+        self._located = locate(templates, self.model_dump(mode="json"))
+        self.hide_secrets()
+        return self
+
+    def hide_secrets(self) -> None:
+        """Keep them out of this process's errors and logs. A worker calls this as it starts."""
+        remember_secrets(self.model_dump(), self._templates)
+
     def for_the_record(self) -> dict[str, Any]:
-        """Return the config as it is stored: whole, and without secrets."""
+        """Return the config as it is stored: whole, with `${NAME}` as written and keys masked."""
         values = self.model_dump(mode="json")
         for key in ("database_url", "blob_url"):
             values["store"][key] = values["store"][key] and redact(values["store"][key])
         if self.store.blob_url and "://" not in self.store.blob_url:
             values["store"]["blob_url"] = str(Path(self.store.blob_url).expanduser().absolute())
         values["run"]["dir"] = str(self.run.folder)
-        return values
+        return self.as_recorded(values)
+
+    def as_recorded(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Mask a stored config as this one is masked, so that the two can be compared and shown.
+
+        The first release stored the values of variables, and keys among a reward's options.
+        """
+        masked: dict[str, Any] = recorded(stored, self._located)
+        return masked
+
+    def identity_as_recorded(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Likewise for a stored identity, whose only free text is the system prompt."""
+        if (prompt := identity.get("data.system_prompt")) is None:
+            return identity
+        masked = self.as_recorded({"data": {"system_prompt": prompt}})
+        return identity | {"data.system_prompt": masked["data"]["system_prompt"]}
 
     @field_validator("rewards", mode="before")
     @classmethod

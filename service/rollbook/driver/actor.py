@@ -4,6 +4,7 @@ import gc
 import os
 import socket
 import tempfile
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import psutil
 
 from rollbook.driver.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import hidden_in_output, hide
 from rollbook_learner.parallel.meeting import Meeting
 from rollbook_storage.store import Store
 from rollbook_storage.workers import Role
@@ -58,8 +60,9 @@ class WorkerActor:
         meeting = Meeting(*leader, rank, self._listener) if leader else None
         if leader:
             _choose_interface(leader[0])
+        plan.config.hide_secrets()
         try:
-            with Store(plan.config.store, plan.run_dir, waits=True) as store:
+            with hidden_in_output(), Store(plan.config.store, plan.run_dir, waits=True) as store:
                 # Importing torch makes a million objects, which the collector need never visit.
                 gc.disable()
                 worker = self._build(role, plan, store, meeting)
@@ -72,6 +75,12 @@ class WorkerActor:
                 return worker.run()
         except RollbookError as error:
             return error.with_traceback(None)
+        except Exception as error:
+            story = traceback.format_exc()
+            if hide(story) == story:
+                raise
+            # Ray keeps a failed task's traceback, and shows it on its dashboard.
+            raise RuntimeError(hide(f"{error!r}\n{story}")) from None
         finally:
             if board:
                 board.unlink(missing_ok=True)
