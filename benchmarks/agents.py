@@ -86,6 +86,7 @@ def sample_episodes(folder: Path) -> list[Trajectory]:
     (folder / "servers.json").write_text(json.dumps(servers))
     settings = SamplerSettings(
         mcp_servers=str(folder / "servers.json"),
+        tool_connections="shared",
         tool_call_parser="pythonic",
         max_turns=TURNS,
         max_new_tokens=NEW_TOKENS,

@@ -4,6 +4,7 @@ extends: quickstart
 
 sampler:
   mcp_servers: ${CONFIG_DIR}/../examples/calculator/servers.json
+  tool_connections: shared  # the calculator keeps no state, so one process serves all
   tool_call_parser: pythonic  # the fewest tokens
   end_on_plain_reply: true
   max_turns: 2

@@ -8,9 +8,9 @@ from typing import Any
 from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
+from rollbook_core.redaction import hide
 from rollbook_sampler.tools.link import Link, NotConnectedError, describe
 from rollbook_sampler.tools.mcp_content import read_result
-from rollbook_sampler.tools.redaction import Redactor
 from rollbook_sampler.tools.servers import Server
 from rollbook_sampler.tools.tool import (
     START_SECONDS,
@@ -28,8 +28,9 @@ logger = logging.getLogger(__name__)
 
 
 class Connection:
-    def __init__(self, server: Server, timeout: float, redactor: Redactor) -> None:
-        self._server, self._timeout, self._redactor = server, timeout, redactor
+    def __init__(self, server: Server, timeout: float, with_sessions: set[Server]) -> None:
+        """`with_sessions` are the servers to ask for a session. All connections share the set."""
+        self._server, self._timeout, self._with_sessions = server, timeout, with_sessions
         self._link: Link | None = None
         self._links: set[Link] = set()  # with those that are still ending
         self._probe: asyncio.Task[None] | None = None
@@ -42,6 +43,9 @@ class Connection:
             async with link.borrow() as client, asyncio.timeout(START_SECONDS):
                 return await self._list_pages(client)
         except NotConnectedError as error:
+            if link.refuses_version and self._server in self._with_sessions:
+                self._with_sessions.remove(self._server)  # it speaks only the newest protocol
+                return await self.list_tools()
             problem = f"cannot connect: {error}"
         except TimeoutError:
             problem = f"it did not list its tools in {START_SECONDS:g} s"
@@ -65,7 +69,7 @@ class Connection:
         if self._is_closed:
             raise CallError("server unavailable", "The connection has been closed.")
         if self._link is None or not self._link.is_usable:
-            self._link = link = Link(self._server)
+            self._link = link = Link(self._server, with_session=self._server in self._with_sessions)
             self._links.add(link)
             link.task.add_done_callback(lambda _: self._links.discard(link))
         return self._link
@@ -121,7 +125,7 @@ class Connection:
             logger.warning("%s", self._story(link, f"{problem}. The next call connects again"))
 
     def _story(self, link: Link, problem: str) -> str:
-        lines = self._redactor.hide(link.stderr).strip().splitlines()[-10:]
+        lines = hide(link.stderr).strip().splitlines()[-10:]
         tail = "".join(f"\n  {line[:300]}" for line in lines)
-        story = self._redactor.hide(f"{self._server}: {problem.rstrip('.')}.")
+        story = hide(f"{self._server}: {problem.rstrip('.')}.")
         return f"{story} Its stderr ends:{tail}" if tail else story

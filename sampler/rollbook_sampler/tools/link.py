@@ -15,6 +15,8 @@ import httpx2
 from mcp import Client
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import MCPError
+from mcp.types import UNSUPPORTED_PROTOCOL_VERSION
 
 from rollbook_core.errors import first_line
 from rollbook_sampler.tools.http_client import new_client
@@ -30,8 +32,10 @@ class NotConnectedError(Exception):
 
 
 class Link:
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, *, with_session: bool = False) -> None:
         self.server = server
+        self.refuses_version = False
+        self._mode = "legacy" if with_session else "auto"
         self.is_usable = True  # whether it takes new calls
         self.is_forgotten = False  # the server no longer knows it, and runs none of its calls
         self._process = ServerProcess(server) if isinstance(server, StdioServer) else None
@@ -77,7 +81,9 @@ class Link:
         try:
             with self._scope:
                 # Checking results against their schemas would cost each connection a listing.
-                client = Client(self._transport(), cache=None, validate_tool_results=False)
+                client = Client(
+                    self._transport(), mode=self._mode, cache=None, validate_tool_results=False
+                )
                 async with client:
                     self._scope.deadline, self._client = math.inf, client
                     self._settled.set()
@@ -86,6 +92,10 @@ class Link:
                 self._problem = f"it gave no answer in {START_SECONDS:g} s"
         except Exception as error:  # noqa: BLE001 - the SDK lets every transport's errors through
             self._problem = self._refusal or describe(error)
+            cause = _first_of(error)
+            self.refuses_version = (
+                isinstance(cause, MCPError) and cause.code == UNSUPPORTED_PROTOCOL_VERSION
+            )
         finally:
             self.is_usable = False
             self._settled.set()
@@ -159,7 +169,12 @@ class _Watched:
 
 def describe(error: BaseException) -> str:
     """Return the first line of the error that started it all."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = _first_of(error)
     cause = error.__cause__
     return first_line(cause if isinstance(cause, httpx2.RequestError) else error)
+
+
+def _first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import httpx2
 
 from rollbook_core.errors import first_line
+from rollbook_core.redaction import hide
 from rollbook_sampler.tools.http_client import new_client
 from rollbook_sampler.tools.images import decode_image
-from rollbook_sampler.tools.redaction import Redactor
 from rollbook_sampler.tools.results import json_text
 from rollbook_sampler.tools.settings import ALL_SERVERS
 from rollbook_sampler.tools.tool import (
@@ -38,12 +38,17 @@ class _StatusError(CallError):
 
 
 class Manager:
-    def __init__(
-        self, url: str, headers: dict[str, str], timeout: float, redactor: Redactor
-    ) -> None:
-        self._url, self._timeout, self._redactor = url.rstrip("/"), timeout, redactor
+    def __init__(self, url: str, headers: dict[str, str], timeout: float) -> None:
+        self._url, self._timeout = url.rstrip("/"), timeout
         self._client = new_client(url, headers)
+        self._headers = headers
         self.servers: list[str] = []
+
+    def with_own_cookies(self) -> "Manager":
+        """Its protocol has no sessions, so only a cookie can tell rollouts apart."""
+        manager = Manager(self._url, self._headers, self._timeout)
+        manager.servers = self.servers
+        return manager
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -55,7 +60,7 @@ class Manager:
         except TimeoutError:
             problem = f"it did not list its tools in {START_SECONDS:g} s"
         except CallError as error:
-            detail = " ".join(self._redactor.hide(error.detail).split())[:300].rstrip(".")
+            detail = " ".join(hide(error.detail).split())[:300].rstrip(".")
             problem = f"{error.error}: {detail}"
         except (LookupError, TypeError, AttributeError):
             problem = "its reply is not a list of servers or tools"

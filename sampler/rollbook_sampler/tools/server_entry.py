@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from urllib.parse import unquote
 
 from rollbook_core.errors import ConfigError, did_you_mean
+from rollbook_core.redaction import remember_secret, remember_variable
 from rollbook_sampler.tools.servers import HttpServer, Server, StdioServer
 from rollbook_sampler.tools.settings import is_http_url
 
@@ -33,7 +34,6 @@ class Entry:
         if not isinstance(values, dict):
             raise ConfigError(f"{where} must be an object with a `command` or a `url`.")
         self.name, self._folder, self._where = name, folder, where
-        self._secrets: set[str] = set()
         self._values: dict[str, Any] = {
             _SYNONYMS.get(key) or key: value
             for key, value in values.items()
@@ -77,7 +77,7 @@ class Entry:
             self._fail("cwd", f"is not a folder (looked from {self._folder})")
         command = os.path.expanduser(self._text("command", self._values["command"]).strip())
         env = self._table("env", r"[A-Za-z_]\w*")
-        return StdioServer(self.name, command, args, env, cwd, self._secrets)
+        return StdioServer(self.name, command, args, env, cwd)
 
     def _http(self, *, uses_sse: bool) -> HttpServer:
         if not is_http_url(url := self._text("url", self._values["url"]).strip()):
@@ -87,7 +87,7 @@ class Entry:
         for name, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 self._fail(f"headers.{name}", "must be one line of ASCII")
-        return HttpServer(self.name, url, headers, uses_sse, self._secrets)
+        return HttpServer(self.name, url, headers, uses_sse)
 
     def _flag(self, key: str, default: bool) -> bool:
         spelling = str(self._values.get(key, default)).lower()
@@ -116,7 +116,8 @@ class Entry:
             self._fail(key, "holds a NUL or a broken character")
         for found in _SECRET_IN_TEXT.finditer(text):
             secret = found[1] or found[2] or found[3]
-            self._secrets |= {secret, unquote(secret)}
+            remember_secret(secret)
+            remember_secret(unquote(secret))
         return text
 
     def _variable(self, key: str, name: str, default: str | None) -> str:
@@ -125,7 +126,9 @@ class Entry:
         if name.startswith("input:"):
             self._fail(key, f"uses ${{{name}}}, which only an editor can ask for. Use ${{NAME}}")
         value = os.environ.get(name)
-        if not value and default is not None:
+        if value:
+            remember_variable(name, value)
+        elif default is not None:
             value = default
         if value is None:
             self._fail(key, f"uses ${{{name}}}, which is not set")
@@ -134,7 +137,7 @@ class Entry:
 
     def _note_secret(self, name: str, value: str) -> None:
         if re.search(f"{_SECRET_NAME}$", name, re.IGNORECASE):
-            self._secrets.add(value.strip())
+            remember_secret(value)
 
     def _fail(self, key: str, problem: str) -> NoReturn:
         raise ConfigError(f"{self._where}.{key} {problem}.")

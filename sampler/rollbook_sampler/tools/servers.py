@@ -1,6 +1,6 @@
 """Where an MCP server is: a command to run, or a URL."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,7 +12,6 @@ class StdioServer:
     args: list[str]
     env: dict[str, str]
     cwd: Path
-    secrets: set[str] = field(default_factory=set)
 
     def __repr__(self) -> str:
         return f"MCP server {self.name}"
@@ -24,7 +23,6 @@ class HttpServer:
     url: str
     headers: dict[str, str]
     uses_sse: bool = False  # the transport that came before Streamable HTTP
-    secrets: set[str] = field(default_factory=set)
 
     def __repr__(self) -> str:
         # Some providers put the key in the path.

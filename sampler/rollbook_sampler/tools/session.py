@@ -8,10 +8,10 @@ from typing import Any
 
 from rollbook_core.errors import did_you_mean, first_line
 from rollbook_core.records import Message
+from rollbook_core.redaction import hide
 from rollbook_sampler.tools.catalog import HISTORY_ARGUMENT, Catalog
 from rollbook_sampler.tools.images import sound_images
 from rollbook_sampler.tools.limits import argument_texts, cut
-from rollbook_sampler.tools.redaction import Redactor
 from rollbook_sampler.tools.results import ToolResult, failed, json_text
 from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.tool import CallError, Reply, Tool
@@ -21,11 +21,9 @@ Condense = Callable[[str], Awaitable[str]]
 
 
 class Session:
-    def __init__(
-        self, catalog: Catalog, run: Run, settings: ToolSettings, redactor: Redactor
-    ) -> None:
+    def __init__(self, catalog: Catalog, run: Run, settings: ToolSettings) -> None:
         self.schemas = catalog.schemas
-        self._catalog, self._run, self._settings, self._redactor = catalog, run, settings, redactor
+        self._catalog, self._run, self._settings = catalog, run, settings
 
     async def call(
         self,
@@ -78,7 +76,7 @@ class Session:
                 chosen = self._catalog.shown_names(names)
             text = json_text(values)
         if condense:
-            text = await condense(self._redactor.hide(text))
+            text = await condense(hide(text))
         images, notes = sound_images(reply.images)
         content = "\n".join(filter(None, [self._shown(text), *notes]))
         return ToolResult(content, images, None, messages, chosen)
@@ -87,7 +85,7 @@ class Session:
         """Return the result's object, if it replaces the history or the tool list."""
         for text in (json_text(reply.structured), reply.text):
             try:
-                values = json.loads(self._redactor.hide(text))
+                values = json.loads(hide(text))
             except ValueError:
                 continue
             if isinstance(values, dict) and values.keys() & {"messages", "chosen_tools"}:
@@ -95,7 +93,7 @@ class Session:
         return None
 
     def _shown(self, text: str) -> str:
-        return cut(self._redactor.hide(text), self._settings.max_tool_result_chars)
+        return cut(hide(text), self._settings.max_tool_result_chars)
 
 
 def _messages(value: Any) -> list[Message] | None:

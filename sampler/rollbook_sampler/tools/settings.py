@@ -59,7 +59,13 @@ class ToolSettings(Section):
         [], description="Tools that are given the history, and may replace it or the tool list."
     )
     tool_connections: Literal["shared", "per_rollout"] = Field(
-        "shared", description="Whether each rollout has its own connection to an MCP server."
+        "per_rollout",
+        description="Whether each rollout has its own MCP connections and Python tools' variables.",
+    )
+    max_tool_processes: int | None = Field(
+        None,
+        ge=1,
+        description="Of each stdio server, in each sampler. Unset: 8 for each core, up to 64.",
     )
     tool_timeout: float = Field(150, gt=0, description="Seconds that a tool has to answer.")
     max_tool_result_chars: int = Field(
@@ -126,7 +132,9 @@ class ToolSettings(Section):
         if not (self.mcp_servers or self.has_manager):
             unless = "mcp_servers is set or mcp_manager_url ends in /mcpapi"
             self.refuse_idle(["mcp_server_name"], unless)
-        if not self.mcp_servers and (self.has_manager or not self.mcp_manager_url):
-            unless = "mcp_servers is set or mcp_manager_url is an MCP server"
-            self.refuse_idle(["tool_connections"], unless)
+        if not self.has_tools:
+            self.refuse_idle(["tool_connections"], "mcp_servers, mcp_manager_url or tools is set")
+        if not self.mcp_servers or self.tool_connections == "shared":
+            unless = "mcp_servers is set and tool_connections is per_rollout"
+            self.refuse_idle(["max_tool_processes"], unless)
         return self

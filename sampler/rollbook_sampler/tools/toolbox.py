@@ -1,6 +1,9 @@
 """A sampler's tools: found once at the start, and lent to each episode."""
 
 import asyncio
+import logging
+import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -8,21 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins import load_function
+from rollbook_core.redaction import remember_secret
 from rollbook_sampler.tools.catalog import Catalog
 from rollbook_sampler.tools.functions import Function
 from rollbook_sampler.tools.manager import Manager
-from rollbook_sampler.tools.redaction import Redactor
+from rollbook_sampler.tools.module_copies import ModuleCopies
+from rollbook_sampler.tools.redaction import hidden_in_library_logs
 from rollbook_sampler.tools.server_file import read_server_file
 from rollbook_sampler.tools.servers import HttpServer, Server
 from rollbook_sampler.tools.session import Session
 from rollbook_sampler.tools.settings import ALL_SERVERS, ToolSettings
-from rollbook_sampler.tools.tool import Reply, Tool
+from rollbook_sampler.tools.sources import Connections, OwnSources, call_shared
+from rollbook_sampler.tools.tool import Tool
 
 if TYPE_CHECKING:
     from rollbook_sampler.tools.connection import Connection
 
-Connections = dict[Server, "Connection"]
+_PROCESSES_PER_CORE, _MOST_PROCESSES = 8, 64
 _URL_SERVER = "mcp"  # the name of a server given by `mcp_manager_url`
+_SLOW_COPY_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
@@ -48,8 +57,16 @@ class Toolbox:
         token = settings.mcp_auth_token.get_secret_value() if settings.mcp_auth_token else ""
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._server_names, self._servers = self._find_servers()
-        secrets = (secret for server in self._servers for secret in server.secrets)
-        self._redactor = Redactor([token, *secrets])
+        remember_secret(token)
+        self._functions: dict[Function, str] = {}
+        usual = min(_PROCESSES_PER_CORE * (os.cpu_count() or 1), _MOST_PROCESSES)
+        self._processes = asyncio.Semaphore(settings.max_tool_processes or usual)
+        # The newest protocol has no sessions, by which an HTTP server tells rollouts apart.
+        self._with_sessions: set[Server] = {
+            server
+            for server in self._servers
+            if isinstance(server, HttpServer) and settings.tool_connections == "per_rollout"
+        }
         self._tools: list[Tool] = []
         self._catalog = Catalog([], settings)
         self._is_checked = False
@@ -67,12 +84,18 @@ class Toolbox:
         own = [Function(each, settings.tool_timeout).as_tool("env") for each in functions]
         catalog = Catalog(self._tools + own, settings) if own else self._catalog
         self._check(catalog)
-        connections = self._shared or self._new_connections()
+        if self._shared is not None:
+            yield Session(catalog, partial(call_shared, self._shared), settings)
+            return
+        connections = self._new_connections()
+        sources = OwnSources(connections, self._functions, self._processes, settings.tool_timeout)
         try:
-            yield Session(catalog, partial(_run, connections), settings, self._redactor)
+            yield Session(catalog, sources.call, settings)
         finally:
-            if connections is not self._shared:
+            try:
                 await self._close(connections.values())
+            finally:
+                await sources.close()
 
     def _find_servers(self) -> tuple[list[str], list[Server]]:
         """Return the names of all servers but the manager's, and those that are to be used."""
@@ -88,13 +111,16 @@ class Toolbox:
 
     async def _open(self, stack: AsyncExitStack) -> None:
         settings = self._settings
+        self._functions = {
+            Function(load_function(name), settings.tool_timeout): name for name in settings.tools
+        }
         functions = [
-            Function(load_function(name), settings.tool_timeout).as_tool(
-                "python", name.rpartition(":")[2]
-            )
-            for name in settings.tools
+            function.as_tool("python", name.rpartition(":")[2])
+            for function, name in self._functions.items()
         ]
-        stack.enter_context(self._redactor.over_library_logs())
+        if settings.tool_connections == "per_rollout":
+            _try_copying(settings.tools)
+        stack.enter_context(hidden_in_library_logs())
         stack.push_async_callback(self._close, self._connections)
         managed = await self._open_manager(stack) if settings.has_manager else []
         if (wanted := settings.mcp_server_name) not in (ALL_SERVERS, *self._server_names):
@@ -109,9 +135,7 @@ class Toolbox:
     async def _open_manager(self, stack: AsyncExitStack) -> list[Tool]:
         settings = self._settings
         assert settings.mcp_manager_url is not None
-        manager = Manager(
-            settings.mcp_manager_url, self._headers, settings.tool_timeout, self._redactor
-        )
+        manager = Manager(settings.mcp_manager_url, self._headers, settings.tool_timeout)
         stack.push_async_callback(manager.close)
         tools = await manager.list_tools(settings.mcp_server_name)
         self._server_names += manager.servers
@@ -141,7 +165,9 @@ class Toolbox:
         from rollbook_sampler.tools.connection import Connection  # the SDK is slow to import
 
         timeout = self._settings.tool_timeout
-        made = {server: Connection(server, timeout, self._redactor) for server in self._servers}
+        made = {
+            server: Connection(server, timeout, self._with_sessions) for server in self._servers
+        }
         self._connections.update(made.values())
         return made
 
@@ -153,6 +179,18 @@ class Toolbox:
         self._connections.difference_update(closing)
 
 
-async def _run(connections: Connections, tool: Tool, arguments: dict[str, Any]) -> Reply:
-    reply: Reply = await connections.get(tool.source, tool.source).call(tool, arguments)
-    return reply
+def _try_copying(names: list[str]) -> None:
+    """A module that cannot run twice would otherwise fail every call."""
+    advice = "If its tools keep no state, set sampler.tool_connections to shared."
+    copies = ModuleCopies()
+    for name in names:
+        began = time.monotonic()
+        try:
+            copies.function(name)
+        except Exception as error:  # it is the user's code
+            raise ConfigError(
+                f"sampler.tools: each rollout loads {name} for itself, but loading it again "
+                f"raised {error!r}. {advice}"
+            ) from error
+        if (seconds := time.monotonic() - began) > _SLOW_COPY_SECONDS:
+            logger.warning("Each rollout takes %.0f s to load %s. %s", seconds, name, advice)

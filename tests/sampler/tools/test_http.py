@@ -78,7 +78,7 @@ async def test_headers_come_from_the_file_and_stay_out_of_logs(
     monkeypatch.setenv("WEB", SECRET)
     url = remote["mcp_manager_url"] + "?api_key=key-in-the-query"
     path = server_file(tmp_path, web={"url": url, "headers": {"Authorization": "Bearer ${WEB}"}})
-    async with episode(mcp_servers=path, tool_connections="per_rollout") as session:
+    async with episode(mcp_servers=path) as session:
         assert await answer(session, "repeat", text=f"<{SECRET}>") == "<***>"
     ours = "".join(r.getMessage() for r in caplog.records if not r.name.startswith("uvicorn"))
     assert "api_key=***" in ours
@@ -90,7 +90,7 @@ async def test_all_episodes_wait_on_one_connection_at_once(remote):
         async with toolbox.session() as session:
             return int(await answer(session, "meet", number=number))
 
-    async with open_toolbox(ToolSettings(**remote, tool_timeout=30)) as toolbox:
+    async with open_toolbox(ToolSettings(**remote, tool_connections="shared")) as toolbox:
         assert await asyncio.gather(*map(rollout, range(CROWD))) == list(range(CROWD))
 
 

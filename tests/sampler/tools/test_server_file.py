@@ -3,6 +3,7 @@ import json
 import pytest
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.redaction import hide
 from rollbook_sampler.tools.server_file import read_server_file
 from tests.sampler.tools.support import SECRET
 
@@ -58,8 +59,9 @@ def test_variables_are_expanded_and_secrets_noted(read, monkeypatch, tmp_path):
     )
     assert local.args[:5] == [SECRET, "7", str(tmp_path), "$ZONE", "${1}"]
     assert (local.env["TZ"], local.env["DEBUG"]) == ("Europe/Rome", "true")
-    assert local.secrets == {SECRET, "from-a-flag", "pass%21word", "pass!word"}
-    assert web.secrets == {SECRET, "from-a-header"}
+    secrets = [SECRET, "from-a-flag", "pass%21word", "pass!word", "from-a-header"]
+    assert {hide(secret) for secret in secrets} == {"***"}
+    assert hide("research in Europe/Rome") == "research in ${ZONE}"
     assert str(web) == "MCP server web at http://localhost:1"
 
 

@@ -1,0 +1,112 @@
+"""A rollout's own copies of the user's modules, so that their variables are its own.
+
+A module is copied by running it again. What it imports from the user's project is copied too,
+through an `__import__` of the copy's own. Installed libraries are shared, as in any process.
+"""
+
+import builtins
+import importlib.util
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+
+class ModuleCopies:
+    def __init__(self) -> None:
+        self._copies: dict[str, ModuleType] = {}
+        self._project: set[Path] = set()
+
+    def function(self, name: str) -> Callable[..., Any]:
+        """Return a copy of `file.py:function` or `module:function`, which has been loaded."""
+        source, _, attribute = name.rpartition(":")
+        module = _loaded(source)
+        self._project |= _project_of(module)
+        function: Callable[..., Any] = getattr(self._copy(module), attribute)
+        return function
+
+    def _copy(self, module: ModuleType) -> ModuleType:
+        if (copy := self._copies.get(module.__name__)) is not None:
+            return copy
+        code = _code_of(module)
+        if code is None and not hasattr(module, "__path__"):
+            return module
+        copy = self._copies[module.__name__] = ModuleType(module.__name__)
+        for key in ("__file__", "__path__", "__package__", "__spec__", "__loader__"):
+            if hasattr(module, key):
+                setattr(copy, key, getattr(module, key))
+        vars(copy)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        try:
+            exec(code or "", vars(copy))  # a folder without `__init__.py` has no code
+        except BaseException:
+            del self._copies[module.__name__]
+            raise
+        return copy
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        shared = builtins.__import__(name, globals, locals, fromlist or (), level)
+        package = (globals or {}).get("__package__")
+        name = importlib.util.resolve_name("." * level + name, package)
+        top = name.partition(".")[0]
+        if top.startswith("rollbook") or _root_of(sys.modules[top]) not in self._project:
+            return shared
+        copy = self._copy_with_parents(name)
+        for item in fromlist or ():
+            if f"{name}.{item}" in sys.modules and not hasattr(copy, item):
+                self._copy_with_parents(f"{name}.{item}")
+        return copy if fromlist else self._copy_with_parents(top)
+
+    def _copy_with_parents(self, name: str) -> ModuleType:
+        package, _, last = name.rpartition(".")
+        parent = self._copy_with_parents(package) if package else None
+        copy = self._copy(sys.modules[name])
+        if parent is not None:
+            vars(parent).setdefault(last, copy)
+        return copy
+
+
+def _loaded(source: str) -> ModuleType:
+    return (
+        _from_file(Path(source).expanduser().resolve())
+        if source.endswith(".py")
+        else sys.modules[source]
+    )
+
+
+@cache
+def _from_file(path: Path) -> ModuleType:
+    modules = [each for each in sys.modules.copy().values() if isinstance(each, ModuleType)]
+    return next(each for each in reversed(modules) if vars(each).get("__file__") == str(path))
+
+
+@cache  # so that editing the file does not change the tool in the middle of a run
+def _code_of(module: ModuleType) -> CodeType | None:
+    loader = getattr(module, "__loader__", None)
+    return loader.get_code(loader.name) if isinstance(loader, SourceFileLoader) else None
+
+
+@cache
+def _project_of(module: ModuleType) -> set[Path]:
+    """Return the folders from which this module imports the user's own."""
+    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    root = _root_of(sys.modules[module.__name__.partition(".")[0]])
+    return {root or Path.cwd(), Path.cwd()} - {Path(each).resolve() for each in libraries}
+
+
+@cache
+def _root_of(top: ModuleType) -> Path | None:
+    """Return the folder that holds a top-level module or package."""
+    place = next(iter(vars(top).get("__path__", ())), None) or vars(top).get("__file__")
+    return Path(place).resolve().parent if place else None
