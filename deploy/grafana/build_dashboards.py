@@ -16,6 +16,14 @@ PROMETHEUS = DataSourceRef("prometheus", "rollbook-prometheus")
 VIEWS = DataSourceRef("grafana-postgresql-datasource", "rollbook-sql")
 CHOSEN = '{run=~"$run"}'
 OF_RUN = "run = ${run:sqlstring}"
+# Over the tasks that got a score at every step.
+HELD_OUT = f"""
+    WITH e AS (SELECT step, max(eval_id) AS eval_id FROM evals
+               WHERE {OF_RUN} AND on_curve = 1 AND tasks > 0 GROUP BY step)
+    SELECT step, avg(reward) AS reward FROM (
+        SELECT e.step, j.reward, count(*) OVER (PARTITION BY j.task_id) AS scores
+        FROM e JOIN trajectories j USING (eval_id) WHERE j.reward IS NOT NULL) AS scored
+    WHERE scores = (SELECT count(*) FROM e) GROUP BY step ORDER BY step"""
 
 
 @dataclass
@@ -57,7 +65,11 @@ def now(title: str, query: str, legend: str, mode: BigValueTextMode, unit: str) 
 
 def by_step(title: str, columns: str, source: str = "steps", also: str = "") -> trend.Panel:
     query = f"SELECT step, {columns} FROM {source} WHERE {OF_RUN}{also} GROUP BY step ORDER BY step"
-    panel = trend.Panel().title(title).datasource(VIEWS).with_target(Sql(query))
+    return curve(title, query)
+
+
+def curve(title: str, query: str) -> trend.Panel:
+    panel = trend.Panel().title(title).datasource(VIEWS).with_target(Sql(" ".join(query.split())))
     return panel.x_field("step").span(8).height(8)
 
 
@@ -126,7 +138,7 @@ def training() -> str:
     run = dashboard.QueryVariable("run").datasource(VIEWS)
     panels = [
         by_step("Reward", "avg(reward) AS reward"),
-        by_step("Held-out reward", "avg(reward) AS reward", "evals"),
+        curve("Held-out reward", HELD_OUT),
         by_step("Loss", "avg(loss) AS loss"),
         metric("completion_tokens"),
         metric("truncated_ratio"),

@@ -17,9 +17,11 @@ spec:
             image: rollbook:local  # replace with yours
             env:
               - {name: RAY_AUTH_MODE, value: token}
+              - name: RAY_AUTH_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: rollbook-ray, key: RAY_AUTH_TOKEN}
             envFrom:
               - secretRef: {name: rollbook-store}
-              - secretRef: {name: rollbook-ray}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}
@@ -38,11 +40,14 @@ spec:
           containers:
             - name: ray-worker
               image: rollbook:local  # replace with yours, built with EXTRAS=vllm
+              # KubeRay's wait-gcs-ready container needs the token, and copies `env` but not `envFrom`.
               env:
                 - {name: RAY_AUTH_MODE, value: token}
+                - name: RAY_AUTH_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: rollbook-ray, key: RAY_AUTH_TOKEN}
               envFrom:
                 - secretRef: {name: rollbook-store}
-                - secretRef: {name: rollbook-ray}
               resources:
                 requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}

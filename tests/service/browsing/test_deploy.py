@@ -57,3 +57,14 @@ def test_the_manifests_fit_the_schemas_of_kubernetes():
     with pytest.raises(ValidationError):
         kubernetes_validate.validate(pods[0] | {"spek": {}}, latest_version(), strict=True)
     assert f"\nray=={ray['rayVersion']}\n" in (ROOT / "requirements/pins.txt").read_text()
+
+
+def test_the_container_that_kuberay_injects_gets_rays_token():
+    """It copies the Ray container's `env` but not its `envFrom`, and waits until it is let in."""
+    ray = yaml.safe_load((DEPLOY / "kubernetes/raycluster.yaml").read_text())["spec"]
+    for group in (ray["headGroupSpec"], *ray["workerGroupSpecs"]):
+        copied = {each["name"]: each for each in group["template"]["spec"]["containers"][0]["env"]}
+        assert copied["RAY_AUTH_MODE"]["value"] == "token"
+        secret = copied["RAY_AUTH_TOKEN"]["valueFrom"]["secretKeyRef"]
+        made = f"secret generic {secret['name']} --from-env-file <(grep {secret['key']} "
+        assert made in (ROOT / "docs/deploying.md").read_text()
