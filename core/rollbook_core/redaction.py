@@ -25,6 +25,7 @@ _KEY_NAME = re.compile(
 _AMBIGUOUS_NAME = re.compile(r"(?:key|token)$|(?:^|_)(?:keys|auth|pass|pwd|pat|sig|signature)$")
 _WORDS = re.compile(r"[A-Za-z]{1,15}(?:[_. ][A-Za-z]{1,15})*_?\d?|[-+.\deE]{1,11}")
 _WORD_OR_NUMBER = re.compile(r"[A-Za-z]{1,11}|[-+.\d]{1,11}(?:[eE][-+]?\d+)?")
+_OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=/%-]+|[\w+=.-]{20,}")
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/\s]+)(?=@)")
 _PARAMETER = re.compile(r"((?:^|[?&;\s])-{0,2}([\w-]+)=)([^&;\s{][^&;\s]*)")
 _BEARER = re.compile(r"(^(?:authorization: *)?(?:bearer|basic) +)([\w.~+/=-]{8,})$", re.IGNORECASE)
@@ -79,6 +80,14 @@ def hide(text: str) -> str:
     """Mask every remembered value in a text."""
     for spelling in sorted(_stand_ins, key=len, reverse=True):
         text = text.replace(spelling, _stand_ins[spelling])
+    return text
+
+
+def hide_keys(text: str) -> str:
+    """Mask keys and what looks like one, but leave the addresses and names that a model needs."""
+    for spelling in sorted(_stand_ins, key=len, reverse=True):
+        if _stand_ins[spelling] == MASK or _OPAQUE.fullmatch(spelling):
+            text = text.replace(spelling, _stand_ins[spelling])
     return text
 
 

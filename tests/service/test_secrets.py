@@ -12,6 +12,7 @@ from rollbook.config import load_config
 from rollbook.config.variables import stored_system_prompt
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.redaction import forget_secrets, hidden_in_output, hide, without_keys
+from rollbook_sampler.browse import read_browse_agent
 from rollbook_storage.roster import Roster
 from rollbook_storage.schema import restarts
 
@@ -179,3 +180,13 @@ def test_stored_errors_and_printed_text_are_masked(load, store, capsys):
 )
 def test_masking_twice_is_masking_once(settings):
     assert without_keys(without_keys(settings)) == without_keys(settings)
+
+
+def test_an_agent_files_keys_and_variables_are_masked(tmp_path, monkeypatch):
+    monkeypatch.setenv("V", CANARY)
+    (file := tmp_path / "agents.yaml").write_text(
+        "browse_agent: {base_url: 'http://127.0.0.1:1', model: m, api_key: sk-1f9c77, "
+        "extra_body: {user: '${V}'}}"
+    )
+    read_browse_agent(file)
+    assert hide(f"sk-1f9c77 {CANARY}") == "*** ${V}"

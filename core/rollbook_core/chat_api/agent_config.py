@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from rollbook_core.chat_api.settings import ChatSettings
 from rollbook_core.errors import ConfigError
+from rollbook_core.redaction import remember_keys, remember_variable
 
 Settings = TypeVar("Settings", bound=ChatSettings)
 
@@ -32,8 +33,9 @@ def read_agent(path: str | Path, name: str, where: str) -> dict[str, Any]:
 
 def agent_settings(kind: type[Settings], agent: dict[str, Any], name: str, where: str) -> Settings:
     """Validate a section, after replacing each `${VARIABLE}` in it."""
+    remember_keys(values := _expand(agent, where))
     try:
-        return kind.model_validate(_expand(agent, where))
+        return kind.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         # Without a space after the colon, YAML reads `api_key:secret` as one key.
@@ -46,6 +48,7 @@ def _expand(value: Any, where: str) -> Any:
     def look_up(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
             raise ConfigError(f"{where} uses ${{{found[1]}}}, which is not set.")
+        remember_variable(found[1], os.environ[found[1]])
         return os.environ[found[1]]
 
     if isinstance(value, dict):

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 from rollbook_core.errors import ConfigError
 from rollbook_core.plugins import call_by_name, load_function
 from rollbook_core.records import Task
+from rollbook_core.redaction import hide
 from rollbook_sampler.tools.threads import call_off_the_loop
 
 logger = logging.getLogger(__name__)
@@ -121,7 +122,7 @@ class Environment:
             raise self._failure(hook, cause) from error
 
     def _failure(self, hook: str, cause: str) -> EnvironmentFailedError:
-        return EnvironmentFailedError(f"{self._kind.name}.{hook} {cause}")
+        return EnvironmentFailedError(hide(f"{self._kind.name}.{hook} {cause}"))
 
 
 def _is_method(member: Any) -> bool:

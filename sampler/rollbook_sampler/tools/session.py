@@ -8,7 +8,7 @@ from typing import Any
 
 from rollbook_core.errors import did_you_mean, first_line
 from rollbook_core.records import Message
-from rollbook_core.redaction import hide
+from rollbook_core.redaction import hide, hide_keys
 from rollbook_sampler.tools.catalog import HISTORY_ARGUMENT, Catalog
 from rollbook_sampler.tools.images import sound_images
 from rollbook_sampler.tools.limits import argument_texts, cut
@@ -48,7 +48,8 @@ class Session:
             failure = error
         except Exception as error:  # noqa: BLE001 - no reply of a server may end an episode
             failure = CallError("tool failed", f"{type(error).__name__}: {first_line(error)}")
-        return failed(failure.kind, self._shown(failure.error), self._shown(failure.detail))
+        words = failure.error, failure.detail
+        return failed(failure.kind, *(self._shown(hide(each)) for each in words))
 
     def _find(self, name: str) -> Tool:
         if not name.strip():
@@ -76,7 +77,7 @@ class Session:
                 chosen = self._catalog.shown_names(names)
             text = json_text(values)
         if condense:
-            text = await condense(hide(text))
+            text = await condense(hide_keys(text))
         images, notes = sound_images(reply.images)
         content = "\n".join(filter(None, [self._shown(text), *notes]))
         return ToolResult(content, images, None, messages, chosen)
@@ -85,7 +86,7 @@ class Session:
         """Return the result's object, if it replaces the history or the tool list."""
         for text in (json_text(reply.structured), reply.text):
             try:
-                values = json.loads(hide(text))
+                values = json.loads(hide_keys(text))
             except ValueError:
                 continue
             if isinstance(values, dict) and values.keys() & {"messages", "chosen_tools"}:
@@ -93,7 +94,7 @@ class Session:
         return None
 
     def _shown(self, text: str) -> str:
-        return cut(hide(text), self._settings.max_tool_result_chars)
+        return cut(hide_keys(text), self._settings.max_tool_result_chars)
 
 
 def _messages(value: Any) -> list[Message] | None:

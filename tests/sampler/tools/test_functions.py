@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel, Field
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.redaction import remember_variable
 from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.signatures import signature_of
 from rollbook_sampler.tools.toolbox import open_toolbox
@@ -182,3 +183,17 @@ async def test_a_function_that_cannot_be_a_tool_is_refused():
             await start([function])
     with pytest.raises(ConfigError, match="lambda"):
         await start([lambda: 1])
+
+
+async def test_a_result_keeps_a_variables_address_but_not_what_may_be_a_key():
+    def look(fail: bool):
+        if fail:
+            raise OSError(text)
+        return text
+
+    remember_variable("SITE", "http://localhost:8080")
+    remember_variable("TEAM", "c4f9a2c71")
+    text = "http://localhost:8080/c4f9a2c71"
+    async with episode([look]) as session:
+        assert await answer(session, "look", fail=False) == "http://localhost:8080/${TEAM}"
+        assert error_of(await call(session, "look", fail=True)) == "OSError: ${SITE}/${TEAM}"
