@@ -52,7 +52,8 @@ def without_keys(value: Any, name: str = "") -> Any:
 
 def remember_keys(value: Any, name: str = "") -> None:
     """Have `hide` mask the keys that these settings hold."""
-    _mask(value, name, found := [])
+    found: list[str] = []
+    _mask(value, name, found)
     for key in found:
         _remember(key, MASK)
 
