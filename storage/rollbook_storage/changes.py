@@ -2,7 +2,6 @@
 
 import select
 import time
-from contextlib import suppress
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -37,14 +36,17 @@ class Changes:
         self._database = database
         self._channels = {_channel(run_id, None), _channel(run_id, role)}
         self._connection: Any = None
-        with suppress(UnreachableError):
+        try:
             self._connect()
+        except UnreachableError:
+            self.close()
 
     def wait(self, seconds: float) -> bool:
         """Return True once something was written since the last call, or False after `seconds`."""
         try:
-            if self._connection is not None:
+            if self._connection is not None and self._losses == self._database.losses:
                 return self._listen(seconds)
+            self.close()  # a demoted primary keeps the connection, and never notifies again
             self._connect()  # and return, as anything may have been written meanwhile
         except UnreachableError:
             self.close()
@@ -59,7 +61,7 @@ class Changes:
 
     def _connect(self) -> None:
         self._connection = self._database.connect_directly()
-        self._driver = self._connection.dbapi_connection
+        self._driver, self._losses = self._connection.dbapi_connection, self._database.losses
         with self._database.explaining_errors():
             if self._database.is_embedded:
                 self._seen, self._heard_at = self._data_version(), time.monotonic()

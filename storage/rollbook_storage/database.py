@@ -11,24 +11,17 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import ConfigError, NoRunError, StoreError, UnreachableError, first_line
-from rollbook_storage import migrations
+from rollbook_storage import migrations, postgres
 from rollbook_storage.patience import patiently
 from rollbook_storage.settings import redact
 
 Rows = Sequence[sa.Row[Any]]
 EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
-_CONNECT_SECONDS = 10
-_NOTICE_A_LOST_HOST = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
 # A worker that freezes, or whose node is lost, must not keep the run's lock.
 _LET_GO_IF_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
-# Rollouts are compressed as they are stored, and the default method takes several times as long.
-_COMPRESS_QUICKLY = """
-SELECT set_config(name, 'lz4', false) FROM pg_settings
-WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)
-"""
-# Connections lost or refused, a server shutting down or starting, and a deadlock's loser.
-_PASSING_STATES = ("08", "57P", "53300", "40P01", "25P03")
+# A demoted primary refuses this, while the transaction can still be begun elsewhere.
+_FAIL_IF_READ_ONLY = f"SELECT FROM {migrations.VERSION_TABLE} WHERE false FOR SHARE"
 
 
 class Database:
@@ -37,12 +30,33 @@ class Database:
         self.url, self.patience = _parse(url), patience
         self.is_embedded = self.url.get_backend_name() == "sqlite"
         self.name = str(self.url.database) if self.is_embedded else redact(url)
-        self._engine = self._open_sqlite(create) if self.is_embedded else self._open_postgres()
+        self._server: postgres.Server | None = None
+        self._has_tables = False
+        if self.is_embedded:
+            self._engine = self._open_sqlite(create)
+        else:
+            self._server = postgres.Server(self.url, lambda: bool(self.patience))
+            self._engine = self._server.engine
         try:
             self._migrate(create)
         except BaseException:
             self.close()
             raise
+        self._has_tables = True
+
+    @property
+    def losses(self) -> int:
+        """It rises when the server is given up, which direct connections should then be too."""
+        return self._server.losses if self._server else 0
+
+    def end_at_failover(self) -> None:
+        """From now on, raise LeaseLostError rather than use a standby that was promoted.
+
+        It is for a worker, whose leases and versions may be among the writes that a standby missed.
+        """
+        if self._server:
+            self._server.ends_at_failover = True
+            self._engine.dispose()  # the next connection notes which server it has reached
 
     def read(self) -> AbstractContextManager[Connection]:
         """A transaction that sees one snapshot."""
@@ -102,6 +116,8 @@ class Database:
             command = "BEGIN IMMEDIATE" if writes else "BEGIN"
         elif writes:
             command = f"BEGIN; {_LET_GO_IF_FROZEN}" if self.patience else "BEGIN"
+            if self._has_tables:
+                command += f"; {_FAIL_IF_READ_ONLY}"
         else:
             command = "BEGIN ISOLATION LEVEL REPEATABLE READ"
         with self.explaining_errors():
@@ -160,15 +176,6 @@ class Database:
             "sqlite://", creator=connect, poolclass=sa.QueuePool, hide_parameters=True
         )
 
-    def _open_postgres(self) -> sa.Engine:
-        query = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
-        query |= _NOTICE_A_LOST_HOST
-        url = self.url.set(drivername="postgresql+psycopg", query=query | dict(self.url.query))
-        # No implicit transactions here either, which saves each of ours a round trip.
-        engine = sa.create_engine(url, connect_args={"autocommit": True}, hide_parameters=True)
-        sa.event.listen(engine, "connect", lambda driver, _: driver.execute(_COMPRESS_QUICKLY))
-        return engine
-
 
 _statement = cache(sa.text)
 
@@ -176,10 +183,7 @@ _statement = cache(sa.text)
 def _may_pass(error: Any) -> bool:
     if isinstance(error, sqlite3.Error):
         return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-    if error.sqlstate:
-        return bool(error.sqlstate.startswith(_PASSING_STATES))
-    refused = "authentication failed" in str(error) or "does not exist" in str(error)
-    return type(error).__name__ in ("OperationalError", "ConnectionTimeout") and not refused
+    return postgres.may_pass(error)
 
 
 def embedded_url(run_dir: Path) -> str:
@@ -189,7 +193,7 @@ def embedded_url(run_dir: Path) -> str:
 
 def _parse(url: str) -> sa.URL:
     try:
-        parsed = sa.make_url(url)
+        parsed = postgres.make_url(url)
     except (sa.exc.ArgumentError, ValueError):
         parsed = None
     if parsed is not None and parsed.get_backend_name() in ("postgres", "postgresql"):
@@ -199,6 +203,6 @@ def _parse(url: str) -> sa.URL:
     if parsed and parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
         return parsed
     raise ConfigError(
-        "store.database_url must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE or "
-        "sqlite:///FILE."
+        "store.database_url must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with a comma "
+        "between several HOST:PORT, or sqlite:///FILE."
     )

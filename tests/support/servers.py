@@ -10,7 +10,8 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import psycopg
@@ -45,8 +46,75 @@ def free_port():
 @contextmanager
 def postgres():
     """Yield a function that makes an empty database and returns its URL. It has the `server`."""
-    initdb, server = find_binary("initdb"), find_binary("postgres")
-    port, password = free_port(), secrets.token_hex(8)
+    with (
+        _new_cluster() as (password, options),
+        _postgres_server("data", free_port(), password, options) as server,
+    ):
+        new_database = partial(_new_database, server.root)
+        new_database.server = server
+        yield new_database
+
+
+@contextmanager
+def replicated_postgres():
+    """Yield a primary with a standby."""
+    with _new_cluster() as (password, options), ExitStack() as stack:
+        primary, standby = (
+            _postgres_server(data, free_port(), password, options) for data in ("data", "other")
+        )
+        pair = Replicated(stack.enter_context(primary), standby, options)
+        pair.copy_primary()
+        stack.enter_context(standby)
+        yield pair
+
+
+class Replicated:
+    def __init__(self, primary, standby, options):
+        self.primary, self.standby, self._options = primary, standby, options
+        self._root = f"{primary.root},{standby.root.rpartition('@')[2]}"
+
+    def __call__(self):
+        """Make an empty database, and return a URL that names both hosts."""
+        url = _new_database(self.primary.root).replace(self.primary.root, self._root)
+        self.catch_up()
+        return url
+
+    def catch_up(self):
+        [(written,)] = _ask(self.primary.root, "SELECT pg_current_wal_lsn()")
+        _wait_until(self.standby.root, f"pg_last_wal_replay_lsn() >= '{written}'")
+
+    def cut_off_standby(self):
+        """What the primary commits from now on is lost in a failover."""
+        self.catch_up()
+        _configure(self.standby.root, "primary_conninfo = ''")
+        _wait_until(self.standby.root, "NOT EXISTS (SELECT FROM pg_stat_wal_receiver)")
+
+    def demote(self):
+        """Make the primary read-only, and leave its connections open, as a managed service may."""
+        _configure(self.primary.root, "default_transaction_read_only = on")
+        _wait_until(self.primary.root, "current_setting('transaction_read_only')::bool")
+
+    def promote(self):
+        assert _ask(self.standby.root, "SELECT pg_promote()") == [(True,)]
+        self.primary, self.standby = self.standby, self.primary
+
+    def rejoin(self):
+        """Make the old primary, running or not, the standby of the new."""
+        self.standby.stop(signal.SIGQUIT)
+        shutil.rmtree(Path(self._options["cwd"], self.standby.data))
+        self.copy_primary()
+        self.standby.start()
+
+    def copy_primary(self):
+        copy = [find_binary("pg_basebackup"), "-d", self.primary.root, "-D", self.standby.data]
+        flags = ["--write-recovery-conf", "--no-sync", "--checkpoint=fast", "--no-manifest"]
+        subprocess.run([*copy, *flags], check=True, capture_output=True, **self._options)
+
+
+@contextmanager
+def _new_cluster():
+    """Yield the password, and the options with which to run a program in its folder."""
+    initdb, password = find_binary("initdb"), secrets.token_hex(8)
     with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
         Path(folder, "password").write_text(password)
         options = {"cwd": folder}
@@ -61,22 +129,40 @@ def postgres():
             capture_output=True,
             **options,
         )
-        root = f"postgresql://rollbook:{password}@127.0.0.1:{port}"
+        yield password, options
 
-        def new_database():
-            name = f"test_{secrets.token_hex(6)}"
-            with psycopg.connect(f"{root}/postgres", autocommit=True) as connection:
-                connection.execute(f"CREATE DATABASE {name}")
-            return f"{root}/{name}"
 
-        command = [server, "-D", "data", "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+def _postgres_server(data, port, password, options):
+    root = f"postgresql://rollbook:{password}@127.0.0.1:{port}"
+    command = [find_binary("postgres"), "-D", data, "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+    ready = partial(_ask, root, "SELECT 1")
+    server = Server(command, ready, psycopg.OperationalError, signal.SIGINT, **options)
+    server.root, server.data = root, data
+    return server
 
-        def ready():
-            psycopg.connect(f"{root}/postgres").close()
 
-        running = Server(command, ready, psycopg.OperationalError, signal.SIGINT, **options)
-        with running as new_database.server:
-            yield new_database
+def _new_database(root):
+    name = f"test_{secrets.token_hex(6)}"
+    _ask(root, f"CREATE DATABASE {name}")
+    return f"{root}/{name}"
+
+
+def _ask(root, statement):
+    with psycopg.connect(f"{root}/postgres", autocommit=True) as connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchall() if cursor.description else []
+
+
+def _configure(root, setting):
+    _ask(root, f"ALTER SYSTEM SET {setting}")
+    _ask(root, "SELECT pg_reload_conf()")
+
+
+def _wait_until(root, condition):
+    deadline = time.monotonic() + 60
+    while _ask(root, f"SELECT {condition}") != [(True,)]:
+        assert time.monotonic() < deadline, condition
+        time.sleep(0.02)
 
 
 @contextmanager
