@@ -1,5 +1,6 @@
 """From the config's `rewards` to rewards that can run. Nothing is started here."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from rollbook_core.errors import ConfigError, did_you_mean
@@ -19,7 +20,7 @@ BUILT_IN = sorted([*RULES, *JUDGE_REWARDS, "environment", "math", "reward_model"
 
 
 def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings) -> list[Reward]:
-    pool = Pool(settings.processes)
+    pools: defaultdict[str, Pool] = defaultdict(lambda: Pool(settings.processes))  # by file
     judge, agent_template = settings.judge, None
     if settings.agent_config_path:
         judge, agent_template = read_scorer_agent(settings.agent_config_path)
@@ -33,10 +34,11 @@ def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings)
         if entry.name == "environment":
             return EnvironmentReward(entry)
         if entry.name == "math":
-            return MathReward(entry, pool)
+            return MathReward(entry, pools[""])
         if entry.name == "reward_model":
             return ModelReward(entry)
         if is_plugin(entry.name):
+            pool = pools[entry.name.rpartition(":")[0]]
             return FunctionReward(entry, pool, settings.max_async_calls)
         raise ConfigError(
             f"rewards: {entry.name!r} is unknown.{did_you_mean(entry.name, BUILT_IN)} Name your "

@@ -1,14 +1,16 @@
 """What is special about scoring multi-turn rollouts."""
 
 import json
+import math
 from dataclasses import replace
 from typing import Any
 
 from rollbook_core.records import Message, Score, Task, Trajectory, Verdict
 from rollbook_rewarder.reward import Outcome, Request, Reward
+from rollbook_storage.limit_endings import ANSWERED, AT_A_LIMIT
 
 ENDING = "ending"  # stands for the functions in `scores` where the ending decides the reward
-_SCORE_ZERO = ("repetition_error", "length_limit_error", "turns_limit_error")
+ENDING_VERSION = "2"
 
 
 def verdicts_by_ending(request: Request) -> dict[int, Verdict]:
@@ -17,11 +19,27 @@ def verdicts_by_ending(request: Request) -> dict[int, Verdict]:
     for place, trajectory in enumerate(request.episodes or ()):
         assert trajectory.episode is not None
         if trajectory.ending == "failed_error":
-            found[place] = Verdict(None, (Score(ENDING, "1", None, trajectory.episode.error),))
-        # What an environment has already paid is not taken back when the turns run out.
-        elif trajectory.ending in _SCORE_ZERO and trajectory.episode.reward is None:
-            found[place] = Verdict(0.0, (Score(ENDING, "1", 0.0),))
+            failure = Score(ENDING, ENDING_VERSION, None, trajectory.episode.error)
+            found[place] = Verdict(None, (failure,))
+        # What an environment has already paid counts when the turns run out.
+        elif trajectory.ending in AT_A_LIMIT and trajectory.episode.reward is None:
+            found[place] = Verdict(0.0, (Score(ENDING, ENDING_VERSION, 0.0),))
     return found
+
+
+def capped_at_limits(request: Request, verdicts: dict[int, Verdict]) -> dict[int, Verdict]:
+    """Lower each episode that hit a limit to the lowest reward of those that answered."""
+    if not request.episodes:
+        return verdicts
+    endings = [trajectory.ending for trajectory in request.episodes]
+    rewards = dict(enumerate(request.rewards or ())) | {p: v.reward for p, v in verdicts.items()}
+    answered = (r for place, r in rewards.items() if r is not None and endings[place] in ANSWERED)
+    cap, capped = min(answered, default=math.inf), dict(verdicts)
+    for place, verdict in verdicts.items():
+        if endings[place] in AT_A_LIMIT and verdict.reward is not None and verdict.reward > cap:
+            others = (score for score in verdict.scores if score.function != ENDING)
+            capped[place] = Verdict(cap, (*others, Score(ENDING, ENDING_VERSION, cap)))
+    return capped
 
 
 def with_answer_schema(task: Task, trajectory: Trajectory) -> Task:

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollbook_core.plugins import is_plugin
-from rollbook_core.records import Score, Task, Trajectory
+from rollbook_core.records import Ending, Score, Task, Trajectory
 from rollbook_rewarder.settings import RewardSettings
 
 NOT_APPLICABLE = object()
@@ -27,6 +27,11 @@ class Request:
     episodes: Sequence[Trajectory] | None = None  # if the completions end multi-turn rollouts
     # Scores that need not be computed again, by place in the group, function and version.
     known: Mapping[tuple[int, str, str], Score] = field(default_factory=dict)
+    endings: Sequence[Ending] | None = None
+    rewards: Sequence[float | None] | None = None  # as stored, which counts for those not wanted
+    system_prompt: str | None = None  # for a prompt that has none
+    read_blob: Callable[[str], bytes] | None = None  # gives a run's stored pictures
+    may_read_files: bool = True  # not for a task that came over the network
 
     @property
     def places(self) -> Sequence[int]:

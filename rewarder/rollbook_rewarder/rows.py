@@ -27,7 +27,10 @@ class _Line:
 
 
 def score_rows(
-    scorer: Scorer, rows: Iterable[tuple[str, Row]], reader: CompletionReader | None = None
+    scorer: Scorer,
+    rows: Iterable[tuple[str, Row]],
+    reader: CompletionReader | None = None,
+    system_prompt: str | None = None,
 ) -> Iterator[tuple[Row, Verdict]]:
     """Yield each row with its verdict, in order. Rows stream unless a reward sees whole groups."""
     reader = reader or CompletionReader()
@@ -39,7 +42,9 @@ def score_rows(
             by_task[place if line.completion is None else _group_key(line)].append((place, line))
         groups = by_task.values()
     ready, turn = {}, 0
-    for members, verdicts in scorer.in_order((each, _request(each)) for each in groups):
+    for members, verdicts in scorer.in_order(
+        (each, _request(each, system_prompt)) for each in groups
+    ):
         for (place, line), verdict in zip(members, verdicts or [_UNSCORED], strict=True):
             ready[place] = line.row, verdict
         while turn in ready:
@@ -72,7 +77,7 @@ def _group_key(line: _Line) -> str:
     return json.dumps([task.prompt, task.answer, media_of(task), parts], default=str)
 
 
-def _request(members: list[tuple[int, _Line]]) -> Request:
+def _request(members: list[tuple[int, _Line]], system_prompt: str | None) -> Request:
     lines = [line for _, line in members]
     ids: list[Any] = [line.row.get("completion_ids") for line in lines]
     texts = [line.completion for line in lines if line.completion is not None]
@@ -82,4 +87,5 @@ def _request(members: list[tuple[int, _Line]]) -> Request:
         token_ids=None if None in ids else ids,
         seed=derive_seed(texts),
         columns=[line.task.columns for line in lines],
+        system_prompt=system_prompt,
     )

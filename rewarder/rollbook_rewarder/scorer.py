@@ -3,16 +3,17 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.records import Score, Task, Verdict
+from rollbook_core.redaction import hide
 from rollbook_rewarder.background import Background
 from rollbook_rewarder.catalog import build_rewards, refuse_idle_settings
-from rollbook_rewarder.episodes import verdicts_by_ending
+from rollbook_rewarder.episodes import capped_at_limits, verdicts_by_ending
 from rollbook_rewarder.isolated.rewards import FunctionReward
 from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Outcome, Request, Reward
 from rollbook_rewarder.rules import RuleReward
@@ -24,22 +25,28 @@ _LONGEST_ERROR = 1000
 _SYNONYMS = {"agentcpm": "asearcher", "asearcher": "agentcpm"}
 
 
+class TaskChecker:
+    """Refuses a task that the rewards could not score."""
+
+    def __init__(self, scorer: "Scorer") -> None:
+        self._scorer, self.versions = scorer, scorer.versions
+
+    def __call__(self, task: Task) -> None:
+        if not self._scorer.check(task):
+            raise DataError(f"{task.where}: no reward with a weight applies to this task.")
+
+
 def task_checker(
     rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
-) -> Callable[[Task], None]:
-    """Check the rewards, and return a function that refuses a task they could not score."""
+) -> TaskChecker:
+    """Check the rewards and find their versions, without loading a model or calling a judge."""
     scorer = Scorer(rewards, settings)
     refuse_idle_settings(rewards, scorer.settings)
     try:  # only a user's function must be loaded to know what it needs
         scorer.start([reward for reward in scorer.rewards if isinstance(reward, FunctionReward)])
     finally:
         scorer.close()
-
-    def check(task: Task) -> None:
-        if not scorer.check(task):
-            raise DataError(f"{task.where}: no reward with a weight applies to this task.")
-
-    return check
+    return TaskChecker(scorer)
 
 
 def names_of(reward: RewardSettings) -> set[str]:
@@ -62,7 +69,7 @@ class _Column:
             if isinstance(outcome, float) and not math.isfinite(outcome):
                 outcome = Failure(f"returned {outcome}, not a number")
             value, error = (
-                (None, outcome.error[:_LONGEST_ERROR])
+                (None, hide(outcome.error)[:_LONGEST_ERROR])
                 if isinstance(outcome, Failure)
                 else (outcome, None)
             )
@@ -110,6 +117,11 @@ class Scorer:
         if self._background:
             self._background.close(close_rewards())
             self._background = None
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """Each reward's, by label. That of a user's function is known once it has started."""
+        return {reward.label: reward.version for reward in self.rewards}
 
     @property
     def reads_token_ids(self) -> bool:
@@ -203,7 +215,8 @@ def _verdicts(request: Request, columns: list[_Column]) -> list[Verdict]:
         scores = tuple(column.scores[place] for column in columns)
         return Verdict(_total(scores, weights), scores)
 
-    return [settled.get(place) or add_up(place) for place in request.places]
+    verdicts = {place: settled.get(place) or add_up(place) for place in request.places}
+    return list(capped_at_limits(request, verdicts).values())
 
 
 def _total(scores: Sequence[Score], weights: Sequence[float]) -> float | None:

@@ -49,7 +49,13 @@ def reward_router(scorer: Scorer) -> APIRouter:
             raise HTTPException(422, "completion_ids needs one list for each completion.")
         columns = body.columns | ({"score_funcs": body.rewards} if body.rewards else {})
         task = Task("request", body.prompt, body.answer, columns)
-        request = Request(task, body.completions, token_ids=body.completion_ids, seed=body.seed)
+        request = Request(
+            task,
+            body.completions,
+            token_ids=body.completion_ids,
+            seed=body.seed,
+            may_read_files=False,
+        )
         async with slots:
             try:
                 await run_in_threadpool(scorer.check, task)

@@ -22,6 +22,9 @@ class JudgeSettings(ChatSettings):
         None, gt=0, description="Seconds for a reply. Unset: 20 for a grade, else 60."
     )
     cache_size: int = Field(100_000, ge=0, description="Verdicts that each replica remembers.")
+    show_pictures: bool = Field(
+        True, description="Send a task's images and video frames. False judges from its text alone."
+    )
 
 
 class RewardModelSettings(Section):
@@ -32,7 +35,7 @@ class RewardModelSettings(Section):
         "auto", description="Compute precision. `auto` is bfloat16 on a GPU, else float32."
     )
     max_length: int | None = Field(
-        None, ge=8, description="Longer texts lose their start. Unset: the model's context."
+        None, ge=8, description="A longer text gets no score. Unset: the model's context."
     )
     batch_size: int = Field(8, ge=1, description="Texts in a forward pass.")
 
@@ -97,7 +100,9 @@ class RewardSettings(Discreet):
 class RewarderSettings(Discreet):
     replicas: int = Field(1, ge=1, description="Rewarder actors.")
     max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
-    processes: int = Field(2, ge=1, description="Each replica's, for `math` and your functions.")
+    processes: int = Field(
+        2, ge=1, description="Each replica's, for `math` and for each file of your functions."
+    )
     max_async_calls: int = Field(
         32, ge=1, description="Calls of an async function that one process runs together."
     )

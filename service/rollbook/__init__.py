@@ -1,14 +1,17 @@
 """Rollbook's public Python API. Everything not named here is private."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import hidden_in_output
 
 if TYPE_CHECKING:
     from rollbook.client import ApiError, Client, Episode, NewTask, data_url
+    from rollbook.config import Config
     from rollbook.driver.result import Result
 
 __all__ = [
@@ -32,17 +35,30 @@ def __getattr__(name: str) -> Any:
 
 def train(config: str | Path, overrides: Sequence[str] = ()) -> "Result":
     """Run or resume a run, as `rollbook train CONFIG key=value ...` does."""
-    from rollbook.config import load_config
-    from rollbook.driver.training import train
+    with _configured(config, overrides) as loaded:
+        from rollbook.driver.training import train
 
-    return train(load_config(config, overrides))
+        return train(loaded)
 
 
 def evaluate(
     config: str | Path, overrides: Sequence[str] = (), *, step: int | None = None
 ) -> "Result":
     """Evaluate a run's newest weights, or those after `step`, as `rollbook eval` does."""
-    from rollbook.config import load_config
-    from rollbook.driver.evaluation import evaluate
+    with _configured(config, overrides) as loaded:
+        from rollbook.driver.evaluation import evaluate
 
-    return evaluate(load_config(config, overrides), step)
+        return evaluate(loaded, step)
+
+
+@contextmanager
+def _configured(config: str | Path, overrides: Sequence[str]) -> Iterator["Config"]:
+    """The caller may be a script that names its own functions, which workers must not run again."""
+    from rollbook_core import plugins, scripts
+
+    plugins.stop_if_importing()
+    from rollbook.config import load_config
+
+    loaded = load_config(config, overrides)
+    with scripts.carrying(loaded.model_dump()), hidden_in_output():
+        yield loaded

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
-from rollbook_core.chat_api.model import LONGEST_WAIT_SECONDS, AttemptError, ChatModel
+from rollbook_core.chat_api.model import LONGEST_WAIT_SECONDS, AttemptError, ChatModel, Content
 from rollbook_core.chat_api.settings import ChatSettings
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class ChatClient:
         while self._models:
             await self._models.pop().client.close()
 
-    async def ask(self, prompt: str, read: Callable[[str], T], seconds: float) -> T:
+    async def ask(self, prompt: Content, read: Callable[[str], T], seconds: float) -> T:
         """Return what `read` makes of a reply. It raises `AttemptError` to get another."""
         causes = []
         for model in self._models:

@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from rollbook_core.chat_api.addresses import is_loopback
 from rollbook_core.chat_api.settings import Endpoint
 from rollbook_core.errors import first_line
+from rollbook_core.redaction import hide
+
+Content = str | list[dict[str, Any]]  # of a message: text, or parts with images
 
 LONGEST_WAIT_SECONDS = 300
 _PASSING_STATUSES = (408, 409, 425, 429)
@@ -28,7 +31,8 @@ class ChatModel:
         import openai
 
         self.name = f"{endpoint.model} at {endpoint.base_url}"
-        self._endpoint, self._extra_body = endpoint, extra_body
+        self._endpoint, self._body = endpoint, {"temperature": 0} | extra_body
+        self._is_temperature_ours = "temperature" not in extra_body
         self._key = endpoint.api_key.get_secret_value() if endpoint.api_key else None
         self._not_before = 0.0
         # Nothing is taken from OPENAI_* variables, which are meant for one particular host.
@@ -36,49 +40,67 @@ class ChatModel:
         ambient = (line.partition(":")[0].strip() for line in custom)
         names = {"OpenAI-Organization", "OpenAI-Project", *ambient}
         headers: Any = {name: openai.Omit() for name in names if name.lower() != "authorization"}
+        url = urlsplit(endpoint.base_url)
+        if self._key and url.query:  # Azure's dated API takes a key in a header of its own
+            headers["api-key"] = self._key
+        path = url.path.rstrip("/").removesuffix("/chat/completions")  # as Azure's portal gives it
         self.client = openai.AsyncOpenAI(
-            base_url=endpoint.base_url,
+            base_url=url._replace(path=path, query="").geturl(),
+            default_query=dict(parse_qsl(url.query)),
             api_key=self._key or "none",
             max_retries=0,
             timeout=None,
             default_headers=headers | {"Authorization": f"Bearer {self._key or 'none'}"},
             http_client=openai.DefaultAsyncHttpxClient(
                 follow_redirects=False,
-                trust_env=not is_loopback(urlsplit(endpoint.base_url).hostname),
+                trust_env=not is_loopback(url.hostname),
             ),
         )
         self._completions = self.client.chat.completions  # a slow import, kept out of the timeout
 
-    async def reply(self, prompt: str, seconds: float) -> str:
+    async def reply(self, prompt: Content, seconds: float) -> str:
         import openai
 
         while (pause := self._not_before - time.monotonic()) > 0:
             await asyncio.sleep(pause)
+        body = self._body
+        messages: Any = [{"role": "user", "content": prompt}]
         try:
             async with asyncio.timeout(seconds):
                 response = await self._completions.create(
                     model=self._endpoint.model,
-                    messages=[{"role": "user", "content": prompt}],
-                    temperature=0,
-                    extra_body=self._extra_body,
+                    messages=messages,
+                    extra_body={name: value for name, value in body.items() if value is not None},
                 )
             choice = response.choices[0]
             text, ending = self._hide(_text_of(choice.message.content)), choice.finish_reason
         except TimeoutError:
             raise AttemptError(f"no reply in {seconds:g} s") from None
         except openai.APIStatusError as error:
+            if (accepted := self._without_refused(body, error.response)) != body:
+                self._body = accepted
+                return await self.reply(prompt, seconds)
             raise self._refusal(error.response) from None
         except openai.APIError as error:
             raise AttemptError(self._hide(first_line(error.__cause__ or error))) from None
         except (ValueError, TypeError, AttributeError, LookupError):
             raise AttemptError("the reply is not a chat completion") from None
         if ending == "length":
-            raise AttemptError(f"the reply was cut short: {text[:120]!r}")
+            raise AttemptError(f"the reply was cut short: {hide(text)[:120]!r}")
         return text
+
+    def _without_refused(self, body: dict[str, Any], response: Any) -> dict[str, Any]:
+        """Reasoning models take no temperature, and know `max_tokens` by another name."""
+        said, body = response.text.lower() if response.status_code in (400, 422) else "", dict(body)
+        if "max_tokens" in body and "max_completion_tokens" in said and "support" in said:
+            body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+        elif self._is_temperature_ours and "temperature" in said:
+            body.pop("temperature", None)
+        return body
 
     def _refusal(self, response: Any) -> AttemptError:
         status, wait = response.status_code, _retry_after(response.headers)
-        cause = f"HTTP {status}: {' '.join(self._hide(response.text).split())[:200]}"
+        cause = f"HTTP {status}: {' '.join(hide(self._hide(response.text)).split())[:200]}"
         if wait > LONGEST_WAIT_SECONDS:
             return AttemptError(f"{cause} (asked to wait {wait:.0f} s)", may_pass=False)
         # The pause is the server's wish, so it holds for every request to it.

@@ -1,7 +1,7 @@
 """Which models to ask, and how patiently."""
 
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
@@ -29,8 +29,11 @@ class Endpoint(Discreet):
             sound = False
         if not sound:
             raise ValueError("must be a URL such as http://127.0.0.1:8000/v1")
-        if "@" in parts.netloc or parts.query:
-            raise ValueError("is stored with the run, so it may hold no user or query; use api_key")
+        if "@" in parts.netloc or parse_qs(parts.query, True).keys() - {"api-version"}:
+            raise ValueError(
+                "is stored with the run, so it may hold no user or query but Azure's api-version; "
+                "use api_key"
+            )
         return url
 
     @field_validator("api_key")

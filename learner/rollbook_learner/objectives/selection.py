@@ -1,5 +1,6 @@
 """Which of a scored group's records are trained on. Each one left out gets a reason."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ from rollbook_core.records import CUT_BY_A_LIMIT, FINISHED, NO_SCORE, Span, deri
 from rollbook_learner.objectives.advantages import group_advantages, turn_advantage
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.groups import Group, Record
+from rollbook_storage.limit_endings import ANSWERED, AT_A_LIMIT
 
 _RESAMPLING_ROUNDS = 2
 
@@ -69,10 +71,21 @@ def pair_score(record: Record, settings: ObjectiveSettings) -> float:
     return record.reward - (settings.missing_eos_penalty or 0) * unfinished
 
 
+def _capped_at_limits(records: list[Record], rewards: list[float]) -> list[float]:
+    """An episode that hit a limit never ranks above one that answered.
+
+    The rewarder sees to that too, but a group may gain rollouts after some have been scored.
+    """
+    pairs = [(r.trajectory.ending, reward) for r, reward in zip(records, rewards, strict=True)]
+    cap = min((reward for ending, reward in pairs if ending in ANSWERED), default=math.inf)
+    return [min(reward, cap) if ending in AT_A_LIMIT else reward for ending, reward in pairs]
+
+
 def _compare(records: list[Record], settings: ObjectiveSettings) -> list[Record]:
     rewards = [record.reward for record in records if record.reward is not None]
     if len(rewards) < max(2, len(records)):
         return _leave_out(records, "too_few_scores")
+    rewards = _capped_at_limits(records, rewards)
     if max(rewards) - min(rewards) < settings.min_reward_spread:
         return _leave_out(records, "flat_group")
     advantages = group_advantages(rewards, settings)
@@ -82,16 +95,21 @@ def _compare(records: list[Record], settings: ObjectiveSettings) -> list[Record]
 def _rank_pair(
     records: list[Record], settings: ObjectiveSettings, most: int | None
 ) -> list[Record]:
-    """Give the chosen record an advantage of 1 and the other -1. A tie goes to the policy."""
+    """Give the chosen record an advantage of 1 and the other -1.
+
+    A tie goes to an episode that answered over one that hit a limit, and else to the policy.
+    """
     if len(records) != 2:
         return _leave_out(records, "too_few_scores")
     own, other = sorted(records, key=lambda record: record.trajectory.origin == "reference")
-    margin = pair_score(own, settings) - pair_score(other, settings)
+    scores = _capped_at_limits([own, other], [pair_score(each, settings) for each in (own, other)])
+    margin = scores[0] - scores[1]
     if abs(margin) < settings.min_reward_spread:
         return _leave_out(records, "flat_group")
     if margin == 0 and settings.drops_zero_advantage:
         return _leave_out(records, "zero_advantage")
-    sign = 1.0 if margin >= 0 else -1.0
+    gave_up = own.trajectory.ending in AT_A_LIMIT and other.trajectory.ending in ANSWERED
+    sign = 1.0 if margin >= 0 and not gave_up else -1.0
     pair = [replace(own, advantage=sign), replace(other, advantage=-sign)]
     reasons = filter(None, (_why_nothing_is_trained(record, settings, most) for record in pair))
     return _leave_out(records, reason) if (reason := next(reasons, None)) else pair

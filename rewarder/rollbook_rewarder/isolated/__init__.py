@@ -1,5 +1,5 @@
 """Rewards that run in child processes: `math`, reward models and users' functions.
 
-`rewards` and `pool` are the parent's side. `child` and the handlers that it loads (`function`,
-`maths` and `model`) are the child's, and are never imported by the parent.
+`rewards`, `arguments` and `pool` are the parent's side. `child` loads the handlers (`function`,
+`maths` and `model`), which the parent never imports. `signature` is known to both.
 """

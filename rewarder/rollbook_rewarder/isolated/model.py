@@ -1,7 +1,7 @@
 """A Transformers reward model, inside a process of its own."""
 
-import hashlib
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,13 @@ from rollbook_core.errors import ModelError
 from rollbook_core.network import compute_dtype, pick_device
 from rollbook_core.records import Message
 from rollbook_core.settings import ModelSettings
+from rollbook_rewarder.conversations import text_of
+
+_MARK = f"\ue000{secrets.token_hex(8)}\ue001"
 
 
 class Handler:
-    """A call is a prompt and a completion."""
+    """A call is a conversation that ends with the completion."""
 
     def __init__(self, folder: Path, settings: ModelSettings, max_length: int | None) -> None:
         transformers.logging.set_verbosity_error()
@@ -33,34 +36,57 @@ class Handler:
             raise ModelError(f"{settings.name} has {model.config.num_labels} labels, not one.")
         self._model = model.to(device).eval()
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust, truncation_side="left"
+            folder, trust_remote_code=trust
         )
         config = model.config.get_text_config()
         self._pad = getattr(config, "pad_token_id", None)
         context = getattr(config, "max_position_embeddings", None) or 2**31
         self._max_length = max_length or min(context, self._tokenizer.model_max_length)
-        self.facts = {"weights": [_digest(file) for file in sorted(folder.glob("*.safetensors"))]}
+        special = sorted(self._tokenizer.all_special_tokens, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+        self.facts = None
 
-    def __call__(self, calls: list[tuple[str | list[Message], str]]) -> list[list[float]]:
-        rows = [self._encode(prompt, completion) for prompt, completion in calls]
+    def __call__(self, calls: list[list[Message]]) -> list[list[float | str]]:
+        encoded = [self._encode(messages) for messages in calls]
+        rows = [row for row in encoded if not isinstance(row, str)]
         # The model finds a row's last token by its padding, so without any, rows go one by one.
         batches = [[row] for row in rows] if self._pad is None else [rows]
-        return [[value] for batch in batches for value in self._score(batch)]
+        values = (value for batch in batches if batch for value in self._score(batch))
+        return [[row if isinstance(row, str) else next(values)] for row in encoded]
 
-    def _encode(self, prompt: str | list[Message], completion: str) -> list[int]:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    def _encode(self, messages: list[Message]) -> list[int] | str:
+        """Return the ids of the whole conversation, or the reason why it cannot be shown whole."""
+        messages = [each | {"content": self._as_text(text_of(each))} for each in messages]
         if templated := self._tokenizer.chat_template is not None:
-            reply = {"role": "assistant", "content": completion}
-            text = self._tokenizer.apply_chat_template([*messages, reply], tokenize=False)
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+            # A template may drop the assistant's reasoning, but nothing of what was asked.
+            for each in messages:
+                if each["role"] != "assistant" and each["content"].strip() not in text:
+                    return f"the reward model's chat template leaves out a {each['role']} message"
         else:
-            text = "\n\n".join(message["content"] for message in messages) + completion
-        ids: list[int] = self._tokenizer.encode(
-            text.encode("utf-8", "replace").decode(),
-            add_special_tokens=not templated,
-            truncation=True,
-            max_length=self._max_length,
-        )
+            *asked, reply = (each["content"] for each in messages)
+            text = "\n\n".join(asked) + reply
+        ids = self._ids(text, add_special_tokens=not templated)
+        if len(ids) > self._max_length:
+            return f"the text has {len(ids):,} tokens, but max_length is {self._max_length:,}"
         return ids
+
+    def _as_text(self, content: str) -> str:
+        """Mark where a message spells a control token, which could end or forge a turn."""
+        content = content.encode("utf-8", "replace").decode()
+        return self._control.sub(lambda found: f"{_MARK}{found[0]}{_MARK}", content)
+
+    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        encode, pieces = self._tokenizer.encode, text.split(_MARK)
+        if add_special_tokens:  # with no template, every piece is a message's own text
+            return list(encode("".join(pieces), split_special_tokens=True))
+        return [
+            token
+            for place, piece in enumerate(pieces)
+            for token in encode(
+                piece, add_special_tokens=False, split_special_tokens=place % 2 == 1
+            )
+        ]
 
     @torch.inference_mode()
     def _score(self, rows: list[list[int]]) -> Any:
@@ -72,10 +98,3 @@ class Handler:
             attention_mask=torch.tensor(mask, device=device),
         )
         return output.logits[:, 0].float().tolist()
-
-
-def _digest(file: Path) -> str:
-    if re.fullmatch("[0-9a-f]{64}", name := file.resolve().name):
-        return name  # the hub's cache names a file by this same digest
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()

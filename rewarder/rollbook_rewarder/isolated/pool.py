@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from rollbook_rewarder.isolated.child import EDITED
 from rollbook_rewarder.isolated.process import CallError, Process, ProcessLostError
 
 _LOAD_SECONDS = 1800
@@ -112,9 +113,6 @@ async def _load(process: Process, target: Target) -> None:
     except ProcessLostError as error:
         raise CallError(f"while loading: {error}") from None
     if target.facts not in (None, facts):
-        raise CallError(
-            "its files have changed since scoring began, so its scores would carry the wrong "
-            "version. Start again to use the new ones."
-        )
+        raise CallError(EDITED)
     target.facts = facts
     process.loaded.add(id(target))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -45,8 +46,9 @@ class Process:
         return self._child.poll() is None
 
     async def ask(self, message: Any, seconds: float) -> Any:
+        ticket = secrets.token_bytes(8)  # the reply begins with it, so no other is taken for it
         try:
-            data = pickle.dumps(message)
+            data = pickle.dumps((ticket, message))
         except (pickle.PicklingError, TypeError, RecursionError) as error:
             raise CallError(f"its arguments cannot be sent to a process: {error}") from None
         self._streams = self._streams or await asyncio.open_connection(sock=self._socket)
@@ -54,6 +56,9 @@ class Process:
         try:
             async with asyncio.timeout(seconds):
                 writer.write(data)
+                if await reader.readexactly(len(ticket)) != ticket:
+                    self.kill()
+                    raise ProcessLostError("it wrote to the descriptor that scores come back on")
                 size = int.from_bytes(await reader.readexactly(8))
                 result, cause = pickle.loads(await reader.readexactly(size))
         except TimeoutError:

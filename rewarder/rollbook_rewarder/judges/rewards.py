@@ -6,15 +6,20 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from rollbook_core.errors import ConfigError
+from rollbook_core.errors import ConfigError, RollbookError
 from rollbook_core.records import Task, derive_seed
+from rollbook_core.redaction import without_keys
 from rollbook_core.replies import final_answer
+from rollbook_core.tasks.rows import BadRowError
+from rollbook_rewarder import conversations, pictures
 from rollbook_rewarder.judges import questions
-from rollbook_rewarder.judges.client import Judge
+from rollbook_rewarder.judges.client import Judge, Pictures
 from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
 from rollbook_rewarder.rules.answers import precision_match
 from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
+
+_REVISION = 2  # raise it with any change in what a judge is shown
 
 
 class JudgeReward(Reward):
@@ -30,13 +35,31 @@ class JudgeReward(Reward):
             raise ConfigError(f"rewards: {self.label}: judge_prompt_template {error}.") from None
         # A model's address and key are not part of what it says.
         models = [endpoint.model for endpoint in judge.settings.models]
-        self.derived_version = version_of(self.question.template, models, judge.settings.extra_body)
+        self._shows_pictures = judge.settings.show_pictures and self.question.shows_task
+        extra_body = without_keys(judge.settings.extra_body)
+        self.derived_version = version_of(
+            _REVISION, self.question.template, models, extra_body, self._shows_pictures
+        )
 
     async def start(self) -> None:
         self._judge.connect()
 
     async def close(self) -> None:
         await self._judge.close()
+
+    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
+        shown = Pictures()
+        if self._shows_pictures and pictures.has_pictures(request):
+            try:
+                shown = Pictures(await asyncio.to_thread(pictures.as_chat_parts, request))
+            except (BadRowError, RollbookError) as error:
+                return [Failure(f"the judge cannot be shown the task: {error}")] * len(places)
+        return await self._score(request, shown, reference, places)
+
+    async def _score(
+        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    ) -> list[Outcome]:
+        raise NotImplementedError
 
 
 class Graded(JudgeReward):
@@ -45,24 +68,36 @@ class Graded(JudgeReward):
     def read(self, task: Task) -> Any:
         return read_texts(task)
 
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        texts = (request.completions[place] for place in places)
-        return await asyncio.gather(*(self._one(request.task, reference, text) for text in texts))
+    async def _score(
+        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    ) -> list[Outcome]:
+        async def one(place: int) -> Outcome:
+            candidate = self._candidate(
+                request.task, reference, conversations.reply(request, place)
+            )
+            if not isinstance(candidate, str):
+                return candidate
+            asked = [*conversations.question(request), *conversations.earlier_turns(request, place)]
+            return await self._judge.ask(
+                self.question,
+                shown,
+                question=conversations.transcript(asked),
+                labeled_answer=" OR ".join(reference),
+                pred_answer=candidate.strip(),
+            )
 
-    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
-        return await self._judge.ask(
-            self.question,
-            question=questions.plain_text(task.prompt),
-            labeled_answer=" OR ".join(accepted),
-            pred_answer=completion.strip(),
-        )
+        return await asyncio.gather(*map(one, places))
+
+    def _candidate(self, task: Task, accepted: list[str], completion: str) -> str | float:
+        """Return what the judge is to assess, or the score if it need not be asked."""
+        return completion
 
 
 class ExactOrGraded(Graded):
-    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
+    def _candidate(self, task: Task, accepted: list[str], completion: str) -> str | float:
         if precision_match(completion, [text.lower() for text in accepted]):
             return 1.0
-        return await super()._one(task, accepted, completion)
+        return completion
 
 
 class Correctness(Graded):
@@ -72,9 +107,8 @@ class Correctness(Graded):
         read_schema(task)
         return read_texts(task)
 
-    async def _one(self, task: Task, accepted: list[str], completion: str) -> Outcome:
-        answer = final_answer(completion, read_schema(task))
-        return await super()._one(task, accepted, answer) if answer else 0.0
+    def _candidate(self, task: Task, accepted: list[str], completion: str) -> str | float:
+        return final_answer(completion, read_schema(task)) or 0.0
 
 
 class Pairwise(JudgeReward):
@@ -83,14 +117,20 @@ class Pairwise(JudgeReward):
     question = questions.PREFERENCE
     sees_group = True
 
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        texts = [text.strip() for text in request.completions]
+    async def _score(
+        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    ) -> list[Outcome]:
+        asked, members = len(conversations.question(request)), range(len(request.completions))
+        replies = (conversations.with_reply(request, place)[asked:] for place in members)
+        texts = [conversations.transcript(messages).strip() for messages in replies]
         if len(texts) == 1:  # a held-out task has one rollout, which meets the reference instead
             if request.task.answer in (None, ""):
                 return [None]
             texts.append(str(request.task.answer).strip())
         pairs = [p for p in combinations(range(len(texts)), 2) if not set(p).isdisjoint(places)]
-        verdicts = await asyncio.gather(*(self._match(request, texts, *pair) for pair in pairs))
+        verdicts = await asyncio.gather(
+            *(self._match(request, shown, texts, *pair) for pair in pairs)
+        )
         results: list[list[float | Failure]] = [[] for _ in texts]
         for (one, other), won in zip(pairs, verdicts, strict=True):
             results[one].append(won)
@@ -98,13 +138,14 @@ class Pairwise(JudgeReward):
         return [_share(results[place]) for place in places]
 
     async def _match(
-        self, request: Request, texts: list[str], one: int, other: int
+        self, request: Request, shown: Pictures, texts: list[str], one: int, other: int
     ) -> float | Failure:
         swapped = derive_seed(request.seed, one, other) % 2
         first, second = (other, one) if swapped else (one, other)
         verdict = await self._judge.ask(
             self.question,
-            question=questions.plain_text(request.task.prompt),
+            shown,
+            question=conversations.transcript(conversations.question(request)),
             first=texts[first],
             second=texts[second],
         )

@@ -23,6 +23,7 @@ class _Sections(Section):
 
     rewards: list[RewardSettings] = []  # noqa: RUF012 - Pydantic copies it
     rewarder: RewarderSettings = RewarderSettings()
+    system_prompt: str | None = None  # from `data`; a judge is shown it
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -64,8 +65,9 @@ def run(arguments: argparse.Namespace) -> int:
     data = data_settings(arguments)
     rows = read_rows(arguments.file, encoding=data.encoding)
     reader = CompletionReader(tuple(data.columns.items()), arguments.file)
+    system_prompt = _read_sections(arguments.config).system_prompt if arguments.config else None
     with scorer_from(arguments) as scorer:
-        for row, verdict in score_rows(scorer, rows, reader):
+        for row, verdict in score_rows(scorer, rows, reader, system_prompt):
             added = describe(verdict)
             print(json_line(row | added))
             count += 1
@@ -104,9 +106,10 @@ def _read_sections(source: str) -> _Sections:
 
     path = find_config(source)
     values, origins = read_config(path, ())
+    sections = {name: values[name] for name in ("rewards", "rewarder") if name in values}
+    if isinstance(data := values.get("data"), dict):
+        sections["system_prompt"] = data.get("system_prompt")
     try:
-        return _Sections.model_validate(
-            {k: values[k] for k in _Sections.model_fields if k in values}
-        )
+        return _Sections.model_validate(sections)
     except ValidationError as error:
         raise ConfigError(explain(error, origins, str(path))) from None

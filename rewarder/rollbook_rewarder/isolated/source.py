@@ -1,0 +1,94 @@
+"""Loading a user's file inside a reward process, and knowing which code that was.
+
+A process serves the functions of one file only. So what it imports, and hence the version, does not
+depend on the other rewards, and two projects may each have a `utils.py`.
+"""
+
+import functools
+import hashlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollbook_core import plugins, scripts
+from rollbook_core.errors import ConfigError
+from rollbook_core.plugin_sources import content_of, digest_of, project_files
+from rollbook_rewarder.isolated import swift
+from rollbook_rewarder.isolated.child import LOADED_VARIABLE
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        source, script = name.rpartition(":")[0], scripts.current()
+        self._script = script if script and name in script.names else None
+        self._executed: list[Path] | None = []
+        self._contents: dict[Path, bytes] = {}
+        self.has_changed = False
+        self.module: ModuleType | None = None
+        self._file = Path(source).expanduser().resolve() if source.endswith(".py") else None
+        _order_import_path(self._file)
+        plugins.refuse_runs()
+        sys.addaudithook(self._notice)
+        if self._script:
+            self._file = self._script.file
+            plugins.load_function(name)
+        else:
+            self.module = import_plugin(name)
+            os.environ[LOADED_VARIABLE] = name
+            if file := getattr(self.module, "__file__", None):
+                self._file = Path(file).resolve()
+        executed, self._executed = [*self._executed, *filter(None, [self._file])], None
+        self._contents = {file: content_of(file) for file in project_files(executed, sys.path)}
+
+    def find(self, name: str) -> tuple[Callable[..., Any], bool]:
+        """Return the function or class, and whether it is registered in ms-swift's `orms`."""
+        attribute, registered = name.rpartition(":")[2], getattr(self.module, "orms", None)
+        registered = registered if isinstance(registered, dict) else {}
+        if attribute in registered and not callable(getattr(self.module, attribute, None)):
+            return registered[attribute], True
+        found = plugins.load_function(name)
+        return found, any(found is each for each in registered.values())
+
+    def digest(self, function: Callable[..., Any]) -> str:
+        """Cover the named file, the one that defines the function, and the project's imports."""
+        if self._file is None and self._script:
+            return hashlib.sha256(self._script.pickled).hexdigest()
+        while isinstance(function, functools.partial):
+            function = function.func
+        module = getattr(inspect.unwrap(function), "__module__", None) or ""
+        home = getattr(sys.modules.get(module), "__file__", None)
+        files = filter(None, [self._file, self._file if module == "__main__" else home])
+        return digest_of([Path(file).resolve() for file in files], self._contents)
+
+    def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """See each file that is run, by whatever means it is imported."""
+        if event != "exec" or not (name := getattr(arguments[0], "co_filename", "")).endswith(
+            ".py"
+        ):
+            return
+        if self._executed is not None:
+            self._executed.append(Path(name).absolute())
+        elif (file := Path(name).resolve()) in self._contents:  # imported in a function's body
+            self.has_changed |= not file.is_file() or content_of(file) != self._contents[file]
+
+
+def _order_import_path(file: Path | None) -> None:
+    """Ray puts the working directory first, but a name must mean the same file everywhere."""
+    own = [str(folder) for folder in (file and file.parent, Path.cwd()) if folder]
+    sys.path[:] = [entry for entry in sys.path if entry not in own] + own
+
+
+def import_plugin(name: str) -> ModuleType:
+    try:
+        return plugins.load_module(name)
+    except ConfigError as error:
+        if not (
+            isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name == "swift"
+        ):
+            raise
+    swift.stand_in()
+    return plugins.load_module(name)
