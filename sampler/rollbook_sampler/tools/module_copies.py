@@ -6,6 +6,7 @@ through an `__import__` of the copy's own. Installed libraries are shared, as in
 
 import builtins
 import importlib.util
+import pickle
 import site
 import sys
 import sysconfig
@@ -16,16 +17,27 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from rollbook_core import scripts
+from rollbook_core.plugins import load_module, up_to_a_run
+
+_OURS = {
+    *("rollbook", "rollbook_core", "rollbook_storage"),
+    *("rollbook_sampler", "rollbook_rewarder", "rollbook_learner"),
+}
+
 
 class ModuleCopies:
     def __init__(self) -> None:
         self._copies: dict[str, ModuleType] = {}
         self._project: set[Path] = set()
+        self._from_script: dict[str, Callable[..., Any]] = {}
 
     def function(self, name: str) -> Callable[..., Any]:
         """Return a copy of `file.py:function` or `module:function`, which has been loaded."""
-        source, _, attribute = name.rpartition(":")
-        module = _loaded(source)
+        if (script := scripts.current()) and name in script.names:
+            self._from_script = self._from_script or pickle.loads(script.pickled)
+            return self._from_script[name]
+        module, attribute = load_module(name), name.rpartition(":")[2]
         self._project |= _project_of(module)
         function: Callable[..., Any] = getattr(self._copy(module), attribute)
         return function
@@ -42,7 +54,8 @@ class ModuleCopies:
                 setattr(copy, key, getattr(module, key))
         vars(copy)["__builtins__"] = vars(builtins) | {"__import__": self._import}
         try:
-            exec(code or "", vars(copy))  # a folder without `__init__.py` has no code
+            with up_to_a_run(module.__name__):
+                exec(code or "", vars(copy))  # a folder without `__init__.py` has no code
         except BaseException:
             del self._copies[module.__name__]
             raise
@@ -60,7 +73,7 @@ class ModuleCopies:
         package = (globals or {}).get("__package__")
         name = importlib.util.resolve_name("." * level + name, package)
         top = name.partition(".")[0]
-        if top.startswith("rollbook") or _root_of(sys.modules[top]) not in self._project:
+        if top in _OURS or top == "__main__" or _root_of(sys.modules[top]) not in self._project:
             return shared
         copy = self._copy_with_parents(name)
         for item in fromlist or ():
@@ -75,20 +88,6 @@ class ModuleCopies:
         if parent is not None:
             vars(parent).setdefault(last, copy)
         return copy
-
-
-def _loaded(source: str) -> ModuleType:
-    return (
-        _from_file(Path(source).expanduser().resolve())
-        if source.endswith(".py")
-        else sys.modules[source]
-    )
-
-
-@cache
-def _from_file(path: Path) -> ModuleType:
-    modules = [each for each in sys.modules.copy().values() if isinstance(each, ModuleType)]
-    return next(each for each in reversed(modules) if vars(each).get("__file__") == str(path))
 
 
 @cache  # so that editing the file does not change the tool in the middle of a run

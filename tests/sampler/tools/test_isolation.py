@@ -107,6 +107,7 @@ def project(tmp_path, monkeypatch):
         "N = 0\ndef count():\n    global N\n    N += 1\n    return N",
         "SEEN = []\nasync def count():\n    SEEN.append(1)\n    return len(SEEN)",
         "from ledger.write import count",
+        "import rollbook\nfrom ledger.write import count\nrollbook.train('never-read.yaml')",
         "def count():\n    import ledger.write\n    return ledger.write.count()",
     ],
 )
