@@ -11,7 +11,7 @@ from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.records import Split, Task, derive_seed
 from rollbook_core.tasks.layouts.values import number
 from rollbook_core.tasks.media import fingerprint, media_of
-from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.tasks.rows import BadRowError, ClassName
 
 
 def carve(tasks: Iterable[Task], ratio: float, seed: int, split: Split) -> Callable[[Task], bool]:
@@ -50,6 +50,8 @@ def _rank(task: Task, column: str) -> float:
     if column not in task.columns:
         hint = did_you_mean(column, task.columns)
         raise DataError(f"{task.where}: there is no column `{column}` for data.order_by.{hint}")
+    if isinstance(label := task.columns[column], ClassName):
+        return label.number
     try:
         return number(task.columns[column], column)
     except BadRowError as error:

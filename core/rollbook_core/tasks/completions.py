@@ -5,24 +5,42 @@ from dataclasses import replace
 from typing import Any
 
 from rollbook_core.records import Task
+from rollbook_core.tasks.formats import open_rows
 from rollbook_core.tasks.layouts import drafts_of
 from rollbook_core.tasks.layouts.chat import content_of, maybe_chat, role_of
 from rollbook_core.tasks.layouts.context import Context
-from rollbook_core.tasks.layouts.record import ColumnMap, Record
+from rollbook_core.tasks.layouts.numbering import Numbering
+from rollbook_core.tasks.layouts.record import ColumnMap, Record, mapped_columns
 from rollbook_core.tasks.media import Folder
-from rollbook_core.tasks.rows import BadRowError, Fields, brief, fold
+from rollbook_core.tasks.rows import BadRowError, Fields, Rows, brief, fold
+from rollbook_core.tasks.settings import DataSettings
+
+_FINAL = ("final_answer", "final_sample_answer")
 
 
 class CompletionReader:
-    def __init__(self, mapping: ColumnMap = (), source: str = "") -> None:
+    def __init__(
+        self, mapping: ColumnMap = (), source: str = "", numbering: Numbering | None = None
+    ) -> None:
         self._own = tuple(pair for pair in mapping if pair[0] == "completion")
         rest = tuple(pair for pair in mapping if pair not in self._own)
-        self._taken = {fold(name) for _, name in rest if name}
+        self._taken = {fold(name) for name in mapped_columns(rest)}
         beside = os.path.dirname(source)
         images, videos = (Folder(kind, None, beside, check=False) for kind in ("image", "video"))
-        self._context = self._by_answer = Context(rest, images, videos, needs_prompt=False)
-        if "answer" not in dict(rest):
-            self._by_answer = replace(self._context, mapping=(*rest, ("answer", "answer")))
+        self._context = Context(
+            rest, images, videos, only_scored=True, numbering=numbering or Numbering()
+        )
+        self._is_answer_mapped = "answer" in dict(rest)
+
+    @classmethod
+    def of_file(cls, data: DataSettings) -> "CompletionReader":
+        """Return the reader of the one file that `data.train` names."""
+        mapping = tuple(data.columns.items())
+
+        def rows() -> Rows:
+            return open_rows(data.train, encoding=data.encoding)[1]
+
+        return cls(mapping, data.train, Numbering(data.choice_answers, mapping, (rows,)))
 
     def read(self, where: str, row: Fields) -> tuple[Task, str | None]:
         """Return the task, and the completion unless it is null. A bad row raises DataError."""
@@ -34,15 +52,20 @@ class CompletionReader:
                 raise BadRowError("the row has no `completion`", hint)
             completion = _text(record.fields.pop(names[0]))
             # Here a `final_answer` beside an `answer` is likely to be the model's.
-            has_answer = record.fields.get("answer") not in (None, "")
-            first, *more = drafts_of(
-                record.fields, self._by_answer if has_answer else self._context
-            )
+            context = self._context
+            if record.fields.get("answer") not in (None, "") and not self._is_answer_mapped:
+                finals = tuple(name for name in _FINAL if name in record.fields)
+                context = replace(context, mapping=_with_metadata(context.mapping, finals))
+            first, *more = drafts_of(record.fields, context)
             if more:
                 raise BadRowError("the row holds several tasks", "give each a row of its own")
         except BadRowError as error:
             raise error.at(where) from None
         return Task(where, first.prompt, first.answer, first.columns, where), completion
+
+
+def _with_metadata(mapping: ColumnMap, columns: tuple[str, ...]) -> ColumnMap:
+    return (*mapping, ("metadata", columns)) if columns else mapping
 
 
 def _text(value: Any) -> str | None:

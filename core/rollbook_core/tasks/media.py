@@ -10,6 +10,7 @@ from rollbook_core.records import Task
 from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError, brief
 
+SHOWN_MEDIA = "a model is given only text, images and videos"
 _NOT_FILES = ("data:", "http://", "https://")
 _OPTIONS = {"image": "data.image_folders", "video": "data.video_folder"}
 _PIECES, _PIECE_BYTES = 256, 2**16
@@ -68,7 +69,7 @@ class Folder:
     beside: str
     check: bool
 
-    def resolve(self, reference: Any) -> str:
+    def resolve(self, reference: Any, *, check: bool = True) -> str:
         """Return an absolute path, or the URL that the row gave."""
         if isinstance(reference, dict):  # as Hugging Face, verl and OpenAI wrap it
             keys = ("bytes", "path", self.kind, "url")
@@ -80,8 +81,9 @@ class Folder:
         path = self.path(reference.strip().removeprefix("file://"))
         if is_missing(path) and "\\" in reference:  # written on Windows
             path = self.path(reference.strip().replace("\\", "/"))
-        if self.check and is_missing(path):
+        if check and self.check and is_missing(path):
             detail = f"{path[:300]}. Set {_OPTIONS[self.kind]} to its folder"
+            detail += f", or data.columns.{self.kind}s to null if tasks do without it"
             raise BadRowError(f"the {self.kind} file is missing", detail)
         return path
 

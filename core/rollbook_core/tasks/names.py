@@ -12,6 +12,9 @@ LENGTH_LIMITS = ("max_input_seq_length", "max_input_remain_seq_length")
 
 Role = Literal[
     "prompt",
+    "context",
+    "choices",
+    "history",
     "answer",
     "completion",
     "id",
@@ -22,18 +25,27 @@ Role = Literal[
     "duration",
     "task_type",
     "answer_schema",
+    "metadata",
 ]
+SEVERAL_COLUMNS = ("prompt", "context", "choices", "images", "metadata")  # may be mapped to a list
+
+_MORE_ANSWERS = (
+    *("correct_answer", "gold_answer", "gt_answer", "reference_answer", "golden_answers"),
+    *("best_answer", "correct_answers", "answers_spans", "final_decision"),
+    "multiple_choice_answer",
+)
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "prompt": (
-        *("prompt", "q", "question", "query", "content", "instruction", "traj_question"),
-        *("problem", "input"),
+        *("prompt", "question", "query", "content", "instruction", "traj_question"),
+        *("problem", "input", "q"),
     ),
     "messages": ("messages", "conversations", "conversation"),
     "answer": (
-        *("a", "final_answer", "final_sample_answer", "answer", "expected_answer"),
-        *("ground_truth", "answers", "solution", "target", "reference"),
+        *("final_answer", "final_sample_answer", "answer", "expected_answer", "ground_truth"),
+        *("answers", *_MORE_ANSWERS, "solution", "target", "reference"),
     ),
+    "terse_answer": ("a",),
     "completion": ("completion", "response", "output"),
     "label": ("label",),
     "id": ("id", "task_id", "qid", "uid"),
@@ -48,6 +60,55 @@ ALIASES: dict[str, tuple[str, ...]] = {
         *("timestamp", "timestamps", "sentence", "sentences", "video_start", "video_end"),
     )
 }
+# These columns are renamed to their usual spelling. All others keep the one that the file has.
+SPELLINGS = {
+    fold(name): name for names in ALIASES.values() for name in names if name not in _MORE_ANSWERS
+}
 
-SPELLINGS = {fold(name): name for names in ALIASES.values() for name in names}
+ALIASES |= {
+    "stem": ("question_stem", "stem", "ctx", "goal", "startphrase"),  # a prompt, given choices
+    "context": (
+        *("background", "scenario", "situation", "context", "contexts", "passage", "passages"),
+        *("flores_passage", "paragraph", "paragraphs", "article", "story", "narrative"),
+        *("dialogue", "document", "documents", "entity_pages", "search_results", "premise"),
+        *("pre_text", "table", "post_text", "sql_context", "body"),
+    ),
+    "loose_context": ("content", "text"),
+    "starter_code": ("starter_code",),
+    "hint": ("hint",),
+    "choices": (
+        *("choices", "options", "endings", "answer_choices", "answer_options", "candidates"),
+        *("multiple_choice_targets", "mc1_targets", "target_scores"),
+    ),
+    "choice_key": (
+        *("answer_key", "answer_idx", "answer_index", "answer_letter", "answer_label"),
+        *("correct_option", "correct_choice", "correct_letter", "correct_index", "correct_idx"),
+        *("correct_answer_num", "gold_index", "gold", "cop", "correct"),
+    ),
+    "history": ("history", "chat_history", "conversation_history"),
+    "prefill": ("prefill", "assistant_prefill", "assistant_prefix", "response_prefix"),
+    "continues": ("continue_final_message",),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "template_variables": ("enable_thinking", "reasoning_effort"),
+    "sampling": (
+        *("max_tokens", "max_new_tokens", "max_completion_tokens", "max_output_tokens"),
+        *("min_tokens", "thinking_budget", "temperature", "top_p", "top_k", "min_p", "stop"),
+        *("stop_sequences", "stop_strings", "stop_token_ids", "repetition_penalty"),
+        *("presence_penalty", "frequency_penalty", "logit_bias", "num_generations"),
+        *("sampling_params", "sampling_args", "generation_config", "generation_kwargs"),
+        *("response_format", "tool_choice", "chat_template", "extra_body"),
+    ),
+    "weights": ("weight", "sample_weight", "loss_weight", "loss_scale"),
+    "masks": ("loss_mask", "completion_mask", "assistant_masks"),
+    "preference": (
+        *("rejected", "rejected_response", "rejected_messages", "response_rejected"),
+        *("chosen", "chosen_response", "response_chosen"),
+    ),
+    "verdict": ("kto_tag", "loss"),
+    "audio": ("audio", "audios", "audio_path", "audio_paths", "audio_url", "audio_file", "wav"),
+}
+
+# What a table's header is known by.
+PROMPT_NAMES = frozenset(map(fold, (*ALIASES["prompt"], *ALIASES["messages"])))
 KNOWN = frozenset(SPELLINGS)

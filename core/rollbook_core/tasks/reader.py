@@ -14,6 +14,8 @@ from rollbook_core.tasks.formats import HUB, is_dataset, open_rows
 from rollbook_core.tasks.formats.arrow import Part
 from rollbook_core.tasks.layouts import drafts_of
 from rollbook_core.tasks.layouts.context import Context, Draft
+from rollbook_core.tasks.layouts.numbering import Numbering
+from rollbook_core.tasks.layouts.record import mapped_columns
 from rollbook_core.tasks.media import Folder, locate
 from rollbook_core.tasks.mixture import FilteredError, entry_drafts, sample
 from rollbook_core.tasks.mixture_file import read_entries
@@ -120,7 +122,7 @@ class Reader:
         return message
 
     def _rows(self, source: str) -> Rows:
-        mapped = {fold(name) for name in self.data.columns.values() if name}
+        mapped = set(map(fold, mapped_columns(tuple(self.data.columns.items()))))
         name, rows = open_rows(
             source, encoding=self.data.encoding, known=KNOWN | mapped, part=self._part(source)
         )
@@ -137,14 +139,25 @@ class Reader:
 
     def _context(self, source: str, image_folder: str | None) -> Context:
         data, beside = self.data, _folder_of(source)
+        mapping = tuple(data.columns.items())
+        witnesses = (partial(self._rows, source), partial(self._other_training_rows, source))
         return Context(
-            tuple(data.columns.items()),
+            mapping,
             Folder("image", image_folder, beside, data.check_media),
             Folder("video", data.video_folder, beside, data.check_media),
             data.preprocessed_data_path,
             data.prompt_type,
             clamps_boxes=self.clamps_boxes,
+            numbering=Numbering(data.choice_answers, mapping, witnesses),
         )
+
+    def _other_training_rows(self, source: str) -> Rows:
+        """A shard or a small held-out file may not show by itself how its answers count."""
+        reader = Reader(self.data, "train", self.seed)
+        for name in (name for listed in split_list(self.data.train) for name in expand(listed)):
+            is_read = name == source and self.split == "train"
+            if not is_read and not is_mixture(name) and not name.startswith(("builtin:", "run:")):
+                yield from reader._rows(name)
 
     def _refuse_idle_options(self) -> None:
         """Whether media options act shows only in the rows."""

@@ -20,6 +20,33 @@ class BadRowError(Exception):
         return DataError(f"{where}: {str(self).rstrip('.')}{'' if str(self)[-1] == '?' else '.'}")
 
 
+class ColumnError(BadRowError):
+    """A column would change the task but cannot be used. Its name may also be a coincidence."""
+
+    def __init__(self, column: str, problem: str, cause: str) -> None:
+        self.problem, self._cause = problem, cause.rstrip(".")
+        way_out = f"set data.columns.metadata to [{column}]"
+        super().__init__(f"`{column}` {problem}", self._detail(way_out))
+
+    def with_way_out(self, way_out: str) -> BadRowError:
+        return BadRowError(self.reason, self._detail(way_out))
+
+    def _detail(self, way_out: str) -> str:
+        return f"{self._cause}. If the column is only for rewards, {way_out}"
+
+
+class Declared(dict[str, Any]):
+    """The `bytes` and `path` of what its file declares to be an image, audio or the like."""
+
+    kind = "image"
+
+
+class ClassName(str):
+    """A class label's name, which still sorts by its number."""
+
+    number = 0
+
+
 Fields = dict[str, Any]
 # A bad row is yielded, because raising it would end the stream for those who skip it.
 Rows = Iterator[tuple[str, Fields | BadRowError]]

@@ -7,10 +7,18 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rollbook_core.settings import Section, check_template_kwargs
 from rollbook_core.tasks.formats import is_dataset
-from rollbook_core.tasks.names import Role
+from rollbook_core.tasks.layouts.numbering import Reading
+from rollbook_core.tasks.names import SEVERAL_COLUMNS, Role
 from rollbook_core.tasks.sources import is_mixture, split_list
 
-_FOR_FILES = ["columns", "encoding", "skip_bad_rows", "check_media", "image_folders"]
+_FOR_FILES = [
+    "columns",
+    "choice_answers",
+    "encoding",
+    "skip_bad_rows",
+    "check_media",
+    "image_folders",
+]
 _FOR_VIDEO_FILES = ["video_folder", "preprocessed_data_path", "prompt_type"]
 CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_min_pixels"]
 
@@ -39,8 +47,11 @@ class DataSettings(Section):
     epochs: int | None = Field(
         None, ge=1, description="Passes over the tasks. Unset: until `learner.max_steps`."
     )
-    columns: dict[Role, str | None] = Field(
+    columns: dict[Role, str | tuple[str, ...] | None] = Field(
         default_factory=dict, description="The column for each part of a task, if not detected."
+    )
+    choice_answers: Reading | None = Field(
+        None, description="How a number names a choice. Unset: as the file's answers show."
     )
     encoding: str | None = Field(None, description="Of text files. Unset: UTF-8, -16 or -32.")
     skip_bad_rows: bool = Field(False, description="Skip and count bad rows instead of stopping.")
@@ -86,6 +97,16 @@ class DataSettings(Section):
     def _only_the_templates_variables(cls, kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
         check_template_kwargs(kwargs)
         return kwargs
+
+    @field_validator("columns")
+    @classmethod
+    def _lists_suit_their_parts(cls, columns: dict[Role, Any]) -> dict[Role, Any]:
+        for role, listed in columns.items():
+            if isinstance(listed, tuple) and role not in SEVERAL_COLUMNS:
+                raise ValueError(
+                    f"{role} takes one column. Lists are for {', '.join(SEVERAL_COLUMNS)}."
+                )
+        return columns
 
     @field_validator("encoding")
     @classmethod

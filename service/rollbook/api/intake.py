@@ -12,10 +12,10 @@ from rollbook.run_blobs import with_own_blobs
 from rollbook_core.errors import ConflictError, did_you_mean
 from rollbook_core.glimpse.boxes import boxes_of
 from rollbook_core.records import Message, Task
-from rollbook_core.tasks.layouts.chat import Attached, read_messages
 from rollbook_core.tasks.layouts.values import structured
 from rollbook_core.tasks.media import fingerprint
 from rollbook_core.tasks.names import IMAGES, VIDEOS
+from rollbook_core.tasks.posted import posted_task
 from rollbook_core.tasks.rows import MAX_DEPTH, BadRowError, brief
 from rollbook_core.vision.images import decode_image
 from rollbook_core.vision.sources import Source
@@ -64,8 +64,9 @@ class Intake:
         return checked
 
     def _posting(self, new: NewTask) -> Posting:
-        prompt = new.prompt if isinstance(new.prompt, str) else _chat(new.prompt)
-        task = Task(new.key or "", prompt, new.answer, new.columns)
+        task = posted_task(new.key or "", new.prompt, new.answer, new.columns)
+        if not isinstance(prompt := task.prompt, str):
+            _check_calls(prompt)
         if new.images or new.videos:
             task = replace(task, columns=task.columns | self._media_columns(new))
         try:
@@ -137,20 +138,12 @@ def _reference(reward: str, task: Task) -> Any:
     return read(task) if read else None
 
 
-def _chat(given: list[Message]) -> list[Message]:
-    messages = read_messages(given, attached := Attached())
-    if any(attached.images) or any(attached.videos):
-        raise BadRowError("a message holds media", "send them in `images` or `videos`")
-    if messages[-1]["role"] == "assistant":
-        raise BadRowError("the chat ends with the assistant's message", "send that as `answer`")
-    if not any(each["role"] == "user" and each["content"].strip() for each in messages):
-        raise BadRowError("the chat has no message from the user")
+def _check_calls(messages: list[Message]) -> None:
     if not all(_is_call(call) for each in messages for call in each.get("tool_calls", ())):
         raise BadRowError(
             "each of `tool_calls` needs a `name`, and `arguments` as an object",
             f"nested at most {MAX_DEPTH} deep",
         )
-    return messages
 
 
 def _is_call(call: Any) -> bool:

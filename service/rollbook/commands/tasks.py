@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from pydantic import ValidationError
@@ -53,7 +53,10 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PART=NAME",
-        help="The column for a part of a task, such as prompt=text. Repeatable.",
+        help="The column for a part of a task, such as prompt=text. Repeatable, also for a part.",
+    )
+    parser.add_argument(
+        "--choice-answers", metavar="from_0|from_1|text", help=_help("choice_answers")
     )
     parser.add_argument("--encoding", metavar="NAME", help=_help("encoding"))
 
@@ -63,7 +66,14 @@ def data_settings(arguments: argparse.Namespace, **given: Any) -> DataSettings:
     if any("=" not in pair for pair in arguments.column):
         raise ConfigError("--column takes PART=NAME, such as prompt=text.")
     pairs = (pair.split("=", 1) for pair in arguments.column)
-    given["columns"] = {part: name or None for part, name in pairs}
+    listed = defaultdict(list)
+    for part, name in pairs:
+        listed[part].append(name)
+    given["columns"] = {
+        part: names if len(names) > 1 else names[0] or None for part, names in listed.items()
+    }
+    if arguments.choice_answers:
+        given["choice_answers"] = arguments.choice_answers
     try:
         return DataSettings(train=arguments.file, encoding=arguments.encoding, **given)
     except ValidationError as error:

@@ -202,3 +202,24 @@ def test_reading_jsonl_loads_no_heavy_library(write):
         "print({'torch', 'pyarrow', 'datasets', 'PIL'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("above", ["", "Quiz, week three\n", "Duration,30 min\n", "Question,\n\n"])
+@pytest.mark.parametrize("header", ["prompt,answer", "Prompt,Opposite", "word,opposite"])
+def test_a_data_row_is_never_taken_for_the_header(write, header, above):
+    rows = [["hot", "cold"], ["input", "output"], ["question", "solution"]]
+    file = write(f"{above}{header}\n" + "\n".join(map(",".join, rows)), "a.csv")
+    assert [list(row.values()) for _, row in read_rows(file)] == rows
+
+
+def test_a_prompt_outside_a_documents_rows_is_refused(write, read):
+    with pytest.raises(DataError, match="`passage` stands outside the rows"):
+        read(write(json.dumps({"passage": "Once.", "questions": ROWS}), "a.json"))
+
+
+def test_a_tasks_source_is_its_own_file(tmp_path, write, read):
+    first, second = write(JSONL, "a.jsonl"), write(JSONL, "b.jsonl")
+    entries = [{"json_path": name, "mapper": "auto"} for name in ("a.jsonl", "b.jsonl")]
+    mixture = write(json.dumps({"datasets": entries}), "mix.yaml")
+    for source in (f"{first}:{second}", f"{tmp_path}/*.jsonl", mixture):
+        assert [task.source for task in read(source)] == [first, first, second, second]

@@ -51,3 +51,37 @@ def test_a_vlm_r1_reply_is_imitated_with_the_tags_that_its_prompt_asks_for(tmp_p
     turns = [{"from": "human", "value": "What?"}, {"from": "gpt", "value": "<answer>cat</answer>"}]
     [task] = read(tmp_path, [{"image": "a.png", "conversations": turns}], check_media=False)
     assert (task.answer, task.reply) == ("cat", "<answer>cat</answer>")
+
+
+@pytest.mark.parametrize(
+    ("columns", "shown"),
+    [
+        ({"file_name": "a.png"}, "a"),
+        ({"img": "a.png"}, "a"),
+        ({"Pictures": '["a.png", "b.png"]'}, "ab"),
+        ({"left_image": "a.png", "right_image": "b.png", "answer_image": "c.png"}, "ab"),
+        ({"image": "a.png", "image_2": "b.png", "image_3": None}, "ab"),
+        ({"image": "a.png", "file_name": "old/a.png", "source_image": "https://x.test/a.png"}, "a"),
+        ({"image": "gone.png", "decoded_image": {"bytes": None, "path": "b.png"}}, "b"),
+    ],
+)
+def test_pictures_are_found_under_their_usual_names(tmp_path, columns, shown):
+    for name in "abc":
+        (tmp_path / f"{name}.png").write_text(name)
+    [task] = read(tmp_path, [{"question": "What?"} | columns])
+    assert task.columns["image_paths"] == [str(tmp_path / f"{name}.png") for name in shown]
+
+
+def test_numbered_pictures_go_where_the_question_marks_them(tmp_path):
+    row = {"question": "Like <image 2>?", "options": "['<image 1>', 'None']", "answer": "A"}
+    row |= {"explanation": "See <image 3>."} | {f"image_{n}": f"{n}.png" for n in (1, 2, 3)}
+    [task] = read(tmp_path, [row], check_media=False)
+    assert task.prompt == "Like <image>?\n\nA. <image>\nB. None"
+    assert task.columns["image_paths"] == [str(tmp_path / f"{n}.png") for n in (2, 1)]
+
+
+def test_pictures_beside_a_messages_text_are_shown(tmp_path):
+    message = {"role": "user", "content": "What?", "images": ["iVBORw0KGgoAAA"]}
+    [task] = read(tmp_path, [{"messages": [message]}])
+    assert task.prompt == [{"role": "user", "content": "<image>What?"}]
+    assert task.columns["image_paths"] == ["data:image/png;base64,iVBORw0KGgoAAA"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.tasks.formats import json_rows, table
-from rollbook_core.tasks.formats.arrow import Part, open_dataset, read_parquet
+from rollbook_core.tasks.formats.arrow import Part, open_dataset, read_arrow, read_parquet
 from rollbook_core.tasks.formats.text import BLANK, TextFile
 from rollbook_core.tasks.names import KNOWN
 from rollbook_core.tasks.rows import BadRowError, Fields, Rows
@@ -52,10 +52,12 @@ def open_rows(
     suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
     if head.startswith(b"PAR1") or file.path.suffix.lower() == ".parquet":
         return "Parquet", read_parquet(source, file.path)
+    if head.startswith(b"ARROW1") or file.path.suffix.lower() == ".arrow":
+        return "Arrow", read_arrow(source, file.path)
     with file.open() as stream:
         start = stream.read(4096).lstrip(BLANK)
     if start.count("\0") > 4:
-        raise DataError(f"{source}: is not JSONL, JSON, CSV, TSV or Parquet.")
+        raise DataError(f"{source}: is not JSONL, JSON, CSV, TSV, Parquet or Arrow.")
     as_lines = bool(suffixes & {".jsonl", ".ndjson"})
     looks_json = start.startswith("{") or re.match(r"\[\s*[{\]]", start)
     if as_lines or ".json" in suffixes or looks_json:

@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face data sets, which both come as Arrow batches."""
+"""Parquet files, Arrow files and Hugging Face data sets, which all come as Arrow batches."""
 
 import base64
 import importlib
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from rollbook_core.errors import DataError, first_line
-from rollbook_core.tasks.rows import Rows
+from rollbook_core.tasks.formats.features import Decoder, decoded, decoders_of
+from rollbook_core.tasks.rows import BadRowError, Rows
 
-_TOOL_COLUMNS = {"tool_calls", "function_call", "tools"}
+_TOOL_COLUMNS = {"tool_calls", "function_call", "tools", "functions"}
 _BATCH = 256  # small, as rows may hold images
 
 
@@ -32,9 +33,25 @@ def read_parquet(name: str, path: Path) -> Rows:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from _rows(name, file.iter_batches(_BATCH, use_threads=False))
+            batches = file.iter_batches(_BATCH, use_threads=False)
+            yield from _rows(name, batches, decoders_of(file.schema_arrow))
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise DataError(f"{name}: not a readable Parquet file: {first_line(error)}") from None
+
+
+def read_arrow(name: str, path: Path) -> Rows:
+    """Read Arrow's file format, or the stream format in which `datasets` saves."""
+    import pyarrow
+    import pyarrow.ipc
+
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            opener = pyarrow.ipc.open_file if file.read(6) == b"ARROW1" else pyarrow.ipc.open_stream
+            file.seek(0)
+            table = opener(file).read_all()
+            yield from _rows(name, table.to_batches(_BATCH), decoders_of(table.schema))
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
+        raise DataError(f"{name}: not a readable Arrow file: {first_line(error)}") from None
 
 
 def open_dataset(name: str, location: str, part: Part) -> tuple[str, Rows]:
@@ -47,8 +64,9 @@ def open_dataset(name: str, location: str, part: Part) -> tuple[str, Rows]:
             "Choose one with data.train_split or data.eval_split."
         )
     chosen = chosen or next(iter(splits))
-    # As Arrow, images stay encoded.
-    return chosen, _rows(f"{name}, {chosen}", splits[chosen].with_format("arrow").iter(_BATCH))
+    dataset = splits[chosen].with_format("arrow")  # so that images stay encoded
+    decoders = decoders_of(dataset.data.schema, dataset.features.to_dict())
+    return chosen, _rows(f"{name}, {chosen}", dataset.iter(_BATCH), decoders)
 
 
 def _load(name: str, location: str, part: Part) -> dict[str, Any]:
@@ -78,11 +96,16 @@ def _load(name: str, location: str, part: Part) -> dict[str, Any]:
     return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
 
 
-def _rows(name: str, batches: Iterable[Any]) -> Rows:
+def _rows(name: str, batches: Iterable[Any], decoders: dict[str, Decoder]) -> Rows:
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
         row.pop("__index_level_0__", None)  # pandas's index
-        yield f"{name}, row {number}", _plain(row)
+        try:
+            fields = decoded(decoders, _plain(row))
+        except BadRowError as error:
+            yield f"{name}, row {number}", error
+        else:
+            yield f"{name}, row {number}", fields
 
 
 def _plain(value: Any) -> Any:

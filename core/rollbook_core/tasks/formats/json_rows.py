@@ -23,6 +23,9 @@ from rollbook_core.tasks.rows import (
 _COMMENT = ("#", "//", "```")
 _WRAPPERS = {"data", "rows", "records", "tasks", "examples", "items", "instances", "samples"}
 _WRAPPERS |= {"questions", "problems", "train", "validation", "dev", "test", "eval"}
+# Beside the list of rows, these would be a part of every row's prompt.
+_SHARED = {"system", "systemprompt", "prompt", "instruction", "instructions", "taskprefix"}
+_SHARED |= {"context", "passage", "article", "tools", "chattemplatekwargs"}
 _MEMBERS_SURVEYED = 200
 
 
@@ -66,8 +69,11 @@ def read_document(file: TextFile) -> Rows:
                 yield where, {"id": key} | row if isinstance(row, dict) else row
             elif key == wrapper:
                 yield from _array(values, file.name)
-            else:
-                values.value()
+            elif values.value()[0] and fold(key) in _SHARED:
+                raise DataError(
+                    f"{file.name}, line {values.line}: `{key}` stands outside the rows in "
+                    f"`{wrapper}`, so no task would have it. Move it into each row, or remove it."
+                )
         if values.peek():
             values.fail("more follows the end of the document")
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import statistics
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +11,13 @@ from itertools import islice
 
 from rollbook_core.errors import DataError
 from rollbook_core.tasks.formats.text import BLANK, TextFile, bounded_lines, undecodable
+from rollbook_core.tasks.names import KNOWN, PROMPT_NAMES
 from rollbook_core.tasks.rows import MAX_ROW_CHARS, BadRowError, Fields, Rows, fold, too_long
 
 DELIMITERS = {",": "CSV", ";": "CSV (semicolons)", "\t": "TSV", "|": "CSV (bars)"}
 _ROWS_SURVEYED = 50
 _NAME = re.compile(r"[^,;\t|\n]{1,64}")
+_WORDS = re.compile(r"[^\W\d][\w.-]*(?: [^\W\d][\w.-]*)?")
 _TOTAL = re.compile(r"(?:sub|grand )?totals?:?", re.IGNORECASE)
 _RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's, or an empty cell
 
@@ -27,9 +30,8 @@ class Header:
 
 
 def find_header(file: TextFile, known: Collection[str]) -> Header | None:
-    """Return the row near the top that is most like a header, under any delimiter.
+    """Return the first row near the top that qualifies as a header, under any delimiter.
 
-    That is the first with the most `known` names; failing that, the first of the widest.
     csv.Sniffer is no help here: prose has more commas than a table has delimiters.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -37,17 +39,68 @@ def find_header(file: TextFile, known: Collection[str]) -> Header | None:
         start = stream.read(2**18)
     candidates = []
     for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
-        with suppress(csv.Error):
-            for cells in islice(filter(any, reader), _ROWS_SURVEYED):
-                names = [cell.strip(BLANK) for cell in cells]
-                plausible = [name for name in names if _NAME.fullmatch(name)]
-                # A lone letter is a name only in company: `a` is also a common answer.
-                hits = {fold(name) for name in plausible}.intersection(known)
-                score = len(hits) if len(hits) > 1 or any(len(hit) > 1 for hit in hits) else 0
-                rank = (score, 0 if score else len(plausible), -reader.line_num, len(plausible))
-                candidates.append((rank, Header(delimiter, reader.line_num, names)))
+        rows = _first_rows(start, delimiter)
+        if (place := _first_with_known_names(rows, known)) is not None:
+            header = _top_of_table(rows, place, start.split("\n"))
+            rank = (1, _width(header) > 1, -header.line, _width(header))
+            candidates.append((rank, header))
+        else:  # the first of the widest
+            candidates += [((0, len(_plausible(row)), -row.line, 0), row) for row in rows]
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _first_rows(start: str, delimiter: str) -> list[Header]:
+    reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    with suppress(csv.Error):
+        for cells in islice(filter(any, reader), _ROWS_SURVEYED):
+            rows.append(Header(delimiter, reader.line_num, [cell.strip(BLANK) for cell in cells]))
+    return rows
+
+
+def _first_with_known_names(rows: list[Header], known: Collection[str]) -> int | None:
+    """A title may hold one known name too, but not a prompt's in a row as wide as the table."""
+    doubtful = []
+    for place, row in enumerate(rows):
+        hits = {fold(name) for name in _plausible(row)}.intersection(known)
+        if len(hits) > 1:
+            return place
+        # A lone letter is a name only in company: `a` is also a common answer.
+        if any(len(hit) > 1 for hit in hits):
+            below = statistics.mode([_width(each) for each in rows[place + 1 :]] or [0])
+            is_prompt = hits <= PROMPT_NAMES or hits.isdisjoint(KNOWN)  # or mapped by the user
+            if is_prompt and _width(row) >= below:
+                return place
+            doubtful.append(place)
+    return doubtful[0] if doubtful else None
+
+
+def _top_of_table(rows: list[Header], place: int, lines: list[str]) -> Header:
+    """Under `word,opposite`, the row `input,output` is data, though only it has known names."""
+
+    def is_spaced(row: Header) -> bool:  # as a title's commas are
+        return f"{row.delimiter} " in lines[row.line - 1]
+
+    header = found = rows[place]
+    while place and rows[place - 1].line == rows[place].line - 1 and _width(found) > 1:
+        place -= 1
+        above = rows[place]
+        if len(above.names) != len(found.names):
+            break
+        is_names = _width(above) == _width(found) and all(
+            map(_WORDS.fullmatch, filter(None, above.names))
+        )
+        if is_names and is_spaced(above) == is_spaced(found):
+            header = above
+    return header
+
+
+def _plausible(row: Header) -> list[str]:
+    return [name for name in row.names if _NAME.fullmatch(name)]
+
+
+def _width(row: Header) -> int:
+    return sum(map(bool, row.names))
 
 
 def read_table(file: TextFile, header: Header, known: Collection[str]) -> Rows:

@@ -1,8 +1,10 @@
 """Turning a row into tasks. Each row shows its own layout, so a file may mix them."""
 
-from rollbook_core.tasks.layouts import grounding
+from rollbook_core.tasks.layouts import grounding, options
+from rollbook_core.tasks.layouts.chat import Attached
 from rollbook_core.tasks.layouts.context import Context, Draft
 from rollbook_core.tasks.layouts.general import general_draft
+from rollbook_core.tasks.layouts.prompts import FRAMING, framed
 from rollbook_core.tasks.layouts.record import Record
 from rollbook_core.tasks.layouts.values import function_names, number
 from rollbook_core.tasks.names import IMAGES, VIDEOS
@@ -12,6 +14,7 @@ _GROUNDING = frozenset(("sentence", "sentences"))
 _TIDIED = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
 # The columns in which rewards and samplers look for each part.
 _COLUMNS = {role: role for role in _TIDIED} | {"images": IMAGES, "videos": VIDEOS}
+_ACTING = frozenset((*_COLUMNS.values(), "tools", options.KWARGS))
 
 
 def drafts_of(row: Fields, context: Context) -> list[Draft]:
@@ -23,18 +26,36 @@ def drafts_of(row: Fields, context: Context) -> list[Draft]:
         name = _COLUMNS.get(role)
         if name in record.fields and not any(name in names for names in record.roles.values()):
             record.fields[f"original_{name}"] = record.fields.pop(name)
+    if "metadata" in record.roles:
+        for name in _ACTING.intersection(record.roles["metadata"]):
+            record.fields[f"original_{name}"] = record.fields.pop(name)
+    if not options.ROLES.isdisjoint(record.roles):
+        options.read_template_options(record)
+        if not context.only_scored:  # there they only record how the completion was made
+            options.refuse_unusable(record)
     if not _TIDIED.isdisjoint(record.roles):
         _tidy(record)
     if not _GROUNDING.isdisjoint(record.roles) and record.name("prompt") is None:
         if record.name("sentences") and "timestamps" in record.roles:
-            return grounding.keyed_drafts(record, key, context)
+            return _framed(grounding.keyed_drafts(record, key, context), record)
         if "sentence" in record.roles and "timestamp" in record.roles:
-            return [grounding.listed_draft(record, key, context)]
+            return _framed([grounding.listed_draft(record, key, context)], record)
     draft = general_draft(record, key, context)
     for name in ("prompt", "answer"):  # a column that lost its role must not shadow the winner
         if (value := draft.columns.pop(name, None)) is not None:
             draft.columns[f"original_{name}"] = value
     return [draft]
+
+
+def _framed(drafts: list[Draft], record: Record) -> list[Draft]:
+    """Give the tasks of one row its system prompt and the like."""
+    if FRAMING.isdisjoint(record.roles):
+        return drafts
+    framed_drafts = []
+    for draft in drafts:
+        record.fields = draft.columns
+        framed_drafts.append(draft._replace(prompt=framed(draft.prompt, record, Attached())))
+    return framed_drafts
 
 
 def _tidy(record: Record) -> None:

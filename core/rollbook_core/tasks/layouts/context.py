@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollbook_core.records import Message
+from rollbook_core.tasks.layouts.numbering import Numbering
 from rollbook_core.tasks.layouts.record import ColumnMap
 from rollbook_core.tasks.media import Folder
 from rollbook_core.tasks.rows import Fields
+
+Prompt = str | list[Message]
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,9 @@ class Context:
     videos: Folder
     frame_cache: str | None = None
     prompt_type: str = "v1"
-    needs_prompt: bool = True  # scoring a completion may need none
+    only_scored: bool = False  # its completion is written already, so it may even lack a prompt
     clamps_boxes: bool = True
+    numbering: Numbering = field(default_factory=Numbering)
     cached_videos: dict[str, str] = field(default_factory=dict)  # by their folders in the cache
 
 
@@ -26,6 +30,6 @@ class Draft(NamedTuple):
 
     layout: str
     key: str | None
-    prompt: str | list[Message]
+    prompt: Prompt
     answer: Any
     columns: Fields

@@ -1,23 +1,41 @@
 """A row seen by role: finding the prompt, the answer and the rest under their many names."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import count, takewhile
+from string import ascii_lowercase
 from typing import Any
 
 from rollbook_core.errors import did_you_mean
 from rollbook_core.tasks.names import ALIASES, SPELLINGS
 from rollbook_core.tasks.rows import BadRowError, Fields, fold
 
-ColumnMap = tuple[tuple[str, str | None], ...]
+ColumnMap = tuple[tuple[str, str | tuple[str, ...] | None], ...]
+
+# Mapping a part turns off the other ways of finding it.
+_SETTLES = {
+    "prompt": ("messages", "sentence", "sentences", "stem"),
+    "answer": ("terse_answer", "completion", "label", "reward_model", "choice_key"),
+    "context": ("loose_context", "starter_code", "hint"),
+    "choices": ("choice_columns", "distractors"),
+    "images": ("files",),
+}
+_CHOICE_PREFIXES = ("option", "choice", "opt", "op", "ending", "sol", "mcanswer", "answer", "ans")
+_DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer|wronganswer)(?:s|\d+)")
+_FILE_WORD = re.compile(
+    r"image|img|picture|photo|figure|diagram|chart|screenshot|video|filename"
+    r"|^(?:pic|fig|file|filepath|path|url|media|jpe?g|png|webp)s?\d*$"
+)
 
 
 class Record:
     """Layouts `take` what they use. What is left in `fields` becomes the task's columns."""
 
-    __slots__ = ("fields", "roles")
+    __slots__ = ("fields", "mapped", "roles")
 
     def __init__(self, row: Fields, mapping: ColumnMap) -> None:
-        names, self.roles, nested = _plan(tuple(row), mapping)
+        names, self.roles, nested, self.mapped = _plan(tuple(row), mapping)
         self.fields = dict(zip(names, row.values(), strict=True)) if names else row
         for path, column in nested:
             self.fields[path] = _descend(self.fields[column], path)
@@ -29,6 +47,11 @@ class Record:
             if value is not None and (not isinstance(value, str) or value.strip()):
                 return name
         return None
+
+    def filled(self, role: str) -> list[tuple[str, Any]]:
+        """Return each column of a role that holds something, with its value."""
+        pairs = ((name, self.fields.get(name)) for name in self.roles.get(role, ()))
+        return [(name, value) for name, value in pairs if not is_empty(value)]
 
     def get(self, role: str) -> Any:
         name = self.name(role) if role in self.roles else None
@@ -42,40 +65,96 @@ class Record:
         return None if name is None else value
 
 
+def mapped_columns(mapping: ColumnMap) -> list[str]:
+    return [name for _, listed in mapping for name in _listed(listed)]
+
+
+def _listed(columns: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else columns or ()
+
+
+def is_empty(value: Any) -> bool:
+    """A table writes an empty list as text, and Parquet a missing object as one of nulls."""
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    if isinstance(value, dict):
+        return all(item is None for item in value.values())
+    return value is None or value == []
+
+
 @lru_cache(maxsize=256)
 def _plan(
     keys: tuple[str, ...], mapping: ColumnMap
-) -> tuple[list[str] | None, dict[str, list[str]], list[tuple[str, str]]]:
-    """Return the columns' new names (None if unchanged), each role's columns, and dotted paths.
+) -> tuple[list[str] | None, dict[str, list[str]], list[tuple[str, str]], frozenset[str]]:
+    """Return the columns' new names (None if unchanged), each role's columns, dotted paths, and
+    the roles that the user mapped.
 
     Rows of one file mostly share their keys, so this runs once a file.
     """
     names = _respell(keys)
-    roles: dict[str, list[str]] = {}
-    nested = []
-    for role, wanted in mapping:
-        if wanted is None:
-            continue
-        if (column := _find(wanted, keys, names)) is None:
-            parent = _find(wanted.partition(".")[0], keys, names) if "." in wanted else None
-            if parent is None:
-                found = f"`{wanted}`, among {', '.join(keys)[:200]}.{did_you_mean(wanted, keys)}"
-                raise BadRowError(f"the column named in data.columns.{role} is missing", found)
-            nested.append((column := wanted, parent))
-        roles[role] = [column]
-    taken = {columns[0] for columns in roles.values()}
+    roles, nested = _mapped(keys, names, mapping)
+    mapped = {role for role, _ in mapping} | roles.keys()
+    settled = mapped.union(*(_SETTLES.get(role, ()) for role in mapped))
+    taken = {column for columns in roles.values() for column in columns}
     if {"a", "b"} <= {fold(name) for name in names}:
-        taken.add("a")  # the first of several options, not the answer
-    settled = {role for role, _ in mapping}
-    if "prompt" in settled:
-        settled |= {"messages", "sentence", "sentences"}
-    if "answer" in settled:
-        settled |= {"completion", "label", "reward_model"}
-    for role, aliases in ALIASES.items():
-        present = [name for name in aliases if name in names and name not in taken]
+        settled.add("terse_answer")  # the first of several options
+    for role, present in _detected([name for name in names if name not in taken]).items():
         if present and role not in settled:
             roles[role] = present
-    return (None if names == list(keys) else names), roles, nested
+    return (None if names == list(keys) else names), roles, nested, frozenset(mapped)
+
+
+def _mapped(
+    keys: tuple[str, ...], names: list[str], mapping: ColumnMap
+) -> tuple[dict[str, list[str]], list[tuple[str, str]]]:
+    roles: dict[str, list[str]] = {}
+    nested = []
+    for role, listed in mapping:
+        for wanted in _listed(listed):
+            column = _find(wanted, keys, names)
+            if column is None and role == "metadata":
+                continue  # it may be meant for another file
+            if column is None:
+                parent = _find(wanted.partition(".")[0], keys, names) if "." in wanted else None
+                if parent is None:
+                    found = f"`{wanted}`, among {', '.join(keys)[:200]}."
+                    problem = f"the column named in data.columns.{role} is missing"
+                    raise BadRowError(problem, found + did_you_mean(wanted, keys))
+                nested.append((column := wanted, parent))
+            roles.setdefault(role, []).append(column)
+    if len(roles.get("prompt", ())) > 1:  # the last asks, and the others lead up to it
+        roles["context"] = [*roles.get("context", ()), *roles["prompt"][:-1]]
+        roles["prompt"] = roles["prompt"][-1:]
+    if len(roles.get("choices", ())) > 1:
+        roles["choice_columns"] = roles.pop("choices")
+    return roles, nested
+
+
+def _detected(names: list[str]) -> dict[str, list[str]]:
+    by_fold = {fold(name): name for name in reversed(names)}
+    found = {
+        role: [
+            alias if alias in names else by_fold[fold(alias)]
+            for alias in aliases
+            if fold(alias) in by_fold
+        ]
+        for role, aliases in ALIASES.items()
+    }
+    usual = {*found["images"], *found["videos"]}
+    found["files"] = [n for n in names if _FILE_WORD.search(fold(n)) and n not in usual]
+    found["distractors"] = [name for name in names if _DISTRACTOR.fullmatch(fold(name))]
+    found["choice_columns"] = _choice_columns(by_fold)
+    return found
+
+
+def _choice_columns(by_fold: dict[str, str]) -> list[str]:
+    """Return a series such as `A`, `B`, `C` or `option_1`, `option_2`."""
+    for prefix in (*_CHOICE_PREFIXES, ""):
+        for suffixes in (ascii_lowercase, count(0), count(1)) if prefix else (ascii_lowercase,):
+            series = list(takewhile(by_fold.__contains__, (f"{prefix}{s}" for s in suffixes)))
+            if len(series) > 1:
+                return [by_fold[name] for name in series]
+    return []
 
 
 def _respell(keys: tuple[str, ...]) -> list[str]:

@@ -10,6 +10,9 @@ from rollbook_core.tasks.formats.json_values import DECODER
 from rollbook_core.tasks.rows import BadRowError, brief, is_too_deep
 
 _LONGEST_LITERAL = 2**20
+_TOKEN = re.compile(r"[a-z0-9]+|\S")
+_SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+_SWITCHES |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 def structured(value: Any) -> Any:
@@ -28,12 +31,29 @@ def structured(value: Any) -> Any:
     return value if not isinstance(parsed, dict | list) or is_too_deep(parsed) else parsed
 
 
-def number(value: Any, name: str) -> float:
+def as_float(value: Any) -> float | None:
     try:
         parsed = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
-        parsed = math.nan
-    if not math.isfinite(parsed):
+        return None
+    return parsed if math.isfinite(parsed) else None
+
+
+def truth(value: Any) -> bool | None:
+    """Read a switch as JSON, a table or a spreadsheet writes it. None if it is no switch."""
+    return (
+        _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    )
+
+
+def contains(whole: str, part: str) -> bool:
+    """Return whether a text says `part` already, in whole words, whatever its spacing and case."""
+    whole, part = (" ".join(_TOKEN.findall(text.casefold())) for text in (whole, part))
+    return not part or f" {part} " in f" {whole} "
+
+
+def number(value: Any, name: str) -> float:
+    if (parsed := as_float(value)) is None:
         hint = ". Write it as 1234.5" if isinstance(value, str) and "," in value else ""
         raise BadRowError(f"`{name}` is not a number", brief(value) + hint)
     return parsed

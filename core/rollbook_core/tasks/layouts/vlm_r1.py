@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rollbook_core.tasks.layouts.actions import read_action
-from rollbook_core.tasks.layouts.chat import content_of, role_of
+from rollbook_core.tasks.layouts.chat import content_of, is_only_context, role_of
 from rollbook_core.tasks.layouts.values import structured
 from rollbook_core.tasks.rows import BadRowError, brief
 
@@ -15,6 +15,8 @@ _TAGGED = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
 def read_exchange(messages: Any, *, has_images: bool) -> tuple[str, Any] | None:
     """Return the question and its reference, or None if this is an ordinary chat."""
     if not isinstance(messages, list) or list(map(role_of, messages)) != ["user", "assistant"]:
+        return None
+    if is_only_context(messages[1]):
         return None
     question, reference = map(content_of, messages)
     if not isinstance(question, str) or "value" not in map(str.lower, messages[1]):
