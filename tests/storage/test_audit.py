@@ -6,9 +6,10 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook_storage import payload, pruning
-from rollbook_storage.audit import audit
+from rollbook_storage.audit import audit, contents
 from rollbook_storage.schema import payloads
 from rollbook_storage.versions import stored_version
+from tests.support.long_run import long_run
 from tests.support.records import trajectory
 
 TRAINED = "(SELECT min(id) FROM rb_groups WHERE trained_step = 4)"
@@ -91,3 +92,39 @@ def test_a_missing_or_corrupt_blob_is_found(sound, tmp_path):
     [finding] = [each for each in audit(sound) if each.violations]
     assert finding.check == "blobs"
     assert ["is missing" in finding.examples[0], "is corrupt" in finding.examples[1]] == [True] * 2
+
+
+def work_of_each_check(run):
+    """Count SQLite's instructions, or the rows that Postgres's plans handle."""
+    counts, work = {}, [0]
+
+    def handled(node):
+        rows = node["Actual Rows"] + sum(n for key, n in node.items() if "Rows Removed" in key)
+        return (rows + 1) * node["Actual Loops"] + sum(map(handled, node.get("Plans", ())))
+
+    def count(connection, cursor, statement, values, *_):
+        if run.store.database.is_embedded:
+            cursor.connection.set_progress_handler(lambda: work.append(1), 20)
+        elif not statement.startswith("BEGIN"):
+            [([plan],)] = cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", values)
+            work.append(handled(plan["Plan"]))
+
+    sa.event.listen(run.store.database._engine, "before_cursor_execute", count)
+    for finding in audit(run):
+        assert not finding.violations
+        counts[finding.check], work[:] = sum(work), []
+    sa.event.remove(run.store.database._engine, "before_cursor_execute", count)
+    return counts
+
+
+def test_the_work_of_an_audit_grows_no_faster_than_the_run(store, monkeypatch):
+    """With no statistics for the planner, and with some that are older than the run."""
+    monkeypatch.setattr(contents, "_GROUPS_PER_PAGE", 50)
+    short = work_of_each_check(long_run(store, 40, "short"))
+    for name in ("long", "newer"):
+        long = work_of_each_check(long_run(store, 200, name))
+        assert {check: long[check] / n for check, n in short.items() if long[check] > 10 * n} == {}
+        if store.database.is_embedded:
+            break
+        with store.database.write() as db:
+            db.exec_driver_sql("ANALYZE")

@@ -17,7 +17,7 @@ from rollbook_storage.schema import groups, payloads, trajectories, versions
 from rollbook_storage.store import Run
 from rollbook_storage.versions import scratch_folder
 
-_PAGE = 500
+_GROUPS_PER_PAGE = 64
 _ROUNDING = 1e-3
 
 
@@ -59,23 +59,22 @@ def check_blobs(run: Run, pictures: set[str]) -> Finding:
     return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
 
 
-def _stored(run: Run) -> Iterator[Any]:
+def _stored(run: Run) -> Iterator[sa.Row[Any]]:
+    """Go by pages of groups: for a page of the run's trajectories, all would have to be sorted."""
+    with run.read() as db:
+        ids = sorted(db.scalars(sa.select(groups.c.id).filter_by(run_id=run.id)))
     columns = trajectories.c["id", "policy_version", "prompt_tokens", "completion_tokens"]
-    query = (
-        sa.select(*columns, groups.c.newest_version, payloads.c.data)
-        .select_from(trajectories.join(groups).outerjoin(payloads))
-        .where(groups.c.run_id == run.id)
-        .order_by(trajectories.c.id)
-        .limit(_PAGE)
-    )
-    after = 0
-    while True:
+    # Subqueries, as a join lets the planner read a whole table for every page.
+    newest = sa.select(groups.c.newest_version).where(groups.c.id == trajectories.c.group_id)
+    data = sa.select(payloads.c.data).where(payloads.c.trajectory_id == trajectories.c.id)
+    query = sa.select(*columns, newest.label("newest_version"), data.label("data"))
+    for start in range(0, len(ids), _GROUPS_PER_PAGE):
+        some, group_id = ids[start : start + _GROUPS_PER_PAGE], trajectories.c.group_id
+        # Without statistics, Postgres uses the index for a range, but not for a list alone.
+        in_page = group_id.between(some[0], some[-1]) & group_id.in_(some)
         with run.read() as db:
-            page = db.execute(query.where(trajectories.c.id > after)).all()
-        if not page:
-            return
-        yield from page
-        after = page[-1].id
+            page = db.execute(query.where(in_page)).all()
+        yield from sorted(page, key=lambda line: line.id)
 
 
 def _fault(record: Trajectory, line: sa.Row[Any]) -> str | None:

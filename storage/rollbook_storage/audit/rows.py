@@ -1,4 +1,9 @@
-"""The checks that a query can make. Each query returns the cases that break its claim."""
+"""The checks that a query can make. Each query returns the cases that break its claim.
+
+To stay linear, a query picks the run's rows from one table, and reaches all others by their keys.
+Two sets that are both picked by run are never joined: neither has an index, and a planner that
+takes the run for small compares every row of one with every row of the other.
+"""
 
 from collections.abc import Iterator
 
@@ -12,13 +17,13 @@ from rollbook_storage.store import Run
 _HISTORY = """
     WITH g AS (SELECT * FROM rb_groups WHERE run_id = :run),
     v AS (SELECT * FROM rb_versions WHERE run_id = :run),
-    s AS (SELECT s.* FROM rb_steps s JOIN v ON v.version = s.version
-          WHERE s.run_id = :run AND NOT v.abandoned),
-    u AS (SELECT u.group_id, s.step, s.id AS step_id FROM rb_uses u JOIN s ON s.id = u.step_id
+    s AS (SELECT * FROM rb_steps s WHERE run_id = :run AND NOT (
+              SELECT abandoned FROM rb_versions WHERE run_id = :run AND version = s.version)),
+    u AS (SELECT u.group_id, s.step, s.id AS step_id, x.given, x.task_id, x.epoch
+          FROM s JOIN rb_uses u ON u.step_id = s.id JOIN rb_groups x ON x.id = u.group_id
           WHERE s.skip_reason IS NULL AND EXISTS (
               SELECT 1 FROM rb_trajectories j WHERE j.group_id = u.group_id AND j.left_out IS NULL)
-            AND NOT EXISTS (SELECT 1 FROM rb_groups x WHERE x.id = u.group_id
-                            AND x.trained_count = 0 AND x.reason = 'no_score'))
+            AND (x.trained_count <> 0 OR coalesce(x.reason, '') <> 'no_score'))
 """
 
 
@@ -34,36 +39,35 @@ _CHECKS = {
                SELECT step, row_number() OVER (ORDER BY version) AS place FROM s) AS steps
            WHERE step <> place
            UNION ALL
-           SELECT 'version ' || version FROM v WHERE version > 0 AND NOT EXISTS (
-               SELECT 1 FROM rb_steps x
-               WHERE x.run_id = :run AND x.version = v.version AND x.step = v.step)""",
+           SELECT 'version ' || version FROM v WHERE version > 0 AND step <> coalesce(
+               (SELECT step FROM rb_steps WHERE run_id = :run AND version = v.version), -1)""",
     ),
     "committed": (
         "A group counts as trained exactly as often as surviving steps trained on it",
-        """SELECT 'group ' || g.id FROM g
-           LEFT JOIN (SELECT group_id, count(*) AS uses FROM u GROUP BY group_id) n
-               ON n.group_id = g.id
-           WHERE g.trained_count <> coalesce(n.uses, 0)
-              OR (g.status = 'trained' AND g.trained_count = 0)""",
+        """SELECT 'group ' || id FROM (
+               SELECT id, trained_count AS counted, 0 AS used, status FROM g
+               UNION ALL SELECT group_id, 0, 1, NULL FROM u) AS x
+           GROUP BY id
+           HAVING sum(counted) <> sum(used) OR (max(status) = 'trained' AND sum(counted) = 0)""",
     ),
     "uses": (
         "No group is trained on more than allowed, and no task twice in an epoch",
         f"""SELECT 'group ' || group_id FROM (
                 SELECT u.*, row_number() OVER (PARTITION BY group_id ORDER BY step) AS nth
-                FROM u JOIN g ON g.id = u.group_id WHERE NOT g.given) AS x
+                FROM u WHERE NOT given) AS x
             WHERE nth > {_limit("max_trained_count", "x.step_id")}
             UNION ALL
-            SELECT 'task ' || task_id FROM g WHERE id IN (SELECT group_id FROM u)
-            GROUP BY task_id, epoch HAVING count(*) > 1""",
+            SELECT 'task ' || task_id FROM u
+            GROUP BY task_id, epoch HAVING count(DISTINCT group_id) > 1""",
     ),
     "staleness": (
         "No trained token is older than allowed, or comes from an abandoned version",
         f"""SELECT 'trajectory ' || j.id || ' in step ' || u.step
             FROM u JOIN rb_trajectories j ON j.group_id = u.group_id
-            LEFT JOIN v ON v.version = j.policy_version
-            WHERE j.left_out IS NULL AND j.policy_version IS NOT NULL AND (
-                v.version IS NULL OR v.abandoned OR v.step >= u.step
-                OR u.step - 1 - v.step > {_limit("max_staleness", "u.step_id")})""",
+            WHERE j.left_out IS NULL AND j.policy_version IS NOT NULL AND coalesce((
+                SELECT abandoned OR step >= u.step
+                    OR coalesce(u.step - 1 - step > {_limit("max_staleness", "u.step_id")}, FALSE)
+                FROM rb_versions WHERE run_id = :run AND version = j.policy_version), TRUE)""",
     ),
     "nothing_lost": (
         "Every task that was drawn has a group, and work that was rolled back was queued again",
@@ -71,10 +75,10 @@ _CHECKS = {
              AND t.epoch % {SET_ASIDE}
                  > (SELECT count(DISTINCT epoch) FROM rb_groups WHERE task_id = t.id)
            UNION ALL
-           SELECT 'group ' || id FROM g
-           WHERE reason IN ('rolled_back', 'stale') AND eval_id IS NULL AND NOT EXISTS (
-               SELECT 1 FROM rb_groups x
-               WHERE x.task_id = g.task_id AND x.epoch = g.epoch AND x.id > g.id)
+           SELECT 'group ' || id FROM (
+               SELECT id, reason, eval_id, max(id) OVER (PARTITION BY task_id, epoch) AS latest
+               FROM g) AS x
+           WHERE reason IN ('rolled_back', 'stale') AND eval_id IS NULL AND id = latest
            UNION ALL
            SELECT 'group ' || id FROM g
            WHERE status IN ('sampled', 'scoring', 'scored', 'ready', 'trained', 'evaluated')
@@ -109,13 +113,16 @@ _CHECKS = {
     ),
     "agreement": (
         "Sampler and learner agreed on every version that was checked",
-        f"""SELECT 'step ' || s.step FROM s JOIN v ON v.version = s.version
-            WHERE (v.gap > {_limit("max_logprob_gap", "s.id")}
-                   AND v.gap > coalesce(:max_logprob_gap, 0.0)  -- it may be checked after a resume
-                   AND NOT EXISTS (
-                       SELECT 1 FROM rb_metrics m JOIN s later ON later.id = m.step_id
-                       WHERE m.name = 'limit/max_logprob_gap' AND m.value >= v.gap))
-               OR s.on_policy_gap > {_limit("max_logprob_gap", "s.id")}""",
+        f"""SELECT 'step ' || step FROM (
+                SELECT step, on_policy_gap, {_limit("max_logprob_gap", "s.id")} AS allowed,
+                    (SELECT gap FROM rb_versions WHERE run_id = :run AND version = s.version) AS gap
+                FROM s) AS x
+            WHERE on_policy_gap > allowed
+               OR (gap > allowed
+                   AND gap > coalesce(:max_logprob_gap, 0.0)  -- it may be checked after a resume
+                   AND gap > (SELECT coalesce(max((
+                       SELECT value FROM rb_metrics
+                       WHERE step_id = s.id AND name = 'limit/max_logprob_gap')), 0.0) FROM s))""",
     ),
     "versions": (
         "No version is visible in part, and a finished run has its last checkpoint",
