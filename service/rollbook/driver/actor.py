@@ -63,6 +63,7 @@ class WorkerActor:
         plan.config.hide_secrets()
         try:
             with hidden_in_output(), Store(plan.config.store, plan.run_dir, waits=True) as store:
+                store.database.end_at_failover()
                 # Importing torch makes a million objects, which the collector need never visit.
                 gc.disable()
                 worker = self._build(role, plan, store, meeting)
