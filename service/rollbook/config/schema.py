@@ -158,11 +158,13 @@ class Config(Section):
         return masked
 
     def identity_as_recorded(self, identity: dict[str, Any]) -> dict[str, Any]:
-        """Likewise for a stored identity, whose only free text is the system prompt."""
-        if (prompt := identity.get("data.system_prompt")) is None:
-            return identity
-        masked = self.as_recorded({"data": {"system_prompt": prompt}})
-        return identity | {"data.system_prompt": masked["data"]["system_prompt"]}
+        """Likewise for a stored identity, in which these are the settings that hold text."""
+        masked = dict(identity)
+        for key in ("data.system_prompt", "data.coordinate_frame", "model.lora_target_modules"):
+            if key in identity:
+                section, name = key.split(".")
+                masked[key] = self.as_recorded({section: {name: identity[key]}})[section][name]
+        return masked
 
     @field_validator("rewards", mode="before")
     @classmethod
