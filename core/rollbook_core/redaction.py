@@ -92,6 +92,15 @@ def hide_keys(text: str) -> str:
     return text
 
 
+def known_secrets() -> dict[str, str]:
+    """Return what a child process needs to `adopt_secrets`."""
+    return dict(_stand_ins)
+
+
+def adopt_secrets(known: dict[str, str]) -> None:
+    _stand_ins.update(known)
+
+
 def forget_secrets() -> None:
     _stand_ins.clear()
     _keys_from_environment.clear()

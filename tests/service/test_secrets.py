@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollbook.cli import main
 from rollbook.config import load_config
 from rollbook.config.variables import stored_system_prompt
 from rollbook_core.errors import ConfigError, RunError
@@ -190,3 +191,20 @@ def test_an_agent_files_keys_and_variables_are_masked(tmp_path, monkeypatch):
     )
     read_browse_agent(file)
     assert hide(f"sk-1f9c77 {CANARY}") == "*** ${V}"
+
+
+def test_a_reward_that_prints_and_raises_its_key_shows_none(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("V", CANARY)
+    (tmp_path / "mine.py").write_text(
+        "def score(completion, note):\n    print('sent', note)\n    raise OSError(note * 999)"
+    )
+    (tmp_path / "run.yaml").write_text(
+        "rewards: [{name: 'mine.py:score', options: {note: '${V}'}}]"
+    )
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+    main(["score", "rows.jsonl", "--config", "run.yaml"])
+    shown = "".join(capfd.readouterr())
+    assert "sent ${V}" in shown
+    assert "OSError" in shown
+    assert "canar" not in shown

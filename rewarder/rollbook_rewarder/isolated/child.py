@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import adopt_secrets, hidden_in_output
 
 LOADED_VARIABLE = "ROLLBOOK_REWARD_FUNCTION"
 EDITED = (
@@ -36,6 +37,7 @@ def serve(descriptor: int) -> None:
     # A forked copy must neither answer for this process nor hide its death from the parent.
     os.register_at_fork(after_in_child=lambda: _disconnect(connection.fileno()))
     incoming, pid = connection.makefile("rb"), os.getpid()
+    adopt_secrets(pickle.load(incoming))
     handlers: dict[int, Any] = {}
     reply: tuple[Any, str | None]
     while incoming.peek(1):
@@ -59,7 +61,7 @@ def _disconnect(descriptor: int) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError):  # the rewarder was killed
+    with suppress(ConnectionError), hidden_in_output():  # the rewarder was killed
         serve(int(sys.argv[1]))
 elif __name__ == "__mp_main__" and LOADED_VARIABLE in os.environ:
     # A process that the function spawns finds its target by the private name of the user's file.

@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from rollbook_core.redaction import known_secrets
+
 # The guard leads the child's process group, and kills the group when our end of its pipe closes.
 # The child could not do that itself: stuck in C code, it runs no thread and no signal handler.
 _GUARD = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
@@ -40,6 +42,8 @@ class Process:
                 process_group=self._guard.pid,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
+        with suppress(ConnectionError):  # the first call reports its death
+            self._socket.sendall(pickle.dumps(known_secrets()))
 
     @property
     def alive(self) -> bool:

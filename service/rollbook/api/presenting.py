@@ -8,6 +8,7 @@ from typing import Any
 
 from rollbook.api.tokens import NoVocabularyError, segments, vocabulary_of
 from rollbook_core.records import Task
+from rollbook_core.redaction import without_keys
 from rollbook_core.vision.spots import SHOWN
 from rollbook_storage.browsing.details import Details, Member
 from rollbook_storage.browsing.pages import Line
@@ -20,7 +21,7 @@ _PRUNED = "`rollbook prune` deleted this trajectory's tokens and log-probs. Its 
 
 
 def run(line: Line) -> Line:
-    config = _plain(line["config"])
+    config = without_keys(_plain(line["config"]))  # an earlier release may have stored some
     return line | {
         "config": config,
         "model": config.get("model", {}).get("name"),
