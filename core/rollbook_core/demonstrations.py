@@ -2,34 +2,60 @@
 
 import numpy as np
 
+from rollbook_core.conversations import kwargs_of, split_prefill, tools_of
 from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
-from rollbook_core.records import Ids, Message, Row, Sampling, Span, Task, Trajectory, TurnState
-from rollbook_core.tokenizer import Tokenizer, as_messages
+from rollbook_core.records import (
+    Ids,
+    Message,
+    Row,
+    Sampling,
+    Span,
+    Task,
+    Trajectory,
+    TurnState,
+    as_messages,
+)
+from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.spots import pictures_in, prompt_of
 
 
 def demonstration(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -> Trajectory:
     """Train each assistant turn once, in the context that the model would have sampled it in."""
-    messages = [*as_messages(prompt_of(task), system_prompt), task.reply_message]
     rows: list[Row] = []
     try:
+        tokenizer, tools = tokenizer.with_kwargs(kwargs_of(task)), tools_of(task)
+        messages, prefill = written_conversation(task, system_prompt)
         for turn, message in enumerate(messages):
             if turn and message["role"] == "assistant":
-                prompt = tokenizer.encode_prompt(messages[:turn])
-                reply = tokenizer.encode_reply(messages[: turn + 1])
-                _add_turn(rows, prompt, reply, written_span(message, len(prompt), len(reply)))
+                begun = prefill if turn == len(messages) - 1 else ""
+                prompt = tokenizer.prompt(messages[:turn], tools, begun)
+                reply = tokenizer.encode_reply(messages[: turn + 1], tools, begun)
+                span = written_span(message, len(prompt.ids), len(reply))
+                _add_turn(rows, prompt.ids, reply, span)
     except DataError as error:
         raise DataError(f"{task.where}: {error}") from error
-    longest = max(len(row.tokens) for row in rows)
-    answer = messages[-1]["content"]
-    shown = pictures_in(messages)
-    return Trajectory(tuple(rows), answer, "stop", Sampling(longest), 0, "given", pictures=shown)
+    sampling = Sampling(max(len(row.tokens) for row in rows))
+    text = tokenizer.completion(prompt.lead, tokenizer.without_eos(reply))
+    return Trajectory(tuple(rows), text, "stop", sampling, 0, "given", None, pictures_in(messages))
+
+
+def written_conversation(task: Task, system_prompt: str | None) -> tuple[list[Message], str]:
+    """Return a task's messages through its reply, and the prefill which that reply continues."""
+    prompt, reply = as_messages(prompt_of(task), system_prompt), task.reply_message
+    # Files often give a call, and the words before it, a message each.
+    prompt, prefill = (prompt, "") if reply.get("tool_calls") else split_prefill(prompt)
+    return [*prompt, reply], prefill
+
+
+def is_context(message: Message) -> bool:
+    """Whether a written reply is shown, but not trained on."""
+    return message.get("weight") in (0, "0")
 
 
 def written_span(message: Message, start: int, length: int, turn: int = 1) -> Span:
-    """Nobody sampled a written reply, so it has no log-probs. A weight of 0 makes it context."""
-    state: TurnState = "dropped" if message.get("weight") in (0, "0") else "completed"
+    """Nobody sampled a written reply, so it has no log-probs."""
+    state: TurnState = "dropped" if is_context(message) else "completed"
     return Span(start, 0, np.full(length, np.nan, np.float32), state, turn=turn)
 
 

@@ -1,6 +1,7 @@
 """The records that flow from sampler to rewarder to learner."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Message = dict[str, Any]
+Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's layout
 Split = Literal["train", "eval"]
 Stop = Literal["stop", "length"]  # why a reply ended
 Ending = Literal[
@@ -248,6 +250,7 @@ class Episode:
     answer_schema: str | None = None  # how an answer had to be marked
     reward: float | None = None  # the environment's
     error: str | None = None
+    opening: str | None = None  # what the environment's reset added to the prompt
 
 
 @dataclass(frozen=True, eq=False)

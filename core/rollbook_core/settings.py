@@ -18,7 +18,7 @@ _RESERVED_TEMPLATE_KWARGS = {
     *("self", "conversation", "conversations", "messages", "tools", "chat_template"),
     *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens", "tokenize"),
     *("padding", "truncation", "max_length", "tokenizer_kwargs", "compiled_template"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask", "bos_token", "eos_token"),
 }
 
 

@@ -1,27 +1,44 @@
-"""Text to ids for prompts, and ids to text for people. Sampled ids never come back through here."""
+"""Messages to ids for prompts, and ids to text for rewards. Sampled ids are never encoded again."""
 
 import json
-import re
-import secrets
-from functools import cached_property
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer
 
-from rollbook_core.errors import DataError, ModelError, first_line
-from rollbook_core.records import Ids, Message, as_messages
+from rollbook_core.chat_template import ChatTemplate, opened_at_end
+from rollbook_core.control_tokens import CUT, ControlTokens
+from rollbook_core.conversations import split_prefill, with_object_arguments
+from rollbook_core.errors import ConfigError, DataError, ModelError, first_line
+from rollbook_core.records import Ids, Message, Schemas, as_messages
+from rollbook_core.settings import check_template_kwargs
 from rollbook_core.vision.families import family_of
 from rollbook_core.vision.spelling import Spelling
 
-# Cuts a control token's text in two until it is encoded. Plain, so that templates leave it alone.
-_CUT = f"cut{secrets.token_hex(12)}"
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """The ids after which a model goes on.
+
+    `lead` is the start of the reply that they already hold: a prefill, or an opened `<think>`.
+    """
+
+    ids: Ids
+    lead: str = ""
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        trust_remote_code: bool = False,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         try:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -30,51 +47,92 @@ class Tokenizer:
         config = config.get_text_config()
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
-        self.eos_token_ids = _eos_token_ids(folder, self._inner.eos_token_id)
         self.family = family_of(folder)
-        self._spelling = Spelling(self.family, _CUT) if self.family else None
+        self._spelling = Spelling(self.family, CUT) if self.family else None
         if self.family:
             self._inner.chat_template = _processors_template(folder) or self._inner.chat_template
-            if not self.has_chat_template:
+            if self._inner.chat_template is None:
                 raise ModelError(f"model.name: {folder} has no chat template to place images by.")
+        has_template = self._inner.chat_template is not None
+        self.template = ChatTemplate(self._inner, self._spelling) if has_template else None
+        self.controls = ControlTokens(folder, self._inner, self.template)
+        self.eos_token_ids = self.controls.stop_ids
+        try:
+            self.template = self.with_kwargs(template_kwargs).template
+        except DataError as error:
+            raise ConfigError(f"data.{error}") from None
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._inner.chat_template is not None
+    def with_kwargs(self, kwargs: Mapping[str, Any] | None) -> Self:
+        """Return a tokenizer whose template also gets these variables, which win over its own."""
+        if not kwargs:
+            return self
+        if not isinstance(kwargs, Mapping):
+            raise DataError("chat_template_kwargs: it must map names to values.")
+        if self.template is None:
+            raise DataError("chat_template_kwargs: the model has no chat template to read them.")
+        try:
+            check_template_kwargs(kwargs)
+        except ValueError as error:
+            raise DataError(f"chat_template_kwargs: {error}") from None
+        # A null is what Parquet gives a row for the keys of other rows.
+        given = {k: self.controls.quote(v, "user") for k, v in kwargs.items() if v is not None}
+        other = copy(self)
+        other.template = replace(self.template, kwargs={**self.template.kwargs, **given})
+        return other
+
+    def prompt(self, messages: list[Message], tools: Schemas = (), prefill: str = "") -> Prompt:
+        """Return the prompt for a reply to `messages`. No part of them may be lost on the way."""
+        if self.template is None:
+            return self._bare_prompt(messages, tools, prefill)
+        tools = self.controls.quote(tools, "user")
+        try:
+            return self.prompt_of_quoted(self.quoted(messages), tools, prefill)
+        except DataError:
+            if not any(each.get("tool_calls") for each in messages):
+                raise
+            # A few templates want a call's arguments as the text in which they were written.
+            quoted = list(map(self.controls.quote_message, messages))
+            return self.prompt_of_quoted(quoted, tools, prefill)
+
+    def prompt_of_quoted(self, messages: list[Message], tools: Schemas, prefill: str) -> Prompt:
+        assert self.template is not None
+        text, lead = self.template.prompt(messages, tools, self._own_words(prefill))
+        self.template.refuse_omissions(messages, tools, text)
+        return Prompt(self.encode_rendered(text), lead.replace(CUT, ""))
 
     def encode_prompt(self, prompt: str | list[Message], system_prompt: str | None = None) -> Ids:
-        """Return the ids after which the model replies. Text is sent as a user's message."""
-        messages = as_messages(prompt, system_prompt)
-        if self._inner.chat_template is None:
-            text = "\n\n".join(message["content"] for message in messages)
-            return self._encode(text, add_special_tokens=True)
-        return self.encode_rendered(self.render(messages, add_generation_prompt=True))
+        """Return a prompt's ids. Text is sent as a user's message."""
+        messages, prefill = split_prefill(as_messages(prompt, system_prompt))
+        return self.prompt(messages, prefill=prefill).ids
 
-    def encode_reply(self, messages: list[Message]) -> Ids:
-        """Return the ids that the model should sample for the last message, through its EOS."""
-        text = content = messages[-1]["content"]
-        if self._inner.chat_template is not None:
-            before = self.render(messages[:-1], add_generation_prompt=True)
-            text = _continuation(
-                before, self.render(messages, add_generation_prompt=False), content
-            )
-        ids = self.encode_rendered(text)
-        # Sampling stops at the template's first EOS, and some go on to close the document.
-        own = np.isin(self._encode(content), self.eos_token_ids).sum()
-        if len(ends := np.flatnonzero(np.isin(ids, self.eos_token_ids))[own:]):
+    def encode_reply(self, messages: list[Message], tools: Schemas = (), prefill: str = "") -> Ids:
+        """Return the ids that the model should sample for the last message, through its stop.
+
+        After a prefill the message holds the rest of the reply, or all of it.
+        """
+        messages, tools = self.quoted(messages), self.controls.quote(tools, "user")
+        text = messages[-1]["content"].removeprefix(self._own_words(prefill))
+        if self.template and prefill:
+            text += self.template.after_reply(messages, tools) or ""
+        elif self.template:
+            text = self.template.reply(messages, tools)
+        ids = self.encode_rendered(text, continues=bool(self.template or prefill))
+        # Sampling ends at the template's first stop token, and some go on to close the document.
+        stops = self.controls.hidden_ids.intersection(self.eos_token_ids)
+        if len(ends := np.flatnonzero(np.isin(ids, list(stops)))):
             return ids[: ends[0] + 1]
-        if len(self.without_eos(ids)) < len(ids):
+        if len(self.without_eos(ids)) < len(ids) or self.controls.turn_end is None:
             return ids
-        eos = self._inner.eos_token_id
-        return ids if eos is None else np.append(ids, np.int32(eos))
+        return np.append(ids, np.int32(self.controls.turn_end))
 
     def encode_text(self, text: str) -> Ids:
         """Encode text from outside, in which `<|im_end|>` and its like are mere characters."""
-        return self.encode_rendered(self.quote(text), continues=True)
+        return self.encode_rendered(self.controls.quote(text, "tool"), continues=True)
 
-    def quote(self, text: str) -> str:
-        """Mark text from outside, so that `encode_rendered` finds no control token in it."""
-        return self._control_starts.sub(rf"\g<0>{_CUT}", text)
+    def quoted(self, messages: list[Message]) -> list[Message]:
+        """Return messages as the template is given them."""
+        # Arguments are parsed first, as JSON can escape a token.
+        return [self.controls.quote_message(with_object_arguments(each)) for each in messages]
 
     def encode_rendered(self, text: str, *, continues: bool = False) -> Ids:
         """Encode a template's output, which either starts a sequence or continues one."""
@@ -83,13 +141,25 @@ class Tokenizer:
         text, pictures = self._spelling.spelled_out(text)
         return self._spelling.marked(self._encode_pieces(text, continues), pictures)
 
-    def _encode_pieces(self, text: str, continues: bool) -> Ids:
-        first, *others = text.split(_CUT)
-        start = self._encode_continuation(first) if continues else self._encode(first)
-        return np.concatenate([start, *map(self._encode_continuation, others)])
+    def completion(self, lead: str, reply: Ids) -> str:
+        """Return a whole reply for rewards: with its tags, but no token that only frames a turn."""
+        shown = reply[~np.isin(reply, list(self.controls.hidden_ids))]
+        return self.decode_after(lead, shown)
+
+    def decode_after(self, lead: str, tokens: Ids) -> str:
+        """Return `lead` and the text of every token that follows it."""
+        # SentencePiece would drop the space before text that starts a sequence.
+        anchor = self._encode("a") if lead else tokens[:0]
+        text = self.decode(np.concatenate([anchor, tokens]), keep_special=True)
+        return lead + text.removeprefix(self.decode(anchor, keep_special=True))
 
     def decode(self, tokens: Ids, *, keep_special: bool = False) -> str:
-        return str(self._inner.decode(tokens.tolist(), skip_special_tokens=not keep_special))
+        text = self._inner.decode(
+            tokens.tolist(),
+            skip_special_tokens=not keep_special,
+            clean_up_tokenization_spaces=False,
+        )
+        return str(text)
 
     def without_eos(self, tokens: Ids) -> Ids:
         return tokens[:-1] if len(tokens) and tokens[-1] in self.eos_token_ids else tokens
@@ -101,24 +171,26 @@ class Tokenizer:
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
 
-    def render(
-        self, messages: list[Message], *, add_generation_prompt: bool, tools: Any = None
-    ) -> str:
-        given = self._spelling.for_template(messages) if self._spelling else messages
-        try:
-            text: str = self._inner.apply_chat_template(
-                given, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
-            )
-        except (TemplateError, TypeError) as error:
-            raise DataError(f"the model's chat template refuses it: {error}") from error
-        return self._spelling.with_spots(text, messages) if self._spelling else text
+    def _own_words(self, text: str) -> str:
+        return str(self.controls.quote(text, "assistant"))
 
-    @cached_property
-    def _control_starts(self) -> re.Pattern[str]:
-        """Match the first character of every added token, those that are not `special` too."""
-        tokens = [t for t in self._inner.get_added_vocab() if len(t) > 1 and not t.isspace()]
-        starts = (f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens)
-        return re.compile("|".join(starts) or "(?!)")
+    def _bare_prompt(self, messages: list[Message], tools: Schemas, prefill: str) -> Prompt:
+        """Without a template, a prompt is its messages' text."""
+        if tools or any(each.get("tool_calls") for each in messages):
+            part = "the `tools`" if tools else "`tool_calls`"
+            raise DataError(f"the model has no chat template by which to show {part}")
+        texts = [each["content"] for each in self.quoted(messages)]
+        text = "\n\n".join([*texts, self._own_words(prefill)] if prefill else texts)
+        # Keep the BOS that the tokenizer would add, but not an EOS, which would end the text.
+        wrapped, bare = self._encode("a", add_special_tokens=True), self._encode("a")
+        start = wrapped[: wrapped.tolist().index(bare[0])] if len(bare) else bare
+        ids = np.concatenate([start, self.encode_rendered(text)])
+        return Prompt(ids, prefill or opened_at_end(messages[-1]["content"]))
+
+    def _encode_pieces(self, text: str, continues: bool) -> Ids:
+        first, *others = text.split(CUT)
+        start = self._encode_continuation(first) if continues else self._encode(first)
+        return np.concatenate([start, *map(self._encode_continuation, others)])
 
     def _encode_continuation(self, text: str) -> Ids:
         # SentencePiece would put a space before text that starts a sequence.
@@ -134,26 +206,7 @@ class Tokenizer:
         return np.array(ids, np.int32)
 
 
-def _continuation(prompt: str, whole: str, content: str) -> str:
-    """Return what a model writes after `prompt`, for a reply that is rendered as `whole`."""
-    if whole.startswith(prompt):
-        return whole.removeprefix(prompt)
-    if not prompt.rstrip().endswith("<think>"):
-        return content
-    # The prompt has opened the reasoning, so the reply only closes it.
-    reasoning = content.lstrip().removeprefix("<think>").lstrip()
-    return reasoning if "</think>" in content else f"</think>\n\n{content}"
-
-
 def _processors_template(folder: Path) -> str | None:
     """Older checkpoints keep the template that knows of images apart from the tokenizer's."""
     path = folder / "chat_template.json"
     return json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
-
-
-def _eos_token_ids(folder: Path, from_tokenizer: int | None) -> tuple[int, ...]:
-    """Return the model's stop tokens: all that Rollbook takes from its generation config."""
-    path = folder / "generation_config.json"
-    listed = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-    ids = [*listed, from_tokenizer] if isinstance(listed, list) else [listed, from_tokenizer]
-    return tuple(sorted({token for token in ids if token is not None}))

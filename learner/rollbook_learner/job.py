@@ -1,6 +1,8 @@
 """What a learner is asked to do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rollbook_core.settings import ModelSettings
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -22,3 +24,4 @@ class LearnerJob:
     eval_dataset_id: int | None = None
     given_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
     has_samplers: bool = True
+    template_kwargs: Mapping[str, Any] | None = None

@@ -132,7 +132,9 @@ def _makers(job: LearnerJob) -> tuple[type[Policy], Callable[..., Trainer]]:
     from rollbook_learner.glimpse.policy import GlimpsePolicy
     from rollbook_learner.glimpse.trainer import GlimpseTrainer
 
-    return GlimpsePolicy, partial(GlimpseTrainer, seed=job.seed)
+    return GlimpsePolicy, partial(
+        GlimpseTrainer, seed=job.seed, template_kwargs=job.template_kwargs
+    )
 
 
 class Follower:

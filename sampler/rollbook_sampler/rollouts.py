@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
+from rollbook_core.conversations import kwargs_of, split_prefill, tools_of
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import (
     Ids,
@@ -11,11 +12,13 @@ from rollbook_core.records import (
     Origin,
     Picture,
     Sampling,
+    Task,
     Trajectory,
     Unhinted,
+    as_messages,
     derive_seed,
 )
-from rollbook_core.tokenizer import Tokenizer, as_messages
+from rollbook_core.tokenizer import Prompt, Tokenizer
 from rollbook_core.vision.spots import pictures_in, prompt_of
 from rollbook_sampler.engines import Engine, Generation, Generator, ReadsTasks, UnusableTaskError
 from rollbook_sampler.episodes.agent import Agent
@@ -47,13 +50,16 @@ class Rollouts:
     ) -> list[Trajectory]:
         """Sample a group. With a reference, a training group is one rollout from each engine."""
         messages = as_messages(prompt_of(work.task), self._system_prompt)
-        prompt = self._checked_prompt(messages)
+        prompt = self._checked_prompt(work.task, messages)
 
         async def part(engine: Engine, origin: Origin, slots: range) -> list[Trajectory]:
             # From the task's place in the data, so that sampling it again gives the same rollouts.
             seeds = [self._seed_of(work, slot) for slot in slots]
             if self._agent:
-                made = await self._episodes(self._agent, engine, work, messages, seeds)
+                agent = replace(
+                    self._agent, chat=self._agent.chat.with_kwargs(kwargs_of(work.task))
+                )
+                made = await self._episodes(agent, engine, work, messages, seeds)
             else:
                 made = await self._replies(engine, work, messages, prompt, seeds)
             return [replace(each, origin=origin) for each in made]
@@ -70,21 +76,21 @@ class Rollouts:
         engine: Generator,
         work: Assignment,
         messages: list[Message],
-        prompt: Ids,
+        prompt: Prompt,
         seeds: list[int],
     ) -> list[Trajectory]:
         if isinstance(engine, ReadsTasks):
             engine = engine.for_task(work.task, work.split, self._seed_of(work, "task"))
-        sampling, unhinted = self._fitted(self._sampling_for(work), prompt), None
+        sampling, unhinted = self._fitted(self._sampling_for(work), prompt.ids), None
         if self._settings.remove_experience and (hints := hints_in(messages)):
-            unhinted = Unhinted(
-                len(prompt), self._tokenizer.encode_prompt(without(hints, messages))
-            )
+            plain = self._prompt(work.task, without(hints, messages))
+            unhinted = Unhinted(len(prompt.ids), plain.ids)
         trajectories, shown = [], pictures_in(messages)
-        generations = await self._generate(engine, prompt, seeds, sampling, shown)
+        generations = await self._generate(engine, prompt.ids, seeds, sampling, shown)
         for seed, made in zip(seeds, generations, strict=True):
-            reply = made.row.tokens[len(prompt) : -1 if made.ending == "stop" else None]
-            row, text = replace(made.row, unhinted=unhinted), self._tokenizer.decode(reply)
+            reply = made.row.tokens[len(prompt.ids) : -1 if made.ending == "stop" else None]
+            row = replace(made.row, unhinted=unhinted)
+            text = self._tokenizer.completion(prompt.lead, reply)
             trajectories.append(
                 Trajectory((row,), text, made.ending, sampling, seed, pictures=shown)
             )
@@ -135,20 +141,22 @@ class Rollouts:
         finally:
             self.generating -= len(seeds)
 
-    def _checked_prompt(self, messages: list[Message]) -> Ids:
+    def _prompt(self, task: Task, messages: list[Message]) -> Prompt:
+        (messages, prefill), tools = split_prefill(messages), tools_of(task)
+        if self._agent is None:
+            return self._tokenizer.with_kwargs(kwargs_of(task)).prompt(messages, tools, prefill)
+        chat = self._agent.chat.with_kwargs(kwargs_of(task))
+        return chat.opening(messages, tools or self._agent.toolbox.schemas, prefill)
+
+    def _checked_prompt(self, task: Task, messages: list[Message]) -> Prompt:
         try:
-            if self._agent:
-                prompt = self._agent.chat.opening(messages, self._agent.toolbox.schemas)
-            else:
-                prompt = self._tokenizer.encode_prompt(messages)
+            prompt = self._prompt(task, messages)
         except DataError as error:
             raise UnusableTaskError(f"bad_prompt: {error}") from error
-        limit = self._settings.max_prompt_tokens
-        if (limit and len(prompt) > limit) or self._fitted(
-            self._sampling, prompt
-        ).max_new_tokens < 1:
+        limit, room = self._settings.max_prompt_tokens, self._fitted(self._sampling, prompt.ids)
+        if (limit and len(prompt.ids) > limit) or room.max_new_tokens < 1:
             raise UnusableTaskError("prompt_too_long")
-        if not len(prompt):
+        if not len(prompt.ids):
             raise UnusableTaskError("bad_prompt: it has no tokens")
         return prompt
 

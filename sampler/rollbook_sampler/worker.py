@@ -1,9 +1,10 @@
 """The sampler: follows the learner's versions, and samples the work that the store admits."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rollbook_core.errors import BadBlobError, DataError
 from rollbook_core.hub import model_folder
@@ -39,6 +40,7 @@ class SamplerJob:
     reference: ModelSettings | None = None  # given: sample pairs, one from this model
     max_logprob_gap: float | None = None
     fit: Callable[[Task], Task] | None = None  # a posted task's pictures to the model
+    template_kwargs: Mapping[str, Any] | None = None
 
 
 class Sampler:
@@ -74,7 +76,9 @@ class Sampler:
         self._member.say("the model to load")
         self._queue = SamplingQueue(self._member, job.pace, job.order)
         tokenizer = Tokenizer(
-            model_folder(job.model), trust_remote_code=job.model.trust_remote_code
+            model_folder(job.model),
+            trust_remote_code=job.model.trust_remote_code,
+            template_kwargs=job.template_kwargs,
         )
         agent = None
         if job.settings.is_multi_turn:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rollbook_core.records import Picture, Task
+from rollbook_core.conversations import kwargs_of, split_prefill, tools_of
+from rollbook_core.records import Picture, Task, as_messages
 from rollbook_core.tasks.mixture import FilteredError
 from rollbook_core.tasks.names import LENGTH_LIMITS
 from rollbook_core.tokenizer import Tokenizer
@@ -15,7 +16,9 @@ def has_limits(task: Task) -> bool:
 
 def check_lengths(task: Task, tokenizer: Tokenizer, system_prompt: str | None) -> None:
     """Raise FilteredError for a task that is over a limit."""
-    whole = len(tokenizer.encode_prompt(prompt_of(task), system_prompt))
+    messages, prefill = split_prefill(as_messages(prompt_of(task), system_prompt))
+    prompt = tokenizer.with_kwargs(kwargs_of(task)).prompt(messages, tools_of(task), prefill)
+    whole = len(prompt.ids)
     lengths = whole, whole - _outside_the_boxes(task, tokenizer)
     for name, length in zip(LENGTH_LIMITS, lengths, strict=True):
         if type(limit := task.columns.get(name)) is int and length > limit:

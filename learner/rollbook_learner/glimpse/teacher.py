@@ -1,9 +1,10 @@
 """The predictor's objective: to mark a task's boxes, and to let the model give its answer."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,11 +36,17 @@ class _Lesson:
 
 
 class Teacher:
-    def __init__(self, policy: GlimpsePolicy, objective: ObjectiveSettings, seed: int) -> None:
+    def __init__(
+        self,
+        policy: GlimpsePolicy,
+        objective: ObjectiveSettings,
+        seed: int,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         assert policy.settings.glimpse is not None
         self._model, self._dropout = policy.settings, policy.settings.glimpse.le_dropout_prob
         self._holder, self._network = policy.holder, policy.holder.network
-        self._objective, self._seed = objective, seed
+        self._objective, self._seed, self._template_kwargs = objective, seed, template_kwargs
         self._loc_weight, self._le_weight = objective.predictor_weights
 
     def teach(
@@ -70,10 +77,13 @@ class Teacher:
         row = trajectory.rows[-1].as_trained()
         start = row.turns[-1][0].start
         prompt = self._network.prompt(row.tokens[:start], trajectory.pictures)
-        answer = row.tokens[start:] if self._le_weight else row.tokens[:0]
-        if self._le_weight and trajectory.origin != "given":
-            written = demonstration(group.task, self._tokenizer, None).rows[-1]
-            answer = written.tokens[written.spans[-1].start :]
+        answer = row.tokens[:0]
+        if self._le_weight:
+            written = row
+            if trajectory.origin != "given":
+                written = demonstration(group.task, self._tokenizer, None).rows[-1]
+            if (last := written.turns[-1][0]).state != "dropped":  # as a weight of 0 makes it
+                answer = written.tokens[last.start :]
         target = None
         if boxes := boxes_of(group.task):
             target = torch.tensor(box_mask(boxes, prompt.grids), device=self._network.device)
@@ -100,11 +110,14 @@ class Teacher:
     def _le(
         self, seen: Glimpsed, opening: Opening, some: list[_Lesson], every: list[_Lesson]
     ) -> dict[str, Tensor]:
-        if not seen.states:
+        if not any(len(lesson.answer) for lesson in some):
             return {}
         targets = np.concatenate([lesson.answer for lesson in some])
         lines = np.arange(len(targets))
-        work, states = Pass(opening.tree, PLAIN, lines, targets, lines), torch.cat(seen.states)
+        work = Pass(opening.tree, PLAIN, lines, targets, lines)
+        # A lesson with no answer still has the state that would predict its first token.
+        pairs = zip(seen.states, some, strict=True)
+        states = torch.cat([own[: len(lesson.answer)] for own, lesson in pairs])
         logprobs, _ = token_logprobs(self._network, work, states, self._holder.chunk_size)
         count = sum(len(lesson.answer) for lesson in every)
         return {"le_loss": -self._le_weight * logprobs.sum() / count}
@@ -115,7 +128,11 @@ class Teacher:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(model_folder(self._model), trust_remote_code=self._model.trust_remote_code)
+        return Tokenizer(
+            model_folder(self._model),
+            trust_remote_code=self._model.trust_remote_code,
+            template_kwargs=self._template_kwargs,
+        )
 
 
 def _mask_metrics(logits: dict[_Lesson, Tensor]) -> dict[str, float]:

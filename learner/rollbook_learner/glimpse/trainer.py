@@ -1,7 +1,8 @@
 """A step under pruning. Without an adapter it fits the predictor, and scores no rollout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +30,12 @@ class GlimpseTrainer(Trainer):
         settings: LearnerSettings,
         should_stop: Callable[[], bool] = lambda: False,
         seed: int = 0,
+        template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(policy, objective, settings, should_stop)
         self._network, self._adapts = policy.holder.network, policy.settings.use_peft
         teaches = any(objective.predictor_weights)
-        self._teacher = Teacher(policy, objective, seed) if teaches else None
+        self._teacher = Teacher(policy, objective, seed, template_kwargs) if teaches else None
         self._network.predictor.requires_grad_(teaches)
 
     def probe(self, tokens: Ids, pictures: tuple[Picture, ...] = ()) -> Probe:

@@ -8,9 +8,9 @@ import numpy as np
 
 from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
-from rollbook_core.records import Ids, Message, Picture, Row, Span, Unhinted
+from rollbook_core.records import Ids, Message, Picture, Row, Schemas, Span, Unhinted
 from rollbook_core.vision.spots import pictures_in, readable
-from rollbook_sampler.episodes.chat import Chat, Schemas
+from rollbook_sampler.episodes.chat import Chat
 from rollbook_sampler.hints import without
 
 _MESSAGES_SPARED, _MOST_MESSAGES_DISCARDED = 10, 15
@@ -21,8 +21,9 @@ class _Exchange:
     """A reply, and the messages that followed it."""
 
     text: str
-    ids: Ids
+    ids: Ids | None  # None if the model did not write it
     responses: tuple[Message, ...] = ()
+    follows_prefill: bool = False
 
     @property
     def messages(self) -> list[Message]:
@@ -30,16 +31,24 @@ class _Exchange:
 
 
 class Context:
-    """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay."""
+    """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay.
+
+    `lead` is the start of the next reply that `tokens` already hold.
+    """
 
     def __init__(
-        self, chat: Chat, prompt: list[Message], tools: Schemas, hints: Sequence[str] = ()
+        self,
+        chat: Chat,
+        prompt: list[Message],
+        tools: Schemas,
+        hints: Sequence[str] = (),
+        prefill: str = "",
     ) -> None:
-        self._chat, self._hints = chat, list(hints)
+        self._chat, self._hints, self._prefill = chat, list(hints), prefill
         self.prompt, self.tools = prompt, tools
         self.rows: list[Row] = []
         self.pictures: tuple[Picture, ...] = pictures_in(prompt)  # all that it has ever held
-        self._rebuild([])
+        self._rebuild([], prefill)
 
     @property
     def messages(self) -> list[Message]:
@@ -67,7 +76,8 @@ class Context:
 
     def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
         self.pictures = tuple(dict.fromkeys(self.pictures + pictures_in(responses)))
-        self._append(_Exchange(text, reply, tuple(responses)))
+        is_first = len(self.rows) == 1 and len(self.rows[0].turns) == 1
+        self._append(_Exchange(text, reply, tuple(responses), follows_prefill=is_first))
 
     def discard_tool_messages(self) -> None:
         """Remove them, and the newest of the other messages beyond ten, at most fifteen."""
@@ -82,7 +92,7 @@ class Context:
         self._rebuild(exchanges)
 
     def replace_by_summary(self, summary: str) -> None:
-        self._rebuild([_Exchange(summary, self._chat.tokenizer.encode_text(summary))])
+        self._rebuild([_Exchange(summary, None)])
 
     def replace_tools(self, tools: Schemas) -> None:
         self.tools = tools
@@ -91,7 +101,7 @@ class Context:
     def replace_history(self, messages: list[Message]) -> None:
         """Take a tool's version of the conversation. Replies that it kept keep their ids."""
         messages = [each | {"content": _text_of(each.get("content"))} for each in messages]
-        sampled = {exchange.text: exchange.ids for exchange in self._exchanges}
+        sampled = {exchange.text: exchange for exchange in self._exchanges}
         roles = [message["role"] for message in messages]
         if roles[:1] in ([], ["assistant"]):
             raise DataError("a tool replaced the history by one that has no prompt")
@@ -101,8 +111,7 @@ class Context:
         for message in messages[first_reply:]:
             if message["role"] == "assistant":
                 text = message["content"]
-                ids = sampled[text] if text in sampled else self._chat.tokenizer.encode_text(text)
-                exchanges.append(_Exchange(text, ids))
+                exchanges.append(replace(sampled.get(text, _Exchange(text, None)), responses=()))
             else:
                 exchanges[-1] = replace(
                     exchanges[-1], responses=(*exchanges[-1].responses, message)
@@ -111,15 +120,24 @@ class Context:
         self._rebuild(exchanges)
 
     def _append(self, exchange: _Exchange) -> None:
-        bridge = self._chat.between(exchange.ids, list(exchange.responses))
-        self.tokens: Ids = np.concatenate([self.tokens, exchange.ids, bridge])
+        chat, reply = self._chat, exchange.ids
+        if reply is None:
+            reply = chat.tokenizer.encode_text(exchange.text.removeprefix(self.lead))
+        responses = chat.quoted(exchange.responses)
+        bridge = chat.between(reply, responses, self.messages, self.tools)
+        self.tokens: Ids = np.concatenate([self.tokens, reply, bridge.ids])
+        self.lead: str = bridge.lead
         self._exchanges.append(exchange)
 
-    def _rebuild(self, exchanges: list[_Exchange]) -> None:
+    def _rebuild(self, exchanges: list[_Exchange], prefill: str = "") -> None:
+        if exchanges and exchanges[0].follows_prefill:
+            prefill = self._prefill
         self._exchanges: list[_Exchange] = []
-        self.tokens, self._unhinted = self._chat.opening(self.prompt, self.tools), None
+        opening = self._chat.opening(self.prompt, self.tools, prefill)
+        self.tokens, self.lead, self._unhinted = opening.ids, opening.lead, None
         if (plain := without(self._hints, self.prompt)) != self.prompt:
-            self._unhinted = Unhinted(len(self.tokens), self._chat.opening(plain, self.tools))
+            unhinted = self._chat.opening(plain, self.tools, prefill)
+            self._unhinted = Unhinted(len(self.tokens), unhinted.ids)
         for exchange in exchanges:
             self._append(exchange)
 

@@ -1,14 +1,21 @@
 """A written conversation with tool calls, as the episode that a model should have played."""
 
-import json
-from typing import Any
-
-from rollbook_core.demonstrations import written_span
+from rollbook_core.conversations import kwargs_of, tools_of
+from rollbook_core.demonstrations import written_conversation, written_span
 from rollbook_core.errors import DataError
-from rollbook_core.records import Episode, Message, Sampling, Task, ToolCall, Trajectory, Turn
-from rollbook_core.tokenizer import as_messages
-from rollbook_core.vision.spots import prompt_of, readable
-from rollbook_sampler.episodes.chat import Chat, Schemas, calls_of
+from rollbook_core.records import (
+    Episode,
+    Message,
+    Sampling,
+    Schemas,
+    Task,
+    ToolCall,
+    Trajectory,
+    Turn,
+    as_messages,
+)
+from rollbook_core.vision.spots import readable
+from rollbook_sampler.episodes.chat import Chat, calls_of
 from rollbook_sampler.episodes.context import Context
 from rollbook_sampler.tools.results import json_text
 
@@ -23,12 +30,15 @@ def episode_demonstration(
     task: Task, chat: Chat, tools: Schemas, system_prompt: str | None
 ) -> Trajectory:
     """Its ids are those that the loop would build, had the model sampled these replies."""
-    messages = [*as_messages(prompt_of(task), system_prompt), task.reply_message]
-    starts = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
     try:
-        context = Context(chat, messages[: starts[0]], _own_tools(task) or tools)
+        chat = chat.with_kwargs(kwargs_of(task))
+        messages, prefill = written_conversation(task, system_prompt)
+        starts = [i for i, message in enumerate(messages) if i and message["role"] == "assistant"]
+        if prefill:  # as in the loop, the turns before one are the prompt
+            starts = starts[-1:]
+        context = Context(chat, messages[: starts[0]], tools_of(task) or tools, prefill=prefill)
         turns = [
-            _add_turn(context, chat, number, messages[start], messages[start + 1 : stop])
+            _add_turn(context, chat, number, messages[start], messages[start + 1 : stop], prefill)
             for number, (start, stop) in enumerate(zip(starts, [*starts[1:], None], strict=True), 1)
         ]
     except DataError as error:
@@ -39,7 +49,12 @@ def episode_demonstration(
 
 
 def _add_turn(
-    context: Context, chat: Chat, number: int, reply: Message, responses: list[Message]
+    context: Context,
+    chat: Chat,
+    number: int,
+    reply: Message,
+    responses: list[Message],
+    prefill: str,
 ) -> Turn:
     calls = calls_of(reply)
     results = [each for each in responses if each["role"] == "tool"]
@@ -50,9 +65,9 @@ def _add_turn(
         {"name": name, "tool_call_id": "call00001"} | result
         for name, result in zip(names, results, strict=False)
     ]
-    ids = chat.written_reply(reply, results + said)
+    ids = chat.written_reply(reply, results + said, context.messages, context.tools, prefill)
     span = written_span(reply, len(context.tokens), len(ids), number)
-    text = chat.tokenizer.decode(chat.tokenizer.without_eos(ids), keep_special=True)
+    text = chat.tokenizer.decode_after(context.lead, chat.tokenizer.without_eos(ids))
     context.record(ids, [span])
     context.append(text, ids, results + said)
     made = tuple(
@@ -62,15 +77,3 @@ def _add_turn(
     return Turn(
         text, span.state, made, readable("\n".join(each["content"] for each in said)) or None
     )
-
-
-def _own_tools(task: Task) -> Schemas:
-    """Return the row's `tools` column, in OpenAI's layout."""
-    tools: Any = task.columns.get("tools") or []
-    try:
-        functions = [
-            t.get("function", t) for t in (json.loads(tools) if isinstance(tools, str) else tools)
-        ]
-        return [{"type": "function", "function": {"name": f["name"], **f}} for f in functions]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise DataError("`tools` must be a list of function schemas, each with a `name`") from None

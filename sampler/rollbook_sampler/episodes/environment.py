@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
-from rollbook_core.errors import ConfigError
+from rollbook_core.conversations import tools_of
+from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.plugins import call_by_name, load_function
-from rollbook_core.records import Task
+from rollbook_core.records import Schemas, Task
 from rollbook_core.redaction import hide
 from rollbook_sampler.tools.threads import call_off_the_loop
 
@@ -52,6 +53,21 @@ class EnvironmentClass:
         """Return what `reset` asks for and the task lacks."""
         asked = _required(self.make.reset)[1:] if "reset" in self.hooks else []  # type: ignore[attr-defined]
         return [name for name in asked if name not in _offered(task, 0)]
+
+
+def tools_to_show(task: Task, offered: Schemas, environment: EnvironmentClass | None) -> Schemas:
+    """Return the row's own `tools`, if it has any and their calls can be answered."""
+    if not (own := tools_of(task)):
+        return offered
+    if not offered and environment and "step" in environment.hooks:
+        return own  # calls are replies like any other, and `step` gets them
+    names = [tool["function"]["name"] for tool in offered]
+    if missing := [t["function"]["name"] for t in own if t["function"]["name"] not in names]:
+        raise DataError(
+            f"its `tools` column has {missing[0]}, which is not one of the sampler's tools. Add "
+            "that tool, or set data.columns.metadata: [tools] to keep the column from the model"
+        )
+    return own
 
 
 class Environment:

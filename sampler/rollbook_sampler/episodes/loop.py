@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
+from rollbook_core.conversations import split_prefill
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.records import (
     Ending,
@@ -26,7 +27,7 @@ from rollbook_sampler.calls.answers import find_answer
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.episodes.agent import Agent
 from rollbook_sampler.episodes.context import Context
-from rollbook_sampler.episodes.environment import Environment, EnvironmentFailedError
+from rollbook_sampler.episodes.environment import Environment, EnvironmentFailedError, tools_to_show
 from rollbook_sampler.episodes.turn import Caller, OpenTurn
 from rollbook_sampler.hints import hints_in
 from rollbook_sampler.tools.threads import one_thread
@@ -50,12 +51,15 @@ class Loop:
         sampling: Sampling,
     ) -> None:
         self._agent, self._settings, self._task = agent, agent.settings, task
-        self._prompt, self._generate, self._sampling = prompt, generate, sampling
+        self._prompt, self._prefill = split_prefill(prompt)
+        self._generate, self._sampling = generate, sampling
         self._environment = Environment(agent.environment) if agent.environment else None
         self._steps = bool(self._environment and self._environment.steps)
         self._context: Context | None = None
         self._turns: list[Turn] = []
         self._answer: str | None = None
+        self._opening: str | None = None
+        self._completion = ""
 
     async def run(self, seed: int, group_seed: int) -> Trajectory:
         ending: Ending
@@ -77,13 +81,15 @@ class Loop:
             await environment.make()
             stack.push_async_callback(environment.close)
             if seen := await environment.reset(self._task, group_seed):
+                self._opening = seen
                 text = f"{prompt[-1]['content']}\n\n{chat.quoted(seen)}"
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
         session = self._agent.toolbox.session(environment.tools if environment else ())
         opened = await stack.enter_async_context(session)
         self._caller = Caller(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []
-        return Context(chat, prompt, opened.schemas, hints)
+        tools = tools_to_show(self._task, opened.schemas, self._agent.environment)
+        return Context(chat, prompt, tools, hints, self._prefill)
 
     async def _play(self, context: Context, seed: int) -> Ending:
         if (limit := self._agent.context_limit) and len(context.tokens) > limit:
@@ -101,7 +107,8 @@ class Loop:
     async def _reply(self, context: Context, seed: int) -> OpenTurn:
         made = await _with_retries(partial(self._generate, context.tokens, seed, context.pictures))
         ids, tokenizer = made.row.tokens[len(context.tokens) :], self._agent.chat.tokenizer
-        text = tokenizer.decode(tokenizer.without_eos(ids), keep_special=True)
+        text = tokenizer.decode_after(context.lead, tokenizer.without_eos(ids))
+        self._completion = tokenizer.completion(context.lead, tokenizer.without_eos(ids))
         return OpenTurn(ids, made.row.spans, text, {"failed"} if made.ending == "length" else set())
 
     async def _respond(self, context: Context, turn: OpenTurn) -> Ending | None:
@@ -110,7 +117,8 @@ class Loop:
         if not self._steps and (answer := find_answer(said, self._answer_schema)):
             self._answer = answer
             return "answered"
-        if context.tools and (calls := self._agent.chat.calls.parse(said)):
+        can_call = context.tools and self._caller.schemas
+        if can_call and (calls := self._agent.chat.calls.parse(said)):
             await self._caller.run(calls, context, turn)
         elif self._environment and self._steps:
             turn.observation, is_over = await self._environment.step(turn.text)
@@ -176,13 +184,10 @@ class Loop:
         return str(self._task.columns.get("answer_schema") or "answer")
 
     def _trajectory(self, ending: Ending, error: str | None, seed: int) -> Trajectory:
-        tokenizer, context = self._agent.chat.tokenizer, self._context
-        if context and context.rows:
+        if (context := self._context) and context.rows:
             rows = tuple(context.rows)
-            reply = rows[-1].tokens[rows[-1].turns[-1][0].start :]
         else:
-            rows = (Row(self._agent.chat.opening(self._prompt, []), ()),)
-            reply = rows[0].tokens[:0]
+            rows = (Row(self._agent.chat.opening(self._prompt, [], self._prefill).ids, ()),)
         needs_tags = not (self._steps or self._settings.end_on_plain_reply)
         episode = Episode(
             tuple(self._turns),
@@ -190,9 +195,9 @@ class Loop:
             self._answer_schema if needs_tags else None,
             self._environment.reward if self._environment else None,
             error,
+            self._opening,
         )
-        # Tags may be special tokens, and a reward must find the answer that the loop found.
-        text = tokenizer.decode(tokenizer.without_eos(reply), keep_special=needs_tags)
+        text = self._completion
         pictures = context.pictures if context else pictures_in(self._prompt)
         return Trajectory(rows, text, ending, self._sampling, seed, "policy", episode, pictures)
 

@@ -80,6 +80,8 @@ def _responses(exchange: Exchange, later: Sequence[Exchange]) -> Iterator[list[M
     """Yield what followed the reply, in each later request in which it is the last reply."""
     for each in later:
         messages = [m | {"content": _readable(m["content"])} for m in each.request["messages"]]
+        if (each.reply or {}).get("prefill"):
+            messages.pop()
         last = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=None)
         if last is not None and echoed(messages[last], [exchange]):
             yield messages[last + 1 :]

@@ -6,34 +6,46 @@ else is context, however it came about, and is never trained on.
 
 import json
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from rollbook_core.chat_template import QUESTION
+from rollbook_core.conversations import split_prefill
 from rollbook_core.errors import DataError
-from rollbook_core.records import Ids, Message
-from rollbook_sampler.episodes.chat import Chat, Schemas, calls_of
+from rollbook_core.records import Ids, Message, Schemas
+from rollbook_core.tokenizer import Prompt
+from rollbook_sampler.episodes.chat import Chat, calls_of
 from rollbook_storage.outside.hosting import Exchange
 
 
-def prompt_ids(
+def prompt_for(
     chat: Chat, messages: list[Message], tools: Schemas, past: Sequence[Exchange]
-) -> Ids:
+) -> tuple[Prompt, str]:
+    """Return the prompt, and the prefill: a last message of the assistant's that is no echo."""
     if messages[0]["role"] == "assistant":
         raise DataError("the first message may not be the assistant's")
     messages = _with_tool_names(messages)
     echoes = {i: found for i, each in enumerate(messages) if (found := echoed(each, past))}
-    starts = [*echoes, len(messages)]
-    messages = list(map(_for_template, messages))  # before quoting, as JSON can escape a token
-    # The system prompt is the agent's own. What others say may not write control tokens.
-    opening = [m if m["role"] == "system" else chat.quoted(m) for m in messages[: starts[0]]]
-    tokens = chat.opening(opening, tools)
-    for start, stop in pairwise(starts):
-        reply = _likeliest(echoes[start], tokens)
-        bridge = chat.between(reply, messages[start + 1 : stop])
-        tokens = np.concatenate([tokens, reply, bridge])
-    return tokens
+    tokens, reply, start, prefill = np.empty(0, np.int32), None, 0, ""
+    for stop in [*echoes, len(messages)]:
+        part = messages[start:stop]
+        if stop in echoes:
+            # Sampled ids need the prefill that they followed, whether or not the agent kept it.
+            prefill = echoes[stop][-1].reply.get("prefill", "")
+            part = _without_prefill(part)[0] if prefill else part
+        else:
+            part, prefill = _without_prefill(part)
+        if reply is None:
+            made = chat.opening(part, tools, prefill)
+        else:
+            made = chat.between(reply, part, messages[: start - 1], tools, prefill)
+        tokens = np.concatenate([tokens, made.ids])
+        if stop in echoes:
+            alike = [each for each in echoes[stop] if each.reply.get("prefill", "") == prefill]
+            reply, start = _likeliest(alike, tokens), stop + 1
+            tokens = np.concatenate([tokens, reply])
+    return Prompt(tokens, made.lead), prefill
 
 
 def echoed(message: Message, past: Sequence[Exchange]) -> list[Exchange]:
@@ -41,13 +53,20 @@ def echoed(message: Message, past: Sequence[Exchange]) -> list[Exchange]:
     if message["role"] != "assistant":
         return []
     text, calls = _gist(message)
-    gists = ((each, *_gist(each.reply["message"])) for each in past if each.delivered)
-    # Many agents send calls back without the words that came before them.
-    return [
-        each
-        for each, said, made in gists
-        if made == calls and (said == text or (calls and not text))
-    ]
+
+    def is_repeated(reply: dict[str, Any]) -> bool:
+        said, made = _gist(reply["message"])
+        whole = (reply.get("prefill", "") + (reply["message"]["content"] or "")).strip()
+        # Many agents send calls back without the words that came before them.
+        return made == calls and (text in (said, whole) or bool(calls and not text))
+
+    return [each for each in past if each.delivered and is_repeated(each.reply)]
+
+
+def _without_prefill(part: list[Message]) -> tuple[list[Message], str]:
+    """Split the messages that follow a reply or open a chat. There may be none but a prefill."""
+    messages, prefill = split_prefill([QUESTION, *part])
+    return messages[1:], prefill
 
 
 def _likeliest(exchanges: list[Exchange], context: Ids) -> Ids:
@@ -70,12 +89,3 @@ def _with_tool_names(messages: list[Message]) -> list[Message]:
         {"name": names.get(each.get("tool_call_id"), "")} | each if each["role"] == "tool" else each
         for each in messages
     ]
-
-
-def _for_template(message: Message) -> Message:
-    """Templates take a call's arguments as an object, where OpenAI's messages have its text."""
-    calls: list[dict[str, Any]] = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in calls_of(message)
-    ]
-    return message | {"tool_calls": calls} if calls else message

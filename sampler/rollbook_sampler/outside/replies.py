@@ -14,24 +14,26 @@ from rollbook_core.records import (
     Picture,
     Row,
     Sampling,
+    Schemas,
     Span,
     Trajectory,
     Turn,
     TurnState,
 )
 from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.tokenizer import Prompt
 from rollbook_core.vision.images import decode_image
 from rollbook_core.vision.sources import Source
 from rollbook_core.vision.spots import pictures_in, spot
 from rollbook_sampler.calls import Call
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.episodes.agent import Agent
-from rollbook_sampler.outside.history import prompt_ids
+from rollbook_sampler.outside.history import prompt_for
 from rollbook_sampler.tools.results import json_text
 from rollbook_storage.outside.hosting import Exchange
 
 Generate = Callable[[Ids, Sampling, Sequence[Picture]], Awaitable[Generation]]
-Request = dict[str, Any]  # messages, tools, reads_calls, max_tokens and stop
+Request = dict[str, Any]  # messages, tools, reads_calls, max_tokens, stop, template_kwargs
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # so that a huge prompt is refused without being encoded
 
@@ -42,7 +44,11 @@ class RefusedError(Exception):
 
 
 class Replier:
-    def __init__(self, agent: Agent, sampling: Sampling, generate: Generate) -> None:
+    def __init__(
+        self, agent: Agent, sampling: Sampling, generate: Generate, tools: Schemas = ()
+    ) -> None:
+        """`tools` are the task's own, for requests that bring none."""
+        self._tools = tools
         self._agent, self._sampling, self._generate = agent, sampling, generate
         self._chat, self._tokenizer = agent.chat, agent.chat.tokenizer
 
@@ -51,25 +57,34 @@ class Replier:
     ) -> tuple[dict[str, Any], Trajectory]:
         """Return the reply for the agent, and its record. May raise RefusedError."""
         messages = [await self._with_spots(each) for each in request["messages"]]
-        prompt, pictures = self._prompt(messages, request["tools"], past), pictures_in(messages)
+        (prompt, prefill), pictures = self._prompt(request, messages, past), pictures_in(messages)
         most = min(filter(None, [self._sampling.max_new_tokens, request["max_tokens"]]))
-        made = await self._generate(prompt, replace(self._sampling, max_new_tokens=most), pictures)
-        row, text, is_whole = self._up_to_stop(made, request["stop"])
+        sampling, lead = replace(self._sampling, max_new_tokens=most), prompt.lead
+        made = await self._generate(prompt.ids, sampling, pictures)
+        row, is_whole = self._up_to_stop(made, request["stop"])
+        ids = self._tokenizer.without_eos(row.tokens[len(prompt.ids) :])
+        text, completion = (
+            lead + _before(decode(lead, ids).removeprefix(lead), request["stop"])
+            for decode in (self._tokenizer.decode_after, self._tokenizer.completion)
+        )
         reads_calls = request["reads_calls"] and is_whole
         calls = self._chat.calls.parse(self._chat.said(text)) if reads_calls else []
         state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
-        message = self._message(text, calls if state == "completed" else [], number)
+        # An agent knows its own prefill, but not of a block that the template opened.
+        told = text.removeprefix(lead) if prefill else text
+        message = self._message(told, calls if state == "completed" else [], number)
         ending = "tool_calls" if "tool_calls" in message else "stop" if is_whole else "length"
         reply = {
             "message": message,
             "finish_reason": ending,
-            "prompt_tokens": len(prompt),
+            "prompt_tokens": len(prompt.ids),
             "completion_tokens": row.sampled_tokens,
             "policy_version": row.spans[0].version,
+            **({"prefill": prefill} if prefill else {}),
         }
         episode = Episode((Turn(text, state),))
         return reply, Trajectory(
-            (row,), text, made.ending, self._sampling, 0, "policy", episode, pictures
+            (row,), completion, made.ending, self._sampling, 0, "policy", episode, pictures
         )
 
     async def _with_spots(self, message: Message) -> Message:
@@ -87,38 +102,42 @@ class Replier:
         except BadRowError as error:
             raise RefusedError("invalid_image", str(error.at("messages"))) from None
 
-    def _prompt(self, messages: list[Message], tools: list[Any], past: Sequence[Exchange]) -> Ids:
-        limit = self._agent.context_limit
+    def _prompt(
+        self, request: Request, messages: list[Message], past: Sequence[Exchange]
+    ) -> tuple[Prompt, str]:
+        limit, tools = self._agent.context_limit, request["tools"] or self._tools
+        kwargs = request.get("template_kwargs")
         too_long = RefusedError("context_length_exceeded", f"The prompt is over {limit} tokens.")
-        if limit and len(str([messages, tools])) > (limit + 1024) * _MOST_CHARACTERS_PER_TOKEN:
+        if (
+            limit
+            and len(str([messages, tools, kwargs])) > (limit + 1024) * _MOST_CHARACTERS_PER_TOKEN
+        ):
             raise too_long
         try:
-            prompt = prompt_ids(self._chat, messages, tools, past)
+            prompt, prefill = prompt_for(self._chat.with_kwargs(kwargs), messages, tools, past)
         # Templates and signatures meet tool schemas that nobody has checked.
         except (DataError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise RefusedError(
                 "invalid_prompt", f"No prompt can be made: {first_line(error)}"
             ) from None
-        if limit and len(prompt) > limit:
+        if limit and len(prompt.ids) > limit:
             raise too_long
-        return prompt
+        return prompt, prefill
 
-    def _up_to_stop(self, made: Generation, stops: list[str]) -> tuple[Row, str, bool]:
-        """Return the row through its first stop text, the text before that, and if it ended."""
+    def _up_to_stop(self, made: Generation, stops: list[str]) -> tuple[Row, bool]:
+        """Return the row through its first stop text, and whether the reply ended."""
         row, start = made.row, made.row.spans[0].start
 
-        def text_until(end: int) -> str:
-            ids = self._tokenizer.without_eos(row.tokens[start:end])
-            return self._tokenizer.decode(ids, keep_special=True)
-
         def has_stop(end: int) -> bool:
-            return any(stop in text_until(end) for stop in stops)
+            ids = self._tokenizer.without_eos(row.tokens[start:end])
+            text = self._tokenizer.decode(ids, keep_special=True)
+            return any(stop in text for stop in stops)
 
         if not has_stop(len(row.tokens)):
-            return row, text_until(len(row.tokens)), made.ending == "stop"
+            return row, made.ending == "stop"
         end = bisect_left(range(len(row.tokens)), True, lo=start + 1, key=has_stop)
         spans = tuple(_cut(span, end) for span in row.spans if span.start < end)
-        return Row(row.tokens[:end], spans), _before(text_until(end), stops), True
+        return Row(row.tokens[:end], spans), True
 
     def _message(self, text: str, calls: list[Call], number: int) -> Message:
         if not calls:

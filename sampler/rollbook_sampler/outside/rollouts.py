@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rollbook_core.conversations import tools_of
 from rollbook_core.records import Ids, Message, Picture, Sampling, Trajectory, derive_seed
 from rollbook_core.vision.spots import pictures_in
 from rollbook_sampler.engines import Engine, Generation
@@ -64,7 +65,7 @@ class OutsideRollouts(Rollouts):
             del self._hosted[work.lease]
         if not is_held:
             return []  # the store would refuse them
-        prompt, sampling = agent.chat.opening(messages, []), self._sampling_for(work)
+        prompt, sampling = self._prompt(work.task, messages).ids, self._sampling_for(work)
         return [
             assemble(
                 await asyncio.to_thread(self.host.transcript, i), prompt, shown, sampling, seed
@@ -101,7 +102,9 @@ class OutsideRollouts(Rollouts):
             return (await self._generate(group.engine, prompt, [seed], fitted, pictures))[0]
 
         past = (await asyncio.to_thread(self.host.transcript, episode_id)).exchanges
-        replier = Replier(group.agent, self._sampling_for(group.work), generate)
+        replier = Replier(
+            group.agent, self._sampling_for(group.work), generate, tools_of(group.work.task)
+        )
         try:
             reply, record = await replier.reply(request, number, past)
         except RefusedError as refusal:

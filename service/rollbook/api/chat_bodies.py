@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, JsonValue, field_validator
 
 from rollbook.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rollbook.api.task_bodies import DataUrl
 from rollbook_core.guard import MAX_NESTING, nesting
+from rollbook_core.settings import check_template_kwargs
 from rollbook_storage.outside import ExchangeKey
 
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
@@ -53,10 +54,12 @@ class ChatMessage(BaseModel):
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
     tool_calls: list[MadeCall] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
 
     def for_the_sampler(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        rest = self.model_dump(include={"tool_calls", "tool_call_id"}, exclude_none=True)
+        rest = self.model_dump(exclude={"role", "content"}, exclude_none=True)
         return {"role": role, "content": self._content(), **{k: v for k, v in rest.items() if v}}
 
     def _content(self) -> str | list[dict[str, str]]:
@@ -99,6 +102,16 @@ class ChatRequest(BaseModel):
     n: Literal[1] | None = None
     logprobs: Literal[False] | None = None
     response_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = Field(
+        None, description="Variables for the chat template. They win over the run's and the task's."
+    )
+    reasoning_effort: str | None = Field(None, description="One such variable.")
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_variables(cls, kwargs: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        check_template_kwargs(kwargs or {})
+        return kwargs
 
     @field_validator("response_format")
     @classmethod
@@ -108,7 +121,10 @@ class ChatRequest(BaseModel):
         return value
 
     def for_the_sampler(self) -> dict[str, Any]:
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        kwargs = {**effort, **(self.chat_template_kwargs or {})}
         return {
+            **({"template_kwargs": kwargs} if kwargs else {}),
             "messages": [message.for_the_sampler() for message in self.messages],
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools or ()],
             "reads_calls": bool(self.tools) and self.tool_choice != "none",

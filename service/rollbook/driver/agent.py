@@ -4,11 +4,18 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
+from functools import cache, partial
 from typing import Any
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Task
+from rollbook_sampler.episodes.environment import (
+    Environment,
+    EnvironmentClass,
+    EnvironmentFailedError,
+    tools_to_show,
+)
 
 
 def find_tools(config: Config) -> list[dict[str, Any]]:
@@ -20,11 +27,28 @@ def find_tools(config: Config) -> list[dict[str, Any]]:
 
 
 def environment_checker(config: Config) -> Callable[[Task], None]:
-    """Return a function that refuses a task which the environment could not be reset to."""
-    if not config.sampler.environment:
+    """Return a function that refuses a task which the environment or the tools cannot serve."""
+    if not config.sampler.is_multi_turn or config.sampler.outside_agents:
         return lambda _: None
-    from rollbook_sampler.episodes.environment import EnvironmentClass
+    kind, offered = _environment(config), cache(partial(find_tools, config))
 
+    def check(task: Task) -> None:
+        if kind and (missing := kind.missing_for(task)):
+            raise DataError(
+                f"{task.where}: {kind.name}.reset takes `{missing[0]}`, which it lacks."
+            )
+        if task.columns.get("tools"):
+            try:
+                tools_to_show(task, offered(), kind)
+            except DataError as error:
+                raise DataError(f"{task.where}: {error}.") from None
+
+    return check
+
+
+def _environment(config: Config) -> EnvironmentClass | None:
+    if not config.sampler.environment:
+        return None
     kind = EnvironmentClass(config.sampler.environment, config.sampler.tool_timeout)
     if "step" in kind.hooks and config.sampler.end_on_plain_reply:
         raise ConfigError(
@@ -32,23 +56,11 @@ def environment_checker(config: Config) -> Callable[[Task], None]:
         )
     if not kind.gives_rewards and any(reward.name == "environment" for reward in config.rewards):
         raise ConfigError(f"rewards: environment needs `step` or `get_reward` in {kind.name}.")
-
-    def check(task: Task) -> None:
-        if missing := kind.missing_for(task):
-            raise DataError(
-                f"{task.where}: {kind.name}.reset takes `{missing[0]}`, which it lacks."
-            )
-
-    return check
+    return kind
 
 
 async def _find_tools(config: Config) -> list[dict[str, Any]]:
     from rollbook_sampler.browse import read_browse_agent
-    from rollbook_sampler.episodes.environment import (
-        Environment,
-        EnvironmentClass,
-        EnvironmentFailedError,
-    )
     from rollbook_sampler.tools.threads import one_thread
     from rollbook_sampler.tools.toolbox import open_toolbox
 

@@ -8,6 +8,7 @@ from typing import Any
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.datasets import Dataset, Say, tasks_of
+from rollbook.driver.prompts import load_tokenizer
 from rollbook.other_runs import open_other_run
 from rollbook.start_model import vocabulary_fingerprint
 from rollbook_core.errors import ConfigError, DataError
@@ -91,15 +92,15 @@ def _demonstrations(
     config: Config, model: ModelSettings, tasks: Iterable[Task], tools: list[dict[str, Any]]
 ) -> Iterator[given.Given]:
     from rollbook_core.demonstrations import demonstration
-    from rollbook_core.tokenizer import Tokenizer
     from rollbook_sampler.episodes.chat import Chat
     from rollbook_sampler.episodes.demonstrations import episode_demonstration, uses_tools
 
-    tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
+    tokenizer = load_tokenizer(model, config.data.chat_template_kwargs)
     chat = cache(lambda: Chat(tokenizer, config.sampler.tool_call_parser))
     system_prompt = config.data.system_prompt
     for task in tasks:
-        if config.sampler.is_multi_turn or uses_tools(task):
+        # Only the loop has to read calls, so without one a template's own format is taught.
+        if config.sampler.is_multi_turn or (uses_tools(task) and not chat().has_unread_format):
             yield task, [(episode_demonstration(task, chat(), tools, system_prompt), None)]
         else:
             yield task, [(demonstration(task, tokenizer, system_prompt), None)]

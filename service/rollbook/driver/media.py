@@ -10,15 +10,14 @@ from functools import cache, partial
 from itertools import islice
 from threading import Lock
 
+from rollbook.driver.prompts import load_tokenizer
 from rollbook_core.errors import DataError, first_line
-from rollbook_core.hub import model_folder
 from rollbook_core.records import Picture, Task
 from rollbook_core.settings import ModelSettings
 from rollbook_core.tasks import DataSettings
 from rollbook_core.tasks.mixture import FilteredError
 from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError
-from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.coordinates import has_coordinates, in_frame
 from rollbook_core.vision.families import NAMES
 from rollbook_core.vision.lengths import check_lengths, has_limits
@@ -35,7 +34,7 @@ _SECONDS_BETWEEN_REPORTS = 15
 class Fitting:
     def __init__(self, run: Run, model: ModelSettings, data: DataSettings) -> None:
         self._data, self._read = data, run.media.get
-        self._tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
+        self._tokenizer = load_tokenizer(model, data.chat_template_kwargs)
         family = self._tokenizer.family
         self._preparer = Preparer(family, model, run.media.put) if family else None
         self._prepared: dict[Source, Picture | BadRowError] = {}
@@ -119,12 +118,18 @@ class Fitting:
                 detail = "name its column `image`, or set data.columns.images"
                 raise BadRowError("the prompt has an <image> marker, but there is no image", detail)
             if has_limits(task):
-                check_lengths(task, self._tokenizer, self._data.system_prompt)
+                self._check_lengths(task)
         except BadRowError as error:
             if not self._data.skip_bad_rows and not isinstance(error, FilteredError):
                 raise error.at(_name(task)) from None
             return error
         return task
+
+    def _check_lengths(self, task: Task) -> None:
+        try:
+            check_lengths(task, self._tokenizer, self._data.system_prompt)
+        except DataError as error:
+            raise BadRowError(str(error)) from None
 
     def _with_pictures(self, task: Task, sources: list[Source]) -> Task:
         pictures, columns = [], dict(task.columns)

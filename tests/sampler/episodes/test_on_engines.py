@@ -85,7 +85,7 @@ def teach_replies(base, folder, settings, replies):
         async with player(base, **settings) as play:
             chat, tools = play.agent.chat, play.agent.toolbox.schemas
             return [
-                (chat.opening([{"role": "user", "content": prompt}], tools).tolist(), reply)
+                (chat.opening([{"role": "user", "content": prompt}], tools).ids.tolist(), reply)
                 for prompt, reply in replies.items()
             ]
 
