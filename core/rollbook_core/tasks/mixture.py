@@ -48,10 +48,10 @@ def entry_drafts(entry: Entry, name: str, row: Fields, context: Context) -> list
 def _prompted(draft: Draft, template: str) -> Draft:
     if isinstance(draft.prompt, str):
         draft.columns.setdefault("question", draft.prompt)
-        return draft._replace(prompt=fill(template, draft.prompt))
+        return draft._replace(prompt=fill(template, draft.prompt, ends_in_list=draft.ends_in_list))
     last = next(message for message in reversed(draft.prompt) if message["role"] == "user")
     draft.columns.setdefault("question", last["content"])
-    last["content"] = fill(template, last["content"])
+    last["content"] = fill(template, last["content"], ends_in_list=draft.ends_in_list)
     return draft
 
 

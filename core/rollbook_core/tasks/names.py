@@ -32,7 +32,7 @@ SEVERAL_COLUMNS = ("prompt", "context", "choices", "images", "metadata")  # may 
 _MORE_ANSWERS = (
     *("correct_answer", "gold_answer", "gt_answer", "reference_answer", "golden_answers"),
     *("best_answer", "correct_answers", "answers_spans", "final_decision"),
-    "multiple_choice_answer",
+    *("golden_answer", "gold_answers", "right_answer", "ideal", "multiple_choice_answer"),
 )
 
 ALIASES: dict[str, tuple[str, ...]] = {
@@ -71,9 +71,11 @@ ALIASES |= {
         *("background", "scenario", "situation", "context", "contexts", "passage", "passages"),
         *("flores_passage", "paragraph", "paragraphs", "article", "story", "narrative"),
         *("dialogue", "document", "documents", "entity_pages", "search_results", "premise"),
+        *("hypothesis", "preamble", "vignette", "abstract", "transcript", "excerpt", "review"),
+        *("reading_passage", "passage_text", "context_text", "source_text"),
         *("pre_text", "table", "post_text", "sql_context", "body"),
     ),
-    "loose_context": ("content", "text"),
+    "loose_context": ("content", "text", "sentence"),
     "starter_code": ("starter_code",),
     "hint": ("hint",),
     "choices": (
@@ -110,5 +112,6 @@ ALIASES |= {
 }
 
 # What a table's header is known by.
+ANSWER_NAMES = frozenset(map(fold, ALIASES["answer"]))
 PROMPT_NAMES = frozenset(map(fold, (*ALIASES["prompt"], *ALIASES["messages"])))
 KNOWN = frozenset(SPELLINGS)

@@ -5,12 +5,13 @@ from typing import Any
 from rollbook_core.records import Message, Task
 from rollbook_core.tasks.layouts.attachments import other_media
 from rollbook_core.tasks.layouts.chat import Attached, read_messages
-from rollbook_core.tasks.layouts.context import Context, Prompt
-from rollbook_core.tasks.layouts.general import made_whole
+from rollbook_core.tasks.layouts.context import Prompt
+from rollbook_core.tasks.layouts.general import lettered
+from rollbook_core.tasks.layouts.numbering import Numbering
 from rollbook_core.tasks.layouts.options import read_template_options, refuse_unusable
 from rollbook_core.tasks.layouts.prompts import framed, with_prefill
+from rollbook_core.tasks.layouts.question import with_passages
 from rollbook_core.tasks.layouts.record import Record
-from rollbook_core.tasks.media import Folder
 from rollbook_core.tasks.rows import BadRowError, ColumnError, Fields
 
 _SEND_MEDIA = "send them in `images` or `videos`"
@@ -20,7 +21,6 @@ def posted_task(key: str, prompt: Prompt, answer: Any, columns: Fields) -> Task:
     """Return the task with its whole prompt, or raise BadRowError. No file is looked at."""
     attached = Attached()
     prompt = prompt if isinstance(prompt, str) else _chat(prompt, attached)
-    context = Context((), *(Folder(kind, None, "", check=False) for kind in ("image", "video")))
     record = Record(dict(columns), ())
     # Rewards ask for a posted column by the name that it was sent under.
     as_sent = dict(zip(record.fields, columns, strict=True))
@@ -28,7 +28,8 @@ def posted_task(key: str, prompt: Prompt, answer: Any, columns: Fields) -> Task:
         read_template_options(record)
         refuse_unusable(record)
         origin = None if answer is None else "answer"
-        prompt, _, _, answer = made_whole(prompt, record, origin, answer, context)
+        prompt, _ = with_passages(prompt, record, answer)
+        prompt, _, _, answer = lettered(prompt, record, origin, answer, Numbering())
         prompt = framed(prompt, record, attached)
         named = [name for role in ("images", "videos") for name, _ in record.filled(role)]
         named += [name for each in other_media(record, None).values() for name in each]

@@ -105,7 +105,7 @@ class Reader:
                 first_problem = first_problem or f" Every row was skipped, first {problem}"
                 continue
             is_empty = False
-            for layout, key, prompt, answer, columns in drafts:
+            for layout, key, prompt, answer, columns, _ in drafts:
                 layouts[layout] += 1
                 if columns:
                     self._media.update(name for name in (IMAGES, VIDEOS) if name in columns)

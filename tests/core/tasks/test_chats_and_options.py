@@ -136,6 +136,8 @@ def test_columns_that_change_nothing_stay_as_they_are(write, read):
         ({"messages": [SYSTEM, USER], "system": "Be long."}, "`system` differs"),
         ({"messages": [USER, OPENING], "completion": "8"}, "`completion` differs"),
         (ASKED | {"messages": EARLIER}, "`question` and `messages` are different prompts"),
+        ({"query": "Find it.", "response": "<bbox>", "objects": {}}, "`objects` is not filled in"),
+        ({"messages": EARLIER, "prompt": "x", "response": "y"}, "are different prompts"),
         ({"prompt": "x", "completion": "9", "label": False}, "`label` marks the reply"),
         (ASKED | {"chat_template_kwargs": {"tokenize": True}}, "tokenize is set by Rollbook"),
     ],

@@ -111,6 +111,8 @@ READING = {
         2,
     ),
     "instruction": (asking(instruction="Be brief.", answer="y"), f"Be brief.\n\n{Q}", "y"),
+    "QNLI": (asking(sentence=PASSAGE, label="yes"), READ, "yes"),
+    "two passages": (asking(passage_1="T.", passage_2=PASSAGE, answer=1), f"T.\n\n{READ}", 1),
     "table": (asking(table=[["x", "y"], [1, 2]], answer=2), f"x | y\n1 | 2\n\n{Q}", 2),
     "operands": (asking(a=3, b=1, p=2, q=4, answer=3), Q, 3),
     "terse answer": (asking(a=3, label=9), Q, 9),
@@ -222,3 +224,11 @@ def test_a_posted_task_obeys_the_same_rules():
     for column, value in [("max_tokens", 9), ("image", "/a.png"), ("file_name", "a.png")]:
         with pytest.raises(BadRowError, match=f"`{column}`.*rename it"):
             posted_task("", Q, 1, {column: value})
+
+
+def test_a_mixtures_template_does_not_run_into_the_last_choice(write, read):
+    write([asking(choices=TEXTS, answer=1), asking(choices=TEXTS, answer="Tin")])
+    entry = {"json_path": "tasks.jsonl", "mapper": "auto", "prompt": "{} Be brief."}
+    tasks = read(write(json.dumps({"datasets": [entry]}), "mix.yaml"))
+    assert {task.prompt for task in tasks} == {f"{LISTED}\n\nBe brief."}
+    assert [task.answer for task in tasks] == ["B", "Tin"]

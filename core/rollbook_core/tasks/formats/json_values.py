@@ -12,6 +12,7 @@ from rollbook_core.tasks.rows import MAX_ROW_CHARS, BadRowError, too_deep, too_l
 
 _CHUNK = 2**16
 _CONTENT = re.compile(f"[^{BLANK}]")
+_ASIDE = "/#`"  # begins a comment or a Markdown fence, which ends with its line
 _LONGEST_TOKEN = 16  # an error this near the buffer's end may only be a token cut in two
 
 
@@ -41,8 +42,11 @@ class Values:
 
     def peek(self) -> str:
         """Move to the next character that matters and return it; "" at the end."""
-        while not (found := _CONTENT.search(self._buffer, self._at)):
-            self._advance(len(self._buffer))
+        while not (found := _CONTENT.search(self._buffer, self._at)) or found[0] in _ASIDE:
+            if found and (end := self._buffer.find("\n", found.start())) >= 0:
+                self._advance(end)
+                continue
+            self._advance(found.start() if found else len(self._buffer))
             if not self._fill():
                 return ""
         self._advance(found.start())

@@ -11,13 +11,14 @@ from itertools import islice
 
 from rollbook_core.errors import DataError
 from rollbook_core.tasks.formats.text import BLANK, TextFile, bounded_lines, undecodable
-from rollbook_core.tasks.names import KNOWN, PROMPT_NAMES
+from rollbook_core.tasks.names import ANSWER_NAMES, KNOWN, PROMPT_NAMES
 from rollbook_core.tasks.rows import MAX_ROW_CHARS, BadRowError, Fields, Rows, fold, too_long
 
 DELIMITERS = {",": "CSV", ";": "CSV (semicolons)", "\t": "TSV", "|": "CSV (bars)"}
 _ROWS_SURVEYED = 50
 _NAME = re.compile(r"[^,;\t|\n]{1,64}")
 _WORDS = re.compile(r"[^\W\d][\w.-]*(?: [^\W\d][\w.-]*)?")
+_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _TOTAL = re.compile(r"(?:sub|grand )?totals?:?", re.IGNORECASE)
 _RULE = re.compile(r":?-{3,}:?|```\w*|")  # Markdown's, or an empty cell
 
@@ -37,7 +38,7 @@ def find_header(file: TextFile, known: Collection[str]) -> Header | None:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with file.open() as stream:
         start = stream.read(2**18)
-    candidates = []
+    candidates: list[tuple[tuple[int, int, int, int], Header]] = []
     for delimiter in DELIMITERS:
         rows = _first_rows(start, delimiter)
         if (place := _first_with_known_names(rows, known)) is not None:
@@ -107,13 +108,16 @@ def read_table(file: TextFile, header: Header, known: Collection[str]) -> Rows:
     names = _checked_names(file, header)
     # Some writers drop empty cells at the end, but a row without its answer was cut short.
     needed = max((i for i, name in enumerate(names, 1) if fold(name) in known), default=1)
+    # Semicolons come from where 1.200 is twelve hundred, but also from other places.
+    answers = [name for name in names if header.delimiter == ";" and fold(name) in ANSWER_NAMES]
     for line, cells in _records(file, header):
         where = f"{file.name}, line {line}"
         if isinstance(cells, BadRowError):
             yield where, cells
         # Joined files repeat their header.
         elif cells != header.names and not all(map(_RULE.fullmatch, cells)):
-            yield where, _row(names, cells, needed)
+            row = _row(names, cells, needed)
+            yield where, _unless_ambiguous(row, answers) if answers else row
 
 
 def _checked_names(file: TextFile, header: Header) -> list[str]:
@@ -143,6 +147,15 @@ def _row(names: list[str], cells: list[str], needed: int) -> Fields | BadRowErro
     # A column with no name is a margin, or the index that pandas writes.
     row = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
     return undecodable("".join(cells)) or row
+
+
+def _unless_ambiguous(row: Fields | BadRowError, answers: list[str]) -> Fields | BadRowError:
+    for name in answers:
+        if isinstance(row, dict) and _GROUPED_OR_DECIMAL.fullmatch(cell := row[name] or ""):
+            whole, decimal = re.sub("[.,]", "", cell), cell.replace(",", ".") + "0"
+            detail = f"`{name}` is {cell}. Write {whole} or {decimal}"
+            return BadRowError("in a table with semicolons, a number has two meanings", detail)
+    return row
 
 
 def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | BadRowError]]:

@@ -12,7 +12,7 @@ _FINAL_NUMBER = re.compile(r"\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*")
 _COUNT_OF = re.compile(r"(-?[\d.,/]+) \([^\d()]+\)")  # ASDiv's "9 (apples)"
 
 
-def verl_truth(reward_model: Any) -> Any:
+def _verl_truth(reward_model: Any) -> Any:
     verl = structured(reward_model)
     return verl.get("ground_truth") if isinstance(verl, dict) else None
 
@@ -23,7 +23,8 @@ def answer_of(record: Record) -> tuple[str | None, Any]:
     A column of another name stays too, as reward functions written for TRL ask for it by name.
     """
     fields = record.fields
-    if "reward_model" in record.roles and (truth := verl_truth(fields["reward_model"])) is not None:
+    truth = _verl_truth(fields["reward_model"]) if "reward_model" in record.roles else None
+    if truth is not None and (truth != "" or record.name("answer") is None):
         if fields.get("answer") in (truth, ""):
             del fields["answer"]
         if fields.get("ground_truth", truth) != truth:  # verl's functions ask for it by this name

@@ -33,3 +33,4 @@ class Draft(NamedTuple):
     prompt: Prompt
     answer: Any
     columns: Fields
+    ends_in_list: bool = False  # of choices, which the layout added

@@ -1,17 +1,20 @@
 """Rows with a prompt, from plain columns to chats: the steps that make one a task."""
 
+import re
 from typing import Any
 
-from rollbook_core.tasks.layouts import choices, options, question
+from rollbook_core.tasks.layouts import options, question
 from rollbook_core.tasks.layouts.answers import VERL, answer_of, last_resort
 from rollbook_core.tasks.layouts.attachments import attach, may_have_media
 from rollbook_core.tasks.layouts.chat import Attached, maybe_chat, read_messages, role_of
 from rollbook_core.tasks.layouts.context import Context, Draft, Prompt
-from rollbook_core.tasks.layouts.numbering import Key
+from rollbook_core.tasks.layouts.numbering import Key, Numbering
 from rollbook_core.tasks.layouts.prompts import FRAMING, framed, prompt_of, reply_of
 from rollbook_core.tasks.layouts.record import Record
 from rollbook_core.tasks.layouts.values import contains
 from rollbook_core.tasks.rows import BadRowError, ColumnError, brief
+
+_SWIFT_SLOT = re.compile("<bbox>|<ref-object>")  # in ms-swift's grounding rows
 
 
 def general_draft(record: Record, key: str | None, context: Context) -> Draft:
@@ -31,36 +34,36 @@ def general_draft(record: Record, key: str | None, context: Context) -> Draft:
             raise options.unwanted_reply("label")  # KTO's rows
     elif reply is not None:
         record.fields["reference_completion"] = reply
+    if "objects" in record.fields and _SWIFT_SLOT.search(f"{prompt}{reply}"):
+        raise ColumnError("objects", "is not filled in", "write its boxes and names into the text")
+    ends_in_list = False
     # verl's prompt is final, and its reward expects the reference as it was written.
     if origin != VERL and not question.ROLES.isdisjoint(record.roles):
-        prompt, added, origin, answer = made_whole(prompt, record, origin, answer, context)
-        source = " + ".join([source, *added])
+        prompt, added = question.with_passages(prompt, record, answer)
+        prompt, listed, origin, answer = lettered(prompt, record, origin, answer, context.numbering)
+        source, ends_in_list = " + ".join([source, *added, *listed]), bool(listed)
     if not FRAMING.isdisjoint(record.roles):
-        prompt = framed(prompt, record, attached)
+        prompt = framed(prompt, record, attached, ends_in_list=ends_in_list)
     if attached.images or attached.videos or may_have_media(record):
         prompt = attach(prompt, record, attached, context)
     layout = f"prompt from {source}, " + (f"answer from {origin}" if origin else "no answer")
-    return Draft(layout, key, prompt, answer, record.fields)
+    return Draft(layout, key, prompt, answer, record.fields, ends_in_list)
 
 
-def made_whole(
-    prompt: Prompt, record: Record, origin: str | None, answer: Any, context: Context
+def lettered(
+    prompt: Prompt, record: Record, origin: str | None, answer: Any, numbering: Numbering
 ) -> tuple[Prompt, list[str], str | None, Any]:
-    """Return the prompt with its passages and choices, their columns, and the answer's origin
-    and value."""
-    prompt, added = question.with_passages(prompt, record, answer)
-    if choices.ROLES.isdisjoint(record.roles):
-        return prompt, added, origin, answer
+    """Return the prompt with its choices, their columns, where the answer is, and the answer."""
     given = None if origin is None else Key(origin, answer)
-    prompt, listed, letter = question.with_choices(prompt, record, given, context.numbering)
+    prompt, listed, letter = question.with_choices(prompt, record, given, numbering)
     # A written reply is imitated, so it stays as it is.
     if letter is None or str(letter.value) == str(answer) or origin == "last reply":
-        return prompt, added + listed, origin, answer
+        return prompt, listed, origin, answer
     if origin == "answer":
         record.fields["answer"] = answer
     elif origin == "completion" and not str(answer).isdecimal():
         record.fields["reference_completion"] = answer
-    return prompt, added + listed, None if letter.value is None else letter.column, letter.value
+    return prompt, listed, None if letter.value is None else letter.column, letter.value
 
 
 def _refuse_second_reply(record: Record, reply: Any) -> None:

@@ -16,6 +16,7 @@ from rollbook_core.tasks.layouts.record import ColumnMap, Record
 from rollbook_core.tasks.rows import BadRowError, Rows, brief, fold
 
 Reading = Literal["from_0", "from_1", "text"]
+Layout = tuple[str, str, bool]  # only rows of one layout are taken to count alike
 _READINGS: frozenset[Reading] = frozenset(("from_0", "from_1", "text"))
 _WHOLE = re.compile(r"(-?\d{1,9})(?:\.0+)?")
 _LETTER = re.compile(r"(?:(?:option|choice)[ _]?)?\(?([a-z])[.)]?", re.IGNORECASE)
@@ -37,7 +38,7 @@ class Numbering:
     mapping: ColumnMap = ()
     # The file's rows, and then those of files that are likely to count in the same way.
     witnesses: tuple[Callable[[], Rows], ...] = ()
-    _possible: dict[tuple[str, str], frozenset[Reading]] = field(default_factory=dict)
+    _possible: dict[Layout, frozenset[Reading]] = field(default_factory=dict)
 
     def place(self, key: Key, choices: Choices, shown: str = "") -> tuple[int | None, str]:
         """Return the place of the choice that a label or an index names, and how it was read.
@@ -49,7 +50,7 @@ class Numbering:
         places = _places(key.value, choices)
         allowed = frozenset([self.given]) if self.given else self._surveyed(key, choices)
         if not (readings := allowed.intersection(places)):
-            raise none_of(key, choices, allowed)
+            raise _none_of(key, choices, allowed)
         reading = min(readings) if len(readings) == 1 else _customary(key, choices, readings, shown)
         if reading is None and len({places[each] for each in readings}) > 1:
             detail = (
@@ -62,7 +63,7 @@ class Numbering:
         return places[reading], f" counted from {reading[-1]}"
 
     def _surveyed(self, key: Key, choices: Choices) -> frozenset[Reading]:
-        layout = key.column, choices.columns[0]
+        layout = _layout(key, choices)
         if layout not in self._possible:
             possible = _READINGS
             for witness in self.witnesses:
@@ -72,7 +73,7 @@ class Numbering:
         return self._possible[layout]
 
     def _narrowed(
-        self, possible: frozenset[Reading], rows: Rows, layout: tuple[str, str]
+        self, possible: frozenset[Reading], rows: Rows, layout: Layout
     ) -> frozenset[Reading]:
         for _, row in rows:
             if isinstance(row, BadRowError):
@@ -81,7 +82,7 @@ class Numbering:
                 record = Record(row, self.mapping)
                 value = record.fields.get(layout[0])
                 choices = choices_of(record, value)
-                is_alike = choices is not None and choices.columns[0] == layout[1]
+                is_alike = choices and _layout(Key(layout[0], value), choices) == layout
                 if choices and is_alike and _labelled(value, choices) is None:
                     possible = possible.intersection(_places(value, choices)) or possible
             if len(possible) == 1:
@@ -89,7 +90,11 @@ class Numbering:
         return possible
 
 
-def none_of(key: Key, choices: Choices, allowed: frozenset[Reading] = _READINGS) -> BadRowError:
+def _layout(key: Key, choices: Choices) -> Layout:
+    return key.column, choices.columns[0], isinstance(key.value, str)
+
+
+def _none_of(key: Key, choices: Choices, allowed: frozenset[Reading] = _READINGS) -> BadRowError:
     read = "" if allowed == _READINGS else f", read as {' or '.join(sorted(allowed))}"
     return BadRowError(
         "the answer is not one of the choices",
@@ -106,7 +111,7 @@ def key_among(keys: Iterable[Key], choices: Choices) -> Key | None:
     numbered.sort(key=lambda key: not fold(key.column).endswith(("idx", "index")))
     found = next(labelled, numbered[0] if numbered else None)
     if found is None and keys and _is_stray(keys[0].value, choices):
-        raise none_of(keys[0], choices)
+        raise _none_of(keys[0], choices)
     return found
 
 

@@ -4,7 +4,13 @@ from typing import Any, NamedTuple
 
 from rollbook_core.records import Message
 from rollbook_core.tasks.layouts import choices, vlm_r1
-from rollbook_core.tasks.layouts.chat import Attached, maybe_chat, read_messages, role_of
+from rollbook_core.tasks.layouts.chat import (
+    Attached,
+    content_of,
+    maybe_chat,
+    read_messages,
+    role_of,
+)
 from rollbook_core.tasks.layouts.context import Context, Prompt
 from rollbook_core.tasks.layouts.question import surrounded, text_of
 from rollbook_core.tasks.layouts.record import Record, is_empty
@@ -65,16 +71,17 @@ def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -
     chat, asked = maybe_chat(record.fields[chat_name]), maybe_chat(record.fields[name])
     if not isinstance(chat, list) or not chat or role_of(chat[-1]) is None:
         return False
-    is_replied = role_of(chat[-1]) == "assistant"
-    if name == "q" or (is_replied and not has_answer):
-        return True
-    attached = Attached()
-    turns = [each["content"] for each in read_messages(chat, attached)][
-        : -1 if is_replied else None
-    ]
+    if name == "q" or any(
+        isinstance(content_of(m), dict) for m in chat if role_of(m) == "assistant"
+    ):
+        return True  # the latter is VLM-R1's
+    attached, is_replied = Attached(), role_of(chat[-1]) == "assistant"
+    turns = [each["content"] for each in read_messages(chat, attached)]
+    turns = turns[:-1] if is_replied else turns
     own = read_messages(asked, Attached()) if isinstance(asked, list) else [{"content": str(asked)}]
-    has_own_media = any([*attached.images, *attached.videos])
-    if not has_own_media and all(contains(text_of(own), turn) for turn in turns):
+    adds_nothing = all(contains(text_of(own), turn) for turn in turns)
+    has_media = any([*attached.images, *attached.videos])
+    if adds_nothing and not has_media and (has_answer or not is_replied):
         return False
     if all(contains("\n".join(turns), each["content"]) for each in own):
         return True
@@ -141,7 +148,9 @@ def reply_of(message: Message, record: Record) -> str | None:
     return str(message["content"])
 
 
-def framed(prompt: Prompt, record: Record, attached: Attached) -> Prompt:
+def framed(
+    prompt: Prompt, record: Record, attached: Attached, *, ends_in_list: bool = False
+) -> Prompt:
     """Add the row's template, earlier turns, system prompt and prefill."""
     template, system = record.take("query_prompt"), record.take("system_prompt")
     prefill = record.take("prefill")
@@ -152,7 +161,7 @@ def framed(prompt: Prompt, record: Record, attached: Attached) -> Prompt:
     if template is not None:
         first = next(message for message in messages if message["role"] == "user")
         record.fields["question"] = first["content"]
-        first["content"] = fill(template, first["content"])
+        first["content"] = fill(template, first["content"], ends_in_list=ends_in_list)
     for name, history in record.filled("history")[:1]:
         messages = _after_history(messages, name, structured(history), attached)
     if system is not None and messages[0]["role"] != "system":

@@ -24,6 +24,7 @@ _LABEL_BEFORE = re.compile(
 )
 # With no answer beside it, such a column may be what the prompt asks to be written.
 _WRITINGS = {"text", "content", "story", "article", "narrative", "dialogue", "paragraph", "body"}
+_WRITINGS |= {"sentence", "abstract", "transcript", "review", "hypothesis"}
 
 
 def text_of(prompt: Prompt) -> str:
@@ -67,7 +68,8 @@ def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, 
 
 
 def _repeats(text: str, asked: str) -> bool:
-    return any(contains(text, paragraph) for paragraph in asked.split("\n") if len(paragraph) > 8)
+    lines = [line for line in asked.split("\n") if len(line) > 8]
+    return any(contains(text, line) for line in lines or [asked])
 
 
 def _has_hint(record: Record) -> bool:

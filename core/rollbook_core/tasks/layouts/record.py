@@ -23,6 +23,7 @@ _SETTLES = {
 }
 _CHOICE_PREFIXES = ("option", "choice", "opt", "op", "ending", "sol", "mcanswer", "answer", "ans")
 _DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer|wronganswer)(?:s|\d+)")
+_NUMBERED_PASSAGE = re.compile(r"(?:context|passage|paragraph|document)\d+")
 _FILE_WORD = re.compile(
     r"image|img|picture|photo|figure|diagram|chart|screenshot|video|filename"
     r"|^(?:pic|fig|file|filepath|path|url|media|jpe?g|png|webp)s?\d*$"
@@ -140,6 +141,9 @@ def _detected(names: list[str]) -> dict[str, list[str]]:
         ]
         for role, aliases in ALIASES.items()
     }
+    found["context"] += [name for name in names if _NUMBERED_PASSAGE.fullmatch(fold(name))]
+    if found["timestamp"]:  # a video's sentence, which a prompt beside it asks about already
+        found["loose_context"] = [name for name in found["loose_context"] if name != "sentence"]
     usual = {*found["images"], *found["videos"]}
     found["files"] = [n for n in names if _FILE_WORD.search(fold(n)) and n not in usual]
     found["distractors"] = [name for name in names if _DISTRACTOR.fullmatch(fold(name))]

@@ -75,10 +75,13 @@ def function_names(value: Any) -> list[str]:
     return [name.strip() for name in names]
 
 
-def fill(template: str, question: str) -> str:
+def fill(template: str, question: str, *, ends_in_list: bool = False) -> str:
     """Put a question in a template. Not str.format: templates hold `\\boxed{}` and JSON."""
     named = re.search(r"\{(?:query|question)\}", template)
     slot = named or re.search(r"(?<!\\boxed)\{\}", template)
     if slot is None:
         return f"{template}\n\n{question}"
-    return template[: slot.start()] + question + template[slot.end() :]
+    rest = template[slot.end() :]
+    if ends_in_list and rest.strip() and not rest.startswith("\n"):
+        rest = f"\n\n{rest.lstrip()}"  # or it would read as a part of the last choice
+    return template[: slot.start()] + question + rest
