@@ -2,9 +2,20 @@
 
 import json
 import re
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 _BRACE = re.compile(r"\\.|[{}]")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
+# Group 1 is the slash of a closing tag.
+_REASONING_TAG = re.compile(r"[<\[](/?)(?:(?:think|thinking|reasoning|seed:think)>|THINK\])")
+
+
+class Block(NamedTuple):
+    start: int
+    end: int
+    content: str | None  # None if the block is never closed
 
 
 def first_block(text: str, tag: str) -> str | None:
@@ -35,23 +46,53 @@ def data_in(text: str) -> str:
     return (fenced[4:] if fenced[:4].lower() == "json" else fenced).strip()
 
 
-def last_boxed(text: str) -> str | None:
-    for command in ("\\boxed{", "\\fbox{"):
-        _, found, rest = text.rpartition(command)
+def boxes(text: str) -> Iterator[Block]:
+    """Yield each outermost `\\boxed{…}`."""
+    end = 0
+    while opening := _BOX.search(text, end):
+        if opening[1]:  # without braces, as in a few of MATH's solutions
+            end = opening.end()
+            yield Block(opening.start(), end, opening[1])
+            continue
         depth = 1
-        for brace in _BRACE.finditer(rest if found else ""):
+        for brace in _BRACE.finditer(text, opening.end()):
             depth += {"{": 1, "}": -1}.get(brace[0], 0)
             if depth == 0:
-                return rest[: brace.start()]
-    return None
+                end = brace.end()
+                yield Block(opening.start(), end, text[opening.end() : brace.start()])
+                break
+        else:
+            yield Block(opening.start(), len(text), None)
+            return
+
+
+def last_boxed(text: str) -> str | None:
+    found = deque(boxes(text), maxlen=1)
+    return found[0].content if found else None
 
 
 def after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2]
+    """Return what follows the last `</think>`: nothing, if that is a block that never closes."""
+    rest = text.rpartition("</think>")[2]
+    return "" if rest.lstrip().startswith("<think>") else rest
+
+
+def outside_reasoning(text: str) -> tuple[str, bool]:
+    """Return the last stretch of text outside reasoning, and whether the reply ends inside it.
+
+    A closing tag without an opening one ends reasoning that the prompt opened.
+    """
+    said, start, is_open = "", 0, False
+    for tag in _REASONING_TAG.finditer(text):
+        if tag[1]:
+            said, start, is_open = said if is_open else "", tag.end(), False
+        elif not is_open:
+            said, is_open = text[start : tag.start()].strip() or said, True
+    return (said if is_open else text[start:].strip() or said), is_open
 
 
 def final_answer(completion: str, schema: str | None) -> str:
     """Return the answer in the form that `schema` demands; without one, tags are optional."""
-    text = after_reasoning(completion)
+    text, is_cut_off = outside_reasoning(completion)
     found = last_boxed(text) if schema == "boxed" else last_block(text, schema or "answer")
-    return (found if found is not None else "" if schema else text).strip()
+    return (found if found is not None else "" if schema or is_cut_off else text).strip()

@@ -104,9 +104,9 @@ def test_a_rule_gives_its_documented_value(name, completion, answer, expected):
         ("a loss: -$5", -5, 1),
         ("−5", -5, 1),
         ("#### 72", 72.0, 1),
-        ("so 16-3", 3, 1),
-        ("1,2,3", 3, 1),
-        ("1,2345", 2345, 1),
+        ("so 16-3", 3, 0),
+        ("1,2,3", 3, 0),
+        ("1,2345", 2345, 0),
         ("about .5", 0.5, 1),
         ("well...5", 5, 1),
         ("\\boxed{12{,}500}", "12,500", 1),
@@ -138,7 +138,7 @@ def test_last_number_accepts_any_spelling_of_the_number_and_no_other(number, spe
         ("4", "answer", 0),
         ("<think><answer>4</answer></think> unsure", "answer", 0),
         ("<final>3</final><final>4</final>", "final", 1),
-        ("\\boxed{3} or \\boxed{\\text{x} 4} by rule 9", "boxed", 1),
+        ("\\boxed{3}, no: \\boxed{\\text{is} 4} by rule 9", "boxed", 1),
         ("\\fbox{4} 9", "boxed", 1),
         ("\\boxed{4", "boxed", 0),
     ],
@@ -215,17 +215,14 @@ def test_diversity_compares_each_completion_with_its_group():
     ("name", "answer", "columns"),
     [
         *((name, None, columns_for(name)) for name, rule in RULES.items() if rule.read),
-        *(("last_number", answer, {}) for answer in ["many", "1/2", "\\frac12", True, math.nan]),
+        *(("last_number", answer, {}) for answer in ["many", "1 or 2", "1/0", True, math.nan]),
         *(
             ("last_number", answer, {})
             for answer in [
                 "12,5",
                 "1.234,56",
-                "1 000",
-                "1 1/2",
-                "x = \\frac{1}{2}",
                 "2\\pi",
-                "9 cm^2",
+                "10:30",
             ]
         ),
         ("last_number", "It is 3.\n####", {}),

@@ -1,60 +1,152 @@
-"""Comparing mathematical answers with math-verify, inside a reward process."""
+"""Comparing two LaTeX expressions with math-verify, inside a reward process.
+
+math-verify takes numbers within an absolute distance for equal, so 3e-7 would equal 1e-7. Here
+decimals become exact fractions first, and its precision is raised to suit the numbers at hand.
+"""
 
 import logging
 import re
+from collections.abc import Iterator
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 import math_verify
+import sympy
 
 from rollbook_core.errors import DataError
+from rollbook_rewarder.rules.numerals import Number, read_numeral
 
-_DELIMITED = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*\$|\n|[A-Za-z]{2} [A-Za-z]{2}")
-# Markdown, a label, an exclamation, or a word that is neither a command nor its argument.
-_PROSE = re.compile(r"[#*]{2}|[A-Za-z]:|!$|(?<![\\{A-Za-z])(?:[A-Za-z]{2} |[A-Za-z]{3})")
-_LONGEST_EXPRESSION = 500
+_SPARE_DIGITS = 30
+_BASE = re.compile(r"\d+_\{?(\d+)\}?")
+_E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
+# Its own handling of units would strip the variables from 2ab, 3t or 4\pi h.
+_LATEX = math_verify.LatexExtractionConfig(
+    normalization_config=math_verify.LatexNormalizationConfig(
+        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="last"
+    )
+)
+
+Expression = Any  # sympy has no types
 
 
 class Handler:
-    """A call is a completion and the accepted answers."""
+    """A call is an answer and a reference."""
 
     def __init__(self) -> None:
         # Its own time limits are off: they cannot stop C code, and they turn a timeout into a 0.
         logging.getLogger("math_verify").setLevel(logging.ERROR)
         self.facts: dict[str, Any] = {}
-        self([("$\\frac{2}{2}$", ["1"])])  # the parser's slow first use is no call's fault
+        equal("\\frac{2}{2}", "1")  # the parser's slow first use is no call's fault
 
-    def __call__(self, calls: list[tuple[str, list[str]]]) -> list[list[float]]:
-        return [[float(_matches(completion, accepted))] for completion, accepted in calls]
-
-
-def _matches(completion: str, accepted: list[str]) -> bool:
-    references = [_reference(text) for text in accepted]
-    answer = _answer(completion)
-    return any(math_verify.verify(each, answer, timeout_seconds=None) for each in references)
+    def __call__(self, calls: list[tuple[str, str]]) -> list[list[float]]:
+        return [[float(equal(answer, reference))] for answer, reference in calls]
 
 
-def _answer(text: str) -> list[Any]:
-    if len(text) > _LONGEST_EXPRESSION:
-        return _parse(text)
-    if _DELIMITED.search(text) or _PROSE.search(text):
-        return _parse(text) or _parse_bare(text)
-    parsed = _parse_bare(text.rstrip(".,;"))
-    # What math-verify cannot parse comes back as text alone.
-    return _parse(text) + parsed if all(isinstance(each, str) for each in parsed) else parsed
+def equal(answer: str, reference: str) -> bool:
+    if (wanted := _parse(reference)) is None:
+        raise DataError(f"math-verify finds no answer in the reference {reference[:80]!r}")
+    if (given := _parse(answer)) is None or {_brackets(answer), _brackets(reference)} == {"{", "("}:
+        return False
+    if len({base[1] for text in (answer, reference) if (base := _BASE.fullmatch(text))}) > 1:
+        return False  # it drops the subscript of 11_2 and 11_3
+    if isinstance(given, str) or isinstance(wanted, str):  # what it cannot parse, it leaves as text
+        return str(given).replace(" ", "") == str(wanted).replace(" ", "")
+    if isinstance(wanted, sympy.Union) and isinstance(given, sympy.FiniteSet):
+        if len(given.free_symbols) == 1 and all(part.is_Relational for part in given.args):
+            given = sympy.Or(*given.args).as_set()  # x < 2 or x > 3
+    given = _unrounded(given, wanted)
+    given, wanted = _exact(given), _exact(_unrounded(wanted, given))
+    digits = sum(map(_magnitude, (*_numbers(given), *_numbers(wanted))))
+    return bool(
+        math_verify.verify(
+            wanted,
+            given,
+            numeric_precision=digits + _SPARE_DIGITS,
+            allow_set_relation_comp=True,
+            timeout_seconds=None,
+        )
+    )
 
 
 @lru_cache(maxsize=1024)
-def _reference(text: str) -> list[Any]:
-    if not (parsed := (_DELIMITED.search(text) and _parse(text)) or _parse_bare(text)):
-        raise DataError(f"math-verify finds no answer in the reference {text[:80]!r}")
-    return parsed
+def _parse(text: str) -> Expression:
+    if text.count("{") != text.count("}"):
+        return None
+    text = _E_NOTATION.sub(r"(\1\\times10^{\2})", text).replace("**", "^").replace("°", "^\\circ")
+    text = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text)
+    text = re.sub(r"(?<![\\A-Za-z])(?=(?:pi|sqrt|sin|cos|tan|ln|log)\b)", r"\\", text)
+    found = math_verify.parse(
+        f"\\boxed{{{text}}}", [_LATEX], extraction_mode="first_match", parsing_timeout=None
+    )
+    if not found:
+        return None
+    return sympy.ImmutableMatrix(found[0]) if isinstance(found[0], sympy.MatrixBase) else found[0]
 
 
-def _parse_bare(text: str) -> list[Any]:
-    """Bare LaTeX is not found without delimiters: 2\\sqrt{3} would be read as 2."""
-    return _parse(f"\\boxed{{{text}}}")
+def _brackets(text: str) -> str:
+    """Tell a set from a tuple or an interval, which math-verify takes for one another."""
+    if re.fullmatch(r"\\\{[^|:]*,[^|:]*\\\}", text) and "\\mid" not in text:
+        return "{"
+    return "(" if re.fullmatch(r"[(\[][^()\[\]]*,[^()\[\]]*[)\]]", text) else ""
 
 
-def _parse(text: str) -> list[Any]:
-    return list(math_verify.parse(text, parsing_timeout=None))
+def _numbers(expression: Expression) -> Iterator[Expression]:
+    """Yield the largest parts that are numbers."""
+    if isinstance(expression, sympy.Expr) and expression.is_number:
+        yield expression
+    else:
+        for part in getattr(expression, "args", ()):
+            yield from _numbers(part)
+
+
+def _magnitude(number: Expression) -> int:
+    """Return how many digits lie between a number and the decimal point."""
+    size = abs(number.evalf(5))
+    return int(abs(sympy.log(size, 10).evalf(5))) + 1 if size.is_Float and size > 0 else 0
+
+
+def _unrounded(expression: Expression, other: Expression) -> Expression:
+    """Replace each decimal by the number in `other` of which it is a rounding."""
+    exact = {}
+    for number in _numbers(expression):
+        if (written := _rounded(number)) is None:
+            continue
+        for candidate in _numbers(other):
+            value = _exact(candidate).doit()
+            if not value.is_Rational:
+                value = value.evalf(2 * _SPARE_DIGITS)
+            if value.is_Rational or value.is_Float:
+                target = Number(Fraction(*map(int, sympy.Rational(value).as_numer_denom())))
+                if written.equals(target):
+                    exact[number] = candidate
+    return _replaced(expression, exact)
+
+
+def _rounded(number: Expression) -> Number | None:
+    """Return a decimal, or one times a power of ten, if it is long enough to be a rounding."""
+    decimals = [part for part in sympy.Mul.make_args(number) if part.is_Float]
+    if len(decimals) != 1 or not (written := read_numeral(_digits(decimals[0]))):
+        return None
+    if (
+        not written.margin
+        or not (factor := (_exact(number) / _exact(decimals[0])).doit()).is_Rational
+    ):
+        return None
+    return written.times(Fraction(factor.p, factor.q))
+
+
+def _exact(expression: Expression) -> Expression:
+    decimals = expression.atoms(sympy.Float)
+    return _replaced(expression, {each: sympy.Rational(_digits(each)) for each in decimals})
+
+
+def _digits(decimal: Expression) -> str:
+    return str(sympy.sstr(decimal, full_prec=False))
+
+
+def _replaced(expression: Expression, parts: dict[Expression, Expression]) -> Expression:
+    if not parts:
+        return expression
+    with sympy.evaluate(False):  # or 0.5 + 1 = 1.5 would become True
+        return expression.xreplace(parts)

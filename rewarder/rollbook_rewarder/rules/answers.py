@@ -2,55 +2,72 @@
 
 import math
 import re
-import string
+import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal
 
 from rollbook_core.records import Task
 from rollbook_core.replies import final_answer
-from rollbook_rewarder.rules.text import last_match, malformed, read_schema, read_texts
+from rollbook_rewarder.rules.numerals import as_latex, read_numeral
+from rollbook_rewarder.rules.quantities import Quantity, stated_quantities
+from rollbook_rewarder.rules.statements import (
+    first_sentence,
+    statements,
+    without_emphasis,
+    without_fonts,
+)
+from rollbook_rewarder.rules.text import given_answers, malformed, read_schema, read_texts
+from rollbook_rewarder.rules.units import CURRENCIES, is_unit, leading_unit
 
-_NUMBER = re.compile(
+_TRUTH = {"true": "yes", "false": "no"}
+_QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
+_ENCLOSED = re.compile(r"""\$([^$]+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|"([^"]+)"|'(.+)'""", re.DOTALL)
+_ARTICLE = re.compile(r"(?<![^\s(\"'])(?:a|an|the) (?=[\"']?[^\W_])(?!(?:and|or)\b)")
+_FORMULA = re.compile(r"[+*/^=<>\\]|\b\w - \w\b|[(\[{].*,")
+_LONG_WORD = re.compile(r"(?<![\\a-z])[^\W\d_]{3}")
+_NUMERAL = re.compile(
+    r"(?<![\w.,])(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0|(?=\.\d))(?:\.\d+)?(?![.,]?\d)"
+)
+# Punctuation that means something where it stands, or else any other sign.
+_SIGN = re.compile(
     r"""
-    (?P<minus> (?<![\w)\]%]) [-−] (?:\\?[$€£¥])? )?      # not the minus of 5-3
-    (?P<digits>
-        (?: \d{1,3} (?:(?:,|\{,\}|\\,|,\\!)\d{3})+ (?!\d) | \d+ ) (?:\.\d+)?
-        | (?<![\w.]) \.\d+
-    )
-    (?P<exponent> [eE][-+]?\d{1,3} (?!\w) )?
+    (?P<meant> (?<=\d)[-.,:/](?=\d) | (?<!\w)-(?=[\w.$€£]) | (?<=\b\w)-(?=\w\b) | (?<=\w)-(?!\S|\s\w)
+      | (?<=\w)[(\[](?!s\)) | (?<=\d)[!'"] | (?<=\b[a-z])'(?!\w) | != | (?<!\S)\.(?=\w) | [%\#@*\\] )
+    | [^\w\s] | _
     """,
     re.VERBOSE,
 )
-_SEPARATORS = str.maketrans("", "", ",{}\\!")
-# What comes just before the last number of 1/2, 2^8, 12,5, 1 000, 10:30, 3-5 or a LaTeX command.
-_JOINED = re.compile(
-    r"(?:\d(?: ?/ ?|[:,.'’ \xa0\u202f–-])|[\^_] ?\{?|\}\{|\\(?:[dt]?frac|sqrt) ?\{?)\Z"
-)
-_JOINT_CHARACTERS = 8
-_TIMES_PI = re.compile(r" ?(?:\\pi|π)")
-_TRUTH = {"true": "yes", "false": "no"}
-_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLES = frozenset(["a", "an", "the"])
+_EXPLANATION = re.compile(r",? (?:because|since|which)\b|, as\b| [-–—] | \((?!or\b)")
+_LEADING_BOLD = re.compile(r"(?:[Tt]he )?\*\*(.+?)\*\*(?!.*(?:\*\*|\bor\b))(?!,? and\b)")
+_CHARACTERS_TO_SPARE = 1000
+
+Accepted = tuple[list[str], str | None]
 
 
-def read_number(task: Task) -> tuple[Decimal, str | None]:
-    answer = task.answer
+def read_number(task: Task) -> tuple[list[Quantity], str | None]:
+    accepted = [_reference_number(task, answer) for answer in given_answers(task)]
+    if not accepted:
+        raise malformed(task, "a number, or text that ends with one")
+    return accepted, read_schema(task)
+
+
+def _reference_number(task: Task, answer: object) -> Quantity:
+    found = []
     if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
-        return Decimal(str(answer)), read_schema(task)
-    if isinstance(answer, str):
-        final = answer.rpartition("####")[2].strip()
-        if found := last_match(_NUMBER, final):
-            # By its last number, 1/2 would equal 3/2, and 12,5 would equal 5.
-            before = final[: found.start()][-_JOINT_CHARACTERS:]
-            is_joined = _JOINED.search(before) and not (found["minus"] and before.endswith(" "))
-            if is_joined or _TIMES_PI.match(final, found.end()):
-                raise malformed(task, "a plain number such as 1234.5 (`math` compares expressions)")
-            return _value(found), read_schema(task)
-    raise malformed(task, "a number, or text that ends with one")
+        found = [Quantity(str(Decimal(str(answer))))]
+    elif isinstance(answer, str):
+        found = stated_quantities(answer.rpartition("####")[2])
+    if not any(re.search(r"\d", each.text) for each in found):
+        raise malformed(task, "a number, or text that ends with one")
+    if len(found) > 1 or found[0].number is None:
+        raise malformed(task, "one plain number such as 1234.5 (`math` compares expressions)")
+    return found[0]
 
 
-def last_number(completion: str, reference: tuple[Decimal, str | None]) -> bool:
-    number, schema = reference
-    return _last_number(final_answer(completion, schema) if schema else completion) == number
+def last_number(completion: str, reference: tuple[list[Quantity], str | None]) -> bool:
+    accepted, schema = reference
+    stated = stated_quantities(completion, schema)
+    return bool(stated) and all(any(map(each.equals, accepted)) for each in stated)
 
 
 def read_folded(task: Task) -> list[str]:
@@ -58,39 +75,89 @@ def read_folded(task: Task) -> list[str]:
 
 
 def precision_match(completion: str, accepted: list[str]) -> bool:
-    return completion.strip().lower() in accepted
+    return any(text.lower() in accepted for text in _readings(completion, None))
 
 
-def read_accepted(task: Task) -> tuple[list[str], str | None]:
+def read_accepted(task: Task) -> Accepted:
     return read_texts(task), read_schema(task)
 
 
-def exact_match(completion: str, reference: tuple[list[str], str | None]) -> bool:
+def exact_match(completion: str, reference: Accepted) -> bool:
     accepted, schema = reference
-    answer = final_answer(completion, schema)
-    words = _words(answer)
-    return any(words == _words(text) and _same_value(answer, text) for text in accepted)
+    longest = 2 * max(map(len, accepted)) + _CHARACTERS_TO_SPARE
+    readings = {_plain(text) for text in _readings(completion, schema) if len(text) <= longest}
+    readings |= {text.rstrip("!") for text in readings}  # an exclamation, and not a factorial
+    return any(_same(text, _plain(each)) for text in readings for each in accepted)
 
 
-def _words(text: str) -> list[str]:
-    text = text.lower()
-    words = text.translate(_PUNCTUATION).split()
+def _readings(completion: str, schema: str | None) -> Iterator[str]:
+    """Yield the final answer, with and without what may be only a remark after it."""
+    if (final := next(statements(completion, schema), None)) is None:
+        return
+    whole = final_answer(completion, schema)
+    if final.text in whole:  # a long reference may itself hold a box or a cue
+        yield whole
+    yield final.text
+    if final.mark == "box":
+        yield without_fonts(final.text).strip()
+    if final.mark == "cue":
+        sentence = first_sentence(final.text[:_CHARACTERS_TO_SPARE])
+        yield without_emphasis(sentence)
+        if not re.search(r"\bor\b", sentence):
+            yield _EXPLANATION.split(sentence)[0]
+        if bold := _LEADING_BOLD.match(sentence):
+            yield bold[1]
+
+
+def _plain(text: str) -> str:
+    text = without_fonts(without_emphasis(text)).translate(_QUOTES).strip()
+    if enclosed := _ENCLOSED.fullmatch(text.removesuffix(".")):
+        text = enclosed[enclosed.lastindex or 0]
+    text = unicodedata.normalize("NFKC", as_latex(text))
+    text = re.sub(r"\\[,;: ]|\\(?=[$&#_])|\\(?:left|right)\b", " ", text)
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text)
+    return " ".join(re.sub(r"(?<!\w)- (?=\d+/)", "-", text).split())
+
+
+def _same(answer: str, reference: str) -> bool:
+    mine, theirs = _measure(answer), _measure(reference)
+    if mine and theirs:
+        units = {mine.unit, theirs.unit}
+        is_price = () in units and all(name in CURRENCIES for unit in units for name in unit)
+        return (len(units) == 1 or is_price) and mine.number == theirs.number
+    return any(_words(answer, hyphen) == _words(reference, hyphen) for hyphen in ("", " "))
+
+
+def _measure(text: str) -> Quantity | None:
+    """Read text that is one number and at most a unit. `007`, `1990s` and `1/2` stay text."""
+    found = re.fullmatch(rf"(-?)([{CURRENCIES}]?) ?(-?(?!0\d)[\d,.]*\d)(?!s\b) ?(.*?)\.?", text)
+    if not found or read_numeral(number := found[1] + found[3]) is None:
+        return None
+    unit = f"{found[2]} {found[4]}"
+    return Quantity(number, leading_unit(unit)) if all(map(is_unit, unit.split())) else None
+
+
+def _words(text: str, hyphen: str) -> list[str]:
+    """Return the words and the signs that mean something. `hyphen` replaces one within a word."""
+
+    def spelled(sign: re.Match[str]) -> str:
+        category = unicodedata.category(sign[0][0])
+        if category[0] == "M":  # a vowel sign is part of its word
+            return sign[0]
+        if sign["meant"] or category[0] == "S":
+            return f" {sign[0]} "
+        return "" if sign[0] == "'" else hyphen if sign[0] in "-." else " "
+
+    text = _NUMERAL.sub(_plain_numeral, text.casefold().replace("&", " and "))
+    if _FORMULA.search(text) and not _LONG_WORD.search(text):
+        return [re.sub(r"\^\{(\w+)\}", r"^\1", "".join(text.removesuffix(".").split()))]
+    words = _SIGN.sub(spelled, _ARTICLE.sub("", text)).split()
     if len(words) == 1 and words[0] in _TRUTH:
         return [_TRUTH[words[0]]]
-    # An answer such as "A" or "+" must not shrink to nothing, which silence would match.
-    return [word for word in words if word not in _ARTICLES] or words or text.split()
+    # An answer such as "?" must not shrink to nothing, which silence would match.
+    return words or text.split()
 
 
-def _same_value(answer: str, reference: str) -> bool:
-    """Without punctuation, -1.5 would equal 15."""
-    return not _NUMBER.fullmatch(reference) or _last_number(answer) == _last_number(reference)
-
-
-def _last_number(text: str) -> Decimal | None:
-    found = last_match(_NUMBER, text)
-    return _value(found) if found else None
-
-
-def _value(found: re.Match[str]) -> Decimal:
-    sign = "-" if found["minus"] else ""
-    return Decimal(sign + found["digits"].translate(_SEPARATORS) + (found["exponent"] or ""))
+def _plain_numeral(found: re.Match[str]) -> str:
+    digits = found[0].replace(",", "")
+    return f"0{digits}" if digits.startswith(".") else digits

@@ -1,7 +1,7 @@
 """GUI actions, given as a JSON object."""
 
 from rollbook_core.records import Task
-from rollbook_core.replies import data_in, parse_json
+from rollbook_core.replies import data_in, final_answer, parse_json
 from rollbook_core.tasks.layouts import actions
 from rollbook_core.tasks.layouts.actions import POINTING, TEXT_KEYS, Action, folded
 from rollbook_core.tasks.rows import BadRowError
@@ -19,7 +19,7 @@ def read_action(task: Task) -> Action:
 
 
 def action_matches(completion: str, reference: Action) -> bool:
-    action = parse_json(data_in(completion))
+    action = parse_json(data_in(final_answer(completion, None)))
     if not isinstance(action, dict) or folded(action.get("action_type")) != reference.kind:
         return False
     if reference.kind in POINTING:

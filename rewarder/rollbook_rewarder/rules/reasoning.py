@@ -2,7 +2,7 @@
 
 import re
 
-from rollbook_core.replies import first_block, last_block
+from rollbook_core.replies import first_block, last_block, outside_reasoning
 from rollbook_rewarder.rules.temporal import SECONDS
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
@@ -14,7 +14,7 @@ _KEYWORD = re.compile(
 
 
 def has_answer_block(completion: str) -> bool:
-    return first_block(completion, "answer") is not None
+    return first_block(outside_reasoning(completion)[0], "answer") is not None
 
 
 def thinks_then_answers(completion: str) -> bool:
@@ -39,4 +39,5 @@ def paragraph_structure(completion: str) -> float:
 
 
 def _thought(completion: str) -> str:
-    return (last_block(completion, "think") or "").strip()
+    # A reply has only the closing tag if its prompt opened the block.
+    return (last_block(f"<think>{completion}", "think") or "").strip()

@@ -4,13 +4,18 @@ import re
 from typing import Any
 
 from rollbook_core.records import Task
-from rollbook_core.replies import last_block
+from rollbook_core.replies import final_answer
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules.text import as_number, last_match, malformed, read_numbers, show
 
 SECONDS = r"\d++(?:\.\d*+)?+"
 # A match starts only where a number does, or a long run of digits would take quadratic time.
-_SPAN = re.compile(rf"(?<!\d)({SECONDS}) (?:to|and) ({SECONDS})", re.IGNORECASE)
+# The parts of 1:10, 1,5 and .5 are not seconds.
+_SPAN = re.compile(
+    rf"(?<!\d)(?<!\d[:,.])(?<!\s\.)(?<!\A\.)({SECONDS}) (?:to|and) ({SECONDS})(?![:,]\d)",
+    re.IGNORECASE,
+)
+_HEDGE = re.compile(r"\d[^\d\n]{0,12}\bor\b[^\d\n]{0,12}\Z", re.IGNORECASE)
 _SHAPE = "[start, end] in seconds, with start before end"
 
 Span = tuple[float, float]
@@ -48,8 +53,11 @@ def iou_v2(completion: str, reference: tuple[Span, float]) -> float:
 
 
 def _span(completion: str) -> Span | None:
-    found = last_match(_SPAN, last_block(completion, "answer") or "")
-    return (float(found[1]), float(found[2])) if found else None
+    answer = final_answer(completion, "answer").replace("**", "")
+    found = last_match(_SPAN, answer)
+    if not found or _HEDGE.search(answer[: found.start()][-30:]):
+        return None
+    return float(found[1]), float(found[2])
 
 
 def _overlap(one: Span, other: Span) -> float:

@@ -26,9 +26,17 @@ def read_schema(task: Task) -> str | None:
     return schema
 
 
+def given_answers(task: Task) -> list[Any]:
+    """Return a task's answer as a list. Search-R1 keeps its accepted answers under `target`."""
+    answer = task.answer
+    if isinstance(answer, dict) and answer.keys() == {"target"}:
+        answer = answer["target"]
+    return answer if isinstance(answer, list) else [answer]
+
+
 def read_texts(task: Task) -> list[str]:
     """Return the accepted answers: one, or a list. A worked solution gives what follows `####`."""
-    values = task.answer if isinstance(task.answer, list) else [task.answer]
+    values = given_answers(task)
     if not all(isinstance(value, str | int | float) and value == value for value in values):
         raise malformed(task, "text, a number or a list of them")
     texts = [text for value in values for text in _spellings(value)]
