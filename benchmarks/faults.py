@@ -13,11 +13,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
-from rollbook_storage.settings import StoreSettings
-from tests.support import servers
 from tests.support.chaos import Chaos
+from tests.support.failing_servers import FailingServers
 from tests.support.models import make_model
 from tests.support.ray_nodes import RayNodes
 
@@ -42,6 +40,7 @@ def main() -> None:
     parser.add_argument("store", choices=["servers", "embedded"])
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", metavar="KIND", help="inject these, one at a time")
     parser.add_argument("--dir", type=Path, help="keep the run and its log here")
     arguments, began = parser.parse_args(), time.monotonic()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -49,12 +48,13 @@ def main() -> None:
         folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         overrides, options = [], {}
         if arguments.store == "servers":
-            database, bucket = map(stack.enter_context, (servers.postgres(), servers.minio()))
+            options["servers"] = stack.enter_context(FailingServers(folder))
             overrides, options["nodes"] = ["learner.ranks=2"], stack.enter_context(RayNodes())
-            options["store"] = StoreSettings(database_url=database(), blob_url=bucket())
-            options["servers"] = SimpleNamespace(postgres=database.server, minio=bucket.server)
         chaos = Chaos(folder, make_model(folder / "model"), arguments.seed, *overrides, **options)
-        report = chaos.run(bursts(chaos, arguments.faults, arguments.seed))
+        if unknown := set(arguments.only or ()) - set(chaos.kinds):
+            parser.error(f"{', '.join(unknown)}: the kinds are {', '.join(chaos.kinds)}")
+        chosen = [[kind] for kind in arguments.only or ()]
+        report = chaos.run(chosen or bursts(chaos, arguments.faults, arguments.seed))
     report |= {"faults": chaos.faults.total(), "by_kind": chaos.faults, "exits": chaos.exits}
     print(json.dumps(report | {"seconds": round(time.monotonic() - began)}, indent=1))
 

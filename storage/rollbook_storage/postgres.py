@@ -61,16 +61,18 @@ class Server:
         sa.event.listen(self.engine, "handle_error", self._leave_if_demoted)
 
     def _connect(
-        self, dialect: Dialect, _record: object, arguments: list[str], options: dict[str, Any]
+        self, _dialect: Dialect, _record: object, arguments: list[str], options: dict[str, Any]
     ) -> "psycopg.Connection":
         import psycopg
 
         needs_primary, has_choice = self._needs_primary(), "," in options.get("host", "")
-        first = {"target_session_attrs": "read-write"} if needs_primary or has_choice else {}
+        preferred = options
+        if needs_primary or has_choice:
+            preferred = {"target_session_attrs": "read-write"} | options
         try:
-            connection = psycopg.connect(*arguments, **first | options)
+            connection = psycopg.connect(*arguments, **preferred)
         except psycopg.OperationalError:
-            if needs_primary or first.keys() <= options.keys():
+            if needs_primary or preferred == options:
                 raise
             connection = psycopg.connect(*arguments, **options)
         try:

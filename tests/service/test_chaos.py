@@ -3,24 +3,25 @@
 import pytest
 
 from tests.support.chaos import Chaos
+from tests.support.failing_servers import FailingServers
 from tests.support.ray_nodes import RayNodes
 
 pytestmark = pytest.mark.cluster
 
 
-def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(
-    tmp_path, tiny_model, new_server_store
-):
+@pytest.mark.usefixtures("new_server_store")  # which skips it where there are no servers
+def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(tmp_path, tiny_model):
     bursts = [
         ["stall_sampler", "kill_rewarder", "crash_postgres", "kill_minio", "freeze_learner"],
-        ["restart_postgres", "corrupt_checkpoint", "kill_node"],
+        ["s3_error_in_200", "s3_slow_down", "s3_cut_short", "rotate_keys", "fail_over_with_loss"],
+        ["demote_primary", "restart_postgres", "corrupt_checkpoint", "kill_node"],
     ]
     # GPUs that Ray only counts, so that the ranks are placed as if sharing them with the sampler.
-    with RayNodes(gpus=1) as nodes:
-        options = {"store": new_server_store(), "servers": new_server_store, "nodes": nodes}
-        chaos = Chaos(tmp_path, tiny_model, 0, "learner.ranks=2", **options)
+    with FailingServers(tmp_path) as servers, RayNodes(gpus=1) as nodes:
+        chaos = Chaos(tmp_path, tiny_model, 0, "learner.ranks=2", servers=servers, nodes=nodes)
         report = chaos.run(bursts)
-    assert chaos.faults.total() >= 7
+    assert chaos.faults.total() >= 12
+    assert report["s3_errors"].keys() >= {"error_in_200", "slow_down", "cut_short"}
     assert report["restarts"]["learner"] >= 2
     assert not chaos.exits
 

@@ -25,23 +25,40 @@ from rollbook_storage.store import Store
 from tests.support.ray_nodes import assert_all_end, kill_family
 
 TASKS, LEASE, FROZEN = 300, 3, 12
+# What the bucket's proxy can answer, and to which requests.
+_S3_FAULTS = {
+    "slow_down": ("start", "put", "get"),
+    "internal_error": ("complete", "delete"),
+    "too_many_requests": ("part", "head"),
+    "request_timeout": ("part", "put"),
+    "error_in_200": ("complete",),
+    "empty_200": ("complete",),
+    "lost_answer": ("complete",),
+    "cut_short": ("get",),
+}
 _REWARD = "def letters(completion):\n    return sum(map(str.isalpha, completion)) / 8\n"
 
 
 class Chaos:
     """Each method listed in `kinds` is a fault, and returns False if it found no target."""
 
-    def __init__(self, folder, model, seed, *overrides, store=None, servers=None, nodes=None):
+    def __init__(self, folder, model, seed, *overrides, servers=None, nodes=None):
+        """`servers` are FailingServers; without them, the store is the embedded one."""
         self._folder, self._random, self._overrides = folder, random.Random(seed), overrides
-        self._settings, self._servers, self._nodes = store or StoreSettings(), servers, nodes
+        self._servers, self._nodes = servers, nodes
+        self._settings = servers.store if servers else StoreSettings()
         self.faults, self.exits = Counter(), Counter()
         self._accepted, self._family, self._may_exit = set(), set(), False
         self._write_project(model)
         self.kinds = [f"{how}_{role}" for how in ("kill", "stall", "freeze") for role in _ROLES]
         self.kinds += ["kill_driver", "terminate_driver", "second_driver", "kill_node", "full_disk"]
         self.kinds += ["corrupt_checkpoint"]
-        self.kinds += ["corrupt_version", "freeze_writer"] * (store is None)
-        self.kinds += ["restart_postgres", "crash_postgres", "kill_minio"] * bool(servers)
+        if servers:
+            self.kinds += ["restart_postgres", "crash_postgres", "kill_minio", "rotate_keys"]
+            self.kinds += ["switch_over", "demote_primary", "fail_over_with_loss"]
+            self.kinds += [f"s3_{fault}" for fault in _S3_FAULTS]
+        else:
+            self.kinds += ["corrupt_version", "freeze_writer"]
 
     def run(self, bursts):
         """Inject each burst of faults, let the run get further, and at last have it finish."""
@@ -61,6 +78,8 @@ class Chaos:
 
     def _inject(self, kind):
         how, _, role = kind.partition("_")
+        if how == "s3":
+            return self._fail_requests(role)
         if role not in _ROLES:
             return getattr(self, kind)()
         if not (found := self._workers(role)):
@@ -129,13 +148,54 @@ class Chaos:
             return self._spoil(run, files[max(files)])
 
     def restart_postgres(self):
-        self._outage(self._servers.postgres, signal.SIGINT)
+        self._outage(self._servers.postgres.primary, signal.SIGINT)
 
     def crash_postgres(self):
-        self._outage(self._servers.postgres, signal.SIGQUIT)
+        self._outage(self._servers.postgres.primary, signal.SIGQUIT)
 
     def kill_minio(self):
         self._outage(self._servers.minio, signal.SIGKILL)
+
+    def switch_over(self):
+        """A primary that is shut down hands its standby all that it has written."""
+        (pair := self._servers.postgres).catch_up()
+        pair.primary.stop(signal.SIGINT)
+        self._promote(pair)
+
+    def demote_primary(self):
+        (pair := self._servers.postgres).demote()
+        self._pause()
+        pair.catch_up()
+        pair.promote()
+        time.sleep(LEASE)  # during which the old primary still answers
+        pair.rejoin()
+
+    def fail_over_with_loss(self):
+        """The standby misses the newest rollouts, which `_look` must therefore not note."""
+        (pair := self._servers.postgres).cut_off_standby()
+        newest = self._query(query := "SELECT max(trajectory_id) FROM trajectories")
+        has_lost = _comes_true(lambda: self._query(query) != newest)
+        pair.primary.stop(signal.SIGQUIT)
+        self._promote(pair)
+        return has_lost
+
+    def rotate_keys(self):
+        refusal = self._random.choice(["expired_token", "unknown_key"])
+        self._servers.rotate_keys(refusal, self._pause)
+
+    def _fail_requests(self, fault):
+        """Fail more requests than boto3 repeats, or fewer. Some may overlap later faults."""
+        before = (s3 := self._servers.s3).answered[fault]
+        s3.fail(fault, *_S3_FAULTS[fault], times=self._random.choice([1, 3, 14]))
+        return _comes_true(lambda: s3.answered[fault] > before)
+
+    def _promote(self, pair):
+        self._pause()
+        pair.promote()
+        pair.rejoin()
+
+    def _pause(self):
+        time.sleep(self._random.choice([0, 1, LEASE + 2]))
 
     def _stays_locked(self):
         with closing(sqlite3.connect(self._folder / "run" / EMBEDDED_FILE, timeout=2)) as db:
@@ -147,7 +207,7 @@ class Chaos:
 
     def _outage(self, server, how):
         server.stop(how)
-        time.sleep(self._random.choice([0, 1, LEASE + 2]))
+        self._pause()
         server.start()
 
     def _spoil(self, run, digest):
@@ -194,6 +254,7 @@ class Chaos:
             "steps": last,
             "trajectories": self._query("SELECT count(*) FROM trajectories")[0][0],
             "restarts": dict(self._query("SELECT role, count(*) FROM restarts GROUP BY role")),
+            "s3_errors": dict(self._servers.s3.answered) if self._servers else {},
             "given_up": self._query("SELECT count(*) FROM tasks WHERE status = 'failed'")[0][0],
         }
 
@@ -221,7 +282,9 @@ class Chaos:
         return []
 
     def _open(self):
-        return Store(self._settings, self._folder / "run")
+        return Store(
+            self._servers.direct if self._servers else self._settings, self._folder / "run"
+        )
 
     def _launch(self, steps):
         with (self._folder / "log").open("a") as log:
@@ -259,6 +322,14 @@ class Chaos:
             },
         }
         (self._folder / "chaos.yaml").write_text(yaml.safe_dump(config))
+
+
+def _comes_true(condition):
+    """Wait long enough for workers that the last fault killed to be at work again."""
+    deadline = time.monotonic() + 60
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return holds
 
 
 _ROLES = ("sampler", "rewarder", "learner")

@@ -135,6 +135,7 @@ def _new_cluster():
 def _postgres_server(data, port, password, options):
     root = f"postgresql://rollbook:{password}@127.0.0.1:{port}"
     command = [find_binary("postgres"), "-D", data, "-h", "127.0.0.1", "-p", str(port), "-k", ""]
+    command += ["-c", "wal_keep_size=256MB"]  # for a standby that has fallen behind
     ready = partial(_ask, root, "SELECT 1")
     server = Server(command, ready, psycopg.OperationalError, signal.SIGINT, **options)
     server.root, server.data = root, data

@@ -59,7 +59,7 @@ def check_blobs(run: Run, pictures: set[str]) -> Finding:
     return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
 
 
-def _stored(run: Run) -> Iterator[sa.Row[Any]]:
+def _stored(run: Run) -> Iterator[Any]:
     """Go by pages of groups: for a page of the run's trajectories, all would have to be sorted."""
     with run.read() as db:
         ids = sorted(db.scalars(sa.select(groups.c.id).filter_by(run_id=run.id)))

@@ -177,7 +177,7 @@ class BucketBackend:
             cause = f"{code}: {answer.get('Error', {}).get('Message', '')}"
             raise self._unusable(cause, UnreachableError if may_pass else StoreError) from None
         except _CUT_OFF as error:
-            raise self._unusable(_first_cause(error), UnreachableError) from None
+            raise self._unusable(_cause(error), UnreachableError) from None
         except exceptions.BotoCoreError as error:
             raise self._unusable(_in_one_line(error)) from None
 
@@ -215,11 +215,9 @@ def _in_one_line(error: Exception) -> str:
     return " ".join(str(error).splitlines()[:2])
 
 
-def _first_cause(error: BaseException) -> str:
+def _cause(error: Exception) -> str:
     """boto3's own message says that a connection failed, but not why."""
-    while error.__context__:
-        error = error.__context__
-    return first_line(getattr(error, "last_exception", error))
+    return first_line(getattr(error, "last_exception", None) or error.__context__ or error)
 
 
 def _locate(url: str) -> _Location:
