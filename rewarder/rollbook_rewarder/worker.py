@@ -106,7 +106,3 @@ def cap_held_out(run: Run) -> None:
 def _sampled_ids(trajectory: Trajectory) -> list[int]:
     pieces = (row.tokens[span.start : span.stop] for row in trajectory.rows for span in row.spans)
     return [token for piece in pieces for token in piece.tolist()]
-
-
-def request_for(group: Group, wanted: list[int], scorer: Scorer) -> Request:
-    raise NotImplementedError("use Requests(run, scorer).of(group, wanted)")

@@ -41,6 +41,34 @@ def test_the_estimators_worked_values(estimator, best, rest):
     assert found == pytest.approx([best, rest, rest, rest], abs=1e-4)
 
 
+@given(
+    st.lists(
+        st.tuples(
+            st.floats(-5, 5),
+            st.sampled_from(["answered", "done", "turns_limit_error", "repetition_error"]),
+        ),
+        min_size=2,
+        max_size=6,
+    ),
+    st.sampled_from(["zscore", "loo", "mean"]),
+)
+def test_an_episode_at_a_limit_never_ranks_above_one_that_answered(episodes, estimator):
+    rewards, endings = zip(*episodes, strict=True)
+    members = [trajectory(ending=ending) for ending in endings]
+    found = advantages(rewards, members, advantage_estimator=estimator, drop_zero_advantage=False)
+    ranked = [
+        (e.endswith("error"), a) for e, a in zip(endings, found, strict=True) if a is not None
+    ]
+    assert all(a <= b for is_cut, a in ranked for other, b in ranked if is_cut and not other)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_episode_at_a_limit_is_never_the_chosen_one_of_a_pair(order):
+    members = [trajectory(ending="turns_limit_error"), trajectory(ending="answered")]
+    found = advantages([0, -1][::order], members[::order], loss="XPO")
+    assert found[::order] == [-1, 1]
+
+
 def test_a_failure_is_not_a_zero():
     assert advantages([1, None, 0], advantage_estimator="mean") == [0.5, None, -0.5]
     assert reasons([1, None, 0]) == [None, "no_score", None]

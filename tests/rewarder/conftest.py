@@ -16,7 +16,7 @@ def plugin(tmp_path):
     """A function that writes a user's file and returns the name of its function `f`."""
 
     def write(source, file="mine.py"):
-        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).write_text(dedent(source))
         return f"{tmp_path / file}:f"
 

@@ -66,7 +66,8 @@ def sampled_run(store, content):
                 run_id=run.id, task_id=task_id, epoch=0, status="sampled", policy_step=0
             )
             group_id = db.scalar(new.returning(schema.groups.c.id))
-            insert_trajectories(db, {group_id: [trajectory(text) for text in completions]})
+            members = [trajectory(each) if isinstance(each, str) else each for each in completions]
+            insert_trajectories(db, {group_id: members})
     return run
 
 

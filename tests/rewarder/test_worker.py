@@ -60,9 +60,18 @@ def test_replicas_score_every_trajectory_once(store):
     score_all(run, "last_number", "reward_think_length", replicas=2, max_groups=4)
     assert stored_rewards(run) == [1, 0] * 30
     assert sql(run, "SELECT function, version, count(*) FROM scores GROUP BY 1, 2 ORDER BY 1") == [
-        ("last_number", "1", 60),
-        ("reward_think_length", "1", 60),
+        ("last_number", "2", 60),
+        ("reward_think_length", "2", 60),
     ]
+
+
+def test_a_rewarder_refuses_to_start_with_an_edited_reward(store):
+    run = sampled_run(store, [(task_of(1), ["1"])])
+    with run.change() as db:
+        run.update(db, identity={"reward_versions": {"last_number": "old"}})
+    with pytest.raises(RunError, match="last_number was edited"):
+        Rewarder(run, entries("last_number"), SETTINGS).run()
+    assert statuses(run) == ["sampled"]
 
 
 def test_a_failure_is_null_and_a_repaired_group_scores_only_its_new_rollouts(store, plugin):

@@ -14,6 +14,7 @@ class ScriptedChat(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests, self.headers = None, [], []
+        self.paths = []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
 
     def says(self, *replies):
@@ -35,6 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
+        self.server.paths.append(self.path)
         self.server.headers.append(self.headers)
         reply = self.server.script(body)
         status, headers, text = (200, {}, chat_reply(reply)) if isinstance(reply, str) else reply

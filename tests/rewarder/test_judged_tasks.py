@@ -1,0 +1,104 @@
+"""A judge is shown the whole task, in a form that its API accepts, or gives no score."""
+
+import base64
+import io
+import json
+from dataclasses import asdict, replace
+
+import numpy as np
+from PIL import Image
+
+from rollbook_core.records import Episode, Picture, Turn
+from rollbook_core.vision.images import to_png
+from rollbook_rewarder.reward import Request
+from tests.rewarder.support import rewards, sampled_run, scorer_of, task_of, trajectory, verdicts
+from tests.rewarder.test_judges import field
+from tests.rewarder.test_worker import score_all
+
+
+def reds(body):
+    """Return the red of each image in a request."""
+    content = body["messages"][0]["content"]
+    urls = [p["image_url"]["url"] for p in content if isinstance(p, dict) and "image_url" in p]
+    images = (Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls)
+    return [image.getpixel((0, 0))[0] for image in images]
+
+
+def refusal(message):
+    return 400, {}, json.dumps({"error": {"message": message, "type": "invalid_request_error"}})
+
+
+def test_a_judge_sees_image_files_and_never_takes_one_for_another(judge, tmp_path):
+    judge.script = lambda body: f"score: {sum(reds(body)) / 100}"
+    for red in (10, 20):
+        Image.new("RGB", (4, 4), (red, 0, 0)).save(tmp_path / f"{red}.bmp")
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        for red in (10, 20):
+            paths = [str(tmp_path / f"{red}.bmp")]
+            assert rewards(scorer, ["a"], "b", image_paths=paths) == [red / 100]
+        unshown = [
+            Request(task_of("b", image_paths=[str(tmp_path / "absent.png")]), ["a"]),
+            Request(task_of("b", video_paths=["clip.mp4"]), ["a"]),
+            Request(task_of("b", image_paths=paths), ["a"], may_read_files=False),
+            Request(task_of("b", image=paths[0]), ["a"], may_read_files=False),
+            Request(task_of("b", [{"role": "user", "content": [{"type": "input_audio"}]}]), ["a"]),
+        ]
+        for request in unshown:
+            assert "cannot be shown" in scorer.score(request)[0].scores[0].error
+    assert len(judge.requests) == 2
+    with scorer_of("llm", judge=judge.settings(show_pictures=False)) as scorer:
+        assert rewards(scorer, ["a"], "b", image_paths=paths) == [0]
+
+
+def test_in_a_run_a_judge_sees_the_stored_frames_and_the_system_prompt(judge, store):
+    judge.says("score: 1")
+    frames = np.stack([np.full((4, 4, 3), red, np.uint8) for red in (1, 2)])
+    run = store.ensure_run("test")
+    clip = Picture(run.media.put(to_png(frames)), (4, 4), (4, 4), 9, (0.0, 0.5))
+    run = sampled_run(
+        store, [(task_of("b", video_paths=["gone"], shown_media=[asdict(clip)]), ["a"])]
+    )
+    with run.change() as db:
+        run.update(db, config={"data": {"system_prompt": "Count frames."}})
+    score_all(run, "llm", judge=judge.settings())
+    [body] = judge.requests
+    assert reds(body) == [1, 2]
+    assert "system: Count frames." in body["messages"][0]["content"][-1]["text"]
+
+
+def test_a_judge_sees_what_the_environment_asked_before_the_last_reply(judge):
+    judge.says("score: 1")
+    turns = Turn("Ready.", observation="Name a pet."), Turn("Cat.", observation="Bye.")
+    played = replace(trajectory("Cat."), ending="done", episode=Episode(turns, opening="A quiz."))
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        scorer.score(Request(task_of("cat"), ["Cat."], episodes=[played]))
+    expected = "user: Why?\n\nA quiz.\n\nassistant: Ready.\n\nuser: Name a pet."
+    assert field(judge.requests[0], "Question") == expected
+
+
+def test_a_reasoning_model_is_asked_as_it_wishes_without_using_up_attempts(judge):
+    def reasoning_model(body):
+        if "max_tokens" in body:
+            return refusal("'max_tokens' is not supported here. Use 'max_completion_tokens'.")
+        if "temperature" in body:
+            return refusal("'temperature' does not support 0 with this model.")
+        return f"score: {body['max_completion_tokens'] / 1000}"
+
+    judge.script = reasoning_model
+    settings = judge.settings(max_retries=1, extra_body={"max_tokens": 500})
+    with scorer_of("llm", judge=settings) as scorer:
+        assert [rewards(scorer, [text], "b") for text in "ac"] == [[0.5], [0.5]]
+    assert len(judge.requests) == 4
+    with scorer_of("llm", judge=judge.settings(extra_body={"temperature": 0.3})) as scorer:
+        assert "does not support" in verdicts(scorer, ["a"], "b")[0].scores[0].error
+
+
+def test_an_azure_address_keeps_its_api_version(judge):
+    judge.says("score: 1")
+    path = "/deployments/mine/chat/completions?api-version=2024-10-21"
+    for given in (path, path.replace("/chat/completions", "")):
+        settings = judge.settings(base_url=judge.url + given, api_key="azure-key")
+        with scorer_of("llm", judge=settings) as scorer:
+            assert rewards(scorer, ["a"], "b") == [1]
+    assert judge.paths == [f"/v1{path}"] * 2
+    assert judge.headers[0]["api-key"] == "azure-key"
