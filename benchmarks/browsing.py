@@ -44,8 +44,8 @@ INSERT INTO rb_steps (id, run_id, step, version, reward, loss, trained_tokens, m
 SELECT s, 2, s, s, random(), random(), 60000, 1, 30 FROM generate_series(1, {steps}) s;
 INSERT INTO rb_metrics SELECT s, 'metric ' || m, random()
 FROM generate_series(1, {steps}) s, generate_series(1, 24) m;
-INSERT INTO rb_evals (id, run_id, dataset_id, version)
-SELECT s, 2, 2, s FROM generate_series({every}, {steps}, {every}) s;
+INSERT INTO rb_evals (id, run_id, dataset_id, version, on_curve)
+SELECT s, 2, 2, s, true FROM generate_series({every}, {steps}, {every}) s;
 INSERT INTO rb_groups (id, run_id, task_id, eval_id, epoch, status, given, fence, lost_leases,
                        policy_step, trained_count, trained_step)
 SELECT g, 1 + (g > {small})::int,

@@ -1,7 +1,6 @@
 """Scoring a run's stored trajectories again, and saying what changed."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from rollbook_rewarder.comparison import Report
@@ -9,9 +8,11 @@ from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_rewarder.worker import request_for
-from rollbook_storage.rescoring import Rescoring, StoredGroup, rescoring, stored_groups
+from rollbook_rewarder.worker import Requests, cap_held_out
+from rollbook_storage.pruning import refuse_if_pruned
+from rollbook_storage.rescoring import Rescoring, StoredGroup, holding, rescoring, stored_groups
 from rollbook_storage.store import Run
+from rollbook_storage.workers import Member
 
 
 def rescore(
@@ -22,12 +23,28 @@ def rescore(
     dry_run: bool = False,
 ) -> Report:
     """Replace every reward of the run, or none. Scores computed on the way are kept for a retry."""
+    refuse_if_pruned(run, "tokens", so="it cannot be scored again")
+    if dry_run:
+        return _score_again(run, rewards, settings, None)
+    with holding(run) as driver:
+        return rescore_as_driver(driver, rewards, settings)
+
+
+def rescore_as_driver(
+    driver: Member, rewards: Sequence[RewardSettings], settings: RewarderSettings
+) -> Report:
+    with rescoring(driver) as writer:
+        return _score_again(driver.run, rewards, settings, writer)
+
+
+def _score_again(
+    run: Run,
+    rewards: Sequence[RewardSettings],
+    settings: RewarderSettings,
+    writer: Rescoring | None,
+) -> Report:
     report = Report()
-    writer: Rescoring | None
-    with (
-        nullcontext() if dry_run else rescoring(run) as writer,
-        Scorer(rewards, settings) as scorer,
-    ):
+    with Scorer(rewards, settings) as scorer:
         failures = FailureWatch(scorer)
         for (stored, request), verdicts in scorer.in_order(_requests(run, scorer)):
             for place, verdict in zip(request.places, verdicts, strict=True):
@@ -43,10 +60,12 @@ def rescore(
         if writer:
             failures.check()
             report.reopened = writer.apply([[reward.name, reward.weight] for reward in rewards])
+            cap_held_out(run)
     return report
 
 
 def _requests(run: Run, scorer: Scorer) -> Iterator[tuple[tuple[StoredGroup, Request], Request]]:
+    requests = Requests(run, scorer)
     for stored in stored_groups(run):
         known = {
             (place, score.function, score.version): score
@@ -54,5 +73,5 @@ def _requests(run: Run, scorer: Scorer) -> Iterator[tuple[tuple[StoredGroup, Req
             for score, _ in stored.scores.get(record.id, ())
             if score.value is not None
         }
-        request = replace(request_for(stored.group, stored.scorable, scorer), known=known)
+        request = replace(requests.of(stored.group, stored.scorable), known=known)
         yield (stored, request), request

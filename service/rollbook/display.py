@@ -13,7 +13,7 @@ from rich.text import Text
 from rollbook.config import Config
 from rollbook.text import duration, number, printable, shorten
 from rollbook.trackers import Trackers
-from rollbook_storage import reports
+from rollbook_storage import curves, reports
 from rollbook_storage.reports import Line, Progress
 from rollbook_storage.store import Run
 
@@ -156,7 +156,26 @@ class Display:
             f"on {line['tasks']} held-out tasks{unscored}",
             "cyan",
         )
-        self._trackers.log(line["step"], {"eval/reward": line["reward"]})
+        if not line["on_curve"]:
+            self.say("  It has other tasks or settings than the run's curve, and is kept apart.")
+            return
+        lines = curves.on_curve(reports.evals(self._run))
+        if lines and lines[0]["step"] < line["step"]:
+            self._compare_with(lines[0], line)
+        if self._config.run.report_to:
+            conditions = curves.conditions(self._run, line["eval_id"])
+            self._trackers.log_curve(curves.compare(self._run, lines), conditions)
+
+    def _compare_with(self, first: Line, line: Line) -> None:
+        """The two printed means compare as they are only if they cover the same tasks."""
+        pair = curves.compare(self._run, [first, line])
+        if pair.points and pair.tasks < max(first["tasks"], line["tasks"]):
+            then, now = (number(point.reward) for point in pair.points)
+            self.say(
+                f"  On the {pair.tasks} that also got a score at step {first['step']}: "
+                f"{then} then, {now} now",
+                "cyan",
+            )
 
     def _bar(self, progress: Progress) -> Group:
         total, seconds = self._config.learner.max_steps, self._step_seconds

@@ -9,7 +9,8 @@ from rollbook_core.hub import model_folder
 from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_storage.store import Run
 
-_SAMPLE_BYTES = 1 << 20
+_SAMPLE_BYTES, _TENSOR_BYTES = 1 << 20, 1 << 14
+_NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")
 
 
 def pinned(model: ModelSettings) -> ModelSettings:
@@ -37,6 +38,16 @@ def recorded_model(run: Run) -> ModelSettings:
     )
 
 
+def fingerprints(folder: Path) -> dict[str, str]:
+    """Return what a run's identity holds of the model in this folder."""
+    return {
+        "model.name": weights_fingerprint(folder),
+        "model.tensors": _tensors_fingerprint(folder),
+        "model.architecture": _architecture_fingerprint(folder),
+        "vocabulary": vocabulary_fingerprint(folder),
+    }
+
+
 def weights_fingerprint(folder: Path) -> str:
     """Tell models apart wherever they are kept, without reading gigabytes."""
     digest = hashlib.sha256()
@@ -47,6 +58,27 @@ def weights_fingerprint(folder: Path) -> str:
                 stream.seek(max(0, size - _SAMPLE_BYTES) * eighth // 8)
                 digest.update(stream.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def _tensors_fingerprint(folder: Path) -> str:
+    """Like `weights_fingerprint`, but with a piece of every tensor, so a change to one shows."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.glob("*.safetensors")):
+        with file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            data = stream.tell()
+            for name in sorted(header.keys() - {"__metadata__"}):
+                start, end = header[name]["data_offsets"]
+                for offset in (start, (start + end) // 2, max(start, end - _TENSOR_BYTES)):
+                    stream.seek(data + offset)
+                    digest.update(stream.read(min(_TENSOR_BYTES, end - offset)))
+    return digest.hexdigest()
+
+
+def _architecture_fingerprint(folder: Path) -> str:
+    config = json.loads((folder / "config.json").read_bytes())
+    kept = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
 
 
 def vocabulary_fingerprint(folder: Path) -> str:

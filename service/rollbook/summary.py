@@ -9,7 +9,7 @@ from rollbook.display import Display
 from rollbook.driver.result import Result
 from rollbook.other_runs import WARM_START_SUFFIX, main_run_names
 from rollbook.text import duration, number, shorten
-from rollbook_storage import reports
+from rollbook_storage import curves, reports
 from rollbook_storage.reports import Line
 from rollbook_storage.store import Run
 
@@ -18,9 +18,7 @@ _EXAMPLES, _WIDTH = 3, 88
 
 def summarise(run: Run, config: Config, display: Display, finished: bool) -> Result:
     display.stop()
-    progress, evals = reports.progress(run), reports.evals(run)
-    evals = [line for line in evals if line["source"] == evals[-1]["source"]]
-    evals.sort(key=lambda line: (line["step"], line["eval_id"]))
+    progress, evals = reports.progress(run), curves.on_curve(reports.evals(run))
     if not finished:
         display.say(f"Stopped at step {progress.step}. The same command resumes the run.", "bold")
     else:
@@ -37,24 +35,39 @@ def summarise(run: Run, config: Config, display: Display, finished: bool) -> Res
 
 
 def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
-    if config.warm_start:
-        earlier = reports.evals(run.store.run(run.name + WARM_START_SUFFIX))
-        for base in [line for line in earlier if line["step"] == 0][-1:]:
-            yield f"Held-out reward before the warm start: {number(base['reward'])}"
-    yield from _scores(run, evals)
+    base = _before_warm_start(run, evals) if config.warm_start else []
+    curve = curves.compare(run, [*base, *curves.ends(evals)])
+    if base and curve.points:
+        yield f"Held-out reward before the warm start: {number(curve.points[0].reward)}"
+    if len(evals) > 1:
+        yield from _scores(run, curve, evals[-1]["tasks"] + evals[-1]["unscored"])
     yield from _bookkeeping(run)
     yield from _next_steps(run, config)
 
 
-def _scores(run: Run, evals: list[Line]) -> Iterator[str]:
-    if len(evals) < 2:
+def _before_warm_start(run: Run, evals: list[Line]) -> list[Line]:
+    """Return the untrained model's evaluation, if there is one that is like the run's own."""
+    earlier = reports.evals(run.store.run(run.name + WARM_START_SUFFIX))
+    return [
+        line
+        for line in curves.on_curve(earlier)
+        if evals
+        and line["step"] == 0
+        and curves.conditions(run, line["eval_id"]) == curves.conditions(run, evals[0]["eval_id"])
+    ]
+
+
+def _scores(run: Run, curve: curves.Curve, held_out: int) -> Iterator[str]:
+    if not curve.points:
+        yield "Held-out reward: no task got a score both before and after."
         return
-    first, last = evals[0], evals[-1]
-    yield (
-        f"Held-out reward: {number(first['reward'])} before, {number(last['reward'])} after "
-        f"({last['tasks']} tasks)"
-    )
-    for line in reports.before_and_after(run, first["eval_id"], last["eval_id"], _EXAMPLES):
+    first, last = curve.points[-2:]
+    before = "before" if first.step == 0 else f"at step {first.step}"
+    tasks = f"{curve.tasks} tasks"
+    if curve.tasks < held_out:
+        tasks = f"the {curve.tasks} of {held_out} tasks that got a score each time"
+    yield f"Held-out reward: {number(first.reward)} {before}, {number(last.reward)} after ({tasks})"
+    for line in reports.before_and_after(run, first.eval_id, last.eval_id, _EXAMPLES):
         answer = f"  [{shorten(line['answer'], 20)}]" if line["answer"] else ""
         yield f"\n  {shorten(_question(line['prompt']), _WIDTH)}{answer}"
         for when in ("before", "after"):
@@ -69,6 +82,8 @@ def _bookkeeping(run: Run) -> Iterator[str]:
         yield f"Training rollouts: {', '.join(parts)}"
     for line in reports.unusable_tasks(run):
         yield f"Unusable {line['split']} tasks: {line['tasks']} ({line['reason']})"
+    if held_out := reports.count_held_out(run):
+        yield f"Left out of training, as they are also held out: {held_out} tasks"
     gaps = [line["logprob_gap"] for line in reports.steps(run) if line["logprob_gap"] is not None]
     if gaps:
         yield f"Largest sampler-learner log-prob gap: {max(gaps):.1e}"

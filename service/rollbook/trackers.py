@@ -1,6 +1,7 @@
 """Copying metrics from the store to TensorBoard or Weights & Biases."""
 
 import hashlib
+import json
 import os
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, first_line
+from rollbook_storage.curves import Curve
 
 
 class Trackers:
@@ -23,6 +25,28 @@ class Trackers:
                 self._tensorboard.add_scalar(name, value, step)
         if self._wandb is not None:
             self._wandb.log(present | {"step": step})
+
+    def log_curve(self, curve: Curve, conditions: object) -> None:
+        """Send the held-out points that are new.
+
+        A tracker cannot take a point back. So when the tasks that the points share, the settings
+        or the rewards change, the whole curve is sent under the next name: `eval/reward_2`.
+        """
+        if not curve.points:
+            return
+        file = self._config.run.folder / "trackers" / f"{self._config.run.name}.json"
+        sent: dict[str, list[int]] = json.loads(file.read_bytes()) if file.exists() else {}
+        content = json.dumps([conditions, curve.positions], sort_keys=True)
+        ids = sent.setdefault(key := hashlib.sha256(content.encode()).hexdigest()[:16], [])
+        place = list(sent).index(key) + 1
+        name = "eval/reward" if place == 1 else f"eval/reward_{place}"
+        for point in curve.points:
+            if point.eval_id not in ids:
+                self.log(point.step, {name: point.reward})
+                ids.append(point.eval_id)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := file.with_suffix(".new")).write_text(json.dumps(sent))
+        draft.replace(file)
 
     def close(self) -> None:
         if "_tensorboard" in vars(self):

@@ -12,7 +12,7 @@ from rollbook_core.records import Task, Trajectory
 from rollbook_storage.groups import Group, insert_trajectories, load_groups
 from rollbook_storage.pacing import Pace
 from rollbook_storage.query import read_only_query
-from rollbook_storage.schema import datasets, groups, tasks, trajectories
+from rollbook_storage.schema import HELD_OUT, datasets, groups, tasks, trajectories
 from rollbook_storage.store import Run
 from rollbook_storage.tasks import TaskOrder, find_dataset, task_row
 from rollbook_storage.training import TrainingQueue
@@ -78,7 +78,8 @@ class GivenQueue(TrainingQueue):
         """Also judge again what was left out, as the settings that did so may have changed."""
         checkpoint = super().take_over()
         with self._fenced() as db:
-            db.execute(groups.update().where(self._mine("dropped")).values(status="scored"))
+            left_out = self._mine("dropped"), groups.c.reason.is_distinct_from(HELD_OUT)
+            db.execute(groups.update().where(*left_out).values(status="scored"))
         return checkpoint
 
     def settle(self, judged: Sequence[Group]) -> None:

@@ -12,6 +12,7 @@ from rollbook_core.errors import ConflictError, NotFoundError, QueueFullError
 from rollbook_core.records import Task
 from rollbook_storage.browsing.pages import Page, Paging
 from rollbook_storage.columns import Id, Text, storable
+from rollbook_storage.held_out import are_held_out, skip_tasks
 from rollbook_storage.schema import BEING_SAMPLED, datasets, groups, tasks
 from rollbook_storage.store import Run, insert
 from rollbook_storage.tasks import (
@@ -46,6 +47,7 @@ class Posting:
 class Receipt:
     task_id: int
     created: bool
+    held_out: bool
 
 
 def post_tasks(run: Run, postings: Sequence[Posting], most_waiting: int) -> list[Receipt]:
@@ -63,8 +65,11 @@ def post_tasks(run: Run, postings: Sequence[Posting], most_waiting: int) -> list
                 raise ConflictError(f"The idempotency key {key!r} was used for another task.")
         _check_room(db, run, dataset.posted, len(new), most_waiting)
         ids = dict(zip(new, _insert(db, run, dataset, list(new.values())), strict=True))
+        with _planned_afresh(db):
+            held = are_held_out(db, run, [posting.task for posting in postings])
+        skip_tasks(db, [task_id for place, task_id in ids.items() if held[place]])
     by_key = {key: row.id for key, row in known.items()} | {keys[p]: i for p, i in ids.items()}
-    return [Receipt(ids.get(place) or by_key[key], place in ids) for place, key in enumerate(keys)]
+    return [Receipt(ids.get(p) or by_key[key], p in ids, held[p]) for p, key in enumerate(keys)]
 
 
 def cancel_task(run: Run, task_id: int) -> None:

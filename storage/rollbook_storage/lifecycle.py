@@ -10,15 +10,20 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import LeaseLostError, RunError
 from rollbook_storage.columns import Now
+from rollbook_storage.configs import add_config
 from rollbook_storage.flat_tasks import STAYED_FLAT
 from rollbook_storage.leases import release_leases
 from rollbook_storage.recovery import roll_back
 from rollbook_storage.schema import (
+    HELD_OUT,
     OPEN,
+    RUN_FINISHED,
+    TRAINED_ON,
     UNSCORED,
     datasets,
     evals,
     groups,
+    held_out,
     tasks,
     trajectories,
     versions,
@@ -27,8 +32,6 @@ from rollbook_storage.schema import (
 from rollbook_storage.tasks import CANCELLED, POSTED
 from rollbook_storage.versions import Version, is_unchecked, newest_version
 from rollbook_storage.workers import Member
-
-_FINISHED = "run_finished"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Past:
 class Lifecycle:
     def __init__(self, member: Member) -> None:
         self._member, self._run = member, member.run
-        self.run = member.run
+        self.member, self.run = member, member.run
 
     def take_charge(self) -> Past:
         """Become the run's one driver. A driver that is still beating is left alone."""
@@ -81,10 +84,13 @@ class Lifecycle:
             db.execute(evals.delete().where(evals.c.run_id == self._run.id))
             db.execute(tasks.delete().where(tasks.c.dataset_id.in_(from_files)))
             db.execute(datasets.delete().where(datasets.c.id.in_(from_files)))
+            db.execute(held_out.delete().where(held_out.c.run_id == self._run.id))
+            db.execute(datasets.update().where(mine).values(screened=None))
 
     def describe(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
         with self._run.write() as db:
             self._run.update(db, config=config, identity=identity)
+            add_config(db, self._run, config, identity.get("reward_versions", {}))
 
     def roll_back(self) -> Version:
         with self._run.change() as db:
@@ -121,10 +127,10 @@ class Lifecycle:
         left = groups.update().where(groups.c.run_id == self._run.id, groups.c.status.in_(OPEN))
         with self._run.change() as db:
             db.execute(
-                left.where(groups.c.trained_count > 0).values(status="trained", reason=_FINISHED)
+                left.where(groups.c.trained_count > 0).values(status="trained", reason=RUN_FINISHED)
             )
             db.execute(
-                left.values(status="dropped", reason=_FINISHED, worker_id=None, settled_step=None)
+                left.values(status="dropped", reason=RUN_FINISHED, worker_id=None, settled_step=None)
             )
 
     def reopen_leftovers(self) -> None:
@@ -136,7 +142,7 @@ class Lifecycle:
             (has_rollouts, "sampled"),
             else_="queued",
         )
-        closed = groups.update().filter_by(run_id=self._run.id, reason=_FINISHED)
+        closed = groups.update().filter_by(run_id=self._run.id, reason=RUN_FINISHED)
         with self._run.change() as db:
             db.execute(closed.values(status=status, reason=None))
 
@@ -144,7 +150,7 @@ class Lifecycle:
         """Put tasks that were too long back in the queue, for the epoch that they missed."""
         skipped = (
             tasks.c.run_id == self._run.id,
-            tasks.c.skip_reason.not_in((CANCELLED, STAYED_FLAT)),
+            tasks.c.skip_reason.not_in((CANCELLED, STAYED_FLAT, HELD_OUT, TRAINED_ON)),
         )
         missed = sa.case((tasks.c.epoch > 0, tasks.c.epoch - 1), else_=0)
         with self._run.change() as db:

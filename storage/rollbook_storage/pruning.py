@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from rollbook_core.errors import RunError, StoreError
 from rollbook_storage.columns import Now
 from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.schema import groups, payloads, steps, trajectories, uses, versions, workers
+from rollbook_storage.schema import RUN_FINISHED, groups, payloads, steps, trajectories, uses, versions, workers
 from rollbook_storage.schema_browsing import prunings
 from rollbook_storage.store import Run, insert
 from rollbook_storage.versions import newest_checkpoint, newest_version
@@ -103,6 +103,6 @@ def _spent_payloads(db: Connection, run: Run) -> sa.Select[Any]:
         .select_from(payloads.join(trajectories).join(groups))
         .where(groups.c.run_id == run.id, ~groups.c.given)
         .where(groups.c.status.in_(("trained", "evaluated", "dropped", "failed")))
-        .where(groups.c.reason.is_distinct_from("run_finished"))
+        .where(groups.c.reason.is_distinct_from(RUN_FINISHED))
         .where(groups.c.id.not_in(sa.select(uses.c.group_id).join(steps).where(*undone)))
     )

@@ -10,7 +10,7 @@ from rollbook_core.records import Trajectory
 from rollbook_storage import payload, schema
 from rollbook_storage.flat_tasks import STAYED_FLAT, count_set_aside
 from rollbook_storage.pruning import refuse_if_pruned
-from rollbook_storage.schema import OPEN, groups, payloads
+from rollbook_storage.schema import HELD_OUT, OPEN, groups, payloads
 from rollbook_storage.store import Run
 
 Line = dict[str, Any]
@@ -80,6 +80,13 @@ def unusable_tasks(run: Run) -> list[Line]:
         if flat := count_set_aside(db, run):
             lines.append({"split": "train", "reason": STAYED_FLAT, "tasks": flat})
     return lines
+
+
+def count_held_out(run: Run) -> int:
+    """Count the training tasks, posted ones included, that are skipped as they are held out."""
+    query = sa.select(sa.func.count()).select_from(schema.tasks)
+    with run.read() as db:
+        return db.execute(query.filter_by(run_id=run.id, skip_reason=HELD_OUT)).scalar_one()
 
 
 def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[Line]:

@@ -17,8 +17,8 @@ from rollbook_core.errors import LeaseLostError, RunError, StoreError
 from rollbook_core.records import NO_SCORE, Score, Verdict
 from rollbook_storage.groups import Group, Record, load_groups
 from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.pruning import refuse_if_pruned
-from rollbook_storage.schema import groups, scores, trajectories
+from rollbook_storage.pruning import pruned_parts
+from rollbook_storage.schema import evals, groups, payloads, scores, trajectories
 from rollbook_storage.store import Run, insert
 from rollbook_storage.versions import newest_checkpoint
 from rollbook_storage.workers import Member
@@ -48,9 +48,10 @@ class StoredGroup:
 
 
 def stored_groups(run: Run) -> Iterator[StoredGroup]:
-    """Yield the groups that the run sampled, with every score they ever had."""
-    refuse_if_pruned(run, "tokens", so="it cannot be scored again")
-    sampled = sa.exists().where(trajectories.c.group_id == groups.c.id)
+    """Yield the groups that the run sampled and has not pruned, with every score they ever had."""
+    sampled = sa.exists().where(
+        trajectories.c.group_id == groups.c.id, payloads.c.trajectory_id == trajectories.c.id
+    )
     heads = (
         sa.select(*groups.c["id", "status", "trained_step"])
         .where(groups.c.run_id == run.id, ~groups.c.given, sampled)
@@ -70,8 +71,34 @@ def stored_groups(run: Run) -> Iterator[StoredGroup]:
         after = ids[-1]
 
 
+def outdated_functions(run: Run, versions: Mapping[str, str]) -> set[str]:
+    """Return the functions whose scores count but have none of these versions, and can be redone."""
+    kept = sa.exists().where(payloads.c.trajectory_id == scores.c.trajectory_id)
+    query = _outdated(run, versions).with_only_columns(scores.c.function).where(kept).distinct()
+    with run.read() as db:
+        return set(db.scalars(query))
+
+
+def take_outdated_off_curve(run: Run, versions: Mapping[str, str]) -> None:
+    """An evaluation whose tokens were pruned keeps its old scores, so it is not compared."""
+    if "tokens" in pruned_parts(run):
+        outdated = _outdated(run, versions).where(scores.c.function.in_(versions))
+        theirs = evals.update().where(evals.c.id.in_(outdated))
+        with run.write() as db:
+            db.execute(theirs.values(settings={"rewards": "outdated"}, on_curve=False))
+
+
+def _outdated(run: Run, versions: Mapping[str, str]) -> sa.Select[int]:
+    is_current = sa.tuple_(scores.c.function, scores.c.version).in_(list(versions.items()))
+    return (
+        sa.select(groups.c.eval_id)
+        .select_from(groups.join(trajectories).join(scores))
+        .where(groups.c.run_id == run.id, scores.c.counted, ~is_current)
+    )
+
+
 @contextmanager
-def rescoring(run: Run) -> Iterator["Rescoring"]:
+def holding(run: Run) -> Iterator[Member]:
     """Hold the run as its driver does, so that it can neither be live nor be resumed meanwhile."""
     with Member(run, "driver") as member:
         try:
@@ -80,13 +107,18 @@ def rescoring(run: Run) -> Iterator["Rescoring"]:
             raise RunError(
                 f"Run {run.name} is live, and its rewards cannot change under it. Stop it first."
             ) from None
-        writer = Rescoring(member)
-        try:
-            yield writer
-        except BaseException:
-            with suppress(StoreError):
-                writer.flush()
-            raise
+        yield member
+
+
+@contextmanager
+def rescoring(driver: Member) -> Iterator["Rescoring"]:
+    writer = Rescoring(driver)
+    try:
+        yield writer
+    except BaseException:
+        with suppress(StoreError):
+            writer.flush()
+        raise
 
 
 class Rescoring:

@@ -12,6 +12,7 @@ from rollbook_storage.bulk import update_rows
 from rollbook_storage.census import Census, take_census
 from rollbook_storage.changes import announce
 from rollbook_storage.groups import in_training, insert_trajectories
+from rollbook_storage.held_out import are_held_out, skip_tasks
 from rollbook_storage.leases import Lease, Waiting, end_leases, lock_held, release_expired
 from rollbook_storage.pacing import Pace
 from rollbook_storage.schema import LEASED, evals, groups, tasks, trajectories
@@ -101,12 +102,18 @@ class SamplingQueue:
                 db.execute(usable.values(skip_reason=reason))
 
     def replace_task(self, lease: Lease, task: Task) -> None:
-        """Store a leased group's task anew, now that its pictures are fitted to the model."""
+        """Store a leased group's task anew, now that its pictures are fitted to the model.
+
+        Only now can it be told from a held-out task. If it is one, its lease ends.
+        """
         row = task_row(task, 0, self._order)
         content = {column.name: row[column.name] for column in TASK_COLUMNS}
         its_id = sa.select(groups.c.task_id).filter_by(id=lease.group_id).scalar_subquery()
-        with self._run.write() as db:
-            db.execute(tasks.update().where(tasks.c.id == its_id).values(**content))
+        with self._run.change() as db:
+            replaced = tasks.update().where(tasks.c.id == its_id).values(**content)
+            task_ids = db.scalars(replaced.returning(tasks.c.id)).all()
+            if any(are_held_out(db, self._run, [task])):
+                skip_tasks(db, task_ids)
 
     def _is_promising(self, census: Census) -> bool:
         has_work = census.held_out or census.repairs or census.room(self._pace)

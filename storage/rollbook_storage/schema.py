@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook_storage.columns import Id, Json, Now, Number, Text
+from rollbook_storage.columns import ErrorText, Id, Json, Now, Number, Text
 
 LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
 BEING_SAMPLED = ("queued", "sampling")
@@ -20,6 +20,9 @@ BEING_SAMPLED = ("queued", "sampling")
 SET_ASIDE = 1 << 30
 UNSCORED = (*BEING_SAMPLED, "sampled", "scoring")
 OPEN = (*UNSCORED, "scored", "ready")
+RUN_FINISHED = "run_finished"  # why a group was dropped that a longer run would take up again
+# Why a task is skipped in training, and in evaluations, if it is in both.
+HELD_OUT, TRAINED_ON = "held_out", "trained_on"
 
 metadata = sa.MetaData()
 
@@ -48,12 +51,31 @@ runs = sa.Table(
     _required("name", Text, unique=True),
     _required("blob_prefix", Text),
     _required("status", Text),
-    sa.Column("reason", Text),
+    sa.Column("reason", ErrorText),
     _required("config", Json),
     _required("identity", Json),  # what a resumed run's config may not contradict
     sa.Column("driver_id", Id),
     sa.Column("learner_id", Id),  # the only worker whose commits are accepted
     _required("created_at", Number, default=Now()),
+    sa.Column("eval_settings", Json),  # those of the evaluations that the learner asks for
+)
+
+# One for each start of a run.
+configs = sa.Table(
+    "rb_configs",
+    metadata,
+    _id(),
+    _link("run_id", "runs", index=True),
+    _required("config", Json),
+    sa.Column("reward_versions", Json),
+)
+
+# See `rollbook_storage.held_out`.
+held_out = sa.Table(
+    "rb_held_out",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("key", Text, primary_key=True),
 )
 
 workers = sa.Table(
@@ -75,7 +97,7 @@ restarts = sa.Table(
     _id(),
     _link("run_id", "runs", index=True),
     _required("role", Text),
-    _required("reason", Text),
+    _required("reason", ErrorText),
     _required("at", Number, default=Now()),
 )
 
@@ -88,6 +110,7 @@ datasets = sa.Table(
     _required("source", Text),
     _required("digest", Text),
     sa.Column("posted", sa.BigInteger),  # how many tasks the API has added to it
+    sa.Column("screened", sa.BigInteger),  # how many held-out keys it was last compared with
     sa.UniqueConstraint("run_id", "split", "digest", name="rb_datasets_content"),
 )
 
@@ -107,6 +130,7 @@ tasks = sa.Table(
     sa.Column("skip_reason", Text),
     sa.Column("idempotency_key", Text),
     sa.Column("digest", Text),  # of what was posted with that key
+    sa.Column("source", Text),  # its own file; unset, its data set's
     sa.Index("rb_tasks_queue", "dataset_id", "epoch", "turn"),
     sa.Index("rb_tasks_pages", "run_id", "id"),
     sa.Index(
@@ -149,6 +173,7 @@ steps = sa.Table(
     _required("trained_tokens", sa.BigInteger),
     _required("max_staleness", sa.Integer),
     _required("seconds", Number),
+    sa.Column("config_id", Id),
     sa.UniqueConstraint("run_id", "version", name="rb_steps_version"),
 )
 
@@ -167,6 +192,8 @@ evals = sa.Table(
     _link("run_id", "runs", index=True),
     _link("dataset_id", "datasets"),
     _required("version", sa.Integer),
+    sa.Column("settings", Json),
+    sa.Column("on_curve", sa.Boolean),
 )
 
 groups = sa.Table(
@@ -261,7 +288,7 @@ trajectories = sa.Table(
     sa.Column("left_out", Text),  # why it is not trained on, though its group may be
     _required("turns", sa.Integer),
     sa.Column("final_answer", Text),
-    sa.Column("error", Text),
+    sa.Column("error", ErrorText),
 )
 
 # An episode's text, for queries. The payload is the record.
@@ -307,6 +334,6 @@ scores = sa.Table(
     sa.Column("function", Text, primary_key=True),
     sa.Column("version", Text, primary_key=True),
     sa.Column("value", Number),
-    sa.Column("error", Text),
+    sa.Column("error", ErrorText),
     _required("counted", sa.Boolean, default=True),  # false once a rescoring has replaced it
 )

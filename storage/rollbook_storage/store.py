@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -119,8 +119,8 @@ class Run:
             function = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
             db.exec_driver_sql(f"SELECT {function}({_FILES_LOCK}, {self.id:d})")
 
-    def row(self) -> sa.Row[Any]:
-        with self.read() as db:
+    def row(self, within: Connection | None = None) -> sa.Row[Any]:
+        with nullcontext(within) if within else self.read() as db:
             return db.execute(_ROW, {"run": self.id}).one()
 
     def status(self) -> str:

@@ -102,7 +102,7 @@ def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:
             exact[name] = value
     if task.columns:
         exact["columns"] = task.columns
-    row["exact"] = exact or None
+    row["exact"], row["source"] = exact or None, storable(task.source) or None
     return row
 
 
@@ -116,7 +116,7 @@ def insert_tasks(
     db: Connection, run_id: int, dataset_id: int, rows: Iterator[dict[str, Any]], *more: str
 ) -> None:
     """Insert through the driver: SQLAlchemy's work on each value would double the time."""
-    plain = ("position", "turn", "key", "prompt", "answer", *more)
+    plain = ("position", "turn", "key", "prompt", "answer", "source", *more)
     names = ("run_id", "dataset_id", "epoch", *plain, "exact")
     columns = ", ".join(map(db.dialect.identifier_preparer.quote, names))
     values, as_json = itemgetter(*plain), Json().process_bind_param

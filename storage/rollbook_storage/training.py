@@ -12,6 +12,7 @@ from rollbook_core.errors import LeaseLostError
 from rollbook_core.records import Probe
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.bulk import insert_rows, update_rows
+from rollbook_storage.configs import newest_config
 from rollbook_storage.evals import queue_eval
 from rollbook_storage.flat_tasks import review_set_aside, review_tasks_of
 from rollbook_storage.groups import (
@@ -230,6 +231,7 @@ class TrainingQueue:
             step=step,
             version=version,
             reward=rewards.get("reward"),
+            config_id=newest_config(self._run),
             **values,
         )
         step_id = db.execute(new.returning(steps.c.id)).scalar_one()

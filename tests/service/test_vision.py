@@ -81,6 +81,9 @@ def test_the_time_r1_recipe_follows_its_curriculum_and_keeps_each_epoch(seeing):
 def test_the_visual_qa_recipe_mixes_questions_boxes_and_text(seeing):
     everything = ["learner.groups_per_step=34", "model.max_pixels=7000", "model.use_dora=true"]
     scored = run_recipe(seeing, "visual_qa_cpu", *SHORT, *everything)
+    seeing.run("export", "model", "--dir", "runs/visual_qa_cpu")
+    processor = transformers.AutoProcessor.from_pretrained(seeing.folder / "model")
+    assert processor.image_processor.size["longest_edge"] == 7000
     assert scored == {"precision_match", "one_box_format", "one_box_iou"}
     text = "SELECT count(*) FROM trajectories j JOIN tasks t USING (task_id) "
     text += "WHERE t.prompt LIKE '%lemon%'"

@@ -11,7 +11,7 @@ from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
 from rollbook.run_blobs import with_own_blobs
 from rollbook_core.records import Ending
-from rollbook_storage import monitoring, reports
+from rollbook_storage import curves, monitoring, reports
 from rollbook_storage.browsing import details, history, search
 from rollbook_storage.pruning import pruned_parts
 
@@ -84,6 +84,13 @@ def list_steps(run: CurrentRun, query: Annotated[StepQuery, Query()]) -> Any:
 @router.get("/{run}/evals", response_model=Page[records.Evaluation])
 def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> Any:
     return answer(history.evals(run, query.paging(int)))
+
+
+@router.get("/{run}/held-out", response_model=records.HeldOut)
+def get_held_out(run: CurrentRun) -> Any:
+    """The held-out reward by step, over the same tasks and with the same settings."""
+    curve = curves.readable(run, reports.evals(run))
+    return {"tasks": curve.tasks, "points": list(map(vars, curve.points))}
 
 
 @router.get("/{run}/versions", response_model=Page[records.PolicyVersion])

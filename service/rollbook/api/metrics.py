@@ -28,7 +28,7 @@ METRICS = {
     "loss": ("gauge", None, "Its loss."),
     "staleness_steps": ("gauge", None, "The age of its oldest trained token."),
     "step_metric": ("gauge", "name", "Each of its other metrics."),
-    "eval_reward": ("gauge", None, "The mean reward of the newest finished evaluation."),
+    "eval_reward": ("gauge", None, "The mean reward of the newest evaluation on the curve."),
     "logprob_gap": ("gauge", None, "The latest gap between sampler's and learner's log-probs."),
     "logprob_gap_limit": ("gauge", None, "The gap that stops the run."),
     "tasks_waiting": ("gauge", None, "Training tasks that have not been sampled yet."),
@@ -110,7 +110,7 @@ def _read(run: Run, tally: monitoring.Tally) -> Readings:
 
 
 def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], Any]]:
-    evaluations = history.evals(run, _RECENT).lines
+    evaluations = [line for line in history.evals(run, _RECENT).lines if line["on_curve"]]
     yield ("eval_reward",), evaluations[0]["reward"] if evaluations else None
     if not (steps := history.steps(run, _RECENT, step - _RECENT.limit, None, True).lines):
         yield ("last_step_timestamp_seconds",), run.row().created_at

@@ -62,6 +62,19 @@ class Evaluation(BaseModel):
     reward: float | None
     tasks: int
     unscored: int
+    settings: str | None = Field(description="How its rollouts were sampled, as JSON.")
+    on_curve: bool = Field(description="Whether it has the tasks and settings of the run's own.")
+
+
+class CurvePoint(BaseModel):
+    eval_id: int
+    step: int
+    reward: float
+
+
+class HeldOut(BaseModel):
+    tasks: int = Field(description="Those that got a score at every point. Each mean is over them.")
+    points: list[CurvePoint]
 
 
 class PolicyVersion(BaseModel):

@@ -27,12 +27,15 @@ class Body(BaseModel):
 
 class NewTask(Body):
     prompt: Annotated[str, Field(min_length=1)] | list[dict[str, Any]] = Field(
-        description="Text, or chat messages. `<image>` and `<video>` mark where pictures go."
+        description="Text, or chat messages, of which a last one by the assistant is continued. "
+        "`<image>` and `<video>` mark where pictures go."
     )
     answer: Any = Field(None, description="What rewards compare replies with.")
     key: Name | None = Field(None, description="Your name for it. Unset: `api/N`.")
     columns: dict[str, Any] = Field(
-        default_factory=dict, description="Further values for rewards and environments."
+        default_factory=dict,
+        description="Further values for rewards and environments. "
+        "Passages, choices and options act as in a task file.",
     )
     images: list[DataUrl] = Field(default_factory=list, max_length=MAX_MEDIA_PER_TASK)
     videos: list[DataUrl] = Field(default_factory=list, max_length=MAX_MEDIA_PER_TASK)
@@ -61,6 +64,7 @@ class NewTasks(Body):
 class Receipt(BaseModel):
     task_id: int
     created: bool = Field(description="False if its idempotency key was known.")
+    held_out: bool = Field(description="True if it is skipped, as it repeats a held-out task.")
 
 
 class Receipts(BaseModel):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollbook.commands.options import add_store_arguments, open_store
 from rollbook.text import number, printable, table
-from rollbook_storage import reports
+from rollbook_storage import curves, reports
 from rollbook_storage.store import Run
 
 _LATEST = 5
@@ -27,13 +27,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _facts(run: Run) -> dict[str, Any]:
-    progress = reports.progress(run)
+    progress, evals = reports.progress(run), reports.evals(run)
+    curve = curves.readable(run, evals)
     return {
         "run": run.name,
         **asdict(progress),
         "max_steps": run.row().config.get("learner", {}).get("max_steps"),
         "steps": reports.steps(run, after=progress.step - _LATEST),
-        "evals": reports.evals(run),
+        "evals": evals,
+        "held_out_reward": [asdict(point) | {"tasks": curve.tasks} for point in curve.points],
+        "other_evals": [line for line in evals if not line["on_curve"]],
+        "also_held_out": reports.count_held_out(run),
         "trajectories": reports.trajectory_counts(run),
         "unusable_tasks": reports.unusable_tasks(run),
     }
@@ -45,6 +49,8 @@ def _paragraphs(facts: dict[str, Any]) -> list[str]:
     head = f"{facts['run']}: {facts['status']}{why}, {steps}"
     if facts["queues"]:
         head += "\nOpen groups: " + ", ".join(f"{n} {name}" for name, n in facts["queues"].items())
+    if facts["also_held_out"]:
+        head += f"\nLeft out of training, as they are also held out: {facts['also_held_out']} tasks"
     columns = {
         "workers": ["role", "host", "pid", "waiting_for"],
         "steps": [
@@ -56,7 +62,8 @@ def _paragraphs(facts: dict[str, Any]) -> list[str]:
             "logprob_gap",
             "seconds",
         ],
-        "evals": ["step", "reward", "tasks", "unscored", "source"],
+        "held_out_reward": ["step", "reward", "tasks"],
+        "other_evals": ["step", "reward", "tasks", "unscored", "source", "settings"],
         "trajectories": ["split", "status", "reason", "trajectories"],
         "unusable_tasks": ["split", "reason", "tasks"],
     }

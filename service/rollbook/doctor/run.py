@@ -8,7 +8,7 @@ from typing import Self
 
 from rollbook.doctor import Note
 from rollbook.text import shorten
-from rollbook_storage import reports, symptoms
+from rollbook_storage import curves, reports, symptoms
 from rollbook_storage.reports import Line, Progress
 from rollbook_storage.store import Run
 
@@ -22,7 +22,7 @@ class Chart:
 
     progress: Progress
     metrics: dict[str, list[float]]
-    evals: list[Line]
+    held_out: curves.Curve
     steps: list[Line]
     counts: list[Line]
     scores: list[Line]
@@ -34,7 +34,7 @@ class Chart:
         return cls(
             reports.progress(run),
             symptoms.metric_series(run),
-            reports.evals(run),
+            curves.readable(run, reports.evals(run)),
             reports.steps(run),
             reports.trajectory_counts(run),
             symptoms.recent_scores(run),
@@ -151,24 +151,18 @@ def _rewards(chart: Chart) -> Iterator[Note]:
 
 
 def _held_out(chart: Chart) -> Iterator[Note]:
-    scored = [line for line in chart.evals if line["reward"] is not None]
-    evals = sorted(
-        (e for e in scored if e["source"] == scored[-1]["source"]), key=lambda e: e["step"]
-    )
-    if len(evals) < 2:
+    if len(points := chart.held_out.points) < 2:
         return
-    best, last = max(evals, key=lambda line: line["reward"]), evals[-1]
-    since = [
-        s["reward"] for s in chart.steps[best["step"] : last["step"]] if s["reward"] is not None
-    ]
+    best, last = max(points, key=lambda point: point.reward), points[-1]
+    since = [s["reward"] for s in chart.steps[best.step : last.step] if s["reward"] is not None]
     third = max(1, len(since) // 3)
     # One standard error of the difference, taking rewards to vary as they do in training.
-    noise = chart.recent("reward/std") * (2 / last["tasks"]) ** 0.5
-    if since and best["reward"] - last["reward"] > noise:
+    noise = chart.recent("reward/std") * (2 / chart.held_out.tasks) ** 0.5
+    if since and best.reward - last.reward > noise:
         before, after = fmean(since[:third]), fmean(since[-third:])
         fell = (
-            f"Held-out reward fell from {best['reward']:.3f} at step {best['step']} to "
-            f"{last['reward']:.3f} at step {last['step']}"
+            f"Held-out reward fell from {best.reward:.3f} at step {best.step} to "
+            f"{last.reward:.3f} at step {last.step}"
         )
         if after > before:
             why = "The policy is fitting its tasks or gaming the reward: read its rollouts."

@@ -13,7 +13,7 @@ from rollbook.driver.plan import task_order
 from rollbook_core.errors import DataError
 from rollbook_core.records import Split, Task
 from rollbook_core.settings import ModelSettings
-from rollbook_core.tasks import has_media, read_tasks, source_of
+from rollbook_core.tasks import DataSettings, has_media, read_tasks, source_of
 from rollbook_core.tasks.media import fingerprint
 from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS, TIME_R1_FRAMES, VIDEOS
 from rollbook_core.tasks.rows import BadRowError
@@ -29,6 +29,7 @@ Say = Callable[[str], None]
 @dataclass(frozen=True)
 class Dataset:
     split: Split
+    settings: DataSettings
     source: str
     digest: str  # of the tasks, so that saving the file differently changes nothing
     size: int
@@ -37,12 +38,13 @@ class Dataset:
 
 
 def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
-    source = source_of(config.data_for(split), split)
+    data = config.data_for(split)
+    source = source_of(data, split)
     assert source is not None
     if not source:  # all are yet to be posted
-        return Dataset(split, "api", "none", 0)
+        return Dataset(split, data, "api", "none", 0)
     digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
-    for task in read_tasks(config.data_for(split), split, config.run.seed, skipped=skipped):
+    for task in read_tasks(data, split, config.run.seed, skipped=skipped):
         for check in checks:
             check(task)
         columns = task.columns and _look_at_columns(task, features)
@@ -53,14 +55,14 @@ def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dat
         size += 1
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
-    return Dataset(split, source, digest.hexdigest(), size, skipped, frozenset(features))
+    return Dataset(split, data, source, digest.hexdigest(), size, skipped, frozenset(features))
 
 
 def tasks_of(
     run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say
 ) -> Iterator[Task]:
     """Return the tasks as they are stored. Their pictures are stored before this returns."""
-    data = config.data_for(dataset.split)
+    data = dataset.settings
     tasks = read_tasks(data, dataset.split, config.run.seed)
     if not dataset.features:
         return tasks

@@ -2,7 +2,7 @@
 
 from rollbook.config import Config
 from rollbook.display import Display
-from rollbook.driver import datasets, warm_start
+from rollbook.driver import comparable, datasets, warm_start
 from rollbook.driver.agent import environment_checker, find_tools
 from rollbook.driver.opening import open_as_driver
 from rollbook.driver.plan import Plan
@@ -11,7 +11,8 @@ from rollbook.driver.supervision import supervise
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
 from rollbook_storage import reports, versions
-from rollbook_storage.evals import request_eval
+from rollbook_storage.evals import request_extra_eval
+from rollbook_storage.held_out import count_trained_on
 
 
 def evaluate(config: Config, step: int | None) -> Result:
@@ -20,23 +21,30 @@ def evaluate(config: Config, step: int | None) -> Result:
     if config.warm_start:
         part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
         config = part(config)
-    checks = task_checker(config.rewards, config.rewarder), environment_checker(config)
-    held_out, tools = datasets.survey(config, "eval", *checks), find_tools(config)
+    can_score = task_checker(config.rewards, config.rewarder)
+    held_out = datasets.survey(config, "eval", can_score, environment_checker(config))
+    tools = find_tools(config)
     with (
-        open_as_driver(config, None) as opened,
+        open_as_driver(config, None, can_score.versions) as opened,
         Display(opened.run, config, trains=False) as display,
     ):
         run, lifecycle, past = opened.run, opened.lifecycle, opened.past
         version = versions.stored_version(run, step)
         run.blobs.require(version.files or {})
-        if past.step == 0:
-            lifecycle.describe(config.for_the_record(), opened.identity)
+        # What trained the run stays on record. Its rewarders need the versions in any case.
+        lifecycle.describe(past.config if past.step else config.for_the_record(), opened.identity)
         dataset_id = datasets.store(run, config, opened.model, held_out, display.say)
         display.describe_data(None, held_out)
         display.describe_tools(tools)
         if past.step == 0:
             display.say(f"Run {run.name} has not trained, so this scores the model as named.")
-        eval_id = request_eval(run, dataset_id, version.number, again=True)
+        comparable.rescore_if_changed(config, opened, display.say)
+        if trained_on := count_trained_on(run, config.for_the_record(), dataset_id):
+            display.say(f"The run has trained on {trained_on} of these tasks.", "yellow")
+        settings = comparable.settings_of_evaluations(config, tools)
+        eval_id = request_extra_eval(
+            run, dataset_id, version.number, settings, is_held_out=not trained_on
+        )
         plan = Plan(config, config.run.folder, opened.model, trains=False)
         try:
             finished = supervise(
@@ -47,8 +55,9 @@ def evaluate(config: Config, step: int | None) -> Result:
             was_cut_off = past.status in ("running", "stopping")
             lifecycle.set_status("stopped" if was_cut_off else past.status, past.reason)
         rewards = [line["reward"] for line in reports.evals(run) if line["eval_id"] == eval_id]
-        if rewards == [None]:
+        if finished and rewards in ([], [None]):
             lines = [*reports.unusable_tasks(run), *reports.trajectory_counts(run)]
             reasons = sorted({x["reason"] for x in lines if x["split"] == "eval" and x["reason"]})
-            raise RunError(f"No held-out task got a score ({', '.join(reasons)}).")
+            why = ", ".join(reasons) or "the run has trained on all of them"
+            raise RunError(f"No held-out task got a score ({why}).")
         return Result(run.name, finished, version.step, rewards[0] if rewards else None)

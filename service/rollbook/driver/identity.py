@@ -1,13 +1,13 @@
 """What a run is, so that a config which contradicts it is refused rather than mixed in."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rollbook.config import Config
+from rollbook.config.effects import flatten, training_settings
 from rollbook.driver.glimpse_options import predictor_fingerprint
-from rollbook.start_model import vocabulary_fingerprint, weights_fingerprint
+from rollbook.start_model import fingerprints
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
@@ -18,11 +18,14 @@ from rollbook_storage.lifecycle import Past
 # Stored rollouts mean what they do only under these...
 _ONCE_SAMPLED = (
     "model.name",
+    "model.tensors",
+    "vocabulary",
     "run.seed",
     "rewards",
     "data.train",
     "data.shuffle",
     "data.system_prompt",
+    "data.chat_template_kwargs",
     "sampler.environment",
     "warm_start",
     "model.glimpse",
@@ -42,13 +45,12 @@ _FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
 def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> dict[str, Any]:
     # The file is left out: it may have moved, and the weights that it gave are fingerprinted.
     warm_start = config.warm_start and config.warm_start.model_dump(exclude={"train"})
-    values = _flatten(config.for_the_record()) | {"warm_start": warm_start}
     folder = model_folder(model)
+    values = flatten(config.for_the_record()) | {"warm_start": warm_start} | fingerprints(folder)
     identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED)} | {
-        "model.name": weights_fingerprint(folder),
+        "model.architecture": values["model.architecture"],  # only a merge depends on it
         "model.source": model.name,
         "model.revision": model.revision,
-        "vocabulary": vocabulary_fingerprint(folder),
         "family": family_name(folder),
         "model.glimpse": predictor_fingerprint(model),
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
@@ -71,12 +73,10 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
 
 
 def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) -> None:
-    past = replace(past, identity={"model.glimpse": None} | past.identity)  # older runs had none
     binding = (*_ONCE_SAMPLED * past.has_trajectories, *_ONCE_TRAINED * (past.step > 0))
     known = [key for key in binding if key in identity and key in past.identity]
-    if clashes := [
-        _clash(key, identity, past) for key in known if identity[key] != past.identity[key]
-    ]:
+    differing = (key for key in known if identity[key] != past.identity[key])
+    if clashes := dict.fromkeys(_clash(key, identity, past) for key in differing):
         raise ConfigError(
             f"This config contradicts the stored run {config.run.name}: {'; '.join(clashes)}. "
             "Restore the setting to resume it, or set another run.name to start afresh."
@@ -84,27 +84,37 @@ def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) 
 
 
 def changes_since(config: Config, past: Past) -> list[str]:
-    before, now = _flatten(past.config), _flatten(config.for_the_record())
+    before, now = flatten(past.config), flatten(config.for_the_record())
+    return _changes(before, now, [key for key in now if key in before and key != "run.dir"])
+
+
+def training_changes(config: Config, past: Past) -> list[str]:
+    """Return the changes that would give other weights. Files count by content, not by name."""
+    if not past.config:
+        return []
+    records = past.config, config.for_the_record()
+    before, now = (flatten(training_settings(record)) for record in records)
+    by_content = ("model.name", "model.revision", "data.train")
+    known = flatten(past.config).keys() - by_content
+    return _changes(before, now, [key for key in before | now if key in known])
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], keys: list[str]) -> list[str]:
     return [
-        f"{key} {json.dumps(before[key])} → {json.dumps(value)}"
-        for key, value in now.items()
-        if key in before and before[key] != value and key != "run.dir"
+        f"{key} {json.dumps(before.get(key))} → {json.dumps(now.get(key))}"
+        for key in keys
+        if before.get(key) != now.get(key)
     ]
 
 
 def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
     if key == "model.glimpse":
         return "model.glimpse does not give the predictor that the run began with"
+    if key == "vocabulary":
+        return "model.name has another tokenizer than the run began with"
+    key = "model.name" if key == "model.tensors" else key
     if key not in _FINGERPRINTED:
         return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"
     revision = past.identity["model.revision"] if key == "model.name" else None
-    source = _flatten(past.config)[key] + (f" at revision {revision}" if revision else "")
+    source = flatten(past.config)[key] + (f" at revision {revision}" if revision else "")
     return f"{key} has {_FINGERPRINTED[key]} than the run began with, from {source}"
-
-
-def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for section, values in config.items():
-        inside = values.items() if isinstance(values, dict) else None
-        flat |= {section: values} if inside is None else {f"{section}.{k}": v for k, v in inside}
-    return flat

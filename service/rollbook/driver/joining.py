@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rollbook.config import Config
+from rollbook.config.effects import SAMPLER_HARDWARE
 from rollbook.driver import warm_start
 from rollbook.driver.cluster import ray_cluster
 from rollbook.driver.crew import Crew
@@ -16,7 +17,6 @@ from rollbook.driver.supervision import stop_on_signal
 from rollbook.driver.training import reference_of
 from rollbook.start_model import recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
-from rollbook_sampler.settings import VLLM_OPTIONS
 from rollbook_storage import reports, versions
 from rollbook_storage.lifecycle import Past
 from rollbook_storage.roster import Roster
@@ -24,17 +24,10 @@ from rollbook_storage.store import Run, Store
 from rollbook_storage.workers import LIVE, Role
 
 _TICK_SECONDS = 0.5
-_OWN_SAMPLER_KEYS = (
-    "replicas",
-    "engine",
-    "max_concurrent_rollouts",
-    "prefix_cache_gib",
-    "cuda_graphs",
-)
 # These say where and how fast a job works. Every other key would change the run's rows.
 _MAY_DIFFER = (
     *("run.", "store.database_url", "store.patience_seconds", "rewarder.replicas", "model.name"),
-    *(f"sampler.{key}" for key in (*_OWN_SAMPLER_KEYS, *VLLM_OPTIONS)),
+    *(f"sampler.{key}" for key in SAMPLER_HARDWARE),
 )
 
 
@@ -102,7 +95,8 @@ def _check_blobs(run: Run) -> None:
 
 def _plan(config: Config, run: Run) -> Plan:
     row = run.row()
-    changes = changes_since(config, Past(row.status, row.reason, row.config, row.identity, 0, True))
+    past = Past(row.status, row.reason, config.as_recorded(row.config), row.identity, 0, True)
+    changes = changes_since(config, past)
     if clashes := [change for change in changes if not change.startswith(_MAY_DIFFER)]:
         raise ConfigError(
             f"Run {run.name} is running with another config: {'; '.join(clashes)}. "

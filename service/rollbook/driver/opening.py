@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbook.config import Config
@@ -32,7 +32,9 @@ class Opened:
 
 
 @contextmanager
-def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]:
+def open_as_driver(
+    config: Config, train_digest: str | None, reward_versions: dict[str, str]
+) -> Iterator[Opened]:
     """Take charge of the config's run, unless the config contradicts it."""
     if config.sampler.engine == "vllm":
         require_package("vllm", "sampler.engine: vllm")
@@ -53,8 +55,14 @@ def open_as_driver(config: Config, train_digest: str | None) -> Iterator[Opened]
         with Member(run, "driver") as member:
             lifecycle = Lifecycle(member)
             past = lifecycle.take_charge()
+            past = replace(
+                past,
+                config=config.as_recorded(past.config),
+                identity=config.identity_as_recorded(past.identity),
+            )
             refuse_if_pruned(run, "weights", "pictures", so="it cannot be resumed or evaluated")
             identity = identity_of(config, model, train_digest)
+            identity["reward_versions"] = reward_versions
             refuse_contradictions(config, identity, past)
             if not past.has_trajectories:
                 lifecycle.forget_tasks()

@@ -1,10 +1,11 @@
 """Everything that workers need to know, settled once by the driver; and building each worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from rollbook.config import Config
+from rollbook_core import scripts
 from rollbook_core.settings import ModelSettings
 from rollbook_learner.parallel.meeting import Meeting
 from rollbook_storage.pacing import Pace
@@ -26,6 +27,7 @@ class Plan:
     eval_dataset_id: int | None = None
     given_dataset_id: int | None = None
     trains: bool = True
+    script: scripts.Script | None = field(default_factory=scripts.current)
 
     @property
     def roles(self) -> list[Role]:
@@ -37,6 +39,7 @@ class Plan:
         return roles
 
     def worker(self, role: Role, run: Run, meeting: Meeting | None = None) -> Worker:
+        scripts.adopt(self.script)
         if role == "learner":
             return self._learner(run, meeting)
         return self._sampler(run) if role == "sampler" else self._rewarder(run)

@@ -5,10 +5,10 @@ from typing import Any
 
 from rollbook.config import Config
 from rollbook.display import Display
-from rollbook.driver import datasets, given_records, warm_start
+from rollbook.driver import comparable, datasets, given_records, warm_start
 from rollbook.driver.agent import environment_checker, find_tools
 from rollbook.driver.datasets import Dataset
-from rollbook.driver.identity import changes_since
+from rollbook.driver.identity import changes_since, training_changes
 from rollbook.driver.model_options import check_against_tasks
 from rollbook.driver.opening import Opened, open_as_driver, require_package
 from rollbook.driver.plan import Plan
@@ -21,8 +21,7 @@ from rollbook_core.hub import model_folder
 from rollbook_core.plugins import is_plugin, load_function
 from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_rewarder.scorer import task_checker
-from rollbook_storage import reports, versions
-from rollbook_storage.evals import request_eval
+from rollbook_storage import evals, reports, versions
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class _Inputs:
     training: Dataset | None
     held_out: Dataset | None
     tools: list[dict[str, Any]]
+    reward_versions: dict[str, str]
 
 
 def train(config: Config) -> Result:
@@ -37,12 +37,12 @@ def train(config: Config) -> Result:
     if not config.warm_start:
         return _train(config, inputs)
     if not warm_start.is_over(config):
-        first, held_out = warm_start.supervised_part(config), inputs.held_out
+        first = warm_start.supervised_part(config)
         if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
             unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})
-            first, held_out = first.model_copy(update={"data": unsplit}), None
+            first = first.model_copy(update={"data": unsplit})
         demonstrations = datasets.survey(first, "train", given_records.check_has_reply)
-        if not (result := _train(first, _Inputs(demonstrations, held_out, inputs.tools))).finished:
+        if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
             return result
         warm_start.forget_result(config)
     return _train(warm_start.main_part(config), inputs)
@@ -50,14 +50,48 @@ def train(config: Config) -> Result:
 
 def _train(config: Config, inputs: _Inputs) -> Result:
     digest = inputs.training.digest if inputs.training else None
-    with open_as_driver(config, digest) as opened, Display(opened.run, config) as display:
+    with (
+        open_as_driver(config, digest, inputs.reward_versions) as opened,
+        Display(opened.run, config) as display,
+    ):
+        changes, checkpoint = _changes_that_need_a_step(config, opened), _checkpoint(opened)
+        if changes and checkpoint.step >= config.learner.max_steps:
+            raise _nothing_to_train(config, opened, changes)
         plan = _store_inputs(config, opened, inputs, display.say)
         display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
         plan = _resume(plan, opened, display)
+        plan = _make_comparable(plan, opened, inputs, display.say)
         finished = _run(plan, opened, display)
+        if finished and changes and _checkpoint(opened).number == checkpoint.number:
+            opened.lifecycle.describe(opened.past.config, opened.identity)
+            raise _nothing_to_train(config, opened, changes)
         return summarise(opened.run, config, display, finished)
+
+
+def _changes_that_need_a_step(config: Config, opened: Opened) -> list[str]:
+    """Return the settings that a result would be taken to have been trained with."""
+    if not opened.past.step or (config.warm_start and not config.samples):
+        return []  # a warm start that is over is passed by on the way to the run proper
+    changes = training_changes(config, opened.past)
+    if opened.past.status != "finished":  # it may be ended where it stopped
+        return [change for change in changes if not change.startswith("learner.max_steps ")]
+    return changes
+
+
+def _nothing_to_train(config: Config, opened: Opened, changes: list[str]) -> ConfigError:
+    ended = f" ({opened.past.reason})" if opened.past.status == "finished" else ""
+    return ConfigError(
+        f"Run {config.run.name} has no step left to train{ended}, so these changes would train "
+        f"nothing: {'; '.join(changes)}. Set another run.name to start afresh with them, or "
+        "raise learner.max_steps or data.epochs to go on."
+    )
+
+
+def _checkpoint(opened: Opened) -> versions.Version:
+    with opened.run.read() as db:
+        return versions.newest_checkpoint(db, opened.run)
 
 
 def _say_what_to_serve(config: Config, display: Display) -> None:
@@ -74,14 +108,14 @@ def check_inputs(config: Config) -> _Inputs:
             load_function(name)
     for tracker in config.run.report_to:
         require_package(tracker, "run.report_to")
-    can_play = [task_checker(config.rewards, config.rewarder)] if config.rewards else []
-    can_play.append(environment_checker(config))
+    can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
+    can_play = [*filter(None, [can_score]), environment_checker(config)]
     checks = can_play if config.samples else [given_records.check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
     if not config.data.wait_for_tasks:  # else those to come may have what the options act on
         check_against_tasks(config, training, held_out)
-    return _Inputs(training, held_out, find_tools(config))
+    return _Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
 
 
 def _store_inputs(config: Config, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
@@ -119,8 +153,7 @@ def reference_of(config: Config, model: ModelSettings) -> ModelSettings | None:
 def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     """Go back to the newest checkpoint, and decide whether there is anything left to train."""
     run, past, config = opened.run, opened.past, plan.config
-    with run.read() as db:
-        checkpoint = versions.newest_checkpoint(db, run)
+    checkpoint = _checkpoint(opened)
     run.blobs.require(checkpoint.checkpoint or {})
     opened.lifecycle.describe(config.for_the_record(), opened.identity)
     opened.lifecycle.roll_back()
@@ -137,13 +170,25 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     return replace(plan, trains=not is_over)
 
 
+def _make_comparable(plan: Plan, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
+    config, dataset_id = plan.config, plan.eval_dataset_id
+    has_held_out = comparable.hold_out(config, opened, dataset_id, say)
+    comparable.rescore_if_changed(config, opened, say)
+    if dataset_id is None or not (has_held_out and config.evaluates):
+        evals.drop_unfinished_evals(opened.run)
+        return replace(plan, eval_dataset_id=None)
+    settings = comparable.settings_of_evaluations(config, inputs.tools)
+    evals.start_curve(opened.run, dataset_id, settings)
+    return plan
+
+
 def _run(plan: Plan, opened: Opened, display: Display) -> bool:
     run, lifecycle = opened.run, opened.lifecycle
     ending = opened.past.reason if opened.past.status == "finished" else None
 
     def evaluate(version: int) -> None:
         if plan.eval_dataset_id is not None:
-            request_eval(run, plan.eval_dataset_id, version)
+            evals.request_eval(run, plan.eval_dataset_id, version)
 
     def work(supervisor: Supervisor) -> None:
         nonlocal ending

@@ -1,13 +1,18 @@
-"""The model card that goes with exported weights."""
+"""The model card that goes with exported weights. It names only what trained them."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from rollbook.config.effects import Record, training_settings, without_folders
 from rollbook.text import number
+from rollbook_core.redaction import without_keys
 from rollbook_core.settings import ModelSettings
-from rollbook_storage import reports
+from rollbook_storage import configs, curves, reports
+from rollbook_storage.configs import Stretch
 from rollbook_storage.store import Run
 from rollbook_storage.versions import Version
 
@@ -19,63 +24,90 @@ _KINDS = {
 
 
 def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> str:
-    config, is_adapter = run.row().config, kind == "adapter"
-    loss = config["objective"]["loss"]
+    row, stretches = run.row(), configs.stretches(run, version.step)
+    config = stretches[-1].config if stretches else row.config
+    loss = Path(config["objective"]["loss"]).name
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
-    sees = run.row().identity["family"] is not None
+    sees = row.identity["family"] is not None
     header = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": {"adapter": "peft", "predictor": "rollbook"}.get(kind, "transformers"),
         "pipeline_tag": "image-text-to-text" if sees else "text-generation",
-        "tags": ["rollbook", Path(loss).name.lower()],
+        "tags": ["rollbook", loss.lower()],
     } | ({"base_model": base.name} if on_hub else {})
-    # Transformers loads an adapter's base model too, and PEFT has no such class for images.
-    loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
-    if is_adapter and not sees:
-        loader = ("peft", "AutoPeftModelForCausalLM")
-    usage = [
-        f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
-        f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
-    ]
-    if kind == "predictor":
-        usage, header["library_name"] = [], "rollbook"
-    if config["model"].get("glimpse"):
-        usage.append(
-            "To prune visual tokens, give Rollbook this folder as `model.glimpse.load_new_modules`."
-        )
-    evals = [
-        f"| {line['step']} | {number(line['reward'])} | {line['tasks']} "
-        f"| {Path(line['source']).name} |"
-        for line in reports.evals(run)
-        if line["step"] <= version.step
-    ]
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
-        f"{_KINDS[kind]} "
-        f"`{start}`, trained with Rollbook for "
-        f"{version.step} steps, most recently with {Path(loss).name}. "
-        "The base model's licence applies.",
-        *usage,
+        f"{_KINDS[kind]} `{start}`, trained with Rollbook for {version.step} steps, "
+        f"most recently with {loss}. The base model's licence applies.",
+        *_usage(config, kind, sees),
         "## Held-out reward",
-        "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *evals])
-        if evals
-        else "The run had no held-out tasks.",
+        *_held_out(run, version.step),
         "## Settings",
-        f"````yaml\n{yaml.safe_dump(_shareable(config), sort_keys=False)}````",
+        *_settings(stretches),
     ]
+    if posted := configs.count_posted(run, version.step):
+        sections.append(f"It was also trained on {posted} tasks that were posted to the run.")
     return "\n\n".join(sections) + "\n"
 
 
-def _shareable(value: Any, key: str = "") -> Any:
-    """Leave out addresses and folders: a card gets published."""
-    if isinstance(value, dict):
-        return {
-            name: _shareable(item, name)
-            for name, item in value.items()
-            if item not in (None, [], {}) and name not in ("store", "dir") and "url" not in name
-        }
-    if isinstance(value, list):
-        return [_shareable(item, key) for item in value]
-    is_path = isinstance(value, str) and value.removeprefix("run:").startswith(("/", "~", "../"))
-    return Path(value).name if is_path and key != "system_prompt" else value
+def _usage(config: Record, kind: str, sees: bool) -> Iterator[str]:
+    # Transformers loads an adapter's base model too, and PEFT has no such class for images.
+    loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
+    if kind == "adapter" and not sees:
+        loader = ("peft", "AutoPeftModelForCausalLM")
+    if kind != "predictor":
+        yield (
+            f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
+            f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
+        )
+    if config["model"].get("glimpse"):
+        yield "To prune visual tokens, give Rollbook this folder as `model.glimpse.load_new_modules`."
+
+
+def _held_out(run: Run, step: int) -> Iterator[str]:
+    lines = [line for line in curves.on_curve(reports.evals(run)) if line["step"] <= step]
+    if not (curve := curves.readable(run, lines)).points:
+        yield "These weights were not scored on held-out tasks."
+        return
+    data = " ".join(map(without_folders, lines[0]["source"].split(" ")))
+    rows = [f"| {p.step} | {number(p.reward)} | {curve.tasks} | {data} |" for p in curve.points]
+    yield "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *rows])
+    yield f"Every row has the same tasks and rewards, and these settings: `{lines[0]['settings']}`."
+
+
+def _settings(stretches: list[Stretch]) -> Iterator[str]:
+    distinct: list[Stretch] = []
+    for stretch in map(_as_published, stretches):
+        if distinct and distinct[-1].config == stretch.config:
+            stretch = replace(stretch, first_step=distinct.pop().first_step)
+        distinct.append(stretch)
+    before: Record = {}
+    for stretch in distinct:
+        first, last = stretch.first_step, stretch.last_step
+        steps = f"Step {first}" if first == last else f"Steps {first} to {last}"
+        if stretch.reward_versions is None:
+            yield f"{steps}, for which only the settings of the run's last start were stored:"
+        else:
+            yield f"{steps} changed these:" if before else f"{steps}:"
+        yield f"````yaml\n{yaml.safe_dump(_changed(before, stretch.config), sort_keys=False)}````"
+        before = stretch.config
+    if len({str(stretch.config["sampler"]) for stretch in distinct}) > 1:
+        yield "Up to `max_staleness` steps after a change may have used rollouts from before it."
+
+
+def _as_published(stretch: Stretch) -> Stretch:
+    versions = stretch.reward_versions or {}
+    rewards = [
+        reward | {"version": versions.get(reward["label"] or reward["name"], reward["version"])}
+        for reward in stretch.config["rewards"]
+    ]
+    settings = training_settings(stretch.config | {"rewards": rewards})
+    return replace(stretch, config=without_keys(settings))
+
+
+def _changed(before: Any, after: Any) -> Any:
+    if not (isinstance(before, dict) and isinstance(after, dict)):
+        return after
+    differing = (key for key in after | before if before.get(key) != after.get(key))
+    return {key: _changed(before.get(key), after.get(key)) for key in differing}

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from rollbook.export import writing
 from rollbook.export.card import model_card
-from rollbook.start_model import recorded_model
+from rollbook.start_model import fingerprints, recorded_model
 from rollbook_core.errors import ConfigError
 from rollbook_core.glimpse import design
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import ModelSettings
+from rollbook_core.vision.families import family_of
 from rollbook_storage import versions
 from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.store import Run
@@ -25,6 +26,7 @@ _FROM_BASE = (
     "*processor_config.json",
 )
 _IN_CHECKPOINT = "weights/"
+_PARTS = {"model.architecture": "another config.json", "vocabulary": "another tokenizer"}
 
 
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
@@ -50,6 +52,7 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
             f"Run {run.name} trained only a predictor, so it has no model to merge. Export it as "
             "it is, and name its folder as model.glimpse.load_new_modules."
         )
+    _refuse_changed_base(run, base, merges=version.kind == "lora" and merge)
     kind = "predictor" if is_predictor else "adapter" if is_adapter else "model"
     with writing(out) as folder, versions.scratch_folder(run) as fetched:
         run.blobs.get_folder(masters or version.files, fetched)
@@ -64,10 +67,23 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
             for file in model_folder(base).glob(pattern):
                 if file.is_file():
                     shutil.copyfile(file, folder / file.name)
+        _write_image_sizes(run, base, folder)
         if is_adapter:
             _name_base(folder / "adapter_config.json", base)
         (folder / "README.md").write_text(model_card(run, version, base, kind), "utf-8")
     return f"the {kind} of step {version.step}"
+
+
+def _refuse_changed_base(run: Run, base: ModelSettings, *, merges: bool) -> None:
+    """Every export takes its tokenizer from the base, and a merge its weights and config too."""
+    identity, now = run.row().identity, fingerprints(model_folder(base))
+    for key in now if merges else ["vocabulary"]:
+        if identity.get(key, now[key]) != now[key]:
+            way_out = ", or export the adapter without --merge" * (key != "vocabulary")
+            raise ConfigError(
+                f"The base model {base.name} has changed since run {run.name} trained on it: it "
+                f"has {_PARTS.get(key, 'other weights')}. Put the original back{way_out}."
+            )
 
 
 def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
@@ -76,6 +92,21 @@ def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
     from rollbook_core.adapters import save_merged
 
     save_merged(model_folder(base), base, adapter, out, torch.float32)
+
+
+def _write_image_sizes(run: Run, base: ModelSettings, folder: Path) -> None:
+    """Have the exported processor show images at the size that the model was trained on."""
+    limits = [run.row().identity.get(f"model.{key}") for key in ("min_pixels", "max_pixels")]
+    if not any(limits) or (family := family_of(model_folder(base))) is None:
+        return
+    for file in folder.glob("*processor_config.json"):
+        config = json.loads(file.read_bytes())
+        images = config if file.name == "preprocessor_config.json" else config.get("image_processor")
+        if images is not None:
+            images["size"] = size = family.processor_size(*limits)
+            if "max_pixels" in images:  # older Qwen checkpoints have these, which win over `size`
+                images.update(min_pixels=size["shortest_edge"], max_pixels=size["longest_edge"])
+            file.write_text(json.dumps(config, indent=2))
 
 
 def _name_base(file: Path, base: ModelSettings) -> None:

@@ -24,7 +24,7 @@ export const bySteps = (name, steps, value, kind = "main") =>
 
 export const rewardSeries = (steps, evals) => [
   bySteps("Training", steps, (step) => step.reward),
-  bySteps("Held out", evals.toSorted((a, b) => a.step - b.step), (each) => each.reward, "second"),
+  bySteps("Held out", evals, (each) => each.reward, "second"),
 ];
 
 export const legend = (series) => h("span.legend",

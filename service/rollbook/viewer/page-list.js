@@ -1,6 +1,6 @@
 // A run's trajectories, filtered. The filters live in the address, so a view can be shared.
 
-import { get, getAll, getSteps, link, runPath } from "./api.js";
+import { get, getSteps, link, runPath } from "./api.js";
 import { chart, legend, rewardSeries } from "./chart.js";
 import { add, fill, h } from "./dom.js";
 import { behind } from "./page-run.js";
@@ -15,10 +15,10 @@ const CHOICES = {
 const FIELDS = ["text", "step", "min_reward", "max_reward", ...Object.keys(CHOICES), "order"];
 
 export async function listPage({ run: name, query, signal }) {
-  const [run, steps, evals] = await Promise.all([
+  const [run, steps, { points: evals }] = await Promise.all([
     get(runPath(name), {}, signal),
     getSteps(name, [], { metrics: false }, signal),
-    getAll(runPath(name, "evals"), {}, signal),
+    get(runPath(name, "held-out"), {}, signal),
   ]);
   const [curve, chips, results] = [h("div"), h("span.chips"), h("div")];
   const series = rewardSeries(steps, evals);

@@ -1,6 +1,6 @@
 // A run's curves, workers and config.
 
-import { get, getAll, getSteps, keepFresh, link, runPath } from "./api.js";
+import { get, getSteps, keepFresh, link, runPath } from "./api.js";
 import { bySteps, chart, legend, rewardSeries } from "./chart.js";
 import { fill, h } from "./dom.js";
 import { card, duration, facts, notice, number, runHeading, signed, words } from "./parts.js";
@@ -16,17 +16,17 @@ export async function runPage({ run: name, signal }) {
   const onPick = (point) => (location.hash = link(runPath(name, "trajectories"), behind(point)));
   let steps = [], shown;
   const refresh = async () => {
-    const [run, evals, fresh] = await Promise.all([
+    const [run, heldOut, fresh] = await Promise.all([
       get(runPath(name), {}, signal),
-      getAll(runPath(name, "evals"), {}, signal),
+      get(runPath(name, "held-out"), {}, signal),
       getSteps(name, steps, {}, signal),
     ]);
     steps = fresh;
-    fill(top, runHeading(run, "Curves"), tiles(run, steps, evals),
+    fill(top, runHeading(run, "Curves"), tiles(run, steps, heldOut),
       run.pruned.length > 0 && notice(`This run's ${run.pruned.join(" and ")} have been pruned.`));
     fill(state, activity(run));
-    if (shown === (shown = JSON.stringify([steps.at(-1), evals.length, run.config]))) return;
-    const series = rewardSeries(steps, evals);
+    if (shown === (shown = JSON.stringify([steps.at(-1), heldOut, run.config]))) return;
+    const series = rewardSeries(steps, heldOut.points);
     const small = (metric) => smallChart(metric, steps, onPick);
     const [main, others] = metricNames(steps);
     fill(curves,
@@ -41,17 +41,17 @@ export async function runPage({ run: name, signal }) {
   return h("div.stack", top, curves, state, folded("More metrics", more), folded("Config", h("div.card", config)));
 }
 
-function tiles(run, steps, evals) {
-  const [last, first, latest] = [steps.at(-1), evals[0], evals.at(-1)];
+function tiles(run, steps, { points, tasks }) {
+  const [last, first, latest] = [steps.at(-1), points[0], points.at(-1)];
   const recent = steps.slice(-10);
   const sum = (name) => recent.reduce((total, step) => total + step[name], 0);
-  const gain = first !== latest && latest.reward != null && latest.reward - first.reward;
+  const gain = first !== latest && latest.reward - first.reward;
   const left = run.status === "running" && last && ((run.max_steps - run.step) * sum("seconds")) / recent.length;
   const tile = (name, value, note) => h("div.card.tile", h("span.muted", name), h("b.figure", value), h("span.muted", note));
   return h("div.tiles",
     tile("Step", number(run.step), run.max_steps && `of ${number(run.max_steps)}${left > 0 ? `, about ${duration(left)} left` : ""}`),
     tile("Reward", number(last?.reward), "at the last step"),
-    tile("Held out", number(latest?.reward), gain !== false ? `${signed(gain)} since step ${first.step}` : latest && `at step ${latest.step}`),
+    tile("Held out", number(latest?.reward), gain !== false ? `${signed(gain)} since step ${first.step}, on ${tasks} tasks` : latest && `at step ${latest.step}`),
     tile("Trained tokens a second", number(last && sum("trained_tokens") / sum("seconds")), last && `${duration(sum("seconds") / recent.length)} a step`),
     tile("Log-prob gap", number(steps.findLast((step) => step.logprob_gap != null)?.logprob_gap), "sampler to learner"));
 }

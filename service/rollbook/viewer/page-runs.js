@@ -36,12 +36,12 @@ export async function runsPage({ query, signal }) {
 async function withCurve(run, curves, signal) {
   const key = JSON.stringify(run);
   if (!curves.has(key)) {
-    const [steps, evals] = await Promise.all([
+    const [steps, heldOut] = await Promise.all([
       get(runPath(run.run, "steps"), { limit: STEPS, metrics: false }, signal),
-      get(runPath(run.run, "evals"), { limit: 20 }, signal),
+      get(runPath(run.run, "held-out"), {}, signal),
     ]);
     const first = steps.items.at(-1)?.step - 1;
-    curves.set(key, { steps: steps.items.reverse(), evals: evals.items.filter((each) => !(each.step < first)) });
+    curves.set(key, { steps: steps.items.reverse(), evals: heldOut.points.filter((each) => !(each.step < first)) });
   }
   return { run, ...curves.get(key) };
 }
@@ -55,5 +55,5 @@ function runCard({ run, steps, evals }) {
     h("div.figures",
       figure("Step", number(run.step) + (run.max_steps ? ` / ${number(run.max_steps)}` : "")),
       figure("Reward", number(steps.at(-1)?.reward)),
-      figure("Held out", number(evals[0]?.reward))));
+      figure("Held out", number(evals.at(-1)?.reward))));
 }

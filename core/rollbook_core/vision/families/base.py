@@ -47,6 +47,10 @@ class Family(ABC):
         """Resize as the model's own pipeline does."""
 
     @abstractmethod
+    def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
+        """Return the `size` with which the model's own image processor keeps to these limits."""
+
+    @abstractmethod
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         """Return the size of a clip's frames."""
 

@@ -36,10 +36,15 @@ class Qwen25(Family):
         return 4 * self._cell**2
 
     def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
+        limits = self.processor_size(min_pixels, max_pixels)
+        size = self._fit(image.size, limits["shortest_edge"], limits["longest_edge"])
+        return resized(image, size)[None]
+
+    def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
         usual = self.image_processor.size
         most = max_pixels or max(usual["longest_edge"], min_pixels or 0)
-        size = self._fit(image.size, min_pixels or min(usual["shortest_edge"], most), most)
-        return resized(image, size)[None]
+        least = min_pixels or min(usual["shortest_edge"], most)
+        return {"shortest_edge": least, "longest_edge": most}
 
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         share = min(_MOST_CELLS_IN_A_FRAME * self._cell**2, total_pixels // (frames // 2))

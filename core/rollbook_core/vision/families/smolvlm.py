@@ -33,14 +33,23 @@ class SmolVlm(Family):
         from transformers.image_utils import SizeDict
 
         processor, shape = self.image_processor, min(image.size) / max(image.size)
-        edge = processor.size["longest_edge"] if processor.do_image_splitting else self._tile
-        while max_pixels and edge * math.ceil(edge * shape / self._tile) * self._tile > max_pixels:
-            edge -= self._tile
+        edge = self._longest_edge(shape, max_pixels)
         planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
         planes = processor.resize(planes, SizeDict(longest_edge=edge), resample=processor.resample)
         planes = processor.resize_for_vision_encoder(planes, self._tile, processor.resample)
         frames: Frames = planes.permute(0, 2, 3, 1).contiguous().numpy()
         return frames
+
+    def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
+        """The processor has one edge for all shapes, so it is that of a square image."""
+        return {"longest_edge": self._longest_edge(1, max_pixels)}
+
+    def _longest_edge(self, shape: float, max_pixels: int | None) -> int:
+        processor = self.image_processor
+        edge: int = processor.size["longest_edge"] if processor.do_image_splitting else self._tile
+        while max_pixels and edge * math.ceil(edge * shape / self._tile) * self._tile > max_pixels:
+            edge -= self._tile
+        return edge
 
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         return self._tile, self._tile

@@ -1,0 +1,51 @@
+"""What a driver does before its workers start, so that the run's figures can be compared."""
+
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.config.effects import evaluation_settings
+from rollbook.driver.datasets import Say
+from rollbook.driver.opening import Opened
+from rollbook_core.errors import DataError
+from rollbook_core.plugin_sources import source_fingerprint
+from rollbook_rewarder.episodes import ENDING
+from rollbook_rewarder.rescore import rescore_as_driver
+from rollbook_rewarder.reward import version_of
+from rollbook_storage import evals, held_out, rescoring
+
+
+def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
+    """Give every stored rollout the scores of the rewards as they are now."""
+    if not config.rewards:
+        return
+    run, versions = opened.run, opened.identity["reward_versions"]
+    if changed := rescoring.outdated_functions(run, versions) - {ENDING}:
+        say(f"The run has scores of another version of {', '.join(sorted(changed))}. Rescoring.")
+        report = rescore_as_driver(opened.lifecycle.member, config.rewards, config.rewarder)
+        say(f"Scored {report.trajectories:,} rollouts again. The old scores are kept, uncounted.")
+    rescoring.take_outdated_off_curve(run, versions)
+
+
+def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -> bool:
+    """Keep training and held-out tasks apart. Return whether any are left to evaluate on."""
+    overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id)
+    if overlap.left_out and not overlap.trainable and not config.data.wait_for_tasks:
+        raise DataError(
+            f"All {overlap.left_out} training tasks are also held out, so none can be trained on. "
+            "Give data.eval other prompts, or hold out a share with data.val_split_ratio."
+        )
+    if overlap.left_out:
+        say(f"Left {overlap.left_out} tasks out of training, as they are also held out.")
+    if overlap.trained_on:
+        say(f"Left {overlap.trained_on} tasks out of evaluation, as the run has trained on them.")
+    return overlap.held_out > 0
+
+
+def settings_of_evaluations(config: Config, tools: list[dict[str, Any]]) -> evals.Settings:
+    """An episode also depends on its tools and its environment, which no rescoring can replay."""
+    settings = evaluation_settings(config.for_the_record())
+    if tools:
+        settings["tools"] = version_of(tools, list(map(source_fingerprint, config.sampler.tools)))
+    if config.sampler.environment:
+        settings["environment"] = version_of(source_fingerprint(config.sampler.environment))
+    return settings
