@@ -42,7 +42,7 @@ def ends(lines: Sequence[reports.Line]) -> list[reports.Line]:
 
 
 def readable(run: Run, lines: Sequence[reports.Line]) -> Curve:
-    """Return the run's curve, or its two ends if failures in between leave it under half the tasks."""
+    """Return the run's curve, or its two ends if failures between them halve its tasks."""
     whole = compare(run, chosen := on_curve(lines))
     if all(line["tasks"] == whole.tasks for line in chosen):
         return whole

@@ -130,7 +130,9 @@ class Lifecycle:
                 left.where(groups.c.trained_count > 0).values(status="trained", reason=RUN_FINISHED)
             )
             db.execute(
-                left.values(status="dropped", reason=RUN_FINISHED, worker_id=None, settled_step=None)
+                left.values(
+                    status="dropped", reason=RUN_FINISHED, worker_id=None, settled_step=None
+                )
             )
 
     def reopen_leftovers(self) -> None:

@@ -10,7 +10,16 @@ from sqlalchemy import Connection
 from rollbook_core.errors import RunError, StoreError
 from rollbook_storage.columns import Now
 from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.schema import RUN_FINISHED, groups, payloads, steps, trajectories, uses, versions, workers
+from rollbook_storage.schema import (
+    RUN_FINISHED,
+    groups,
+    payloads,
+    steps,
+    trajectories,
+    uses,
+    versions,
+    workers,
+)
 from rollbook_storage.schema_browsing import prunings
 from rollbook_storage.store import Run, insert
 from rollbook_storage.versions import newest_checkpoint, newest_version

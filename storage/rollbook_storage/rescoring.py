@@ -72,7 +72,7 @@ def stored_groups(run: Run) -> Iterator[StoredGroup]:
 
 
 def outdated_functions(run: Run, versions: Mapping[str, str]) -> set[str]:
-    """Return the functions whose scores count but have none of these versions, and can be redone."""
+    """Return the functions whose counted scores have none of these versions and can be redone."""
     kept = sa.exists().where(payloads.c.trajectory_id == scores.c.trajectory_id)
     query = _outdated(run, versions).with_only_columns(scores.c.function).where(kept).distinct()
     with run.read() as db:

@@ -66,7 +66,9 @@ def test_imitation_skips_a_conversation_that_opens_with_a_held_out_task(project)
         roles = ["user", "assistant"] * len(texts)
         return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]}
 
-    project.write_tasks("chats.jsonl", [conversation("Q3", "a", "Why?", "b"), conversation("x", "y")])
+    project.write_tasks(
+        "chats.jsonl", [conversation("Q3", "a", "Why?", "b"), conversation("x", "y")]
+    )
     imitation = ["objective.loss=CrossEntropy", "sampler.enable_sampling=false"]
     project.train(*SMALL[:2], *imitation, "data.train=chats.jsonl")
     assert project.sql("SELECT completion FROM trajectories WHERE trained_count > 0") == [("y",)]
@@ -92,7 +94,9 @@ def test_before_and_after_are_over_the_same_tasks_and_other_evaluations_stay_apa
     rows = re.findall(r"^\| (\d+) \| (\S+) \| (\d+) \|", card_of(project), re.MULTILINE)
     assert rows == [("0", f"{before:.3f}", str(tasks)), ("4", f"{after:.3f}", str(tasks))]
     status = json.loads(project.run("status", "--json"))
-    assert [point["reward"] for point in status["held_out_reward"]] == pytest.approx([before, after])
+    assert [point["reward"] for point in status["held_out_reward"]] == pytest.approx(
+        [before, after]
+    )
     assert [json.loads(line["settings"])["temperature"] for line in status["other_evals"]] == [0]
     events = EventAccumulator("runs/toy/tensorboard").Reload()
     curves = [

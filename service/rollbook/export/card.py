@@ -62,7 +62,7 @@ def _usage(config: Record, kind: str, sees: bool) -> Iterator[str]:
             f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
         )
     if config["model"].get("glimpse"):
-        yield "To prune visual tokens, give Rollbook this folder as `model.glimpse.load_new_modules`."
+        yield "To prune visual tokens, give this folder as `model.glimpse.load_new_modules`."
 
 
 def _held_out(run: Run, step: int) -> Iterator[str]:

@@ -101,7 +101,9 @@ def _write_image_sizes(run: Run, base: ModelSettings, folder: Path) -> None:
         return
     for file in folder.glob("*processor_config.json"):
         config = json.loads(file.read_bytes())
-        images = config if file.name == "preprocessor_config.json" else config.get("image_processor")
+        images = (
+            config if file.name == "preprocessor_config.json" else config.get("image_processor")
+        )
         if images is not None:
             images["size"] = size = family.processor_size(*limits)
             if "max_pixels" in images:  # older Qwen checkpoints have these, which win over `size`
