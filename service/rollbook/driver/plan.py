@@ -59,6 +59,7 @@ class Plan:
             self.reference if admits and config.objective.compares_pairs else None,
             config.learner.max_logprob_gap,
             PostedFitting(run, self.model, config.data),
+            config.data.chat_template_kwargs,
         )
         return Sampler(run, job)
 
@@ -86,6 +87,7 @@ class Plan:
             self.eval_dataset_id,
             self.given_dataset_id,
             has_samplers="sampler" in self.roles,
+            template_kwargs=config.data.chat_template_kwargs,
         )
         ranks = join_gang(meeting, config.learner) if meeting else Ranks()
         return Learner(run, job, ranks) if ranks.leads else Follower(run, job, ranks)
