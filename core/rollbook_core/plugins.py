@@ -1,5 +1,6 @@
 """Loading a user's function from `file.py:function` or `module:function`."""
 
+import ast
 import hashlib
 import importlib
 import importlib.util
@@ -8,6 +9,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,7 +42,7 @@ def load_function(name: str) -> Callable[..., Any]:
     function = getattr(module, attribute, None)
     if not callable(function):
         hint = did_you_mean(attribute, vars(module))
-        if module.__name__ in _cut_short:
+        if was_cut_short(module):
             hint = (
                 " Importing it stops where it reaches rollbook.train. Define the function before "
                 'that, or put the call under `if __name__ == "__main__":`.'
@@ -59,6 +62,11 @@ def load_module(name: str) -> ModuleType:
         raise ConfigError(
             f"{name}: importing {source} failed with {type(error).__name__}: {error}"
         ) from error
+
+
+def was_cut_short(module: ModuleType | None) -> bool:
+    """Whether this is a script whose import was ended at its first run."""
+    return module is not None and module.__name__ in _cut_short
 
 
 def stop_if_importing() -> None:
@@ -92,14 +100,51 @@ def _import_module(name: str) -> ModuleType:
 
 def _import_file(source: str) -> ModuleType:
     path = Path(source).expanduser().resolve()
-    # A private name, so that a user's `json.py` or two `reward.py` shadow nothing.
-    name = f"_rollbook_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    _make_importable(path.parent)
+    _make_importable(Path.cwd())
+    if (root := _package_root(path)) is None:
+        return _import_privately(path)
+    inner = path.parent if path.name == "__init__.py" else path.with_suffix("")
+    return _import_module(".".join([_package_name(root), *inner.relative_to(root).parts]))
+
+
+@cache
+def _package_root(file: Path) -> Path | None:
+    """Return the outermost folder of the file's package, if it has relative imports."""
+    nodes = ast.walk(ast.parse(file.read_bytes(), file))
+    level = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    if not 0 < level < len(file.parents):
+        return None
+    root = file.parents[level - 1]
+    while root != root.parent and (root.parent / "__init__.py").is_file():
+        root = root.parent
+    return root
+
+
+def _package_name(root: Path) -> str:
+    """Prefer the package's own name, so that its absolute imports get the same modules."""
+    if (root / "__init__.py").is_file():
+        _make_importable(root.parent)
+        spec = importlib.util.find_spec(root.name) if root.name.isidentifier() else None
+        if spec and spec.origin and Path(spec.origin).resolve().parent == root:
+            return root.name
+        return _import_privately(root / "__init__.py").__name__
+    spec = ModuleSpec(_private_name(root), None, is_package=True)
+    spec.submodule_search_locations = [str(root)]
+    return sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)).__name__
+
+
+def _private_name(path: Path) -> str:
+    """A name under which a user's `json.py` or two `reward.py` shadow nothing."""
+    return f"_rollbook_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
+def _import_privately(path: Path) -> ModuleType:
+    name = _private_name(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
-        _make_importable(path.parent)
-        _make_importable(Path.cwd())
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
             with up_to_a_run(name):

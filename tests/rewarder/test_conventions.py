@@ -1,11 +1,14 @@
 """Reward files in the shapes of verl, EasyR1, ms-swift and TRL."""
 
+from dataclasses import replace
+
 import pytest
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.records import Episode, Turn
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import task_checker
-from tests.rewarder.support import entries, scorer_of, task_of
+from tests.rewarder.support import entries, scorer_of, task_of, trajectory
 
 CHAT = [{"role": "user", "content": "Why?"}]
 VERL = """
@@ -23,6 +26,9 @@ async def partly_by_keywords(solution_str, **given):
 def batch(data_sources, solution_strs, ground_truths, extra_infos, **options):
     rows = zip(data_sources, solution_strs, ground_truths, extra_infos, strict=True)
     return [single(*row, pay=options["pay"]) for row in rows]
+
+def prime(model_output, ground_truth, pay):
+    return pay * (model_output == ground_truth), True, model_output
 
 def geometry(predict_str, ground_truth, pay):
     return pay * (predict_str == ground_truth)
@@ -93,7 +99,7 @@ def values(scorer, task, **more):
 
 
 def test_verls_functions_get_its_ground_truth_whatever_else_a_row_has_or_lacks(plugin):
-    names = "single", "by_keywords", "partly_by_keywords", "batch", "geometry"
+    names = "single", "by_keywords", "partly_by_keywords", "batch", "geometry", "prime"
     verl = {
         "reward_model": {"ground_truth": "a"},
         "data_source": "x",
@@ -107,6 +113,14 @@ def test_verls_functions_get_its_ground_truth_whatever_else_a_row_has_or_lacks(p
     with scorer_of(*listed(plugin(VERL), *names, pay=2), processes=1) as scorer:
         for task in tasks:
             assert values(scorer, task) == [[2, 0]] * len(names)
+
+
+def test_verls_extra_info_counts_an_episodes_turns(plugin):
+    name = plugin("def f(solution_str, extra_info): return extra_info['num_turns']")
+    turns = [(Turn("a"),), (Turn("a", observation="No."), Turn("b"))]
+    episodes = [replace(trajectory(""), ending="answered", episode=Episode(each)) for each in turns]
+    with scorer_of(name, processes=1) as scorer:
+        assert values(scorer, task_of(), episodes=episodes) == [[2, 4]]
 
 
 @pytest.mark.parametrize("kind", ["sequential", "batch"])

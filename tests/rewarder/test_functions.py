@@ -166,7 +166,7 @@ def test_math_gives_the_right_score_off_the_main_thread():
         ("\\boxed{7}" + " and so on" * 100_000, "Thus $\\boxed{7}$.", 1),
         ("", "7", 0),
         ("7", "}", "math-verify finds no answer in the reference '}'"),
-        ("It is 9^9^9^9", "7", "no result in 3 s; its process was killed"),
+        ("\\boxed{9^{9^{9^9}}}", "7", "no result in 3 s; its process was killed"),
     ]
 
     def score():

@@ -58,6 +58,62 @@ def test_a_call_that_ends_or_garbles_its_process_fails_alone(plugin):
     assert all(isinstance(error, str) for error in found[::2])
 
 
+CAPTURES = """
+    import asyncio, contextlib, io, os, tempfile, time
+
+    def in_a_thread(text):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            time.sleep(0.01)
+            print(text, end="")
+        return len(out.getvalue())
+
+    async def thread(completion):
+        return await asyncio.to_thread(in_a_thread, completion)
+
+    async def stream(completion):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            await asyncio.sleep(0)
+            print(completion, end="")
+        return len(out.getvalue())
+
+    async def descriptor(completion):
+        with tempfile.TemporaryFile() as out:
+            os.dup2(out.fileno(), 1)
+            await asyncio.sleep(0)
+            os.write(1, completion.encode())
+            return os.fstat(out.fileno()).st_size
+
+    async def folder(completion):
+        with tempfile.TemporaryDirectory() as own:
+            os.chdir(own)
+            await asyncio.sleep(0)
+            os.mkdir(completion)
+            return len("".join(os.listdir(own)))
+"""
+
+
+@pytest.mark.parametrize("function", ["thread", "stream", "descriptor", "folder"])
+def test_async_calls_never_get_each_others_streams_or_folder(plugin, function):
+    with scorer_of(plugin(CAPTURES)[:-1] + function, processes=1) as scorer:
+        for _ in range(2):
+            assert outcomes(scorer, ["a", "bb", "cccc"]) == [1, 2, 4]
+
+
+def test_code_left_running_in_a_thread_cannot_print_into_the_next_score(plugin):
+    name = plugin("""
+        import contextlib, io, threading, time
+        def f(completion):
+            with contextlib.redirect_stdout(io.StringIO()) as out:
+                run = threading.Thread(target=exec, args=(completion, {"time": time}), daemon=True)
+                run.start()
+                run.join(0.5)
+            return -1 if run.is_alive() else len(out.getvalue())
+    """)
+    completions = ["while True: print(1); time.sleep(0.001)", "time.sleep(0.02); print(7)"]
+    with scorer_of(name, processes=1) as scorer:
+        assert outcomes(scorer, completions) == [-1, 2]
+
+
 def test_a_function_may_use_multiprocessing(plugin):
     name = plugin("""
         import multiprocessing

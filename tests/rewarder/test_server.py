@@ -36,7 +36,8 @@ def test_a_group_is_scored_with_all_rewards_or_some(scorer):
     assert totals(client.post("/score", json=BODY)) == [1.5, 0]
     assert totals(client.post("/score", json=BODY | {"rewards": ["format_reward"]})) == [0.5, 0]
     listed = client.get("/rewards").json()
-    assert listed[1] == {"function": "format_reward", "version": "1", "weight": 0.5}
+    version = scorer.versions["format_reward"]
+    assert listed[1] == {"function": "format_reward", "version": version, "weight": 0.5}
 
 
 def test_the_router_mounts_in_another_app_and_reports_failures(plugin):

@@ -143,6 +143,10 @@ class Convention:
             row["solution_str"] = request.completions[place]
         if "extra_info" in wanted and row.get("extra_info") is None:
             row["extra_info"] = {}
+        if self._signature.subject in (None, "solution_str") and isinstance(
+            row.get("extra_info"), dict
+        ):
+            row["extra_info"] = row["extra_info"] | _verl_turns(request, place)
         if "ground_truth" in wanted and (truth := _verl_ground_truth(columns)) is not None:
             row["ground_truth"] = truth
         return row | {"prompt": task.prompt, "completion_ids": ids}
@@ -158,6 +162,15 @@ def _columns(request: Request, place: int) -> Mapping[str, Any]:
 def _verl_ground_truth(columns: Mapping[str, Any]) -> Any:
     verl = structured(columns.get("reward_model"))
     return verl.get("ground_truth") if isinstance(verl, dict) else None
+
+
+def _verl_turns(request: Request, place: int) -> dict[str, int]:
+    """verl counts the prompt, each reply, and each answer of the tools or the environment."""
+    episode = request.episodes[place].episode if request.episodes else None
+    if episode is None:
+        return {}
+    answers = sum(bool(turn.calls) or turn.observation is not None for turn in episode.turns)
+    return {"num_turns": 1 + len(episode.turns) + answers}
 
 
 def _record(request: Request, place: int) -> RewardInput:

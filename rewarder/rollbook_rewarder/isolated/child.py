@@ -17,6 +17,7 @@ EDITED = (
     "its files have changed since scoring began, so its scores would carry the wrong version. "
     "Run the same command again: a run then resumes, and scores everything with the new ones."
 )
+NOT_TOGETHER = "its calls change the standard streams or the folder, so they cannot overlap"
 _HIGH_DESCRIPTOR = 200
 
 
@@ -50,7 +51,7 @@ def serve(descriptor: int) -> None:
             reply = None, describe(error)
         if os.getpid() != pid:
             os._exit(0)
-        data = pickle.dumps(reply)
+        data = pickle.dumps((*reply, getattr(handlers.get(key), "is_spent", False)))
         connection.sendall(ticket + len(data).to_bytes(8) + data)
 
 

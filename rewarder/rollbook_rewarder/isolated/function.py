@@ -13,10 +13,10 @@ from typing import Any
 
 from rollbook_core import scripts
 from rollbook_core.errors import ConfigError
-from rollbook_rewarder.isolated.child import EDITED, describe
+from rollbook_rewarder.isolated.child import EDITED, NOT_TOGETHER, describe
 from rollbook_rewarder.isolated.signature import Shape, Signature
 from rollbook_rewarder.isolated.source import Source
-from rollbook_rewarder.isolated.surroundings import Surroundings
+from rollbook_rewarder.isolated.surroundings import Surroundings, runs_leftover_code
 
 Result = float | str | None  # text is an error
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -53,7 +53,8 @@ class Handler:
         self._totals = ("overall", "score") if is_easy_r1 else ("score", "overall")
         self._timeout, self._versioned = timeout, versioned
         self._runner: Any = None
-        self.facts = self._signature, None if versioned else self._source.digest(found)
+        self.is_spent = False
+        self.facts = self._signature, None if versioned else self._source.digest(found, fixed)
 
     def __call__(self, calls: list[tuple[dict[str, Any], int | None]]) -> list[list[Result]]:
         begun = [(self._begin(arguments, size), size) for arguments, size in calls]
@@ -61,11 +62,15 @@ class Handler:
             import asyncio
 
             # One loop for the process's life, as a function may keep a client between calls.
-            self._runner = self._runner or asyncio.Runner()
+            self._runner = self._runner or asyncio.Runner(loop_factory=self._surroundings.new_loop)
             results: list[list[Result]] = self._runner.run(self._finish(begun))
         else:
             results = [_results(value, size, self._totals) for value, size in begun]
+        were_mixed = self._surroundings.was_disturbed and len(calls) > 1
         self._surroundings.restore()
+        self.is_spent = runs_leftover_code()
+        if were_mixed:
+            raise ConfigError(NOT_TOGETHER)
         if self._source.has_changed and not self._versioned:
             raise ConfigError(EDITED)
         return results
@@ -86,7 +91,12 @@ class Handler:
             returned = self._function(**arguments | _copy(self._fixed))
         except BaseException as error:  # noqa: BLE001 - it may raise anything
             returned = error
-        return self._after_call(returned)
+        return self._after_call(self._total_of(returned))
+
+    def _total_of(self, returned: Any) -> Any:
+        """verl's own scorers return a tuple that begins with the score."""
+        is_verl = self._signature.subject in ("solution_str", "model_output")
+        return returned[0] if is_verl and isinstance(returned, tuple) and returned else returned
 
     async def _finish(self, begun: list[tuple[Any, int | None]]) -> list[list[Result]]:
         import asyncio

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from rollbook_rewarder.isolated.child import EDITED
+from rollbook_rewarder.isolated.child import EDITED, NOT_TOGETHER
 from rollbook_rewarder.isolated.process import CallError, Process, ProcessLostError
 
 _LOAD_SECONDS = 1800
@@ -69,6 +69,8 @@ class Pool:
             try:
                 results = await self._run(batch)
             except (CallError, OSError) as error:
+                if str(error) == NOT_TOGETHER:
+                    batch[0].target.width = 1
                 if len(batch) > 1:  # one of them may be to blame, so each gets its own try
                     self._waiting.extendleft(
                         _Call(c.target, c.arguments, c.result, True) for c in batch

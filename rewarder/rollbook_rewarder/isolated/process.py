@@ -64,7 +64,7 @@ class Process:
                     self.kill()
                     raise ProcessLostError("it wrote to the descriptor that scores come back on")
                 size = int.from_bytes(await reader.readexactly(8))
-                result, cause = pickle.loads(await reader.readexactly(size))
+                result, cause, is_spent = pickle.loads(await reader.readexactly(size))
         except TimeoutError:
             self.kill()
             raise ProcessLostError(f"no result in {seconds:g} s; its process was killed") from None
@@ -75,6 +75,8 @@ class Process:
             code = self._child.returncode
             how = f"exit code {code}" if code >= 0 else signal.strsignal(-code)
             raise ProcessLostError(f"its process died ({how})") from None
+        if is_spent:
+            self.kill()
         if cause is not None:
             raise CallError(cause)
         return result

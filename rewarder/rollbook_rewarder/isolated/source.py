@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 from rollbook_core import plugins, scripts
 from rollbook_core.errors import ConfigError
 from rollbook_core.plugin_sources import content_of, digest_of, project_files
-from rollbook_rewarder.isolated import swift
+from rollbook_rewarder.isolated import data_files, swift
 from rollbook_rewarder.isolated.child import LOADED_VARIABLE
 
 
@@ -27,6 +27,8 @@ class Source:
         self._script = script if script and name in script.names else None
         self._executed: list[Path] | None = []
         self._contents: dict[Path, bytes] = {}
+        self._opened: set[Path] = set()  # while it was loaded
+        self._data: dict[Path, tuple[int, bytes]] = {}  # each one's time of change, and digest
         self.has_changed = False
         self.module: ModuleType | None = None
         self._file = Path(source).expanduser().resolve() if source.endswith(".py") else None
@@ -35,12 +37,14 @@ class Source:
         sys.addaudithook(self._notice)
         if self._script:
             self._file = self._script.file
-            plugins.load_function(name)
+            _name_in_main(plugins.load_function(name))
         else:
             self.module = import_plugin(name)
             os.environ[LOADED_VARIABLE] = name
             if file := getattr(self.module, "__file__", None):
                 self._file = Path(file).resolve()
+        if self._script or plugins.was_cut_short(self.module):
+            self._opened.clear()  # a script is loaded in two ways, which must give one version
         executed, self._executed = [*self._executed, *filter(None, [self._file])], None
         self._contents = {file: content_of(file) for file in project_files(executed, sys.path)}
 
@@ -53,7 +57,15 @@ class Source:
         found = plugins.load_function(name)
         return found, any(found is each for each in registered.values())
 
-    def digest(self, function: Callable[..., Any]) -> str:
+    def digest(self, function: Callable[..., Any], options: Mapping[str, object]) -> str:
+        """Cover the code, and the data files that it reads."""
+        code = self._digest_of_code(function)
+        data = data_files.read_by(self._contents, self._opened, options)
+        for file in data - self._data.keys():
+            self._data[file] = file.stat().st_mtime_ns, _digest_of_data(file)
+        return code + "".join(sorted(self._data[file][1].hex() for file in data))
+
+    def _digest_of_code(self, function: Callable[..., Any]) -> str:
         """Cover the named file, the one that defines the function, and the project's imports."""
         if self._file is None and self._script:
             return hashlib.sha256(self._script.pickled).hexdigest()
@@ -65,7 +77,9 @@ class Source:
         return digest_of([Path(file).resolve() for file in files], self._contents)
 
     def _notice(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """See each file that is run, by whatever means it is imported."""
+        """See each file that is run, by whatever means it is imported, and each that is read."""
+        if event == "open" and isinstance(arguments[0], str | Path):
+            self._notice_opening(Path(arguments[0]), arguments[2])
         if event != "exec" or not (name := getattr(arguments[0], "co_filename", "")).endswith(
             ".py"
         ):
@@ -74,6 +88,28 @@ class Source:
             self._executed.append(Path(name).absolute())
         elif (file := Path(name).resolve()) in self._contents:  # imported in a function's body
             self.has_changed |= not file.is_file() or content_of(file) != self._contents[file]
+
+    def _notice_opening(self, file: Path, flags: int) -> None:
+        if self._executed is not None:
+            if flags & os.O_ACCMODE == os.O_RDONLY:
+                self._opened.add(file.absolute())
+        elif self._data and (file := Path(os.path.realpath(file))) in self._data:
+            (changed_at, digest), now = self._data[file], file.is_file() and file.stat().st_mtime_ns
+            if now != changed_at:
+                self._data[file] = now, digest  # first, as reading it comes back here
+                self.has_changed |= not now or _digest_of_data(file) != digest
+
+
+def _digest_of_data(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
+
+
+def _name_in_main(function: Callable[..., Any]) -> None:
+    """`multiprocessing` sends a script's function to a forked process as `__main__.name`."""
+    for name, value in getattr(function, "__globals__", {}).items():
+        if getattr(value, "__module__", None) == "__main__":
+            vars(sys.modules["__main__"]).setdefault(name, value)
 
 
 def _order_import_path(file: Path | None) -> None:

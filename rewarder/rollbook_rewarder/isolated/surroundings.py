@@ -5,11 +5,19 @@ redirected, an alarm set, or the working directory in a folder that it has delet
 """
 
 import os
+import selectors
 import signal
 import sys
+import threading
+import traceback
 from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from rollbook_rewarder.isolated.child import out_of_the_way
+
+if TYPE_CHECKING:
+    import asyncio
 
 _STREAMS = {"stdin": "r", "stdout": "w", "stderr": "w"}
 
@@ -19,9 +27,44 @@ class Surroundings:
         self.pid, self._folder = os.getpid(), os.getcwd()
         self._descriptors = [out_of_the_way(number) for number in range(len(_STREAMS))]
         self._streams = {name: getattr(sys, name) for name in _STREAMS}
+        self.was_disturbed = False  # by an async call, while others could run
+
+    def new_loop(self) -> "asyncio.AbstractEventLoop":
+        """Return a loop that notices when one call could get the streams or folder of another."""
+        import asyncio
+
+        surroundings = self
+
+        class Selector(selectors.DefaultSelector):
+            def select(
+                self, timeout: float | None = None
+            ) -> list[tuple[selectors.SelectorKey, int]]:
+                surroundings.was_disturbed |= not surroundings._is_as_found()
+                return super().select(timeout)
+
+        class Sys(ModuleType):  # a thread may redirect a stream and put it back between two turns
+            def __setattr__(self, name: str, value: object) -> None:
+                if name in _STREAMS and threading.current_thread() is not threading.main_thread():
+                    surroundings.was_disturbed = True
+                super().__setattr__(name, value)
+
+        sys.__class__ = Sys
+        asyncio.set_event_loop(loop := asyncio.SelectorEventLoop(Selector()))
+        return loop
+
+    def _is_as_found(self) -> bool:
+        try:
+            return (
+                all(getattr(sys, name, None) is stream for name, stream in self._streams.items())
+                and all(map(os.path.sameopenfile, range(len(_STREAMS)), self._descriptors))
+                and os.getcwd() == self._folder
+            )
+        except OSError:
+            return False
 
     def restore(self) -> None:
         """Undo everything. No call may be running."""
+        self.was_disturbed = False
         signal.alarm(0)
         self.flush()
         for number, saved in enumerate(self._descriptors):
@@ -48,6 +91,20 @@ class Surroundings:
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()
+
+
+def runs_leftover_code() -> bool:
+    """Whether a thread is still in code that was given to `exec`, as one that timed out is.
+
+    It cannot be stopped, and would print into the output that a later call captures.
+    """
+    return any(
+        not frame.f_code.co_filename.startswith("<frozen")
+        and not os.path.exists(frame.f_code.co_filename)
+        for thread, newest in sys._current_frames().items()
+        if thread != threading.get_ident()
+        for frame, _ in traceback.walk_stack(newest)
+    )
 
 
 def _is_open(stream: object) -> bool:

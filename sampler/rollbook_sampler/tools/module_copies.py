@@ -1,23 +1,22 @@
 """A rollout's own copies of the user's modules, so that their variables are its own.
 
 A module is copied by running it again. What it imports from the user's project is copied too,
-through an `__import__` of the copy's own. Installed libraries are shared, as in any process.
+through an `__import__` and an `importlib` of the copy's own. Installed libraries are shared.
 """
 
 import builtins
 import importlib.util
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
 from rollbook_core import scripts
+from rollbook_core.plugin_sources import is_in_project
 from rollbook_core.plugins import load_module, up_to_a_run
 
 _OURS = {
@@ -29,7 +28,12 @@ _OURS = {
 class ModuleCopies:
     def __init__(self) -> None:
         self._copies: dict[str, ModuleType] = {}
-        self._project: set[Path] = set()
+        self._importlib = ModuleType("importlib")
+        vars(self._importlib).update(
+            __getattr__=partial(getattr, importlib),
+            __spec__=importlib.__spec__,
+            import_module=self._import_module,
+        )
         self._from_script: dict[str, Callable[..., Any]] = {}
 
     def function(self, name: str) -> Callable[..., Any]:
@@ -38,9 +42,16 @@ class ModuleCopies:
             self._from_script = self._from_script or pickle.loads(script.pickled)
             return self._from_script[name]
         module, attribute = load_module(name), name.rpartition(":")[2]
-        self._project |= _project_of(module)
-        function: Callable[..., Any] = getattr(self._copy(module), attribute)
+        function: Callable[..., Any] = getattr(self._copy_of_named(module), attribute)
         return function
+
+    def _copy_of_named(self, module: ModuleType) -> ModuleType:
+        """A package may import its own modules, and so has to be copied first."""
+        return (
+            self._copy_with_parents(module.__name__)
+            if _is_copied(module.__name__)
+            else self._copy(module)
+        )
 
     def _copy(self, module: ModuleType) -> ModuleType:
         if (copy := self._copies.get(module.__name__)) is not None:
@@ -73,13 +84,20 @@ class ModuleCopies:
         package = (globals or {}).get("__package__")
         name = importlib.util.resolve_name("." * level + name, package)
         top = name.partition(".")[0]
-        if top in _OURS or top == "__main__" or _root_of(sys.modules[top]) not in self._project:
-            return shared
+        if not _is_copied(name):
+            return self._importlib if shared is importlib else shared
         copy = self._copy_with_parents(name)
         for item in fromlist or ():
             if f"{name}.{item}" in sys.modules and not hasattr(copy, item):
                 self._copy_with_parents(f"{name}.{item}")
         return copy if fromlist else self._copy_with_parents(top)
+
+    def _import_module(self, name: str, package: str | None = None) -> ModuleType:
+        shared, name = (
+            importlib.import_module(name, package),
+            importlib.util.resolve_name(name, package),
+        )
+        return self._copy_with_parents(name) if _is_copied(name) else shared
 
     def _copy_with_parents(self, name: str) -> ModuleType:
         package, _, last = name.rpartition(".")
@@ -96,16 +114,14 @@ def _code_of(module: ModuleType) -> CodeType | None:
     return loader.get_code(loader.name) if isinstance(loader, SourceFileLoader) else None
 
 
-@cache
-def _project_of(module: ModuleType) -> set[Path]:
-    """Return the folders from which this module imports the user's own."""
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    root = _root_of(sys.modules[module.__name__.partition(".")[0]])
-    return {root or Path.cwd(), Path.cwd()} - {Path(each).resolve() for each in libraries}
+def _is_copied(name: str) -> bool:
+    top = name.partition(".")[0]
+    return top not in _OURS and _is_users(sys.modules[top])
 
 
 @cache
-def _root_of(top: ModuleType) -> Path | None:
-    """Return the folder that holds a top-level module or package."""
-    place = next(iter(vars(top).get("__path__", ())), None) or vars(top).get("__file__")
-    return Path(place).resolve().parent if place else None
+def _is_users(top: ModuleType) -> bool:
+    """Whether a top-level module or package is neither installed, Python's nor Rollbook's."""
+    folder = next(iter(vars(top).get("__path__", ())), None)
+    file = Path(folder, "__init__.py") if folder else vars(top).get("__file__")
+    return top.__name__ != "__main__" and bool(file and is_in_project(Path(file).resolve()))

@@ -109,10 +109,22 @@ def project(tmp_path, monkeypatch):
         "from ledger.write import count",
         "import rollbook\nfrom ledger.write import count\nrollbook.train('never-read.yaml')",
         "def count():\n    import ledger.write\n    return ledger.write.count()",
+        "import importlib\ncount = importlib.import_module('ledger.write').count",
+        "from importlib import import_module as get\ncount = get('.write', 'ledger').count",
+        "from .ledger.write import count",
     ],
 )
 async def test_a_python_function(project, code, sharing, expected):
     (project / "mine.py").write_text(code)
+    assert await counts(tools="mine.py:count", **sharing) == expected
+
+
+@BOTH_WAYS
+async def test_a_function_whose_project_is_in_several_folders(project, sharing, expected):
+    (project / "src").mkdir()
+    (project / "ledger").rename(project / "src/ledger")
+    sys.path.append(str(project / "src"))
+    (project / "mine.py").write_text("from ledger.write import count")
     assert await counts(tools="mine.py:count", **sharing) == expected
 
 
