@@ -1,5 +1,6 @@
 """The names under which each part of a task is looked for, in order of preference."""
 
+import re
 from typing import Literal
 
 from rollbook_core.tasks.rows import fold
@@ -66,16 +67,38 @@ SPELLINGS = {
 }
 
 ALIASES |= {
-    "stem": ("question_stem", "stem", "ctx", "goal", "startphrase"),  # a prompt, given choices
+    "stem": ("question_stem", "stem", "ctx", "goal", "startphrase", "inputs"),  # given choices
     "context": (
+        *("instructions", "few_shot_examples", "db_schema", "database_schema", "table_schema"),
         *("background", "scenario", "situation", "context", "contexts", "passage", "passages"),
         *("flores_passage", "paragraph", "paragraphs", "article", "story", "narrative"),
         *("dialogue", "document", "documents", "entity_pages", "search_results", "premise"),
         *("hypothesis", "preamble", "vignette", "abstract", "transcript", "excerpt", "review"),
         *("reading_passage", "passage_text", "context_text", "source_text"),
-        *("pre_text", "table", "post_text", "sql_context", "body"),
+        *("pre_text", "table", "post_text", "sql_context", "body", "ctxs", "code_snippet"),
     ),
-    "loose_context": ("content", "text", "sentence"),
+    "loose_context": (
+        *("content", "text", "sentence", "input_text", "problem_statement", "question_stem"),
+        *("claim", "sentence1", "sentence2", "text1", "text2", "text_a", "text_b"),
+    ),
+    "subject_matter": (
+        *("case", "case_description", "report", "clinical_note", "email", "letter", "essay"),
+        *("poem", "news", "post", "tweet", "contract", "recipe", "knowledge", "schema", "code"),
+    ),
+    "reward_model": ("reward_model", "reward_spec"),
+    "answer_aliases": ("answer_aliases",),
+    "loose_answer": (
+        "gold",
+        "gt",
+        "ans",
+        "expected",
+        "truth",
+        "result",
+        "sql",
+        "gold_sql",
+        "correct",
+    ),
+    "choice_scores": ("multiple_choice_scores", "labels"),
     "starter_code": ("starter_code",),
     "hint": ("hint",),
     "choices": (
@@ -90,7 +113,7 @@ ALIASES |= {
     "history": ("history", "chat_history", "conversation_history"),
     "prefill": ("prefill", "assistant_prefill", "assistant_prefix", "response_prefix"),
     "continues": ("continue_final_message",),
-    "tools": ("tools", "functions"),
+    "tools": ("tools", "functions", "function", "available_tools", "tool_schemas"),
     "chat_template_kwargs": ("chat_template_kwargs",),
     "template_variables": ("enable_thinking", "reasoning_effort"),
     "sampling": (
@@ -100,15 +123,50 @@ ALIASES |= {
         *("presence_penalty", "frequency_penalty", "logit_bias", "num_generations"),
         *("sampling_params", "sampling_args", "generation_config", "generation_kwargs"),
         *("response_format", "tool_choice", "chat_template", "extra_body"),
+        *("sampling_kwargs", "generation_args", "generation_params", "gen_kwargs"),
     ),
     "weights": ("weight", "sample_weight", "loss_weight", "loss_scale"),
-    "masks": ("loss_mask", "completion_mask", "assistant_masks"),
+    "masks": ("loss_mask", "completion_mask", "assistant_masks", "train_on_inputs"),
+    "step_labels": ("labels",),
+    "request": ("responses_create_params",),
     "preference": (
         *("rejected", "rejected_response", "rejected_messages", "response_rejected"),
-        *("chosen", "chosen_response", "response_chosen"),
+        *("chosen", "chosen_response", "response_chosen", "preferred_output"),
     ),
     "verdict": ("kto_tag", "loss"),
     "audio": ("audio", "audios", "audio_path", "audio_paths", "audio_url", "audio_file", "wav"),
+}
+
+# Families of names, folded. They rank after those above.
+_ANSWER = "(?:answer|ans|solution|output|result|response|label|value)s?"
+_PASSAGE = "(?:context|passage|paragraph|document|article|story)s?"
+PATTERNS = {
+    role: re.compile(pattern)
+    for role, pattern in {
+        "messages": "(?:context|input|prompt|chat)messages",
+        "answer": (
+            f"(?:expected|correct|true|gold|golden|gt|groundtruth|ref|reference|target){_ANSWER}"
+            "|(?:possible|accepted|acceptable|valid)answers|(?:short|numeric|ideal)answers?"
+            "|answer(?:text|number|value)|finalans"
+        ),
+        "system_prompt": "(?:system|sys|developer)(?:prompt|message|msg|instructions?)",
+        "context": (
+            "(?:retrieved|question|input|source|reading|background|additional|full)?"
+            rf"{_PASSAGE}(?:text|content)?\d*|retrieved(?:docs|chunks)|(?:reference|background)text"
+        ),
+        "choices": (
+            "(?:answer|possible|question|mc|mcq|multiple|multiplechoice)?(?:choice|option)s?"
+            "(?:list|texts?)?|opts|alternatives|candidateanswers"
+        ),
+        "choice_key": (
+            "(?:correct|right|gold)(?:answer|choice|option)?(?:idx|index|id|key|letter|num|number)"
+            "|label(?:idx|index)|rightoption"
+        ),
+        "history": (
+            "(?:dialog|dialogue|message)history"
+            "|(?:history|previous|prior|past|earlier)(?:turns|messages|conversation)"
+        ),
+    }.items()
 }
 
 # What a table's header is known by.

@@ -48,6 +48,15 @@ CHOOSING = {
     "option_a": asking(**columns("Option A", "Option B", "Option C"), answer="option_b"),
     "as text": asking(options=repr(TEXTS), answer="(B)"),
     "listed already": {"prompt": LISTED, "question": Q, "choices": TEXTS, "answer": 1},
+    "ReClor": asking(answers=TEXTS, label=1),
+    "QuAIL": asking(answers=TEXTS, correct_answer_id=1),
+    "quiz": asking(answers=TEXTS, correct_answer="B"),
+    "A-OKVQA": asking(choices=TEXTS, correct_choice_idx=1, rationales=[SECRET]),
+    "NExT-QA": asking(**columns("a0", "a1", "a2"), answer=1),
+    **{
+        name: asking(**{name: TEXTS}, answer="B")
+        for name in ("choice", "alternatives", "mc_options", "Options List", "possibleChoices")
+    },
     "worked": asking(choices=TEXTS, solution=SECRET, label=1),
 }
 READING = {
@@ -114,6 +123,31 @@ READING = {
     "QNLI": (asking(sentence=PASSAGE, label="yes"), READ, "yes"),
     "two passages": (asking(passage_1="T.", passage_2=PASSAGE, answer=1), f"T.\n\n{READ}", 1),
     "table": (asking(table=[["x", "y"], [1, 2]], answer=2), f"x | y\n1 | 2\n\n{Q}", 2),
+    "MuSiQue": (asking(answer="Tin", answer_aliases=["Sn"]), Q, ["Tin", "Sn"]),
+    "ROPES": (asking(background=PASSAGE, answers={"text": ["Tin"]}), READ, ["Tin"]),
+    "PopQA": (asking(possible_answers='["Tin", "Sn"]'), Q, ["Tin", "Sn"]),
+    "MGSM": (asking(answer=None, answer_number=18), Q, 18),
+    "DPR": (asking(ctxs=[{"text": PASSAGE, "has_answer": True}], answer="y"), READ, "y"),
+    "SkyRL": ({"prompt": Q, "reward_spec": {"ground_truth": "2"}}, Q, "2"),
+    "Spider, as published": (asking(query="SELECT 1"), Q, "SELECT 1"),
+    "BIRD": (asking(schema="CREATE TABLE t", SQL="SELECT 1"), f"CREATE TABLE t\n\n{Q}", "SELECT 1"),
+    "CRUXEval": ({"code": "f = len", "input": "[1]", "output": "1"}, "f = len\n\n[1]", "1"),
+    "GSM-Hard": ({"input": Q, "code": "def solution(): ...", "target": 2}, Q, 2),
+    "about code": (
+        {"question": "What does this code print?", "code": "print(1)", "answer": 1},
+        "print(1)\n\nWhat does this code print?",
+        1,
+    ),
+    "templated already": (asking(input=f"<|im_start|>user\n{Q}", answer=2), Q, 2),
+    "numbers as input": (asking(input=[3, 1], answer=2), f"{Q}\n\n[3, 1]", 2),
+    **{
+        name: (asking(**{name: PASSAGE}, answer="y"), READ, "y")
+        for name in ("retrieved_context", "input_text", "instructions", "email", "knowledge")
+    },
+    **{
+        name: (asking(**{name: "Tin"}), Q, "Tin")
+        for name in ("gold", "expected", "correct", "Expected Output", "true_answer", "final_ans")
+    },
     "operands": (asking(a=3, b=1, p=2, q=4, answer=3), Q, 3),
     "terse answer": (asking(a=3, label=9), Q, 9),
     "empty answer": (asking(a=3, answer=None), Q, None),
@@ -127,6 +161,12 @@ SHUFFLED = {
     "SciQ": asking(distractor1="Neon", distractor2="Argon", correct_answer="Tin", support=SECRET),
     "GPQA": asking(**columns("Incorrect Answer 1", "Correct Answer", "Incorrect Answer 2")),
     "TruthfulQA": asking(mc1_targets={"choices": TEXTS, "labels": [0, 1, 0]}),
+    "marked": asking(answers=[{"text": text, "is_correct": text == "Tin"} for text in TEXTS]),
+    "BIG-bench, on the hub": {
+        "inputs": Q,
+        "multiple_choice_targets": TEXTS,
+        "multiple_choice_scores": [0, 1, 0],
+    },
     "BIG-bench": {"input": Q, "target_scores": {"Neon": 0, "Tin": 1, "Argon": 0}},
 }
 EXPECTED = {name: (row, LISTED, "B") for name, row in CHOOSING.items()} | READING
@@ -187,11 +227,70 @@ def test_a_held_out_file_counts_as_the_training_file_does(write, read):
         ([asking(context={"user": 3}, answer=1)], r"`context` is not text.*metadata to \[context"),
         ([{"prompt": "Write.", "story": "Once."}], "`story` could be a passage"),
         ([asking(answers_spans={"spans": ["x", "y"], "types": []})], "several spans"),
+        ([asking(answer="Neon", idx={"answer": 0}, label=0)], "`label` marks the answer as wrong"),
+        ([asking(completions=["x", "y"], labels=[True, False])], "`labels` grades the steps"),
+        ([asking(responses_create_params={"input": []})], "responses_create_params.input"),
+        ([asking(context_messages=[{"role": "user", "content": "Hi"}])], "`context_messages`"),
+        ([asking(train_on_inputs=True)], "`train_on_inputs`"),
+        ([asking(history=[{"role": "assistant", "content": "x", "mask": 1}])], "`mask`"),
     ],
 )
 def test_what_is_ambiguous_is_refused_by_name(write, read, rows, message):
     with pytest.raises(DataError, match=message):
         read(write(rows))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"paragraph": 3, "table": True, "scenario": "retail", "document": "doc_17.pdf"},
+        {"multiple_choice": False, "choice": "B", "alternatives": ["Tin", "Sn"]},
+        {"image": False, "audio": False, "train_on_inputs": False, "correct": True},
+        {"email": "a@example.org", "case": "upper", "schema": '{"type": "string"}'},
+        {"answers": ["Tin", "Sn"], "label": 1, "answer_id": 7, "result": "passed"},
+        {"a1": 2, "a2": 3, "function": "f(x) = x", "origin": "absent.png"},
+    ],
+)
+def test_harmless_columns_change_nothing(write, read, extra):
+    (task,) = read(write([asking(answer="Tin", **extra)]))
+    assert (task.prompt, task.answer) == (Q, "Tin")
+    assert task.columns.keys().isdisjoint(("image_paths", "tools"))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"system_message": "Be brief."},
+        {"systemInstruction": "Be brief."},
+        {"system": [{"type": "text", "text": "Be brief."}]},
+        {"previous_turns": [{"role": "system", "content": "Be brief."}]},
+    ],
+)
+def test_earlier_turns_are_found_under_other_names(write, read, extra):
+    (task,) = read(write([asking(answer="Tin", **extra)]))
+    assert task.prompt == [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": Q},
+    ]
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"ignore": True}, {"compute_loss": False}])
+def test_other_marks_keep_a_reply_out_of_the_loss(write, read, mark):
+    reply = {"role": "assistant", "content": "Hello."}
+    (task,) = read(write([asking(history=[{"role": "user", "content": "Hi."}, reply | mark])]))
+    assert task.prompt[1] == reply | {"weight": 0}
+
+
+def test_a_lone_picture_is_shown_whatever_its_column_is_called(write, read):
+    one, other = write(b"1", "a.png"), write(b"2", "b.png")
+    rows = [
+        asking(scan="a.png"),
+        asking(frames=["a.png", "b.png"]),
+        asking(image="a.png", after="b.png", image_preview="b.png"),
+        asking(mask="a.png", ground_truth="b.png"),
+    ]
+    shown = [task.columns.get("image_paths") for task in read(write(rows))]
+    assert shown == [[one], [one, other], [one], None]
 
 
 def test_columns_are_put_into_the_prompt_or_kept_out(write, read):

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from rollbook_core.tasks.layouts.record import Record
-from rollbook_core.tasks.layouts.values import structured
-from rollbook_core.tasks.rows import BadRowError, brief, fold
+from rollbook_core.tasks.layouts.values import structured, truth
+from rollbook_core.tasks.rows import BadRowError, ColumnError, brief, fold
 
-VERL = "reward_model.ground_truth (verl)"
+VERL = ".ground_truth (verl)"  # after the column's name
 _FINAL_NUMBER = re.compile(r"\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*")
 _COUNT_OF = re.compile(r"(-?[\d.,/]+) \([^\d()]+\)")  # ASDiv's "9 (apples)"
 
@@ -23,13 +23,13 @@ def answer_of(record: Record) -> tuple[str | None, Any]:
     A column of another name stays too, as reward functions written for TRL ask for it by name.
     """
     fields = record.fields
-    truth = _verl_truth(fields["reward_model"]) if "reward_model" in record.roles else None
-    if truth is not None and (truth != "" or record.name("answer") is None):
-        if fields.get("answer") in (truth, ""):
+    given = _verl_truth(record.get("reward_model")) if "reward_model" in record.roles else None
+    if given is not None and (given != "" or record.name("answer") is None):
+        if fields.get("answer") in (given, ""):
             del fields["answer"]
-        if fields.get("ground_truth", truth) != truth:  # verl's functions ask for it by this name
+        if fields.get("ground_truth", given) != given:  # verl's functions ask for it by this name
             fields["original_ground_truth"] = fields.pop("ground_truth")
-        return VERL, truth
+        return f"{record.name('reward_model')}{VERL}", given
     name = record.name("answer")
     if name is None:
         record.take("answer")
@@ -38,7 +38,12 @@ def answer_of(record: Record) -> tuple[str | None, Any]:
     answer = fields.pop(name) if name == "answer" else fields[name]
     if name != "answer" and fold(name).endswith(("answers", "spans")):
         answer = structured(answer)  # a table holds the list as text
+    if "label" in record.roles and _is_rejected(record):
+        raise ColumnError("label", "marks the answer as wrong", "leave such rows out")
     if isinstance(answer, str):
+        aliases = structured(record.get("answer_aliases"))
+        if aliases and isinstance(aliases, list):  # MuSiQue
+            return f"{name} + answer_aliases", [answer, *(a for a in aliases if a != answer)]
         return _in_text(record, name, answer)
     is_nested = isinstance(answer, dict | list) and "answer" not in record.mapped
     if not is_nested or (accepted := _accepted(name, answer)) is None:
@@ -47,9 +52,21 @@ def answer_of(record: Record) -> tuple[str | None, Any]:
     return name, accepted
 
 
+def _is_rejected(record: Record) -> bool:
+    """MultiRC and WikiQA give each candidate answer a row, and say in `label` if it is right."""
+    is_candidate = "document_title" in record.fields or isinstance(record.fields.get("idx"), dict)
+    return is_candidate and truth(record.get("label")) is False
+
+
 def last_resort(record: Record) -> tuple[str | None, Any]:
-    """Return a `label`, or else an `a` that no plainer column stands beside."""
+    """Return a `label`, a `gold` or the like, or else an `a` that no plainer column is beside."""
     name = record.name("label")
+    if name is None and "answer" not in record.roles:
+        # `correct: true` grades something.
+        loose = record.filled("loose_answer")
+        name = next((n for n, v in loose if fold(n) != "correct" or truth(v) is None), None)
+        if name is None and str(record.fields.get("query")).upper().startswith("SELECT "):
+            name = "query"  # Spider's, beside the question
     if name is None and record.roles.keys().isdisjoint(("answer", "label")):
         name = record.name("terse_answer")
     value = None if name is None else record.fields[name]
@@ -75,7 +92,7 @@ def _accepted(name: str, answer: Any) -> list[Any] | None:
         key = "text" if _all_have(answer, "answer_start") else "answer"
         is_known = _all_have(answer, "answer_start") or _all_have(answer, "answer_confidence")
         texts = [item.get(key) for item in answer] if is_known else None
-    elif "answer_start" in answer:  # SQuAD
+    elif "answer_start" in answer or (name == "answers" and list(answer) == ["text"]):  # SQuAD
         texts = answer.get("text")
     elif isinstance(answer.get("aliases"), list) and "value" in answer:  # TriviaQA
         texts = [answer["value"], *answer["aliases"]]

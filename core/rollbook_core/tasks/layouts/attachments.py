@@ -24,16 +24,19 @@ _GENERIC = re.compile(
     r"|base64|b64|id|jpe?g|png|webp|s)+"
 )
 _NOT_ASKED = re.compile(
-    "answer|solution|target|label|mask|output|explanation|rationale|edited|thumbnail|^gt"
+    "answer|solution|target|label|mask|output|explanation|rationale|edited|thumbnail|preview|^gt"
     "|^original(?:image|video)paths"
 )
 _NUMBERED = re.compile(r"(?:image|img)(\d+)")
 _CONTAINERS = (dict, list)
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".PNG", ".JPG", ".JPEG")
 
 
 def attach(prompt: Prompt, record: Record, attached: Attached, context: Context) -> Prompt:
     """Put the paths in `image_paths` and `video_paths`. Return the prompt, with plain markers."""
     others = other_media(record, context)
+    if not (others["image"] or attached.images or record.name("images") or record.name("videos")):
+        others["image"] = _pictures_by_value(record, context)
     numbered = {
         int(found[1]): name
         for name in others["image"]
@@ -56,7 +59,30 @@ def may_have_media(record: Record) -> bool:
     roles = record.roles
     if "images" in roles or "videos" in roles or "files" in roles:
         return True
-    return any(isinstance(value, _CONTAINERS) for value in record.fields.values())
+    return any(isinstance(v, _CONTAINERS) or _looks_like_picture(v) for v in record.fields.values())
+
+
+def _looks_like_picture(value: Any) -> bool:
+    return isinstance(value, str) and (
+        value.endswith(_PICTURE_SUFFIXES) or value.startswith("data:image/")
+    )
+
+
+def _pictures_by_value(record: Record, context: Context) -> dict[str, list[Any]]:
+    """Under a name such as `scan` or `frames`, a picture counts only if it is there to be shown."""
+    if "images" in record.mapped:
+        return {}
+    used = {name for role, names in record.roles.items() if role != "id" for name in names}
+    found = {}
+    for name, value in record.fields.items():
+        items = value if isinstance(value, list) else [value]
+        if not items or not all(map(_looks_like_picture, items)):
+            continue
+        paths = [context.images.resolve(item, check=False) for item in items]
+        is_here = not any(is_missing(path) or path.startswith("http") for path in paths)
+        if is_here and name not in used and not _NOT_ASKED.search(fold(name)):
+            found[name] = items
+    return found
 
 
 def other_media(record: Record, context: Context | None) -> dict[str, dict[str, list[Any]]]:
@@ -158,7 +184,9 @@ def _paths(
         value = structured(record.take(role))
         if role in record.mapped or not references:
             references += [
-                each for each in (value if isinstance(value, list) else [value]) if each is not None
+                each
+                for each in (value if isinstance(value, list) else [value])
+                if each is not None and each is not False
             ]
     record.take(role)
     references = _with_others(record, references, in_parts, others, folder)

@@ -20,9 +20,9 @@ _ROLES = {
 }
 _CONTENT_KEYS = ("content", "value", "parts", "text", "message")
 # The keys that say whether a message is trained on, and those that say the opposite.
-_TRAINED = ("loss", "train", "training", "trainable", "loss_weight", "loss_scale")
+_TRAINED = ("loss", "train", "training", "trainable", "loss_weight", "loss_scale", "compute_loss")
 _TRAINED_UNLESS_ZERO = ("weight", "loss_mask", "step_loss_mask")
-_MASKED = ("masked",)
+_MASKED = ("masked", "ignore", "ignore_loss", "no_loss")
 _UNUSABLE = ("audio", "audios", "files", "attachments", "train_detail")
 _SIZES = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"),
@@ -139,6 +139,11 @@ def _own_images(rest: dict[str, Any], attached: Attached) -> str:
 
 def _read_weight(role: str, rest: dict[str, Any]) -> None:
     """Bring each way of leaving a reply out of the loss to `weight: 0`."""
+    if role == "assistant" and "mask" in rest:
+        raise BadRowError("a reply's `mask` could mean either", "write `weight: 0` or `weight: 1`")
+    if role == "assistant" and rest.get("label") is False:  # Axolotl's
+        del rest["label"]
+        rest["weight"] = 0
     for key in [key for key in (*_TRAINED, *_TRAINED_UNLESS_ZERO, *_MASKED) if key in rest]:
         switch = truth(rest[key])
         if role != "assistant":

@@ -7,12 +7,14 @@ from string import ascii_uppercase
 from typing import Any
 
 from rollbook_core.records import derive_seed
-from rollbook_core.tasks.layouts.record import Record, is_empty
+from rollbook_core.tasks.layouts.record import Record, is_empty, right_marks
 from rollbook_core.tasks.layouts.values import structured
+from rollbook_core.tasks.names import ALIASES
 from rollbook_core.tasks.rows import ColumnError, brief, fold
 
 ROLES = frozenset(("choices", "choice_columns", "distractors"))
-_TEXT_KEYS = ("text", "choices", "value", "content", "option")
+_SURELY_CHOICES = frozenset(map(fold, ALIASES["choices"])) - {"candidates"}
+_TEXT_KEYS = ("text", "choices", "value", "content", "option", "answer")
 _LABEL_KEYS = ("label", "key", "letter")
 _OWN_LABEL = re.compile(r"\s*\(?([A-Za-z])\s?[.):、．）]\s*")
 _LABEL_IN_TEXT = re.compile(r"(?:^|[\s,;|])\s*\(?([A-Za-z])\s?[.):]\s*")
@@ -30,8 +32,13 @@ class Choices:
 
 def choices_of(record: Record, answer: Any) -> Choices | None:
     found = None
-    if listed := record.filled("choices"):
-        found = _in_one_column(*listed[0]) if _is_offered(*listed[0], answer) else None
+    is_mapped = "choices" in record.mapped
+    if listed := [c for c in record.filled("choices") if is_mapped or _is_offered(*c, answer)]:
+        found = _in_one_column(*listed[0])
+        scores = structured(record.get("choice_scores"))
+        is_scored = isinstance(scores, list) and all(score in (0, 1) for score in scores)
+        if found and is_scored and found.right is None and len(scores) == len(found.texts):
+            found = _scored(found.columns[0], found.texts, scores)
     elif "choice_columns" in record.roles:
         found = _in_several_columns(record, answer)
     elif (wrong := _distractors(record)) and isinstance(answer, str | int | float):
@@ -44,10 +51,18 @@ def choices_of(record: Record, answer: Any) -> Choices | None:
 
 
 def _is_offered(name: str, value: Any, answer: Any) -> bool:
-    """`candidates` may also be other models' replies."""
+    """`multiple_choice` may also be a flag, `candidates` other models' replies, and
+    `alternatives` other spellings of the answer."""
+    if fold(name) in _SURELY_CHOICES:
+        return True
     listed = structured(value)
-    is_among = isinstance(listed, list) and answer in listed
-    return fold(name) != "candidates" or is_among or len(str(answer)) == 1
+    listed = _split(listed) if isinstance(listed, str) else listed
+    if not isinstance(listed, list | dict) or len(listed) < 2:
+        return False
+    is_key = type(answer) is int or (len(str(answer)) == 1 and str(answer).isalpha())
+    if fold(name) == "alternatives":
+        return is_key and str(answer) not in (listed if isinstance(listed, list) else ())
+    return not fold(name).startswith("candidate") or is_key or answer in list(listed)
 
 
 def _distractors(record: Record) -> list[tuple[str, Any]]:
@@ -75,6 +90,8 @@ def _in_one_column(name: str, written: Any) -> Choices | None:
         texts, labels = (
             [_first(item, keys) for item in value] for keys in (_TEXT_KEYS, _LABEL_KEYS)
         )
+        if marks := right_marks(value):
+            return _scored(name, texts, marks)
         return _listed(name, texts, None if None in labels else labels)
     return _listed(name, value)
 
@@ -129,6 +146,8 @@ def _are_choices(names: list[str], values: list[Any], answer: Any, is_mapped: bo
         return True
     texts = [str(value).strip() for value in values]
     if not all(isinstance(value, str | int | float) for value in values):
+        return False
+    if first in ("a0", "a1") and all(map(_NUMBER.fullmatch, texts)):  # a sequence's terms
         return False
     if len(first) > 1:
         is_index = said.isdecimal() and int(said[:9]) <= len(names)

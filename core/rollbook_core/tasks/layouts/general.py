@@ -38,7 +38,7 @@ def general_draft(record: Record, key: str | None, context: Context) -> Draft:
         raise ColumnError("objects", "is not filled in", "write its boxes and names into the text")
     ends_in_list = False
     # verl's prompt is final, and its reward expects the reference as it was written.
-    if origin != VERL and not question.ROLES.isdisjoint(record.roles):
+    if not question.ROLES.isdisjoint(record.roles) and not str(origin).endswith(VERL):
         prompt, added = question.with_passages(prompt, record, answer)
         prompt, listed, origin, answer = lettered(prompt, record, origin, answer, context.numbering)
         source, ends_in_list = " + ".join([source, *added, *listed]), bool(listed)

@@ -10,7 +10,16 @@ from rollbook_core.tasks.rows import BadRowError, ColumnError, brief, fold
 
 KWARGS = "chat_template_kwargs"
 ROLES = frozenset(("tools", KWARGS, "template_variables", "context"))
-ROLES |= {"sampling", "weights", "masks", "preference", "verdict", "audio"}
+ROLES |= {
+    "sampling",
+    "weights",
+    "masks",
+    "preference",
+    "verdict",
+    "audio",
+    "step_labels",
+    "request",
+}
 _VARIABLES = {"enablethinking": "enable_thinking", "reasoningeffort": "reasoning_effort"}
 _HOTTEST = 2  # no API samples above it, so a higher `temperature` is the task's own subject
 
@@ -40,8 +49,7 @@ def tool_schemas(value: Any) -> list[dict[str, Any]]:
 
 def read_template_options(record: Record) -> None:
     """Leave `tools` and `chat_template_kwargs` under those names, or raise BadRowError."""
-    if tools := record.filled("tools"):
-        name, value = tools[0]
+    for name, value in record.filled("tools"):
         try:
             tool_schemas(value)
         except ColumnError as error:
@@ -50,6 +58,7 @@ def read_template_options(record: Record) -> None:
                 raise ColumnError(name, error.problem, brief(value)) from None
         else:
             record.fields["tools"] = record.fields.pop(name)
+            break
     _gather_template_kwargs(record)
 
 
@@ -97,9 +106,15 @@ def refuse_unusable(record: Record) -> None:
         is_subject = fold(name) == "weight" and as_float(value) is None
         if as_float(value) != 1 and not is_subject:
             raise ColumnError(name, "would weigh one task's loss", "all tasks weigh the same")
-    for name, _ in record.filled("masks"):
-        detail = "give a message `weight: 0` to leave it out of the loss"
-        raise ColumnError(name, "would choose the tokens to train on", detail)
+    for name, value in record.filled("masks"):
+        if fold(name) != "trainoninputs" or truth(value):
+            detail = "give a message `weight: 0` to leave it out of the loss"
+            raise ColumnError(name, "would choose the tokens to train on", detail)
+    for name, _ in record.filled("step_labels") if "completions" in record.fields else ():
+        raise ColumnError(name, "grades the steps in `completions`", "such data is not read")
+    for name, _ in record.filled("request"):
+        detail = f"set data.columns.prompt to {name}.input"
+        raise ColumnError(name, "holds a request with a prompt of its own", detail)
     for name, value in record.filled("preference"):
         if truth(value) is None:
             detail = "pairs are made from the model's own scored replies"
@@ -107,8 +122,9 @@ def refuse_unusable(record: Record) -> None:
     for name, value in record.filled("verdict"):
         if truth(value) is False and not (fold(name) == "loss" and as_float(value) is not None):
             raise unwanted_reply(name)
-    for name, _ in record.filled("audio"):
-        raise ColumnError(name, "holds audio", SHOWN_MEDIA)
+    for name, value in record.filled("audio"):
+        if truth(value) is not False:
+            raise ColumnError(name, "holds audio", SHOWN_MEDIA)
 
 
 def unwanted_reply(column: str) -> ColumnError:

@@ -101,6 +101,9 @@ def _joined(record: Record, name: str, text: str) -> Asked:
         elif not is_empty(fields.get("input")):
             text = f"{text}\n\n{fields['input']}"
     for other, part in record.filled("prompt"):
+        if other == "input" and name != "instruction" and _is_operand(part):
+            text, used = f"{text}\n\n{part}" if str(part) not in text else text, [*used, other]
+            continue
         # `content` is read as a passage, and `q` may be an operand.
         if (
             other in ("content", "q")
@@ -109,6 +112,8 @@ def _joined(record: Record, name: str, text: str) -> Asked:
         ):
             continue
         if contains(part, text):
+            if "<|" in part:  # it was put through a chat template already
+                continue
             if used == ["question"]:  # MathVista's `query` wraps it in instructions
                 fields["question"] = text
             text, used = part, [other]
@@ -119,6 +124,12 @@ def _joined(record: Record, name: str, text: str) -> Asked:
         elif other in ("instruction", "problem") and (len(part.split()) > 1 or not part.isascii()):
             text, used = f"{part}\n\n{text}", [other, *used]
     return Asked(" + ".join(used), text)
+
+
+def _is_operand(value: Any) -> bool:
+    return all(
+        type(item) in (int, float) for item in (value if isinstance(value, list) else [value])
+    )
 
 
 def _is_prefill(record: Record, name: str, last: Message, *, has_answer: bool) -> bool:
@@ -154,6 +165,9 @@ def framed(
     """Add the row's template, earlier turns, system prompt and prefill."""
     template, system = record.take("query_prompt"), record.take("system_prompt")
     prefill = record.take("prefill")
+    if isinstance(system, list) and all(isinstance(part, dict) for part in system):
+        system = read_messages([{"role": "system", "content": system}], attached)[0]["content"]
+        system = system or None
     for name, text in (("query_prompt", template), ("system_prompt", system), ("prefill", prefill)):
         if text is not None and not isinstance(text, str):
             raise BadRowError(f"`{name}` is not text", brief(text))

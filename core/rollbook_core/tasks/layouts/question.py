@@ -12,7 +12,7 @@ from rollbook_core.tasks.layouts.record import Record, is_empty
 from rollbook_core.tasks.layouts.values import contains, structured
 from rollbook_core.tasks.rows import ColumnError, brief, fold
 
-ROLES = choices.ROLES | {"context", "loose_context", "starter_code"}
+ROLES = choices.ROLES | {"context", "loose_context", "subject_matter", "starter_code"}
 NUMBERED_IMAGE = re.compile(r"<image[ _]?(\d{1,3})>")
 # Of a passage that is an object, only these are shown: its other keys may mark the answer.
 _BODIES = (
@@ -22,6 +22,14 @@ _BODIES = (
 _LABEL_BEFORE = re.compile(
     r"(?<![A-Za-z0-9])(?:([A-Za-z])\s?[.):\]、．）：]+|([A-Z])\s-?|(\d\d?)(?:\)|[.:]\s))\s*$"
 )
+_POINTS_AT_CODE = re.compile(
+    r"\b(?:this|following|above|given|(?:does|will|in|of) the) (?:\w+ )?"
+    r"(?:code|program|function|snippet|script)\b|\bcode (?:above|below)\b",
+    re.IGNORECASE,
+)
+_TAG = re.compile(r"[\w./:-]{1,64}", re.ASCII)
+_OFTEN_TAGS = {"background", "scenario", "situation", "document", "article", "paragraph", "table"}
+_OFTEN_TAGS |= {"review", "story", "dialogue", "instructions"}
 # With no answer beside it, such a column may be what the prompt asks to be written.
 _WRITINGS = {"text", "content", "story", "article", "narrative", "dialogue", "paragraph", "body"}
 _WRITINGS |= {"sentence", "abstract", "transcript", "review", "hypothesis"}
@@ -45,9 +53,11 @@ def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, 
     asked, is_mapped = text_of(prompt), "context" in record.mapped
     # A `text` that holds the question is the whole exchange, written out with its answer.
     loose = record.filled("loose_context")
-    columns = record.filled("context") + [
+    columns = [each for each in record.filled("context") if is_mapped or not _is_tag(*each)]
+    columns += [
         (name, text) for name, text in loose if isinstance(text, str) and not _repeats(text, asked)
     ]
+    columns += _subject_matter(record, asked) if answer is not None else []
     columns += record.filled("hint") if _has_hint(record) else []
     code = record.filled("starter_code")
     shown: dict[str, list[str]] = {}
@@ -65,6 +75,31 @@ def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, 
     if isinstance(prompt, str) and before and before[-1].endswith(prompt):
         prompt = ""  # the passage ends by asking it
     return surrounded(prompt, before, after), list(shown)
+
+
+def _is_tag(name: str, value: Any) -> bool:
+    """`paragraph: 3` says where the question is from, and `scenario: retail` what kind it is."""
+    if isinstance(value, str):
+        return fold(name) in _OFTEN_TAGS and bool(_TAG.fullmatch(value.strip()))
+    return isinstance(value, bool) or (isinstance(value, int | float) and fold(name) != "context")
+
+
+def _subject_matter(record: Record, asked: str) -> list[tuple[str, str]]:
+    """Return what the question is about, among columns that are often something else."""
+    fields, found = record.fields, []
+    for name, text in record.filled("subject_matter"):
+        if not isinstance(text, str) or (_repeats(text, asked) and len(asked.split()) > 3):
+            continue
+        if fold(name) == "code":  # also the program that solves it
+            is_call = record.roles.get("prompt") == ["input"] and "output" in fields  # CRUXEval
+            is_about = is_call or (bool(_POINTS_AT_CODE.search(asked)) and not text.isalnum())
+        elif fold(name) == "schema":  # also the reply's
+            is_about = "create table" in text.lower()
+        else:  # also a name, an address, or a note on the written reply
+            is_about = len(text.split()) > 3 and "completion" not in record.roles
+        if is_about:
+            found.append((name, text))
+    return found
 
 
 def _repeats(text: str, asked: str) -> bool:

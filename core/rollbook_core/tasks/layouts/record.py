@@ -8,22 +8,27 @@ from string import ascii_lowercase
 from typing import Any
 
 from rollbook_core.errors import did_you_mean
-from rollbook_core.tasks.names import ALIASES, SPELLINGS
+from rollbook_core.tasks.layouts.values import structured, truth
+from rollbook_core.tasks.names import ALIASES, PATTERNS, SPELLINGS
 from rollbook_core.tasks.rows import BadRowError, Fields, fold
 
 ColumnMap = tuple[tuple[str, str | tuple[str, ...] | None], ...]
 
 # Mapping a part turns off the other ways of finding it.
 _SETTLES = {
-    "prompt": ("messages", "sentence", "sentences", "stem"),
-    "answer": ("terse_answer", "completion", "label", "reward_model", "choice_key"),
-    "context": ("loose_context", "starter_code", "hint"),
-    "choices": ("choice_columns", "distractors"),
+    "prompt": ("messages", "sentence", "sentences", "stem", "request"),
+    "answer": (
+        *("terse_answer", "loose_answer", "answer_aliases", "completion", "label"),
+        *("reward_model", "choice_key", "choice_scores", "pointers"),
+    ),
+    "context": ("loose_context", "subject_matter", "starter_code", "hint"),
+    "choices": ("choice_columns", "distractors", "pointers"),
     "images": ("files",),
 }
-_CHOICE_PREFIXES = ("option", "choice", "opt", "op", "ending", "sol", "mcanswer", "answer", "ans")
+_CHOICE_PREFIXES: tuple[str, ...] = ("option", "choice", "opt", "op", "ending", "sol")
+_CHOICE_PREFIXES += ("mcanswer", "answer", "ans", "a")
 _DISTRACTOR = re.compile(r"(?:distractor|incorrectanswer|wronganswer)(?:s|\d+)")
-_NUMBERED_PASSAGE = re.compile(r"(?:context|passage|paragraph|document)\d+")
+_LETTER_OR_INDEX = re.compile(r"[A-Z]|-1|\d")
 _FILE_WORD = re.compile(
     r"image|img|picture|photo|figure|diagram|chart|screenshot|video|filename"
     r"|^(?:pic|fig|file|filepath|path|url|media|jpe?g|png|webp)s?\d*$"
@@ -40,6 +45,21 @@ class Record:
         self.fields = dict(zip(names, row.values(), strict=True)) if names else row
         for path, column in nested:
             self.fields[path] = _descend(self.fields[column], path)
+        if "pointers" in self.roles and self._offers_answers():
+            others = [name for name in self.roles["answer"] if name != "answers"]
+            self.roles = self.roles | {"choices": ["answers"], "answer": others}
+
+    def _offers_answers(self) -> bool:
+        """In ReClor and in quizzes, `answers` are the choices, and another column picks one."""
+        listed = structured(self.fields["answers"])
+        if not isinstance(listed, list) or not all(isinstance(text, str) for text in listed):
+            return isinstance(listed, list) and right_marks(listed) is not None
+        for name, value in self.filled("pointers"):
+            is_key = _LETTER_OR_INDEX.fullmatch(str(value)) and str(value) not in listed
+            # Beside two accepted answers, a `label` is more likely to be a class.
+            if (is_key or fold(name) == "correctanswer") and len(listed) > 1 + (name == "label"):
+                return True
+        return False
 
     def name(self, role: str) -> str | None:
         """Return the first column of a role that is not empty. 0 and false are not empty."""
@@ -62,8 +82,16 @@ class Record:
         if role not in self.roles:
             return None
         name = self.name(role)
-        value = self.fields.pop(name or self.roles[role][0], None)
+        value = self.fields.pop(name or next(iter(self.roles[role]), ""), None)
         return None if name is None else value
+
+
+def right_marks(items: list[Any]) -> list[bool] | None:
+    """Return which choices are right, if each is an object that says so."""
+    for key in ("correct", "is_correct", "isCorrect"):
+        if len(items) > 1 and all(isinstance(item, dict) and key in item for item in items):
+            return [bool(truth(item[key])) for item in items]
+    return None
 
 
 def mapped_columns(mapping: ColumnMap) -> list[str]:
@@ -141,13 +169,17 @@ def _detected(names: list[str]) -> dict[str, list[str]]:
         ]
         for role, aliases in ALIASES.items()
     }
-    found["context"] += [name for name in names if _NUMBERED_PASSAGE.fullmatch(fold(name))]
+    for role, pattern in PATTERNS.items():
+        found[role] += [n for n in names if pattern.fullmatch(fold(n)) and n not in found[role]]
     if found["timestamp"]:  # a video's sentence, which a prompt beside it asks about already
         found["loose_context"] = [name for name in found["loose_context"] if name != "sentence"]
     usual = {*found["images"], *found["videos"]}
     found["files"] = [n for n in names if _FILE_WORD.search(fold(n)) and n not in usual]
     found["distractors"] = [name for name in names if _DISTRACTOR.fullmatch(fold(name))]
     found["choice_columns"] = _choice_columns(by_fold)
+    if "answers" in names and not found["choices"]:
+        keys = (*found["choice_key"], *found["answer"], *found["label"])
+        found["pointers"] = list(keys)
     return found
 
 
