@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 _BRACE = re.compile(r"\\.|[{}]")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
-# Group 1 is the slash of a closing tag.
-_REASONING_TAG = re.compile(r"[<\[](/?)(?:(?:think|thinking|reasoning|seed:think)>|THINK\])")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
+_THINK = "(?:think|thinking|reasoning|seed:think)"
+_REASONING_TAG = re.compile(
+    rf"<{_THINK}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel\|>analysis<\|message\|>"
+    rf"|(?P<closing></{_THINK}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>"
+    r"|<\|channel\|>final<\|message\|>)"
+)
 
 
 class Block(NamedTuple):
@@ -84,7 +88,7 @@ def outside_reasoning(text: str) -> tuple[str, bool]:
     """
     said, start, is_open = "", 0, False
     for tag in _REASONING_TAG.finditer(text):
-        if tag[1]:
+        if tag["closing"]:
             said, start, is_open = said if is_open else "", tag.end(), False
         elif not is_open:
             said, is_open = text[start : tag.start()].strip() or said, True

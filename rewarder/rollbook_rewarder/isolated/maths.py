@@ -19,6 +19,8 @@ from rollbook_rewarder.rules.numerals import Number, read_numeral
 
 _SPARE_DIGITS = 30
 _BASE = re.compile(r"\d+_\{?(\d+)\}?")
+_CLOCK = re.compile(r"\d\d?:[0-5]\d")
+_PAIR = re.compile(r"((?:\A|(?<![\w}]))(?:[(\[]|\\\{)-?\d+),(?=\d+(?:[)\]]|\\\}))")
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
 # Its own handling of units would strip the variables from 2ab, 3t or 4\pi h.
 _LATEX = math_verify.LatexExtractionConfig(
@@ -46,15 +48,17 @@ class Handler:
 def equal(answer: str, reference: str) -> bool:
     if (wanted := _parse(reference)) is None:
         raise DataError(f"math-verify finds no answer in the reference {reference[:80]!r}")
-    if (given := _parse(answer)) is None or {_brackets(answer), _brackets(reference)} == {"{", "("}:
+    if (given := _parse(answer)) is None or _differ_as_written(answer, reference):
         return False
-    if len({base[1] for text in (answer, reference) if (base := _BASE.fullmatch(text))}) > 1:
-        return False  # it drops the subscript of 11_2 and 11_3
     if isinstance(given, str) or isinstance(wanted, str):  # what it cannot parse, it leaves as text
         return str(given).replace(" ", "") == str(wanted).replace(" ", "")
-    if isinstance(wanted, sympy.Union) and isinstance(given, sympy.FiniteSet):
-        if len(given.free_symbols) == 1 and all(part.is_Relational for part in given.args):
-            given = sympy.Or(*given.args).as_set()  # x < 2 or x > 3
+    if (
+        isinstance(wanted, sympy.Union)
+        and isinstance(given, sympy.FiniteSet)
+        and len(given.free_symbols) == 1
+        and all(part.is_Relational for part in given.args)
+    ):
+        given = sympy.Or(*given.args).as_set()  # x < 2 or x > 3
     given = _unrounded(given, wanted)
     given, wanted = _exact(given), _exact(_unrounded(wanted, given))
     digits = sum(map(_magnitude, (*_numbers(given), *_numbers(wanted))))
@@ -74,6 +78,7 @@ def _parse(text: str) -> Expression:
     if text.count("{") != text.count("}"):
         return None
     text = _E_NOTATION.sub(r"(\1\\times10^{\2})", text).replace("**", "^").replace("°", "^\\circ")
+    text = _PAIR.sub(r"\1, ", text).replace("\\varnothing", "\\emptyset")  # (1,200) is not 1200
     text = re.sub(r"\\?sqrt ?\(([^()]*)\)", r"\\sqrt{\1}", text)
     text = re.sub(r"(?<![\\A-Za-z])(?=(?:pi|sqrt|sin|cos|tan|ln|log)\b)", r"\\", text)
     found = math_verify.parse(
@@ -84,8 +89,19 @@ def _parse(text: str) -> Expression:
     return sympy.ImmutableMatrix(found[0]) if isinstance(found[0], sympy.MatrixBase) else found[0]
 
 
+def _differ_as_written(*texts: str) -> bool:
+    """Find the differences that math-verify overlooks."""
+    bases = {base[1] for text in texts if (base := _BASE.fullmatch(text))}  # 11_2 and 11_3
+    # R and r are two variables, but a constant of integration is C or c.
+    mine, theirs = (set(re.findall("[ABD-Zabd-z]", re.sub(r"\\\w+", "", text))) for text in texts)
+    is_recased = mine != theirs and set(map(str.lower, mine)) == set(map(str.lower, theirs))
+    # As ratios, 4:30 would equal 2:15.
+    times = {text.lstrip("0") for text in texts if _CLOCK.fullmatch(text)}
+    is_set_and_tuple = set(map(_brackets, texts)) == {"{", "("}
+    return len(bases) > 1 or is_recased or len(times) > 1 or is_set_and_tuple
+
+
 def _brackets(text: str) -> str:
-    """Tell a set from a tuple or an interval, which math-verify takes for one another."""
     if re.fullmatch(r"\\\{[^|:]*,[^|:]*\\\}", text) and "\\mid" not in text:
         return "{"
     return "(" if re.fullmatch(r"[(\[][^()\[\]]*,[^()\[\]]*[)\]]", text) else ""

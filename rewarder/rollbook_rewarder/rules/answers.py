@@ -22,7 +22,12 @@ from rollbook_rewarder.rules.units import CURRENCIES, is_unit, leading_unit
 _TRUTH = {"true": "yes", "false": "no"}
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
 _ENCLOSED = re.compile(r"""\$([^$]+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|"([^"]+)"|'(.+)'""", re.DOTALL)
-_ARTICLE = re.compile(r"(?<![^\s(\"'])(?:a|an|the) (?=[\"']?[^\W_])(?!(?:and|or)\b)")
+# The A of "hepatitis A virus", "A major" and "A B" is no article.
+_ARTICLE = re.compile(
+    r"(?<![^\s(\"'])(?:an|the|(?<!hepatitis )(?<!vitamin )(?<!type )(?<!group )(?<!class )"
+    r"a(?! (?:major|minor|flat|sharp)\Z| \w(?!\S))) (?=[\"']?[^\W_])(?!(?:and|or)\b)"
+)
+_PAIR = re.compile(r"\A([(\[]-?\d+),(?=\d+[)\]]\.?\Z)")  # (1,200) has no thousands
 _FORMULA = re.compile(r"[+*/^=<>\\]|\b\w - \w\b|[(\[{].*,")
 _LONG_WORD = re.compile(r"(?<![\\a-z])[^\W\d_]{3}")
 _NUMERAL = re.compile(
@@ -31,14 +36,18 @@ _NUMERAL = re.compile(
 # Punctuation that means something where it stands, or else any other sign.
 _SIGN = re.compile(
     r"""
-    (?P<meant> (?<=\d)[-.,:/](?=\d) | (?<!\w)-(?=[\w.$€£]) | (?<=\b\w)-(?=\w\b) | (?<=\w)-(?!\S|\s\w)
-      | (?<=\w)[(\[](?!s\)) | (?<=\d)[!'"] | (?<=\b[a-z])'(?!\w) | != | (?<!\S)\.(?=\w) | [%\#@*\\] )
+    (?P<meant> (?<=\d)[-.,:/](?=\d) | (?<!\w)-(?=[\w.$€£]) | (?<=\b\w)-(?=\w\b)
+      | (?<=\w)-(?!\S|\s\w) | (?<!\S)-(?=-\w) | (?<=\w)[(\[](?!s\)) | (?<=\d)[!'"]
+      | (?<=\b[a-z])'(?!\w) | != | (?<!\S)\.(?=\w) | [%‰§\#@*\\] )
     | [^\w\s] | _
     """,
     re.VERBOSE,
 )
 _EXPLANATION = re.compile(r",? (?:because|since|which)\b|, as\b| [-–—] | \((?!or\b)")
 _LEADING_BOLD = re.compile(r"(?:[Tt]he )?\*\*(.+?)\*\*(?!.*(?:\*\*|\bor\b))(?!,? and\b)")
+_MEASURE = re.compile(
+    rf"(-?)([{CURRENCIES}]?) ?(-?(?!0\d)[\d,.]*\d(?:[eE][-+]?\d+)?)(?!s\b) ?(.*?)\.?"
+)
 _CHARACTERS_TO_SPARE = 1000
 
 Accepted = tuple[list[str], str | None]
@@ -100,7 +109,7 @@ def _readings(completion: str, schema: str | None) -> Iterator[str]:
     yield final.text
     if final.mark == "box":
         yield without_fonts(final.text).strip()
-    if final.mark == "cue":
+    if final.mark in ("cue", "correction"):
         sentence = first_sentence(final.text[:_CHARACTERS_TO_SPARE])
         yield without_emphasis(sentence)
         if not re.search(r"\bor\b", sentence):
@@ -113,7 +122,7 @@ def _plain(text: str) -> str:
     text = without_fonts(without_emphasis(text)).translate(_QUOTES).strip()
     if enclosed := _ENCLOSED.fullmatch(text.removesuffix(".")):
         text = enclosed[enclosed.lastindex or 0]
-    text = unicodedata.normalize("NFKC", as_latex(text))
+    text = unicodedata.normalize("NFKC", as_latex(_PAIR.sub(r"\1, ", text)))
     text = re.sub(r"\\[,;: ]|\\(?=[$&#_])|\\(?:left|right)\b", " ", text)
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text)
     return " ".join(re.sub(r"(?<!\w)- (?=\d+/)", "-", text).split())
@@ -130,7 +139,7 @@ def _same(answer: str, reference: str) -> bool:
 
 def _measure(text: str) -> Quantity | None:
     """Read text that is one number and at most a unit. `007`, `1990s` and `1/2` stay text."""
-    found = re.fullmatch(rf"(-?)([{CURRENCIES}]?) ?(-?(?!0\d)[\d,.]*\d)(?!s\b) ?(.*?)\.?", text)
+    found = _MEASURE.fullmatch(text)
     if not found or read_numeral(number := found[1] + found[3]) is None:
         return None
     unit = f"{found[2]} {found[4]}"

@@ -33,7 +33,7 @@ def box_iou(completion: str, truth: list[float]) -> float:
 
 
 def _final_box(completion: str) -> re.Match[str] | None:
-    """Return the box that a reply ends on, unless it is one of several that are offered together."""
+    """Return the box that a reply ends on, unless it offers several together."""
     for statement in statements(completion):
         text = first_sentence(statement.text) if statement.mark == "cue" else statement.text
         if found := last_match(_BOX, text):

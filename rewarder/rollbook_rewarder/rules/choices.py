@@ -19,6 +19,7 @@ _PASSAGE = 4000  # characters read at each end of a reply that marks no answer
 # Latin letters only, so that a letter is still alone amid Chinese.
 _WORD = "[0-9A-Za-zÀ-ɏ]"
 _MARKUP = re.compile(r"\*+|`|\$|\\[()\[\]]|(?<!\w)_+|_+(?!\w)|[\"“”{}]")
+_QUOTED = re.compile(r"(?<!\w)['‘]([A-Z])['’]")
 _WIDE = str.maketrans(
     "（）：，．" + "".join(map(chr, range(0xFF21, 0xFF3B))), "():,." + string.ascii_uppercase
 )
@@ -27,7 +28,8 @@ _MENTION = re.compile(
     rf"""
     (?<!{_WORD}) (?P<named>{_NAMED})?
     (?: [(\[] (?P<enclosed>[A-Za-z]) [)\]]
-      | (?<![-°^_\\'’.]) (?<![a-z]/) (?P<bare>[A-Z]) (?!{_WORD}|['’-][a-z]|[+\#^_(]|\.[A-Z]\.|\ ?=) )
+      | (?<![-°^_\\'’.]) (?<![a-z]/) (?P<bare>[A-Z])
+        (?!{_WORD}|['’-][a-z]|[+\#^_(]|\.[A-Z]\.|\ ?=) )
     """,
     re.VERBOSE,
 )
@@ -46,14 +48,15 @@ _ALSO = re.compile(
     re.VERBOSE,
 )
 _ANOTHER_LABEL = re.compile(
-    r"\.?(?:[^.\n]*?(?:\bor|\band|[,/;]))? ?(?=\([A-Za-z]\)|[A-Z]\)|[A-Z]\. [a-z\d])\(?(?P<letter>\w)"
+    r"\.?(?:[^.\n]*?(?:\bor|\band|[,/;]))? ?"
+    r"(?=\([A-Za-z]\)|[A-Z]\)|[A-Z]\. [a-z\d])\(?(?P<letter>\w)"
 )
 _DISMISSED_BEFORE = re.compile(
     r"(?:\bnot|n't|than|unlike|except|out|eliminat\w+|exclud\w+|instead of|neither|nor)(?: be)? \Z",
     re.IGNORECASE,
 )
 _DISMISSED_AFTER = re.compile(
-    r"[).]? (?:(?:is|are|seems|would be) (?:also |clearly )?"
+    r"[).:]? (?:(?:- )?(?i:incorrect|wrong)|(?:is|are|seems|would be) (?:also |clearly )?"
     r"(?:not|wrong|incorrect|false|too|unlikely|impossible|out|ruled out|eliminated)"
     r"|isn't|doesn't|does not|can't|cannot|can be (?:ruled out|eliminated)|fails)\b"
 )
@@ -68,9 +71,10 @@ _CHOSEN_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _CHOSEN_AFTER = re.compile(
-    r"\)? (?:is|seems|must be|would be) (?:the |my )?(?:only |most )?"
+    r"\)? (?:is|seems|must be|would be) (?:also )?(?:the |my )?(?:only |most )?"
     r"(?:correct|right|best|answer|final|true|accurate|appropriate|likely)\b"
 )
+_CALLED_CORRECT = re.compile(r"\)? is (?:also )?correct\b(?! answer| choice| option| only)")
 _LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)$", re.MULTILINE)
 
 
@@ -126,6 +130,8 @@ def _last_question(task: Task) -> str:
 
 def _choice(completion: str, question: Question) -> str | None:
     for statement in statements(completion, question.schema):
+        if not statement.text:  # it was cut off, or is one of two
+            return None
         if statement.mark == "cue" and re.match(r"(?i)none\b", statement.text):
             return next(
                 (x for x, text in question.options.items() if text.startswith("none")), None
@@ -142,16 +148,16 @@ def _letters(statement: Statement, options: dict[str, str]) -> set[str]:
         text = f"{text[:_PASSAGE].rpartition(' ')[0]}\n{text[-_PASSAGE:].partition(' ')[2]}"
     bold = set(re.findall(r"\*\*\(?([A-Z])(?:[.)][^*\n]*)?\*\*", text))
     text = _MARKUP.sub("", without_fonts(text).replace("\\ ", " ").translate(_WIDE)).strip()
-    text = re.sub(r"[ \t]+", " ", text)
+    text = _QUOTED.sub(r"\1", re.sub(r"[ \t]+", " ", text))
     text = _SMALL_LETTER.sub(lambda found: found[1] + found[2].upper(), text)
     sentence = first_sentence(text) if statement.mark == "cue" else text
     spelled_out = {label for label, option in options.items() if option == _folded(sentence)}
     if spelled_out and not re.fullmatch(r"\(?[A-Z][.)]?", sentence):
         return spelled_out
     mentions = [each for each in _MENTION.finditer(text) if _is_choice(each, options)]
-    if statement.mark in ("box", "cue") and mentions and mentions[0].start() == 0:
-        if not _is_dismissed(mentions[0]):
-            return _with_alternatives(mentions[0], options)
+    opens = mentions and mentions[0].start() == 0 and not _is_dismissed(mentions[0])
+    if statement.mark in ("box", "cue") and opens:
+        return _with_alternatives(mentions[0], options)
     if statement.mark == "cue":
         # "Answer:" may open a discussion, which is then read as a reply without a cue.
         inside = [each for each in mentions if each.start() < len(sentence)]
@@ -167,6 +173,9 @@ def _settled(mentions: list[re.Match[str]], bold: set[str], options: dict[str, s
     if not standing:
         return set()
     if chosen := _concludes(standing):
+        if _CALLED_CORRECT.match(_after(chosen)) and not _CHOSEN_BEFORE.search(_before(chosen)):
+            also = {_letter(each) for each in standing if _CALLED_CORRECT.match(_after(each))}
+            return also | _with_alternatives(chosen, options)
         return _with_alternatives(chosen, options)
     labels = [each for each in mentions if re.search(r"(?:\A|\n)[-• ]*\Z", _before(each))]
     labels = [each for each in labels if each["enclosed"] or re.match(r"[.):\n]|\Z", _after(each))]
@@ -199,6 +208,8 @@ def _with_alternatives(mention: re.Match[str], options: dict[str, str]) -> set[s
         mention["enclosed"] or rest[0] != " "
     )
     rest = rest.removeprefix(")")
+    if re.match(r" \([A-Z] and [A-Z]", rest):  # "D (A and B are both true)"
+        return letters
     also = (_ANOTHER_LABEL if has_text else _ALSO).match(rest)
     if also and not _SAID_OF.match(rest, also.end("letter")):
         letter = also["letter"].upper()

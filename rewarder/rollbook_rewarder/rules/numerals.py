@@ -33,19 +33,24 @@ _SYMBOLS = {
     **dict.fromkeys("·⋅", "\\cdot "),
     "×": "\\times ", "÷": "/", "⁄": "/", "π": "\\pi ", "∞": "\\infty ", "±": "\\pm ",
     "≤": "\\le ", "≥": "\\ge ", "≠": "\\ne ", "≈": "\\approx ", "∪": "\\cup ", "∈": "\\in ",
-    "℃": "°C", "℉": "°F", "º": "°", "µ": "μ", "％": "%", "．": ".",
+    "♯": "#", "℃": "°C", "℉": "°F", "º": "°", "µ": "μ", "％": "%", "．": ".",
     **{wide: str(digit) for digit, wide in enumerate("０１２３４５６７８９")},
     **{
         each: "\\frac{{{}}}{{{}}}".format(*unicodedata.normalize("NFKC", each).split("⁄"))
         for each in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"
     },
-}
+}  # fmt: skip
 _TO_LATEX = str.maketrans(_SYMBOLS)
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻]+")
 _LOWERED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻", "0123456789+-")
-_ROOT = re.compile(r"√ ?(?:\(([^()√]*)\)|\{([^{}√]*)\}|(\d+(?:\.\d+)?|\w))")
+_ROOT = re.compile(r"[√∛] ?(?:\(([^()√]*)\)|\{([^{}√]*)\}|(\d+(?:\.\d+)?|\w))")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|\\,|,\\! ?)(?=\d{3}(?!\d))")
 _DEGREES = re.compile(r"(?:\{\})?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree\b")
+_UNDER_TWENTY = """zero one two three four five six seven eight nine ten eleven twelve thirteen
+    fourteen fifteen sixteen seventeen eighteen nineteen"""
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_COUNTS = {word: n for n, word in enumerate(_UNDER_TWENTY.split())}
+_COUNTS |= {word: 20 + 10 * n for n, word in enumerate(_TENS.split())}
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,24 @@ class Number:
 def as_latex(text: str) -> str:
     """Give one spelling to symbols that have several, in Unicode or in LaTeX."""
     text = _SUPERSCRIPT.sub(lambda found: f"^{{{found[0].translate(_LOWERED)}}}", text)
-    text = _ROOT.sub(r"\\sqrt{\1\2\3}", text).translate(_TO_LATEX)
+    text = _ROOT.sub(_root, text).translate(_TO_LATEX)
     return _DEGREES.sub("°", _THOUSANDS.sub(",", text)).replace("\\%", "%")
+
+
+def _root(found: re.Match[str]) -> str:
+    return found.expand(r"\\sqrt{\1\2\3}" if found[0][0] == "√" else r"\\sqrt[3]{\1\2\3}")
+
+
+def with_digits(text: str) -> str:
+    """Turn the words for a number under a hundred, with which text begins, into digits."""
+    words = text.lower().replace("-", " ").split()
+    if not words or words[0] not in _COUNTS:
+        return text
+    number = _COUNTS[words.pop(0)]
+    if number >= 20 and words and _COUNTS.get(words[0], 10) < 10:
+        number += _COUNTS[words.pop(0)]
+    is_fraction = words and re.fullmatch(r"half|halves|(?:third|quarter|\w+th)s?", words[0])
+    return text if is_fraction and "month" not in words[0] else " ".join([str(number), *words])
 
 
 def read_numeral(text: str) -> Number | None:

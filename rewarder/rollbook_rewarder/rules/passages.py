@@ -11,9 +11,9 @@ from rollbook_rewarder.rules.units import CURRENCIES, is_unit
 _MATH = "\0"  # marks letters that stood between math delimiters, and so are not a word
 _UPRIGHT = "\1"  # marks letters that stood in \text{}, and so are not a variable
 _FUNCTIONS = ["sqrt", "sin", "cos", "tan", "cot", "log", "ln", "exp", "pi"]
-SMALL_WORDS = frozenset(
-    ["a", "an", "and", "are", "as", "at", "be", "because", "but", "by", "each", "exactly", "for", "from", "i", "if", "in", "is", "it", "more", "of", "on", "or", "per", "since", "so", "that", "the", "then", "to", "total", "was", "we", "when", "where", "which", "will", "with"]
-)
+_SMALL_WORDS = """a an and are as at be because but by each exactly for from i if in is it more of
+    on or per since so that the then to total was we when where which will with"""
+SMALL_WORDS = frozenset(_SMALL_WORDS.split())
 
 _DELIMITED = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|(?<!\\)\\\((.+?)\\\)"
@@ -26,6 +26,7 @@ _SPACING = re.compile(r"(?<!\\)\\[,;: ]|~|\\q?quad|\\displaystyle|\\(?:left|righ
 _PRICE = re.compile(rf"\\?([{CURRENCIES}]) ?(-?[\d.](?:[\d,.]*\d)?)")
 _GLUED_UNIT = re.compile(r"(?<=[\d}])(?:[%°€£¢]|[A-Za-zμ]{2,}\b|[a-z]/[a-z]\b)")
 _WORD = re.compile(r"[(\"'“]*[^\W\d_]+(?:[-'’./][^\W\d_]+)*[)\"'”.,;:!?]*")
+_NAME = re.compile(r"[A-Z]\d+[A-Z][A-Z\d]*|[A-Z]{2,}-?\d+")  # H2O, CO2, COVID-19
 _VARIABLE = re.compile(r"[A-Za-z](?:\^\S+)?")
 _OPERATOR = re.compile(r"[-+*/^=<>]|\\(?:times|cdot|div|approx|pm|le|ge)q?")
 _HAS_VALUE = re.compile(rf"\d|\\[A-Za-z]|{_MATH}|[A-Za-z)] ?[-+*/^=<>] ?[A-Za-z(]")
@@ -35,7 +36,12 @@ _TABLE_ROW = re.compile(r"^\|.* \| .*\|$", re.MULTILINE)
 _PHRASES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\bnegative (?=\d)", "-"),
+        (r"(?:\b[Nn]egative|\A[Mm]inus|\bis minus) (?=\d)", " -"),
+        (r"(?<=\d) dozen\b", r" \\times 12"),
+        (r"(?<=\d) ?万", r" \\times 10^{4} "),
+        (r"(?<=\d) ?亿", r" \\times 10^{8} "),
+        (r"\\mu ?\\(?:text|mathrm)\{ ?|\\(?:text|mathrm)\{ ?\\mu ?", r"\\text{μ"),
+        (r"\\(?:text)?color\{\w+\}|\\boldsymbol|\\bm\b", ""),
         (r"(?<=\d) and a half\b", " 1/2"),
         (r"(?<=\d) squared\b", "^2"),
         (r"(?<=\d) cubed\b", "^3"),
@@ -143,7 +149,7 @@ def _are_math(tokens: list[str]) -> list[bool]:
 def _is_math(before: str, token: str, after: str) -> bool:
     word = token.strip(",()")
     is_operand = bool(_OPERATOR.fullmatch(before) or _OPERATOR.fullmatch(after))
-    if token in ".?:;" or token.startswith(_UPRIGHT):
+    if token in ".?:;" or token.startswith(_UPRIGHT) or _NAME.fullmatch(word):
         return False
     if word in _FUNCTIONS or _VARIABLES.fullmatch(word):
         return True

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from rollbook_rewarder.rules.numerals import Number, as_latex, read_numeral
+from rollbook_rewarder.rules.numerals import Number, as_latex, read_numeral, with_digits
 from rollbook_rewarder.rules.passages import SMALL_WORDS, Run, formula_runs, runs_of
 from rollbook_rewarder.rules.statements import (
     Statement,
@@ -20,7 +20,8 @@ from rollbook_rewarder.rules.units import CURRENCIES, Unit, is_unit, leading_uni
 
 LONGEST_PASSAGE = 2000  # characters
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_COUNTS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+_LABEL = re.compile(r"\A(?:\\text(?:bf)?\{ ?\([A-J]\) ?\}|\([A-J]\) )(?:\\ |[~ ])*(?=[-\d$\\])")
+_WORKING = re.compile(r"(?<=\d)( [a-z]+)? \([\d$., ]+(?:[×*/][\d$., ]+)+\)(?=\.?\s*\Z)")
 _LAST_VALUE = re.compile(r".*[\d$}½-¾⅐-⅞π∞]|.*\\[A-Za-z)\]]", re.DOTALL)
 _CARRIED_ON = re.compile(r"\\|\$\$|\A\s*[Oo]r\b|\bnot\b")
 _BOLD = re.compile(r"\*\*((?:\\\(|[-−$\\€£.]){0,3}\d[^*:\n]{0,40}?)\*\*")
@@ -30,12 +31,13 @@ _DOUBT = r"(?:maybe|perhaps|possibly|(?:it )?(?:could|might) (?:also )?be|is it)
 _OR = re.compile(rf"(?:\S+ ){{0,3}}?\(?(?:or(?: {_DOUBT})?|(?:but )?{_DOUBT})", re.IGNORECASE)
 _FILLER = re.compile(r"(?:(?:about|approximately|exactly|just|simply|therefore|indeed|is)\b ?)*")
 _BOUND = re.compile(
-    r"(?:\bnot|n't|(?:less|more|greater|fewer|rather) than|instead of|at (?:least|most))\Z"
+    r"(?:(?:\bnot|cannot|n't)(?: be)?|(?:less|more|greater|fewer|rather) than|instead of"
+    r"|at (?:least|most))\Z"
 )
 _LEADS_ON = re.compile(r"\b(?:is|are|equals?|gives|makes|plus|minus|times|divided by)\b")
 _EXPLAINS = re.compile(r"\b(?:because|since|as|which|where|when|if|and|not)\b")
 _CHECK = re.compile(r"(?i)\b(?:explanation|check|verif|confidence|reason)")
-_GIVEN = re.compile(r" (?:in|for|over|of|after) (?:the|all|these|those) \d+\b")
+_GIVEN = re.compile(r" (?:(?:in|for|over|of|after) (?:the|all|these|those)|by \w+ing) \d+\b")
 _NO_VALUE = re.compile(
     r"(?i)\W*(?:none|no\b|not |unknown|undefined|impossible|(?:i |it )?can(?:not|'t))"
 )
@@ -54,8 +56,8 @@ class Quantity:
         if re.search(r"=.*(?:, |;|,[A-Za-z]).*=", self.text):  # x = 1, y = 2
             return None
         sides = [side.strip() for side in re.split(r"(?<![<>!])=|\\approx", self.text)]
-        numbers = (
-            read_numeral(re.sub(r"\A[(\[{](.*)[)\]}]\Z", r"\1", side)) for side in sides[::-1]
+        numbers = (  # (1,200) is a pair
+            read_numeral(re.sub(r"\A[(\[{]([^,]*)[)\]}]\Z", r"\1", side)) for side in sides[::-1]
         )
         if re.search(r"(?<![\\A-Za-z])[A-Za-z]", sides[-1]):  # 72 = 2x gives no number
             return next(numbers)
@@ -113,20 +115,22 @@ def _unexclaimed(quantity: Quantity) -> Quantity:
 
 def _quantities(statement: Statement) -> list[Quantity] | None:
     """Return None if the statement says nothing of a value, so that an earlier one may."""
+    text = _LABEL.sub("", statement.text)
     if statement.mark == "box":
-        found = whole_quantities(statement.text)
+        found = whole_quantities(text)
         if len(found) == 1 and not found[0].unit:
             after = re.sub(r"\A(?:\$|\\\))", "", statement.after.partition("\n")[0])
             runs = runs_of(f"1 {after}")
             if runs[0].text == "1":
                 return [replace(found[0], unit=_quantity(runs[0]).unit)]
         return found
-    text = statement.text
     if statement.mark == "cue":
         return _after_cue(text)
-    if statement.mark == "tag" and len(text) <= LONGEST_PASSAGE:
-        if first_sentence(text) == text.rstrip(".") and (found := _after_cue(text)):
-            return found
+    if statement.mark == "correction":
+        return _last_in(text) or None
+    is_one_sentence = statement.mark == "tag" and first_sentence(text) == text.rstrip(".")
+    if is_one_sentence and (cued := _after_cue(text)):
+        return cued
     return _last_in(text) or whole_quantities(text if re.fullmatch(r"\S+", text) else "")
 
 
@@ -134,15 +138,16 @@ def _after_cue(text: str) -> list[Quantity] | None:
     sentence = first_sentence(text[: 2 * LONGEST_PASSAGE])
     if len(sentence) > LONGEST_PASSAGE:
         return None
-    word = without_emphasis(sentence).lower().partition(" ")[0].strip(".")
-    if word in _COUNTS and not re.search(r"\d", sentence) and len(sentence.split()) < 3:
-        sentence = re.sub(word, str(_COUNTS.index(word)), sentence, count=1, flags=re.IGNORECASE)
+    if sentence == "1" and re.match(r"1\. .*\n+2\. ", text):  # the steps of a worked solution
+        return _last_in(text)
+    rest = _CHECK.split(text[len(sentence) :], maxsplit=1)[0]
+    if not re.search(r"\d", sentence) and len(sentence.split()) < 3:
+        sentence = with_digits(without_emphasis(sentence))
     if re.fullmatch(r"[A-Za-z]{1,3}", sentence) and not _NO_VALUE.match(sentence):
         return [Quantity(sentence)]
     shown = _ASIDE.sub(lambda aside: aside[0] if aside[0][2:5] == "or " else "", sentence)
     if not (runs := runs_of(shown) or runs_of(sentence)):
         return [] if _NO_VALUE.match(sentence) else None
-    rest = _CHECK.split(text[len(sentence) :], maxsplit=1)[0]
     goes_on = re.search(r"\d", rest)
     if not _FILLER.fullmatch(runs[0].before):
         # "Answer:" may also open a worked solution, whose result is at its end.
@@ -173,11 +178,14 @@ def _last_in(text: str) -> list[Quantity]:
     if len(line) < len(passage) and re.search(r"\d", line) and not _CARRIED_ON.search(line):
         passage = line  # the usual case, and much the quicker
     bold = list(_BOLD.finditer(passage))
-    if bold and not re.search(r"[.!?]\s.*\d|\n.*\d|=|\bor\b", passage[bold[-1].end() - 3 :], re.S):
-        if len(bold) == 1 or re.search(r"[.:]\s|\n", passage[bold[-2].end() : bold[-1].start()]):
-            end = bold[-1].end()
-            passage = passage[:end] + re.split(r"\S*\d", passage[end:])[0]
-    runs = runs_of(passage)
+    if (
+        bold
+        and not re.search(r"[.!?]\s.*\d|\n.*\d|=|\bor\b", passage[bold[-1].end() - 3 :], re.DOTALL)
+        and (len(bold) == 1 or re.search(r"[.:]\s|\n", passage[bold[-2].end() : bold[-1].start()]))
+    ):
+        end = bold[-1].end()
+        passage = passage[:end] + re.split(r"\S*\d", passage[end:])[0]
+    runs = runs_of(_WORKING.sub(r"\1", passage))
     while runs and _BOUND.search(runs[-1].before):  # "6, not 5"
         runs.pop()
     if not runs:

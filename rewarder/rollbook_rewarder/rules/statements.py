@@ -1,8 +1,8 @@
 """Where a reply states its final answer.
 
-A reply may mark an answer with tags, a box, or a cue such as `Answer:`. The last mark wins. A cue
-is only words, and may lead to no answer of the kind that a rule reads, so a rule takes the first
-of `statements` in which it finds one.
+A reply may mark an answer with tags, a box, a cue such as `Answer:`, or a correction such as "No,
+wait". The last mark wins. Cues and corrections are only words, and may lead to no answer of the
+kind that a rule reads, so a rule takes the first of `statements` in which it finds one.
 """
 
 import re
@@ -15,6 +15,7 @@ from rollbook_core.replies import boxes, last_block, outside_reasoning
 
 _MOST_MARKS = 32
 _NEARBY = 80  # characters
+_ANSWER_TAGS = ("answer", "ANSWER", "final_answer", "SOLUTION")
 _CUE = re.compile(
     r"""
     (?: answers? | (?:correct|right|best|final) \ (?:option|choice) )
@@ -24,6 +25,13 @@ _CUE = re.compile(
       | (?P<heading> [*_]{0,3} \ {0,2} \r? \n ) )
     | \b (?: correction: | (?:wait|actually|sorry|no),\ (?:it's|it\ is|it\ should\ be|I\ meant?) )
       (?= \ [*$(\\]* (?-i:[-\dA-Z]) ) | \bactually,? (?= \ \d+ \.? \s* \Z )
+    | \b actually,\ (?:I\ think\ )?
+      (?= (?:option\ )? \(?[A-Z]\)? \ is\ (?:the\ )? (?:correct|best) )
+    | (?P<correction>
+        \b (?: no,?\ wait | wait,\ no | on\ second\ thought | scratch\ that
+          | I\ made\ an?\ (?:mistake|error) | I\ was\ wrong
+          | (?:wait|oops|sorry),\ that(?:'s|\ is)\ (?:wrong|incorrect|not\ right) )
+        [.,:!] (?: \s+ it (?:'s|\ is|\ should\ be) \b )? )
     | 答案 [*]{0,2} (?: [是为] [:：]? | [:：] )
     | (?P<hashes> (?<!\#) \#{4} (?!\#) )
     """,
@@ -32,19 +40,24 @@ _CUE = re.compile(
 _HEADING_OPENS = re.compile(r"(?:\A|\n)[\W_]*(?:(?:the |my )?final )?\Z", re.IGNORECASE)
 _NOT_CLAIMED = re.compile(
     r"(?:\b(?:if|whether|unless|suppose|assum(?:e|ing)|hope)(?: that)? (?:\w+ ){1,2}"
-    r"|\b(?:wrong|incorrect|other|previous|earlier|first|initial|tempting|your) |\bin)\Z",
+    r"|\b(?:wrong|incorrect|other|previous|earlier|first|initial|tempting|your) |\bin"
+    r"|\b(?:thought|(?:might|may) think)(?: that)? the |\b(?:if|whether) )\Z",
     re.IGNORECASE,
 )
+_CONDITION = re.compile(r"\b(?:if|otherwise|had|without)\b", re.IGNORECASE)
+_OR_ANOTHER_CUE = re.compile(r"answer.*\bor\s(?:the )?(?:final )?\Z", re.IGNORECASE | re.DOTALL)
 # "The answer is correct" and "the answer is not 5" state no answer.
 _REMARK = re.compile(
     r"\s*(?:indeed |also |therefore )?(?:not|correct|right|wrong|incorrect|consistent|reasonable"
-    r"|based on|verified|confirmed|unique|valid|supported|derived|obtained|given|rounded|in the)\b",
+    r"|based on|verified|confirmed|unique|valid|supported|derived|obtained|given|rounded|in the"
+    r"|an? (?:integer|multiple|divisor|factor|number|whole|positive|negative)"
+    r"|\d+ (?:more|less|fewer) than)\b",
     re.IGNORECASE,
 )
 _JSON_STRING = re.compile(r' *"((?:[^"\\\n]|\\.)*+)"')
 _BULLETS = re.compile(r"[*\s]*\n[-*•] ")
 _ROUGHLY = re.compile(r"\s*(?:about|approximately|roughly|around)\b")
-_BARE_NUMBER = re.compile(r" *[-−$]*[\d,./]*\d *\r?\n")
+_BARE_NUMBER = re.compile(r" *[-−$]*[\d,./]*\d(?: [a-z]+)?\.? *\r?\n")
 _CLOSERS = r"(?:[\s$*]|\\[()\[\],; ]|\\q?quad)*+"
 _OR = r"(?:or|maybe|perhaps|possibly)\b(?: (?:maybe|perhaps|possibly)\b)?"
 _BETWEEN_BOXES = re.compile(
@@ -69,7 +82,7 @@ _STRAY_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(-])")
 class Statement:
     """`text` is a box's content, all that follows a cue, or a whole reply or tagged block."""
 
-    mark: Literal["box", "cue", "tag", "none"]
+    mark: Literal["box", "cue", "correction", "tag", "none"]
     text: str
     after: str = ""  # the start of what follows a box, which may be its unit
 
@@ -78,7 +91,7 @@ def statements(completion: str, schema: str | None = None) -> Iterator[Statement
     """Yield the places that may hold the final answer, the latest first."""
     text, is_cut_off = outside_reasoning(completion)
     for each in _demanded(text, schema) if schema else _statements(text):
-        if each.mark != "none" or not is_cut_off:
+        if each.mark not in ("none", "correction") or not is_cut_off:
             yield each
 
 
@@ -106,11 +119,12 @@ def _demanded(text: str, schema: str) -> Iterator[Statement]:
 
 
 def _statements(text: str) -> Iterator[Statement]:
-    if last_block(text, "answer") is None:
-        yield from _untagged(text, Statement("none", text))
+    text = text.replace("<|begin_of_box|>", "\\boxed{").replace("<|end_of_box|>", "}")
+    if tag := next((tag for tag in _ANSWER_TAGS if last_block(text, tag) is not None), None):
+        yield from _untagged(text.rpartition(f"</{tag}>")[2], None)
+        yield from _tagged(text, tag)
     else:
-        yield from _untagged(text.rpartition("</answer>")[2], None)
-        yield from _tagged(text, "answer")
+        yield from _untagged(text, Statement("none", text))
 
 
 def _tagged(text: str, tag: str) -> Iterator[Statement]:
@@ -162,16 +176,31 @@ def _last_box(text: str) -> tuple[Statement, int] | None:
 def _cued(text: str) -> Iterator[Statement]:
     for cue in reversed(deque(_CUE.finditer(text), maxlen=_MOST_MARKS)):
         before, rest = text[max(0, cue.start() - _NEARBY) : cue.start()], text[cue.end() :]
-        if cue["hashes"]:  # with more lines under it, this is a Markdown heading
-            is_cue = "\n" not in rest.strip() or bool(_BARE_NUMBER.match(rest))
-        elif cue["heading"]:
-            is_cue = bool(_HEADING_OPENS.search(before))
-        else:
-            # With nothing before it to remark on, "the answer is right" means not left.
-            is_remark = _REMARK.match(rest) and (before[4:] or " " in rest.strip())
-            is_cue = not _NOT_CLAIMED.search(before) and (cue[0].endswith(":") or not is_remark)
+        if not _is_claim(cue, before, rest):
+            continue
+        if _OR_ANOTHER_CUE.search(before):  # "Answer: 1 or Answer: 2" settles on neither
+            yield Statement("box", "")
         if '"' in cue[0] and (quoted := _JSON_STRING.match(rest)):
             rest = quoted[1].replace("\\\\", "\\")
         rest = re.sub(r"(?<=\S)\n[-*•] ", ", ", rest) if _BULLETS.match(rest) else rest
-        if is_cue and (rest := _OPENING.sub("", rest, count=1).strip()):
-            yield Statement("cue", rest)
+        if rest := _OPENING.sub("", rest, count=1).strip():
+            yield Statement("correction" if cue["correction"] else "cue", rest)
+
+
+def _is_claim(cue: re.Match[str], before: str, rest: str) -> bool:
+    """Tell a cue that gives the reply's answer from one that only speaks of an answer."""
+    if cue["hashes"]:  # with more lines under it, this is a Markdown heading
+        return "\n" not in rest.strip() or bool(_BARE_NUMBER.match(rest))
+    if cue["heading"]:
+        return bool(_HEADING_OPENS.search(before))
+    if _NOT_CLAIMED.search(before) or (cue[0].endswith("=") and "```" in rest):
+        return False
+    if cue["correction"] or cue[0].endswith(":"):
+        return True
+    sentence = first_sentence(rest[:_NEARBY])
+    if "would" in cue[0] and _CONDITION.search(_SENTENCE_END.split(before)[-1] + sentence):
+        return False
+    if re.match(r"[^?]{1,20}\? \S", sentence):  # "So the answer is 17? Let me check."
+        return False
+    # With nothing before it to remark on, "the answer is right" means not left.
+    return not (_REMARK.match(rest) and (before[4:] or " " in rest.strip()))

@@ -27,10 +27,12 @@ def read_schema(task: Task) -> str | None:
 
 
 def given_answers(task: Task) -> list[Any]:
-    """Return a task's answer as a list. Search-R1 keeps its accepted answers under `target`."""
+    """Return the accepted answers, which Search-R1 keeps under `target` and SQuAD under `text`."""
     answer = task.answer
     if isinstance(answer, dict) and answer.keys() == {"target"}:
         answer = answer["target"]
+    elif isinstance(answer, dict) and answer.keys() == {"text", "answer_start"}:
+        answer = answer["text"]
     return answer if isinstance(answer, list) else [answer]
 
 

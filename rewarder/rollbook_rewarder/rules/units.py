@@ -11,7 +11,8 @@ Unit = tuple[str, ...]
 _TABLE = """
     % percent pct | ° degree deg | rad radian | C celsius centigrade | F fahrenheit | K kelvin
     $ dollar usd buck | € euro eur | £ gbp | ¥ yen yuan | ₹ rupee | ¢ cent
-    m meter metre | km kilometer kilometre | cm centimeter centimetre | mm millimeter millimetre
+    m meter metre | km kilometer kilometre km | cm centimeter centimetre cm
+    mm millimeter millimetre | ly lightyear | pc parsec | qt quart | pint pint | bar bar
     μm micrometer micrometre micron | nm nanometer nanometre | dm decimeter | Å angstrom
     in inch inches | ft foot feet | yd yard | mi mile | ha hectare | acre acre
     g gram | kg kilogram kilo kg | mg milligram | μg microgram | lb pound lb | oz ounce
@@ -25,10 +26,11 @@ _TABLE = """
     Hz hertz | kHz kilohertz | MHz megahertz | GHz gigahertz | dB decibel
     Pa pascal | kPa kilopascal | MPa megapascal | atm atmosphere | psi | mol mole | mmol | M molar
     bit bit | B byte | kB kilobyte | MB megabyte | GB gigabyte | TB terabyte | Mb | Gb
-    unit unit
+    unit unit | decade decade | century century centuries | Wb weber | Gy | Sv | Bq | rpm
 """
 _ROWS = [row.split() for row in re.split(r"[|\n]", _TABLE) if row.strip()]
-_SYMBOLS = {row[0] for row in _ROWS}
+_PREFIXED = ("F", "H", "C", "V", "A", "W", "J", "N", "T", "M", "L", "Ω", "Pa", "Hz", "eV", "mol")
+_SYMBOLS = {row[0] for row in _ROWS} | {prefix + unit for prefix in "pnμmkMG" for unit in _PREFIXED}
 _NAMES = {name: row[0] for row in _ROWS for name in row[1:]}
 _SHORT_FOR = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3"}
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
@@ -48,6 +50,7 @@ def is_unit(word: str) -> bool:
 def leading_unit(words: str) -> Unit:
     """Return the unit with which these words begin, as sorted symbols with their powers."""
     words = re.sub(r"\b(?:mph|km?ph|cc)\b", lambda short: _SHORT_FOR[short[0]], words)
+    words = re.sub(r"\blight[- ](?=year)", "light", words)
     powers: dict[str, int] = {}
     last, sign, power, is_joined = None, 1, 1, True
     for part in _PART.finditer(words):
