@@ -89,7 +89,7 @@ def test_before_and_after_are_over_the_same_tasks_and_other_evaluations_stay_apa
     assert tasks < project.value("SELECT min(tasks) FROM evals")
     assert f"{before:.3f} before, {after:.3f} after (the {tasks} of 48 tasks" in shown
 
-    assert "kept apart" in project.run("eval", "toy.yaml", *words, "sampler.eval_temperature=0")
+    assert "kept apart" in project.run("eval", "toy.yaml", *words, "sampler.eval_temperature=2")
 
     rows = re.findall(r"^\| (\d+) \| (\S+) \| (\d+) \|", card_of(project), re.MULTILINE)
     assert rows == [("0", f"{before:.3f}", str(tasks)), ("4", f"{after:.3f}", str(tasks))]
@@ -97,7 +97,7 @@ def test_before_and_after_are_over_the_same_tasks_and_other_evaluations_stay_apa
     assert [point["reward"] for point in status["held_out_reward"]] == pytest.approx(
         [before, after]
     )
-    assert [json.loads(line["settings"])["temperature"] for line in status["other_evals"]] == [0]
+    assert [json.loads(line["settings"])["temperature"] for line in status["other_evals"]] == [2]
     events = EventAccumulator("runs/toy/tensorboard").Reload()
     curves = [
         [float(make_ndarray(event.tensor_proto)) for event in events.Tensors(name)]
