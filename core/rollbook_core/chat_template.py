@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import Environment, TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from rollbook_core.conversations import REASONING_FIELDS, reasoning_of
+from rollbook_core.conversations import REASONING_FIELDS, reasoning_of, with_text_arguments
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.records import Message, Schemas
 from rollbook_core.vision.spelling import Spelling
@@ -68,6 +68,15 @@ class ChatTemplate:
                 **self.kwargs,
             )
         except (TemplateError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # DeepSeek's templates add a call's arguments to a string.
+            as_text = list(map(with_text_arguments, messages))
+            if isinstance(error, TypeError) and as_text != messages:
+                return self.render(
+                    as_text,
+                    tools,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                )
             raise DataError(f"the model's chat template refuses it: {first_line(error)}") from error
         return self.spelling.with_spots(str(text), messages) if self.spelling else str(text)
 
@@ -82,10 +91,9 @@ class ChatTemplate:
         rest = _after_opened(opened, prefill)
         return text + rest, opened + rest
 
-    def reply(self, messages: list[Message], tools: Schemas) -> str:
-        """Return what a model writes for the last message, and what the template writes after."""
+    def reply(self, messages: list[Message], tools: Schemas, prompt: str, opened: str) -> str:
+        """Return what a model writes after `prompt` for the last message, and what ends it."""
         *before, message = messages
-        prompt, opened = self.prompt(before, tools, "")
         whole = self.render(messages, tools, add_generation_prompt=False)
         reasoning, content = reasoning_of(message), message["content"]
         words = [reasoning, *REASONING_TAG.split(content)[::2]]
@@ -158,6 +166,14 @@ def opened_at_end(text: str) -> str:
     """Return the opening reasoning tag with which text ends, and the space after it."""
     tag = _tag_at_end(text)
     return text[tag.start() :] if tag and not tag[1] else ""
+
+
+def after_leading_reasoning(reply: str) -> str:
+    """Return what follows the block with which a reply opens: nothing, if that never ends."""
+    if not (tag := REASONING_TAG.match(reply.lstrip())) or tag[1]:
+        return reply
+    _, closed, rest = reply.partition(_closing(tag[0]))
+    return rest if closed else ""
 
 
 def _tag_at_end(text: str) -> re.Match[str] | None:

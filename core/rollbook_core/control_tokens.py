@@ -27,6 +27,7 @@ Author = Literal["assistant", "user", "tool"]
 _MARKED_QUESTION: Message = {"role": "user", "content": MARK}
 _MARKUP = re.compile(r"[<\[◁].*[>\]▷]")  # as opposed to a word or spaces added to the vocabulary
 _PLAIN_TAG = re.compile(r"</?\w+>")
+_CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]")
 _ANSWER_TAGS = ("<answer>", "</answer>")
 
 
@@ -63,11 +64,15 @@ class ControlTokens:
 
         named = {inner.bos_token_id, inner.pad_token_id, inner.unk_token_id, *self.stop_ids}
         named |= {i for config in configs for i in _token_ids_named_in(config)}
-        between, elsewhere = self._written_around_messages()
+        between, around_roles, around_results = self._written_around_messages()
         turns = between | {t for t in self._framing if self._ids[t] in named}
         # A prompt may speak of `<tool_response>`, and a template may look for it there.
-        frame = turns | {t for t in elsewhere if t in self._special or not _PLAIN_TAG.fullmatch(t)}
+        spoken_of = set(filter(_PLAIN_TAG.fullmatch, around_results)) - self._special
+        frame = turns | around_roles | (around_results - spoken_of)
         self.hidden_ids = frozenset(self._ids[token] for token in turns)
+        self.closing_tag_ids = frozenset(
+            self._ids[token] for token in markup - turns if _CLOSING_TAG.fullmatch(token)
+        )
         self._starts: dict[Author, re.Pattern[str]] = {
             "assistant": _starts_of(frame),
             "user": _starts_of(frame | (self._special & markup)),
@@ -111,25 +116,26 @@ class ControlTokens:
         known = {stops[0], *self._framing_in(self._template.source)}
         return frozenset(self._ids[token] for token in known).intersection(self.stop_ids)
 
-    def _written_around_messages(self) -> tuple[set[str], set[str]]:
-        """Return the tokens between turns, and those around system messages and tools' results."""
+    def _written_around_messages(self) -> tuple[set[str], set[str], set[str]]:
+        """Return the tokens between turns, those of any role's message, and those of results."""
         if self._template is None:
-            return set(), set()
+            return set(), set(), set()
         if not (chat := self._rendered([_MARKED_QUESTION, MARKED_REPLY, QUESTION])):
-            return set(), self._framing_in(self._template.source)
+            return set(), set(), self._framing_in(self._template.source)
         function = {"name": "a", "arguments": {}}
         call = {"id": "call00001", "type": "function", "function": function}
         result = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": "."}
         called = [QUESTION, MARKED_REPLY | {"content": "", "tool_calls": [call]}]
-        texts = [
+        roles = [
             chat,
+            self._rendered([QUESTION], add_generation_prompt=True),
             self._rendered([{"role": "system", "content": "."}, QUESTION]),
-            self._rendered([QUESTION, MARKED_REPLY, result]),
+            self._rendered([{"role": "developer", "content": "."}, QUESTION]),
         ]
-        with_result = self._framing_in(self._rendered([*called, result]))
-        elsewhere = self._framing_in("".join(texts))
-        elsewhere |= with_result - self._framing_in(self._rendered(called))
-        return self._framing_in(chat.partition(MARK)[2]), elsewhere
+        results = self._framing_in(self._rendered([*called, result]))
+        results -= self._framing_in(self._rendered(called))
+        results |= self._framing_in(self._rendered([QUESTION, MARKED_REPLY, result]))
+        return self._framing_in(chat.partition(MARK)[2]), self._framing_in("".join(roles)), results
 
     def _rendered(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
         with suppress(DataError):

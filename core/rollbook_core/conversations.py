@@ -51,6 +51,21 @@ def with_object_arguments(message: Message) -> Message:
     return message | {"tool_calls": list(map(_as_templates_take, calls))}
 
 
+def with_text_arguments(message: Message) -> Message:
+    """Undo `with_object_arguments`, for the few templates that want the text."""
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    return message | {"tool_calls": list(map(_with_json_text, calls))}
+
+
+def _with_json_text(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": dict(arguments)} as function}:
+            text = json.dumps(arguments, ensure_ascii=False)
+            return call | {"function": function | {"arguments": text}}
+    return call
+
+
 def _as_templates_take(call: Any) -> Any:
     if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
         return call

@@ -19,6 +19,8 @@ from rollbook_core.settings import check_template_kwargs
 from rollbook_core.vision.families import family_of
 from rollbook_core.vision.spelling import Spelling
 
+_ANCHOR_CHARACTERS = 64  # more than any control token has
+
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
@@ -85,14 +87,7 @@ class Tokenizer:
         if self.template is None:
             return self._bare_prompt(messages, tools, prefill)
         tools = self.controls.quote(tools, "user")
-        try:
-            return self.prompt_of_quoted(self.quoted(messages), tools, prefill)
-        except DataError:
-            if not any(each.get("tool_calls") for each in messages):
-                raise
-            # A few templates want a call's arguments as the text in which they were written.
-            quoted = list(map(self.controls.quote_message, messages))
-            return self.prompt_of_quoted(quoted, tools, prefill)
+        return self.prompt_of_quoted(self.quoted(messages), tools, prefill)
 
     def prompt_of_quoted(self, messages: list[Message], tools: Schemas, prefill: str) -> Prompt:
         assert self.template is not None
@@ -111,12 +106,17 @@ class Tokenizer:
         After a prefill the message holds the rest of the reply, or all of it.
         """
         messages, tools = self.quoted(messages), self.controls.quote(tools, "user")
-        text = messages[-1]["content"].removeprefix(self._own_words(prefill))
-        if self.template and prefill:
-            text += self.template.after_reply(messages, tools) or ""
-        elif self.template:
-            text = self.template.reply(messages, tools)
-        ids = self.encode_rendered(text, continues=bool(self.template or prefill))
+        prefill = self._own_words(prefill)
+        prompt, text = prefill, messages[-1]["content"].removeprefix(prefill)
+        if self.template:
+            prompt, lead = self.template.prompt(messages[:-1], tools, prefill)
+            if prefill:
+                # The reply has to write the space that a template trims off a prefill.
+                trimmed = "" if lead[-1:].isspace() else prefill[len(prefill.rstrip()) :]
+                text = trimmed + text + (self.template.after_reply(messages, tools) or "")
+            else:
+                text = self.template.reply(messages, tools, prompt, lead)
+        ids = self.encode_rendered(text, after=prompt)
         # Sampling ends at the template's first stop token, and some go on to close the document.
         stops = self.controls.hidden_ids.intersection(self.eos_token_ids)
         if len(ends := np.flatnonzero(np.isin(ids, list(stops)))):
@@ -127,19 +127,19 @@ class Tokenizer:
 
     def encode_text(self, text: str) -> Ids:
         """Encode text from outside, in which `<|im_end|>` and its like are mere characters."""
-        return self.encode_rendered(self.controls.quote(text, "tool"), continues=True)
+        return self.encode_rendered(self.controls.quote(text, "tool"), after="\n")
 
     def quoted(self, messages: list[Message]) -> list[Message]:
         """Return messages as the template is given them."""
         # Arguments are parsed first, as JSON can escape a token.
         return [self.controls.quote_message(with_object_arguments(each)) for each in messages]
 
-    def encode_rendered(self, text: str, *, continues: bool = False) -> Ids:
-        """Encode a template's output, which either starts a sequence or continues one."""
+    def encode_rendered(self, text: str, *, after: str = "") -> Ids:
+        """Encode a template's output, which starts a sequence unless it comes `after` text."""
         if self._spelling is None:
-            return self._encode_pieces(text, continues)
+            return self._encode_pieces(text, after)
         text, pictures = self._spelling.spelled_out(text)
-        return self._spelling.marked(self._encode_pieces(text, continues), pictures)
+        return self._spelling.marked(self._encode_pieces(text, after), pictures)
 
     def completion(self, lead: str, reply: Ids) -> str:
         """Return a whole reply for rewards: with its tags, but no token that only frames a turn."""
@@ -162,7 +162,12 @@ class Tokenizer:
         return str(text)
 
     def without_eos(self, tokens: Ids) -> Ids:
-        return tokens[:-1] if len(tokens) and tokens[-1] in self.eos_token_ids else tokens
+        has_eos = len(tokens) and tokens[-1] in self.eos_token_ids
+        return self.without_stop(tokens) if has_eos else tokens
+
+    def without_stop(self, tokens: Ids) -> Ids:
+        """Take off the token at which sampling stopped, unless it is a tag such as `</answer>`."""
+        return tokens if tokens[-1] in self.controls.closing_tag_ids else tokens[:-1]
 
     def token_id(self, token: str | int) -> int | None:
         """Return the id of a token given by id or by text; None unless it is exactly one token."""
@@ -187,17 +192,18 @@ class Tokenizer:
         ids = np.concatenate([start, self.encode_rendered(text)])
         return Prompt(ids, prefill or opened_at_end(messages[-1]["content"]))
 
-    def _encode_pieces(self, text: str, continues: bool) -> Ids:
+    def _encode_pieces(self, text: str, after: str) -> Ids:
         first, *others = text.split(CUT)
-        start = self._encode_continuation(first) if continues else self._encode(first)
-        return np.concatenate([start, *map(self._encode_continuation, others)])
+        start = self._encode_after(after, first) if after else self._encode(first)
+        return np.concatenate([start, *(self._encode_after("\n", each) for each in others)])
 
-    def _encode_continuation(self, text: str) -> Ids:
-        # SentencePiece would put a space before text that starts a sequence.
-        anchor = self._inner.eos_token or ""
-        ids = self._encode(anchor + text)
-        anchored = len(ids) and ids[0] == self._inner.eos_token_id
-        return ids[1:] if anchor and anchored else self._encode(text)
+    def _encode_after(self, before: str, text: str) -> Ids:
+        """SentencePiece adds a space at the start of a sequence, and may after a special token."""
+        for anchor in (before[-_ANCHOR_CHARACTERS:], "\n", self._inner.eos_token or ""):
+            head, ids = self._encode(anchor), self._encode(anchor + text)
+            if np.array_equal(ids[: len(head)], head):  # else the two have merged
+                return ids[len(head) :]
+        return self._encode(text)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> Ids:
         # JSON can spell half a surrogate pair, which no tokenizer accepts.

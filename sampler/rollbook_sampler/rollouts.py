@@ -88,7 +88,9 @@ class Rollouts:
         trajectories, shown = [], pictures_in(messages)
         generations = await self._generate(engine, prompt.ids, seeds, sampling, shown)
         for seed, made in zip(seeds, generations, strict=True):
-            reply = made.row.tokens[len(prompt.ids) : -1 if made.ending == "stop" else None]
+            reply = made.row.tokens[len(prompt.ids) :]
+            if made.ending == "stop":
+                reply = self._tokenizer.without_stop(reply)
             row = replace(made.row, unhinted=unhinted)
             text = self._tokenizer.completion(prompt.lead, reply)
             trajectories.append(

@@ -14,7 +14,7 @@ from typing import Any, Self, get_args
 
 import numpy as np
 
-from rollbook_core.chat_template import MARK, MARKED_REPLY, QUESTION
+from rollbook_core.chat_template import MARK, MARKED_REPLY, QUESTION, after_leading_reasoning
 from rollbook_core.control_tokens import CUT
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Ids, Message, Schemas
@@ -69,8 +69,7 @@ class Chat:
 
     def said(self, reply: str) -> str:
         """Return what follows a reply's reasoning: nothing, if that never ended."""
-        text = after_reasoning(reply)
-        return "" if text.lstrip().startswith("<think>") else text
+        return after_reasoning(after_leading_reasoning(reply))
 
     def quoted(self, value: Any) -> Any:
         """Return a tool's or an environment's text, in which no token of markup is found."""
@@ -139,7 +138,7 @@ class Chat:
             raise DataError("the model's chat template leaves out earlier replies")
         if any(each["role"] == "system" for each in after):
             self._template.refuse_omissions([*marked, *after], (), text)
-        ids = self.tokenizer.encode_rendered(rest, continues=True)
+        ids = self.tokenizer.encode_rendered(rest, after="\n")
         if marked[-1].get("tool_calls"):  # the model has written the rest of its last call
             ids = ids[np.isin(ids, self.tokenizer.eos_token_ids).argmax() :]
         return Prompt(ids, lead.replace(CUT, ""))

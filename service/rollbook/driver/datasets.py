@@ -6,10 +6,12 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from rollbook.config import Config
 from rollbook.driver.plan import task_order
+from rollbook.driver.prompts import check_prompts, needs_the_template
 from rollbook_core.errors import DataError
 from rollbook_core.records import Split, Task
 from rollbook_core.settings import ModelSettings
@@ -35,6 +37,7 @@ class Dataset:
     size: int
     skipped: Counter[str] = field(default_factory=Counter)
     features: frozenset[str] = frozenset()  # what has to be fitted to the model
+    needs_the_template: bool = False
 
 
 def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
@@ -44,6 +47,7 @@ def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dat
     if not source:  # all are yet to be posted
         return Dataset(split, data, "api", "none", 0)
     digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
+    has_parts = False
     for task in read_tasks(data, split, config.run.seed, skipped=skipped):
         for check in checks:
             check(task)
@@ -53,9 +57,10 @@ def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dat
             features.add("marker")
         digest.update(content.encode())
         size += 1
+        has_parts = has_parts or needs_the_template(task)
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
-    return Dataset(split, data, source, digest.hexdigest(), size, skipped, frozenset(features))
+    return Dataset(split, data, source, digest.hexdigest(), size, skipped, frozenset(features), has_parts)
 
 
 def tasks_of(
@@ -63,21 +68,27 @@ def tasks_of(
 ) -> Iterator[Task]:
     """Return the tasks as they are stored. Their pictures are stored before this returns."""
     data = dataset.settings
-    tasks = read_tasks(data, dataset.split, config.run.seed)
+    read = partial(read_tasks, data, dataset.split, config.run.seed)
+    if dataset.needs_the_template or config.data.chat_template_kwargs:
+        are_sampled = config.samples or dataset.split == "eval"
+        tried = read() if dataset.needs_the_template else ()
+        check_prompts(config, model, tried, say, are_sampled=are_sampled)
+    if not dataset.size:
+        return iter(())
     if not dataset.features:
-        return tasks
+        return read()
     from rollbook.driver.media import Fitting
 
     fitting = Fitting(run, model, data)
-    fitting.prepare(read_tasks(data, dataset.split, config.run.seed), say)
-    return fitting.fitted(tasks)
+    fitting.prepare(read(), say)
+    return fitting.fitted(read())
 
 
 def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say) -> int:
     split, digest = dataset.split, dataset.digest
     if known := find_dataset(run, split, digest):
         return known
-    content = tasks_of(run, config, model, dataset, say) if dataset.size else ()
+    content = tasks_of(run, config, model, dataset, say)
     return add_dataset(run, split, dataset.source, digest, content, task_order(config))
 
 

@@ -59,8 +59,9 @@ def check_prompts(
         try:
             own = tokenizer.with_kwargs(kwargs_of(task))
             unread |= _unread(kwargs_of(task), known)
-            # In an episode, Rollbook spells out what the template cannot.
-            if are_sampled and not config.sampler.is_multi_turn:
+            # In an episode, Rollbook spells out what the template cannot. A sampler skips and
+            # counts a bad row.
+            if are_sampled and not (config.sampler.is_multi_turn or config.data.skip_bad_rows):
                 before, prefill = split_prefill(messages)
                 own.prompt(before, tools_of(task), prefill)
         except DataError as error:
