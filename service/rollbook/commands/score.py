@@ -106,7 +106,7 @@ def _read_sections(source: str) -> _Sections:
 
     path = find_config(source)
     values, origins = read_config(path, ())
-    sections = {name: values[name] for name in ("rewards", "rewarder") if name in values}
+    sections = {name: value for name, value in values.items() if name in ("rewards", "rewarder")}
     if isinstance(data := values.get("data"), dict):
         sections["system_prompt"] = data.get("system_prompt")
     try:

@@ -60,7 +60,9 @@ def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dat
         has_parts = has_parts or needs_the_template(task)
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
-    return Dataset(split, data, source, digest.hexdigest(), size, skipped, frozenset(features), has_parts)
+    return Dataset(
+        split, data, source, digest.hexdigest(), size, skipped, frozenset(features), has_parts
+    )
 
 
 def tasks_of(

@@ -1,5 +1,6 @@
 """`rollbook train`, from a checked config to the closing summary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from rollbook.summary import summarise
 from rollbook_core.errors import ConfigError, ModelError, RunError
 from rollbook_core.hub import model_folder
 from rollbook_core.plugins import is_plugin, load_function
+from rollbook_core.records import Task
 from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_rewarder.scorer import task_checker
 from rollbook_storage import evals, reports, versions
@@ -109,7 +111,8 @@ def check_inputs(config: Config) -> _Inputs:
     for tracker in config.run.report_to:
         require_package(tracker, "run.report_to")
     can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
-    can_play = [*filter(None, [can_score]), environment_checker(config)]
+    can_play: list[Callable[[Task], None]] = [can_score] if can_score else []
+    can_play.append(environment_checker(config))
     checks = can_play if config.samples else [given_records.check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None

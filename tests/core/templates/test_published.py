@@ -13,7 +13,7 @@ from tests.support.templates import assistant, published_template, save_tokenize
 # The token that ends a turn, and what the generation prompt opens.
 KNOWN = {
     "cohere2": ("<|END_OF_TURN_TOKEN|>", ""),
-    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<think>\n"),  # noqa: RUF001
+    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<think>\n"),
     "gemma3": ("<end_of_turn>", ""),
     "glm4_7": ("<|user|>", "<think>"),
     "laguna": ("</assistant>", ""),

@@ -71,7 +71,7 @@ def _alter_tables() -> None:
 
 def _describe_steps(db: sa.Connection, run: sa.Row[Any]) -> None:
     """Only the config of the last start was kept. Having no reward versions marks it as such."""
-    unset = {"model.glimpse": None, "data.chat_template_kwargs": {}}
+    unset: dict[str, Any] = {"model.glimpse": None, "data.chat_template_kwargs": {}}
     values = {"run": run.id, "identity": json.dumps(unset | json.loads(run.identity))}
     values["config"] = json.dumps(json.loads(run.config, object_hook=_without_free_values))
     for statement in (
