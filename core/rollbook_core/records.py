@@ -23,6 +23,8 @@ Ending = Literal[
     "turns_limit_error",
     "failed_error",
 ]
+ANSWERED = ("answered", "done")
+AT_A_LIMIT = ("repetition_error", "length_limit_error", "turns_limit_error")
 TurnState = Literal[
     "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
 ]

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 _BRACE = re.compile(r"\\.|[{}]")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
-_THINK = "(?:think|thinking|reasoning|seed:think)"
-_REASONING_TAG = re.compile(
-    rf"<{_THINK}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|channel\|>analysis<\|message\|>"
-    rf"|(?P<closing></{_THINK}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>"
-    r"|<\|channel\|>final<\|message\|>)"
-)
+_CLOSING_TAGS = {
+    **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "reasoning", "seed:think")},
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+_REASONING_TAG = re.compile("|".join(map(re.escape, [*_CLOSING_TAGS, *_CLOSING_TAGS.values()])))
 
 
 class Block(NamedTuple):
@@ -86,13 +88,16 @@ def outside_reasoning(text: str) -> tuple[str, bool]:
 
     A closing tag without an opening one ends reasoning that the prompt opened.
     """
-    said, start, is_open = "", 0, False
+    said, start, awaited = "", 0, None
     for tag in _REASONING_TAG.finditer(text):
-        if tag["closing"]:
-            said, start, is_open = said if is_open else "", tag.end(), False
-        elif not is_open:
-            said, is_open = text[start : tag.start()].strip() or said, True
-    return (said if is_open else text[start:].strip() or said), is_open
+        if awaited:  # reasoning may rehearse a reply that has other tags
+            if tag[0] == awaited:
+                start, awaited = tag.end(), None
+        elif tag[0] in _CLOSING_TAGS:
+            said, awaited = text[start : tag.start()].strip() or said, _CLOSING_TAGS[tag[0]]
+        else:
+            said, start = "", tag.end()
+    return (said, True) if awaited else (text[start:].strip() or said, False)
 
 
 def final_answer(completion: str, schema: str | None) -> str:

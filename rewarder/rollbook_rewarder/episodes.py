@@ -5,9 +5,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rollbook_core.records import Message, Score, Task, Trajectory, Verdict
+from rollbook_core.records import ANSWERED, AT_A_LIMIT, Message, Score, Task, Trajectory, Verdict
 from rollbook_rewarder.reward import Outcome, Request, Reward
-from rollbook_storage.limit_endings import ANSWERED, AT_A_LIMIT
 
 ENDING = "ending"  # stands for the functions in `scores` where the ending decides the reward
 ENDING_VERSION = "2"

@@ -83,7 +83,7 @@ def _bookkeeping(run: Run) -> Iterator[str]:
     for line in reports.unusable_tasks(run):
         yield f"Unusable {line['split']} tasks: {line['tasks']} ({line['reason']})"
     if held_out := reports.count_held_out(run):
-        yield f"Left out of training, as they are also held out: {held_out} tasks"
+        yield f"Tasks left out of training, as they are also held out: {held_out}"
     gaps = [line["logprob_gap"] for line in reports.steps(run) if line["logprob_gap"] is not None]
     if gaps:
         yield f"Largest sampler-learner log-prob gap: {max(gaps):.1e}"

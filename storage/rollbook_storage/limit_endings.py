@@ -2,12 +2,10 @@
 
 import sqlalchemy as sa
 
+from rollbook_core.records import ANSWERED, AT_A_LIMIT
 from rollbook_storage.bulk import update_rows, upsert_rows
 from rollbook_storage.schema import evals, groups, scores, trajectories
 from rollbook_storage.store import Run
-
-ANSWERED = ("answered", "done")
-AT_A_LIMIT = ("repetition_error", "length_limit_error", "turns_limit_error")
 
 
 def cap_held_out(run: Run, function: str, version: str) -> None:

@@ -64,13 +64,15 @@ def test_a_warm_start_teaches_the_call_and_then_rl_begins_from_it(project):
     """The bundled recipe and its MCP server, on a tiny model."""
     call = {"function": {"name": "calculator", "arguments": {"expression": "3+4"}}}
     calls, seven = {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "7"}
-    question = {"role": "user", "content": "Sum?"}
+    questions = [{"role": "user", "content": f"{name}: Sum?"} for name in "ab"]
     endings = [{"role": "assistant", "content": text} for text in "78"]
-    project.write_tasks("shown.jsonl", [{"messages": [question, calls, seven, e]} for e in endings])
-    project.write_tasks("sums.jsonl", [{"prompt": "Sum?", "answer": 7}] * 16)
+    shown = [{"messages": [asked, calls, seven, end]} for asked in questions for end in endings]
+    project.write_tasks("shown.jsonl", shown)
+    project.write_tasks("sums.jsonl", [{"prompt": "a: Sum?", "answer": 7}] * 16)
+    project.write_tasks("held_out.jsonl", [{"prompt": "c: Sum?", "answer": 7}] * 16)
     config = yaml.safe_load(Path("toy.yaml").read_text()) | {
         "extends": "calculator_agent",
-        "data": {"train": "sums.jsonl", "eval": "sums.jsonl"},
+        "data": {"train": "sums.jsonl", "eval": "held_out.jsonl"},
         "sampler": {"max_new_tokens": 40},
         "rewards": ["last_number"],
         "warm_start": {"train": "shown.jsonl", "max_steps": 70, "learning_rate": 1e-2},

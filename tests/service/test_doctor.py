@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rollbook.doctor.run import Chart, explain
+from rollbook_storage.curves import Curve, Point
 from rollbook_storage.reports import Progress
 from tests.support.servers import on_store
 
@@ -13,14 +14,14 @@ TIMES = {"seconds/wait": [1.0], "seconds/train": [3.0], "seconds/publish": [0.1]
 HEALTHY = Chart(
     Progress("running", None, 30, [], {"sampling": 2}),
     TIMES | {"entropy": [2.0] * 5 + [1.0] * 5, "truncated_ratio": [0.1], "reward/std": [0.5]},
-    [{"step": s, "reward": r, "tasks": 200, "source": "a"} for s, r in ((0, 0.5), (30, 0.48))],
+    Curve([Point(1, 0, 0.5), Point(2, 30, 0.48)], [*range(200)]),
     RISING,
     [{"split": "train", "status": "trained", "reason": None, "trajectories": 100}],
     [{"function": "judge", "error": None}] * 99 + [{"function": "judge", "error": "429"}],
     [],
     [],
 )
-FALLEN = [HEALTHY.evals[0], HEALTHY.evals[1] | {"reward": 0.3}]
+FALLEN = replace(HEALTHY.held_out, points=[Point(1, 0, 0.5), Point(2, 30, 0.3)])
 FLAT = {"split": "train", "status": "abandoned", "reason": "zero_advantage", "trajectories": 300}
 
 
@@ -41,8 +42,8 @@ def measured(**series):
         (measured(truncated_ratio=[0.0] * 20 + [0.6] * 10), "truncation", "60% of recent"),
         (measured(entropy=[2.0] * 5 + [0.1] * 5), "entropy collapse", "from 2.00 to 0.10"),
         ({"scores": HEALTHY.scores[-4:]}, "failing reward", "judge failed on 25%"),
-        ({"evals": FALLEN}, "overfitting", "fell from 0.500 at step 0 to 0.300 at step 30"),
-        ({"evals": FALLEN, "steps": RISING[::-1]}, "regression", "did not rise"),
+        ({"held_out": FALLEN}, "overfitting", "fell from 0.500 at step 0 to 0.300 at step 30"),
+        ({"held_out": FALLEN, "steps": RISING[::-1]}, "regression", "did not rise"),
         ({"restarts": [{"role": "sampler", "reason": "it died"}]}, "restarts", "because it died"),
         ({"progress": Progress("interrupted", None, 3, [], {})}, "state", "same command resumes"),
     ],

@@ -90,7 +90,7 @@ def test_supervised_training_from_a_chat_file_and_then_rl_from_its_result(projec
     chats = [
         {
             "messages": [
-                {"role": "user", "content": f"Q{i}"},
+                {"role": "user", "content": f"Q{50 + i}"},
                 {"role": "assistant", "content": "abc"},
             ]
         }

@@ -101,7 +101,7 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
         *("model.use_peft=true", "learner.save_steps=2", "learner.learning_rate=1e-4"),
         *(f"sampler.mcp_servers={CALCULATOR_FILE}", "sampler.environment=toys.py:Chatter"),
         *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
-        *("rewards=[environment]", "data.max_eval_tasks=4"),
+        *("rewards=[environment]", "data.max_eval_tasks=4", "sampler.tool_connections=shared"),
     ]
     with launched(*words, "learner.max_steps=1000") as process:
         read_until(process, r"step +3/")

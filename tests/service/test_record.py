@@ -46,7 +46,7 @@ def test_tasks_that_are_also_held_out_are_counted_and_keep_their_own_source(proj
     project.write_tasks("b.jsonl", [{"question": "Q1 "}, {"question": "Task b"}])
     words = [*SMALL, "data.train=[a.jsonl, b.jsonl]", "objective.drop_zero_advantage=false"]
 
-    assert "Left 2 tasks out of training" in project.train(*words)
+    assert "as they are also held out: 2" in project.train(*words)
 
     query = "SELECT source, reason, prompt FROM tasks WHERE split = 'train' ORDER BY task_id"
     assert [(source[-7:], reason) for source, reason, _ in project.sql(query)] == [

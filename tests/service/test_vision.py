@@ -21,13 +21,14 @@ GAPS = "SELECT max(logprob_gap), count(logprob_gap) FROM steps WHERE run NOT LIK
 
 @pytest.fixture
 def seeing(project, tiny_vlm, tmp_path_factory, monkeypatch):
-    """A project whose tasks ask about two pictures of one size."""
+    """A project whose tasks ask about two pictures of one size, and two darker ones held out."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
-    for colour in ("red", "blue"):
-        Image.new("RGB", (60, 60), colour).save(project.folder / f"{colour}.png")
+    shades = {"red": "red", "blue": "blue", "dark-red": "#f00000", "dark-blue": "#0000f0"}
+    for name, colour in shades.items():
+        Image.new("RGB", (60, 60), colour).save(project.folder / f"{name}.png")
     rows = [{"prompt": "Colour?", "image": f"{c}.png", "answer": c[0]} for c in ("red", "blue")]
     project.write_tasks("train.jsonl", rows * 3)
-    project.write_tasks("eval.jsonl", rows)
+    project.write_tasks("eval.jsonl", [row | {"image": f"dark-{row['image']}"} for row in rows])
     project.model = f"model.name={tiny_vlm()}"
     return project
 
@@ -98,7 +99,7 @@ def test_a_model_learns_what_it_sees_and_exports_to_transformers(seeing):
     settings = [seeing.model, "rewards=[exact_match]", "sampler.eval_temperature=0"]
     seeing.train(*settings, *imitate, "learner.max_steps=25", "learner.learning_rate=3e-3")
     assert seeing.sql("SELECT reward FROM evals ORDER BY step") == [(0,), (1,)]
-    assert len(media_blobs(seeing)) == 3  # each picture once, and the probe's
+    assert len(media_blobs(seeing)) == 5  # each picture once, and the probe's
     seeing.run("export", "model")
     processor = transformers.AutoProcessor.from_pretrained(seeing.folder / "model")
     model = transformers.AutoModelForImageTextToText.from_pretrained(seeing.folder / "model")
@@ -158,7 +159,7 @@ def test_a_run_keeps_its_pictures(seeing, store_settings):
         ({"video": "red.png"}, "line 2 (task bad): the video cannot be read: "),
         ({"video": "a.mp4", "video_start": 9}, "(task bad): the crop is outside the video"),
         ({"image": "red.png", "prompt": "<image><image>"}, "more <image> markers than images"),
-        ({"img": "red.png", "prompt": "<image>"}, "<image> marker, but there is no image"),
+        ({"prompt": "<image>"}, "<image> marker, but there is no image"),
         (
             {"video": "a.mp4", "video_start": 1, "task_type": "tg", "answer": [1.5, 2]},
             "(task bad): the answer starts after the clip has ended",

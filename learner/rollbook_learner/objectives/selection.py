@@ -4,11 +4,18 @@ import math
 import random
 from dataclasses import replace
 
-from rollbook_core.records import CUT_BY_A_LIMIT, FINISHED, NO_SCORE, Span, derive_seed
+from rollbook_core.records import (
+    ANSWERED,
+    AT_A_LIMIT,
+    CUT_BY_A_LIMIT,
+    FINISHED,
+    NO_SCORE,
+    Span,
+    derive_seed,
+)
 from rollbook_learner.objectives.advantages import group_advantages, turn_advantage
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.groups import Group, Record
-from rollbook_storage.limit_endings import ANSWERED, AT_A_LIMIT
 
 _RESAMPLING_ROUNDS = 2
 

@@ -37,7 +37,6 @@ _PHRASES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?:\b[Nn]egative|\A[Mm]inus|\bis minus) (?=\d)", " -"),
-        (r"(?<=\d) dozen\b", r" \\times 12"),
         (r"(?<=\d) ?万", r" \\times 10^{4} "),
         (r"(?<=\d) ?亿", r" \\times 10^{8} "),
         (r"\\mu ?\\(?:text|mathrm)\{ ?|\\(?:text|mathrm)\{ ?\\mu ?", r"\\text{μ"),

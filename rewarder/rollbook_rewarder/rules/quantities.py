@@ -20,6 +20,7 @@ from rollbook_rewarder.rules.units import CURRENCIES, Unit, is_unit, leading_uni
 
 LONGEST_PASSAGE = 2000  # characters
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_FACTORS: dict[Unit, Fraction] = {("%",): Fraction(1, 100), ("dozen",): Fraction(12)}
 _LABEL = re.compile(r"\A(?:\\text(?:bf)?\{ ?\([A-J]\) ?\}|\([A-J]\) )(?:\\ |[~ ])*(?=[-\d$\\])")
 _WORKING = re.compile(r"(?<=\d)( [a-z]+)? \([\d$., ]+(?:[×*/][\d$., ]+)+\)(?=\.?\s*\Z)")
 _LAST_VALUE = re.compile(r".*[\d$}½-¾⅐-⅞π∞]|.*\\[A-Za-z)\]]", re.DOTALL)
@@ -73,13 +74,11 @@ class Quantity:
 
     def scales(self, other: "Quantity") -> list[Fraction]:
         """Return the factors by which its value may be read: 50% is 50, or 0.5."""
-        if (self.unit, other.unit) == (("%",), ()):
-            return [Fraction(1), Fraction(1, 100)]
-        return (
-            [Fraction(1), Fraction(100)]
-            if (self.unit, other.unit) == ((), ("%",))
-            else [Fraction(1)]
-        )
+        if self.unit in _FACTORS and not other.unit:
+            return [Fraction(1), _FACTORS[self.unit]]
+        if other.unit in _FACTORS and not self.unit:
+            return [Fraction(1), 1 / _FACTORS[other.unit]]
+        return [Fraction(1)]
 
     def equals(self, other: "Quantity") -> bool:
         """Compare two plain numbers."""

@@ -26,7 +26,8 @@ _TABLE = """
     Hz hertz | kHz kilohertz | MHz megahertz | GHz gigahertz | dB decibel
     Pa pascal | kPa kilopascal | MPa megapascal | atm atmosphere | psi | mol mole | mmol | M molar
     bit bit | B byte | kB kilobyte | MB megabyte | GB gigabyte | TB terabyte | Mb | Gb
-    unit unit | decade decade | century century centuries | Wb weber | Gy | Sv | Bq | rpm
+    dozen dozen | unit unit | decade decade | century century centuries | Wb weber
+    Gy | Sv | Bq | rpm
 """
 _ROWS = [row.split() for row in re.split(r"[|\n]", _TABLE) if row.strip()]
 _PREFIXED = ("F", "H", "C", "V", "A", "W", "J", "N", "T", "M", "L", "Ω", "Pa", "Hz", "eV", "mol")

@@ -50,7 +50,7 @@ def _paragraphs(facts: dict[str, Any]) -> list[str]:
     if facts["queues"]:
         head += "\nOpen groups: " + ", ".join(f"{n} {name}" for name, n in facts["queues"].items())
     if facts["also_held_out"]:
-        head += f"\nLeft out of training, as they are also held out: {facts['also_held_out']} tasks"
+        head += f"\nTasks left out of training, as they are also held out: {facts['also_held_out']}"
     columns = {
         "workers": ["role", "host", "pid", "waiting_for"],
         "steps": [

@@ -35,9 +35,9 @@ def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -
             "Give data.eval other prompts, or hold out a share with data.val_split_ratio."
         )
     if overlap.left_out:
-        say(f"Left {overlap.left_out} tasks out of training, as they are also held out.")
+        say(f"Tasks left out of training, as they are also held out: {overlap.left_out}")
     if overlap.trained_on:
-        say(f"Left {overlap.trained_on} tasks out of evaluation, as the run has trained on them.")
+        say(f"Tasks left out of evaluation, as the run has trained on them: {overlap.trained_on}")
     return overlap.held_out > 0
 
 

@@ -235,7 +235,7 @@ def test_pythonic_instructions_are_signatures():
         ("<think><answer>1</answer></think>2", None, None),
         ("<answer>1</answer><answer> </answer>", "answer", None),
         ("<final>Po</final><answer>Nile</answer>", "final", "Po"),
-        ("\\boxed{1} \\boxed{\\frac{1}{2}} \\fbox{3}", "boxed", "\\frac{1}{2}"),
+        ("\\fbox{3} \\boxed{1} \\boxed{\\frac{1}{2}}", "boxed", "\\frac{1}{2}"),
         ("\\fbox{3}", "boxed", "3"),
         ("\\boxed{3", "boxed", None),
     ],

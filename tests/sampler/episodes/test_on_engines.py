@@ -76,7 +76,8 @@ def taught(tiny_model, tmp_path_factory):
     """A model that makes the calls of `REPLIES`, and the settings that give it their tools."""
     folder = tmp_path_factory.mktemp("taught")
     faults = {"command": "python", "args": ["-c", SERVER]}
-    settings = GREEDY | {"mcp_servers": mcp_servers.server_file(folder, faults=faults)}
+    servers = mcp_servers.server_file(folder, faults=faults)
+    settings = GREEDY | {"mcp_servers": servers, "tool_connections": "shared"}
     return teach_replies(tiny_model, folder / "model", settings, REPLIES), settings
 
 

@@ -27,7 +27,7 @@ _POINTS_AT_CODE = re.compile(
     r"(?:code|program|function|snippet|script)\b|\bcode (?:above|below)\b",
     re.IGNORECASE,
 )
-_TAG = re.compile(r"[\w./:-]{1,64}", re.ASCII)
+_TAG = re.compile(r"[\w./:-]{0,63}\w", re.ASCII)
 _OFTEN_TAGS = {"background", "scenario", "situation", "document", "article", "paragraph", "table"}
 _OFTEN_TAGS |= {"review", "story", "dialogue", "instructions"}
 # With no answer beside it, such a column may be what the prompt asks to be written.
