@@ -8,7 +8,7 @@ here is already quoted (see `control_tokens.py`).
 import re
 import secrets
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
@@ -16,17 +16,20 @@ from typing import Any
 from jinja2 import Environment, TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from rollbook_core.conversations import REASONING_FIELDS, reasoning_of, with_text_arguments
+from rollbook_core.conversations import reasoning_of, with_text_arguments
 from rollbook_core.errors import DataError, first_line
-from rollbook_core.records import Message, Schemas
+from rollbook_core.records import REASONING_FIELDS, Message, Schemas
+from rollbook_core.replies import REASONING_TAGS
 from rollbook_core.vision.spelling import Spelling
 from rollbook_core.vision.spots import SPOT
 
 MARK = f"mark{secrets.token_hex(12)}"
 QUESTION: Message = {"role": "user", "content": "?"}
 MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
-# <think> and its kin: [THINK], <seed:think>, <thought>, <reasoning>. The group marks a closing tag.
-REASONING_TAG = re.compile(r"[<\[◁](/?)(?:\w+:)?(?i:think|thinking|thought|reasoning)[>\]▷]")
+_OPENING, _CLOSING = (
+    "|".join(map(re.escape, t)) for t in (REASONING_TAGS, REASONING_TAGS.values())
+)
+REASONING_TAG = re.compile(f"{_OPENING}|({_CLOSING})")  # the group marks a closing tag
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class ChatTemplate:
         # The template writes an earlier turn differently from a new one, or drops its reasoning.
         if reasoning:
             tag = found[0] if (found := REASONING_TAG.match(opened)) else "<think>"
-            content = f"{tag}\n{reasoning}\n{_closing(tag)}\n\n{content}"
+            content = f"{tag}\n{reasoning}\n{REASONING_TAGS[tag]}\n\n{content}"
         plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
         if (after := self.after_reply([*before, plain], tools)) is None:
             if content.strip():
@@ -120,11 +123,14 @@ class ChatTemplate:
 
     def refuse_omissions(self, messages: list[Message], tools: Schemas, text: str) -> None:
         """Raise DataError if part of a conversation has no effect on the prompt made of it."""
-        plain = None
-        for part, changed, changed_tools in _changes(messages, tools, text):
+        plain, trials = None, [(self, *change) for change in _changes(messages, tools, text)]
+        if self.kwargs.get("documents"):
+            others = {name: value for name, value in self.kwargs.items() if name != "documents"}
+            trials.append((replace(self, kwargs=others), "the `documents`", messages, tools))
+        for template, part, changed, changed_tools in trials:
             plain = plain or self.render(messages, tools)
             try:
-                is_omitted = self.render(changed, changed_tools) == plain
+                is_omitted = template.render(changed, changed_tools) == plain
             except DataError:  # so the template does look at it
                 is_omitted = False
             if is_omitted:
@@ -163,7 +169,9 @@ class ChatTemplate:
 
 
 def opened_at_end(text: str) -> str:
-    """Return the opening reasoning tag with which text ends, and the space after it."""
+    """Return the opening tag with which text ends, and the space after it."""
+    if text.rstrip().endswith("<answer>"):
+        return text[text.rindex("<answer>") :]
     tag = _tag_at_end(text)
     return text[tag.start() :] if tag and not tag[1] else ""
 
@@ -172,7 +180,7 @@ def after_leading_reasoning(reply: str) -> str:
     """Return what follows the block with which a reply opens: nothing, if that never ends."""
     if not (tag := REASONING_TAG.match(reply.lstrip())) or tag[1]:
         return reply
-    _, closed, rest = reply.partition(_closing(tag[0]))
+    _, closed, rest = reply.partition(REASONING_TAGS[tag[0]])
     return rest if closed else ""
 
 
@@ -182,13 +190,9 @@ def _tag_at_end(text: str) -> re.Match[str] | None:
     return next((tag for tag in tags if tag.end() == end), None)
 
 
-def _closing(tag: str) -> str:
-    return f"{tag[0]}/{tag[1:]}"
-
-
 def _without_opening(opened: str, text: str) -> str:
     """Return text without the tag that the prompt has already written."""
-    tag = REASONING_TAG.match(opened)
+    tag = re.match(f"{_OPENING}|<answer>", opened)
     if tag and text.lstrip().startswith(tag[0]):
         return text.lstrip().removeprefix(tag[0]).lstrip()
     return text
@@ -198,7 +202,7 @@ def _after_opened(opened: str, content: str) -> str:
     """Return what a model writes for `content`, once the prompt has opened its reasoning."""
     tag = REASONING_TAG.match(opened)
     if tag and not REASONING_TAG.search(content):
-        return f"{_closing(tag[0])}\n\n{content}"
+        return f"{REASONING_TAGS[tag[0]]}\n\n{content}"
     return _without_opening(opened, content)
 
 

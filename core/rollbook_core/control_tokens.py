@@ -62,7 +62,10 @@ class ControlTokens:
         )
         self.closer_ids = self._stops_that_close_a_reply()
 
-        named = {inner.bos_token_id, inner.pad_token_id, inner.unk_token_id, *self.stop_ids}
+        # A tag such as `</code>` may stop sampling, and is still part of the reply.
+        tags = {self._ids[t] for t in markup - {"</s>", *written} if _CLOSING_TAG.fullmatch(t)}
+        named = {inner.bos_token_id, inner.eos_token_id, inner.pad_token_id, inner.unk_token_id}
+        named |= set(self.stop_ids) - tags
         named |= {i for config in configs for i in _token_ids_named_in(config)}
         between, around_roles, around_results = self._written_around_messages()
         turns = between | {t for t in self._framing if self._ids[t] in named}

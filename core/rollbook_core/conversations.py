@@ -5,11 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from rollbook_core.errors import DataError
-from rollbook_core.records import Message, Schemas, Task
+from rollbook_core.records import REASONING_FIELDS, Message, Schemas, Task
 from rollbook_core.tasks.layouts.options import tool_schemas
+from rollbook_core.tasks.layouts.values import truth
 from rollbook_core.tasks.rows import BadRowError
-
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def tools_of(task: Task) -> Schemas:
@@ -34,7 +33,7 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
     One that makes calls, or has a weight to be trained with, is a whole turn and stays.
     """
     *before, last = messages
-    if last["role"] != "assistant" or last.get("tool_calls") or last.get("weight") == 1:
+    if last["role"] != "assistant" or last.get("tool_calls") or truth(last.get("weight")):
         return messages, ""
     if not before:
         raise DataError("the prompt has nothing but an assistant's message")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollbook_core.conversations import kwargs_of, split_prefill, tools_of
+from rollbook_core.conversations import kwargs_of, reasoning_of, split_prefill, tools_of
 from rollbook_core.errors import DataError
 from rollbook_core.prefix_tree import shared_length
 from rollbook_core.records import (
@@ -45,6 +45,8 @@ def written_conversation(task: Task, system_prompt: str | None) -> tuple[list[Me
     prompt, reply = as_messages(prompt_of(task), system_prompt), task.reply_message
     # Files often give a call, and the words before it, a message each.
     prompt, prefill = (prompt, "") if reply.get("tool_calls") else split_prefill(prompt)
+    if prefill and reasoning_of(reply):
+        raise DataError("the reply has reasoning, which cannot follow its prefill")
     return [*prompt, reply], prefill
 
 

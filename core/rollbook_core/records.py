@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Message = dict[str, Any]
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's layout
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message
 Split = Literal["train", "eval"]
 Stop = Literal["stop", "length"]  # why a reply ended
 Ending = Literal[

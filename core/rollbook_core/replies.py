@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 _BRACE = re.compile(r"\\.|[{}]")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
-_CLOSING_TAGS = {
-    **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "reasoning", "seed:think")},
+_THINK = ("think", "thinking", "thought", "reasoning", "seed:think", "mm:think", "longcat_think")
+# Each tag that opens reasoning, and the one that closes it.
+REASONING_TAGS = {
+    **{f"<{name}>": f"</{name}>" for name in (*_THINK, *map(str.upper, _THINK))},
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
     "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
 }
+_CLOSING_TAGS = REASONING_TAGS | {"<|channel|>analysis<|message|>": "<|channel|>final<|message|>"}
 _REASONING_TAG = re.compile("|".join(map(re.escape, [*_CLOSING_TAGS, *_CLOSING_TAGS.values()])))
 
 

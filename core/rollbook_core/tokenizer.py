@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
 
-from rollbook_core.chat_template import ChatTemplate, opened_at_end
+from rollbook_core.chat_template import ChatTemplate, after_leading_reasoning, opened_at_end
 from rollbook_core.control_tokens import CUT, ControlTokens
 from rollbook_core.conversations import split_prefill, with_object_arguments
 from rollbook_core.errors import ConfigError, DataError, ModelError, first_line
@@ -78,6 +78,8 @@ class Tokenizer:
             raise DataError(f"chat_template_kwargs: {error}") from None
         # A null is what Parquet gives a row for the keys of other rows.
         given = {k: self.controls.quote(v, "user") for k, v in kwargs.items() if v is not None}
+        # A switch from the environment or a table is text, and to a template "false" is true.
+        given |= {k: v.lower() == "true" for k, v in given.items() if _is_switch(v)}
         other = copy(self)
         other.template = replace(self.template, kwargs={**self.template.kwargs, **given})
         return other
@@ -107,7 +109,10 @@ class Tokenizer:
         """
         messages, tools = self.quoted(messages), self.controls.quote(tools, "user")
         prefill = self._own_words(prefill)
-        prompt, text = prefill, messages[-1]["content"].removeprefix(prefill)
+        prompt, text = (
+            prefill,
+            messages[-1]["content"].removeprefix(prefill) or messages[-1]["content"],
+        )
         if self.template:
             prompt, lead = self.template.prompt(messages[:-1], tools, prefill)
             if prefill:
@@ -124,6 +129,21 @@ class Tokenizer:
         if len(self.without_eos(ids)) < len(ids) or self.controls.turn_end is None:
             return ids
         return np.append(ids, np.int32(self.controls.turn_end))
+
+    def encode_conversation(self, messages: list[Message]) -> Ids:
+        """Return the ids of a finished chat, of which only reasoning may be left out."""
+        assert self.template is not None
+        *asked, last = quoted = self.quoted(messages)
+        text = self.template.render(quoted, add_generation_prompt=False)
+        self.template.refuse_omissions(asked, (), text)
+        # A template may take all before a second `</think>` for reasoning too.
+        head, closed, rest = last["content"].partition("</think>")
+        said = (
+            rest if closed and "<think>" not in head else after_leading_reasoning(last["content"])
+        )
+        if said.strip() not in text:
+            raise DataError("the model's chat template leaves out part of the reply")
+        return self.encode_rendered(text)
 
     def encode_text(self, text: str) -> Ids:
         """Encode text from outside, in which `<|im_end|>` and its like are mere characters."""
@@ -210,6 +230,10 @@ class Tokenizer:
         text = text.encode("utf-8", "replace").decode()
         ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, np.int32)
+
+
+def _is_switch(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in ("true", "false")
 
 
 def _processors_template(folder: Path) -> str | None:

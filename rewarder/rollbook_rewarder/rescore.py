@@ -19,34 +19,39 @@ def rescore(
     run: Run,
     rewards: Sequence[RewardSettings],
     settings: RewarderSettings,
+    system_prompt: str | None = None,
     *,
     dry_run: bool = False,
 ) -> Report:
     """Replace every reward of the run, or none. Scores computed on the way are kept for a retry."""
     refuse_if_pruned(run, "tokens", so="it cannot be scored again")
     if dry_run:
-        return _score_again(run, rewards, settings, None)
+        return _score_again(run, rewards, settings, system_prompt, None)
     with holding(run) as driver:
-        return rescore_as_driver(driver, rewards, settings)
+        return rescore_as_driver(driver, rewards, settings, system_prompt)
 
 
 def rescore_as_driver(
-    driver: Member, rewards: Sequence[RewardSettings], settings: RewarderSettings
+    driver: Member,
+    rewards: Sequence[RewardSettings],
+    settings: RewarderSettings,
+    system_prompt: str | None,
 ) -> Report:
     with rescoring(driver) as writer:
-        return _score_again(driver.run, rewards, settings, writer)
+        return _score_again(driver.run, rewards, settings, system_prompt, writer)
 
 
 def _score_again(
     run: Run,
     rewards: Sequence[RewardSettings],
     settings: RewarderSettings,
+    system_prompt: str | None,
     writer: Rescoring | None,
 ) -> Report:
     report = Report()
     with Scorer(rewards, settings) as scorer:
-        failures = FailureWatch(scorer)
-        for (stored, request), verdicts in scorer.in_order(_requests(run, scorer)):
+        failures, requests = FailureWatch(scorer), Requests(run, scorer, system_prompt)
+        for (stored, request), verdicts in scorer.in_order(_requests(run, requests)):
             for place, verdict in zip(request.places, verdicts, strict=True):
                 record = stored.group.records[place]
                 report.add(record.reward, stored.counted(record), verdict)
@@ -64,8 +69,9 @@ def _score_again(
     return report
 
 
-def _requests(run: Run, scorer: Scorer) -> Iterator[tuple[tuple[StoredGroup, Request], Request]]:
-    requests = Requests(run, scorer)
+def _requests(
+    run: Run, requests: Requests
+) -> Iterator[tuple[tuple[StoredGroup, Request], Request]]:
     for stored in stored_groups(run):
         known = {
             (place, score.function, score.version): score

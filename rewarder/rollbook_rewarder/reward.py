@@ -31,6 +31,7 @@ class Request:
     rewards: Sequence[float | None] | None = None  # as stored, which counts for those not wanted
     system_prompt: str | None = None  # for a prompt that has none
     read_blob: Callable[[str], bytes] | None = None  # gives a run's stored pictures
+    is_from_a_run: bool = False  # then the task was checked, and completions hold their prefill
     may_read_files: bool = True  # not for a task that came over the network
 
     @property

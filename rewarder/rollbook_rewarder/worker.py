@@ -26,16 +26,21 @@ _Pending = dict[Future[list[Verdict]], tuple[Lease, list[int], bool]]  # is it a
 
 class Rewarder:
     def __init__(
-        self, run: Run, rewards: Sequence[RewardSettings], settings: RewarderSettings
+        self,
+        run: Run,
+        rewards: Sequence[RewardSettings],
+        settings: RewarderSettings,
+        system_prompt: str | None = None,
     ) -> None:
         self._run, self._scorer = run, Scorer(rewards, settings)
+        self._requests = Requests(run, self._scorer, system_prompt)
         self._failures = FailureWatch(self._scorer)
 
     def run(self) -> None:
         """Score until the run stops. Groups still in flight then go back to the queue."""
         with Member(self._run, "rewarder") as member, self._scorer:
             self._refuse_other_versions()
-            queue, requests = ScoringQueue(member), Requests(self._run, self._scorer)
+            queue, requests = ScoringQueue(member), self._requests
             pending: _Pending = {}
             while not member.should_stop():
                 self._begin(queue, requests, pending)
@@ -78,9 +83,8 @@ class Rewarder:
 class Requests:
     """Makes the request for a run's stored group."""
 
-    def __init__(self, run: Run, scorer: Scorer) -> None:
-        self._run, self._scorer = run, scorer
-        self._system_prompt = (run.row().config or {}).get("data", {}).get("system_prompt")
+    def __init__(self, run: Run, scorer: Scorer, system_prompt: str | None) -> None:
+        self._run, self._scorer, self._system_prompt = run, scorer, system_prompt
 
     def of(self, group: Group, wanted: list[int]) -> Request:
         members = [record.trajectory for record in group.records]
@@ -95,6 +99,7 @@ class Requests:
             endings=[each.ending for each in members],
             rewards=[record.reward for record in group.records],
             system_prompt=self._system_prompt,
+            is_from_a_run=True,
             read_blob=lambda digest: self._run.media.get(digest),
         )
 

@@ -58,9 +58,7 @@ def test_in_a_run_a_judge_sees_the_stored_frames_and_the_system_prompt(judge, st
     run = sampled_run(
         store, [(task_of("b", video_paths=["gone"], shown_media=[asdict(clip)]), ["a"])]
     )
-    with run.change() as db:
-        run.update(db, config={"data": {"system_prompt": "Count frames."}})
-    score_all(run, "llm", judge=judge.settings())
+    score_all(run, "llm", system_prompt="Count frames.", judge=judge.settings())
     [body] = judge.requests
     assert reds(body) == [1, 2]
     assert "system: Count frames." in body["messages"][0]["content"][-1]["text"]
@@ -74,6 +72,51 @@ def test_a_judge_sees_what_the_environment_asked_before_the_last_reply(judge):
         scorer.score(Request(task_of("cat"), ["Cat."], episodes=[played]))
     expected = "user: Why?\n\nA quiz.\n\nassistant: Ready.\n\nuser: Name a pet."
     assert field(judge.requests[0], "Question") == expected
+
+
+def test_each_episode_is_judged_on_its_own_opening(judge):
+    judge.script = lambda body: f"score: {field(body, 'Question')[-3:]}"
+    episodes = [
+        replace(trajectory("a"), ending="done", episode=Episode((Turn("a"),), opening=opening))
+        for opening in ("Say 0.2", "Say 0.7")
+    ]
+    request = Request(task_of("b"), ["a", "a"], episodes=episodes)
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        assert [verdict.reward for verdict in scorer.score(request)] == [0.2, 0.7]
+    with scorer_of("pairwise", judge=judge.settings()) as scorer:
+        assert "opened differently" in scorer.score(request)[0].scores[0].error
+
+
+def test_a_judge_sees_the_documents_and_tools_that_the_policy_saw(judge):
+    judge.says("score: 1")
+    beside = {
+        "chat_template_kwargs": {"documents": [{"text": "At nine."}]},
+        "tools": [{"name": "f"}],
+    }
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        rewards(scorer, ["a"], "b", **beside)
+    expected = 'Documents: [{"text": "At nine."}]\n\nTools: [{"name": "f"}]\n\nWhy?'
+    assert field(judge.requests[0], "Question") == expected
+
+
+def test_a_row_that_lost_its_question_is_not_judged(judge):
+    judge.says("score: 1")
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        for task, error in [
+            (task_of("Lima", "", user_request="Capital of Peru?"), "`user_request`"),
+            (task_of("cat", "What is in <image>?"), "there is no image"),
+        ]:
+            assert error in scorer.score(Request(task, ["a"]))[0].scores[0].error
+        assert rewards(scorer, ["a"], "b", "") == [1]  # it never had one
+
+
+def test_a_prefill_is_added_only_to_completions_from_outside_a_run(judge):
+    judge.says("score: 1")
+    prompt = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At "}]
+    with scorer_of("llm", judge=judge.settings()) as scorer:
+        for is_from_a_run in (False, True):
+            scorer.score(Request(task_of("noon", prompt), ["noon"], is_from_a_run=is_from_a_run))
+    assert ["At noon" in str(body) for body in judge.requests] == [True, False]
 
 
 def test_a_reasoning_model_is_asked_as_it_wishes_without_using_up_attempts(judge):

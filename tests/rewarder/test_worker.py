@@ -23,11 +23,13 @@ GOOD, BAD = Verdict(1, ()), Verdict(None, (Score("format", "1", None, "boom"),))
 
 
 @contextmanager
-def working(run, *rewards, replicas=1, **settings):
+def working(run, *rewards, replicas=1, system_prompt=None, **settings):
     sql(run, "UPDATE rb_runs SET status = 'running'")
     with ThreadPoolExecutor(replicas) as threads:
         workers = [
-            threads.submit(Rewarder(run, entries(*rewards), RewarderSettings(**settings)).run)
+            threads.submit(
+                Rewarder(run, entries(*rewards), RewarderSettings(**settings), system_prompt).run
+            )
             for _ in range(replicas)
         ]
         try:

@@ -132,7 +132,10 @@ class Convention:
         if "episode" in wanted:
             offered["episode"] = episodes.describe(request, place)
         if "messages" in wanted:
-            offered["messages"] = conversations.with_reply(request, place)
+            offered["messages"] = [
+                *conversations.question(request, place),
+                *conversations.replies(request, place),
+            ]
         if self.reads_images(task):
             offered["images"] = pictures.as_hugging_face_images(request)
         if "data_source" not in self._signature.names or "data_source" in self._signature.required:

@@ -1,20 +1,17 @@
 """A Transformers reward model, inside a process of its own."""
 
-import re
-import secrets
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from rollbook_core.errors import ModelError
+from rollbook_core.errors import DataError, ModelError
 from rollbook_core.network import compute_dtype, pick_device
 from rollbook_core.records import Message
 from rollbook_core.settings import ModelSettings
-from rollbook_rewarder.conversations import text_of
-
-_MARK = f"\ue000{secrets.token_hex(8)}\ue001"
+from rollbook_core.tokenizer import Tokenizer
+from rollbook_rewarder.conversations import text_of, transcript
 
 
 class Handler:
@@ -42,8 +39,8 @@ class Handler:
         self._pad = getattr(config, "pad_token_id", None)
         context = getattr(config, "max_position_embeddings", None) or 2**31
         self._max_length = max_length or min(context, self._tokenizer.model_max_length)
-        special = sorted(self._tokenizer.all_special_tokens, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
+        has_template = self._tokenizer.chat_template is not None
+        self._chat = Tokenizer(folder, trust_remote_code=trust) if has_template else None
         self.facts = None
 
     def __call__(self, calls: list[list[Message]]) -> list[list[float | str]]:
@@ -56,37 +53,22 @@ class Handler:
 
     def _encode(self, messages: list[Message]) -> list[int] | str:
         """Return the ids of the whole conversation, or the reason why it cannot be shown whole."""
-        messages = [each | {"content": self._as_text(text_of(each))} for each in messages]
-        if templated := self._tokenizer.chat_template is not None:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
-            # A template may drop the assistant's reasoning, but nothing of what was asked.
-            for each in messages:
-                if each["role"] != "assistant" and each["content"].strip() not in text:
-                    return f"the reward model's chat template leaves out a {each['role']} message"
-        else:
-            *asked, reply = (each["content"] for each in messages)
-            text = "\n\n".join(asked) + reply
-        ids = self._ids(text, add_special_tokens=not templated)
+        messages = [each | {"content": text_of(each)} for each in messages]
+        try:
+            ids = self._chat.encode_conversation(messages) if self._chat else self._bare(messages)
+        except DataError as error:
+            return str(error)
         if len(ids) > self._max_length:
             return f"the text has {len(ids):,} tokens, but max_length is {self._max_length:,}"
-        return ids
+        return list(map(int, ids))
 
-    def _as_text(self, content: str) -> str:
-        """Mark where a message spells a control token, which could end or forge a turn."""
-        content = content.encode("utf-8", "replace").decode()
-        return self._control.sub(lambda found: f"{_MARK}{found[0]}{_MARK}", content)
-
-    def _ids(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        encode, pieces = self._tokenizer.encode, text.split(_MARK)
-        if add_special_tokens:  # with no template, every piece is a message's own text
-            return list(encode("".join(pieces), split_special_tokens=True))
-        return [
-            token
-            for place, piece in enumerate(pieces)
-            for token in encode(
-                piece, add_special_tokens=False, split_special_tokens=place % 2 == 1
-            )
-        ]
+    def _bare(self, messages: list[Message]) -> list[int]:
+        *earlier, reply = (transcript([each]) for each in messages)
+        asked = "\n\n".join(earlier)
+        # Or "12 + 3" and "15" would be read as "12 + 315".
+        gap = " " if asked[-1:].strip() and reply[:1].strip() else ""
+        text = (asked + gap + reply).encode("utf-8", "replace").decode()
+        return list(self._tokenizer.encode(text, split_special_tokens=True))
 
     @torch.inference_mode()
     def _score(self, rows: list[list[int]]) -> Any:

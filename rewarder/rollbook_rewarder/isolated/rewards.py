@@ -89,11 +89,16 @@ class ModelReward(IsolatedReward):
             self.derived_version = version_of([_digest(file) for file in files], max_length)
 
     async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
+        problem = conversations.lost_question(request)
         if pictures.has_pictures(request):
-            return [Failure("the task has a picture, and a reward model reads only text")] * len(
-                places
-            )
-        return await self._call_each([conversations.with_reply(request, place) for place in places])
+            problem = "the task has a picture, and a reward model reads only text"
+        if problem:
+            return [Failure(problem)] * len(places)
+        chats = [
+            [*conversations.whole_question(request, place), *conversations.replies(request, place)]
+            for place in places
+        ]
+        return await self._call_each(chats)
 
 
 class FunctionReward(IsolatedReward):

@@ -49,6 +49,8 @@ class JudgeReward(Reward):
 
     async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
         shown = Pictures()
+        if self.question.shows_task and (lost := conversations.lost_question(request)):
+            return [Failure(f"the judge cannot be shown the task: {lost}")] * len(places)
         if self._shows_pictures and pictures.has_pictures(request):
             try:
                 shown = Pictures(await asyncio.to_thread(pictures.as_chat_parts, request))
@@ -77,7 +79,8 @@ class Graded(JudgeReward):
             )
             if not isinstance(candidate, str):
                 return candidate
-            asked = [*conversations.question(request), *conversations.earlier_turns(request, place)]
+            asked = conversations.whole_question(request, place)
+            asked += conversations.earlier_turns(request, place)
             return await self._judge.ask(
                 self.question,
                 shown,
@@ -120,9 +123,16 @@ class Pairwise(JudgeReward):
     async def _score(
         self, request: Request, shown: Pictures, reference: Any, places: list[int]
     ) -> list[Outcome]:
-        asked, members = len(conversations.question(request)), range(len(request.completions))
-        replies = (conversations.with_reply(request, place)[asked:] for place in members)
-        texts = [conversations.transcript(messages).strip() for messages in replies]
+        members = range(len(request.completions))
+        asked = {
+            conversations.transcript(conversations.whole_question(request, p)) for p in members
+        }
+        if len(asked) > 1:
+            problem = "the group's episodes opened differently; seed `reset` with its `seed`"
+            return [Failure(problem)] * len(places)
+        texts = [
+            conversations.transcript(conversations.replies(request, p)).strip() for p in members
+        ]
         if len(texts) == 1:  # a held-out task has one rollout, which meets the reference instead
             if request.task.answer in (None, ""):
                 return [None]
@@ -145,7 +155,7 @@ class Pairwise(JudgeReward):
         verdict = await self._judge.ask(
             self.question,
             shown,
-            question=conversations.transcript(conversations.question(request)),
+            question=conversations.transcript(conversations.whole_question(request, one)),
             first=texts[first],
             second=texts[second],
         )

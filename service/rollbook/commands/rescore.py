@@ -25,7 +25,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(f"This run's rewards are copied from {config.data.train}. Rescore that.")
     with Store(config.store, config.run.folder) as store:
         stored = store.run(config.run.name)
-        report = rescore(stored, config.rewards, config.rewarder, dry_run=arguments.dry_run)
+        report = rescore(
+            stored,
+            config.rewards,
+            config.rewarder,
+            config.data.system_prompt,
+            dry_run=arguments.dry_run,
+        )
     print(_as_text(report, config.run.name, arguments.dry_run))
     return 0
 

@@ -21,7 +21,9 @@ def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
     run, versions = opened.run, opened.identity["reward_versions"]
     if changed := rescoring.outdated_functions(run, versions) - {ENDING}:
         say(f"The run has scores of another version of {', '.join(sorted(changed))}. Rescoring.")
-        report = rescore_as_driver(opened.lifecycle.member, config.rewards, config.rewarder)
+        report = rescore_as_driver(
+            opened.lifecycle.member, config.rewards, config.rewarder, config.data.system_prompt
+        )
         say(f"Scored {report.trajectories:,} rollouts again. The old scores are kept, uncounted.")
     rescoring.take_outdated_off_curve(run, versions)
 

@@ -66,7 +66,9 @@ class Plan:
     def _rewarder(self, run: Run) -> Worker:
         from rollbook_rewarder.worker import Rewarder
 
-        return Rewarder(run, self.config.rewards, self.config.rewarder)
+        return Rewarder(
+            run, self.config.rewards, self.config.rewarder, self.config.data.system_prompt
+        )
 
     def _learner(self, run: Run, meeting: Meeting | None) -> Worker:
         from rollbook_learner.job import LearnerJob

@@ -1,5 +1,7 @@
 """Prompts, completions and demonstrations under templates and tokenizers of each kind."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from rollbook_core.demonstrations import demonstration
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.records import Task
+from rollbook_core.tasks import DataSettings, read_tasks
 from rollbook_core.tokenizer import Tokenizer
 from rollbook_core.vision.marks import unmarked
 from tests.support.episodes import TOOL_TEMPLATE
@@ -55,6 +58,8 @@ def trained(task, tokenizer, stock):
         ("<think>\n", "<think>\n"),
         ("<think>\nOkay, ", "<think>\nOkay, "),
         ("<seed:think>", "<seed:think>"),
+        ("<|begin_of_thought|>", "<|begin_of_thought|>"),
+        ("<answer>", "<answer>"),
         ("<think>\n\n</think>\n\n", ""),
         ("</think>", ""),
     ],
@@ -217,6 +222,54 @@ def test_a_demonstration_trains_what_follows_its_prefill(make, template, reply):
     task = Task("k", [GO, assistant("It is ")], reply)
     assert demonstration(task, tokenizer, None).completion == "It is 7"
     assert [each.strip() for each in trained(task, tokenizer, stock)] == ["7<|end|>"]
+
+
+def test_a_reply_that_repeats_its_prefill_is_still_trained(make):
+    tokenizer, stock = make()
+    assert trained(Task("k", [GO, assistant("1")], "1"), tokenizer, stock) == ["1<|end|>"]
+
+
+@pytest.mark.parametrize(
+    ("mark", "replies"),
+    [
+        ({}, ["A", "B"]),
+        ({"loss": True}, ["A", "B"]),
+        ({"loss": False}, ["B"]),
+        ({"prefix": True}, ["B"]),
+    ],
+)
+def test_a_reply_before_the_last_is_a_turn_unless_it_is_marked(make, tmp_path, mark, replies):
+    tokenizer, stock = make()
+    row = {"messages": [GO, assistant("A", **mark), assistant("B")]}
+    (tmp_path / "chat.jsonl").write_text(json.dumps(row))
+    [task] = read_tasks(DataSettings(train=str(tmp_path / "chat.jsonl")), "train", 0)
+    assert trained(task, tokenizer, stock) == [f"{each}<|end|>" for each in replies]
+
+
+def test_reasoning_after_a_prefill_is_refused(make):
+    reply = {"reference_message": assistant("7", reasoning_content="3 + 4")}
+    with pytest.raises(DataError, match="cannot follow its prefill"):
+        demonstration(Task("k", [GO, assistant("So ")], "7", reply), make()[0], None)
+
+
+def test_a_switch_may_be_text(make):
+    tokenizer, _ = make(SWITCHED)
+    assert tokenizer.with_kwargs({"enable_thinking": "False"}).prompt([GO]).lead == ""
+
+
+def test_documents_that_the_template_would_lose_are_refused(make):
+    kwargs = {"documents": [{"text": "At nine."}]}
+    with pytest.raises(DataError, match="leaves out the `documents`"):
+        make()[0].with_kwargs(kwargs).prompt([GO])
+    tokenizer, stock = make("{{ documents[0].text }}" + TEMPLATE)
+    assert stock.decode(tokenizer.with_kwargs(kwargs).prompt([GO]).ids).startswith("At nine.")
+
+
+def test_a_closing_tag_that_is_declared_as_a_stop_stays_in_the_reply(make):
+    tokenizer, stock = make(special=["</code>"], generation_config={"stop_strings": ["</code>"]})
+    reply = encoded(stock, "<code>4</code>")
+    assert reply[-1] in tokenizer.eos_token_ids
+    assert tokenizer.completion("", tokenizer.without_stop(reply)) == "<code>4</code>"
 
 
 def test_a_reply_of_weight_zero_is_context(make):

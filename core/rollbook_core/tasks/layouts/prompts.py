@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from rollbook_core.records import Message
+from rollbook_core.records import REASONING_FIELDS, Message
 from rollbook_core.tasks.layouts import choices, vlm_r1
 from rollbook_core.tasks.layouts.chat import (
     Attached,
@@ -61,6 +61,8 @@ def prompt_of(record: Record, attached: Attached, context: Context, answer: Any)
             messages = with_prefill(messages)
         else:
             reply = reply_of(messages.pop(), record)
+            if messages and _is_whole_turn(messages[-1]):
+                messages[-1].setdefault("weight", 1)  # or it would pass for a prefill
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise BadRowError("the chat has no message from the user")
     return Asked(name, messages, reply)
@@ -138,13 +140,18 @@ def _is_prefill(record: Record, name: str, last: Message, *, has_answer: bool) -
     return name == "prompt" or (has_answer and name in ALIASES["prompt"])
 
 
+def _is_whole_turn(message: Message) -> bool:
+    is_text = message["role"] == "assistant" and not message.get("tool_calls")
+    return is_text and not any(truth(message.get(flag)) for flag in _PREFILL_FLAGS)
+
+
 def with_prefill(messages: list[Message]) -> list[Message]:
     """Check the assistant's opening words, which the model is to continue."""
     *earlier, last = messages
     if last.get("tool_calls"):
         raise BadRowError("the prompt ends with a tool call", "add its result, or remove it")
     last = {key: value for key, value in last.items() if key not in _PREFILL_FLAGS}
-    return [*earlier, last] if last["content"] or last.get("reasoning_content") else earlier
+    return [*earlier, last] if any(map(last.get, ("content", *REASONING_FIELDS))) else earlier
 
 
 def reply_of(message: Message, record: Record) -> str | None:
