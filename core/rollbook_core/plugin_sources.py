@@ -22,8 +22,8 @@ _NOT_FOLLOWED = {*sys.stdlib_module_names, *_OURS, "rollbook", "__main__"}
 _OUR_FOLDER = Path(__file__).resolve().parent
 
 
-def source_fingerprint(name: str) -> str:
-    """Digest the file of `file.py:name` or `module:name` and its imports. Nothing is run."""
+def plugin_files(name: str) -> tuple[list[Path], set[Path]]:
+    """Return the files of `file.py:name` or `module:name`, and those of the project they import."""
     source = name.rpartition(":")[0]
     if source.endswith(".py"):
         files = [Path(source).expanduser().resolve()]
@@ -33,7 +33,7 @@ def source_fingerprint(name: str) -> str:
         files = [file for file, _ in _find(source, [*sys.path, str(Path.cwd())]) if file]
     files = [file for file in files if file.is_file()]
     search = [*(str(file.parent) for file in files[-1:]), str(Path.cwd()), *sys.path]
-    return digest_of(files, project_files(files, search))
+    return files, project_files(files, search)
 
 
 def digest_of(named: Sequence[Path], imported: Iterable[Path]) -> str:
@@ -78,6 +78,7 @@ def _imported_by(file: Path, search: Sequence[str]) -> Iterator[Path]:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # its import will say so, if it is ever reached
         return
+    search = [*search, *_folders_added(tree, file)]
     for name in (name for node in ast.walk(tree) for name in _names_imported(node)):
         level = len(name) - len(name.lstrip("."))
         if level > len(file.parents):
@@ -92,6 +93,21 @@ def _imported_by(file: Path, search: Sequence[str]) -> Iterator[Path]:
             for folder in map(Path, steps[-1][1]):
                 if is_in_project(folder.resolve() / "__init__.py"):
                     yield from folder.glob("*.py")
+
+
+def _folders_added(tree: ast.AST, file: Path) -> Iterator[str]:
+    """Yield the folders that the file puts on `sys.path`, perhaps not until it is called."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(
+                func=ast.Attribute(value=ast.Attribute(attr="path"), attr="insert" | "append"),
+                args=[*_, added],
+            ):
+                parts = [each for each in ast.walk(added) if isinstance(each, ast.Constant)]
+                parts.sort(key=lambda each: (each.lineno, each.col_offset))
+                texts = [each.value for each in parts if isinstance(each.value, str)]
+                for base in (Path.cwd(), *file.parents[:2]) if texts else ():
+                    yield str(base.joinpath(*texts))
 
 
 def _names_imported(node: ast.AST) -> list[str]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Message = dict[str, Any]
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's layout
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message
+HINT_TAG = "<EXPERIENCE>"  # with `remove_experience`, the learner sees nothing from here on
 Split = Literal["train", "eval"]
 Stop = Literal["stop", "length"]  # why a reply ended
 Ending = Literal[
@@ -26,6 +27,8 @@ Ending = Literal[
 ]
 ANSWERED = ("answered", "done")
 AT_A_LIMIT = ("repetition_error", "length_limit_error", "turns_limit_error")
+ENDING = "ending"  # stands for the functions in `scores` where the ending decides the reward
+ENDING_VERSION = "2"
 TurnState = Literal[
     "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
 ]

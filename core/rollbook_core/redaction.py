@@ -41,6 +41,7 @@ def is_key(name: str, value: str) -> bool:
         return False
     if _KEY_NAME.search(name):
         return True
+    value = value.strip(" \n:#*=>")  # a cue such as "Final answer: " is no key
     is_random = len(value) >= _SHORTEST_SECRET and not _WORDS.fullmatch(value)
     return is_random and bool(_AMBIGUOUS_NAME.search(name))
 

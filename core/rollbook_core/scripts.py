@@ -18,6 +18,7 @@ from functools import cached_property
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
+_unpickling = threading.Lock()
 Functions = dict[str, Callable[..., object]]
 
 
@@ -32,6 +33,16 @@ class Script:
     def functions(self) -> Functions:
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
         functions: Functions = pickle.loads(self.pickled)
+        return functions
+
+    def new_functions(self) -> Functions:
+        """Return copies with globals and classes of their own."""
+        from cloudpickle import cloudpickle
+
+        with _unpickling:
+            # It would otherwise fill in the class that it made last time, which is still in use.
+            cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+            functions: Functions = pickle.loads(self.pickled)
         return functions
 
     def __reduce__(self) -> tuple[type["Script"], tuple[object, ...]]:

@@ -5,11 +5,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rollbook_core.records import ANSWERED, AT_A_LIMIT, Message, Score, Task, Trajectory, Verdict
+from rollbook_core.records import (
+    ANSWERED,
+    AT_A_LIMIT,
+    ENDING,
+    ENDING_VERSION,
+    Message,
+    Score,
+    Task,
+    Trajectory,
+    Verdict,
+)
 from rollbook_rewarder.reward import Outcome, Request, Reward
-
-ENDING = "ending"  # stands for the functions in `scores` where the ending decides the reward
-ENDING_VERSION = "2"
 
 
 def verdicts_by_ending(request: Request) -> dict[int, Verdict]:

@@ -8,7 +8,8 @@ from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_rewarder.worker import Requests, cap_held_out
+from rollbook_rewarder.worker import Requests
+from rollbook_storage.limit_endings import cap_held_out
 from rollbook_storage.pruning import refuse_if_pruned
 from rollbook_storage.rescoring import Rescoring, StoredGroup, holding, rescoring, stored_groups
 from rollbook_storage.store import Run
@@ -65,7 +66,9 @@ def _score_again(
         if writer:
             failures.check()
             report.reopened = writer.apply([[reward.name, reward.weight] for reward in rewards])
-            cap_held_out(run)
+            with run.change() as db:
+                run.lock(db)
+                cap_held_out(db, run)
     return report
 
 

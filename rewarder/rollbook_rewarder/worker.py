@@ -5,13 +5,12 @@ from concurrent.futures import Future, wait
 
 from rollbook_core.errors import RunError
 from rollbook_core.records import Trajectory, Verdict, derive_seed
-from rollbook_rewarder.episodes import ENDING, ENDING_VERSION, with_answer_schema
+from rollbook_rewarder.episodes import with_answer_schema
 from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.isolated.child import EDITED
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_storage import limit_endings
 from rollbook_storage.groups import Group
 from rollbook_storage.leases import Lease
 from rollbook_storage.scoring import ScoringQueue
@@ -68,10 +67,9 @@ class Rewarder:
         if not done:
             return
         queue.submit(
-            {lease: dict(zip(ids, d.result(), strict=True)) for d, (lease, ids, _) in done.items()}
+            {lease: dict(zip(ids, d.result(), strict=True)) for d, (lease, ids, _) in done.items()},
+            caps=any(may_be_held_out for *_, may_be_held_out in done.values()),
         )
-        if any(may_be_held_out for *_, may_be_held_out in done.values()):
-            cap_held_out(self._run)
         # After the write, so that the errors are on record when the run stops.
         for each in done:
             for score in (score for verdict in each.result() for score in verdict.scores):
@@ -102,10 +100,6 @@ class Requests:
             is_from_a_run=True,
             read_blob=lambda digest: self._run.media.get(digest),
         )
-
-
-def cap_held_out(run: Run) -> None:
-    limit_endings.cap_held_out(run, ENDING, ENDING_VERSION)
 
 
 def _sampled_ids(trajectory: Trajectory) -> list[int]:

@@ -1,15 +1,13 @@
 """Hints that the sampler sees and the learner does not."""
 
-from rollbook_core.records import Message
-
-_TAG = "<EXPERIENCE>"
+from rollbook_core.records import HINT_TAG, Message
 
 
 def hints_in(messages: list[Message]) -> list[str]:
     """Return the tag and all after it, from each message up to the user's first."""
     roles = [message["role"] for message in messages]
     opening = messages[: [*roles, "user"].index("user") + 1]
-    parts = (message["content"].partition(_TAG) for message in opening)
+    parts = (message["content"].partition(HINT_TAG) for message in opening)
     return [tag + rest for _, tag, rest in parts if tag]
 
 

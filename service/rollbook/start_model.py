@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.hub import model_folder
 from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_storage.store import Run
 
-_SAMPLE_BYTES, _TENSOR_BYTES = 1 << 20, 1 << 14
+_SAMPLE_BYTES = 1 << 20
 _NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")
 
 
@@ -38,14 +41,19 @@ def recorded_model(run: Run) -> ModelSettings:
     )
 
 
-def fingerprints(folder: Path) -> dict[str, str]:
+def fingerprints(folder: Path, is_adapted: bool) -> dict[str, str]:
     """Return what a run's identity holds of the model in this folder."""
-    return {
+    found = {
         "model.name": weights_fingerprint(folder),
-        "model.tensors": _tensors_fingerprint(folder),
+        "model.chat": _chat_fingerprint(folder),
         "model.architecture": _architecture_fingerprint(folder),
         "vocabulary": vocabulary_fingerprint(folder),
     }
+    if is_adapted:  # an adapter depends on every weight of its base
+        with ThreadPoolExecutor() as threads:
+            checksums = threads.map(_checksum, sorted(folder.glob("*.safetensors")))
+        found["model.tensors"] = "".join(f"{each:08x}" for each in checksums)
+    return found
 
 
 def weights_fingerprint(folder: Path) -> str:
@@ -60,19 +68,27 @@ def weights_fingerprint(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _tensors_fingerprint(folder: Path) -> str:
-    """Like `weights_fingerprint`, but with a piece of every tensor, so a change to one shows."""
-    digest = hashlib.sha256()
-    for file in sorted(folder.glob("*.safetensors")):
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            data = stream.tell()
-            for name in sorted(header.keys() - {"__metadata__"}):
-                start, end = header[name]["data_offsets"]
-                for offset in (start, (start + end) // 2, max(start, end - _TENSOR_BYTES)):
-                    stream.seek(data + offset)
-                    digest.update(stream.read(min(_TENSOR_BYTES, end - offset)))
-    return digest.hexdigest()
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while piece := stream.read(_SAMPLE_BYTES):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _chat_fingerprint(folder: Path) -> str:
+    """Cover the special tokens and the chat template, in whichever file that is kept."""
+
+    def read(name: str) -> dict[str, Any]:
+        return json.loads(file.read_bytes()) if (file := folder / name).exists() else {}
+
+    template = (read("tokenizer_config.json") | read("chat_template.json")).get("chat_template")
+    if (file := folder / "chat_template.jinja").exists():
+        template = file.read_text("utf-8")
+    tokens = [
+        (each["id"], each["content"]) for each in read("tokenizer.json").get("added_tokens", ())
+    ]
+    return hashlib.sha256(json.dumps([tokens, template]).encode()).hexdigest()
 
 
 def _architecture_fingerprint(folder: Path) -> str:

@@ -29,21 +29,24 @@ class Trackers:
     def log_curve(self, curve: Curve, conditions: object) -> None:
         """Send the held-out points that are new.
 
-        A tracker cannot take a point back. So when the tasks that the points share, the settings
-        or the rewards change, the whole curve is sent under the next name: `eval/reward_2`.
+        A tracker cannot take a point back. So when the tasks that the points share, the settings,
+        the rewards or a point's value change, the whole curve is sent under the next name.
         """
         if not curve.points:
             return
         file = self._config.run.folder / "trackers" / f"{self._config.run.name}.json"
-        sent: dict[str, list[int]] = json.loads(file.read_bytes()) if file.exists() else {}
+        sent = json.loads(file.read_bytes()) if file.exists() else []
         content = json.dumps([conditions, curve.positions], sort_keys=True)
-        ids = sent.setdefault(key := hashlib.sha256(content.encode()).hexdigest()[:16], [])
-        place = list(sent).index(key) + 1
-        name = "eval/reward" if place == 1 else f"eval/reward_{place}"
+        key = hashlib.sha256(content.encode()).hexdigest()[:16]
+        now = {str(point.eval_id): f"{point.reward:.9g}" for point in curve.points}
+        fits = (k == key and now | points == points | now for k, points in sent)
+        if (place := next((i for i, fit in enumerate(fits) if fit), len(sent))) == len(sent):
+            sent.append([key, {}])
+        name = f"eval/reward_{place + 1}" if place else "eval/reward"
         for point in curve.points:
-            if point.eval_id not in ids:
+            if str(point.eval_id) not in sent[place][1]:
                 self.log(point.step, {name: point.reward})
-                ids.append(point.eval_id)
+        sent[place][1] |= now
         file.parent.mkdir(parents=True, exist_ok=True)
         (draft := file.with_suffix(".new")).write_text(json.dumps(sent))
         draft.replace(file)

@@ -26,6 +26,14 @@ def start_curve(run: Run, dataset_id: int, settings: Settings) -> None:
         db.execute(evals.update().filter_by(run_id=run.id).values(on_curve=evals.c.id.in_(alike)))
 
 
+def curve_of(run: Run) -> tuple[int, Settings] | None:
+    """Return the data set and the settings of the run's curve, if it has one."""
+    query = sa.select(evals.c.dataset_id, evals.c.settings).filter_by(run_id=run.id, on_curve=True)
+    with run.read() as db:
+        row = db.execute(query.limit(1)).first()
+    return (row.dataset_id, row.settings) if row else None
+
+
 def request_eval(run: Run, dataset_id: int, version: int) -> int:
     """Return the id of this version's evaluation on the curve, queueing it if it is new."""
     key = {"run_id": run.id, "dataset_id": dataset_id, "version": version, "on_curve": True}

@@ -2,7 +2,7 @@
 
 Two tasks are the same if they ask the model the same, whatever their keys, answers and spacing.
 One that only adds a system message or later turns to the other is the same too. An environment
-or an outside agent is also given the answer and the columns, so there those count as well.
+or an outside agent is also given the answer and the columns, so those that it reads count as well.
 
 The run stores a few short keys for each held-out task, and training tasks are looked up in them.
 """
@@ -18,7 +18,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_core.records import Task, as_messages
+from rollbook_core.records import HINT_TAG, Task, as_messages
 from rollbook_core.tasks.media import media_of
 from rollbook_core.tasks.names import IMAGES, VIDEOS
 from rollbook_core.vision.spots import SHOWN
@@ -30,6 +30,7 @@ from rollbook_storage.schema import (
     datasets,
     groups,
     held_out,
+    runs,
     tasks,
 )
 from rollbook_storage.store import Run, insert
@@ -49,9 +50,19 @@ class Overlap:
 
 
 class Matcher:
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], reads: Sequence[str] | None = None) -> None:
+        """`reads` names what the environment takes of a task, if that is known."""
         sampler = config.get("sampler", {})
-        self._reads_columns = bool(sampler.get("environment") or sampler.get("outside_agents"))
+        self._is_played = bool(sampler.get("environment") or sampler.get("outside_agents"))
+        # A written conversation has only its messages.
+        self._reads = reads if self._is_played and sampler.get("enable_sampling", True) else []
+        self._cuts_hints = bool(sampler.get("remove_experience"))
+
+    def keys_by_id(self, rows: Iterable[tuple[int, Task]]) -> dict[int, set[str]]:
+        """Rows that are all alike stand for episodes that are drawn in play, and have no keys."""
+        own = {i: self.keys(task) for i, task in rows}
+        are_alike = len(own) > 1 and len(set(map(frozenset, own.values()))) == 1
+        return {} if self._is_played and are_alike else own
 
     def keys(self, task: Task) -> set[str]:
         """Return the keys that a held-out task is stored under."""
@@ -66,7 +77,9 @@ class Matcher:
     def _digests(self, task: Task) -> list[str]:
         """The whole task's comes first, then those without its system message or later turns."""
         pictures = [each["digest"] for each in task.columns.get(SHOWN, ())] or media_of(task)
-        given = [task.answer, _content(task.columns)] if self._reads_columns else None
+        given = [task.answer, _content(task.columns)]
+        if self._reads is not None:
+            given = list(map((task.columns | {"answer": task.answer}).get, self._reads))
         start = json.dumps([pictures, given], sort_keys=True) if pictures or given else ""
         full = bare = _chain(start)
         digests = []
@@ -74,6 +87,8 @@ class Matcher:
             if message["role"] == "assistant":
                 digests += [full, bare]
             text = str(message["content"])
+            if self._cuts_hints:
+                text = text.partition(HINT_TAG)[0]
             if pictures:  # a picture without a marker is shown all the same
                 text = text.replace("<image>", " ").replace("<video>", " ")
             turn = message["role"], *unicodedata.normalize("NFC", text).split()
@@ -89,10 +104,10 @@ def hold_out(run: Run, config: Mapping[str, Any], dataset_id: int | None) -> Ove
     No worker may be running. It is too late for a task that a surviving step has trained on, so
     that one is left out of the evaluations instead.
     """
-    matcher = Matcher(config)
     with run.change() as db:
         run.lock(db)
-        own = {i: matcher.keys(task) for i, task in _read(db, tasks.c.dataset_id == dataset_id)}
+        matcher = _matcher(db, run, config)
+        own = matcher.keys_by_id(_read(db, tasks.c.dataset_id == dataset_id))
         if rows := [{"run_id": run.id, "key": key} for keys in own.values() for key in keys]:
             db.execute(insert(db, held_out).on_conflict_do_nothing(), rows)
         known = set(db.scalars(sa.select(held_out.c.key).filter_by(run_id=run.id)))
@@ -103,27 +118,31 @@ def hold_out(run: Run, config: Mapping[str, Any], dataset_id: int | None) -> Ove
             datasets.c.screened.is_distinct_from(len(known)),
         )
         if db.execute(due.values(screened=len(known))).rowcount and known:
-            _screen(db, run, matcher, known, own)
+            untrained = _read(db, _is_training(run.id), ~_is_trained())
+            skip_tasks(
+                db, [i for i, task in untrained if not known.isdisjoint(matcher.probes(task))]
+            )
+            for some in _chunks(_trained_on(db, run, config, dataset_id)):
+                db.execute(
+                    tasks.update().where(tasks.c.id.in_(some)).values(skip_reason=TRAINED_ON)
+                )
         return Overlap(
-            *_count(db, _is_training(run), HELD_OUT),
+            *_count(db, _is_training(run.id), HELD_OUT),
             *_count(db, tasks.c.dataset_id == dataset_id, TRAINED_ON),
         )
 
 
 def count_trained_on(run: Run, config: Mapping[str, Any], dataset_id: int) -> int:
     """Count the tasks of an evaluation to come that the run has trained on."""
-    matcher = Matcher(config)
-    usable = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
     with run.read() as db:
-        trained = _trained_probes(db, run, matcher)
-        return sum(not trained.isdisjoint(matcher.keys(task)) for _, task in _read(db, *usable))
+        return len(_trained_on(db, run, config, dataset_id))
 
 
 def are_held_out(db: Connection, run: Run, candidates: Sequence[Task]) -> list[bool]:
     mine = sa.select(held_out.c.key).filter_by(run_id=run.id)
     if db.scalar(mine.limit(1)) is None:
         return [False] * len(candidates)
-    matcher = Matcher(run.row(db).config)
+    matcher = _matcher(db, run, run.row(db).config)
     probes = [matcher.probes(task) for task in candidates]
     found = {
         key
@@ -145,23 +164,30 @@ def skip_tasks(db: Connection, task_ids: Iterable[int]) -> None:
         db.execute(theirs.values(status="dropped", reason=HELD_OUT, worker_id=None))
 
 
-def _screen(
-    db: Connection, run: Run, matcher: Matcher, known: set[str], own: Mapping[int, set[str]]
-) -> None:
-    untrained = _read(db, _is_training(run), ~_is_trained())
-    skip_tasks(db, [i for i, task in untrained if not known.isdisjoint(matcher.probes(task))])
-    trained = _trained_probes(db, run, matcher)
-    for some in _chunks(i for i, keys in own.items() if not trained.isdisjoint(keys)):
-        db.execute(tasks.update().where(tasks.c.id.in_(some)).values(skip_reason=TRAINED_ON))
+def _matcher(db: Connection, run: Run, config: Mapping[str, Any]) -> Matcher:
+    return Matcher(config, run.row(db).identity.get("environment_reads"))
 
 
-def _trained_probes(db: Connection, run: Run, matcher: Matcher) -> set[str]:
-    trained = _read(db, _is_training(run), _is_trained())
-    return {probe for _, task in trained for probe in matcher.probes(task)}
+def _trained_on(
+    db: Connection, run: Run, config: Mapping[str, Any], dataset_id: int | None
+) -> set[int]:
+    """Return the tasks in use that trained the run, or the run whose result it started from."""
+    trainers = [(run.id, _matcher(db, run, config))]
+    kind, _, name = config.get("model", {}).get("name", "").partition(":")
+    if kind == "run" and (start := db.execute(sa.select(runs).filter_by(name=name)).first()):
+        trainers.append((start.id, Matcher(start.config, start.identity.get("environment_reads"))))
+    in_use = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
+    found: set[int] = set()
+    for run_id, matcher in trainers:
+        trained = _read(db, _is_training(run_id), _is_trained())
+        probes = {probe for _, task in trained for probe in matcher.probes(task)}
+        own = matcher.keys_by_id(_read(db, *in_use))
+        found |= {i for i, keys in own.items() if not probes.isdisjoint(keys)}
+    return found
 
 
-def _is_training(run: Run) -> sa.ColumnElement[bool]:
-    splits = datasets.c.run_id == run.id, datasets.c.split.in_(("train", "given", POSTED))
+def _is_training(run_id: int) -> sa.ColumnElement[bool]:
+    splits = datasets.c.run_id == run_id, datasets.c.split.in_(("train", "given", POSTED))
     return tasks.c.dataset_id.in_(sa.select(datasets.c.id).where(*splits))
 
 

@@ -90,7 +90,8 @@ class Lifecycle:
     def describe(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
         with self._run.write() as db:
             self._run.update(db, config=config, identity=identity)
-            add_config(db, self._run, config, identity.get("reward_versions", {}))
+            versions = identity.get("reward_versions", {})
+            add_config(db, self._run, config | {"versions": identity.get("versions", {})}, versions)
 
     def roll_back(self) -> Version:
         with self._run.change() as db:

@@ -9,6 +9,7 @@ from rollbook_core.records import NO_SCORE, Verdict
 from rollbook_storage.bulk import update_rows, upsert_rows
 from rollbook_storage.groups import Group, any_group, load_groups
 from rollbook_storage.leases import Lease, Waiting, end_leases, release_expired
+from rollbook_storage.limit_endings import cap_held_out
 from rollbook_storage.schema import groups, has_status, scores, trajectories
 from rollbook_storage.workers import Member
 
@@ -30,13 +31,22 @@ class ScoringQueue:
             found = load_groups(db, (lease.group_id for lease in leases))
         return dict(zip(leases, found, strict=True))
 
-    def submit(self, finished: Mapping[Lease, Mapping[int, Verdict]]) -> set[int]:
-        """Store verdicts by trajectory id, and return the groups whose lease still held."""
+    def submit(
+        self, finished: Mapping[Lease, Mapping[int, Verdict]], *, caps: bool = False
+    ) -> set[int]:
+        """Store verdicts by trajectory id, and return the groups whose lease still held.
+
+        With `caps`, held-out episodes that hit a limit are capped before anyone can read them.
+        """
         then = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
         with self._run.change("learner") as db:
+            if caps:
+                self._run.lock(db)
             accepted = end_leases(db, finished, status=then)
             held = (verdicts for lease, verdicts in finished.items() if lease.group_id in accepted)
             write_verdicts(db, {key: value for each in held for key, value in each.items()})
+            if caps:
+                cap_held_out(db, self._run)
         return accepted
 
 

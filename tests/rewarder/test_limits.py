@@ -29,6 +29,19 @@ def test_a_limit_is_capped_by_the_worst_answer_of_its_group():
         assert rewards(answers[0], limits[0], wanted=[1], rewards=[-1.0, None]) == [-1]
 
 
+def test_an_evaluation_with_other_settings_caps_only_its_own_episodes(store):
+    members = episode(LIMIT), episode("answered", -9.0)
+    run = sampled_run(store, [(task_of(prompt=f"{n}?"), [each]) for n, each in enumerate(members)])
+    with run.change() as db:
+        new = schema.evals.insert().values(run_id=run.id, dataset_id=1, version=0)
+        for turns in (2, 9):
+            db.execute(new.values(settings={"max_turns": turns}))
+    sql(run, "UPDATE rb_groups SET eval_id = id")
+    with working(run, "environment"):
+        until(lambda: set(statuses(run)) == {"evaluated"})
+    assert stored_rewards(run) == [0, -9]
+
+
 def test_held_out_episodes_at_a_limit_never_raise_the_mean_even_after_rescoring(store):
     members = episode(LIMIT), episode(LIMIT, 0.5), episode("answered", -1.0)
     run = sampled_run(store, [(task_of(prompt=f"{n}?"), [each]) for n, each in enumerate(members)])

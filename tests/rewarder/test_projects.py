@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollbook_rewarder.isolated import data_files
+from rollbook_core.plugin_data import read_by
 from rollbook_rewarder.scorer import task_checker
 from tests.rewarder.support import entries, scorer_of
 from tests.rewarder.test_functions import outcomes
@@ -51,6 +51,12 @@ def test_relative_imports_need_no_init_file_and_reach_spawned_processes(plugin):
         ("def f(): open(f'{HERE}/data/b.csv', 'rb')", ["b.csv"]),
         ("def get(p): return Path(p).open()\ndef f(): get('a.json')", ["a.json"]),
         ("class A:\n  def f(self, table): self.p = table\n  def g(self): open(self.p)", ["a.json"]),
+        ("def f(): ConfigParser().read('a.json')", ["a.json"]),
+        ("def f(name): open(f'data/{name}.csv')", ["b.csv"]),
+        ("def f(name): open(f'data/{name}.csv'); open(name, 'w')", []),
+        ("def f(): subprocess.run(['python', 'check.py'])", ["check.py"]),
+        ("def f(): runpy.run_path(HERE / 'data' / 'rules.py')", ["rules.py"]),
+        ("def f(code): Path('check.py').write_text(code); run(['python', 'check.py'])", []),
         ("def f(): open('a.json'); open('log.txt', 'a')", ["a.json"]),
         ("C = 'a.json'\ndef f(): open(C); Path(C).write_text('')", []),
         ("def f(): open('a.json'); Path('a.json').open(mode='w')", []),
@@ -60,9 +66,9 @@ def test_relative_imports_need_no_init_file_and_reach_spawned_processes(plugin):
 def test_data_files_are_those_that_the_code_reads_and_does_not_write(
     plugin, tmp_path, source, expected
 ):
-    for file in ("a.json", "data/b.csv", "log.txt", ".env"):
+    for file in ("a.json", "data/b.csv", "log.txt", ".env", "check.py", "data/rules.py"):
         plugin("1", file)
-    found = data_files.read_by({tmp_path / "r.py": source.encode()}, [], {"table": "a.json"})
+    found = read_by({tmp_path / "r.py": source.encode()}, [], {"table": "a.json"})
     assert [file.name for file in found] == expected
 
 
@@ -83,6 +89,20 @@ def test_the_version_follows_data_files_and_an_edit_while_scoring_gives_no_score
         seen = {scorer.versions[name], version(name)}
     plugin("2", "parts/early.txt")
     assert len(seen | {version(name)}) == 3
+
+
+def test_the_version_follows_a_folder_that_joins_the_import_path_in_a_call(plugin):
+    plugin("K = 1", "lib/late.py")
+    name = plugin("""
+        import os, sys
+        def f(completion):
+            sys.path.insert(0, os.path.join(os.path.dirname(__file__), "lib"))
+            import late
+            return late.K
+    """)
+    before = version(name)
+    plugin("K = 20", "lib/late.py")
+    assert version(name) != before
 
 
 def test_a_scripts_function_may_give_its_helpers_to_forked_processes(plugin, tmp_path):

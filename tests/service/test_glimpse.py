@@ -68,7 +68,7 @@ def test_the_three_stages_follow_one_another(boxed):
     assert {"config.json", "new_modules_gp.pt", "tokenizer.json"} <= files
     assert not any(name.endswith(".safetensors") for name in files)
 
-    second = ["train", "glimpse_grpo", boxed.model, *SHORT, FAST, *scored]
+    second = ["train", "glimpse_grpo", boxed.model, *SHORT, FAST, *scored, "data.epochs=2"]
     second += ["model.glimpse.gen_mask_usage_ratio=0.5", "model.glimpse.max_remain_ratio=0.25"]
     boxed.run(*second)
     boxed.run(*second, "learner.max_steps=3")

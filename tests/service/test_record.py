@@ -7,6 +7,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
+from rollbook.config import load_config
+from rollbook.trackers import Trackers
+from rollbook_storage.curves import Curve, Point
+
 SMALL = ["learner.max_steps=1", "data.max_eval_tasks=12", "sampler.num_generations=4"]
 EDITED = "import bonus\n\ndef letters(completion):\n    return len(set(completion)) / 8 + bonus.B\n"
 
@@ -74,6 +78,10 @@ def test_imitation_skips_a_conversation_that_opens_with_a_held_out_task(project)
     assert project.sql("SELECT completion FROM trajectories WHERE trained_count > 0") == [("y",)]
     assert "letters" not in card_of(project)
 
+    project.write_tasks("late.jsonl", [{"prompt": "x"}, {"prompt": "z"}])
+    words = ["run.name=next", "model.name=run:toy", "data.eval=late.jsonl"]
+    assert "as the run has trained on them: 1" in project.train(*SMALL, *words)
+
 
 def test_before_and_after_are_over_the_same_tasks_and_other_evaluations_stay_apart(project):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
@@ -114,6 +122,9 @@ def test_settings_that_train_nothing_are_refused_and_the_card_has_the_rest_by_st
     for more in ([], ["learner.max_steps=9"]):  # the second has no task left
         message = project.refusal("train", "toy.yaml", *words, *more, "learner.learning_rate=0.5")
         assert "learner.learning_rate 0.005 → 0.5" in message
+    project.refusal("train", "toy.yaml", *words, "learner.max_steps=9", "sampler.temperature=0.5")
+    [(settings,)] = project.sql("SELECT DISTINCT settings FROM evals WHERE on_curve = 1")
+    assert json.loads(settings)["temperature"] == 1
     [(status, config)] = project.sql("SELECT status, config FROM runs")
     assert (status, json.loads(config)["learner"]["learning_rate"]) == ("finished", 0.005)
     assert "Training ended" in project.train(*words, "sampler.replicas=2")
@@ -148,3 +159,26 @@ def test_an_adapter_is_not_merged_into_a_base_that_has_changed(project, tiny_mod
     (base / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
     assert "another config.json" in project.refusal("export", "merged", "--merge")
     assert not (project.folder / "merged").exists()
+
+    (base / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "another chat template" in project.refusal("export", "again")
+
+
+def test_an_edited_estimator_needs_a_step_and_is_on_the_card(project):
+    source = "def estimate(rewards):\n    return rewards - float(open('base.txt').read())\n"
+    (project.folder / "own.py").write_text(source)
+    (project.folder / "base.txt").write_text("0.1")
+    words = [*SMALL[:1], "data.eval=null", "objective.advantage_estimator=own.py:estimate"]
+    project.train(*words)
+    (project.folder / "base.txt").write_text("0.2")
+    assert "advantage_estimator has other content" in project.refusal("train", "toy.yaml", *words)
+    project.train(*words, "learner.max_steps=2")
+    assert "objective.advantage_estimator" in card_of(project).partition("Step 2 changed")[2]
+
+
+def test_a_tracker_gets_the_curve_again_when_a_point_has_changed(project, monkeypatch):
+    trackers, sent = Trackers(load_config("toy.yaml"), "id"), []
+    monkeypatch.setattr(trackers, "log", lambda step, values: sent.append((step, *values)))
+    for rewards in ([0], [0, 1], [-2, 1]):
+        trackers.log_curve(Curve([Point(i, i, r) for i, r in enumerate(rewards)], [0]), None)
+    assert sent == [(step, name) for name in ("eval/reward", "eval/reward_2") for step in (0, 1)]

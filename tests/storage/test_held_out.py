@@ -20,8 +20,8 @@ def chat(*turns):
     return [{"role": roles[turn[0]], "content": turn[2:]} for turn in turns]
 
 
-def is_same(held_out, other, **sampler):
-    matcher = Matcher({"sampler": sampler})
+def is_same(held_out, other, reads=None, **sampler):
+    matcher = Matcher({"sampler": sampler}, reads)
     return not matcher.keys(held_out).isdisjoint(matcher.probes(other))
 
 
@@ -60,6 +60,16 @@ def test_pictures_and_what_an_environment_is_given_tell_tasks_apart():
     assert not is_same(task(**red), task(**blue))
     assert is_same(task(highest=3, id=1), task(highest=3, id=2), environment="game.py:Game")
     assert not is_same(task(highest=3), task(highest=4), environment="game.py:Game")
+    for reads, same in ((["seed"], True), (["seed", "id"], False)):
+        assert is_same(task(id=1, name="a"), task(id=2, name="b"), reads, environment="G") == same
+    assert is_same(task(highest=3), task(), ["highest"], environment="G", enable_sampling=False)
+    assert is_same(task(), task("Guess.<EXPERIENCE>It is 3."), remove_experience=True)
+
+
+def test_rows_that_are_all_alike_stand_for_episodes_that_an_environment_draws():
+    rows = [(i, Task(str(i), "Play.")) for i in range(3)]
+    assert Matcher({"sampler": {"environment": "G"}}, ["seed"]).keys_by_id(rows) == {}
+    assert len(Matcher({}).keys_by_id(rows)) == 3
 
 
 def test_a_task_that_is_held_out_is_not_drawn_from_a_file_or_from_the_api(play):

@@ -16,8 +16,9 @@ from typing import Any
 
 from rollbook_core import plugins, scripts
 from rollbook_core.errors import ConfigError
+from rollbook_core.plugin_data import digest_of_data, read_by
 from rollbook_core.plugin_sources import content_of, digest_of, project_files
-from rollbook_rewarder.isolated import data_files, swift
+from rollbook_rewarder.isolated import swift
 from rollbook_rewarder.isolated.child import LOADED_VARIABLE
 
 
@@ -60,9 +61,9 @@ class Source:
     def digest(self, function: Callable[..., Any], options: Mapping[str, object]) -> str:
         """Cover the code, and the data files that it reads."""
         code = self._digest_of_code(function)
-        data = data_files.read_by(self._contents, self._opened, options)
+        data = read_by(self._contents, self._opened, options)
         for file in data - self._data.keys():
-            self._data[file] = file.stat().st_mtime_ns, _digest_of_data(file)
+            self._data[file] = file.stat().st_mtime_ns, digest_of_data(file)
         return code + "".join(sorted(self._data[file][1].hex() for file in data))
 
     def _digest_of_code(self, function: Callable[..., Any]) -> str:
@@ -97,12 +98,7 @@ class Source:
             (changed_at, digest), now = self._data[file], file.is_file() and file.stat().st_mtime_ns
             if now != changed_at:
                 self._data[file] = now, digest  # first, as reading it comes back here
-                self.has_changed |= not now or _digest_of_data(file) != digest
-
-
-def _digest_of_data(file: Path) -> bytes:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").digest()
+                self.has_changed |= not now or digest_of_data(file) != digest
 
 
 def _name_in_main(function: Callable[..., Any]) -> None:

@@ -12,6 +12,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.plugins import call_by_name, load_function
 from rollbook_core.records import Schemas, Task
 from rollbook_core.redaction import hide
+from rollbook_sampler.tools.module_copies import ModuleCopies
 from rollbook_sampler.tools.threads import call_off_the_loop
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class EnvironmentClass:
     def __init__(self, name: str, timeout: float) -> None:
         self.name, self.timeout = name, timeout
         try:
-            self.make = load_function(name)
+            self.make: Callable[..., Any] = load_function(name)
         except ConfigError as error:
             raise ConfigError(f"sampler.environment: {error}") from error
         if not inspect.isclass(self.make):
@@ -48,6 +49,15 @@ class EnvironmentClass:
     @property
     def gives_rewards(self) -> bool:
         return bool(self.hooks & {"step", "get_reward"})
+
+    @property
+    def reads(self) -> list[str] | None:
+        """The parts of a task that `reset` takes, or None if it takes them all."""
+        if "reset" not in self.hooks:
+            return []
+        parameters = inspect.signature(self.make.reset).parameters.values()  # type: ignore[attr-defined]
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        return None if takes_all else [each.name for each in parameters if each.name != "self"]
 
     def missing_for(self, task: Task) -> list[str]:
         """Return what `reset` asks for and the task lacks."""
@@ -80,8 +90,11 @@ class Environment:
     def tools(self) -> list[Callable[..., Any]]:
         return [getattr(self._instance, name) for name in self._kind.tools]
 
-    async def make(self) -> None:
-        self._instance = await self._guarded("__init__", self._kind.make)
+    async def make(self, modules: ModuleCopies | None = None) -> None:
+        make = self._kind.make
+        if modules:
+            make = await self._guarded("__init__", lambda: modules.function(self._kind.name))
+        self._instance = await self._guarded("__init__", make)
 
     async def reset(self, task: Task, seed: int) -> str | None:
         """Return the first observation, if there is one."""

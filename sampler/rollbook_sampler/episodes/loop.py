@@ -76,15 +76,16 @@ class Loop:
 
     async def _begin(self, stack: AsyncExitStack, group_seed: int) -> Context:
         prompt, chat = self._prompt, self._agent.chat
+        modules = self._agent.toolbox.new_modules()
         if environment := self._environment:
             stack.enter_context(one_thread())
-            await environment.make()
+            await environment.make(modules)
             stack.push_async_callback(environment.close)
             if seen := await environment.reset(self._task, group_seed):
                 self._opening = seen
                 text = f"{prompt[-1]['content']}\n\n{chat.quoted(seen)}"
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
-        session = self._agent.toolbox.session(environment.tools if environment else ())
+        session = self._agent.toolbox.session(environment.tools if environment else (), modules)
         opened = await stack.enter_async_context(session)
         self._caller = Caller(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []

@@ -6,7 +6,6 @@ through an `__import__` and an `importlib` of the copy's own. Installed librarie
 
 import builtins
 import importlib.util
-import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -39,7 +38,7 @@ class ModuleCopies:
     def function(self, name: str) -> Callable[..., Any]:
         """Return a copy of `file.py:function` or `module:function`, which has been loaded."""
         if (script := scripts.current()) and name in script.names:
-            self._from_script = self._from_script or pickle.loads(script.pickled)
+            self._from_script = self._from_script or script.new_functions()
             return self._from_script[name]
         module, attribute = load_module(name), name.rpartition(":")[2]
         function: Callable[..., Any] = getattr(self._copy_of_named(module), attribute)

@@ -60,7 +60,7 @@ class ToolSettings(Section):
     )
     tool_connections: Literal["shared", "per_rollout"] = Field(
         "per_rollout",
-        description="Whether each rollout has its own MCP connections and Python tools' variables.",
+        description="Whether each rollout has its own MCP connections and copy of your modules.",
     )
     max_tool_processes: int | None = Field(
         None,
@@ -84,7 +84,7 @@ class ToolSettings(Section):
         """Refuse the options that act on any tool, an environment's too, if there is none."""
         if not (self.has_tools or has_environment):
             unless = "mcp_servers, mcp_manager_url, tools or an environment is set"
-            self.refuse_idle(_OPTIONS_OF_ANY_TOOL, unless)
+            self.refuse_idle([*_OPTIONS_OF_ANY_TOOL, "tool_connections"], unless)
 
     @field_validator(
         "tools", "allow_tools", "deny_tools", "deny_arguments", "history_tools", mode="before"
@@ -132,8 +132,6 @@ class ToolSettings(Section):
         if not (self.mcp_servers or self.has_manager):
             unless = "mcp_servers is set or mcp_manager_url ends in /mcpapi"
             self.refuse_idle(["mcp_server_name"], unless)
-        if not self.has_tools:
-            self.refuse_idle(["tool_connections"], "mcp_servers, mcp_manager_url or tools is set")
         if not self.mcp_servers or self.tool_connections == "shared":
             unless = "mcp_servers is set and tool_connections is per_rollout"
             self.refuse_idle(["max_tool_processes"], unless)

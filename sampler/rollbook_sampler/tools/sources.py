@@ -30,12 +30,13 @@ class OwnSources:
         self,
         connections: Connections,
         functions: Mapping[Function, str],
+        modules: ModuleCopies,
         processes: asyncio.Semaphore,
         timeout: float,
     ) -> None:
         self._functions, self._processes, self._timeout = functions, processes, timeout
         self._sources: dict[object, Connection | Manager | Function] = dict(connections.items())
-        self._modules = ModuleCopies()
+        self._modules = modules
         self._making = asyncio.Lock()
         self._has_processes = False
 

@@ -77,8 +77,14 @@ class Toolbox:
     def schemas(self) -> list[dict[str, Any]]:
         return self._catalog.schemas
 
+    def new_modules(self) -> ModuleCopies | None:
+        """Return the user's modules for one episode's environment and tools, unless all share."""
+        return ModuleCopies() if self._settings.tool_connections == "per_rollout" else None
+
     @asynccontextmanager
-    async def session(self, functions: Iterable[Callable[..., Any]] = ()) -> AsyncIterator[Session]:
+    async def session(
+        self, functions: Iterable[Callable[..., Any]] = (), modules: ModuleCopies | None = None
+    ) -> AsyncIterator[Session]:
         """Lend the tools to one episode, with `functions` as further tools of its own."""
         settings = self._settings
         own = [Function(each, settings.tool_timeout).as_tool("env") for each in functions]
@@ -88,7 +94,13 @@ class Toolbox:
             yield Session(catalog, partial(call_shared, self._shared), settings)
             return
         connections = self._new_connections()
-        sources = OwnSources(connections, self._functions, self._processes, settings.tool_timeout)
+        sources = OwnSources(
+            connections,
+            self._functions,
+            modules or ModuleCopies(),
+            self._processes,
+            settings.tool_timeout,
+        )
         try:
             yield Session(catalog, sources.call, settings)
         finally:
@@ -119,7 +131,7 @@ class Toolbox:
             for function, name in self._functions.items()
         ]
         if settings.tool_connections == "per_rollout":
-            _try_copying(settings.tools)
+            try_copying("sampler.tools", settings.tools)
         stack.enter_context(hidden_in_library_logs())
         stack.push_async_callback(self._close, self._connections)
         managed = await self._open_manager(stack) if settings.has_manager else []
@@ -179,9 +191,9 @@ class Toolbox:
         self._connections.difference_update(closing)
 
 
-def _try_copying(names: list[str]) -> None:
+def try_copying(setting: str, names: list[str]) -> None:
     """A module that cannot run twice would otherwise fail every call."""
-    advice = "If its tools keep no state, set sampler.tool_connections to shared."
+    advice = "If it keeps no state, set sampler.tool_connections to shared."
     copies = ModuleCopies()
     for name in names:
         began = time.monotonic()
@@ -189,7 +201,7 @@ def _try_copying(names: list[str]) -> None:
             copies.function(name)
         except Exception as error:  # it is the user's code
             raise ConfigError(
-                f"sampler.tools: each rollout loads {name} for itself, but loading it again "
+                f"{setting}: each rollout loads {name} for itself, but loading it again "
                 f"raised {error!r}. {advice}"
             ) from error
         if (seconds := time.monotonic() - began) > _SLOW_COPY_SECONDS:

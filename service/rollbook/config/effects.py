@@ -72,7 +72,8 @@ def flatten(record: Record) -> Record:
 
 def _shareable(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
-        items = {name: _shareable(item, name) for name, item in value.items() if "url" not in name}
+        kept = {k: v for k, v in value.items() if not (isinstance(v, str) and k.endswith("url"))}
+        items = {name: _shareable(item, name) for name, item in kept.items()}
         return {name: item for name, item in items.items() if item not in (None, [], {})}
     if isinstance(value, list):
         return [_shareable(item, key) for item in value]

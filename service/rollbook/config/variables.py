@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 _WITH_DIGEST = re.compile(r"(.*\$\{.*) #[0-9a-f]{8}", re.DOTALL)
 # Other commands find the run's files and rewards by these, with no config and no variables.
 _NAMES = re.compile(
-    r"run\.(name|dir)|model\.name|store\.blob_url|objective\.loss|rewards\.\d+\.(name|label)"
+    r"run\.(name|dir)|model\.name|store\.blob_url|objective\.loss|rewards\.\d+\.(name|label|version)"
 )
 _PROMPT = ("data", "system_prompt")  # the model reads it whole, so a key in it is part of the task
 

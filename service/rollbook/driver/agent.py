@@ -46,6 +46,11 @@ def environment_checker(config: Config) -> Callable[[Task], None]:
     return check
 
 
+def environment_reads(config: Config) -> list[str] | None:
+    kind = _environment(config)
+    return kind.reads if kind else None
+
+
 def _environment(config: Config) -> EnvironmentClass | None:
     if not config.sampler.environment:
         return None
@@ -62,7 +67,7 @@ def _environment(config: Config) -> EnvironmentClass | None:
 async def _find_tools(config: Config) -> list[dict[str, Any]]:
     from rollbook_sampler.browse import read_browse_agent
     from rollbook_sampler.tools.threads import one_thread
-    from rollbook_sampler.tools.toolbox import open_toolbox
+    from rollbook_sampler.tools.toolbox import open_toolbox, try_copying
 
     settings, functions = config.sampler, []
     if settings.agent_config_path:
@@ -75,6 +80,8 @@ async def _find_tools(config: Config) -> list[dict[str, Any]]:
                 environment = Environment(
                     EnvironmentClass(settings.environment, settings.tool_timeout)
                 )
+                if settings.tool_connections == "per_rollout":
+                    try_copying("sampler.environment", [settings.environment])
                 stack.enter_context(one_thread())
                 await environment.make()
                 stack.push_async_callback(environment.close)

@@ -6,9 +6,13 @@ from rollbook.config import Config
 from rollbook.config.effects import evaluation_settings
 from rollbook.driver.datasets import Say
 from rollbook.driver.opening import Opened
+from rollbook.start_model import weights_fingerprint
 from rollbook_core.errors import DataError
-from rollbook_core.plugin_sources import source_fingerprint
-from rollbook_rewarder.episodes import ENDING
+from rollbook_core.hub import model_folder
+from rollbook_core.plugin_data import source_fingerprint
+from rollbook_core.plugins import is_plugin
+from rollbook_core.records import ENDING
+from rollbook_core.settings import ModelSettings
 from rollbook_rewarder.rescore import rescore_as_driver
 from rollbook_rewarder.reward import version_of
 from rollbook_storage import evals, held_out, rescoring
@@ -41,6 +45,23 @@ def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -
     if overlap.trained_on:
         say(f"Tasks left out of evaluation, as the run has trained on them: {overlap.trained_on}")
     return overlap.held_out > 0
+
+
+def content_versions(config: Config, reference: ModelSettings | None) -> dict[str, str]:
+    """Return a version for each setting that names a file on which the weights depend."""
+    objective, sampler = config.objective, config.sampler
+    named = {
+        "objective.loss": [objective.loss],
+        "objective.advantage_estimator": [objective.advantage_estimator],
+        "sampler.environment": [sampler.environment] if sampler.environment else [],
+        "sampler.tools": sampler.tools,
+    }
+    found = {
+        key: [source_fingerprint(n) for n in names if is_plugin(n)] for key, names in named.items()
+    }
+    if reference and objective.reference_model:
+        found["objective.reference_model"] = [weights_fingerprint(model_folder(reference))]
+    return {key: version_of(each) for key, each in found.items() if each}
 
 
 def settings_of_evaluations(config: Config, tools: list[dict[str, Any]]) -> evals.Settings:

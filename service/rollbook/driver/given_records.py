@@ -50,7 +50,8 @@ def store_chat_file(
 def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
     """Copy the chosen trajectories into the run, once: a resume trains on the same ones."""
     data = config.data
-    key = json.dumps([data.train, data.where, config.objective.loss])
+    recorded = config.for_the_record()["data"]
+    key = json.dumps([recorded["train"], recorded["where"], config.objective.loss])
     if known := given.find_given(run, key):
         return known
     with open_other_run("data.train", data.train.removeprefix(RUN_PREFIX), run.store) as source:

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.effects import flatten, training_settings
+from rollbook.driver.agent import environment_reads
 from rollbook.driver.glimpse_options import predictor_fingerprint
 from rollbook.start_model import fingerprints
 from rollbook_core.errors import ConfigError
@@ -20,6 +21,7 @@ _ONCE_SAMPLED = (
     "model.name",
     "model.tensors",
     "vocabulary",
+    "model.chat",
     "run.seed",
     "rewards",
     "data.train",
@@ -46,12 +48,17 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     # The file is left out: it may have moved, and the weights that it gave are fingerprinted.
     warm_start = config.warm_start and config.warm_start.model_dump(exclude={"train"})
     folder = model_folder(model)
-    values = flatten(config.for_the_record()) | {"warm_start": warm_start} | fingerprints(folder)
-    identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED)} | {
+    values = (
+        flatten(config.for_the_record())
+        | {"warm_start": warm_start}
+        | fingerprints(folder, model.use_peft)
+    )
+    identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED) if key in values} | {
         "model.architecture": values["model.architecture"],  # only a merge depends on it
         "model.source": model.name,
         "model.revision": model.revision,
         "family": family_name(folder),
+        "environment_reads": environment_reads(config),
         "model.glimpse": predictor_fingerprint(model),
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
@@ -95,7 +102,8 @@ def training_changes(config: Config, past: Past) -> list[str]:
     records = past.config, config.for_the_record()
     before, now = (flatten(training_settings(record)) for record in records)
     by_content = ("model.name", "model.revision", "data.train")
-    known = flatten(past.config).keys() - by_content
+    # Its default has changed, and a finished run must still be accepted under its own config.
+    known = flatten(past.config).keys() - {*by_content, "sampler.tool_connections"}
     return _changes(before, now, [key for key in before | now if key in known])
 
 
@@ -112,6 +120,10 @@ def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
         return "model.glimpse does not give the predictor that the run began with"
     if key == "vocabulary":
         return "model.name has another tokenizer than the run began with"
+    if key == "model.chat":
+        return (
+            "model.name has other special tokens or another chat template than the run began with"
+        )
     key = "model.name" if key == "model.tensors" else key
     if key not in _FINGERPRINTED:
         return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"

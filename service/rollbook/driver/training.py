@@ -56,10 +56,14 @@ def _train(config: Config, inputs: _Inputs) -> Result:
         open_as_driver(config, digest, inputs.reward_versions) as opened,
         Display(opened.run, config) as display,
     ):
+        reference = reference_of(config, opened.model)
+        contents = comparable.content_versions(config, reference)
+        opened = replace(opened, identity=opened.identity | {"versions": contents})
+        curve = evals.curve_of(opened.run)
         changes, checkpoint = _changes_that_need_a_step(config, opened), _checkpoint(opened)
         if changes and checkpoint.step >= config.learner.max_steps:
             raise _nothing_to_train(config, opened, changes)
-        plan = _store_inputs(config, opened, inputs, display.say)
+        plan = _store_inputs(config, opened, inputs, reference, display.say)
         display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
@@ -67,7 +71,10 @@ def _train(config: Config, inputs: _Inputs) -> Result:
         plan = _make_comparable(plan, opened, inputs, display.say)
         finished = _run(plan, opened, display)
         if finished and changes and _checkpoint(opened).number == checkpoint.number:
-            opened.lifecycle.describe(opened.past.config, opened.identity)
+            contents = opened.past.identity.get("versions", contents)
+            opened.lifecycle.describe(opened.past.config, opened.identity | {"versions": contents})
+            if curve:
+                evals.start_curve(opened.run, *curve)
             raise _nothing_to_train(config, opened, changes)
         return summarise(opened.run, config, display, finished)
 
@@ -76,7 +83,13 @@ def _changes_that_need_a_step(config: Config, opened: Opened) -> list[str]:
     """Return the settings that a result would be taken to have been trained with."""
     if not opened.past.step or (config.warm_start and not config.samples):
         return []  # a warm start that is over is passed by on the way to the run proper
-    changes = training_changes(config, opened.past)
+    changes, before = (
+        training_changes(config, opened.past),
+        opened.past.identity.get("versions", {}),
+    )
+    for key, version in opened.identity["versions"].items():
+        if before.get(key, version) != version:
+            changes.append(f"{key} has other content")
     if opened.past.status != "finished":  # it may be ended where it stopped
         return [change for change in changes if not change.startswith("learner.max_steps ")]
     return changes
@@ -121,10 +134,15 @@ def check_inputs(config: Config) -> _Inputs:
     return _Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
 
 
-def _store_inputs(config: Config, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
+def _store_inputs(
+    config: Config,
+    opened: Opened,
+    inputs: _Inputs,
+    reference: ModelSettings | None,
+    say: datasets.Say,
+) -> Plan:
     training, held_out = inputs.training, inputs.held_out
     run, model, given_id = opened.run, opened.model, None
-    reference = reference_of(config, model)
     if training is None:
         given_id = given_records.copy_stored(run, config, model)
     elif config.samples:

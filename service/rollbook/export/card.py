@@ -13,6 +13,8 @@ from rollbook_core.redaction import without_keys
 from rollbook_core.settings import ModelSettings
 from rollbook_storage import configs, curves, reports
 from rollbook_storage.configs import Stretch
+from rollbook_storage.evals import curve_of
+from rollbook_storage.held_out import count_trained_on
 from rollbook_storage.store import Run
 from rollbook_storage.versions import Version
 
@@ -74,6 +76,11 @@ def _held_out(run: Run, step: int) -> Iterator[str]:
     rows = [f"| {p.step} | {number(p.reward)} | {curve.tasks} | {data} |" for p in curve.points]
     yield "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *rows])
     yield f"Every row has the same tasks and rewards, and these settings: `{lines[0]['settings']}`."
+    # An earlier release did not keep the two apart.
+    if (held_out := curve_of(run)) and (
+        seen := count_trained_on(run, run.row().config, held_out[0])
+    ):
+        yield f"{seen} of these tasks were also trained on."
 
 
 def _settings(stretches: list[Stretch]) -> Iterator[str]:
@@ -103,6 +110,8 @@ def _as_published(stretch: Stretch) -> Stretch:
         for reward in stretch.config["rewards"]
     ]
     settings = training_settings(stretch.config | {"rewards": rewards})
+    if contents := stretch.config.get("versions"):
+        settings["versions"] = contents
     return replace(stretch, config=without_keys(settings))
 
 

@@ -26,7 +26,11 @@ _FROM_BASE = (
     "*processor_config.json",
 )
 _IN_CHECKPOINT = "weights/"
-_PARTS = {"model.architecture": "another config.json", "vocabulary": "another tokenizer"}
+_TOKENIZER = {
+    "vocabulary": "another tokenizer",
+    "model.chat": "other special tokens or another chat template",
+}
+_PARTS = {"model.architecture": "another config.json", **_TOKENIZER}
 
 
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
@@ -76,10 +80,10 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
 
 def _refuse_changed_base(run: Run, base: ModelSettings, *, merges: bool) -> None:
     """Every export takes its tokenizer from the base, and a merge its weights and config too."""
-    identity, now = run.row().identity, fingerprints(model_folder(base))
-    for key in now if merges else ["vocabulary"]:
+    identity, now = run.row().identity, fingerprints(model_folder(base), merges)
+    for key in now if merges else _TOKENIZER:
         if identity.get(key, now[key]) != now[key]:
-            way_out = ", or export the adapter without --merge" * (key != "vocabulary")
+            way_out = ", or export the adapter without --merge" * (key not in _TOKENIZER)
             raise ConfigError(
                 f"The base model {base.name} has changed since run {run.name} trained on it: it "
                 f"has {_PARTS.get(key, 'other weights')}. Put the original back{way_out}."

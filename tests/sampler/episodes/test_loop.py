@@ -3,8 +3,10 @@
 import asyncio
 import json
 
+import cloudpickle
 import pytest
-import yaml
+
+from rollbook_core import scriptsimport yaml
 
 from rollbook_sampler.episodes import loop
 from tests.support.chat_server import scripted_chat
@@ -227,7 +229,7 @@ def test_the_sampler_sees_a_hint_and_the_learner_does_not(play):
 def test_an_environment_has_tools_steps_and_rewards(roomy_model, toys):
     async def scenario():
         settings = {"environment": f"{toys}:Counter", "tool_call_parser": "pythonic"}
-        async with player(roomy_model, **settings) as play:
+        async with player(roomy_model, **settings, tool_connections="shared") as play:
             [made] = await play(engine, target=4)
             group = await play(other, size=3, target=1)
             return made, group, play.agent.environment.make.closed
@@ -241,6 +243,42 @@ def test_an_environment_has_tools_steps_and_rewards(roomy_model, toys):
     assert other.prompts[0] == other.prompts[1] == other.prompts[2]
     assert [each.episode.reward for each in group] == [1.25] * 3
     assert closed == 4
+
+
+SHOP = """
+stock = {}
+
+def count(item: str) -> int:
+    return stock[item]
+
+class Shop:
+    cart = []
+
+    def reset(self):
+        self.cart.append("fig")
+        stock["fig"] = stock.get("fig", 0) + len(self.cart)
+
+    def leave(self) -> None: ...
+"""
+
+
+@pytest.mark.parametrize("is_a_script", [False, True])
+def test_an_episodes_environment_and_tools_share_state_with_nobody_else(
+    roomy_model, tmp_path, monkeypatch, is_a_script
+):
+    (file := tmp_path / "shop.py").write_text(SHOP)
+    names = f"{file}:Shop", f"{file}:count"
+    if is_a_script:
+        exec(SHOP, script := {"__name__": "__main__"})
+        pickled = cloudpickle.dumps({name: script[name.rpartition(":")[2]] for name in names})
+        monkeypatch.setattr(scripts, "_current", scripts.Script(file, names, pickled, ()))
+
+    async def scenario():
+        settings = {"environment": names[0], "tools": names[1:], "tool_call_parser": "pythonic"}
+        async with player(roomy_model, **settings, max_turns=2) as play:
+            return await play(Scripted(call("count", item="fig")), size=4)
+
+    assert [each.episode.turns[0].calls[0].result for each in asyncio.run(scenario())] == ["1"] * 4
 
 
 @pytest.mark.parametrize(

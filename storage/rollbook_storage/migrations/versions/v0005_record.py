@@ -85,7 +85,8 @@ def _describe_steps(db: sa.Connection, run: sa.Row[Any]) -> None:
 
 def _without_free_values(section: dict[str, Any]) -> dict[str, Any]:
     """These were stored with whatever the environment put in them, and cards are published."""
-    return {key: value for key, value in section.items() if key not in ("options", "extra_body")}
+    free = ("options", "extra_body", "system_prompt", "where", "judge_prompt_template")
+    return {key: value for key, value in section.items() if key not in free}
 
 
 def _describe_evals(db: sa.Connection, run_id: int, config: dict[str, Any]) -> None:

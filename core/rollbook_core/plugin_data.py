@@ -1,23 +1,46 @@
-"""Which data files a reward reads, so that its version can follow them.
+"""Which files a user's code reads or runs, so that its version can follow them.
 
 A version is needed before the first call, so the source is searched for the texts that reach a
 call which reads a file. A file that the code also writes is a log or a cache, and does not count.
 """
 
 import ast
+import glob
+import hashlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
-from rollbook_core.plugin_sources import is_in_project
+from rollbook_core.plugin_sources import (
+    content_of,
+    digest_of,
+    is_in_project,
+    plugin_files,
+    project_files,
+)
 
-_READERS = ("read_", "load", "genfromtxt", "fromfile")
+_READERS = ("read", "load", "genfromtxt", "fromfile")
 _WRITERS = ("write_", "save", "to_csv", "to_json", "to_parquet", "to_pickle", "tofile")
 _OWN_PATH = ("read_text", "read_bytes", "write_text", "write_bytes")  # methods of a Path
+_SCRIPTS = (".py", ".sh")
 _CODE = (".py", ".pyc", ".so")
+
+
+def source_fingerprint(name: str) -> str:
+    """Digest the file of `file.py:name` or `module:name`, its imports and data. Nothing is run."""
+    named, imported = plugin_files(name)
+    data = read_by({file: content_of(file) for file in imported}, (), {})
+    parts = [digest_of(named, imported), *sorted(digest_of_data(file).hex() for file in data)]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def digest_of_data(file: Path) -> bytes:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").digest()
 
 
 def read_by(
@@ -31,8 +54,13 @@ def read_by(
     if not code.written:  # or else any of them could be a cache
         roots = {Path.cwd(), *(file.parent for file in sources)}
         files |= {file for file in map(Path.resolve, opened) if _is_within(file, roots)}
-    files -= _files(code.texts(code.written), folders)
-    return set(filter(_is_data, files))
+        for pattern, folder in product(code.patterns(), roots):
+            files |= {file.resolve() for file in folder.glob(pattern)}
+    # A script that is named may be run in many ways, such as by `runpy` or in a subprocess.
+    scripts = {f for f in _files(code.texts(code.scripts), folders) if f.suffix in _SCRIPTS}
+    written = _files(code.texts(code.written), folders)
+    files = set(filter(_is_data, (files | scripts) - written))
+    return files | (project_files(scripts - written, [str(Path.cwd())]) - sources.keys())
 
 
 class _Code:
@@ -41,6 +69,7 @@ class _Code:
     def __init__(self, sources: Iterable[bytes], options: Mapping[str, object]) -> None:
         self.read: list[ast.AST] = []
         self.written: list[ast.AST] = []
+        self.scripts: list[ast.AST] = []
         self._values: defaultdict[str, list[ast.AST]] = defaultdict(list)
         self._parameters: dict[str, list[str]] = {}
         for name, value in options.items():
@@ -54,6 +83,8 @@ class _Code:
         for node in nodes:
             if isinstance(node, ast.Call):
                 self._note_call(node)
+            if any(map(_is_script, _operands(node))):
+                self.scripts.append(node)
 
     def texts(self, paths: list[ast.AST]) -> Iterator[set[str]]:
         """Yield the texts from which each of these paths may be made."""
@@ -69,6 +100,15 @@ class _Code:
                 if not _reads(node):  # what a file holds is not its path
                     waiting += ast.iter_child_nodes(node)
             yield found
+
+    def patterns(self) -> Iterator[str]:
+        """Yield `keys/*.json` for a path that is read as `f"keys/{name}.json"`."""
+        for node in (node for path in self.read for node in ast.walk(path)):
+            if isinstance(node, ast.JoinedStr):
+                parts = (getattr(part, "value", None) for part in node.values)
+                text = "".join(glob.escape(p) if isinstance(p, str) else "*" for p in parts)
+                if re.fullmatch(r"\w[^*]*/[^/]+", text := re.sub(r"\*+", "*", text)):
+                    yield text
 
     def _note_values(self, node: ast.AST) -> None:
         match node:
@@ -110,6 +150,15 @@ class _Code:
 
 def _name_of(node: ast.AST) -> str | None:
     return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def _is_script(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and str(node.value).endswith(_SCRIPTS)
+
+
+def _operands(node: ast.AST) -> list[ast.AST]:
+    """Return the parts of what may join a path, or else the node itself."""
+    return [*ast.iter_child_nodes(node)] if isinstance(node, ast.Call | ast.BinOp) else [node]
 
 
 def _reads(node: ast.AST) -> bool:
