@@ -30,7 +30,6 @@ from rollbook_storage.schema import (
     datasets,
     groups,
     held_out,
-    runs,
     tasks,
 )
 from rollbook_storage.store import Run, insert
@@ -98,11 +97,26 @@ class Matcher:
         return list(dict.fromkeys([full, bare, *digests]))
 
 
-def hold_out(run: Run, config: Mapping[str, Any], dataset_id: int | None) -> Overlap:
+@dataclass(frozen=True)
+class Trained:
+    """The tasks that a run has trained on."""
+
+    matcher: Matcher
+    probes: set[str]
+
+
+def trained_tasks(run: Run) -> Trained:
+    with run.read() as db:
+        return _trained(db, run, run.row(db).config)
+
+
+def hold_out(
+    run: Run, config: Mapping[str, Any], dataset_id: int | None, start: Trained | None = None
+) -> Overlap:
     """Add a data set to what the run holds out, and skip the training tasks that repeat any.
 
-    No worker may be running. It is too late for a task that a surviving step has trained on, so
-    that one is left out of the evaluations instead.
+    No worker may be running. It is too late for a task that a surviving step has trained on, or
+    the run that made the `start` model, so that one is left out of the evaluations instead.
     """
     with run.change() as db:
         run.lock(db)
@@ -118,24 +132,25 @@ def hold_out(run: Run, config: Mapping[str, Any], dataset_id: int | None) -> Ove
             datasets.c.screened.is_distinct_from(len(known)),
         )
         if db.execute(due.values(screened=len(known))).rowcount and known:
-            untrained = _read(db, _is_training(run.id), ~_is_trained())
+            untrained = _read(db, _is_training(run), ~_is_trained())
             skip_tasks(
                 db, [i for i, task in untrained if not known.isdisjoint(matcher.probes(task))]
             )
-            for some in _chunks(_trained_on(db, run, config, dataset_id)):
-                db.execute(
-                    tasks.update().where(tasks.c.id.in_(some)).values(skip_reason=TRAINED_ON)
-                )
+            too_late = tasks.update().values(skip_reason=TRAINED_ON)
+            for some in _chunks(_trained_on(db, dataset_id, _trained(db, run, config), start)):
+                db.execute(too_late.where(tasks.c.id.in_(some)))
         return Overlap(
-            *_count(db, _is_training(run.id), HELD_OUT),
+            *_count(db, _is_training(run), HELD_OUT),
             *_count(db, tasks.c.dataset_id == dataset_id, TRAINED_ON),
         )
 
 
-def count_trained_on(run: Run, config: Mapping[str, Any], dataset_id: int) -> int:
+def count_trained_on(
+    run: Run, config: Mapping[str, Any], dataset_id: int, start: Trained | None = None
+) -> int:
     """Count the tasks of an evaluation to come that the run has trained on."""
     with run.read() as db:
-        return len(_trained_on(db, run, config, dataset_id))
+        return len(_trained_on(db, dataset_id, _trained(db, run, config), start))
 
 
 def are_held_out(db: Connection, run: Run, candidates: Sequence[Task]) -> list[bool]:
@@ -168,26 +183,24 @@ def _matcher(db: Connection, run: Run, config: Mapping[str, Any]) -> Matcher:
     return Matcher(config, run.row(db).identity.get("environment_reads"))
 
 
-def _trained_on(
-    db: Connection, run: Run, config: Mapping[str, Any], dataset_id: int | None
-) -> set[int]:
-    """Return the tasks in use that trained the run, or the run whose result it started from."""
-    trainers = [(run.id, _matcher(db, run, config))]
-    kind, _, name = config.get("model", {}).get("name", "").partition(":")
-    if kind == "run" and (start := db.execute(sa.select(runs).filter_by(name=name)).first()):
-        trainers.append((start.id, Matcher(start.config, start.identity.get("environment_reads"))))
+def _trained(db: Connection, run: Run, config: Mapping[str, Any]) -> Trained:
+    matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained())
+    return Trained(matcher, {probe for _, task in rows for probe in matcher.probes(task)})
+
+
+def _trained_on(db: Connection, dataset_id: int | None, *trained: Trained | None) -> set[int]:
+    """Return those of a data set's tasks in use that were trained on."""
     in_use = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
-    found: set[int] = set()
-    for run_id, matcher in trainers:
-        trained = _read(db, _is_training(run_id), _is_trained())
-        probes = {probe for _, task in trained for probe in matcher.probes(task)}
-        own = matcher.keys_by_id(_read(db, *in_use))
-        found |= {i for i, keys in own.items() if not probes.isdisjoint(keys)}
-    return found
+    return {
+        task_id
+        for each in filter(None, trained)
+        for task_id, keys in each.matcher.keys_by_id(_read(db, *in_use)).items()
+        if not each.probes.isdisjoint(keys)
+    }
 
 
-def _is_training(run_id: int) -> sa.ColumnElement[bool]:
-    splits = datasets.c.run_id == run_id, datasets.c.split.in_(("train", "given", POSTED))
+def _is_training(run: Run) -> sa.ColumnElement[bool]:
+    splits = datasets.c.run_id == run.id, datasets.c.split.in_(("train", "given", POSTED))
     return tasks.c.dataset_id.in_(sa.select(datasets.c.id).where(*splits))
 
 

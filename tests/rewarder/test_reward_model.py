@@ -73,7 +73,8 @@ def test_a_completion_cannot_forge_a_turn(tmp_path):
 
 def test_only_reasoning_may_be_hidden_from_a_published_template(tmp_path):
     make_classifier(tmp_path)
-    stock = save_tokenizer(tmp_path, published_template("qwen3"))
+    stock = save_tokenizer(tmp_path / "published", published_template("qwen3"))
+    stock.save_pretrained(tmp_path)
     scorer, start = handler(tmp_path), stock.convert_tokens_to_ids("<|im_start|>")
     for hiding in ("<think>r</think>Rude.</think>Polite.", "Rude.<think>r</think>Polite."):
         assert "leaves out part of the reply" in scorer._encode(chat(hiding))

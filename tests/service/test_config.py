@@ -119,6 +119,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
             "skip_flat_after has no effect unless train is set",
         ),
         ("model.lora_r=8", "model.lora_r has no effect unless use_peft is true"),
+        ("sampler.tool_connections=shared", "tool_connections has no effect"),
         ("sampler.num_generations=1", "at least 2"),
         ("sampler.engine=transformers sampler.inf_mem_ratio=0.9", "inf_mem_ratio has no effect"),
         ("sampler.temperature=0", "greater than or equal to 0.01"),

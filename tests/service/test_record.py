@@ -177,7 +177,7 @@ def test_an_edited_estimator_needs_a_step_and_is_on_the_card(project):
 
 
 def test_a_tracker_gets_the_curve_again_when_a_point_has_changed(project, monkeypatch):
-    trackers, sent = Trackers(load_config("toy.yaml"), "id"), []
+    trackers, sent = Trackers(load_config("toy.yaml")), []
     monkeypatch.setattr(trackers, "log", lambda step, values: sent.append((step, *values)))
     for rewards in ([0], [0, 1], [-2, 1]):
         trackers.log_curve(Curve([Point(i, i, r) for i, r in enumerate(rewards)], [0]), None)

@@ -1,13 +1,16 @@
 """What a driver does before its workers start, so that the run's figures can be compared."""
 
+from contextlib import suppress
 from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.effects import evaluation_settings
+from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.datasets import Say
 from rollbook.driver.opening import Opened
+from rollbook.other_runs import open_other_run
 from rollbook.start_model import weights_fingerprint
-from rollbook_core.errors import DataError
+from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.hub import model_folder
 from rollbook_core.plugin_data import source_fingerprint
 from rollbook_core.plugins import is_plugin
@@ -34,7 +37,8 @@ def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
 
 def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -> bool:
     """Keep training and held-out tasks apart. Return whether any are left to evaluate on."""
-    overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id)
+    start = trained_before(config, opened)
+    overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id, start)
     if overlap.left_out and not overlap.trainable and not config.data.wait_for_tasks:
         raise DataError(
             f"All {overlap.left_out} training tasks are also held out, so none can be trained on. "
@@ -45,6 +49,16 @@ def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -
     if overlap.trained_on:
         say(f"Tasks left out of evaluation, as the run has trained on them: {overlap.trained_on}")
     return overlap.held_out > 0
+
+
+def trained_before(config: Config, opened: Opened) -> held_out.Trained | None:
+    """Return the tasks of the run whose result this one starts from, unless that is gone."""
+    if not (config.model.name.startswith(RUN_PREFIX) and config.evaluates):
+        return None
+    name = config.model.name.removeprefix(RUN_PREFIX)
+    with suppress(ConfigError), open_other_run("model.name", name, opened.run.store) as other:
+        return held_out.trained_tasks(other)
+    return None
 
 
 def content_versions(config: Config, reference: ModelSettings | None) -> dict[str, str]:

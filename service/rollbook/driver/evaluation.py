@@ -39,7 +39,8 @@ def evaluate(config: Config, step: int | None) -> Result:
         if past.step == 0:
             display.say(f"Run {run.name} has not trained, so this scores the model as named.")
         comparable.rescore_if_changed(config, opened, display.say)
-        if trained_on := count_trained_on(run, config.for_the_record(), dataset_id):
+        start = comparable.trained_before(config, opened)
+        if trained_on := count_trained_on(run, config.for_the_record(), dataset_id, start):
             display.say(f"The run has trained on {trained_on} of these tasks.", "yellow")
         settings = comparable.settings_of_evaluations(config, tools)
         eval_id = request_extra_eval(

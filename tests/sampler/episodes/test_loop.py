@@ -5,9 +5,9 @@ import json
 
 import cloudpickle
 import pytest
+import yaml
 
-from rollbook_core import scriptsimport yaml
-
+from rollbook_core import scripts
 from rollbook_sampler.episodes import loop
 from tests.support.chat_server import scripted_chat
 from tests.support.episodes import Scripted, call, ids, player, text_of

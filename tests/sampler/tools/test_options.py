@@ -105,7 +105,6 @@ async def test_an_option_that_fits_no_tool_stops_the_start(options, message):
     [
         ({"mcp_auth_token": SECRET, "mcp_servers": "a.json"}, "mcp_auth_token has no effect"),
         ({"mcp_server_name": "a", "mcp_manager_url": "http://localhost/mcp"}, "has no effect"),
-        ({"tool_connections": "shared"}, "no effect"),
         ({"max_tool_processes": 2, "mcp_manager_url": "http://localhost/mcp"}, "no effect"),
         ({"mcp_manager_url": "localhost:8000"}, "must be a URL"),
         ({"mcp_manager_url": f"http://me:{SECRET}@localhost/mcp"}, "use mcp_auth_token"),
