@@ -86,7 +86,8 @@ def degenerate() -> None:
 def _cost(scorer: Scorer, frame: str, piece: str, size: int) -> float:
     [reward] = scorer.rewards
     text = frame.format(piece * (size // 2 // len(piece)))
-    task = Task("", "", ANSWERS.get(reward.label, "4"), {"duration": 9, "task_type": "mqa"})
+    columns = {"task_type": "mqa"} if reward.label == "mqa_answer_reward" else {"duration": 9}
+    task = Task("", "", ANSWERS.get(reward.label, "4"), columns)
     request = Request(task, [text, f"b {text}"] if reward.sees_group else [text])
     began = time.process_time()
     assert scorer.score(request)[0].reward is not None
