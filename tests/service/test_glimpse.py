@@ -55,8 +55,10 @@ def embeddings(folder):
 
 @pytest.mark.cluster
 def test_the_three_stages_follow_one_another(boxed):
-    folder, scored = boxed.folder, ["data.eval=mixture.yaml", "rewards=mine.py:letters"]
-    scored += ["sampler.max_new_tokens=6", "data.max_eval_tasks=2"]
+    folder, scored = boxed.folder, ["data.eval=unseen.yaml", "rewards=mine.py:letters"]
+    boxed.write_tasks("unseen.jsonl", [row | {"question": "Where?"} for row in boxed.rows[:2]])
+    (folder / "unseen.yaml").write_text(MIXTURE.replace("rows.jsonl", "unseen.jsonl"))
+    scored += ["sampler.max_new_tokens=6"]
     boxed.run("train", "glimpse_predictor", boxed.model, DESIGN, *SHORT, FAST)
     expected = {"box/iou", "box/f1", "loc_loss_0", "le_loss", "kept_share"}
     assert expected <= metrics(boxed, "glimpse_predictor")
@@ -68,7 +70,7 @@ def test_the_three_stages_follow_one_another(boxed):
     assert {"config.json", "new_modules_gp.pt", "tokenizer.json"} <= files
     assert not any(name.endswith(".safetensors") for name in files)
 
-    second = ["train", "glimpse_grpo", boxed.model, *SHORT, FAST, *scored, "data.epochs=2"]
+    second = ["train", "glimpse_grpo", boxed.model, *SHORT, FAST, *scored]
     second += ["model.glimpse.gen_mask_usage_ratio=0.5", "model.glimpse.max_remain_ratio=0.25"]
     boxed.run(*second)
     boxed.run(*second, "learner.max_steps=3")

@@ -122,6 +122,7 @@ def test_settings_that_train_nothing_are_refused_and_the_card_has_the_rest_by_st
     for more in ([], ["learner.max_steps=9"]):  # the second has no task left
         message = project.refusal("train", "toy.yaml", *words, *more, "learner.learning_rate=0.5")
         assert "learner.learning_rate 0.005 → 0.5" in message
+        assert ("the tasks are used up" if more else "reached learner.max_steps") in message
     project.refusal("train", "toy.yaml", *words, "learner.max_steps=9", "sampler.temperature=0.5")
     [(settings,)] = project.sql("SELECT DISTINCT settings FROM evals WHERE on_curve = 1")
     assert json.loads(settings)["temperature"] == 1

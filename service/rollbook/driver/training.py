@@ -62,7 +62,7 @@ def _train(config: Config, inputs: _Inputs) -> Result:
         curve = evals.curve_of(opened.run)
         changes, checkpoint = _changes_that_need_a_step(config, opened), _checkpoint(opened)
         if changes and checkpoint.step >= config.learner.max_steps:
-            raise _nothing_to_train(config, opened, changes)
+            raise _nothing_to_train(config, "reached learner.max_steps", changes)
         plan = _store_inputs(config, opened, inputs, reference, display.say)
         display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
         _say_what_to_serve(config, display)
@@ -75,7 +75,7 @@ def _train(config: Config, inputs: _Inputs) -> Result:
             opened.lifecycle.describe(opened.past.config, opened.identity | {"versions": contents})
             if curve:
                 evals.start_curve(opened.run, *curve)
-            raise _nothing_to_train(config, opened, changes)
+            raise _nothing_to_train(config, opened.run.row().reason, changes)
         return summarise(opened.run, config, display, finished)
 
 
@@ -95,10 +95,9 @@ def _changes_that_need_a_step(config: Config, opened: Opened) -> list[str]:
     return changes
 
 
-def _nothing_to_train(config: Config, opened: Opened, changes: list[str]) -> ConfigError:
-    ended = f" ({opened.past.reason})" if opened.past.status == "finished" else ""
+def _nothing_to_train(config: Config, reason: str, changes: list[str]) -> ConfigError:
     return ConfigError(
-        f"Run {config.run.name} has no step left to train{ended}, so these changes would train "
+        f"Run {config.run.name} has no step left to train ({reason}), so these changes would train "
         f"nothing: {'; '.join(changes)}. Set another run.name to start afresh with them, or "
         "raise learner.max_steps or data.epochs to go on."
     )
