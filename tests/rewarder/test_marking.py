@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollbook_core.tasks.arithmetic import arithmetic_tasks
 from tests.rewarder.marked_replies import (
     CHOICES,
     EXPRESSIONS,
@@ -69,6 +70,51 @@ def test_every_rule_finds_the_final_answer_in_every_style(scorers, name, right, 
 @pytest.mark.parametrize("name", ["last_number", "math"])
 def test_a_number_is_read_whole_with_its_unit(scorers, name):
     assert mismarked(scorers[name], NUMBERS) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "prompt", "reference", "right", "wrong"),
+    [
+        (
+            ["last_number", "math"],
+            "What is 96 / 2?",
+            "48",
+            ["96 / 2 = 48", "48 = 96/2", "$\\frac{96}{2} = 48$", "96 / 2 is 48."],
+            [
+                *("96 / 2", "To solve 96 / 2, we need", "96 ÷ 2 =", "The answer is (96/2)."),
+                *("\\boxed{\\dfrac{96}{2}}", "96 / 2 = 47", "47 = 96/2", "96 / 2 = 27.6%||"),
+            ],
+        ),
+        (["last_number", "math"], "7 divided by 2 = ?", "3.5", ["3 1/2", "3.50"], ["7/2"]),
+        (["last_number", "math"], "Calculate: 10^3", "1000", ["10^3 = 1,000"], ["10^{3}", "10³"]),
+        (["last_number", "math"], "Simplify the fraction 6/8.", "3/4", ["0.75"], ["6/8"]),
+        (["last_number", "math"], "Simplify 3/4.", "\\frac{3}{4}", ["3/4"], ["4/3"]),
+        (["last_number", "math"], "Heads has chance 1/2. And tails?", "0.5", ["1/2"], ["2"]),
+        (["last_number", "math"], "What is 1/2 of 1?", "0.5", ["1/2"], ["1"]),
+        (["last_number"], "Halve 96.", "48", ["96/2 = 48"], ["96/2", "Answer: 48/1"]),
+        (["last_number"], "Write 2 in thirds.", "6/3", ["6/3"], ["5/3"]),
+        (
+            ["math"],
+            "What is 12 times 4?",
+            "48",
+            ["12 x 4 = 48"],
+            ["For '12 * 4', first", "$12 \\times 4$"],
+        ),
+        (["math"], "Factor $x^2 - 1$.", "(x-1)(x+1)", ["x^2-1 = (x+1)(x-1)"], ["x^{2} - 1"]),
+        (["math"], "Solve $2x + 3 = 7$.", "x = 2", ["x = 2", "2"], ["2x + 3 = 7"]),
+        (["math"], "Find $x + y$.", "x + y = 5", ["x + y = 5"], ["x + y = 6"]),
+    ],
+)
+def test_repeating_the_question_is_no_answer(scorers, names, prompt, reference, right, wrong):
+    for name in names:
+        assert mismarked(scorers[name], [(reference, right, wrong)], prompt) == []
+
+
+@pytest.mark.parametrize("name", ["last_number", "math"])
+def test_no_task_of_the_quickstart_is_answered_by_its_own_question(scorers, name):
+    for task in arithmetic_tasks("eval"):
+        replies = [task.prompt, f"{task.prompt[8:-1]} = {task.answer}"]
+        assert rewards(scorers[name], replies, task.answer, task.prompt) == [0, 1], task.prompt
 
 
 def test_math_compares_whole_expressions(scorers):

@@ -14,6 +14,7 @@ from rollbook_rewarder.rules.quantities import Quantity, stated_quantities, whol
 from rollbook_rewarder.rules.statements import statements, without_fonts
 from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.rules.units import leading_unit
+from rollbook_rewarder.rules.working import asked_expressions, without_working
 from rollbook_rewarder.settings import RewardSettings
 
 # As products of variables, "listen" would equal "silent".
@@ -28,15 +29,19 @@ class MathReward(IsolatedReward):
         super().__init__(settings, pool, "maths", 10)
         self.derived_version = "3"  # raise it with any change that can alter a value
 
-    def read(self, task: Task) -> tuple[list[str], str | None]:
-        return read_texts(task), read_schema(task)
+    def read(self, task: Task) -> tuple[list[str], set[str], str | None]:
+        accepted = read_texts(task)
+        wanted = [each for reference in accepted for each in _reference_quantities(reference)]
+        return accepted, asked_expressions(task, wanted), read_schema(task)
 
     async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
         completions = (request.completions[place] for place in places)
         return await asyncio.gather(*(self._one(text, *reference) for text in completions))
 
-    async def _one(self, completion: str, accepted: list[str], schema: str | None) -> Outcome:
-        stated = stated_quantities(completion, schema)
+    async def _one(
+        self, completion: str, accepted: list[str], asked: set[str], schema: str | None
+    ) -> Outcome:
+        stated = without_working(stated_quantities(completion, schema), lambda side: side in asked)
         outcomes: list[Outcome] = []
         for reference in accepted:
             final = next(statements(reference), None)

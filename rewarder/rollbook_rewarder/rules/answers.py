@@ -18,6 +18,7 @@ from rollbook_rewarder.rules.statements import (
 )
 from rollbook_rewarder.rules.text import given_answers, malformed, read_schema, read_texts
 from rollbook_rewarder.rules.units import CURRENCIES, is_unit, leading_unit
+from rollbook_rewarder.rules.working import asked_expressions, divides_out, without_working
 
 _TRUTH = {"true": "yes", "false": "no"}
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
@@ -51,13 +52,14 @@ _MEASURE = re.compile(
 _CHARACTERS_TO_SPARE = 1000
 
 Accepted = tuple[list[str], str | None]
+Numbers = tuple[list[Quantity], set[str], str | None]
 
 
-def read_number(task: Task) -> tuple[list[Quantity], str | None]:
+def read_number(task: Task) -> Numbers:
     accepted = [_reference_number(task, answer) for answer in given_answers(task)]
     if not accepted:
         raise malformed(task, "a number, or text that ends with one")
-    return accepted, read_schema(task)
+    return accepted, asked_expressions(task, accepted), read_schema(task)
 
 
 def _reference_number(task: Task, answer: object) -> Quantity:
@@ -73,9 +75,11 @@ def _reference_number(task: Task, answer: object) -> Quantity:
     return found[0]
 
 
-def last_number(completion: str, reference: tuple[list[Quantity], str | None]) -> bool:
-    accepted, schema = reference
+def last_number(completion: str, reference: Numbers) -> bool:
+    accepted, asked, schema = reference
     stated = stated_quantities(completion, schema)
+    if not all(any(each.text == other.text for other in accepted) for each in stated):
+        stated = without_working(stated, lambda side: side in asked or divides_out(side))
     return bool(stated) and all(any(map(each.equals, accepted)) for each in stated)
 
 

@@ -13,7 +13,7 @@ from rollbook_rewarder.rules.statements import (
     statements,
     without_fonts,
 )
-from rollbook_rewarder.rules.text import given_answers, malformed, read_schema
+from rollbook_rewarder.rules.text import given_answers, last_question, malformed, read_schema
 
 _PASSAGE = 4000  # characters read at each end of a reply that marks no answer
 # Latin letters only, so that a letter is still alone amid Chinese.
@@ -110,22 +110,12 @@ def read_mqa(task: Task) -> object:
 
 def _question(task: Task, letter: str, schema: str | None) -> Question:
     options: dict[str, str] = {}
-    for label, text in _LISTED_OPTION.findall(_last_question(task)):
+    for label, text in _LISTED_OPTION.findall(last_question(task)):
         if label == "A":  # the lists of worked examples come before the question's own
             options = {}
         if label == chr(ord("A") + len(options)):
             options[label] = _folded(text)
     return Question(letter, schema, options if letter in options and len(options) > 1 else {})
-
-
-def _last_question(task: Task) -> str:
-    if isinstance(task.prompt, str):
-        return task.prompt
-    asked = [message["content"] for message in task.prompt if message["role"] == "user"]
-    content = asked[-1] if asked else ""
-    if isinstance(content, list):
-        return "\n".join(part.get("text") or "" for part in content)
-    return str(content)
 
 
 def _choice(completion: str, question: Question) -> str | None:

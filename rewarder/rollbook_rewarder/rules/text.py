@@ -26,6 +26,16 @@ def read_schema(task: Task) -> str | None:
     return schema
 
 
+def last_question(task: Task) -> str:
+    if isinstance(task.prompt, str):
+        return task.prompt
+    asked = [message["content"] for message in task.prompt if message["role"] == "user"]
+    content = asked[-1] if asked else ""
+    if isinstance(content, list):
+        return "\n".join(part.get("text") or "" for part in content)
+    return str(content)
+
+
 def given_answers(task: Task) -> list[Any]:
     """Return the accepted answers, which Search-R1 keeps under `target` and SQuAD under `text`."""
     answer = task.answer

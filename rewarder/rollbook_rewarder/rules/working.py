@@ -1,0 +1,67 @@
+"""Telling an answer from the working that was asked for.
+
+To "What is 96 / 2?", the reply "96 / 2" is equal in value and yet no answer. If it scored, a model
+would learn to repeat its question.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from rollbook_core.records import Task
+from rollbook_rewarder.rules.numerals import read_numeral
+from rollbook_rewarder.rules.passages import runs_of
+from rollbook_rewarder.rules.quantities import LONGEST_PASSAGE, Quantity
+from rollbook_rewarder.rules.text import last_question
+
+_ASKS = re.compile(
+    r"(?i)\A|\b(?:what(?: is|'s| does)|how much is|compute|calculate|evaluate|simplify|solve|find"
+    r"|work out|value of|write|express|convert|reduce|expand|factor(?:i[sz]e)?)\b"
+    r"(?: the (?:following|expression|fraction|equation))*:?"
+)
+_LONGEST_EXPRESSION = 300  # characters
+_IN_WORDS = {"plus": "+", "minus": "-", "times": "*", "multiplied by": "*", "divided by": "/"}
+_OPERATION = re.compile(r"(?<=.)[-+*/^!]|\\[a-z]")
+_EQUALS = re.compile(r"((?<![<>!])=|\\approx)")
+
+
+def asked_expressions(task: Task, references: list[Quantity]) -> set[str]:
+    """Return the spellings of what a task asks to have worked out, unless that is its answer."""
+    question = last_question(task)[-LONGEST_PASSAGE:]
+    question = re.sub(rf"(?<=\d )(?:{'|'.join(_IN_WORDS)})\b", lambda m: _IN_WORDS[m[0]], question)
+    asked = set()
+    for verb in _ASKS.finditer(question):
+        runs = runs_of(question[verb.end() :][:_LONGEST_EXPRESSION])
+        if runs and not runs[0].before.strip() and not runs[0].after.startswith("of"):
+            asked.add(_spelling(runs[0].text.rstrip("=? ")))
+    answers = {text for each in references for text in (each.text, *_EQUALS.split(each.text))}
+    return set(filter(_OPERATION.search, asked)) - set(map(_spelling, answers))
+
+
+def without_working(stated: list[Quantity], is_working: Callable[[str], bool]) -> list[Quantity]:
+    """Drop the sides of each equation whose spelling is working. If nothing is left, drop all."""
+    answers = []
+    for quantity in stated:
+        parts = ["", *_EQUALS.split(quantity.text)]
+        sides = zip(parts[::2], parts[1::2], strict=True)
+        kept = [part for side in sides if not is_working(_spelling(side[1])) for part in side]
+        if is_working(_spelling(quantity.text)) or not (text := "".join(kept[1:]).strip()):
+            return []
+        answers.append(replace(quantity, text=text))
+    return answers
+
+
+def divides_out(spelling: str) -> bool:
+    """Return whether this is a division with a whole result, which nobody gives as a fraction."""
+    number = read_numeral(spelling) if "/" in spelling else None
+    return number is not None and number.value.denominator == 1
+
+
+def _spelling(text: str) -> str:
+    text = re.sub(r"\\[dtc]?frac ?\{([^{}]*)\} ?\{([^{}]*)\}", r" \1/\2", text)
+    text = re.sub(r"\\[dtc]?frac ?(\d)(\d)", r" \1/\2", text)
+    text = re.sub(r"\\times|\\cdot|(?<=\d) ?x ?(?=\d)", "*", text.replace("**", "^"))
+    text = re.sub(r"(?<=\d),(?=\d{3})|[{}]", "", text.replace("\\div", "/"))
+    # The space of a mixed number, as in 2 1/2, is the only one that matters.
+    text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
+    return re.sub(r"\A\(([^()]*)\)\Z", r"\1", text.strip("'`"))
