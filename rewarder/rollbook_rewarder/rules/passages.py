@@ -37,6 +37,10 @@ _PHRASES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"(?:\b[Nn]egative|\A[Mm]inus|\bis minus) (?=\d)", " -"),
+        (r"(?<=\d) plus +(?=-?\d)", " + "),
+        (r"(?<=\d) minus +(?=-?\d)", " - "),
+        (r"(?<=\d) (?:times|multiplied by) +(?=-?\d)", r" \\times "),
+        (r"(?<=\d) divided by +(?=-?\d)", " / "),
         (r"(?<=\d) ?万", r" \\times 10^{4} "),
         (r"(?<=\d) ?亿", r" \\times 10^{8} "),
         (r"\\mu ?\\(?:text|mathrm)\{ ?|\\(?:text|mathrm)\{ ?\\mu ?", r"\\text{μ"),

@@ -20,7 +20,6 @@ _ASKS = re.compile(
     r"(?: the (?:following|expression|fraction|equation))*:?"
 )
 _LONGEST_EXPRESSION = 300  # characters
-_IN_WORDS = {"plus": "+", "minus": "-", "times": "*", "multiplied by": "*", "divided by": "/"}
 _OPERATION = re.compile(r"(?<=.)[-+*/^!]|\\[a-z]")
 _EQUALS = re.compile(r"((?<![<>!])=|\\approx)")
 
@@ -28,7 +27,6 @@ _EQUALS = re.compile(r"((?<![<>!])=|\\approx)")
 def asked_expressions(task: Task, references: list[Quantity]) -> set[str]:
     """Return the spellings of what a task asks to have worked out, unless that is its answer."""
     question = last_question(task)[-LONGEST_PASSAGE:]
-    question = re.sub(rf"(?<=\d )(?:{'|'.join(_IN_WORDS)})\b", lambda m: _IN_WORDS[m[0]], question)
     asked = set()
     for verb in _ASKS.finditer(question):
         runs = runs_of(question[verb.end() :][:_LONGEST_EXPRESSION])
