@@ -23,15 +23,17 @@ _CHOICE = re.compile(r"\(?([A-J])\)?")
 _NAMED = re.compile(r"\A(?:[a-z] ?\\in\b|\([a-z](?:, ?[a-z])+\) ?=) ?")
 _MOST_ALTERNATIVES = 4
 
+References = dict[str, list[Quantity]]  # each accepted answer, and what it states
+
 
 class MathReward(IsolatedReward):
     def __init__(self, settings: RewardSettings, pool: Pool) -> None:
         super().__init__(settings, pool, "maths", 10)
         self.derived_version = "3"  # raise it with any change that can alter a value
 
-    def read(self, task: Task) -> tuple[list[str], set[str], str | None]:
-        accepted = read_texts(task)
-        wanted = [each for reference in accepted for each in _reference_quantities(reference)]
+    def read(self, task: Task) -> tuple[References, set[str], str | None]:
+        accepted = {text: _reference_quantities(text) for text in read_texts(task)}
+        wanted = [each for quantities in accepted.values() for each in quantities]
         return accepted, asked_expressions(task, wanted), read_schema(task)
 
     async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
@@ -39,11 +41,11 @@ class MathReward(IsolatedReward):
         return await asyncio.gather(*(self._one(text, *reference) for text in completions))
 
     async def _one(
-        self, completion: str, accepted: list[str], asked: set[str], schema: str | None
+        self, completion: str, accepted: References, asked: set[str], schema: str | None
     ) -> Outcome:
         stated = without_working(stated_quantities(completion, schema), lambda side: side in asked)
         outcomes: list[Outcome] = []
-        for reference in accepted:
+        for reference, wanted in accepted.items():
             final = next(statements(reference), None)
             text = final.text if final and final.mark != "cue" else reference
             plain = without_fonts(text).strip("$ ")
@@ -52,7 +54,7 @@ class MathReward(IsolatedReward):
             elif choice := _CHOICE.fullmatch(plain):
                 outcomes.append(float(single_choice(completion, Question(choice[1], schema))))
             else:
-                outcomes.append(await self._matches(stated, _reference_quantities(reference)))
+                outcomes.append(await self._matches(stated, wanted))
         return _best(outcomes)
 
     async def _matches(self, stated: list[Quantity], wanted: list[Quantity]) -> Outcome:

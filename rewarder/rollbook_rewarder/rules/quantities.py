@@ -19,6 +19,7 @@ from rollbook_rewarder.rules.statements import (
 from rollbook_rewarder.rules.units import CURRENCIES, Unit, is_unit, leading_unit, units_agree
 
 LONGEST_PASSAGE = 2000  # characters
+EQUALS = re.compile(r"((?<![<>!])=|\\approx)")  # splits into sides, with the signs between them
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _FACTORS: dict[Unit, Fraction] = {("%",): Fraction(1, 100), ("dozen",): Fraction(12)}
 _LABEL = re.compile(r"\A(?:\\text(?:bf)?\{ ?\([A-J]\) ?\}|\([A-J]\) )(?:\\ |[~ ])*(?=[-\d$\\])")
@@ -56,7 +57,7 @@ class Quantity:
         """Return its value, if it is a plain number or a calculation that ends in one."""
         if re.search(r"=.*(?:, |;|,[A-Za-z]).*=", self.text):  # x = 1, y = 2
             return None
-        sides = [side.strip() for side in re.split(r"(?<![<>!])=|\\approx", self.text)]
+        sides = [side.strip() for side in EQUALS.split(self.text)[::2]]
         numbers = (  # (1,200) is a pair
             read_numeral(re.sub(r"\A[(\[{]([^,]*)[)\]}]\Z", r"\1", side)) for side in sides[::-1]
         )

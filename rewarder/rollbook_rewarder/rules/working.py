@@ -11,7 +11,7 @@ from dataclasses import replace
 from rollbook_core.records import Task
 from rollbook_rewarder.rules.numerals import read_numeral
 from rollbook_rewarder.rules.passages import runs_of
-from rollbook_rewarder.rules.quantities import LONGEST_PASSAGE, Quantity
+from rollbook_rewarder.rules.quantities import EQUALS, LONGEST_PASSAGE, Quantity
 from rollbook_rewarder.rules.text import last_question
 
 _ASKS = re.compile(
@@ -21,7 +21,6 @@ _ASKS = re.compile(
 )
 _LONGEST_EXPRESSION = 300  # characters
 _OPERATION = re.compile(r"(?<=.)[-+*/^!]|\\[a-z]")
-_EQUALS = re.compile(r"((?<![<>!])=|\\approx)")
 
 
 def asked_expressions(task: Task, references: list[Quantity]) -> set[str]:
@@ -32,7 +31,7 @@ def asked_expressions(task: Task, references: list[Quantity]) -> set[str]:
         runs = runs_of(question[verb.end() :][:_LONGEST_EXPRESSION])
         if runs and not runs[0].before.strip() and not runs[0].after.startswith("of"):
             asked.add(_spelling(runs[0].text.rstrip("=? ")))
-    answers = {text for each in references for text in (each.text, *_EQUALS.split(each.text))}
+    answers = {text for each in references for text in (each.text, *EQUALS.split(each.text))}
     return set(filter(_OPERATION.search, asked)) - set(map(_spelling, answers))
 
 
@@ -40,7 +39,7 @@ def without_working(stated: list[Quantity], is_working: Callable[[str], bool]) -
     """Drop the sides of each equation whose spelling is working. If nothing is left, drop all."""
     answers = []
     for quantity in stated:
-        parts = ["", *_EQUALS.split(quantity.text)]
+        parts = ["", *EQUALS.split(quantity.text)]
         sides = zip(parts[::2], parts[1::2], strict=True)
         kept = [part for side in sides if not is_working(_spelling(side[1])) for part in side]
         if is_working(_spelling(quantity.text)) or not (text := "".join(kept[1:]).strip()):
