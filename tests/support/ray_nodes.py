@@ -110,9 +110,12 @@ class RayNodes:
         self.nodes.append(node)
         deadline = time.monotonic() + 180
         while "Ray runtime started" not in log.read_text() or not self._serves(jobs_agent):
-            assert node.poll() is None, log.read_text()
-            assert time.monotonic() < deadline, log.read_text()
+            assert all(each.poll() is None for each in (self.nodes[0], node)), self._logs()
+            assert time.monotonic() < deadline, self._logs()
             time.sleep(0.2)
+
+    def _logs(self):
+        return "\n".join(log.read_text() for log in Path(self._home.name).glob("*.log"))
 
     def _serves(self, port):
         with socket.socket() as probe:
