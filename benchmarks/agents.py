@@ -18,25 +18,25 @@ from unittest.mock import patch
 
 import numpy as np
 
-from rollbook_core.records import Row, Sampling, Span, Task, Trajectory
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Row, Sampling, Span, Task, Trajectory
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
-from rollbook_sampler.calls import Call
-from rollbook_sampler.calls.pythonic import Pythonic
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.settings import SamplerSettings
+from rollbook_sampler.tool_parsers import Call
+from rollbook_sampler.tool_parsers.pythonic import Pythonic
 from rollbook_sampler.worker import Sampler, SamplerJob
-from rollbook_storage import reports
-from rollbook_storage.evals import request_eval
-from rollbook_storage.groups import Group, Record
-from rollbook_storage.lifecycle import Lifecycle
+from rollbook_storage.queries import reports
+from rollbook_storage.queues.evals import request_eval
+from rollbook_storage.queues.groups import Group, Record
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from rollbook_storage.tasks import TaskOrder, add_dataset
-from rollbook_storage.workers import Member
 
 MODEL = ModelSettings(name="HuggingFaceTB/SmolLM2-135M-Instruct", use_peft=True)
 EPISODES, AT_ONCE, TURNS, NEW_TOKENS = 128, 64, 4, 24
@@ -96,7 +96,7 @@ def sample_episodes(folder: Path) -> list[Trajectory]:
     with Store(StoreSettings(), folder, create=True) as store:
         store.backend.prepare()
         run, order = store.ensure_run("busy"), TaskOrder(None)
-        with Member(run, "driver") as driver:
+        with WorkerSession(run, "driver") as driver:
             lifecycle = Lifecycle(driver)
             lifecycle.take_charge()
             lifecycle.set_status("running")

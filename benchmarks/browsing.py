@@ -21,8 +21,8 @@ import numpy as np
 import psycopg
 
 from rollbook.api.paging import answer
-from rollbook.text import table
-from rollbook_storage.browsing.pages import Page
+from rollbook.output.terminal import table
+from rollbook_storage.queries.pages import Page
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import servers

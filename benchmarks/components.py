@@ -20,8 +20,8 @@ import transformers
 
 from benchmarks.machine import peak_bytes
 from benchmarks.workloads import GENERATIONS
-from rollbook_core.records import Sampling
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Sampling
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy

@@ -14,7 +14,7 @@ from typing import Any
 
 import rollbook
 from rollbook.config import load_config
-from rollbook_storage.query import read_only_query
+from rollbook_storage.queries.user_sql import read_only_query
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 

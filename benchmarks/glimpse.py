@@ -23,18 +23,18 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from rollbook_core.glimpse.boxes import Mask, box_mask
-from rollbook_core.glimpse.selection import Prompt, select
-from rollbook_core.glimpse.settings import GlimpseSettings
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Sampling
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tokenizer import Tokenizer
-from rollbook_core.vision.preparer import Preparer
-from rollbook_core.vision.spots import spot
-from rollbook_learner.glimpse.losses import box_metrics
-from rollbook_sampler.engines.glimpse.engine import GlimpsePolicy
-from rollbook_sampler.engines.glimpse.prefill import PrunedBatch, PrunedRequest
+from rollbook_core.glimpse_settings import GlimpseSettings
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.media_tags import media_tag
+from rollbook_core.models.vision.preparer import Preparer
+from rollbook_core.types import Sampling
+from rollbook_glimpse.boxes import Mask, box_mask
+from rollbook_glimpse.sampling.engine import GlimpsePolicy
+from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
+from rollbook_glimpse.selection import Prompt, select
+from rollbook_glimpse.training.losses import box_metrics
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.requests import Request
 
@@ -97,11 +97,13 @@ class Examiner:
     def prompts(self, image: Image.Image, questions: list[str], tiles: int) -> list[Prompt]:
         """Encode the picture too, so that later times are the decoder's alone."""
         network, sized = self.policy.network, {"max_pixels": tiles * SIDE**2}
-        preparer = Preparer(network.sight.family, self._model.model_copy(update=sized), self._put)
+        preparer = Preparer(
+            network.embedder.family, self._model.model_copy(update=sized), self._put
+        )
         picture = preparer.image(image)
-        encoded = (self.tokenizer.encode_prompt(spot(picture) + each) for each in questions)
+        encoded = (self.tokenizer.encode_prompt(media_tag(picture) + each) for each in questions)
         prompts = [network.prompt(tokens, [picture]) for tokens in encoded]
-        network.sight.view(network.model, *prompts[0].images[0])
+        network.embedder.view(network.model, *prompts[0].images[0])
         return prompts
 
     def predicted(self, prompt: Prompt) -> Callable[..., Mask]:

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 
 from rollbook.config import load_config
-from rollbook.driver.layout import estimate
+from rollbook.preflight.layout import estimate
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.parallel.meeting import Meeting
-from rollbook_learner.parallel.ranks import join_gang
+from rollbook_learner.parallel.mesh import init_distributed
+from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_learner.policy import Policy
 from rollbook_learner.trainer import Trainer
 from tests.support.records import group, trajectory
@@ -32,10 +32,10 @@ def resident() -> int:
     return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(config: Any, meeting: Meeting, results: Any) -> None:
+def measure(config: Any, rendezvous: Rendezvous, results: Any) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    ranks = join_gang(meeting, config.learner) if config.learner.is_gang else None
+    ranks = init_distributed(rendezvous, config.learner) if config.learner.is_distributed else None
     before = resident()
     policy = Policy(config.model, config.learner, 0, ranks=ranks)
     loaded = resident() - before
@@ -44,7 +44,7 @@ def measure(config: Any, meeting: Meeting, results: Any) -> None:
     trainer.train([group([1.0], [row], number=n) for n, row in enumerate(rows)], 0, {0: 1})
     policy.holder.clear_gradients()
     results.put((loaded, resident() - before))
-    policy.ranks.everyones(None)
+    policy.ranks.all_gather_object(None)
 
 
 def main() -> None:
@@ -59,8 +59,13 @@ def main() -> None:
         config, results = load_config("quickstart", words), context.SimpleQueue()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = listener.getsockname()
-            meetings = [Meeting(*address, n, None if n else listener) for n in range(count)]
-            ranks = [context.Process(target=measure, args=(config, m, results)) for m in meetings]
+            rendezvous_points = [
+                Rendezvous(*address, n, None if n else listener) for n in range(count)
+            ]
+            ranks = [
+                context.Process(target=measure, args=(config, m, results))
+                for m in rendezvous_points
+            ]
             for rank in ranks:
                 rank.start()
             loaded, held = map(max, zip(*(results.get() for _ in ranks), strict=True))

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import mean
 
-from rollbook_storage import reports
+from rollbook_storage.queries import reports
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 

@@ -24,11 +24,11 @@ import psutil
 from benchmarks.machine import family
 from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
 from benchmarks.workloads import WORKLOADS, Job
-from rollbook.driver.actor import WorkerActor
+from rollbook.launch.actor import WorkerActor
 
 _NOTES = "ROLLBOOK_BENCHMARK_NOTES"
 _COMMAND = """
-import sys, rollbook, rollbook.driver.launcher as launcher, benchmarks.overheads as benchmark
+import sys, rollbook, rollbook.launch.ray_launcher as launcher, benchmarks.overheads as benchmark
 launcher.WorkerActor = benchmark.NotingActor
 rollbook.train(sys.argv[1], sys.argv[2:])
 """

@@ -23,10 +23,10 @@ from benchmarks.workloads import (
     Workload,
     tasks_in,
 )
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Sampling, Trajectory, Weights
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.types import Sampling, Trajectory, Weights
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
@@ -35,7 +35,7 @@ from rollbook_learner.trainer import Trainer
 from rollbook_sampler.engines.transformers import policy as engine_policy
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.requests import Request
-from rollbook_storage.groups import Group
+from rollbook_storage.queues.groups import Group
 from tests.support.records import group
 
 MODEL = ModelSettings(name=TEXT_MODEL, use_peft=True)

@@ -9,17 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from rollbook_core.records import Row, Sampling, Span, Task, Trajectory
+from rollbook_core.types import Row, Sampling, Span, Task, Trajectory
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.rules import RULES
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_rewarder.worker import Rewarder
-from rollbook_storage import reports, schema
-from rollbook_storage.groups import insert_trajectories
+from rollbook_storage.db import schema
+from rollbook_storage.queries import reports
+from rollbook_storage.queues.groups import insert_trajectories
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset, draw_tasks
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
-from rollbook_storage.tasks import TaskOrder, add_dataset, draw_tasks
 
 GROUP_SIZE = 8
 COMPLETION = "She sells 16 - 3 - 4 = 9 eggs, and earns 9 * 2 = $18 for them. " * 5

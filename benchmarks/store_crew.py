@@ -19,21 +19,21 @@ from typing import Any, cast
 import numpy as np
 
 from benchmarks.store_meter import Meter, Reading
-from rollbook_core.records import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.worker import Sampler, SamplerJob
-from rollbook_storage import versions
-from rollbook_storage.groups import Group
-from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.pacing import Pace
-from rollbook_storage.sampling import Assignment, SamplingQueue
-from rollbook_storage.scoring import ScoringQueue
+from rollbook_storage.queues.groups import Group
+from rollbook_storage.queues.sampling import Assignment, SamplingQueue
+from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.queues.training import Publication, StepResult, TrainingQueue
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
-from rollbook_storage.tasks import TaskOrder, add_dataset
-from rollbook_storage.training import Publication, StepResult, TrainingQueue
-from rollbook_storage.workers import Member
+from rollbook_storage.weights import versions
 
 GROUP, PROMPT_TOKENS, COMPLETION_TOKENS, TASKS = 8, 100, 1000, 20_000
 ORDER = TaskOrder(seed=0)
@@ -42,7 +42,7 @@ _STAGES = {
     SamplingQueue: ("claim", "submit"),
     ScoringQueue: ("claim", "submit"),
     TrainingQueue: ("scored_groups", "settle", "next_batch", "commit", "publish", "clean_up"),
-    Member: ("should_stop", "is_paused", "say"),
+    WorkerSession: ("should_stop", "is_paused", "say"),
     versions: ("wanted_version", "pin_wanted_version", "record_gap"),
 }
 
@@ -69,8 +69,8 @@ class Load:
         )
 
     @property
-    def pace(self) -> Pace:
-        return Pace(self.groups_per_step, max_staleness=2, max_steps=10**9)
+    def staleness_budget(self) -> StalenessBudget:
+        return StalenessBudget(self.groups_per_step, max_staleness=2, max_steps=10**9)
 
 
 @contextmanager
@@ -121,10 +121,10 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
 
     shares = [len(each) for each in np.array_split(range(load.samplers), load.processes)]
     jobs = [(_learn, 1), (_score, 1), *((sample, share) for share in shares if share)]
-    crew = [fork.Process(target=process, args=job, daemon=True) for job in jobs]
-    for each in crew:  # before this process has connections or threads for them to inherit
+    worker_group = [fork.Process(target=process, args=job, daemon=True) for job in jobs]
+    for each in worker_group:  # before this process has connections or threads for them to inherit
         each.start()
-    with open_run(url, name, folder) as run, Member(run, "driver") as driver:
+    with open_run(url, name, folder) as run, WorkerSession(run, "driver") as driver:
         add_tasks(run)
         lifecycle = Lifecycle(driver)
         lifecycle.take_charge()
@@ -133,10 +133,10 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
         try:
             meter.wait_until_busy(run, load.samplers)
             for _ in load.offered or [None]:
-                meter.watch(run, crew, load.warm_up, load.seconds)
+                meter.watch(run, worker_group, load.warm_up, load.seconds)
         finally:
             lifecycle.set_status("stopped")
-    return meter.readings(crew)
+    return meter.readings(worker_group)
 
 
 class _SleepingSampler(Sampler):
@@ -144,16 +144,18 @@ class _SleepingSampler(Sampler):
         settings = SamplerSettings(
             num_generations=GROUP, max_concurrent_rollouts=load.rollouts, update_in_flight=True
         )
-        super().__init__(run, SamplerJob(ModelSettings(name="none"), settings, 0, ORDER, load.pace))
+        super().__init__(
+            run, SamplerJob(ModelSettings(name="none"), settings, 0, ORDER, load.staleness_budget)
+        )
         self._offer, self._meter, self._is_warm = load, meter, False
 
     async def _start(self, stack: AsyncExitStack) -> None:
         async def load(version: versions.Version, _: object) -> float | None:
             return 1e-6 * self._draw.random() if version.probe else None
 
-        self._member = stack.enter_context(Member(self._run, "sampler"))
-        self._queue = SamplingQueue(self._member, self._job.pace, ORDER)
-        self._draw = np.random.default_rng(self._member.id)
+        self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
+        self._queue = SamplingQueue(self._session, self._job.staleness_budget, ORDER)
+        self._draw = np.random.default_rng(self._session.id)
         self._rollouts = cast(Any, SimpleNamespace(finished_early=0))
         self._loader = cast(Any, SimpleNamespace(load=load))
         self._begun = asyncio.create_task(asyncio.to_thread(self._meter.all_busy.wait))
@@ -183,7 +185,7 @@ def _sampled_by(version: int, trajectory: Trajectory) -> Trajectory:
 
 def _score(run: Run, _: Load) -> None:
     verdicts = [Verdict(value, (Score("accuracy", "1", value),)) for value in (0.0, 1.0)]
-    with Member(run, "rewarder") as member:
+    with WorkerSession(run, "rewarder") as member:
         queue = ScoringQueue(member)
         while not member.should_stop():
             if not (claimed := queue.claim(_GROUPS_PER_SCORING)):
@@ -199,8 +201,8 @@ def _score(run: Run, _: Load) -> None:
 
 
 def _learn(run: Run, load: Load) -> None:
-    with Member(run, "learner") as member:
-        queue = TrainingQueue(member, load.pace, ORDER)
+    with WorkerSession(run, "learner") as member:
+        queue = TrainingQueue(member, load.staleness_budget, ORDER)
         step = queue.take_over().step
         while not member.should_stop():
             member.is_paused()

@@ -15,7 +15,7 @@ import psutil
 import psycopg
 import sqlalchemy as sa
 
-from rollbook.text import table
+from rollbook.output.terminal import table
 from rollbook_storage.store import Run
 
 _LOOK_SECONDS, _START_SECONDS = 0.5, 180
@@ -127,19 +127,21 @@ class Meter:
             self._began.value = time.monotonic()
             self.all_busy.set()
 
-    def watch(self, run: Run, crew: Sequence[BaseProcess], warm_up: float, seconds: float) -> None:
+    def watch(
+        self, run: Run, worker_group: Sequence[BaseProcess], warm_up: float, seconds: float
+    ) -> None:
         """Measure the next phase."""
         phase = len(self._readings)
         seen: list[Counter[str]] = []
         end = (phase + 1) * (warm_up + seconds)
         with psycopg.connect(self._url, autocommit=True) as db:
             time.sleep(max(0, end - seconds - self.clock()))
-            before, self._phase.value = _totals(db, crew), phase
+            before, self._phase.value = _totals(db, worker_group), phase
             while not seen or self.clock() < end:
                 seen.append(Counter(dict(db.execute(_ACTIVITY).fetchall())))
                 time.sleep(_LOOK_SECONDS)
             self._phase.value = -1
-            after = _totals(db, crew)
+            after = _totals(db, worker_group)
             commits = db.execute(_COMMITS, (run.id, before[0], after[0])).fetchall()
         trained = np.nan
         if len(commits) > 1:
@@ -151,20 +153,20 @@ class Meter:
             Reading(trained, int(stored), seconds, worker_cpu, server_cpu, wal, disk, *activity, {})
         )
 
-    def readings(self, crew: Sequence[BaseProcess]) -> list[Reading]:
+    def readings(self, worker_group: Sequence[BaseProcess]) -> list[Reading]:
         """Wait for the workers to leave, and return what was measured."""
-        for _ in crew:
+        for _ in worker_group:
             for (phase, name), calls in self._reports.get(timeout=120).items():
                 self._readings[phase].calls.setdefault(name, []).extend(calls)
-        for process in crew:
+        for process in worker_group:
             process.join()
             if process.exitcode:
                 raise SystemExit("A worker failed, so nothing is reported.")
         return self._readings
 
 
-def _totals(db: psycopg.Connection[Any], crew: Sequence[BaseProcess]) -> Any:
-    workers = sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in crew)
+def _totals(db: psycopg.Connection[Any], worker_group: Sequence[BaseProcess]) -> Any:
+    workers = sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in worker_group)
     return np.array([*db.execute(_TOTALS).fetchall()[0], workers, _server_cpu(db)], float)
 
 

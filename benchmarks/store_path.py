@@ -24,7 +24,7 @@ from psycopg import sql
 
 from benchmarks.store_crew import GROUP, TASKS, Load, add_tasks, drive, made_up, open_run
 from benchmarks.store_meter import Reading
-from rollbook_storage import payload
+from rollbook_storage import trajectory_format
 from tests.support import servers
 
 LOAD = Load(samplers=2, processes=2, rollouts=256, groups_per_step=64)
@@ -62,7 +62,7 @@ def fill(url: str, name: str, folder: Path, trajectories: int) -> None:
         add_tasks(run)
     short, batch = made_up(16)[0], LOAD.groups_per_step
     sizes = {"steps": -(-trajectories // (GROUP * batch)), "batch": batch, "size": GROUP}
-    content = {"text": short.completion, "payload": payload.encode(short)}
+    content = {"text": short.completion, "payload": trajectory_format.encode(short)}
     with psycopg.connect(url, autocommit=True) as db:
         db.execute(sql.SQL(_FILLER).format(run=run.id, tasks=TASKS, **sizes, **content))
         db.execute("VACUUM ANALYZE")

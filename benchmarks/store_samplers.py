@@ -18,7 +18,7 @@ import psycopg
 
 from benchmarks.store_crew import GROUP, Load, drive
 from benchmarks.store_meter import Reading
-from rollbook.text import table
+from rollbook.output.terminal import table
 from tests.support import servers
 
 _SAMPLERS_PER_PROCESS = 16

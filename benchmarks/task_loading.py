@@ -10,10 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from rollbook_core.tasks import DataSettings, read_tasks
+from rollbook_core.data import DataSettings, read_tasks
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from rollbook_storage.tasks import TaskOrder, add_dataset
 
 
 def write_tasks(path: Path, rows: int) -> None:

@@ -19,10 +19,10 @@ from statistics import mean
 from benchmarks.with_rollbook import launched
 from benchmarks.with_trl import is_right, steps_of
 from benchmarks.workloads import TEXT_MODEL, WORKLOADS, Job, tasks_in
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Sampling, Task, Weights
-from rollbook_core.settings import ModelSettings
-from rollbook_storage import versions
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Sampling, Task, Weights
+from rollbook_storage.weights import versions
 
 WORK, RATE, TARGET = WORKLOADS["short"], 3e-4, 0.5
 _FIRST_LOOK, _STRIDE = 6, 2
@@ -31,7 +31,7 @@ _FIRST_LOOK, _STRIDE = 6, 2
 class Evaluator:
     def __init__(self, tasks: list[Task]) -> None:
         # Imported here, since TRL's process imports this module on its clock.
-        from rollbook_core.tokenizer import Tokenizer
+        from rollbook_core.models.tokenizer import Tokenizer
         from rollbook_sampler.engines.transformers import TransformersEngine
 
         folder = model_folder(model := ModelSettings(name=TEXT_MODEL, use_peft=True))

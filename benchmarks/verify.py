@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.text import table
-from rollbook_storage.audit import audit
+from rollbook.output.terminal import table
+from rollbook_storage.queries.audit import audit
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
 from tests.support import servers

@@ -24,11 +24,11 @@ from benchmarks.machine import PeakMemory, matmul_rate
 from benchmarks.with_rollbook import EVERY_GROUP, launched
 from benchmarks.with_trl import steps_of
 from benchmarks.workloads import GENERATIONS, TEXT_MODEL, TEXT_WORKLOADS, WORKLOADS, Job
-from rollbook_core.hub import model_folder
-from rollbook_core.prefix_tree import PrefixTree
-from rollbook_core.records import Row
-from rollbook_core.settings import ModelSettings
-from rollbook_storage import reports
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.prefix_tree import PrefixTree
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Row
+from rollbook_storage.queries import reports
 from rollbook_storage.store import Run
 
 _RANK = 16

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.machine import peak_bytes
 from benchmarks.workloads import GENERATIONS, Job, tasks_in
-from rollbook_core.records import Task
+from rollbook_core.types import Task
 from rollbook_rewarder.rules.answers import last_number, read_number
 
 
@@ -87,8 +87,8 @@ def _trainer(job: Job, micro_batch: int, folder: str, reward: Any, callback: Any
     from PIL import Image
     from trl import GRPOConfig, GRPOTrainer
 
-    from rollbook_core.hub import model_folder
-    from rollbook_core.settings import ModelSettings
+    from rollbook_core.models.hub import model_folder
+    from rollbook_core.models.settings import ModelSettings
 
     transformers.logging.disable_progress_bar()
     work, model = job.work, model_folder(ModelSettings(name=job.work.model))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Task
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tasks import DataSettings, read_tasks
+from rollbook_core.data import DataSettings, read_tasks
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Task
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -41,7 +41,7 @@ class Workload:
 
     def _questions(self, file: Path) -> Iterator[dict[str, str]]:
         """Of one length, so that TRL pads little. Each begins with another solved problem."""
-        from rollbook_core.tokenizer import Tokenizer
+        from rollbook_core.models.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(model_folder(ModelSettings(name=self.model)))
         rows = [json.loads(line) for line in file.read_text().splitlines()]

@@ -1,4 +1,4 @@
-"""Rewrite the option tables at the end of docs/config.md from the settings classes."""
+"""Rewrite the option tables at the end of docs/reference/config.md from the settings classes."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from rollbook.config.schema import SECTIONS
 
-PAGE = Path(__file__).parents[1] / "docs" / "config.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 MARKER = "<!-- The rest is written by `make docs`. -->\n"
 
 

@@ -1,4 +1,4 @@
-# The REST API, the metrics and the viewer. docs/deploying.md makes the secrets.
+# The REST API, the metrics and the viewer. docs/reference/deploying.md makes the secrets.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

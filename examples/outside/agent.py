@@ -1,4 +1,4 @@
-"""An agent on the stock `openai` client, with a tool of its own. docs/outside-agents.md runs it."""
+"""An agent on the stock `openai` client, with a tool of its own."""
 
 import argparse
 import json

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook_core.prefix_tree import pack
-from rollbook_core.records import Floats, Ids, Row, Sampling
+from rollbook_core.models.prefix_tree import pack
+from rollbook_core.types import Floats, Ids, Row, Sampling
 from rollbook_learner.objectives.advantages import turn_advantage
 from rollbook_learner.objectives.selection import why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_storage.groups import Group, Record
+from rollbook_storage.queues.groups import Group, Record
 
 PLAIN = Sampling(max_new_tokens=0)
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
-from rollbook_storage.pacing import Pace
-from rollbook_storage.tasks import TaskOrder
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,10 @@ class LearnerJob:
     settings: LearnerSettings
     seed: int
     order: TaskOrder
-    pace: Pace
+    staleness_budget: StalenessBudget
     group_size: int
     reference: ModelSettings | None = None
     eval_dataset_id: int | None = None
-    given_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
+    offline_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
     has_samplers: bool = True
     template_kwargs: Mapping[str, Any] | None = None

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 import torch
 
-from rollbook_core.adapters import adapters_off
-from rollbook_core.network import Network
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.images import Read, no_blobs
-from rollbook_learner import saving
-from rollbook_learner.holder import Holder
-from rollbook_learner.loading import Loader
-from rollbook_learner.parallel.ranks import Ranks
+from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.lora import adapters_off
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_learner import checkpoint as saving
+from rollbook_learner.engines.loading import Loader
+from rollbook_learner.engines.local import TrainEngine
+from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.settings import LearnerSettings
 
 _WEIGHTS = "weights"
@@ -50,7 +50,7 @@ class Policy:
         self._reference = loader.frozen(reference) if reference and apart else None
 
     @property
-    def network(self) -> Network:
+    def network(self) -> CausalLM:
         return self.holder.network
 
     @property
@@ -58,7 +58,7 @@ class Policy:
         return self.holder.parameters
 
     @property
-    def holders(self) -> list[Holder]:
+    def holders(self) -> list[TrainEngine]:
         return [holder for holder in (self.holder, self._reference) if holder is not None]
 
     def tree_budget(self, wanted: int) -> int:
@@ -72,7 +72,7 @@ class Policy:
         return norm
 
     @contextmanager
-    def reference(self) -> Iterator[Holder]:
+    def reference(self) -> Iterator[TrainEngine]:
         if self._reference is not None:
             yield self._reference
             return

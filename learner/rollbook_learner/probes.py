@@ -5,12 +5,12 @@ from functools import cached_property
 
 from PIL import Image
 
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Ids, Picture, Trajectory
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tokenizer import Tokenizer
-from rollbook_core.vision.preparer import Preparer
-from rollbook_core.vision.spots import spot
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.media_tags import media_tag
+from rollbook_core.models.vision.preparer import Preparer
+from rollbook_core.types import Ids, MediaItem, Trajectory
 
 _TOKENS = 24
 
@@ -19,7 +19,7 @@ class Probes:
     def __init__(self, model: ModelSettings, put: Callable[[bytes], str]) -> None:
         self._model, self._put = model, put
 
-    def choose(self, trajectory: Trajectory) -> tuple[Ids, tuple[Picture, ...]]:
+    def choose(self, trajectory: Trajectory) -> tuple[Ids, tuple[MediaItem, ...]]:
         """Return the end of a real row, or a small picture where vision weights may change."""
         model = self._model
         # A predictor of the tokens to keep counts as vision weights.
@@ -29,7 +29,7 @@ class Probes:
         return tokens[tokens >= 0][-_TOKENS:], ()
 
     @cached_property
-    def _test_card(self) -> tuple[Ids, tuple[Picture, ...]]:
+    def _test_card(self) -> tuple[Ids, tuple[MediaItem, ...]]:
         """Always the same, so that an engine's stale cache of its features shows too."""
         model = self._model
         tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)
@@ -37,4 +37,4 @@ class Probes:
         small = {"min_pixels": None, "max_pixels": tokenizer.family.least_pixels}
         preparer = Preparer(tokenizer.family, model.model_copy(update=small), self._put)
         picture = preparer.image(Image.radial_gradient("L").convert("RGB"))
-        return tokenizer.encode_prompt(spot(picture)), (picture,)
+        return tokenizer.encode_prompt(media_tag(picture)), (picture,)

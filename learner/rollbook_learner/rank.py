@@ -9,30 +9,30 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from rollbook_core.cores import busy
+from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import StoreError, first_line
-from rollbook_core.records import Ids, Picture, Probe
+from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_learner.job import LearnerJob
-from rollbook_learner.parallel.ranks import Ranks
+from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.policy import Policy
 from rollbook_learner.trainer import Outcome, StepInterruptedError, Trainer
 from rollbook_storage.blobs import Manifest
-from rollbook_storage.groups import Group
+from rollbook_storage.queues.groups import Group
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.versions import scratch_folder
-from rollbook_storage.workers import Member
+from rollbook_storage.weights.versions import scratch_folder
 
 
 class Rank:
-    def __init__(self, member: Member, job: LearnerJob, ranks: Ranks) -> None:
-        self._member, self._run, self._job, self._ranks = member, member.run, job, ranks
+    def __init__(self, member: WorkerSession, job: LearnerJob, ranks: Ranks) -> None:
+        self._session, self._run, self._job, self._ranks = member, member.run, job, ranks
         self.background = ThreadPoolExecutor(1, "publisher")
         self.in_step = True  # false once the ranks may be at different points
 
     def order(self, name: str, *arguments: Any) -> Any:
         """Call one of these methods on every rank, and return the leader's result."""
         self.in_step = self._ranks.size == 1
-        self._ranks.hear((name, arguments))
+        self._ranks.broadcast_object((name, arguments))
         try:
             result = getattr(self, name)(*arguments)
         except StepInterruptedError:
@@ -44,13 +44,13 @@ class Rank:
     def follow(self) -> None:
         name, arguments = "", ()
         while name != "leave":
-            name, arguments = self._ranks.hear((name, arguments))
+            name, arguments = self._ranks.broadcast_object((name, arguments))
             with suppress(StepInterruptedError):
                 getattr(self, name)(*arguments)
 
     def load(self, checkpoint: Manifest | None) -> None:
         job = self._job
-        self._member.say("the model to load")
+        self._session.say("the model to load")
         make_policy, make_trainer = _makers(job)
         with self._fetched(checkpoint or {}) as folder, busy():
             self.policy = make_policy(
@@ -62,15 +62,15 @@ class Rank:
                 read=self._run.media.get,
                 ranks=self._ranks,
             )
-        should_stop = self._member.should_stop
+        should_stop = self._session.should_stop
         self.trainer = make_trainer(self.policy, job.objective, job.settings, should_stop)
-        self._member.say(None)
+        self._session.say(None)
 
     def train(self, batch: Sequence[Group], done: int, ages: Mapping[int, int]) -> Outcome:
         with busy():
             return self.trainer.train(batch, done, ages)
 
-    def probe(self, tokens: Ids, pictures: tuple[Picture, ...]) -> Probe:
+    def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...]) -> Probe:
         with busy():
             return self.trainer.probe(tokens, pictures)
 
@@ -82,7 +82,7 @@ class Rank:
 
     def leave(self) -> None:
         self.background.shutdown()
-        self._ranks.everyones(None)
+        self._ranks.all_gather_object(None)
 
     def _save(self, write: Callable[[Path], None]) -> Future[Manifest]:
         """Write this rank's files now, and store them while training goes on."""
@@ -106,7 +106,7 @@ class Rank:
             except Exception as error:  # noqa: BLE001 - the other ranks wait for an answer
                 own = StoreError(f"Cannot store the weights in {folder}: {error!r}")
         manifest: Manifest = {}
-        for files in self._ranks.everyones(own, in_background=True):
+        for files in self._ranks.all_gather_object(own, in_background=True):
             if isinstance(files, StoreError):
                 raise files
             manifest |= files
@@ -117,20 +117,22 @@ class Rank:
         """The ranks of a node fetch one copy between them."""
         ranks = self._ranks
         with scratch_folder(self._run) as own:
-            folder = next(filter(Path.is_dir, ranks.everyones(own)))
-            sharing = [rank for rank, its in enumerate(ranks.everyones(folder)) if its == folder]
+            folder = next(filter(Path.is_dir, ranks.all_gather_object(own)))
+            sharing = [
+                rank for rank, its in enumerate(ranks.all_gather_object(folder)) if its == folder
+            ]
             names = sorted(manifest)[sharing.index(ranks.index) :: len(sharing)]
             self._run.blobs.get_folder({name: manifest[name] for name in names}, folder)
-            ranks.everyones(None)
+            ranks.all_gather_object(None)
             yield folder
-            ranks.everyones(None)
+            ranks.all_gather_object(None)
 
 
 def _makers(job: LearnerJob) -> tuple[type[Policy], Callable[..., Trainer]]:
     if job.model.glimpse is None:
         return Policy, Trainer
-    from rollbook_learner.glimpse.policy import GlimpsePolicy
-    from rollbook_learner.glimpse.trainer import GlimpseTrainer
+    from rollbook_glimpse.training.policy import GlimpsePolicy
+    from rollbook_glimpse.training.trainer import GlimpseTrainer
 
     return GlimpsePolicy, partial(
         GlimpseTrainer, seed=job.seed, template_kwargs=job.template_kwargs
@@ -144,5 +146,5 @@ class Follower:
         self._run, self._job, self._ranks = run, job, ranks
 
     def run(self) -> None:
-        with Member(self._run, "learner") as member:
+        with WorkerSession(self._run, "learner") as member:
             Rank(member, self._job, self._ranks).follow()

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollbook_learner.parallel.experts import experts_in
-from rollbook_learner.parallel.ranks import Ranks
+from rollbook_learner.parallel.expert import experts_in
+from rollbook_learner.parallel.mesh import Ranks
 
 
 class Routing:
@@ -21,7 +21,7 @@ class Routing:
         """Describe the tokens that were trained on since the last call."""
         own, self._counts = {name: n.cpu().numpy() for name, n in self._counts.items()}, {}
         by_layer: dict[str, Any] = {}
-        for counts in ranks.everyones(own):
+        for counts in ranks.all_gather_object(own):
             by_layer |= {name: by_layer.get(name, 0) + each for name, each in counts.items()}
         loads = np.array([counts / counts.mean() for counts in by_layer.values()])
         return {"router/max_load": loads.max(), "router/idle_experts": (loads == 0).mean()}

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from rollbook_core.settings import Section
+from rollbook_core.config import Section
 from rollbook_learner.settings import LearnerSettings
 
 

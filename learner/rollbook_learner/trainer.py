@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
-from rollbook_core.records import Ids, Picture, Probe
-from rollbook_learner.dealing import Part, deal, tokens_in_a_pass
+from rollbook_core.models.agreement import ADVICE, TOLERANCE, mean_gap
+from rollbook_core.types import Ids, MediaItem, Probe
+from rollbook_learner.engines.local import TrainEngine
+from rollbook_learner.engines.logprobs import Pass
 from rollbook_learner.examples import Example, count_long_turns, examples_of
-from rollbook_learner.holder import Holder
-from rollbook_learner.logprobs import Pass
 from rollbook_learner.objectives.losses import Tokens
+from rollbook_learner.objectives.objective import Objective, Totals
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.objectives.shares import Objective, Totals
+from rollbook_learner.packing import Part, deal, tokens_in_a_pass
 from rollbook_learner.parallel.fit import count_experts
 from rollbook_learner.policy import Policy
 from rollbook_learner.routing import Routing
 from rollbook_learner.schedules import learning_rate
 from rollbook_learner.settings import LearnerSettings
-from rollbook_storage.groups import Group
+from rollbook_storage.queues.groups import Group
 
 NOTHING_TO_TRAIN, NOT_FINITE = "nothing_to_train", "non_finite_gradient"
 # Rounding can move a token across the edge of top-p or top-k, which changes that position a lot.
@@ -89,7 +89,7 @@ class Trainer:
         metrics |= self._routing.report(self._ranks) if self._routing else {}
         return _outcome([example for found in by_group for example in found], updates, metrics)
 
-    def probe(self, tokens: Ids, pictures: tuple[Picture, ...] = ()) -> Probe:
+    def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...] = ()) -> Probe:
         """Score a few tokens, for samplers to check the published weights by."""
         part = Part([], [Pass.over(tokens, pictures)])
         [own] = self._score(self._holder, [part], lambda: None)
@@ -126,7 +126,7 @@ class Trainer:
 
     @torch.no_grad()
     def _score(
-        self, holder: Holder, parts: list[Part], check: Callable[[], None] | None = None
+        self, holder: TrainEngine, parts: list[Part], check: Callable[[], None] | None = None
     ) -> list[Tensor | None]:
         """Return each part's log-probs, which only the last stage of a pipeline has."""
         found: list[Tensor | None] = [None] * len(parts)
@@ -168,7 +168,7 @@ class Trainer:
         return {name: sum(share[name] for share in every) for name in every[0]}
 
     def _check_stop(self) -> None:
-        if not self._weights_changed and self._ranks.hear(
+        if not self._weights_changed and self._ranks.broadcast_object(
             self._ranks.leads and self._should_stop()
         ):
             raise StepInterruptedError

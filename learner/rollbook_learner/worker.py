@@ -4,22 +4,22 @@ import time
 from concurrent.futures import Future
 from dataclasses import replace
 
-from rollbook_core.agreement import TOLERANCE
 from rollbook_core.errors import RunError
-from rollbook_core.records import Probe
+from rollbook_core.models.agreement import TOLERANCE
+from rollbook_core.types import Probe
 from rollbook_learner.job import LearnerJob
 from rollbook_learner.objectives.selection import judge, rollouts_to_resample
-from rollbook_learner.parallel.ranks import Ranks
+from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.probes import Probes
 from rollbook_learner.rank import Rank
 from rollbook_learner.trainer import NOT_FINITE, Outcome, StepInterruptedError
-from rollbook_storage import versions
 from rollbook_storage.blobs import Manifest
-from rollbook_storage.given import GivenQueue
-from rollbook_storage.groups import Group
+from rollbook_storage.queues.groups import Group
+from rollbook_storage.queues.offline import OfflineQueue
+from rollbook_storage.queues.training import Publication, StepResult, TrainingQueue
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.training import Publication, StepResult, TrainingQueue
-from rollbook_storage.workers import Member
+from rollbook_storage.weights import versions
 
 
 class Learner:
@@ -32,7 +32,7 @@ class Learner:
 
     def run(self) -> str | None:
         """Train until the end, and return why the run ended; None if it was told to stop."""
-        with Member(self._run, "learner") as self._member:
+        with WorkerSession(self._run, "learner") as self._session:
             self._start()
             try:
                 while (ending := self._ending()) is None and (batch := self._gather()):
@@ -48,13 +48,15 @@ class Learner:
     def _start(self) -> None:
         job = self._job
         self._queue = (
-            TrainingQueue(self._member, job.pace, job.order)
-            if job.given_dataset_id is None
-            else GivenQueue(self._member, job.pace, job.order, job.given_dataset_id)
+            TrainingQueue(self._session, job.staleness_budget, job.order)
+            if job.offline_dataset_id is None
+            else OfflineQueue(
+                self._session, job.staleness_budget, job.order, job.offline_dataset_id
+            )
         )
         self._version = self._queue.take_over()
         self._saved_step = self._version.step
-        self._rank = Rank(self._member, job, self._ranks)
+        self._rank = Rank(self._session, job, self._ranks)
         self._rank.order("load", self._version.checkpoint)
         keep = job.settings.save_total_limit
         self._publishing = self._rank.background.submit(self._queue.clean_up, keep)
@@ -76,18 +78,18 @@ class Learner:
 
     def _gather(self) -> list[Group]:
         """Wait for the next batch. It is empty once the tasks are used up."""
-        while not self._member.should_stop():
+        while not self._session.should_stop():
             if self._publishing.done():
                 self._publishing.result()
-            if self._member.is_paused():
-                self._member.wait("the run to be resumed")
+            if self._session.is_paused():
+                self._session.wait("the run to be resumed")
                 continue
             if self._judge_scored():
                 continue
             if (batch := self._queue.next_batch()) is not None:
-                self._member.say(None)
+                self._session.say(None)
                 return sorted(batch, key=lambda group: (group.epoch, group.position))
-            self._member.wait("scored groups")
+            self._session.wait("scored groups")
         raise StepInterruptedError
 
     def _judge_scored(self) -> bool:
@@ -181,7 +183,7 @@ class Learner:
             return
         is_whole = self._rank.policy.updates == self._committed_updates
         if self._saved_step != self._version.step and is_whole:
-            self._member.say("its checkpoint to be stored")
+            self._session.say("its checkpoint to be stored")
             self._checkpoint()
             self._queue.clean_up(self._settings.save_total_limit)
         self._rank.order("leave")

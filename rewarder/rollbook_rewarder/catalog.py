@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rollbook_core.errors import ConfigError, did_you_mean
-from rollbook_core.plugins import is_plugin
+from rollbook_core.plugins.loading import is_plugin
 from rollbook_rewarder.episodes import EnvironmentReward
 from rollbook_rewarder.isolated.math_reward import MathReward
 from rollbook_rewarder.isolated.pool import Pool

@@ -2,10 +2,10 @@
 
 import json
 
-from rollbook_core.conversations import kwargs_of
-from rollbook_core.records import Message, as_messages
-from rollbook_core.tasks.names import KNOWN
-from rollbook_core.tasks.rows import fold
+from rollbook_core.data.names import KNOWN
+from rollbook_core.data.rows import fold
+from rollbook_core.models.conversations import kwargs_of
+from rollbook_core.types import Message, as_messages
 from rollbook_rewarder import pictures
 from rollbook_rewarder.reward import Request
 

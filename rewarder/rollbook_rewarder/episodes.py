@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from rollbook_core.records import (
+from rollbook_core.types import (
     ANSWERED,
     AT_A_LIMIT,
     ENDING,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rollbook_core.errors import RunError
-from rollbook_core.records import Verdict
+from rollbook_core.types import Verdict
 from rollbook_rewarder.episodes import ENDING
 from rollbook_rewarder.scorer import Scorer
 

@@ -5,12 +5,12 @@ import io
 import os
 from typing import Any
 
-from rollbook_core.records import Message, Picture
-from rollbook_core.tasks.media import has_media
-from rollbook_core.tasks.names import IMAGES, VIDEOS
-from rollbook_core.tasks.rows import BadRowError
-from rollbook_core.vision.sources import Source
-from rollbook_core.vision.spots import SHOWN
+from rollbook_core.data.media import has_media
+from rollbook_core.data.names import IMAGES, VIDEOS
+from rollbook_core.data.rows import BadRowError
+from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.models.vision.sources import Source
+from rollbook_core.types import MediaItem, Message
 from rollbook_rewarder.reward import Request
 
 # Callers of the HTTP service name their columns themselves, and no layout has read them.
@@ -43,7 +43,7 @@ def as_hugging_face_images(request: Request) -> list[dict[str, Any]]:
 def _labelled(request: Request) -> list[tuple[str, bytes]]:
     columns = request.task.columns
     if request.read_blob and columns.get(SHOWN):
-        pictures = map(Picture.of, columns[SHOWN])
+        pictures = map(MediaItem.of, columns[SHOWN])
         return [frame for p in pictures for frame in _frames(p, request.read_blob(p.digest))]
     if columns.get(VIDEOS):
         raise BadRowError("a video's frames are chosen by a run, so it can be shown only in one")
@@ -54,17 +54,17 @@ def _labelled(request: Request) -> list[tuple[str, bytes]]:
     return [("", _read(reference, request.may_read_files)) for reference in references]
 
 
-def _frames(picture: Picture, png: bytes) -> list[tuple[str, bytes]]:
+def _frames(picture: MediaItem, png: bytes) -> list[tuple[str, bytes]]:
     if not picture.times:
         return [("", png)]
-    from rollbook_core.vision.images import from_png, to_png
+    from rollbook_core.models.vision.images import from_png, to_png
 
     frames = zip(picture.times, from_png(png, picture.size), strict=False)
     return [(f"The video at {seconds:.2f} s:", to_png(frame[None])) for seconds, frame in frames]
 
 
 def _read(reference: object, may_read_files: bool) -> bytes:
-    from rollbook_core.vision.images import decode_image
+    from rollbook_core.models.vision.images import decode_image
 
     if not isinstance(reference, str) or not (may_read_files or reference.startswith("data:image")):
         raise BadRowError("only an image that is given as a data: URL can be shown")

@@ -1,19 +1,89 @@
 """Scoring a run's stored trajectories again, and saying what changed."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from rollbook_rewarder.comparison import Report
+from rollbook_core.types import Score, Verdict
 from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_rewarder.worker import Requests
-from rollbook_storage.limit_endings import cap_held_out
-from rollbook_storage.pruning import refuse_if_pruned
-from rollbook_storage.rescoring import Rescoring, StoredGroup, holding, rescoring, stored_groups
+from rollbook_storage.queues.evals import cap_held_out
+from rollbook_storage.runs.rescoring import (
+    Rescoring,
+    StoredGroup,
+    holding,
+    rescoring,
+    stored_groups,
+)
+from rollbook_storage.runs.retention import refuse_if_pruned
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.workers import Member
+
+
+@dataclass
+class Mean:
+    total: float = 0
+    count: int = 0
+
+    def add(self, value: float | None) -> None:
+        if value is not None:
+            self.total += value
+            self.count += 1
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+
+@dataclass
+class Comparison:
+    """One function's values, or the total reward's, before and after."""
+
+    before: Mean = field(default_factory=Mean)
+    after: Mean = field(default_factory=Mean)
+    versions_before: set[str] = field(default_factory=set)
+    versions_after: set[str] = field(default_factory=set)
+    rose: int = 0
+    fell: int = 0
+    gained: int = 0  # had no value, and has one now
+    lost: int = 0
+
+    def add(self, before: float | None, after: float | None) -> None:
+        self.before.add(before)
+        self.after.add(after)
+        if before is None or after is None:
+            self.gained += after is not None
+            self.lost += before is not None
+        else:
+            self.rose += after > before
+            self.fell += after < before
+
+
+@dataclass
+class Report:
+    trajectories: int = 0
+    reused: int = 0  # scores that the store already had at this version
+    reopened: int = 0  # groups that will be judged again before they are trained
+    reward: Comparison = field(default_factory=Comparison)
+    functions: dict[str, Comparison] = field(default_factory=lambda: defaultdict(Comparison))
+    errors: Counter[str] = field(default_factory=Counter)
+
+    def add(self, reward: float | None, counted: Sequence[Score], verdict: Verdict) -> None:
+        self.trajectories += 1
+        self.reward.add(reward, verdict.reward)
+        before = {score.function: score.value for score in counted}
+        after = {score.function: score.value for score in verdict.scores}
+        for function in before | after:
+            self.functions[function].add(before.get(function), after.get(function))
+        for score in counted:
+            self.functions[score.function].versions_before.add(score.version)
+        for score in verdict.scores:
+            self.functions[score.function].versions_after.add(score.version)
+            if score.error:
+                self.errors[f"{score.function}: {score.error}"] += 1
 
 
 def rescore(
@@ -33,7 +103,7 @@ def rescore(
 
 
 def rescore_as_driver(
-    driver: Member,
+    driver: WorkerSession,
     rewards: Sequence[RewardSettings],
     settings: RewarderSettings,
     system_prompt: str | None,

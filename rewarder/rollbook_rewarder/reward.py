@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollbook_core.plugins import is_plugin
-from rollbook_core.records import Ending, Score, Task, Trajectory
+from rollbook_core.plugins.loading import is_plugin
+from rollbook_core.types import Ending, Score, Task, Trajectory
 from rollbook_rewarder.settings import RewardSettings
 
 NOT_APPLICABLE = object()

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook_core.records import Score, Task, Verdict, derive_seed
-from rollbook_core.tasks.completions import CompletionReader
-from rollbook_core.tasks.media import media_of
+from rollbook_core.data.completions import CompletionReader
+from rollbook_core.data.media import media_of
+from rollbook_core.types import Score, Task, Verdict, derive_seed
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 

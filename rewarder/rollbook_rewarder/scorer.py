@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from rollbook_core.errors import DataError, did_you_mean
-from rollbook_core.records import Score, Task, Verdict
 from rollbook_core.redaction import hide
+from rollbook_core.types import Score, Task, Verdict
 from rollbook_rewarder.background import Background
 from rollbook_rewarder.catalog import build_rewards, refuse_idle_settings
 from rollbook_rewarder.episodes import capped_at_limits, verdicts_by_ending

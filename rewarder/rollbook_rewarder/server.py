@@ -10,8 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rollbook_core.errors import DataError
-from rollbook_core.guard import Guard, Tokens, explain_invalid, json_response, problem
-from rollbook_core.records import Task
+from rollbook_core.net.guard import Guard, Tokens, explain_invalid, json_response, problem
+from rollbook_core.types import Task
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 

@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, SecretStr, model_validator
 
-from rollbook_core.chat_api.settings import ChatSettings, Discreet
-from rollbook_core.plugins import is_plugin
-from rollbook_core.settings import Section
+from rollbook_core.config import Section
+from rollbook_core.net.chat_api.settings import ChatSettings, Discreet
+from rollbook_core.plugins.loading import is_plugin
 
 JUDGES = ("llm", "precision_match_or_llm", "agentcpm", "asearcher", "pairwise")
 METRICS = (

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 
 from rollbook_core.errors import RunError
-from rollbook_core.records import Trajectory, Verdict, derive_seed
+from rollbook_core.types import Trajectory, Verdict, derive_seed
 from rollbook_rewarder.episodes import with_answer_schema
 from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.isolated.child import EDITED
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_storage.groups import Group
-from rollbook_storage.leases import Lease
-from rollbook_storage.scoring import ScoringQueue
+from rollbook_storage.queues.groups import Group
+from rollbook_storage.queues.leases import Lease
+from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.workers import Member
 
 # How long a finished group waits for slower ones, to share their transaction.
 _GATHER_SECONDS = 0.2
@@ -37,7 +37,7 @@ class Rewarder:
 
     def run(self) -> None:
         """Score until the run stops. Groups still in flight then go back to the queue."""
-        with Member(self._run, "rewarder") as member, self._scorer:
+        with WorkerSession(self._run, "rewarder") as member, self._scorer:
             self._refuse_other_versions()
             queue, requests = ScoringQueue(member), self._requests
             pending: _Pending = {}

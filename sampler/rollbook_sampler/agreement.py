@@ -2,20 +2,20 @@
 
 import numpy as np
 
-from rollbook_core.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.errors import AgreementError
-from rollbook_core.network import compute_dtype, pick_device
-from rollbook_core.records import Floats, Ids, Picture, Weights
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.agreement import ADVICE, TOLERANCE, mean_gap
+from rollbook_core.models.causal_lm import compute_dtype, pick_device
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Floats, Ids, MediaItem, Weights
 from rollbook_sampler.engines import Engine
-from rollbook_storage.versions import Version
+from rollbook_storage.weights.versions import Version
 
 
 class CheckedLoader:
     def __init__(self, engine: Engine, model: ModelSettings, max_gap: float | None) -> None:
         self._engine, self._max_gap = engine, max_gap
         self._own_tolerance = TOLERANCE[compute_dtype(model, pick_device())]
-        self._last_answer: tuple[Ids, tuple[Picture, ...], Floats] | None = None
+        self._last_answer: tuple[Ids, tuple[MediaItem, ...], Floats] | None = None
 
     async def load(self, version: Version, weights: Weights | None) -> float | None:
         """Update the engine, and return its gap to the learner if the version has a probe."""
@@ -39,7 +39,7 @@ class CheckedLoader:
         return gap
 
     async def _likely_cause(
-        self, tokens: Ids, pictures: tuple[Picture, ...], before: Floats
+        self, tokens: Ids, pictures: tuple[MediaItem, ...], before: Floats
     ) -> str:
         if mean_gap(await self._engine.score(tokens, pictures), before) < 1e-6:
             return "the engine's outputs did not change, so its weight loader did nothing"

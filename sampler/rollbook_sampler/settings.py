@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollbook_sampler.episodes.settings import EpisodeSettings
+from rollbook_sampler.rollouts.agent.settings import EpisodeSettings
 
 VLLM_OPTIONS = ("inf_tp_size", "inf_ep_size", "inf_mem_ratio", "vllm_args")
 # Rollbook's log-probs and weight updates are right only under its own values of these.

@@ -6,27 +6,27 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rollbook_core.data.media import has_media
 from rollbook_core.errors import BadBlobError, DataError
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Task, Trajectory
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tasks.media import has_media
-from rollbook_core.tokenizer import Tokenizer
-from rollbook_core.vision.preparer import Preparer
-from rollbook_core.vision.spots import SHOWN
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.models.vision.preparer import Preparer
+from rollbook_core.types import Task, Trajectory
 from rollbook_sampler.agreement import CheckedLoader
 from rollbook_sampler.engines import Engine, start_engine
-from rollbook_sampler.episodes.agent import open_agent
-from rollbook_sampler.outside.rollouts import OutsideRollouts
-from rollbook_sampler.rollouts import Rollouts, UnusableTaskError
+from rollbook_sampler.rollouts.agent.agent import open_agent
+from rollbook_sampler.rollouts.external.rollouts import ExternalRollouts
+from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_storage import versions
-from rollbook_storage.leases import Lease
-from rollbook_storage.pacing import Pace
-from rollbook_storage.sampling import Assignment, SamplingQueue
+from rollbook_storage.queues.leases import Lease
+from rollbook_storage.queues.sampling import Assignment, SamplingQueue
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.tasks import TaskOrder
-from rollbook_storage.workers import Member
+from rollbook_storage.weights import versions
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class SamplerJob:
     settings: SamplerSettings
     seed: int
     order: TaskOrder
-    pace: Pace | None  # None: held-out tasks only
+    staleness_budget: StalenessBudget | None  # None: held-out tasks only
     system_prompt: str | None = None
     reference: ModelSettings | None = None  # given: sample pairs, one from this model
     max_logprob_gap: float | None = None
@@ -51,7 +51,7 @@ class Sampler:
         self._version = self._wanted = 0
         self._was_refused = False  # asking again is then in vain, until there is news
         self._idle_reason: str | None = None
-        self._outside: OutsideRollouts | None = None
+        self._external: ExternalRollouts | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
 
@@ -63,8 +63,8 @@ class Sampler:
             await self._start(stack)
             while await self._keep_informed():
                 await self._store_finished()
-                if self._outside:
-                    await self._outside.tend()
+                if self._external:
+                    await self._external.tend()
                 if await self._follow_learner():
                     await self._start_admitted()
                 await self._wait()
@@ -72,9 +72,9 @@ class Sampler:
 
     async def _start(self, stack: AsyncExitStack) -> None:
         job = self._job
-        self._member = stack.enter_context(Member(self._run, "sampler"))
-        self._member.say("the model to load")
-        self._queue = SamplingQueue(self._member, job.pace, job.order)
+        self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
+        self._session.say("the model to load")
+        self._queue = SamplingQueue(self._session, job.staleness_budget, job.order)
         tokenizer = Tokenizer(
             model_folder(job.model),
             trust_remote_code=job.model.trust_remote_code,
@@ -86,8 +86,8 @@ class Sampler:
             preparer = Preparer(family, job.model, self._run.media.put) if family else None
             agent = await stack.enter_async_context(open_agent(job.settings, tokenizer, preparer))
         if agent and job.settings.outside_agents:
-            self._outside = OutsideRollouts(self._run, agent, job.system_prompt, job.seed)
-        self._rollouts = self._outside or Rollouts(
+            self._external = ExternalRollouts(self._run, agent, job.system_prompt, job.seed)
+        self._rollouts = self._external or Rollouts(
             tokenizer, job.settings, job.system_prompt, job.seed, agent
         )
         self._engine = await self._open_engine(stack, job.model)
@@ -107,9 +107,9 @@ class Sampler:
 
     async def _keep_informed(self) -> bool:
         """Look at the store if it has news, and return whether the run goes on."""
-        if not self._member.has_news():
+        if not self._session.has_news():
             return True
-        if await asyncio.to_thread(self._member.should_stop):
+        if await asyncio.to_thread(self._session.should_stop):
             return False
         self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
         self._was_refused, self._idle_reason = False, None
@@ -127,15 +127,15 @@ class Sampler:
             await asyncio.to_thread(self._queue.submit, finished)
             # A group that has killed workers goes only to a sampler that holds no other.
             self._was_refused &= bool(self._running)
-            if self._outside:
-                await asyncio.to_thread(self._outside.host.sweep)
+            if self._external:
+                await asyncio.to_thread(self._external.host.sweep)
 
     async def _follow_learner(self) -> bool:
         """Load the wanted version if running work allows. Return whether the engine holds it."""
         while self._wanted != self._version:
             if not self._may_switch_to(self._wanted):
                 return False
-            version = await asyncio.to_thread(versions.pin_wanted_version, self._member)
+            version = await asyncio.to_thread(versions.pin_wanted_version, self._session)
             if self._may_switch_to(version.number):
                 await self._load(version)
             self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
@@ -181,20 +181,20 @@ class Sampler:
 
     def _waiting_for(self) -> str | None:
         if self._running:
-            return "outside agents" if self._outside else None
+            return "outside agents" if self._external else None
         self._idle_reason = self._idle_reason or self._why_idle()
         return self._idle_reason
 
     def _why_idle(self) -> str:
-        if self._member.is_paused():
+        if self._session.is_paused():
             return "the run to be resumed"
         return "tasks, or the learner" if self._job.order.waits else "the learner"
 
     async def _wait(self) -> None:
         """Sleep until a group finishes or the store changes."""
-        await asyncio.to_thread(lambda: self._member.say(self._waiting_for()))
+        await asyncio.to_thread(lambda: self._session.say(self._waiting_for()))
         if self._sleep is None:
-            self._sleep = asyncio.create_task(asyncio.to_thread(self._member.sleep))
+            self._sleep = asyncio.create_task(asyncio.to_thread(self._session.sleep))
         await asyncio.wait([self._sleep, *self._running], return_when=asyncio.FIRST_COMPLETED)
         if self._sleep.done():
             sleep, self._sleep = self._sleep, None

@@ -54,9 +54,9 @@ def evaluate(
 @contextmanager
 def _configured(config: str | Path, overrides: Sequence[str]) -> Iterator["Config"]:
     """The caller may be a script that names its own functions, which workers must not run again."""
-    from rollbook_core import plugins, scripts
+    from rollbook_core.plugins import loading, scripts
 
-    plugins.stop_if_importing()
+    loading.stop_if_importing()
     from rollbook.config import load_config
 
     loaded = load_config(config, overrides)

@@ -1,4 +1,4 @@
-"""A client of `rollbook serve`. docs/api.md describes it."""
+"""A client of `rollbook serve`. docs/reference/api.md describes it."""
 
 import base64
 import os

@@ -4,7 +4,7 @@ import re
 
 from pydantic import Field, field_validator
 
-from rollbook_core.settings import Section
+from rollbook_core.config import Section
 
 _USER_AND_SECRET = re.compile(r"(://[^:/]*):.*@", re.DOTALL)
 _SECRET_PARAMETER = re.compile(r"((?:password|secret|token)\w*=)[^&\s]*", re.IGNORECASE)

@@ -13,9 +13,9 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from rollbook_core.errors import NoRunError, did_you_mean
 from rollbook_storage.blobs import Backend, Blobs, open_backend
-from rollbook_storage.changes import Role, announce
-from rollbook_storage.database import Database, embedded_url
-from rollbook_storage.schema import runs, versions
+from rollbook_storage.db.connection import Database, embedded_url
+from rollbook_storage.db.notifications import Role, announce
+from rollbook_storage.db.schema import runs, versions
 from rollbook_storage.settings import StoreSettings
 
 _ROW = sa.select(runs).where(runs.c.id == sa.bindparam("run"))

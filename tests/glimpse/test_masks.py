@@ -9,15 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook_core.glimpse.boxes import box_mask, boxes_of
-from rollbook_core.glimpse.fusers import DummyFuser
-from rollbook_core.glimpse.selection import Prompt, select
-from rollbook_core.glimpse.settings import GlimpseSettings
-from rollbook_core.records import Grid, Pruning, Task
-from rollbook_core.tasks.rows import BadRowError
-from rollbook_learner.glimpse.losses import box_metrics, loc_losses
+from rollbook_core.data.rows import BadRowError
+from rollbook_core.glimpse_settings import GlimpseSettings
+from rollbook_core.types import Grid, Pruning, Task
+from rollbook_glimpse.boxes import box_mask, boxes_of
+from rollbook_glimpse.fusers import DummyFuser
+from rollbook_glimpse.selection import Prompt, select
+from rollbook_glimpse.training.losses import box_metrics, loc_losses
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_storage import payload
+from rollbook_storage import trajectory_format
 from tests.support.records import trajectory
 
 CHANCES = [0.9, 0.8, 0.6, 0.1]
@@ -120,7 +120,11 @@ def test_a_mask_is_stored_with_its_row_and_other_rows_are_stored_as_before(bits)
         Pruning(np.array(bits), (Grid("d", len(bits), 1),), "boxes"),
     )
     pruned = replace(plain, rows=(replace(plain.rows[0], pruning=mask),))
-    found = payload.decode(payload.encode(pruned)).rows[0].pruning
+    found = trajectory_format.decode(trajectory_format.encode(pruned)).rows[0].pruning
     assert (found.kept.tolist(), found.grids, found.source) == (bits, mask.grids, "boxes")
-    assert set(msgpack.unpackb(payload.encode(plain))["rows"][0]) == {"tokens", "spans", "unhinted"}
-    assert payload.decode(payload.encode(plain)).rows[0].pruning is None
+    assert set(msgpack.unpackb(trajectory_format.encode(plain))["rows"][0]) == {
+        "tokens",
+        "spans",
+        "unhinted",
+    }
+    assert trajectory_format.decode(trajectory_format.encode(plain)).rows[0].pruning is None

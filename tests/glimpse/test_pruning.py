@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 
 from rollbook_core.errors import ConfigError, ModelError
-from rollbook_core.glimpse.boxes import box_mask
-from rollbook_core.glimpse.design import blueprint_for
-from rollbook_core.glimpse.passes import Opening
-from rollbook_core.glimpse.predictor import Predictor
-from rollbook_core.glimpse.settings import GlimpseSettings
-from rollbook_core.records import Sampling, Task
+from rollbook_core.glimpse_settings import GlimpseSettings
+from rollbook_core.types import Sampling, Task
+from rollbook_glimpse.boxes import box_mask
+from rollbook_glimpse.design import blueprint_for
+from rollbook_glimpse.passes import Opening
+from rollbook_glimpse.predictor import Predictor
+from rollbook_glimpse.sampling.engine import GlimpseEngine, GlimpsePolicy
 from rollbook_sampler.engines import UnusableTaskError
-from rollbook_sampler.engines.glimpse.engine import GlimpseEngine, GlimpsePolicy
 from tests.support.glimpse import SMALL, masked_logprobs, network_for, settings_for, with_glimpse
 from tests.support.vision import film, load_vlm, stock_logprobs
 
@@ -158,15 +158,16 @@ def test_the_glimpse_attends_and_answers_as_in_the_stock_model(studio, raw):
 @pytest.mark.parametrize("size", [(140, 84), (128, 128)])
 def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
     network = network_for(studio, selected_visual_layers=[1, 0])
-    for block in network.sight.family.encoder_blocks(network.model):
+    for block in network.embedder.family.encoder_blocks(network.model):
         block.forward = lambda states, *_, **__: states  # so that a change stays in its cell
     plain = studio.preparer.image(Image.new("RGB", size, "grey"))
-    [grid, *_] = grids = network.sight.family.token_grids(plain)
+    [grid, *_] = grids = network.embedder.family.token_grids(plain)
     box = [2.3 / grid.columns, 1.3 / grid.rows, 2.7 / grid.columns, 1.7 / grid.rows]
     spotted = Image.new("RGB", size, "grey")
     spotted.paste("red", [round(edge * size[n % 2]) for n, edge in enumerate(box)])
     views = [
-        network.sight.view(network.model, p, grids) for p in (plain, studio.preparer.image(spotted))
+        network.embedder.view(network.model, p, grids)
+        for p in (plain, studio.preparer.image(spotted))
     ]
     change = (views[0].blocks[0] - views[1].blocks[0]).norm(dim=-1)
     assert (change > 0.1 * change.max()).tolist() == box_mask([box], grids).tolist()
@@ -176,7 +177,7 @@ def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_the_fuser_sees_a_window_or_the_whole_image_and_only_relative_places(qwen, everywhere):
     network, image = network_for(qwen, attn_fuse_global=everywhere), qwen.image(140, 84)
-    view = network.sight.view(network.model, image, qwen.tokenizer.family.token_grids(image))
+    view = network.embedder.view(network.model, image, qwen.tokenizer.family.token_grids(image))
     fuser, attention = network.predictor.attn_fuser, torch.randn(15, 4)
     logits = fuser(attention, view)
     changed = (fuser(attention.index_fill(0, torch.tensor(0), 3), view) != logits).nonzero()[:, 1]

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook_core.glimpse.boxes import box_mask
-from rollbook_core.records import Sampling, Task, Trajectory, Weights
-from rollbook_core.tasks.names import IMAGES
-from rollbook_learner.glimpse.losses import loc_losses
-from rollbook_learner.glimpse.policy import GlimpsePolicy
-from rollbook_learner.glimpse.trainer import GlimpseTrainer
+from rollbook_core.data.names import IMAGES
+from rollbook_core.types import Sampling, Task, Trajectory, Weights
+from rollbook_glimpse.boxes import box_mask
+from rollbook_glimpse.sampling import GlimpseEngine
+from rollbook_glimpse.training.losses import loc_losses
+from rollbook_glimpse.training.policy import GlimpsePolicy
+from rollbook_glimpse.training.trainer import GlimpseTrainer
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
-from rollbook_sampler.engines.glimpse import GlimpseEngine
 from tests.support.glimpse import SMALL, masked_logprobs, settings_for, with_glimpse
 from tests.support.learning import assert_same, flat_gradient
 from tests.support.records import group
@@ -114,7 +114,7 @@ def test_the_predictors_gradient_is_that_of_its_losses_on_the_stock_model(studio
         le += torch.nn.functional.cross_entropy(stock.logits[0, last:-1], torch.tensor(answer)) / 3
         if boxes:
             attention = stock.attentions[1][0, :, last, prompt.places].T.log()
-            view = network.sight.view(network.model, *prompt.images[0])
+            view = network.embedder.view(network.model, *prompt.images[0])
             target = torch.tensor(box_mask(boxes, prompt.grids)).float()
             logits = network.predictor.attn_fuser(attention, view)
             loc += loc_losses(logits, target, bench.objective) / 2

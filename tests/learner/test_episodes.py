@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rollbook_core.records import Row, Span
+from rollbook_core.types import Row, Span
 from rollbook_learner.examples import count_long_turns, examples_of
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings

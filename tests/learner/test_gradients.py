@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbook_core.records import Row, Sampling, Span
+from rollbook_core.types import Row, Sampling, Span
 from tests.support.learning import assert_same, flat_gradient, gradient, make_groups, make_policy
 from tests.support.models import (
     FAMILIES,
@@ -274,9 +274,9 @@ def test_xpo_equals_its_formula_with_coefficients_by_epoch(policy, model, other_
 def test_xpos_worked_example(loss_type, expected):
     from rollbook_learner.examples import examples_of
     from rollbook_learner.objectives.losses import Tokens
+    from rollbook_learner.objectives.objective import Objective, Totals
     from rollbook_learner.objectives.selection import judge
     from rollbook_learner.objectives.settings import ObjectiveSettings
-    from rollbook_learner.objectives.shares import Objective, Totals
 
     chosen = ObjectiveSettings(loss="XPO", loss_type=loss_type)
     pair = judge(group([1, 0], [trajectory(), trajectory(origin="reference")]), chosen, 0, None)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbook_core.errors import RunError
-from rollbook_core.records import Row, Span
+from rollbook_core.types import Row, Span
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.selection import judge, rollouts_to_resample
 from rollbook_learner.objectives.settings import ObjectiveSettings

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from rollbook_core.records import Row, Sampling, Span, Trajectory
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Row, Sampling, Span, Trajectory
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from tests.support.learning import assert_same, flat_gradient, gradient, train

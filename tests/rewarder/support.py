@@ -5,13 +5,13 @@ import time
 import numpy as np
 import sqlalchemy as sa
 
-from rollbook_core.records import Row, Sampling, Span, Task, Trajectory
+from rollbook_core.types import Row, Sampling, Span, Task, Trajectory
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_storage import schema
-from rollbook_storage.groups import insert_trajectories
-from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_storage.db import schema
+from rollbook_storage.queues.groups import insert_trajectories
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 
 
 def entries(*rewards):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rollbook_core.errors import ConfigError
-from rollbook_core.records import Episode, Turn
+from rollbook_core.types import Episode, Turn
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import task_checker
 from tests.rewarder.support import entries, scorer_of, task_of, trajectory

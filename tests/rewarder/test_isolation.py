@@ -9,7 +9,7 @@ from textwrap import dedent
 
 import pytest
 
-from rollbook_core.plugin_data import source_fingerprint
+from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_rewarder.reward import version_of
 from rollbook_rewarder.scorer import task_checker
 from tests.rewarder.support import entries, scorer_of

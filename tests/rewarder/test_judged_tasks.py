@@ -8,8 +8,8 @@ from dataclasses import asdict, replace
 import numpy as np
 from PIL import Image
 
-from rollbook_core.records import Episode, Picture, Turn
-from rollbook_core.vision.images import to_png
+from rollbook_core.models.vision.images import to_png
+from rollbook_core.types import Episode, MediaItem, Turn
 from rollbook_rewarder.reward import Request
 from tests.rewarder.support import rewards, sampled_run, scorer_of, task_of, trajectory, verdicts
 from tests.rewarder.test_judges import field
@@ -54,7 +54,7 @@ def test_in_a_run_a_judge_sees_the_stored_frames_and_the_system_prompt(judge, st
     judge.says("score: 1")
     frames = np.stack([np.full((4, 4, 3), red, np.uint8) for red in (1, 2)])
     run = store.ensure_run("test")
-    clip = Picture(run.media.put(to_png(frames)), (4, 4), (4, 4), 9, (0.0, 0.5))
+    clip = MediaItem(run.media.put(to_png(frames)), (4, 4), (4, 4), 9, (0.0, 0.5))
     run = sampled_run(
         store, [(task_of("b", video_paths=["gone"], shown_media=[asdict(clip)]), ["a"])]
     )

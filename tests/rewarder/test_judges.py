@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollbook_core.chat_api import client, model
 from rollbook_core.errors import ConfigError
+from rollbook_core.net.chat_api import client, model
 from rollbook_rewarder.judges import questions
 from rollbook_rewarder.reward import Request
 from tests.rewarder.support import rewards, scorer_of, task_of, verdicts
@@ -165,12 +165,12 @@ def test_verdicts_are_remembered_and_failures_are_not(judge):
 
 
 def test_requests_run_together_up_to_the_bound(judge):
-    meeting, inside, crowds = threading.Barrier(3, timeout=30), [], []
+    rendezvous, inside, crowds = threading.Barrier(3, timeout=30), [], []
 
     def script(body):
         inside.append(body)
         crowds.append(len(inside))
-        meeting.wait()
+        rendezvous.wait()
         time.sleep(0.02)
         inside.remove(body)
         return "score: 1"

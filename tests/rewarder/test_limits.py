@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from rollbook_core.records import Episode, Turn
+from rollbook_core.types import Episode, Turn
 from rollbook_rewarder.rescore import rescore
 from rollbook_rewarder.reward import Request
-from rollbook_storage import schema
+from rollbook_storage.db import schema
 from tests.rewarder.support import entries, sampled_run, scorer_of, sql, task_of, trajectory, until
 from tests.rewarder.test_worker import SETTINGS, statuses, stored_rewards, working
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbook_core.tasks.arithmetic import arithmetic_tasks
+from rollbook_core.data.builtin.arithmetic import arithmetic_tasks
 from tests.rewarder.marked_replies import (
     CHOICES,
     EXPRESSIONS,

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollbook_core.plugin_data import read_by
+from rollbook_core.plugins.data_files import read_by
 from rollbook_rewarder.scorer import task_checker
 from tests.rewarder.support import entries, scorer_of
 from tests.rewarder.test_functions import outcomes

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from rollbook_core.errors import ModelError
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
 from rollbook_rewarder.isolated.model import Handler
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import task_checker

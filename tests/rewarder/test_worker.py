@@ -7,15 +7,15 @@ from contextlib import contextmanager
 import pytest
 
 from rollbook_core.errors import RunError
-from rollbook_core.records import Score, Verdict
+from rollbook_core.types import Score, Verdict
 from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.rescore import rescore
 from rollbook_rewarder.settings import RewarderSettings
 from rollbook_rewarder.worker import Rewarder
-from rollbook_storage.groups import insert_trajectories
-from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.scoring import ScoringQueue
-from rollbook_storage.workers import Member
+from rollbook_storage.queues.groups import insert_trajectories
+from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
 from tests.rewarder.support import entries, sampled_run, scorer_of, sql, task_of, trajectory, until
 
 SETTINGS = RewarderSettings()
@@ -111,7 +111,7 @@ def test_a_slow_group_holds_up_no_other_and_is_given_back_on_stopping(store, jud
 
 def test_a_rewarder_that_lost_its_lease_cannot_write(store):
     run = sampled_run(store, [(task_of(1), ["1"])])
-    with Member(run, "rewarder") as late:
+    with WorkerSession(run, "rewarder") as late:
         [lease] = ScoringQueue(late).claim(1)
         sql(run, "UPDATE rb_workers SET expires_at = 0")
         score_all(run, "last_number")
@@ -209,7 +209,7 @@ def test_a_new_version_that_is_broken_changes_no_reward(store, plugin):
 def test_rescoring_refuses_a_live_run(store):
     store.settings = store.settings.model_copy(update={"lease_seconds": 4})
     run = sampled_run(store, [(task_of(1), ["1"])])
-    with Member(run, "driver") as driver:
+    with WorkerSession(run, "driver") as driver:
         Lifecycle(driver).take_charge()
         with pytest.raises(RunError, match="is live"):
             rescore(run, entries("last_number"), SETTINGS)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from rollbook.cli import main
-from tests.support import local_crew
+from tests.support import local_workers
 
 REWARDS = '''
 def letters(completion):
@@ -89,5 +89,5 @@ def on_ray(tmp_path, tiny_model, capsys, monkeypatch):
 
 @pytest.fixture
 def project(on_ray, monkeypatch):
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     return on_ray

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rollbook.cli import COMMANDS, main
-from rollbook_storage.pacing import Pace
+from rollbook_storage.queues.staleness import StalenessBudget
 from tests.support.records import Played
 
 HOSTILE = "\x1b[2J[bold]red[/bold]\nnext\u202e"
@@ -18,7 +18,7 @@ HOSTILE = "\x1b[2J[bold]red[/bold]\nnext\u202e"
 def where(store):
     """The flags that name a store holding one trained step."""
     with ExitStack() as stack:
-        played = Played(stack, store, Pace(1, 0, 1))
+        played = Played(stack, store, StalenessBudget(1, 0, 1))
         played.submit(played.claim(), completion=HOSTILE)
         played.step()
     url = store.settings.database_url
@@ -26,7 +26,7 @@ def where(store):
 
 
 def test_every_command_and_the_config_load_without_torch_or_ray():
-    modules = ", ".join(f"rollbook.commands.{module}" for module, _ in COMMANDS.values())
+    modules = ", ".join(f"rollbook.cli.commands.{module}" for module, _ in COMMANDS.values())
     script = f"import sys, rollbook.driver.training, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"torch", "transformers", "ray"} & set(loaded) == set()
@@ -57,7 +57,7 @@ def test_a_completion_cannot_drive_the_terminal(where, capsys):
 
 
 def test_every_query_in_the_manual_runs(where):
-    manual = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text()
     queries = re.findall(r"```sql\n(.*?)```", manual, re.DOTALL)
     assert len(queries) > 3
     assert [query for query in queries if main(["sql", *where, query]) != 0] == []

@@ -7,9 +7,9 @@ import pytest
 
 from rollbook.config import load_config
 from rollbook.config.reading import bundled_configs
-from rollbook.driver.cluster import Cluster
-from rollbook.driver.hardware import fit_to_cluster, gpus_by_role
-from rollbook.driver.plan import Plan
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import Cluster
+from rollbook.preflight.hardware import fit_to_cluster, gpus_by_role
 from rollbook_core.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]

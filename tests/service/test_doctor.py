@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from rollbook.doctor.run import Chart, explain
-from rollbook_storage.curves import Curve, Point
-from rollbook_storage.reports import Progress
+from rollbook_storage.queries.curves import Curve, Point
+from rollbook_storage.queries.reports import Progress
 from tests.support.servers import on_store
 
 RISING = [{"reward": 0.2 + step / 50} for step in range(30)]

@@ -8,8 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from rollbook.config import load_config
-from rollbook.trackers import Trackers
-from rollbook_storage.curves import Curve, Point
+from rollbook.output.trackers import Trackers
+from rollbook_storage.queries.curves import Curve, Point
 
 SMALL = ["learner.max_steps=1", "data.max_eval_tasks=12", "sampler.num_generations=4"]
 EDITED = "import bonus\n\ndef letters(completion):\n    return len(set(completion)) / 8 + bonus.B\n"

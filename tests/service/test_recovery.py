@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import rollbook
-from rollbook_storage import versions
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from tests.support import local_crew, sabotage
+from rollbook_storage.weights import versions
+from tests.support import local_workers, sabotage
 from tests.support.servers import on_store
 
 SHORT = ("data.eval=null", "learner.save_steps=2", "learner.learning_rate=1e-3")
@@ -44,7 +44,7 @@ def assert_same_as_a_calm_run(project):
 
 
 def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(project, monkeypatch):
-    local_crew.install(monkeypatch, sabotage.kill_each_role_once)
+    local_workers.install(monkeypatch, sabotage.kill_each_role_once)
     shown = project.train(*SYNCHRONOUS)
 
     assert sorted(project.sql("SELECT role FROM restarts")) == [
@@ -53,13 +53,13 @@ def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(pro
     assert "Replacing the learner: its process died" in shown
     assert project.value("SELECT count(*) FROM policy_versions WHERE status = 'abandoned'") == 2
     assert_whole(project, 8)
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     assert_same_as_a_calm_run(project)
 
 
 @pytest.mark.cluster
 def test_a_synchronous_run_that_loses_its_driver_ends_with_the_same_weights(project):
-    driver = local_crew.context.Process(
+    driver = local_workers.context.Process(
         target=sabotage.train_until_all_are_killed, args=(project.folder, "toy.yaml", SYNCHRONOUS)
     )
     driver.start()
@@ -72,7 +72,7 @@ def test_a_synchronous_run_that_loses_its_driver_ends_with_the_same_weights(proj
 
 
 def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, monkeypatch):
-    local_crew.install(monkeypatch, sabotage.freeze_the_sampler_in_a_transaction)
+    local_workers.install(monkeypatch, sabotage.freeze_the_sampler_in_a_transaction)
     assert "did not answer" in project.train(*SHORT, "run.frozen_seconds=1")
     assert project.sql("SELECT role FROM restarts") == [("sampler",)]
     assert_whole(project, 4)
@@ -80,7 +80,7 @@ def test_a_frozen_sampler_is_replaced_even_if_it_holds_the_write_lock(project, m
 
 def test_a_frozen_worker_is_noticed_while_the_driver_waits_for_its_lock(project, monkeypatch):
     fault = sabotage.freeze_the_sampler_in_a_transaction_and_kill_the_rewarder
-    local_crew.install(monkeypatch, fault)
+    local_workers.install(monkeypatch, fault)
     shown = project.train(*SHORT, "run.frozen_seconds=2", "store.patience_seconds=30")
     assert "Replacing the rewarder: its process died" in shown
     assert "Replacing the sampler: it did not answer" in shown
@@ -88,14 +88,14 @@ def test_a_frozen_worker_is_noticed_while_the_driver_waits_for_its_lock(project,
 
 
 def test_a_worker_that_always_dies_uses_up_its_restarts(project, monkeypatch):
-    local_crew.install(monkeypatch, sabotage.crash_the_learner_at_step_three)
+    local_workers.install(monkeypatch, sabotage.crash_the_learner_at_step_three)
     with pytest.raises(rollbook.RollbookError, match=r"lost, after 2 restarts.*out of memory"):
         rollbook.train("toy.yaml", [*SHORT, "run.max_restarts=2"])
     assert project.sql("SELECT status, step FROM runs") == [("failed", 2)]
 
 
 def test_a_task_that_kills_its_sampler_ends_with_a_reason_and_alone(project, monkeypatch):
-    local_crew.install(monkeypatch, sabotage.die_on_the_second_task)
+    local_workers.install(monkeypatch, sabotage.die_on_the_second_task)
     project.train(*SHORT, "data.shuffle=false")
     failed = "SELECT prompt, reason FROM tasks WHERE status = 'failed'"
     assert project.sql(failed) == [("Task 1", "workers_died")]
@@ -133,9 +133,9 @@ def test_a_run_still_verifies_after_its_failed_scores_are_filled_in(project):
 
 
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(project, monkeypatch):
-    local_crew.install(monkeypatch, sabotage.fill_the_disk_at_step_three)
+    local_workers.install(monkeypatch, sabotage.fill_the_disk_at_step_three)
     assert "Cannot write weights" in project.refusal("train", "toy.yaml", *SHORT)
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     assert "checkpoint of step 2" in project.train(*SHORT)
     assert_whole(project, 4)
 
@@ -143,7 +143,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(project, monkeypatch):
 @pytest.mark.cluster
 @pytest.mark.parametrize("server", ["postgres", "minio"])
 def test_a_run_waits_for_a_server_that_restarts(project, new_server_store, monkeypatch, server):
-    from rollbook.display import Display
+    from rollbook.output.progress import Display
 
     store, away, show = new_server_store(), getattr(new_server_store, server), Display._show_step
 

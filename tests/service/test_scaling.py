@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from tests.support import local_crew, sabotage
+from tests.support import local_workers, sabotage
 from tests.support.models import make_model
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -48,7 +48,7 @@ def test_a_run_changes_its_layout_and_outlives_a_rank(project, monkeypatch):
     common = [f"model.name={model}", "data.eval=null", "learner.output_router_logits=true"]
     common += ["learner.save_steps=2", "sampler.max_staleness=0"]
     project.train(*common, "learner.max_steps=2", "learner.tp_size=2")
-    local_crew.install(monkeypatch, sabotage.kill_the_second_rank_once)
+    local_workers.install(monkeypatch, sabotage.kill_the_second_rank_once)
     assert "Replacing the learner" in project.train(*common, "learner.ep_size=2")
     project.train(*common, "run.name=alone")
 

@@ -13,9 +13,9 @@ from rollbook.config import load_config
 from rollbook.config.variables import stored_system_prompt
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.redaction import forget_secrets, hidden_in_output, hide, without_keys
-from rollbook_sampler.browse import read_browse_agent
-from rollbook_storage.roster import Roster
-from rollbook_storage.schema import restarts
+from rollbook_sampler.tools.browse import read_browse_agent
+from rollbook_storage.db.schema import restarts
+from rollbook_storage.runs.recovery import WorkerRegistry
 
 CANARY = "canary-7c1e/90+ab"
 OWN = "rewards=[{name: 'mine.py:score', options: %s}]"
@@ -158,7 +158,7 @@ def test_a_word_a_number_or_a_path_mangles_no_text(load, value):
 def test_stored_errors_and_printed_text_are_masked(load, store, capsys):
     load(OWN % "{api_key: '${V}'}", V=CANARY)
     run = store.ensure_run("run")
-    Roster(run).record_restart("rewarder", f"401 for {CANARY}")
+    WorkerRegistry(run).record_restart("rewarder", f"401 for {CANARY}")
     with run.read() as db:
         assert db.scalar(restarts.select().with_only_columns(restarts.c.reason)) == "401 for ***"
     with hidden_in_output():

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rollbook
-from rollbook_core.records import Sampling
-from tests.support import local_crew
+from rollbook_core.types import Sampling
+from tests.support import local_workers
 from tests.support.models import load, make_model, make_tokenizer, reference_chosen
 from tests.support.servers import on_store
 
@@ -115,12 +115,12 @@ def test_after_the_learner_dies_between_checkpoints_each_task_is_trained_once(pr
         "data.shuffle=false",
         "objective.drop_zero_advantage=false",
     ]
-    local_crew.install(monkeypatch, local_crew.kill_the_learner_after_step_five)
+    local_workers.install(monkeypatch, local_workers.kill_the_learner_after_step_five)
     message = project.refusal("train", "toy.yaml", *settings, "run.max_restarts=0")
     assert "The learner is lost" in message
     assert project.sql("SELECT status, step FROM runs") == [("failed", 5)]
 
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     shown = project.train(*settings)
 
     assert "checkpoint of step 3. Steps 4 to 5" in shown
@@ -200,12 +200,12 @@ def test_a_mistake_that_only_a_worker_can_see_is_named_and_can_be_mended(project
 @pytest.mark.parametrize(
     ("sabotage", "cause"),
     [
-        (local_crew.load_no_weights, "weight loader did nothing"),
-        (local_crew.ignore_temperature, "sampling setting"),
+        (local_workers.load_no_weights, "weight loader did nothing"),
+        (local_workers.ignore_temperature, "sampling setting"),
     ],
 )
 def test_an_engine_that_is_silently_wrong_stops_the_run(project, monkeypatch, sabotage, cause):
-    local_crew.install(monkeypatch, sabotage)
+    local_workers.install(monkeypatch, sabotage)
     assert cause in project.refusal("train", "toy.yaml", "sampler.temperature=0.6")
     assert project.value("SELECT max(policy_version) FROM trajectories") == 0
     [(status, reason)] = project.sql("SELECT status, reason FROM runs")

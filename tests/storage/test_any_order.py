@@ -15,9 +15,9 @@ from hypothesis.stateful import (
 )
 
 from rollbook_core.errors import LeaseLostError
-from rollbook_storage.audit import audit
-from rollbook_storage.pacing import Pace
-from rollbook_storage.training import StepResult
+from rollbook_storage.queries.audit import audit
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.training import StepResult
 from tests.support.records import Played
 
 _names = itertools.count()
@@ -32,8 +32,12 @@ class Workers(RuleBasedStateMachine):
 
     @initialize(staleness=st.integers(0, 2), replays=st.booleans())
     def start(self, staleness, replays):
-        self.pace = Pace(2, staleness, 1000, 1 + (replays and staleness > 0), 1, 2)
-        self.played = Played(self.stack, self.store, self.pace, name=f"run{next(_names)}")
+        self.staleness_budget = StalenessBudget(
+            2, staleness, 1000, 1 + (replays and staleness > 0), 1, 2
+        )
+        self.played = Played(
+            self.stack, self.store, self.staleness_budget, name=f"run{next(_names)}"
+        )
         self.in_flight, self.holder, self.accepted = [], {}, set()
         self.history, self.saved, self.numbers, self.old_learners = [], 0, [0], []
         self.samplers = [self.new_sampler() for _ in range(2)]

@@ -5,10 +5,11 @@ from contextlib import nullcontext
 import pytest
 import sqlalchemy as sa
 
-from rollbook_storage import payload, pruning
-from rollbook_storage.audit import audit, contents
-from rollbook_storage.schema import payloads
-from rollbook_storage.versions import stored_version
+from rollbook_storage import trajectory_format
+from rollbook_storage.db.schema import payloads
+from rollbook_storage.queries.audit import audit, contents
+from rollbook_storage.runs import retention
+from rollbook_storage.weights.versions import stored_version
 from tests.support.long_run import long_run
 from tests.support.records import trajectory
 
@@ -42,7 +43,10 @@ PLANTED = [
     ("tokens", "DELETE FROM rb_payloads WHERE trajectory_id = 1"),
     ("tokens", "UPDATE rb_trajectories SET completion_tokens = 3 WHERE id = 1"),
     ("tokens", payloads.update().values(data=b"\x85junk")),
-    ("tokens", payloads.update().values(data=payload.encode(trajectory(logprobs=[0.5, -1])))),
+    (
+        "tokens",
+        payloads.update().values(data=trajectory_format.encode(trajectory(logprobs=[0.5, -1]))),
+    ),
 ]
 
 
@@ -77,8 +81,8 @@ def test_every_planted_violation_is_found(sound, monkeypatch):
 
 
 def test_what_was_pruned_on_purpose_is_not_missed(sound):
-    for part in pruning.PARTS:
-        pruning.delete(sound, part)
+    for part in retention.PARTS:
+        retention.delete(sound, part)
     assert not sound.blobs.digests()
     assert failed(sound) == set()
 

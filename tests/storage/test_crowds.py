@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from rollbook_core.records import Score, Task, Verdict
-from rollbook_storage import changes, sampling, versions
-from rollbook_storage.tasks import add_dataset
+from rollbook_core.types import Score, Task, Verdict
+from rollbook_storage.db import notifications
+from rollbook_storage.queues import sampling
+from rollbook_storage.queues.tasks import add_dataset
+from rollbook_storage.weights import versions
 
 
 @pytest.fixture
@@ -22,8 +24,8 @@ def postgres(store):
 def woken_by(played, write):
     """Return the roles that a write wakes. Notifications arrive in the order of their commits."""
     roles, listener = ("sampler", "rewarder", "learner"), played.store.database.connect_directly()
-    driver, whole_run = listener.dbapi_connection, changes._channel(played.run.id, None)
-    channels = {changes._channel(played.run.id, role): {role} for role in roles}
+    driver, whole_run = listener.dbapi_connection, notifications._channel(played.run.id, None)
+    channels = {notifications._channel(played.run.id, role): {role} for role in roles}
     channels[whole_run] = set(roles)
     for channel in (*channels, "the_end"):
         driver.execute(f"LISTEN {channel}")
@@ -64,7 +66,7 @@ def test_samplers_are_woken_when_a_version_has_no_duties_left(play, postgres):
 
 def test_in_a_crowd_single_groups_wake_nobody(play, postgres):
     played = play()
-    for _ in range(changes.CROWD):
+    for _ in range(notifications.CROWD):
         played.member("sampler")
     assert woken_by(played, played.fill) == set()
     assert woken_by(played, played.commit) == {"sampler"}

@@ -12,8 +12,8 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_storage import migrations, schema_browsing
-from rollbook_storage.query import read_only_query
+from rollbook_storage.db import migrations, schema
+from rollbook_storage.queries.user_sql import read_only_query
 from rollbook_storage.settings import StoreSettings, redact
 from rollbook_storage.store import Store
 from tests.support.records import query
@@ -33,7 +33,7 @@ PUBLIC = {
 def test_the_migrations_build_the_schema_that_the_code_uses(store):
     with store.database.read() as db:
         context = MigrationContext.configure(db, opts={"version_table": migrations.VERSION_TABLE})
-        assert compare_metadata(context, schema_browsing.metadata) == []
+        assert compare_metadata(context, schema.metadata) == []
 
 
 def test_the_list_of_revisions_is_alembics():
@@ -42,7 +42,7 @@ def test_the_list_of_revisions_is_alembics():
 
 
 def test_the_views_have_their_promised_and_documented_columns(store):
-    manual = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text()
     with store.database.read() as db:
         views = sa.inspect(db).get_view_names()
     assert set(PUBLIC) <= set(views)

@@ -10,9 +10,9 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook_core.errors import ConfigError, LeaseLostError, StoreError, UnreachableError
-from rollbook_storage.changes import Changes
-from rollbook_storage.postgres import make_url
-from rollbook_storage.roles import grant_reading
+from rollbook_storage.db.notifications import Changes
+from rollbook_storage.db.postgres import make_url
+from rollbook_storage.db.read_role import grant_reading
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import servers

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
-from rollbook_storage.audit import audit
-from rollbook_storage.reports import unusable_tasks
-from rollbook_storage.tasks import TaskOrder, epochs_drawn
+from rollbook_storage.queries.audit import audit
+from rollbook_storage.queries.reports import unusable_tasks
+from rollbook_storage.queues.tasks import TaskOrder, epochs_drawn
 
 ORDER = TaskOrder(None, skip_flat_after=2)
 SKIPPED = "SELECT key, reason FROM tasks WHERE status = 'skipped'"

@@ -5,12 +5,13 @@ from statistics import fmean
 
 import pytest
 
-from rollbook_core.records import Score, Task, Verdict
-from rollbook_core.vision.spots import SHOWN
-from rollbook_storage import audit, curves, evals, reports
-from rollbook_storage.held_out import Matcher, Overlap, hold_out
-from rollbook_storage.intake import Posting, post_tasks
-from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.types import Score, Task, Verdict
+from rollbook_storage.queries import audit, curves, reports
+from rollbook_storage.queues import evals
+from rollbook_storage.queues.held_out import Matcher, Overlap, hold_out
+from rollbook_storage.queues.posted_tasks import Posting, post_tasks
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 
 SKIPPED = "SELECT key FROM tasks WHERE reason = '{}' ORDER BY task_id"
 

@@ -5,11 +5,12 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook_core.errors import ConflictError, QueueFullError
-from rollbook_core.records import Task
-from rollbook_storage import control, migrations
-from rollbook_storage.intake import Posting, cancel_task, find_task, post_tasks
+from rollbook_core.types import Task
+from rollbook_storage.db import migrations
+from rollbook_storage.queues.posted_tasks import Posting, cancel_task, find_task, post_tasks
+from rollbook_storage.queues.tasks import TaskOrder
+from rollbook_storage.runs import lifecycle
 from rollbook_storage.store import Store
-from rollbook_storage.tasks import TaskOrder
 from tests.support.records import query
 
 
@@ -116,13 +117,13 @@ def test_posted_tasks_outlive_a_restart_that_forgets_the_files(play):
 
 def test_a_paused_run_hands_out_nothing_and_is_interrupted_without_its_driver(play):
     played = play()
-    assert control.pause(played.run) == control.pause(played.run) == "paused"
+    assert lifecycle.pause(played.run) == lifecycle.pause(played.run) == "paused"
     assert played.claim() == []
     assert played.query("SELECT status FROM runs") == [("paused",)]
-    played.expire(played.lifecycle._member)
+    played.expire(played.lifecycle._session)
     assert played.query("SELECT status FROM runs") == [("interrupted",)]
-    control.resume(played.run)
+    lifecycle.resume(played.run)
     assert played.claim()
-    assert control.stop(played.run, "enough") == "stopping"
+    assert lifecycle.stop(played.run, "enough") == "stopping"
     with pytest.raises(ConflictError, match="is stopping, not paused"):
-        control.resume(played.run)
+        lifecycle.resume(played.run)

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rollbook_core.errors import LeaseLostError, RunError
-from rollbook_core.records import Verdict
-from rollbook_storage.leases import MOST_LOST_LEASES
-from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.schema import groups
-from rollbook_storage.scoring import ScoringQueue
-from rollbook_storage.workers import Member
+from rollbook_core.types import Verdict
+from rollbook_storage.db.schema import groups
+from rollbook_storage.queues.leases import MOST_LOST_LEASES
+from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
 
 
 def test_a_sampler_that_wakes_after_its_lease_expired_is_refused(play):
@@ -88,8 +88,10 @@ def test_on_postgres_a_claim_passes_over_locked_groups_instead_of_waiting(play, 
 
 def test_a_worker_that_leaves_hands_its_work_back_at_once(play):
     played = play(2, 0)
-    with Member(played.run, "sampler") as member:
-        taken = played.claim(sampler=type(played.sampler)(member, played.pace, played.order))
+    with WorkerSession(played.run, "sampler") as member:
+        taken = played.claim(
+            sampler=type(played.sampler)(member, played.staleness_budget, played.order)
+        )
     assert [work.task for work in played.claim()] == [work.task for work in taken]
 
 
@@ -124,7 +126,7 @@ def test_a_second_driver_is_refused_while_the_first_beats_and_admitted_after(pla
     with pytest.raises(RunError, match="already running"):
         second.take_charge()
 
-    played.expire(played.lifecycle._member)
+    played.expire(played.lifecycle._session)
     assert played.query("SELECT status FROM runs") == [("interrupted",)]
     second.take_charge()
     played.lifecycle.set_status("failed")

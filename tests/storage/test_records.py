@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook_core.records import Episode, Row, Sampling, Span, Task, ToolCall, Turn, Unhinted
-from rollbook_storage import payload, reports
-from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_core.types import Episode, Row, Sampling, Span, Task, ToolCall, Turn, Unhinted
+from rollbook_storage import trajectory_format
+from rollbook_storage.queries import reports
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 from tests.support.records import trajectory
 
 AWKWARD = [
@@ -36,7 +37,7 @@ def test_a_trajectory_survives_its_payload_exactly(text, logprobs, with_top):
     settings = Sampling(9, 0.6, top_k=3, stop_token_ids=(2, 5))
     before = trajectory(rows=(row, row), completion=text, sampling=settings, seed=2**63 - 1)
 
-    after = payload.decode(payload.encode(before))
+    after = trajectory_format.decode(trajectory_format.encode(before))
 
     assert (after.completion, after.sampling, after.seed) == (text, settings, 2**63 - 1)
     for new in after.rows:

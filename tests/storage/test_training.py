@@ -1,11 +1,12 @@
 import pytest
 
-from rollbook_core.records import Task
-from rollbook_storage import reports, versions
-from rollbook_storage.evals import request_eval
-from rollbook_storage.pacing import Pace
-from rollbook_storage.tasks import TaskOrder, add_dataset
-from rollbook_storage.training import StepResult
+from rollbook_core.types import Task
+from rollbook_storage.queries import reports
+from rollbook_storage.queues.evals import request_eval
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.queues.training import StepResult
+from rollbook_storage.weights import versions
 
 STATES = "SELECT status, reason, count(*) FROM trajectories GROUP BY 1, 2 ORDER BY 1, 2"
 TRAINED_KEYS = """SELECT t.key FROM trajectories j JOIN tasks t USING (task_id)
@@ -142,7 +143,7 @@ def test_a_rollback_restores_replay_counts_and_undoes_skipped_steps(play):
 def test_resuming_with_a_tighter_bound_samples_the_stale_tasks_again(play):
     played = play(1, 3)
     played.step(checkpoint=True)
-    played.pace = Pace(1, 0, 100)
+    played.staleness_budget = StalenessBudget(1, 0, 100)
     played.sampler = played.new_sampler()
     played.restart_learner()
     assert played.commit() is None

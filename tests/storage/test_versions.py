@@ -3,8 +3,8 @@ import hashlib
 import pytest
 
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_storage import versions
 from rollbook_storage.blobs import Blobs, open_backend
+from rollbook_storage.weights import versions
 from tests.support.servers import free_port
 
 

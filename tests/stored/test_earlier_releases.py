@@ -12,13 +12,14 @@ from safetensors.torch import load_file
 
 from rollbook.cli import main
 from rollbook.config import load_config
-from rollbook.driver.identity import refuse_contradictions
+from rollbook.preflight.identity import refuse_contradictions
 from rollbook_core.errors import ConfigError
-from rollbook_storage import migrations, versions
-from rollbook_storage.lifecycle import Past
+from rollbook_storage.db import migrations
+from rollbook_storage.runs.lifecycle import Past
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from tests.support import local_crew
+from rollbook_storage.weights import versions
+from tests.support import local_workers
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -48,7 +49,7 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
     with Store(StoreSettings(), unpacked / "run") as store:
         assert_views_as_recorded(store)
     assert main(["verify", "--dir", "run"]) == 0
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     assert main(["train", "kept.yaml", "learner.max_steps=3"]) == 0
     assert main(["verify", "--dir", "run"]) == 0
     assert main(["export", "--dir", "run", "--step", "2", "out"]) == 0

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from rollbook.cli import main
-from tests.support import local_crew
+from tests.support import local_workers
 
 RELEASE = Path(__file__).with_name("release")
 NEW = ["run.dir=new", "data.eval=null", "data.max_eval_tasks=null", "learner.learning_rate=0.02"]
@@ -48,6 +48,6 @@ def take_steps(overrides):
 @pytest.mark.parametrize("case", CASES)
 def test_losses_and_gradient_norms_are_those_of_the_release(case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    local_crew.install(monkeypatch)
+    local_workers.install(monkeypatch)
     recorded = json.loads((RELEASE / "steps.json").read_text())[case]
     assert take_steps(CASES[case]) == [pytest.approx(step, rel=1e-3, abs=1e-5) for step in recorded]

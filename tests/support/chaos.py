@@ -17,11 +17,11 @@ import sqlalchemy as sa
 import yaml
 
 from rollbook_core.errors import StoreError
-from rollbook_storage import versions
-from rollbook_storage.audit import audit
-from rollbook_storage.database import EMBEDDED_FILE
+from rollbook_storage.db.connection import EMBEDDED_FILE
+from rollbook_storage.queries.audit import audit
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
+from rollbook_storage.weights import versions
 from tests.support.ray_nodes import assert_all_end, kill_family
 
 TASKS, LEASE, FROZEN = 300, 3, 12

@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 import numpy as np
 import torch
 
-from rollbook_core.records import Row, Span, Task
-from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.types import Row, Span, Task
 from rollbook_sampler.engines import Generation
-from rollbook_sampler.episodes.agent import open_agent
-from rollbook_sampler.rollouts import Rollouts
+from rollbook_sampler.rollouts.agent.agent import open_agent
+from rollbook_sampler.rollouts.group import Rollouts
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_storage.sampling import Assignment
+from rollbook_storage.queues.sampling import Assignment
 from tests.support.models import EOS, load, make_tokenizer
 
 BYTES = make_tokenizer()

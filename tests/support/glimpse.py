@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import numpy as np
 import torch
 
-from rollbook_core.glimpse.network import GlimpseNetwork
-from rollbook_core.network import load_model
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.causal_lm import load_model
+from rollbook_core.models.settings import ModelSettings
+from rollbook_glimpse.pruned_model import GlimpseNetwork
 from tests.support.vision import stock_logprobs
 
 SMALL = {"attn_fuse_size": 16, "visual_cond_size": 16, "attn_fuse_num_heads": 2, "reduce_layer": 1}

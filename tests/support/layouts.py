@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from rollbook_core.records import Row, Sampling, Span, Trajectory
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Row, Sampling, Span, Trajectory
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.parallel.meeting import Meeting
-from rollbook_learner.parallel.ranks import Gang, meet
+from rollbook_learner.parallel.mesh import ParallelDims, meet
+from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
-from tests.support.local_crew import context
+from tests.support.local_workers import context
 from tests.support.records import group
 
 # Uneven on purpose: an odd number of groups, one-token and odd-length replies, a long one.
@@ -105,10 +105,14 @@ def launch(cases, models, out):
     size, results = cases[0].ranks, context.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-        meetings = [Meeting("127.0.0.1", port, n, None if n else listener) for n in range(size)]
+        rendezvous_points = [
+            Rendezvous("127.0.0.1", port, n, None if n else listener) for n in range(size)
+        ]
         processes = [
-            context.Process(target=_rank, args=(meeting, cases, models, out, results), daemon=True)
-            for meeting in meetings
+            context.Process(
+                target=_rank, args=(rendezvous, cases, models, out, results), daemon=True
+            )
+            for rendezvous in rendezvous_points
         ]
         for process in processes:
             process.start()
@@ -133,20 +137,20 @@ def launch(cases, models, out):
 @cache
 def _gang(*sizes):
     keys = ("ranks", "tp_size", "pp_size", "ep_size", "cp_size")
-    return Gang(LayoutSettings(**dict(zip(keys, sizes, strict=True))))
+    return ParallelDims(LayoutSettings(**dict(zip(keys, sizes, strict=True))))
 
 
-def _rank(meeting, cases, models, out, results):
+def _rank(rendezvous, cases, models, out, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    meet(meeting, cases[0].ranks)
+    meet(rendezvous, cases[0].ranks)
     for case in cases:
         try:
             layout = LayoutSettings(**case.layout)
             ranks = _gang(
                 case.ranks, layout.tp_size, layout.pp_size, layout.ep_size, layout.cp_size
             )
-            own = out / f"rank{meeting.rank}"
+            own = out / f"rank{rendezvous.rank}"
             shutil.rmtree(own, ignore_errors=True)
             if case.resumes:
                 own.mkdir(exist_ok=True)
@@ -155,9 +159,9 @@ def _rank(meeting, cases, models, out, results):
             files = [str(f.relative_to(own / "new")) for f in own.glob("new/**/*.safetensors")]
             if Path(own, "new").exists():
                 shutil.copytree(own / "new", out / case.name, dirs_exist_ok=True)
-            everyones = ranks.everyones((result, files))
+            all_gather_object = ranks.all_gather_object((result, files))
         except Exception:
             results.put((case.name, traceback.format_exc()))
             raise
         if ranks.leads:
-            results.put((case.name, everyones))
+            results.put((case.name, all_gather_object))

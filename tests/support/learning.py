@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from rollbook_core.records import Sampling
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Sampling
 from rollbook_learner.objectives.selection import judge
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy

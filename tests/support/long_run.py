@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import sqlalchemy as sa
 
-from rollbook_core.records import Task
-from rollbook_storage import payload, schema
-from rollbook_storage.tasks import TaskOrder, add_dataset
+from rollbook_core.types import Task
+from rollbook_storage import trajectory_format
+from rollbook_storage.db import schema
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 from tests.support.records import trajectory
 
 TASKS, GROUPS_PER_STEP, GROUP_SIZE = 20, 4, 2
@@ -50,7 +51,7 @@ def _add_step(rows, run_id, tasks, step, gap_limit):
     for name, value in limits.items():
         rows.add(schema.metrics, step_id=step_id, name=f"limit/{name}", value=value)
     record = trajectory(version=step - 1)
-    data = payload.encode(record)
+    data = trajectory_format.encode(record)
     for seat in range(GROUPS_PER_STEP):
         epoch, task = divmod((step - 1) * GROUPS_PER_STEP + seat, TASKS)
         group = {"run_id": run_id, "task_id": tasks[task], "epoch": epoch}

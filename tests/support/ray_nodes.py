@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.driver.cluster import QUIET
+from rollbook.launch.ray_cluster import QUIET
 from tests.support.servers import free_port
 
 RAY = str(Path(sys.executable).with_name("ray"))

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollbook_core.records import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
-from rollbook_storage.groups import Group, Record
-from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.query import read_only_query
-from rollbook_storage.sampling import SamplingQueue
-from rollbook_storage.schema import workers
-from rollbook_storage.scoring import ScoringQueue
-from rollbook_storage.tasks import TaskOrder, add_dataset
-from rollbook_storage.training import Publication, StepResult, TrainingQueue
-from rollbook_storage.versions import find_version, record_gap, scratch_folder
-from rollbook_storage.workers import Member
+from rollbook_core.types import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
+from rollbook_storage.db.schema import workers
+from rollbook_storage.queries.user_sql import read_only_query
+from rollbook_storage.queues.groups import Group, Record
+from rollbook_storage.queues.sampling import SamplingQueue
+from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.queues.training import Publication, StepResult, TrainingQueue
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
+from rollbook_storage.weights.versions import find_version, record_gap, scratch_folder
 
 
 def trajectory(prompt=(5, 6), reply=(7, 8), *, version=0, logprobs=None, **changes):
@@ -43,11 +43,19 @@ def _judged(record, left_out):
     return record if record.left_out else replace(record, advantage=1.0, left_out=left_out)
 
 
+IN_ORDER = TaskOrder(None)
+
+
 class Played:
     GROUP_SIZE = 2
 
-    def __init__(self, stack, store, pace, *, tasks=50, order=TaskOrder(None), name="run"):  # noqa: B008
-        self._stack, self.store, self.pace, self.order = stack, store, pace, order
+    def __init__(self, stack, store, staleness_budget, *, tasks=50, order=IN_ORDER, name="run"):
+        self._stack, self.store, self.staleness_budget, self.order = (
+            stack,
+            store,
+            staleness_budget,
+            order,
+        )
         self.run = store.ensure_run(name)
         content = [Task(str(i), f"task {i}", str(i)) for i in range(tasks)]
         add_dataset(self.run, "train", "tasks.jsonl", "digest", content, order)
@@ -59,14 +67,14 @@ class Played:
         self.restart_learner()
 
     def member(self, role):
-        self.latest = self._stack.enter_context(Member(self.run, role))
+        self.latest = self._stack.enter_context(WorkerSession(self.run, role))
         return self.latest
 
     def new_sampler(self):
-        return SamplingQueue(self.member("sampler"), self.pace, self.order)
+        return SamplingQueue(self.member("sampler"), self.staleness_budget, self.order)
 
     def restart_learner(self):
-        self.learner = TrainingQueue(self.member("learner"), self.pace, self.order)
+        self.learner = TrainingQueue(self.member("learner"), self.staleness_budget, self.order)
         self.version = self.learner.take_over()
 
     def expire(self, member):

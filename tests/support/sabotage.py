@@ -12,10 +12,10 @@ import pytest
 
 import rollbook
 from rollbook_learner.rank import Rank
-from rollbook_storage import sampling
-from rollbook_storage.sampling import SamplingQueue
-from rollbook_storage.scoring import ScoringQueue
-from tests.support import local_crew
+from rollbook_storage.queues import sampling
+from rollbook_storage.queues.sampling import SamplingQueue
+from rollbook_storage.queues.scoring import ScoringQueue
+from tests.support import local_workers
 
 
 def before(owner, name, fault):
@@ -51,7 +51,7 @@ def train_until_all_are_killed(folder, config, overrides):
     """Be a driver that dies with its workers, two steps after a checkpoint."""
     os.setsid()  # so that the process group is this run's alone
     os.chdir(folder)
-    local_crew.install(pytest.MonkeyPatch(), partial(_kill_after_step_five, os.getpid()))
+    local_workers.install(pytest.MonkeyPatch(), partial(_kill_after_step_five, os.getpid()))
     rollbook.train(config, list(overrides))
 
 
@@ -96,7 +96,7 @@ def crash_the_learner_at_step_three():
 
 
 def die_on_the_second_task():
-    from rollbook_sampler.rollouts import Rollouts
+    from rollbook_sampler.rollouts.group import Rollouts
 
     before(Rollouts, "sample", lambda _, work, *__: work.task.prompt == "Task 1" and os._exit(9))
 

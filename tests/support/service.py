@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from rollbook.api.app import create_app
-from rollbook.commands.listening import address, listen
+from rollbook.cli.listening import address, listen
 from rollbook.config import load_config
 
 

@@ -11,23 +11,13 @@ import pytest
 import uvicorn
 from PIL import Image
 
-from rollbook.commands.listening import listen
-from rollbook.start_model import vocabulary_fingerprint
-from rollbook_core.records import (
-    Episode,
-    Picture,
-    Row,
-    Score,
-    Span,
-    Task,
-    ToolCall,
-    Turn,
-    Verdict,
-)
-from rollbook_storage import schema
-from rollbook_storage.evals import request_eval
-from rollbook_storage.pacing import Pace
-from rollbook_storage.tasks import TaskOrder, add_dataset, task_row
+from rollbook.cli.listening import listen
+from rollbook.preflight.start_model import vocabulary_fingerprint
+from rollbook_core.types import Episode, MediaItem, Row, Score, Span, Task, ToolCall, Turn, Verdict
+from rollbook_storage.db import schema
+from rollbook_storage.queues.evals import request_eval
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset, task_row
 from tests.support import servers
 from tests.support.records import Played, trajectory
 
@@ -63,7 +53,7 @@ class Showcase(Played):
     def __init__(self, stack: ExitStack, store, model):
         from tokenizers import Tokenizer
 
-        super().__init__(stack, store, Pace(2, 0, 100, max_replaced=2), name=NAME)
+        super().__init__(stack, store, StalenessBudget(2, 0, 100, max_replaced=2), name=NAME)
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         config = {
             "run": {"dir": str(store.run_dir)},
@@ -107,7 +97,7 @@ class Showcase(Played):
     def _add_odd_task(self):
         self.png = io.BytesIO()
         Image.radial_gradient("L").resize((64, 48)).save(self.png, "PNG")
-        self.picture = Picture(self.run.media.put(self.png.getvalue()), (64, 48), (640, 480), 0)
+        self.picture = MediaItem(self.run.media.put(self.png.getvalue()), (64, 48), (640, 480), 0)
         columns = {"shown_media": [asdict(self.picture)], SCRIPT: [float("nan"), "\ud83d\0"]}
         prompt = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": SCRIPT}]
         row = task_row(Task(SCRIPT, prompt, SCRIPT, columns), 0, TaskOrder(None))

@@ -11,13 +11,13 @@ import transformers
 from PIL import Image
 from tokenizers import pre_tokenizers
 
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tasks import DataSettings
-from rollbook_core.tokenizer import Tokenizer
-from rollbook_core.vision.images import from_png
-from rollbook_core.vision.preparer import Preparer
-from rollbook_core.vision.sources import Source
-from rollbook_core.vision.spots import spot
+from rollbook_core.data import DataSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.images import from_png
+from rollbook_core.models.vision.media_tags import media_tag
+from rollbook_core.models.vision.preparer import Preparer
+from rollbook_core.models.vision.sources import Source
 
 FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -151,7 +151,7 @@ class Studio:
         return from_png(self.read(picture.digest), picture.size)
 
     def prompt(self, *parts):
-        text = "".join(part if isinstance(part, str) else spot(part) for part in parts)
+        text = "".join(part if isinstance(part, str) else media_tag(part) for part in parts)
         return self.tokenizer.encode_prompt(text)
 
     def stock_inputs(self, *parts):

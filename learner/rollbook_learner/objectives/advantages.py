@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollbook_core.errors import RunError
-from rollbook_core.plugins import is_plugin, load_function
-from rollbook_core.records import Span
+from rollbook_core.plugins.loading import is_plugin, load_function
+from rollbook_core.types import Span
 from rollbook_learner.objectives.settings import ObjectiveSettings
 
 Values = NDArray[np.float64]

@@ -53,7 +53,7 @@ def minirl(tokens: Tokens, bounds: Bounds) -> TokenLosses:
     ratio, weight = _ratios(tokens)
     clipped = torch.logical_or(*_clipped_sides(tokens, ratio, bounds))
     gain = torch.where(clipped, 0.0, ratio * tokens.advantages * tokens.logprobs)
-    return _weigh(gain, ratio, weight, clipped, _outside(tokens, ratio * weight, bounds), bounds)
+    return _weigh(gain, ratio, weight, clipped, _external(tokens, ratio * weight, bounds), bounds)
 
 
 def cispo(tokens: Tokens, bounds: Bounds) -> TokenLosses:
@@ -115,7 +115,7 @@ def _clipped_surrogate(
     unit = torch.where(live, tokens.logprobs - tokens.logprobs.detach(), 0.0).exp()
     gain = factor * unit * tokens.advantages
     return _weigh(
-        gain, factor, weight, low | high, _outside(tokens, ratio * weight, bounds), bounds
+        gain, factor, weight, low | high, _external(tokens, ratio * weight, bounds), bounds
     )
 
 
@@ -124,7 +124,7 @@ def _clipped_sides(tokens: Tokens, ratio: Tensor, bounds: Bounds) -> tuple[Tenso
     return (advantages < 0) & (ratio < bounds.low), (advantages > 0) & (ratio > bounds.high)
 
 
-def _outside(tokens: Tokens, lag: Tensor, bounds: Bounds) -> Tensor:
+def _external(tokens: Tokens, lag: Tensor, bounds: Bounds) -> Tensor:
     """Return which tokens have already moved too far from the sampler, the way they are pushed."""
     width = 1.0 if bounds.strict else bounds.cap * torch.exp(-bounds.decay * tokens.ages)
     above = (tokens.advantages > 0) & (lag > 1 + (bounds.high - 1) * width)

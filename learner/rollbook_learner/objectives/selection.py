@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import replace
 
-from rollbook_core.records import (
+from rollbook_core.types import (
     ANSWERED,
     AT_A_LIMIT,
     CUT_BY_A_LIMIT,
@@ -15,7 +15,7 @@ from rollbook_core.records import (
 )
 from rollbook_learner.objectives.advantages import group_advantages, turn_advantage
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_storage.groups import Group, Record
+from rollbook_storage.queues.groups import Group, Record
 
 _RESAMPLING_ROUNDS = 2
 

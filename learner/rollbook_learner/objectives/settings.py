@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rollbook_core.config import Section
 from rollbook_core.errors import did_you_mean
-from rollbook_core.plugins import is_plugin
-from rollbook_core.settings import Section
+from rollbook_core.plugins.loading import is_plugin
 from rollbook_learner.schedules import ByEpoch, Coefficient, extremes
 
 POLICY_LOSSES = ("GRPO", "CE-GRPO", "GSPO", "MINIRL", "CISPO")

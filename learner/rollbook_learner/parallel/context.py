@@ -5,8 +5,8 @@ import math
 import numpy as np
 from torch import Tensor, nn
 
-from rollbook_core.attention import Attend
-from rollbook_core.prefix_tree import Indices
+from rollbook_core.models.kernels.attention import Attend
+from rollbook_core.models.prefix_tree import Indices
 from rollbook_learner.parallel.axis import Axis
 
 

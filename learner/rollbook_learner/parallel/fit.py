@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from rollbook_core.errors import ConfigError
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
 from rollbook_learner.parallel.settings import SPLITS, LayoutSettings
 
 # Those whose layers we know how to split. FSDP and DeepSpeed alone take any model.
@@ -15,7 +15,7 @@ _SUGGESTIONS = 6
 
 def check_layout(layout: LayoutSettings, model: ModelSettings, config: Any) -> None:
     """Refuse a layout that this model cannot have, and name some that it can."""
-    if layout.is_gang and model.use_dora:
+    if layout.is_distributed and model.use_dora:
         raise ConfigError("model.use_dora needs a learner of one rank, without DeepSpeed.")
     if (problem := _problem(layout, model, config)) is None:
         return

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollbook_core.settings import Section
+from rollbook_core.config import Section
 
 SPLITS = ("tp_size", "pp_size", "ep_size", "cp_size")
 ZERO_OPTIONS = ("zero_stage", "offload_optimizer", "offload_param")
@@ -54,7 +54,7 @@ class LayoutSettings(Section):
         return self._split_size > 1
 
     @property
-    def is_gang(self) -> bool:
+    def is_distributed(self) -> bool:
         return self.world_size > 1 or self.strategy == "deepspeed"
 
     def describe(self) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollbook_core.data.media import has_media
+from rollbook_core.data.schemas.values import structured
 from rollbook_core.errors import did_you_mean
-from rollbook_core.records import CUT_BY_A_LIMIT, Task
-from rollbook_core.tasks.layouts.values import structured
-from rollbook_core.tasks.media import has_media
+from rollbook_core.types import CUT_BY_A_LIMIT, Task
 from rollbook_rewarder import conversations, episodes, pictures
 from rollbook_rewarder.isolated.signature import RewardInput, Shape, Signature
 from rollbook_rewarder.reward import Request

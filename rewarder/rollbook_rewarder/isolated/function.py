@@ -11,8 +11,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rollbook_core import scripts
 from rollbook_core.errors import ConfigError
+from rollbook_core.plugins import scripts
 from rollbook_rewarder.isolated.child import EDITED, NOT_TOGETHER, describe
 from rollbook_rewarder.isolated.signature import Shape, Signature
 from rollbook_rewarder.isolated.source import Source

@@ -4,7 +4,7 @@ import asyncio
 import re
 from typing import Any
 
-from rollbook_core.records import Task
+from rollbook_core.types import Task
 from rollbook_rewarder.isolated.pool import Pool
 from rollbook_rewarder.isolated.rewards import IsolatedReward
 from rollbook_rewarder.reward import Failure, Outcome, Request

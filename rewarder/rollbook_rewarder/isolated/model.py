@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from rollbook_core.errors import DataError, ModelError
-from rollbook_core.network import compute_dtype, pick_device
-from rollbook_core.records import Message
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tokenizer import Tokenizer
+from rollbook_core.models.causal_lm import compute_dtype, pick_device
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.types import Message
 from rollbook_rewarder.conversations import text_of, transcript
 
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rollbook_core import scripts
+from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import ConfigError, ModelError, RollbookError
-from rollbook_core.hub import model_folder
-from rollbook_core.records import Task
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.plugins import scripts
 from rollbook_core.redaction import MASK, hide, without_keys
-from rollbook_core.settings import ModelSettings
-from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.types import Task
 from rollbook_rewarder import conversations, pictures
 from rollbook_rewarder.isolated.arguments import Arguments, Convention
 from rollbook_rewarder.isolated.pool import Pool, Target

@@ -14,10 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollbook_core import plugins, scripts
 from rollbook_core.errors import ConfigError
-from rollbook_core.plugin_data import digest_of_data, read_by
-from rollbook_core.plugin_sources import content_of, digest_of, project_files
+from rollbook_core.plugins import loading, scripts
+from rollbook_core.plugins.data_files import digest_of_data, read_by
+from rollbook_core.plugins.sources import content_of, digest_of, project_files
 from rollbook_rewarder.isolated import swift
 from rollbook_rewarder.isolated.child import LOADED_VARIABLE
 
@@ -34,17 +34,17 @@ class Source:
         self.module: ModuleType | None = None
         self._file = Path(source).expanduser().resolve() if source.endswith(".py") else None
         _order_import_path(self._file)
-        plugins.refuse_runs()
+        loading.refuse_runs()
         sys.addaudithook(self._notice)
         if self._script:
             self._file = self._script.file
-            _name_in_main(plugins.load_function(name))
+            _name_in_main(loading.load_function(name))
         else:
             self.module = import_plugin(name)
             os.environ[LOADED_VARIABLE] = name
             if file := getattr(self.module, "__file__", None):
                 self._file = Path(file).resolve()
-        if self._script or plugins.was_cut_short(self.module):
+        if self._script or loading.was_cut_short(self.module):
             self._opened.clear()  # a script is loaded in two ways, which must give one version
         executed, self._executed = [*self._executed, *filter(None, [self._file])], None
         self._contents = {file: content_of(file) for file in project_files(executed, sys.path)}
@@ -55,7 +55,7 @@ class Source:
         registered = registered if isinstance(registered, dict) else {}
         if attribute in registered and not callable(getattr(self.module, attribute, None)):
             return registered[attribute], True
-        found = plugins.load_function(name)
+        found = loading.load_function(name)
         return found, any(found is each for each in registered.values())
 
     def digest(self, function: Callable[..., Any], options: Mapping[str, object]) -> str:
@@ -116,11 +116,11 @@ def _order_import_path(file: Path | None) -> None:
 
 def import_plugin(name: str) -> ModuleType:
     try:
-        return plugins.load_module(name)
+        return loading.load_module(name)
     except ConfigError as error:
         if not (
             isinstance(cause := error.__cause__, ModuleNotFoundError) and cause.name == "swift"
         ):
             raise
     swift.stand_in()
-    return plugins.load_module(name)
+    return loading.load_module(name)

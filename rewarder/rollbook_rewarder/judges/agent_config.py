@@ -1,7 +1,7 @@
 """The `scorer_agent` of an agent config file."""
 
-from rollbook_core.chat_api.agent_config import agent_settings, read_agent
 from rollbook_core.errors import ConfigError
+from rollbook_core.net.chat_api.agent_config import agent_settings, read_agent
 from rollbook_rewarder.settings import JudgeSettings
 
 

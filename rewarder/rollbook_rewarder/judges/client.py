@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from rollbook_core.chat_api.client import ChatClient, NoReplyError
-from rollbook_core.chat_api.model import AttemptError, Content
-from rollbook_core.records import Message
+from rollbook_core.models.replies import after_reasoning
+from rollbook_core.net.chat_api.client import ChatClient, NoReplyError
+from rollbook_core.net.chat_api.model import AttemptError, Content
 from rollbook_core.redaction import hide
-from rollbook_core.replies import after_reasoning
+from rollbook_core.types import Message
 from rollbook_rewarder.judges.questions import Question
 from rollbook_rewarder.reward import Failure
 from rollbook_rewarder.settings import JudgeSettings

@@ -6,11 +6,11 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
+from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import ConfigError, RollbookError
-from rollbook_core.records import Task, derive_seed
+from rollbook_core.models.replies import final_answer
 from rollbook_core.redaction import without_keys
-from rollbook_core.replies import final_answer
-from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.types import Task, derive_seed
 from rollbook_rewarder import conversations, pictures
 from rollbook_rewarder.judges import questions
 from rollbook_rewarder.judges.client import Judge, Pictures

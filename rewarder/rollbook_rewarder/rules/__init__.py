@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rollbook_core.records import Task
+from rollbook_core.types import Task
 from rollbook_rewarder.reward import Outcome, Request, Reward
 from rollbook_rewarder.rules import answers, boxes, choices, diversity, gui, reasoning, temporal
 from rollbook_rewarder.settings import RewardSettings

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 
-from rollbook_core.records import Task
-from rollbook_core.replies import final_answer
+from rollbook_core.models.replies import final_answer
+from rollbook_core.types import Task
 from rollbook_rewarder.rules.numerals import as_latex, read_numeral
 from rollbook_rewarder.rules.quantities import Quantity, stated_quantities
 from rollbook_rewarder.rules.statements import (

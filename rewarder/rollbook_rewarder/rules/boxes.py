@@ -3,8 +3,8 @@
 import re
 from itertools import islice
 
-from rollbook_core.records import Task
-from rollbook_core.replies import final_answer
+from rollbook_core.models.replies import final_answer
+from rollbook_core.types import Task
 from rollbook_rewarder.rules.statements import first_sentence, statements
 from rollbook_rewarder.rules.text import last_match, malformed, read_numbers
 

@@ -4,8 +4,8 @@ import re
 import string
 from dataclasses import dataclass, field
 
-from rollbook_core.records import Task
-from rollbook_core.replies import final_answer
+from rollbook_core.models.replies import final_answer
+from rollbook_core.types import Task
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules.statements import (
     Statement,
@@ -141,9 +141,11 @@ def _letters(statement: Statement, options: dict[str, str]) -> set[str]:
     text = _QUOTED.sub(r"\1", re.sub(r"[ \t]+", " ", text))
     text = _SMALL_LETTER.sub(lambda found: found[1] + found[2].upper(), text)
     sentence = first_sentence(text) if statement.mark == "cue" else text
-    spelled_out = {label for label, option in options.items() if option == _folded(sentence)}
-    if spelled_out and not re.fullmatch(r"\(?[A-Z][.)]?", sentence):
-        return spelled_out
+    expand_placeholders = {
+        label for label, option in options.items() if option == _folded(sentence)
+    }
+    if expand_placeholders and not re.fullmatch(r"\(?[A-Z][.)]?", sentence):
+        return expand_placeholders
     mentions = [each for each in _MENTION.finditer(text) if _is_choice(each, options)]
     opens = mentions and mentions[0].start() == 0 and not _is_dismissed(mentions[0])
     if statement.mark in ("box", "cue") and opens:

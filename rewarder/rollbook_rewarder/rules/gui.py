@@ -1,10 +1,10 @@
 """GUI actions, given as a JSON object."""
 
-from rollbook_core.records import Task
-from rollbook_core.replies import data_in, final_answer, parse_json
-from rollbook_core.tasks.layouts import actions
-from rollbook_core.tasks.layouts.actions import POINTING, TEXT_KEYS, Action, folded
-from rollbook_core.tasks.rows import BadRowError
+from rollbook_core.data.rows import BadRowError
+from rollbook_core.data.schemas import actions
+from rollbook_core.data.schemas.actions import POINTING, TEXT_KEYS, Action, folded
+from rollbook_core.models.replies import data_in, final_answer, parse_json
+from rollbook_core.types import Task
 from rollbook_rewarder.rules.text import as_number, malformed
 
 

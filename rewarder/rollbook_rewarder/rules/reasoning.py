@@ -2,7 +2,7 @@
 
 import re
 
-from rollbook_core.replies import first_block, last_block, outside_reasoning
+from rollbook_core.models.replies import first_block, last_block, outside_reasoning
 from rollbook_rewarder.rules.temporal import SECONDS
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rollbook_core.replies import boxes, last_block, outside_reasoning
+from rollbook_core.models.replies import boxes, last_block, outside_reasoning
 
 _MOST_MARKS = 32
 _NEARBY = 80  # characters
@@ -136,12 +136,12 @@ def _tagged(text: str, tag: str) -> Iterator[Statement]:
         yield from _untagged(content.strip(), Statement("tag", content.strip()))
 
 
-def _untagged(text: str, unmarked: Statement | None) -> Iterator[Statement]:
+def _untagged(text: str, to_model_ids: Statement | None) -> Iterator[Statement]:
     box, end = _last_box(text) or (None, 0)
     for cued in _cued(text[end:]):
         if not (box and _ROUGHLY.match(cued.text)):  # an estimate does not replace an exact answer
             yield cued
-    if last := box or unmarked:
+    if last := box or to_model_ids:
         yield last
 
 

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from rollbook_core.records import Task
-from rollbook_core.replies import final_answer
+from rollbook_core.models.replies import final_answer
+from rollbook_core.types import Task
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules.text import as_number, last_match, malformed, read_numbers, show
 

@@ -7,8 +7,8 @@ from collections import deque
 from decimal import Decimal
 from typing import Any
 
-from rollbook_core.records import Task
-from rollbook_core.replies import parse_json
+from rollbook_core.models.replies import parse_json
+from rollbook_core.types import Task
 
 _WORKED = re.compile(r"(?:^|\s)####")
 _TAG_NAME = re.compile(r"[\w.:-]+")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from rollbook_core.records import Task
+from rollbook_core.types import Task
 from rollbook_rewarder.rules.numerals import read_numeral
 from rollbook_rewarder.rules.passages import runs_of
 from rollbook_rewarder.rules.quantities import EQUALS, LONGEST_PASSAGE, Quantity

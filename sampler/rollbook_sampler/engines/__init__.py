@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from rollbook_core.records import Floats, Ids, Picture, Row, Sampling, Split, Stop, Task, Weights
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.images import Read, no_blobs
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Split, Stop, Task, Weights
 from rollbook_sampler.settings import SamplerSettings
 
 
@@ -29,7 +29,7 @@ class Generator(Protocol):
         prompt: Ids,
         seeds: Sequence[int],
         sampling: Sampling,
-        pictures: Sequence[Picture] = (),
+        pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
         """Continue the prompt once for each seed. Cancelling the call frees its rows.
 
@@ -60,7 +60,7 @@ class Engine(Generator, Protocol):
         no cache made by one version serves another. The folder may go once this returns.
         """
 
-    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+    async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         """Return the current version's plain log-probs of `tokens[1:]`."""
 
     async def close(self) -> None: ...
@@ -71,7 +71,7 @@ async def start_engine(
 ) -> Engine:
     """`read` fetches a picture's blob."""
     if model.glimpse:
-        from rollbook_sampler.engines.glimpse import GlimpseEngine
+        from rollbook_glimpse.sampling import GlimpseEngine
 
         return GlimpseEngine(folder, model, read=read)
     if sampler.engine == "vllm":

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rollbook_core.records import Message
+from rollbook_core.types import Message
 
 FailureKind = Literal["formaterror", "toolfailed"]
 

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rollbook_core.errors import did_you_mean, first_line
-from rollbook_core.records import Message
 from rollbook_core.redaction import hide, hide_keys
+from rollbook_core.types import Message
 from rollbook_sampler.tools.catalog import HISTORY_ARGUMENT, Catalog
 from rollbook_sampler.tools.images import sound_images
 from rollbook_sampler.tools.limits import argument_texts, cut

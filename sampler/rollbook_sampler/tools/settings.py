@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
-from rollbook_core.plugins import is_plugin
-from rollbook_core.settings import Section
+from rollbook_core.config import Section
+from rollbook_core.plugins.loading import is_plugin
 
 Text = Annotated[str, Field(min_length=1)]
 

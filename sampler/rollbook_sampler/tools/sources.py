@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rollbook_sampler.tools.functions import Function
-from rollbook_sampler.tools.manager import Manager
-from rollbook_sampler.tools.module_copies import ModuleCopies
-from rollbook_sampler.tools.servers import Server, StdioServer
-from rollbook_sampler.tools.threads import call_off_the_loop
+from rollbook_sampler.tools.mcp.manager import Manager
+from rollbook_sampler.tools.mcp.servers import Server, StdioServer
+from rollbook_sampler.tools.python.functions import Function
+from rollbook_sampler.tools.python.module_copies import ModuleCopies
+from rollbook_sampler.tools.python.threads import call_off_the_loop
 from rollbook_sampler.tools.tool import START_SECONDS, CallError, Reply, Tool
 
 if TYPE_CHECKING:
-    from rollbook_sampler.tools.connection import Connection
+    from rollbook_sampler.tools.mcp.connection import Connection
 
 Connections = dict[Server, "Connection"]
 

@@ -10,22 +10,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
-from rollbook_core.plugins import load_function
+from rollbook_core.plugins.loading import load_function
 from rollbook_core.redaction import remember_secret
 from rollbook_sampler.tools.catalog import Catalog
-from rollbook_sampler.tools.functions import Function
-from rollbook_sampler.tools.manager import Manager
-from rollbook_sampler.tools.module_copies import ModuleCopies
-from rollbook_sampler.tools.redaction import hidden_in_library_logs
-from rollbook_sampler.tools.server_file import read_server_file
-from rollbook_sampler.tools.servers import HttpServer, Server
+from rollbook_sampler.tools.mcp.manager import Manager
+from rollbook_sampler.tools.mcp.redaction import hidden_in_library_logs
+from rollbook_sampler.tools.mcp.server_file import read_server_file
+from rollbook_sampler.tools.mcp.servers import HttpServer, Server
+from rollbook_sampler.tools.python.functions import Function
+from rollbook_sampler.tools.python.module_copies import ModuleCopies
 from rollbook_sampler.tools.session import Session
 from rollbook_sampler.tools.settings import ALL_SERVERS, ToolSettings
 from rollbook_sampler.tools.sources import Connections, OwnSources, call_shared
 from rollbook_sampler.tools.tool import Tool
 
 if TYPE_CHECKING:
-    from rollbook_sampler.tools.connection import Connection
+    from rollbook_sampler.tools.mcp.connection import Connection
 
 _PROCESSES_PER_CORE, _MOST_PROCESSES = 8, 64
 _URL_SERVER = "mcp"  # the name of a server given by `mcp_manager_url`
@@ -174,7 +174,7 @@ class Toolbox:
     def _new_connections(self) -> Connections:
         if not self._servers:
             return {}
-        from rollbook_sampler.tools.connection import Connection  # the SDK is slow to import
+        from rollbook_sampler.tools.mcp.connection import Connection
 
         timeout = self._settings.tool_timeout
         made = {

@@ -12,7 +12,7 @@ from rollbook.api import browse, control, episodes, metrics, tasks, viewer
 from rollbook.api.limits import Limits
 from rollbook.api.waiting import WaitingRoom
 from rollbook_core import errors
-from rollbook_core.guard import Guard, Tokens, explain_invalid, problem
+from rollbook_core.net.guard import Guard, Tokens, explain_invalid, problem
 from rollbook_storage.store import Store
 
 _STATUSES = {

@@ -9,11 +9,10 @@ from rollbook.api import presenting, records
 from rollbook.api.dependencies import CurrentRun, CurrentStore
 from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
-from rollbook.run_blobs import with_own_blobs
-from rollbook_core.records import Ending
-from rollbook_storage import curves, monitoring, reports
-from rollbook_storage.browsing import details, history, search
-from rollbook_storage.pruning import pruned_parts
+from rollbook.runs import with_own_blobs
+from rollbook_core.types import Ending
+from rollbook_storage.queries import curves, details, history, monitoring, reports, search
+from rollbook_storage.runs.retention import pruned_parts
 
 router = APIRouter(prefix="/v1/runs", tags=["records"])
 PathId = Annotated[int, Path(ge=0, le=MAX_ID)]

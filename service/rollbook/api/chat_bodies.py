@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, JsonValue, field_validator
 
 from rollbook.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rollbook.api.task_bodies import DataUrl
-from rollbook_core.guard import MAX_NESTING, nesting
-from rollbook_core.settings import check_template_kwargs
-from rollbook_storage.outside import ExchangeKey
+from rollbook_core.models.settings import check_template_kwargs
+from rollbook_core.net.guard import MAX_NESTING, nesting
+from rollbook_storage.queues.external import ExchangeKey
 
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from rollbook.api.dependencies import CurrentRun, CurrentStore
 from rollbook.api.task_bodies import Body
 from rollbook_core.errors import StoreError
-from rollbook_storage import control
+from rollbook_storage.runs import lifecycle
 
 router = APIRouter(tags=["control"])
 
@@ -38,15 +38,15 @@ def ready(store: CurrentStore) -> Status:
 @router.post("/v1/runs/{run}/pause")
 def pause_run(run: CurrentRun) -> Status:
     """Start no further rollout or step. Those under way are finished."""
-    return Status(status=control.pause(run))
+    return Status(status=lifecycle.pause(run))
 
 
 @router.post("/v1/runs/{run}/resume")
 def resume_run(run: CurrentRun) -> Status:
-    return Status(status=control.resume(run))
+    return Status(status=lifecycle.resume(run))
 
 
 @router.post("/v1/runs/{run}/stop")
 def stop_run(run: CurrentRun, body: Stop | None = None) -> Status:
     """Ask the run to checkpoint and end. `rollbook train` takes it up again."""
-    return Status(status=control.stop(run, (body or Stop()).reason))
+    return Status(status=lifecycle.stop(run, (body or Stop()).reason))

@@ -16,12 +16,12 @@ from rollbook.api.episode_bodies import Ending, EpisodeState, OpenedEpisode, Ope
 from rollbook.api.limits import MAX_REPLY_SECONDS
 from rollbook.api.waiting import WaitingRoom
 from rollbook.config.variables import stored_system_prompt
-from rollbook.run_blobs import with_own_blobs
+from rollbook.runs import with_own_blobs
 from rollbook_core.errors import ConfigError, ConflictError, DataError
-from rollbook_core.guard import json_response
-from rollbook_core.records import Message, Task, as_messages
-from rollbook_core.vision.spots import SPOT, picture_at, prompt_of
-from rollbook_storage.outside import playing
+from rollbook_core.models.vision.media_tags import MEDIA_TAG, picture_at, prompt_of
+from rollbook_core.net.guard import json_response
+from rollbook_core.types import Message, Task, as_messages
+from rollbook_storage.queues.external import playing
 from rollbook_storage.store import Run
 
 router = APIRouter(prefix="/v1/runs/{run}/episodes", tags=["episodes"])
@@ -106,14 +106,14 @@ def _room(request: Request) -> WaitingRoom:
 
 def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:
     def part(piece: str) -> dict[str, Any]:
-        if not SPOT.fullmatch(piece):
+        if not MEDIA_TAG.fullmatch(piece):
             return {"type": "text", "text": piece}
         png = base64.b64encode(with_own_blobs(run).media.get(picture_at(piece).digest)).decode()
         return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{png}"}}
 
     return [
-        each | {"content": [part(piece) for piece in SPOT.split(each["content"]) if piece]}
-        if SPOT.search(each["content"])
+        each | {"content": [part(piece) for piece in MEDIA_TAG.split(each["content"]) if piece]}
+        if MEDIA_TAG.search(each["content"])
         else each
         for each in as_messages(prompt_of(task), system_prompt)
     ]

@@ -8,23 +8,23 @@ from typing import Any
 
 from rollbook.api.limits import MAX_TASK_CHARACTERS
 from rollbook.api.task_bodies import NewTask
-from rollbook.run_blobs import with_own_blobs
+from rollbook.runs import with_own_blobs
+from rollbook_core.data.media import fingerprint
+from rollbook_core.data.names import IMAGES, VIDEOS
+from rollbook_core.data.posted import posted_task
+from rollbook_core.data.rows import MAX_DEPTH, BadRowError, brief
+from rollbook_core.data.schemas.values import structured
 from rollbook_core.errors import ConflictError, did_you_mean
-from rollbook_core.glimpse.boxes import boxes_of
-from rollbook_core.records import Message, Task
-from rollbook_core.tasks.layouts.values import structured
-from rollbook_core.tasks.media import fingerprint
-from rollbook_core.tasks.names import IMAGES, VIDEOS
-from rollbook_core.tasks.posted import posted_task
-from rollbook_core.tasks.rows import MAX_DEPTH, BadRowError, brief
-from rollbook_core.vision.images import decode_image
-from rollbook_core.vision.sources import Source
+from rollbook_core.models.vision.images import decode_image
+from rollbook_core.models.vision.sources import Source
+from rollbook_core.types import Message, Task
+from rollbook_glimpse.boxes import boxes_of
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules import RULES
 from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.scorer import names_of
 from rollbook_rewarder.settings import JUDGES, RewardSettings
-from rollbook_storage.intake import Posting
+from rollbook_storage.queues.posted_tasks import Posting
 from rollbook_storage.store import Run
 
 _as_json = json.JSONEncoder(sort_keys=True, allow_nan=False).encode

@@ -1,4 +1,4 @@
-"""How much a caller may send. docs/api.md states each limit."""
+"""How much a caller may send. docs/reference/api.md states each limit."""
 
 from dataclasses import dataclass
 

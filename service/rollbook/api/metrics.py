@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from the store at each scrape. docs/monitoring.md lists them."""
+"""Prometheus metrics, read from the store at each scrape. See docs/reference/monitoring.md."""
 
 import threading
 from collections import Counter
@@ -9,12 +9,12 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
 from rollbook.api.dependencies import CurrentStore
-from rollbook_core.records import Ending
-from rollbook_storage import monitoring, reports, versions
-from rollbook_storage.browsing import history
-from rollbook_storage.browsing.pages import Paging
-from rollbook_storage.schema import OPEN
+from rollbook_core.types import Ending
+from rollbook_storage.db.schema import OPEN
+from rollbook_storage.queries import history, monitoring, reports
+from rollbook_storage.queries.pages import Paging
 from rollbook_storage.store import Run
+from rollbook_storage.weights import versions
 
 router = APIRouter()
 

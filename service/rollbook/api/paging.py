@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
-from rollbook_storage.browsing import pages
+from rollbook_storage.queries import pages
 
 MAX_ID, MAX_STEP, MAX_PAGE = 2**63 - 1, 2**31 - 1, 1000
 Id = Annotated[int, Field(ge=0, le=MAX_ID)]

@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any
 
 from rollbook.api.tokens import NoVocabularyError, segments, vocabulary_of
-from rollbook_core.records import Task
+from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.redaction import without_keys
-from rollbook_core.vision.spots import SHOWN
-from rollbook_storage.browsing.details import Details, Member
-from rollbook_storage.browsing.pages import Line
-from rollbook_storage.columns import storable
+from rollbook_core.types import Task
+from rollbook_storage.db.columns import storable
+from rollbook_storage.queries.details import Details, Rollout
+from rollbook_storage.queries.pages import Line
 from rollbook_storage.store import Run
 
 EXCERPT = 300  # characters
@@ -52,7 +52,7 @@ def trajectory(source: Run, found: Details) -> Line:
     return shown | {"sampling": asdict(record.sampling), "rows": rows, "note": note}
 
 
-def _rollout(member: Member) -> Line:
+def _rollout(member: Rollout) -> Line:
     pictures = member.record.pictures if member.record else ()
     pruning = member.record.rows[0].pruning if member.record and member.record.rows else None
     return member.line | {

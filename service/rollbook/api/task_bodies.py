@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from rollbook.api.limits import MAX_MEDIA_PER_TASK, MAX_PRIORITY, MAX_TASKS_PER_REQUEST
-from rollbook_core.tasks.names import IMAGES, LENGTH_LIMITS, VIDEOS
-from rollbook_core.vision.spots import SHOWN
+from rollbook_core.data.names import IMAGES, LENGTH_LIMITS, VIDEOS
+from rollbook_core.models.vision.media_tags import SHOWN
 
 DataUrl = Annotated[
     str,

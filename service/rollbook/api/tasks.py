@@ -10,8 +10,8 @@ from rollbook.api.intake import Intake
 from rollbook.api.paging import ListQuery, Words, answer
 from rollbook.api.records import Page
 from rollbook.api.task_bodies import NewTask, NewTasks, Receipt, Receipts, StoredTask, TaskStatus
-from rollbook_core.guard import json_response
-from rollbook_storage import intake
+from rollbook_core.net.guard import json_response
+from rollbook_storage.queues import posted_tasks
 
 router = APIRouter(prefix="/v1/runs/{run}/tasks", tags=["tasks"])
 
@@ -30,7 +30,7 @@ class TaskQuery(ListQuery):
 )
 def add_task(run: CurrentRun, limits: CurrentLimits, task: NewTask) -> Response:
     postings = Intake(run).postings([task], in_bulk=False)
-    [receipt] = intake.post_tasks(run, postings, limits.queued_tasks)
+    [receipt] = posted_tasks.post_tasks(run, postings, limits.queued_tasks)
     return json_response(201 if receipt.created else 200, vars(receipt))
 
 
@@ -38,23 +38,23 @@ def add_task(run: CurrentRun, limits: CurrentLimits, task: NewTask) -> Response:
 def add_tasks(run: CurrentRun, limits: CurrentLimits, body: NewTasks) -> Response:
     """Add all of the tasks, or none."""
     postings = Intake(run).postings(body.tasks, in_bulk=True)
-    receipts = intake.post_tasks(run, postings, limits.queued_tasks)
+    receipts = posted_tasks.post_tasks(run, postings, limits.queued_tasks)
     return json_response(200, {"tasks": [vars(receipt) for receipt in receipts]})
 
 
 @router.get("", response_model=Page[StoredTask])
 def list_tasks(run: CurrentRun, query: Annotated[TaskQuery, Query()]) -> Any:
     equal = query.model_dump(include={"status", "split", "source"}, exclude_none=True)
-    return json_response(200, answer(intake.page_of_tasks(run, query.paging(int), equal)))
+    return json_response(200, answer(posted_tasks.page_of_tasks(run, query.paging(int), equal)))
 
 
 @router.get("/{task_id}", response_model=StoredTask)
 def get_task(run: CurrentRun, task_id: PathId) -> Response:
-    return json_response(200, intake.find_task(run, task_id))
+    return json_response(200, posted_tasks.find_task(run, task_id))
 
 
 @router.post("/{task_id}/cancel", response_model=StoredTask)
 def cancel_task(run: CurrentRun, task_id: PathId) -> Response:
     """Sample the task no more. What is sampled already is still trained on."""
-    intake.cancel_task(run, task_id)
+    posted_tasks.cancel_task(run, task_id)
     return get_task(run, task_id)

@@ -12,9 +12,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollbook.start_model import own_copy, vocabulary_fingerprint
-from rollbook_core.records import Picture, Row
-from rollbook_core.vision.marks import runs_of, unmarked
+from rollbook.preflight.start_model import own_copy, vocabulary_fingerprint
+from rollbook_core.models.vision.placeholders import runs_of, to_model_ids
+from rollbook_core.types import MediaItem, Row
 from rollbook_storage.store import Run
 
 _FILE = "tokenizer.json"
@@ -40,9 +40,9 @@ def vocabulary_of(run: Run) -> Tokenizer:
 
 
 def segments(
-    row: Row, pictures: Sequence[Picture], vocabulary: Tokenizer | None
+    row: Row, pictures: Sequence[MediaItem], vocabulary: Tokenizer | None
 ) -> list[dict[str, Any]]:
-    ids = unmarked(row.tokens, pictures).tolist()
+    ids = to_model_ids(row.tokens, pictures).tolist()
     texts = token_texts(vocabulary, ids) if vocabulary else None
     facts: dict[int, dict[str, Any]] = {}
     edges = {0, len(ids)}

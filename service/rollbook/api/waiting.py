@@ -13,8 +13,8 @@ from fastapi.concurrency import run_in_threadpool
 
 from rollbook.api.limits import MAX_WAITING_REQUESTS
 from rollbook_core.errors import QueueFullError, StoreError
-from rollbook_storage.changes import Changes
-from rollbook_storage.outside import ExchangeKey, playing
+from rollbook_storage.db.notifications import Changes
+from rollbook_storage.queues.external import ExchangeKey, playing
 from rollbook_storage.store import Run
 
 T = TypeVar("T")

@@ -92,7 +92,7 @@ def _suggest(key: Key) -> str:
         return f" Use {' or '.join(moved)}."
     siblings = [option.split(".")[1] for option in options if option.startswith(f"{key[0]}.")]
     near = did_you_mean(name, Config.model_fields if len(key) == 1 else siblings)
-    return near or " docs/config.md lists them all."
+    return near or " docs/reference/config.md lists them all."
 
 
 def _options() -> list[str]:

@@ -6,10 +6,11 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from rollbook.config.variables import Key, Template, locate, recorded, remember_secrets
-from rollbook_core.records import Split
-from rollbook_core.settings import ModelSettings, Section
-from rollbook_core.tasks import source_of
-from rollbook_core.tasks.settings import CLIP_OPTIONS, DataSettings
+from rollbook_core.config import Section
+from rollbook_core.data import source_of
+from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Split
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings

@@ -13,12 +13,12 @@ import psutil
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.doctor import Note
-from rollbook.driver import layout
 from rollbook.driver.opening import require_package
 from rollbook.driver.training import check_inputs
-from rollbook.text import size
-from rollbook_core.chat_api.settings import Endpoint
+from rollbook.output.terminal import size
+from rollbook.preflight import layout
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
+from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.agent_config import read_scorer_agent
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
@@ -82,12 +82,12 @@ class Examination:
 
     def _copies(self) -> float:
         """On a CPU: the samplers' weights, and their and the learner's packed ones."""
-        from rollbook_core.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
+        from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
 
         config, weights = self._config, self._estimate.sampler_weights
         if not config.model.use_peft:
             return float(2 * weights * config.sampler.replicas)
-        packs = not config.learner.is_gang and weights <= MOST_BYTES_PACKED_TO_TRAIN
+        packs = not config.learner.is_distributed and weights <= MOST_BYTES_PACKED_TO_TRAIN
         return float(weights * (1.5 * config.sampler.replicas + packs))
 
     def _database(self) -> Iterator[tuple[Any, str]]:
@@ -132,8 +132,8 @@ class Examination:
 def _ask(endpoint: Endpoint) -> None:
     import asyncio
 
-    from rollbook_core.chat_api.client import ChatClient, NoReplyError
-    from rollbook_core.chat_api.settings import ChatSettings
+    from rollbook_core.net.chat_api.client import ChatClient, NoReplyError
+    from rollbook_core.net.chat_api.settings import ChatSettings
 
     async def greet() -> None:
         client = ChatClient(ChatSettings(models=[endpoint], max_retries=1))

@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Self
 
 from rollbook.doctor import Note
-from rollbook.text import shorten
-from rollbook_storage import curves, reports, symptoms
-from rollbook_storage.reports import Line, Progress
+from rollbook.output.terminal import shorten
+from rollbook_storage.queries import curves, reports
+from rollbook_storage.queries.reports import Line, Progress
 from rollbook_storage.store import Run
 
 _RECENT_STEPS = 10
@@ -33,12 +33,12 @@ class Chart:
     def of(cls, run: Run) -> Self:
         return cls(
             reports.progress(run),
-            symptoms.metric_series(run),
+            reports.metric_series(run),
             curves.readable(run, reports.evals(run)),
             reports.steps(run),
             reports.trajectory_counts(run),
-            symptoms.recent_scores(run),
-            symptoms.restarts(run),
+            reports.recent_scores(run),
+            reports.restarts(run),
             reports.unusable_tasks(run),
         )
 

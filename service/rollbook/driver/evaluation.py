@@ -1,18 +1,20 @@
 """`rollbook eval`: samplers and rewarders without a learner."""
 
 from rollbook.config import Config
-from rollbook.display import Display
-from rollbook.driver import comparable, datasets, warm_start
-from rollbook.driver.agent import environment_checker, find_tools
+from rollbook.driver import warm_start
 from rollbook.driver.opening import open_as_driver
-from rollbook.driver.plan import Plan
 from rollbook.driver.result import Result
-from rollbook.driver.supervision import supervise
+from rollbook.launch.plan import Plan
+from rollbook.launch.supervision import supervise
+from rollbook.output.progress import Display
+from rollbook.preflight import comparable, datasets
+from rollbook.preflight.agent import environment_checker, find_tools
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
-from rollbook_storage import reports, versions
-from rollbook_storage.evals import request_extra_eval
-from rollbook_storage.held_out import count_trained_on
+from rollbook_storage.queries import reports
+from rollbook_storage.queues.evals import request_extra_eval
+from rollbook_storage.queues.held_out import count_trained_on
+from rollbook_storage.weights import versions
 
 
 def evaluate(config: Config, step: int | None) -> Result:

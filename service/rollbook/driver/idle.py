@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from rollbook_core.config import Section
 from rollbook_core.errors import ConfigError
-from rollbook_core.settings import Section
 
 
 def refuse_idle(name: str, section: Section, keys: Iterable[str], unless: str) -> None:

@@ -9,19 +9,20 @@ from dataclasses import replace
 from rollbook.config import Config
 from rollbook.config.effects import SAMPLER_HARDWARE
 from rollbook.driver import warm_start
-from rollbook.driver.cluster import ray_cluster
-from rollbook.driver.crew import Crew
-from rollbook.driver.identity import changes_since
-from rollbook.driver.plan import Plan
-from rollbook.driver.supervision import stop_on_signal
 from rollbook.driver.training import reference_of
-from rollbook.start_model import recorded_model
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import ray_cluster
+from rollbook.launch.supervision import stop_on_signal
+from rollbook.launch.worker_group import WorkerGroup
+from rollbook.preflight.identity import changes_since
+from rollbook.preflight.start_model import recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
-from rollbook_storage import reports, versions
-from rollbook_storage.lifecycle import Past
-from rollbook_storage.roster import Roster
+from rollbook_storage.queries import reports
+from rollbook_storage.runs.lifecycle import Past
+from rollbook_storage.runs.recovery import WorkerRegistry
+from rollbook_storage.runs.workers import LIVE, Role
 from rollbook_storage.store import Run, Store
-from rollbook_storage.workers import LIVE, Role
+from rollbook_storage.weights import versions
 
 _TICK_SECONDS = 0.5
 # These say where and how fast a job works. Every other key would change the run's rows.
@@ -37,27 +38,27 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
     _wait_until_live(config, say)
     with Store(config.store, config.run.folder, waits=True) as store:
         run = store.run(config.run.name)
-        plan, roster = _plan(config, run), Roster(run)
+        plan, registry = _plan(config, run), WorkerRegistry(run)
         _check_blobs(run)
         if not (roles := [each for each in plan.roles if each == role]):
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
         with ray_cluster() as cluster, stop_on_signal() as stop:
-            crew = Crew(plan, roles, cluster, roster, say)
+            worker_group = WorkerGroup(plan, roles, cluster, registry, say)
             try:
                 say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
-                _work(crew, run, stop)
+                _work(worker_group, run, stop)
             finally:
-                ended = crew.dismiss()
-            roster.strike_off(ended, to_blame=False)
-    if crew.error:
-        raise crew.error
+                ended = worker_group.dismiss()
+            registry.deregister(ended, to_blame=False)
+    if worker_group.error:
+        raise worker_group.error
     return not stop.is_set()
 
 
-def _work(crew: Crew, run: Run, stop: threading.Event) -> None:
-    while not (crew.is_done or crew.error or stop.is_set()):
+def _work(worker_group: WorkerGroup, run: Run, stop: threading.Event) -> None:
+    while not (worker_group.is_done or worker_group.error or stop.is_set()):
         with suppress(UnreachableError):
-            crew.watch(_TICK_SECONDS)
+            worker_group.watch(_TICK_SECONDS)
             if run.row().status not in (*LIVE, "stopping"):
                 return
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.driver.identity import identity_of, refuse_contradictions
-from rollbook.driver.layout import check_learner
-from rollbook.driver.model_options import check_against_model
-from rollbook.other_runs import open_other_run
-from rollbook.start_model import own_copy, pinned
+from rollbook.preflight.identity import identity_of, refuse_contradictions
+from rollbook.preflight.layout import check_learner
+from rollbook.preflight.model_options import check_against_model
+from rollbook.preflight.start_model import own_copy, pinned
+from rollbook.runs import open_other_run
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_core.settings import ModelSettings
-from rollbook_storage.lifecycle import Lifecycle, Past
-from rollbook_storage.pruning import refuse_if_pruned
+from rollbook_core.models.settings import ModelSettings
+from rollbook_storage.runs.lifecycle import Lifecycle, Past
+from rollbook_storage.runs.retention import refuse_if_pruned
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run, Store
-from rollbook_storage.workers import Member
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def open_as_driver(
             check_against_model(config, model := _result_of_other_run(config, store))
             check_learner(config, model)
         run = store.ensure_run(config.run.name)
-        with Member(run, "driver") as member:
+        with WorkerSession(run, "driver") as member:
             lifecycle = Lifecycle(member)
             past = lifecycle.take_charge()
             past = replace(

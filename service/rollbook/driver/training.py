@@ -5,25 +5,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbook.config import Config
-from rollbook.display import Display
-from rollbook.driver import comparable, datasets, given_records, warm_start
-from rollbook.driver.agent import environment_checker, find_tools
-from rollbook.driver.datasets import Dataset
-from rollbook.driver.identity import changes_since, training_changes
-from rollbook.driver.model_options import check_against_tasks
+from rollbook.driver import warm_start
 from rollbook.driver.opening import Opened, open_as_driver, require_package
-from rollbook.driver.plan import Plan
 from rollbook.driver.result import Result
-from rollbook.driver.supervision import Supervisor, supervise
-from rollbook.start_model import pinned, vocabulary_fingerprint
-from rollbook.summary import summarise
+from rollbook.launch.plan import Plan
+from rollbook.launch.supervision import Supervisor, supervise
+from rollbook.output.progress import Display
+from rollbook.output.summary import summarise
+from rollbook.preflight import comparable, datasets, offline_data
+from rollbook.preflight.agent import environment_checker, find_tools
+from rollbook.preflight.datasets import Dataset
+from rollbook.preflight.identity import changes_since, training_changes
+from rollbook.preflight.model_options import check_against_tasks
+from rollbook.preflight.start_model import pinned, vocabulary_fingerprint
 from rollbook_core.errors import ConfigError, ModelError, RunError
-from rollbook_core.hub import model_folder
-from rollbook_core.plugins import is_plugin, load_function
-from rollbook_core.records import Task
-from rollbook_core.settings import WINDOW_OPTIONS, ModelSettings
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
+from rollbook_core.plugins.loading import is_plugin, load_function
+from rollbook_core.types import Task
 from rollbook_rewarder.scorer import task_checker
-from rollbook_storage import evals, reports, versions
+from rollbook_storage.queries import reports
+from rollbook_storage.queues import evals
+from rollbook_storage.weights import versions
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def train(config: Config) -> Result:
         if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
             unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})
             first = first.model_copy(update={"data": unsplit})
-        demonstrations = datasets.survey(first, "train", given_records.check_has_reply)
+        demonstrations = datasets.survey(first, "train", offline_data.check_has_reply)
         if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
             return result
         warm_start.forget_result(config)
@@ -125,7 +128,7 @@ def check_inputs(config: Config) -> _Inputs:
     can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
     can_play: list[Callable[[Task], None]] = [can_score] if can_score else []
     can_play.append(environment_checker(config))
-    checks = can_play if config.samples else [given_records.check_has_reply]
+    checks = can_play if config.samples else [offline_data.check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
     if not config.data.wait_for_tasks:  # else those to come may have what the options act on
@@ -141,15 +144,15 @@ def _store_inputs(
     say: datasets.Say,
 ) -> Plan:
     training, held_out = inputs.training, inputs.held_out
-    run, model, given_id = opened.run, opened.model, None
+    run, model, offline_id = opened.run, opened.model, None
     if training is None:
-        given_id = given_records.copy_stored(run, config, model)
+        offline_id = offline_data.copy_stored(run, config, model)
     elif config.samples:
         datasets.store(run, config, model, training, say)
     else:
-        given_id = given_records.store_chat_file(run, config, model, training, inputs.tools, say)
+        offline_id = offline_data.store_chat_file(run, config, model, training, inputs.tools, say)
     eval_id = datasets.store(run, config, model, held_out, say) if held_out else None
-    return Plan(config, config.run.folder, model, reference, eval_id, given_id)
+    return Plan(config, config.run.folder, model, reference, eval_id, offline_id)
 
 
 def reference_of(config: Config, model: ModelSettings) -> ModelSettings | None:
@@ -212,12 +215,12 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
 
     def work(supervisor: Supervisor) -> None:
         nonlocal ending
-        supervisor.wait_while(lambda: supervisor.crew.has("learner"))
-        ending = supervisor.crew.ending or ending
+        supervisor.wait_while(lambda: supervisor.worker_group.has("learner"))
+        ending = supervisor.worker_group.ending or ending
         _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
         supervisor.wait_while(
-            lambda: supervisor.crew.has("sampler") and lifecycle.has_duties_left()
+            lambda: supervisor.worker_group.has("sampler") and lifecycle.has_duties_left()
         )
 
     if plan.config.learner.eval_on_start:

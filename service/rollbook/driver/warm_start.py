@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.other_runs import WARM_START_SUFFIX
-from rollbook.start_model import own_copy, weights_fingerprint
+from rollbook.preflight.start_model import own_copy, weights_fingerprint
+from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_core.hub import model_folder
+from rollbook_core.models.hub import model_folder
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_storage import reports
+from rollbook_storage.queries import reports
 from rollbook_storage.store import Store
 
 

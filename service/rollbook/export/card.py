@@ -8,15 +8,16 @@ from typing import Any
 import yaml
 
 from rollbook.config.effects import Record, training_settings, without_folders
-from rollbook.text import number
+from rollbook.output.terminal import number
+from rollbook_core.models.settings import ModelSettings
 from rollbook_core.redaction import without_keys
-from rollbook_core.settings import ModelSettings
-from rollbook_storage import configs, curves, reports
-from rollbook_storage.configs import Stretch
-from rollbook_storage.evals import curve_of
-from rollbook_storage.held_out import count_trained_on
+from rollbook_storage.queries import curves, reports
+from rollbook_storage.queues.evals import curve_of
+from rollbook_storage.queues.held_out import count_trained_on
+from rollbook_storage.runs import configs
+from rollbook_storage.runs.configs import Stretch
 from rollbook_storage.store import Run
-from rollbook_storage.versions import Version
+from rollbook_storage.weights.versions import Version
 
 _KINDS = {
     "model": "A fine-tune of",

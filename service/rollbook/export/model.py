@@ -6,15 +6,15 @@ from pathlib import Path
 
 from rollbook.export import writing
 from rollbook.export.card import model_card
-from rollbook.start_model import fingerprints, recorded_model
+from rollbook.preflight.start_model import fingerprints, recorded_model
 from rollbook_core.errors import ConfigError
-from rollbook_core.glimpse import design
-from rollbook_core.hub import model_folder
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.families import family_of
-from rollbook_storage import versions
-from rollbook_storage.pruning import refuse_if_pruned
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.families import family_of
+from rollbook_glimpse import design
+from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
+from rollbook_storage.weights import versions
 
 _FROM_BASE = (
     "*token*",
@@ -93,7 +93,7 @@ def _refuse_changed_base(run: Run, base: ModelSettings, *, merges: bool) -> None
 def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
     import torch
 
-    from rollbook_core.adapters import save_merged
+    from rollbook_core.models.lora import save_merged
 
     save_merged(model_folder(base), base, adapter, out, torch.float32)
 

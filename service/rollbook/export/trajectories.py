@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rollbook.export import writing
-from rollbook_core.records import Row, Span, Trajectory
-from rollbook_core.vision.marks import runs_of, unmarked
-from rollbook_storage import reports
+from rollbook_core.models.vision.placeholders import runs_of, to_model_ids
+from rollbook_core.types import Row, Span, Trajectory
+from rollbook_storage.queries import reports
 from rollbook_storage.store import Run
 
 FORMATS = (".jsonl", ".parquet")
@@ -63,7 +63,7 @@ def _row(row: Row, trajectory: Trajectory) -> dict[str, Any]:
     spans = [_span(span) for span in row.spans]
     mask = {"pruning": row.pruning and row.pruning.described()}
     return {
-        "tokens": unmarked(row.tokens, pictures).tolist(),
+        "tokens": to_model_ids(row.tokens, pictures).tolist(),
         "spans": spans,
         "media": media,
     } | mask

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from rollbook_core.errors import BadBlobError, StoreError
 from rollbook_storage.blobs.folder import FolderBackend
-from rollbook_storage.patience import patiently
+from rollbook_storage.retry import retry
 
 Manifest = dict[str, str]  # a folder's files: relative name to digest
 
@@ -99,7 +99,7 @@ class Blobs:
                 raise self._missing(name, digest)
 
     def digests(self) -> set[str]:
-        return patiently(lambda: self._backend.names(self._prefix), self._patience())
+        return retry(lambda: self._backend.names(self._prefix), self._patience())
 
     def delete(self, digests: set[str]) -> None:
         for digest in digests:
@@ -111,7 +111,7 @@ class Blobs:
         return digest if prefix == self._prefix else None
 
     def _call(self, method: Callable[..., Any], digest: str, *arguments: Any) -> Any:
-        return patiently(lambda: method(f"{self._prefix}/{digest}", *arguments), self._patience())
+        return retry(lambda: method(f"{self._prefix}/{digest}", *arguments), self._patience())
 
     def _missing(self, name: str, digest: str) -> StoreError:
         return BadBlobError(

@@ -4,7 +4,7 @@ import pytest
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.redaction import hide
-from rollbook_sampler.tools.server_file import read_server_file
+from rollbook_sampler.tools.mcp.server_file import read_server_file
 from tests.sampler.tools.support import SECRET
 
 ENTRY = '{"command": "python",\n"args": ["é.py", 3.10]}'

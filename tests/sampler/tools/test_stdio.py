@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from rollbook_core.errors import ConfigError, RollbookError
-from rollbook_sampler.tools import images, link
+from rollbook_sampler.tools import images
+from rollbook_sampler.tools.mcp import link
+from rollbook_sampler.tools.mcp.servers import StdioServer
 from rollbook_sampler.tools.results import ToolImage
-from rollbook_sampler.tools.servers import StdioServer
 from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.sampler.tools.support import (

@@ -9,17 +9,17 @@ import pytest
 
 import rollbook
 from rollbook.api import episodes as routes
-from rollbook.driver.plan import Plan
-from rollbook_core.records import Task
-from rollbook_core.tasks.names import IMAGES
+from rollbook.launch.plan import Plan
+from rollbook_core.data.names import IMAGES
+from rollbook_core.types import Task
 from rollbook_sampler import worker
-from rollbook_storage import control
-from rollbook_storage.groups import load_groups
-from rollbook_storage.intake import Posting, post_tasks
-from rollbook_storage.lifecycle import Lifecycle
-from rollbook_storage.schema import episodes, exchanges, versions
+from rollbook_storage.db.schema import episodes, exchanges, versions
+from rollbook_storage.queues.groups import load_groups
+from rollbook_storage.queues.posted_tasks import Posting, post_tasks
+from rollbook_storage.runs import lifecycle
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.settings import StoreSettings
-from rollbook_storage.workers import Member
 from tests.support.episodes import Scripted, ids, text_of
 from tests.support.models import EOS
 from tests.support.records import query
@@ -69,7 +69,7 @@ class Stage:
                 yield engine
             finally:
                 if not working.done():
-                    sampler._member.should_stop = lambda: True
+                    sampler._session.should_stop = lambda: True
                     self.client.pause(), self.client.resume()  # which wakes it
                 working.result()
 
@@ -289,7 +289,7 @@ def test_episodes_that_a_stop_cut_short_are_offered_again_and_are_no_failures(st
     with stage.sampler("Old"):
         told, silent = stage.open(), stage.open()
         say(told, told.messages)
-    control.stop(stage.run, "for the night")
+    lifecycle.stop(stage.run, "for the night")
     with pytest.raises(rollbook.ApiError, match="410: Run run is stopping"):
         told.heartbeat()
     with stage.run.write() as db:
@@ -323,8 +323,8 @@ def test_pausing_offers_nothing_and_cancelling_or_stopping_ends_episodes(stage):
             say(episode, episode.messages)
         stage.client.add_task("Next")
         assert stage.open().task.prompt == "Next"
-    control.stop(stage.run, "enough")
-    with Member(stage.run, "driver") as resuming:
+    lifecycle.stop(stage.run, "enough")
+    with WorkerSession(stage.run, "driver") as resuming:
         Lifecycle(resuming).take_charge()
         assert stage.client.open_episode(wait=0) is None
     assert list(stage.client.episodes()) == []

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from rollbook.api import episodes
-from rollbook_storage.leases import Lease
-from rollbook_storage.outside import playing
-from rollbook_storage.outside.hosting import Host
-from rollbook_storage.pacing import Pace
+from rollbook_storage.queues.external import playing
+from rollbook_storage.queues.external.hosting import Host
+from rollbook_storage.queues.leases import Lease
+from rollbook_storage.queues.staleness import StalenessBudget
 from tests.support.records import Played
 from tests.support.service import describe, serving
 
@@ -42,7 +42,7 @@ def test_schemathesis_finds_no_server_error(store, tmp_path, monkeypatch):
     monkeypatch.setattr(playing, "take_reply", lambda *key: take_reply(*key) or refusal)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with ExitStack() as stack:
-        played = Played(stack, store, Pace(2, 1, 100))
+        played = Played(stack, store, StalenessBudget(2, 1, 100))
         played.step()
         describe(
             played.run, "sampler.outside_agents=true", "rewards=[environment]", family="qwen2_5_vl"

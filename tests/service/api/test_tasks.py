@@ -12,7 +12,7 @@ from rollbook.api.limits import Limits
 from rollbook.cli import main
 from rollbook.config import load_config
 from rollbook_core.errors import ConfigError, StoreError
-from rollbook_core.guard import Tokens
+from rollbook_core.net.guard import Tokens
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.records import query

@@ -10,7 +10,7 @@ import pytest
 
 import rollbook
 from rollbook_core.errors import ConflictError
-from rollbook_storage import control
+from rollbook_storage.runs import lifecycle
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.servers import on_store
@@ -35,7 +35,7 @@ def beside_the_run(project, work, settings=None):
                 work(client)
         except BaseException:
             with suppress(ConflictError):
-                control.stop(run, "the test failed")
+                lifecycle.stop(run, "the test failed")
             raise
 
     folder, is_over = project.folder / "runs" / "toy", False

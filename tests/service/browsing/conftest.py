@@ -4,7 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from rollbook.api.app import create_app
-from rollbook_storage.pacing import Pace
+from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.records import Played
@@ -22,7 +22,7 @@ def shown(request, tmp_path_factory, tiny_model):
     ):
         store.backend.prepare()
         showcase = Showcase(stack, store, tiny_model)
-        Played(stack, store, Pace(2, 0, 100), name="other").step()
+        Played(stack, store, StalenessBudget(2, 0, 100), name="other").step()
         store.ensure_run("unstarted")
         yield showcase
 

@@ -67,4 +67,4 @@ def test_the_container_that_kuberay_injects_gets_rays_token():
         assert copied["RAY_AUTH_MODE"]["value"] == "token"
         secret = copied["RAY_AUTH_TOKEN"]["valueFrom"]["secretKeyRef"]
         made = f"secret generic {secret['name']} --from-env-file <(grep {secret['key']} "
-        assert made in (ROOT / "docs/deploying.md").read_text()
+        assert made in (ROOT / "docs/reference/deploying.md").read_text()

@@ -11,8 +11,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from rollbook.api.app import create_app
-from rollbook_core.records import Grid, Picture, Pruning
-from rollbook_storage.pacing import Pace
+from rollbook_core.types import Grid, MediaItem, Pruning
+from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.service.browsing.test_viewer import QUIET
@@ -25,9 +25,9 @@ def app(tmp_path):
     """One group on a white picture of two tiles. The third token is the first of line two."""
     with Store(StoreSettings(), tmp_path, create=True) as store, ExitStack() as stack:
         store.backend.prepare()
-        played = Played(stack, store, Pace(1, 0, 9))
+        played = Played(stack, store, StalenessBudget(1, 0, 9))
         Image.new("RGB", (128, 64), "white").save(png := io.BytesIO(), "PNG")
-        picture = Picture(played.run.media.put(png.getvalue()), (128, 64), (128, 64), 0)
+        picture = MediaItem(played.run.media.put(png.getvalue()), (128, 64), (128, 64), 0)
         mask = Pruning(np.isin(range(8), [2, 5]), (Grid(picture.digest, 4, 2, 2),), "predictor")
         plain = trajectory(pictures=(picture,))
         rollout = replace(plain, rows=(replace(plain.rows[0], pruning=mask),))

@@ -16,9 +16,9 @@ from pydantic import SecretStr
 
 from rollbook.api.app import create_app
 from rollbook.api.metrics import METRICS
-from rollbook_core.guard import Tokens
-from rollbook_storage import schema
-from rollbook_storage.roles import grant_reading
+from rollbook_core.net.guard import Tokens
+from rollbook_storage.db import schema
+from rollbook_storage.db.read_role import grant_reading
 from rollbook_storage.store import Store
 from tests.support.records import query
 from tests.support.servers import free_port, on_store
@@ -80,7 +80,10 @@ def test_each_scrape_equals_plain_sql_as_the_run_goes_on(store, tiny_model):
 
 
 def test_every_metric_and_alert_is_documented_and_every_alert_reads_real_metrics():
-    manual, rules = (ROOT / "docs/monitoring.md").read_text(), DEPLOY / "prometheus/alerts.yml"
+    manual, rules = (
+        (ROOT / "docs/reference/monitoring.md").read_text(),
+        DEPLOY / "prometheus/alerts.yml",
+    )
     names = {f"rollbook_{n}{'_total' * (kind == 'counter')}" for n, (kind, *_) in METRICS.items()}
     alerts = re.findall(r"alert: (\w+)", rules.read_text())
     assert [name for name in (*names, *alerts) if f"`{name}`" not in manual] == []

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from rollbook.api.app import create_app
 from rollbook.api.tokens import token_texts
-from rollbook_storage.browsing import search
+from rollbook_storage.queries import search
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.showcase import NAME, SCRIPT, STEPS, Showcase
@@ -31,12 +31,12 @@ def walk(client, path, **query):
 
 
 @pytest.fixture(params=["at once", "out of time"])
-def pace(request, monkeypatch):
+def staleness_budget(request, monkeypatch):
     monkeypatch.setattr(search, "FIRST_WINDOW", 5)
     monkeypatch.setattr(search, "SEARCH_SECONDS", 60 if request.param == "at once" else 0)
 
 
-def test_every_filter_pages_through_what_plain_sql_finds(shown, client, pace):
+def test_every_filter_pages_through_what_plain_sql_finds(shown, client, staleness_budget):
     cases = [
         ({}, "1 = 1"),
         ({"order": "oldest", "ending": "length"}, "ending = 'length'"),
@@ -73,7 +73,7 @@ def test_a_steps_rollouts_average_to_its_reward(client):
         assert step["reward"] == pytest.approx(sum(scored) / len(scored))
 
 
-def test_scores_are_paged_even_within_a_trajectory(shown, client, pace):
+def test_scores_are_paged_even_within_a_trajectory(shown, client, staleness_budget):
     for query, condition in [
         ({}, "1 = 1"),
         ({"failed": True}, "error IS NOT NULL"),

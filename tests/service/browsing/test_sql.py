@@ -9,12 +9,12 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook_core.errors import ConfigError
-from rollbook_storage.roles import grant_reading
+from rollbook_storage.db.read_role import grant_reading
 from rollbook_storage.store import Store
 from tests.support.records import query
 from tests.support.showcase import NAME, SCRIPT
 
-MANUAL = (Path(__file__).parents[3] / "docs" / "sql.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/reference/sql.md").read_text()
 EXAMPLES = dict(re.findall(r"^([^\n]+):\n\n```sql\n(.+?)```", MANUAL, re.MULTILINE | re.DOTALL))
 
 

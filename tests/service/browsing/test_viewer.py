@@ -11,8 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from pydantic import SecretStr
 
 from rollbook.api.app import create_app
-from rollbook_core.guard import Tokens
-from rollbook_storage.pacing import Pace
+from rollbook_core.net.guard import Tokens
+from rollbook_storage.queues.staleness import StalenessBudget
 from tests.support.records import Played
 from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
 
@@ -117,7 +117,7 @@ def test_filters_narrow_the_list_and_survive_a_reload(shown, page):
 
 def test_the_curves_follow_a_live_run_back_to_its_checkpoint(shown, page):
     with ExitStack() as stack:
-        played = Played(stack, shown.store, Pace(2, 0, 100), name="live")
+        played = Played(stack, shown.store, StalenessBudget(2, 0, 100), name="live")
         played.step(checkpoint=True)
         played.step()
         page.goto("/#/runs/live")

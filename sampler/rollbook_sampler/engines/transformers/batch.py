@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from rollbook_core.records import Ids, Picture, Sampling, Weights
+from rollbook_core.types import Ids, MediaItem, Sampling, Weights
 from rollbook_sampler.engines.transformers.graphs import Graphs, Recorder
 from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
 from rollbook_sampler.engines.transformers.policy import Policy
@@ -18,7 +18,7 @@ from rollbook_sampler.engines.transformers.shared_decoder import SharedDecoder
 class Decoder(Protocol):
     """Keeps the caches of a list of rows. Methods return the states for each row's next token."""
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         """Append a row for each reply of each (prompt, replies so far)."""
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.network import Network
-from rollbook_core.prefix_tree import Indices
+from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.prefix_tree import Indices
 
 
 class Shape(NamedTuple):
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
         return torch.from_numpy(np.concatenate([columns.ravel(), seated.ravel()]))
 
 
-def decode(network: Network, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
+def decode(network: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
     """Return each row's state, and write its keys and values into `replies`.
 
     The pools' views are [layers, 2, slots, heads, positions, width], of the inputs' shape.

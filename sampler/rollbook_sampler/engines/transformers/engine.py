@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from rollbook_core.cores import busy
+from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import RunError
-from rollbook_core.records import Floats, Ids, Picture, Sampling, Weights
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.images import Read, no_blobs
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.graphs import CudaRecorder
@@ -56,7 +56,7 @@ class TransformersEngine:
         prompt: Ids,
         seeds: Sequence[int],
         sampling: Sampling,
-        pictures: Sequence[Picture] = (),
+        pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
         return await self.complete(Request(prompt, seeds, sampling, pictures))
 
@@ -75,7 +75,7 @@ class TransformersEngine:
     async def update(self, version: int, weights: Weights | None) -> None:
         await self._on_thread(self._batch.update, version, weights)
 
-    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+    async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return await self._on_thread(self._policy.score, tokens, pictures)
 
     async def close(self) -> None:

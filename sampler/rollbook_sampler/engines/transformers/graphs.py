@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollbook_core.errors import first_line
-from rollbook_core.network import Network
+from rollbook_core.models.causal_lm import CausalLM
 from rollbook_sampler.engines.transformers.decode_step import Shape, decode
 
 Step = Callable[[], Tensor]
@@ -59,7 +59,7 @@ class _Recording:
 class Graphs:
     """Records the shapes that recur. A model that cannot be replayed exactly is run plainly."""
 
-    def __init__(self, network: Network, make_recorder: Callable[[], Recorder]) -> None:
+    def __init__(self, network: CausalLM, make_recorder: Callable[[], Recorder]) -> None:
         self._network, self._make_recorder = network, make_recorder
         self._addresses: object = None
         self.is_usable = True

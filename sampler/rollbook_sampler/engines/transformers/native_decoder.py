@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from rollbook_core.network import Network
-from rollbook_core.prefix_tree import PrefixTree
-from rollbook_core.records import Ids, Picture
+from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.prefix_tree import PrefixTree
+from rollbook_core.types import Ids, MediaItem
 
 
 class NativeDecoder:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: CausalLM) -> None:
         self._network = network
         self.clear()
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         [(prompt, replies)] = groups
         # The running rows of one request are always equally long, so nothing is padded.
         rows = np.stack([np.concatenate([prompt, reply]) for reply in replies])

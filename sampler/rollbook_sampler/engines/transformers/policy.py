@@ -6,30 +6,32 @@ from typing import Any
 
 import torch
 
-from rollbook_core.adapters import attach_saved_adapter, load_adapter_weights
-from rollbook_core.cpu_linear import speed_up_linears
-from rollbook_core.fused import fuse_layers
-from rollbook_core.network import Network, compute_dtype, load_model, pick_device
-from rollbook_core.records import Floats, Ids, Picture, Weights
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.families import family_of
-from rollbook_core.vision.images import Read, no_blobs
-from rollbook_core.vision.sight import Sight
+from rollbook_core.models.causal_lm import CausalLM, compute_dtype, load_model, pick_device
+from rollbook_core.models.kernels.cpu_linear import speed_up_linears
+from rollbook_core.models.kernels.fused import fuse_layers
+from rollbook_core.models.lora import attach_saved_adapter, load_adapter_weights
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.models.vision.families import family_of
+from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_core.types import Floats, Ids, MediaItem, Weights
 from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 
 
 class Policy:
-    network: Network
+    network: CausalLM
     shares_prompts: bool
     _holds_base: bool
     _adapted: Any
 
     def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
         self._base, self._settings = folder, settings
-        self._sight = None
+        self._embedder = None
         if family := family_of(folder):
             gib = settings.feature_cache_gib
-            self._sight = Sight(family, read, "states" if settings.fix_vit else "features", gib)
+            self._embedder = VisionEmbedder(
+                family, read, "states" if settings.fix_vit else "features", gib
+            )
         self.version = 0
         self._load_whole(folder)
 
@@ -42,8 +44,8 @@ class Policy:
         elif self._adapted is not None:
             self._adapted.unload()
             self._adapted = None
-        if self._sight and not (self._settings.fix_vit or self._settings.freeze_vision_modules):
-            self._sight.cache.clear()
+        if self._embedder and not (self._settings.fix_vit or self._settings.freeze_vision_modules):
+            self._embedder.cache.clear()
         self.version = version
 
     def loads_in_place(self, weights: Weights | None) -> bool:
@@ -51,7 +53,7 @@ class Policy:
         is_adapter = weights is not None and weights.kind == "lora"
         return is_adapter and self._holds_base and self._adapted is not None
 
-    def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+    def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return self.network.score(tokens, pictures)
 
     @torch.no_grad()
@@ -67,8 +69,8 @@ class Policy:
         self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
 
-    def _network_for(self, model: Any) -> Network:
-        return Network(model, self._sight)
+    def _network_for(self, model: Any) -> CausalLM:
+        return CausalLM(model, self._embedder)
 
     def _load_adapter(self, folder: Path) -> None:
         # Never merged: the base stays bit-identical, and no update is lost in a sum with it.

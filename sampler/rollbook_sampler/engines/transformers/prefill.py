@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.attention import TreeAttention
-from rollbook_core.network import Network
-from rollbook_core.prefix_tree import Indices, PrefixTree
+from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.kernels.attention import TreeAttention
+from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 
 
 def prefill(
-    network: Network, tree: PrefixTree, cache: PrefixCache, chunk: int
+    network: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int
 ) -> tuple[Tensor, Tensor]:
     """Return each sequence's last state, and the [layers, 2, heads, nodes, width] entries."""
     entries, is_new = None, np.ones(len(tree), bool)
@@ -40,7 +40,7 @@ def _cached(tree: PrefixTree, cache: PrefixCache) -> Iterator[tuple[Indices, Ten
             yield nodes, piece
 
 
-def _run(network: Network, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:
+def _run(network: CausalLM, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:
     """Return these nodes' states, and write their keys and values into `layers`."""
     attention, places = TreeAttention(tree, network.device, nodes), network.tensor(nodes)
     numbers = count()

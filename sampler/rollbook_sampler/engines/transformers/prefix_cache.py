@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from rollbook_core.prefix_tree import shared_length
-from rollbook_core.records import Ids
+from rollbook_core.models.prefix_tree import shared_length
+from rollbook_core.types import Ids
 
 
 class _Node:

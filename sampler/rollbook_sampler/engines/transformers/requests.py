@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.distribution import History, cut_tokens, shape_logits
-from rollbook_core.records import Ids, Picture, Row, Sampling, Span, Stop
+from rollbook_core.models.distribution import History, cut_tokens, shape_logits
+from rollbook_core.types import Ids, MediaItem, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 _BLOCK = 128
@@ -21,7 +21,7 @@ class Request:
         prompt: Ids,
         seeds: Sequence[int],
         sampling: Sampling,
-        pictures: Sequence[Picture] = (),
+        pictures: Sequence[MediaItem] = (),
     ) -> None:
         self.prompt, self.sampling, self.pictures = prompt, sampling, pictures
         self.rollouts = [Rollout(self, seed) for seed in seeds]

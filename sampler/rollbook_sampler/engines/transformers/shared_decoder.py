@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.network import Network
-from rollbook_core.prefix_tree import PrefixTree, pack
-from rollbook_core.records import Ids, Picture
+from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.prefix_tree import PrefixTree, pack
+from rollbook_core.types import Ids, MediaItem
 from rollbook_sampler.engines.transformers.decode_step import Rows, decode
 from rollbook_sampler.engines.transformers.graphs import Graphs
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
@@ -24,7 +24,7 @@ PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _CHUNKS_IN_A_TREE = 32  # with a cache, most of a tree is not run
 
 
-def can_share_prompts(network: Network) -> bool:
+def can_share_prompts(network: CausalLM) -> bool:
     """Whether decoding here gives what the model gives by itself."""
     if not network.takes_callback or network.tree_budget(4) < 4:
         return False
@@ -38,7 +38,7 @@ def can_share_prompts(network: Network) -> bool:
 
 
 class SharedDecoder:
-    def __init__(self, network: Network, cache: PrefixCache, graphs: Graphs | None = None) -> None:
+    def __init__(self, network: CausalLM, cache: PrefixCache, graphs: Graphs | None = None) -> None:
         self._network, self._cache, self._graphs = network, cache, graphs
         self._prompts, self._replies = KvPool(), KvPool()
         self.clear()
@@ -50,7 +50,7 @@ class SharedDecoder:
         self._reply_of: list[int] = []  # and in `_replies`
         self._shifts: list[int] = []  # of its positions, which pictures may use sparingly
 
-    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[Picture]) -> Tensor:
+    def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
         chunk = PREFILL_TOKENS[self._network.device.type]
         prompt_slots: dict[int, int] = {}

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
-from rollbook_core.records import Sampling
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.families import family_of
-from rollbook_core.window import with_window
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.sliding_window import with_window
+from rollbook_core.models.vision.families import family_of
+from rollbook_core.types import Sampling
 from rollbook_sampler.settings import SamplerSettings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)

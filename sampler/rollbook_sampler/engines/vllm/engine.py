@@ -11,9 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollbook_core.records import Floats, Ids, Picture, Sampling, Weights, derive_seed
-from rollbook_core.settings import ModelSettings
-from rollbook_core.vision.images import Read
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.images import Read
+from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights, derive_seed
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.vllm.arguments import sampling_params, scoring_params, serves_adapter
 from rollbook_sampler.engines.vllm.launch import launch, shut_down
@@ -57,7 +57,7 @@ class VllmEngine:
         prompt: Ids,
         seeds: Sequence[int],
         sampling: Sampling,
-        pictures: Sequence[Picture] = (),
+        pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
         opening = await self._prompt(prompt, pictures)
         try:
@@ -75,7 +75,7 @@ class VllmEngine:
         # Shielded, because stopping half-way would leave vLLM paused.
         await asyncio.shield(self._update(version, weights))
 
-    async def score(self, tokens: Ids, pictures: Sequence[Picture] = ()) -> Floats:
+    async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         prompt = await self._prompt(tokens, pictures)
         async with (
             self._steady,
@@ -93,7 +93,7 @@ class VllmEngine:
         async with self._steady:
             await self._versions.load(version, weights)
 
-    async def _prompt(self, tokens: Ids, pictures: Sequence[Picture]) -> dict[str, Any]:
+    async def _prompt(self, tokens: Ids, pictures: Sequence[MediaItem]) -> dict[str, Any]:
         if not pictures:
             return self._prompts.build(tokens, pictures)
         return await asyncio.to_thread(self._prompts.build, tokens, pictures)

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError, ModelError, RunError, first_line
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.settings import ModelSettings
 from rollbook_sampler.engines.vllm.arguments import (
     check_vllm_args,
     engine_arguments,

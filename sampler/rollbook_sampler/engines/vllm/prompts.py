@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollbook_core.records import Ids, Picture
-from rollbook_core.vision.families import family_of
-from rollbook_core.vision.images import Read, from_png
-from rollbook_core.vision.marks import unmarked
+from rollbook_core.models.vision.families import family_of
+from rollbook_core.models.vision.images import Read, from_png
+from rollbook_core.models.vision.placeholders import to_model_ids
+from rollbook_core.types import Ids, MediaItem
 
 # These have a line for each patch or tile. All other inputs have one line for the picture.
 _FLAT = ("pixel_values", "pixel_values_videos", "pixel_attention_mask")
@@ -26,8 +26,8 @@ class Prompts:
     def __init__(self, folder: Path, read: Read) -> None:
         self._family, self._read = family_of(folder), read
 
-    def build(self, tokens: Ids, pictures: Sequence[Picture]) -> dict[str, Any]:
-        prompt = {"prompt_token_ids": unmarked(tokens, pictures).tolist()}
+    def build(self, tokens: Ids, pictures: Sequence[MediaItem]) -> dict[str, Any]:
+        prompt = {"prompt_token_ids": to_model_ids(tokens, pictures).tolist()}
         if not (tokens < 0).any():
             return prompt
         from vllm.inputs import mm_input
@@ -52,7 +52,7 @@ class Prompts:
         kwargs = MultiModalKwargsItems(items)
         return dict(mm_input(prompt["prompt_token_ids"], kwargs, dict(hashes), dict(ranges)))
 
-    def _parts(self, picture: Picture, kind: str) -> list[dict[str, torch.Tensor]]:
+    def _parts(self, picture: MediaItem, kind: str) -> list[dict[str, torch.Tensor]]:
         """A clip shown as images goes frame by frame: vLLM's cache has room for one image."""
         assert self._family is not None
         frames = from_png(self._read(picture.digest), picture.size)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rollbook_core.records import Ids, Row, Sampling, Span, Stop
+from rollbook_core.types import Ids, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
-from rollbook_core.adapters import save_merged
 from rollbook_core.errors import ModelError, first_line
-from rollbook_core.records import Weights
-from rollbook_core.settings import ModelSettings
+from rollbook_core.models.lora import save_merged
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.types import Weights
 from rollbook_sampler.engines.vllm.launch import shut_down
 
 

@@ -1,0 +1,52 @@
+"""Reading tasks from files and data sets."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from rollbook_core.data.arrange import carve, in_order
+from rollbook_core.data.formats import read_rows
+from rollbook_core.data.media import has_media
+from rollbook_core.data.reader import Findings, Reader
+from rollbook_core.data.settings import DataSettings
+from rollbook_core.types import Split, Task
+
+__all__ = ["DataSettings", "Findings", "has_media", "read_rows", "read_tasks", "source_of"]
+
+
+def source_of(data: DataSettings, split: Split) -> str | None:
+    """Return where a split's tasks come from, in words for people; None if it has none."""
+    if split == "train":
+        return data.train
+    if data.val_split_ratio:
+        return f"{data.val_split_ratio * 100:g}% of {data.train}"
+    return data.eval
+
+
+def read_tasks(
+    data: DataSettings,
+    split: Split,
+    seed: int,
+    *,
+    skipped: Counter[str] | None = None,
+    findings: Findings | None = None,
+    clamps_boxes: bool = True,
+) -> Iterator[Task]:
+    """Stream a split's tasks, the same ones on every call. A bad row raises DataError.
+
+    As the stream is read, `skipped` gains the rows left out, by reason. A carved-out validation
+    split adds none, because its rows are counted with the training split. Without
+    `clamps_boxes`, a mixture's boxes show how far they reach beyond their images.
+    """
+    assert source_of(data, split) is not None
+    is_carved = split == "eval" and data.eval is None
+    counts = Counter[str]() if skipped is None or is_carved else skipped
+    tasks = Reader(
+        data, "train" if is_carved else split, seed, counts, findings or Findings(), clamps_boxes
+    ).tasks()
+    if data.val_split_ratio:
+        in_split = carve(Reader(data, "train", seed).tasks(), data.val_split_ratio, seed, split)
+        tasks = filter(in_split, tasks)
+    if split == "eval":
+        return islice(tasks, data.max_eval_tasks)
+    return in_order(tasks, data.order_by) if data.order_by else tasks

@@ -1,0 +1,35 @@
+"""Small data sets with images and video, written once to the user's cache in their real layouts."""
+
+import importlib
+import os
+import tempfile
+from pathlib import Path
+
+from rollbook_core.errors import DataError
+from rollbook_core.types import Split
+
+# Each has a module of its name, with `write(folder, split)`.
+_SUFFIXES = {"digits": "jsonl", "gui_shift": "jsonl", "time_r1": "json", "visual_qa": "yaml"}
+_REVISION = 1  # a change to any of them needs a new one, or old copies would stay in use
+
+
+def sample_file(name: str, split: Split) -> str:
+    if name not in _SUFFIXES:
+        known = ", ".join(f"builtin:{each}" for each in ("arithmetic", *_SUFFIXES))
+        raise DataError(f"data.{split}: builtin:{name} is unknown. There are {known}.")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rollbook"
+    folder = cache / f"{name}-{_REVISION}-{split}"
+    try:
+        if not folder.is_dir():
+            cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cache) as scratch:
+                (partial := Path(scratch, name)).mkdir()
+                importlib.import_module(f"{__name__}.{name}").write(partial, split)
+                partial.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():  # unless another process has just written it
+            raise DataError(
+                f"builtin:{name} cannot be written in {cache}: {error.strerror}. "
+                "Set XDG_CACHE_HOME to a writable folder."
+            ) from None
+    return str(folder / f"tasks.{_SUFFIXES[name]}")

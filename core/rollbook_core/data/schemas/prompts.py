@@ -1,0 +1,231 @@
+"""Finding a row's prompt among its columns and chats, and the turns that come before it."""
+
+from typing import Any, NamedTuple
+
+from rollbook_core.data.names import ALIASES
+from rollbook_core.data.rows import BadRowError, ColumnError, brief
+from rollbook_core.data.schemas import choices, vlm_r1
+from rollbook_core.data.schemas.chat import Attached, content_of, maybe_chat, read_messages, role_of
+from rollbook_core.data.schemas.context import Context, Prompt
+from rollbook_core.data.schemas.question import surrounded, text_of
+from rollbook_core.data.schemas.record import Record, is_empty
+from rollbook_core.data.schemas.values import contains, fill, structured, truth
+from rollbook_core.types import REASONING_FIELDS, Message
+
+FRAMING = frozenset(("query_prompt", "system_prompt", "history", "prefill"))
+_PREFILL_FLAGS = ("prefix", "partial")  # as Mistral, DeepSeek and Kimi mark one
+
+
+class Asked(NamedTuple):
+    source: str  # in words
+    prompt: Prompt
+    reply: Any = None  # what ends the chat
+
+
+def prompt_of(record: Record, attached: Attached, context: Context, answer: Any) -> Asked:
+    name = record.name("prompt")
+    chat = record.name("messages") if "messages" in record.roles else None
+    if chat and (name is None or _chat_wins(record, name, chat, has_answer=answer is not None)):
+        name = chat
+    if name is None and not choices.ROLES.isdisjoint(record.roles):
+        name = record.name("stem") or record.name("sentence")
+    if name is None:
+        if context.only_scored:
+            return Asked("nowhere", "")
+        raise _no_prompt(record)
+    value = maybe_chat(record.fields.pop(name))
+    if isinstance(value, dict) and isinstance(value.get("stem"), str) and "choices" in value:
+        record.fields["choices"] = value["choices"]  # as ARC and its kin were first published
+        record.roles, value = record.roles | {"choices": ["choices"]}, value["stem"]
+    if isinstance(value, str):
+        if name == "instruction" or len(record.roles.get("prompt", ())) > 1:
+            return _joined(record, name, value)
+        return Asked(name, value)
+    if not isinstance(value, list):
+        detail = f"`{name}` is {brief(value)}. Name the text in data.columns.prompt"
+        raise BadRowError("the prompt is neither text nor a list of messages", detail)
+    if exchange := vlm_r1.read_exchange(value, has_images=bool(record.get("images"))):
+        record.fields["question"] = exchange[0]
+        if isinstance(exchange[1], str):  # to be imitated as the instruction asks
+            record.fields.setdefault("reference_completion", f"<answer>{exchange[1]}</answer>")
+        return Asked(f"{name} (VLM-R1)", f"{exchange[0]}\n{vlm_r1.INSTRUCTION}", exchange[1])
+    messages, reply = read_messages(value, attached), None
+    if messages[-1]["role"] == "assistant":
+        if _is_prefill(record, name, messages[-1], has_answer=answer is not None):
+            messages = with_prefill(messages)
+        else:
+            reply = reply_of(messages.pop(), record)
+            if messages and _is_whole_turn(messages[-1]):
+                messages[-1].setdefault("weight", 1)  # or it would pass for a prefill
+    if not any(message["role"] == "user" and message["content"].strip() for message in messages):
+        raise BadRowError("the chat has no message from the user")
+    return Asked(name, messages, reply)
+
+
+def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -> bool:
+    """Chat data sets often repeat the question in a column of its own. The fuller one wins."""
+    chat, asked = maybe_chat(record.fields[chat_name]), maybe_chat(record.fields[name])
+    if not isinstance(chat, list) or not chat or role_of(chat[-1]) is None:
+        return False
+    if name == "q" or any(
+        isinstance(content_of(m), dict) for m in chat if role_of(m) == "assistant"
+    ):
+        return True  # the latter is VLM-R1's
+    attached, is_replied = Attached(), role_of(chat[-1]) == "assistant"
+    turns = [each["content"] for each in read_messages(chat, attached)]
+    turns = turns[:-1] if is_replied else turns
+    own = read_messages(asked, Attached()) if isinstance(asked, list) else [{"content": str(asked)}]
+    adds_nothing = all(contains(text_of(own), turn) for turn in turns)
+    has_media = any([*attached.images, *attached.videos])
+    if adds_nothing and not has_media and (has_answer or not is_replied):
+        return False
+    if all(contains("\n".join(turns), each["content"]) for each in own):
+        return True
+    raise BadRowError(
+        f"`{name}` and `{chat_name}` are different prompts",
+        f"set data.columns.prompt to one, or data.columns.history to {chat_name} if it comes first",
+    )
+
+
+def _joined(record: Record, name: str, text: str) -> Asked:
+    """Join the columns that each hold a part of the question."""
+    fields, used = record.fields, [name]
+    if name == "instruction" and "input" not in record.roles.get("metadata", ()):
+        if isinstance(fields.get("input"), str):  # Alpaca's second half of the question
+            extra = fields.pop("input")
+            text = f"{text}\n\n{extra}" if extra.strip() else text
+        elif not is_empty(fields.get("input")):
+            text = f"{text}\n\n{fields['input']}"
+    for other, part in record.filled("prompt"):
+        if other == "input" and name != "instruction" and _is_operand(part):
+            text, used = f"{text}\n\n{part}" if str(part) not in text else text, [*used, other]
+            continue
+        # `content` is read as a passage, and `q` may be an operand.
+        if (
+            other in ("content", "q")
+            or not isinstance(maybe_chat(part), str)
+            or contains(text, part)
+        ):
+            continue
+        if contains(part, text):
+            if "<|" in part:  # it was put through a chat template already
+                continue
+            if used == ["question"]:  # MathVista's `query` wraps it in instructions
+                fields["question"] = text
+            text, used = part, [other]
+        elif other == "input" or (other == "question" and name == "prompt"):
+            text, used = f"{text}\n\n{part}", [*used, other]
+            fields.pop("question", None)  # it would pass for the whole question
+        # A lone word is a name. A `query` beside a question is the SQL that answers it.
+        elif other in ("instruction", "problem") and (len(part.split()) > 1 or not part.isascii()):
+            text, used = f"{part}\n\n{text}", [other, *used]
+    return Asked(" + ".join(used), text)
+
+
+def _is_operand(value: Any) -> bool:
+    return all(
+        type(item) in (int, float) for item in (value if isinstance(value, list) else [value])
+    )
+
+
+def _is_prefill(record: Record, name: str, last: Message, *, has_answer: bool) -> bool:
+    if any(truth(last.get(flag)) for flag in _PREFILL_FLAGS) or truth(record.get("continues")):
+        return True
+    return name == "prompt" or (has_answer and name in ALIASES["prompt"])
+
+
+def _is_whole_turn(message: Message) -> bool:
+    is_text = message["role"] == "assistant" and not message.get("tool_calls")
+    return is_text and not any(truth(message.get(flag)) for flag in _PREFILL_FLAGS)
+
+
+def with_prefill(messages: list[Message]) -> list[Message]:
+    """Check the assistant's opening words, which the model is to continue."""
+    *earlier, last = messages
+    if last.get("tool_calls"):
+        raise BadRowError("the prompt ends with a tool call", "add its result, or remove it")
+    last = {key: value for key, value in last.items() if key not in _PREFILL_FLAGS}
+    return [*earlier, last] if any(map(last.get, ("content", *REASONING_FIELDS))) else earlier
+
+
+def reply_of(message: Message, record: Record) -> str | None:
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    if message.keys() & {"tool_calls", "reasoning_content", "thinking", "weight"}:
+        record.fields["reference_message"] = message
+    if message.get("tool_calls"):
+        return None  # it can be imitated, but it is no answer
+    if not message["content"].strip():
+        raise BadRowError("the last assistant message is empty")
+    return str(message["content"])
+
+
+def framed(
+    prompt: Prompt, record: Record, attached: Attached, *, ends_in_list: bool = False
+) -> Prompt:
+    """Add the row's template, earlier turns, system prompt and prefill."""
+    template, system = record.take("query_prompt"), record.take("system_prompt")
+    prefill = record.take("prefill")
+    if isinstance(system, list) and all(isinstance(part, dict) for part in system):
+        system = read_messages([{"role": "system", "content": system}], attached)[0]["content"]
+        system = system or None
+    for name, text in (("query_prompt", template), ("system_prompt", system), ("prefill", prefill)):
+        if text is not None and not isinstance(text, str):
+            raise BadRowError(f"`{name}` is not text", brief(text))
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if template is not None:
+        first = next(message for message in messages if message["role"] == "user")
+        record.fields["question"] = first["content"]
+        first["content"] = fill(template, first["content"], ends_in_list=ends_in_list)
+    for name, history in record.filled("history")[:1]:
+        messages = _after_history(messages, name, structured(history), attached)
+    if system is not None and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    elif system is not None and not contains(messages[0]["content"], system):
+        problem = "differs from the chat's own system message"
+        raise ColumnError(record.roles["system_prompt"][0], problem, "keep one")
+    if prefill is not None:
+        if messages[-1]["role"] == "assistant":
+            raise ColumnError(record.roles["prefill"][0], "follows a prefilled prompt", "keep one")
+        messages = [*messages, {"role": "assistant", "content": prefill}]
+    return messages[0]["content"] if isinstance(prompt, str) and len(messages) == 1 else messages
+
+
+def _after_history(
+    messages: list[Message], name: str, history: Any, attached: Attached
+) -> list[Message]:
+    asked = text_of(messages)
+    if isinstance(history, str):  # a transcript, or a patient's
+        if not contains(asked, history):
+            surrounded(messages, [history], [])
+        return messages
+    if not isinstance(history, list) or not all(isinstance(t, dict | list) for t in history):
+        raise ColumnError(name, "is not a list of messages or of pairs", brief(history))
+    if all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        history = [
+            {"role": role, "content": content}
+            for pair in history
+            for role, content in zip(("user", "assistant"), pair, strict=True)
+        ]
+    its_own = Attached()
+    try:
+        earlier = read_messages(history, its_own)
+    except BadRowError as error:
+        raise ColumnError(name, "is not a list of messages or of pairs", str(error)) from None
+    if len(messages) > len(earlier) and all(contains(asked, t["content"]) for t in earlier):
+        return messages
+    if earlier[-1] == messages[-1]:  # it runs up to the question itself
+        earlier.pop()
+    attached.images[:0], attached.videos[:0] = its_own.images, its_own.videos
+    start = 1 if messages[0]["role"] == "system" else 0
+    return [*messages[:start], *earlier, *messages[start:]]
+
+
+def _no_prompt(record: Record) -> BadRowError:
+    if names := record.roles.get("prompt") or record.roles.get("messages"):
+        return BadRowError("the prompt is empty", f"`{names[0]}` has no value")
+    columns = ", ".join(record.fields)[:200] or "none"
+    return BadRowError(
+        "the row has no prompt",
+        f"its columns are {columns}. Name one `prompt` or `question`, or set data.columns.prompt",
+    )

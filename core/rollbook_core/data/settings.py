@@ -1,0 +1,153 @@
+"""The `data` section of the config."""
+
+import io
+from typing import Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from rollbook_core.config import Section
+from rollbook_core.data.formats import is_dataset
+from rollbook_core.data.names import SEVERAL_COLUMNS, Role
+from rollbook_core.data.schemas.numbering import Reading
+from rollbook_core.data.sources import is_mixture, split_list
+from rollbook_core.models.settings import check_template_kwargs
+
+_FOR_FILES = [
+    "columns",
+    "choice_answers",
+    "encoding",
+    "skip_bad_rows",
+    "check_media",
+    "image_folders",
+]
+_FOR_VIDEO_FILES = ["video_folder", "preprocessed_data_path", "prompt_type"]
+CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_min_pixels"]
+
+
+class DataSettings(Section):
+    train: str = Field(
+        min_length=1,
+        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`.",
+    )
+    eval: str | None = Field(
+        None, min_length=1, description="Held-out tasks, likewise. Never trained on."
+    )
+    val_split_ratio: float = Field(
+        0, ge=0, lt=1, description="Instead of `eval`, hold out this share of `train`."
+    )
+    max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
+    system_prompt: str | None = Field(None, description="Added to prompts that have none.")
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict,
+        description="Variables for the [chat template](templates.md), such as `enable_thinking`.",
+    )
+    shuffle: bool = Field(True, description="A new seeded order each epoch, else file order.")
+    order_by: str | None = Field(
+        None, min_length=1, description="A curriculum: sort by this column; `-NAME` descends."
+    )
+    epochs: int | None = Field(
+        None, ge=1, description="Passes over the tasks. Unset: until `learner.max_steps`."
+    )
+    columns: dict[Role, str | tuple[str, ...] | None] = Field(
+        default_factory=dict, description="The column for each part of a task, if not detected."
+    )
+    choice_answers: Reading | None = Field(
+        None, description="How a number names a choice. Unset: as the file's answers show."
+    )
+    encoding: str | None = Field(None, description="Of text files. Unset: UTF-8, -16 or -32.")
+    skip_bad_rows: bool = Field(False, description="Skip and count bad rows instead of stopping.")
+    hf_config: str | None = Field(None, description="A Hugging Face data set's configuration.")
+    hf_revision: str | None = Field(None, description="Its branch, tag or commit.")
+    train_split: str | None = Field(None, description="Its split to train on. Unset: `train`.")
+    eval_split: str | None = Field(
+        None, description="Its split for `eval`. Unset: `validation`, else `test`."
+    )
+    sampling_seed: int | None = Field(
+        None, description="Seeds a mixture's `random:N`. Unset: `run.seed`."
+    )
+    check_media: bool = Field(True, description="A row whose image or video is missing is bad.")
+    image_folders: str | None = Field(
+        None, description="Where images are: one folder, or one per file. Unset: by the file."
+    )
+    eval_image_folders: str | None = Field(None, description="Likewise, if `eval`'s differ.")
+    video_folder: str | None = Field(None, description="Where videos are. Unset: by the file.")
+    preprocessed_data_path: str | None = Field(
+        None, description="A folder in which video frames are cached between runs."
+    )
+    video_fps: float = Field(2, gt=0, description="Frames that the model is shown of each second.")
+    video_max_frames: int = Field(768, ge=2, description="Longer videos get a lower frame rate.")
+    video_total_pixels: int = Field(
+        3584 * 28**2, ge=1, description="Qwen: pixels in a clip, counting each pair of frames once."
+    )
+    video_min_pixels: int = Field(16 * 28**2, ge=1, description="Qwen: the fewest in a frame.")
+    coordinate_frame: Literal["original", "resized", "thousandths"] = Field(
+        "original", description="The frame in which the model gives boxes and clicks."
+    )
+    prompt_type: Literal["v1", "v2", "v3"] = Field(
+        "v1", description="Temporal grounding: with reasoning, without, or with a fixed outline."
+    )
+
+    @field_validator("train", "eval", "image_folders", "eval_image_folders", mode="before")
+    @classmethod
+    def _join_lists(cls, value: Any) -> Any:
+        is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        return ":".join(value) if is_list else value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_the_templates_variables(cls, kwargs: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        check_template_kwargs(kwargs)
+        return kwargs
+
+    @field_validator("columns")
+    @classmethod
+    def _lists_suit_their_parts(cls, columns: dict[Role, Any]) -> dict[Role, Any]:
+        for role, listed in columns.items():
+            if isinstance(listed, tuple) and role not in SEVERAL_COLUMNS:
+                raise ValueError(
+                    f"{role} takes one column. Lists are for {', '.join(SEVERAL_COLUMNS)}."
+                )
+        return columns
+
+    @field_validator("encoding")
+    @classmethod
+    def _encoding_exists(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError(f"{name!r} is not a text encoding, such as cp1252 or gbk.") from None
+        return name
+
+    @model_validator(mode="after")
+    def _split_options_agree(self) -> Self:
+        if self.eval is not None:
+            self.refuse_idle(["val_split_ratio"], "eval is unset")
+        else:
+            self.refuse_idle(["eval_image_folders"], "eval is set")
+            if not self.val_split_ratio:
+                self.refuse_idle(["max_eval_tasks"], "eval or val_split_ratio is set")
+        if self.shuffle:
+            self.refuse_idle(["order_by"], "shuffle is false")
+        return self
+
+    @model_validator(mode="after")
+    def _options_suit_the_sources(self) -> Self:
+        train, held_out = split_list(self.train), split_list(self.eval or "")
+        if all(source == "builtin:arithmetic" for source in train + held_out):
+            self.refuse_idle(_FOR_FILES + _FOR_VIDEO_FILES, "tasks come from files")
+        if not any(map(is_mixture, train + held_out)):
+            self.refuse_idle(["sampling_seed"], "train or eval is a mixture YAML")
+        for sources, name, keys in (
+            (train + held_out, "train or eval", ["hf_config", "hf_revision"]),
+            (train, "train", ["train_split"]),
+            (held_out, "eval", ["eval_split"]),
+        ):
+            if not any(map(is_dataset, sources)):
+                self.refuse_idle(keys, f"{name} is a Hugging Face data set (hf:...)")
+        for sources, key, folders in (
+            (train, "image_folders", self.image_folders),
+            (held_out, "eval_image_folders", self.eval_image_folders or self.image_folders),
+        ):
+            if sources and len(split_list(folders or "")) not in (0, 1, len(sources)):
+                raise ValueError(f"{key} needs one folder, or one for each file ({len(sources)}).")
+        return self

@@ -1,0 +1,210 @@
+"""A causal language model, split into a body and a head so that logits are made only on demand."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from rollbook_core.errors import ModelError, first_line
+from rollbook_core.models.kernels import attention
+from rollbook_core.models.prefix_tree import Indices, PrefixTree
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.sliding_window import with_window
+from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.models.vision.families import BY_MODEL_TYPE
+from rollbook_core.models.vision.placeholders import to_model_ids
+from rollbook_core.types import Floats, Ids, MediaItem
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
+
+
+def pick_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+    on_gpu = settings.torch_dtype == "auto" and device.type == "cuda"
+    return torch.bfloat16 if on_gpu or settings.torch_dtype == "bfloat16" else torch.float32
+
+
+def load_config(folder: Path, settings: ModelSettings) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with _explaining_errors(settings):
+        remote = settings.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
+    return with_window(config, settings.sliding_window_length) if settings.slide_window else config
+
+
+def model_class(model_type: str) -> Any:
+    sees = model_type in BY_MODEL_TYPE
+    return getattr(transformers, "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
+
+
+def load_model(
+    folder: Path, settings: ModelSettings, dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Load a model with dropout off, refusing one whose files leave any weight random."""
+    config = load_config(folder, settings)
+    options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
+    with _explaining_errors(settings):
+        model, report = model_class(config.model_type).from_pretrained(
+            folder, config=config, dtype=dtype, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ModelError(f"model.name: {folder} lacks {len(missing)} weights, as {missing[0]}.")
+    # Rollbook never reads it, and Transformers refuses to save some that it will load.
+    model.generation_config = transformers.GenerationConfig()
+    return model.to(device).eval()
+
+
+@contextmanager
+def _explaining_errors(settings: ModelSettings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        raise ModelError(
+            f"model.name: cannot load {settings.name} as a causal language model: "
+            f"{first_line(error)}"
+        ) from error
+
+
+class CausalLM:
+    """Runs a model on prefix trees. What the architecture allows is tried, not assumed."""
+
+    def __init__(
+        self, model: Any, embedder: VisionEmbedder | None = None, device: Any = None
+    ) -> None:
+        self.model, self.embedder = model, embedder
+        self._decoder = embedder.family.decoder(model) if embedder else model.base_model
+        self.device: torch.device = device or model.device
+        self.config = model.config.get_text_config()
+        sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
+        self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
+        self.takes_callback = False  # whether its attention layers call `rollbook_attention`
+        self._find_abilities()
+
+    def tree_budget(self, wanted: int) -> int:
+        """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
+        # Our mask replaces the model's, so it is right only where no window would have acted.
+        return min(wanted, self._window or wanted) if self._shares else 0
+
+    def body(self, tokens: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
+        """Return the states that `head` turns into logits, and the model's whole output."""
+        if self._splits:
+            output = self._decoder(input_ids=tokens, **arguments)
+            return output.last_hidden_state, output
+        output = self.model(input_ids=tokens, **arguments)
+        return output.logits, output
+
+    def head(self, states: Tensor) -> Tensor:
+        if not self._splits:
+            return states
+        logits: Tensor = self.model.get_output_embeddings()(states)
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = (logits / cap).tanh() * cap
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (
+            getattr(self.config, "logits_scaling", None) or 1
+        )
+        return logits if scale == 1 else logits * scale
+
+    def inputs(self, tree: PrefixTree, nodes: Indices) -> dict[str, Any]:
+        """Return `body`'s arguments for [rows, length] nodes of a tree."""
+        if self.embedder and tree.pictures:
+            return self.embedder.inputs(self.model, tree, nodes)
+        tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
+        return {"tokens": tokens, "position_ids": positions}
+
+    def shift_after(self, tokens: Ids, pictures: Sequence[MediaItem]) -> int:
+        """Return how far the positions of later tokens are from their places."""
+        return self.embedder.shift_after(tokens, pictures) if self.embedder and pictures else 0
+
+    def tree_states(self, tree: PrefixTree) -> Tensor:
+        """Return [nodes, width] states, each as if its sequence had been run alone."""
+        return self.states_from(self.inputs(tree, np.arange(len(tree))[None]), tree)
+
+    def states_from(self, inputs: dict[str, Any], tree: PrefixTree) -> Tensor:
+        if self.takes_callback and len(tree) <= (self._window or len(tree)):
+            return self.attended_states(inputs, attention.for_tree(tree, self.device))
+        if not tree.is_chain:
+            inputs["attention_mask"] = self._tree_mask(tree)
+        elif not tree.pictures:
+            del inputs["position_ids"]  # some architectures take none
+        return self.body(**inputs, use_cache=False)[0][0]
+
+    def attended_states(self, inputs: dict[str, Any], attend: attention.Attend) -> Tensor:
+        """Run one flat row, with `attend` in place of the model's attention."""
+        # Any 4-D mask stops the model from building its own.
+        unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
+        inputs = inputs | {"attention_mask": unused, "rollbook_attention": attend}
+        return self.body(**inputs, use_cache=False)[0][0]
+
+    @torch.no_grad()
+    def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
+        """Return the plain log-probs of `tokens[1:]`."""
+        logits = self.head(self.tree_states(PrefixTree.of([tokens[:-1]], pictures))).float()
+        targets = self.tensor(to_model_ids(tokens, pictures)[1:])
+        chosen = logits.log_softmax(-1).gather(-1, targets[:, None])
+        return chosen[:, 0].cpu().numpy()
+
+    def tensor(self, indices: Any) -> Tensor:
+        return torch.tensor(indices, dtype=torch.long, device=self.device)
+
+    def agrees(self, left: Tensor, right: Tensor) -> bool:
+        """Whether two ways of computing the same values differ by rounding alone."""
+        noise = 1e-4 if self.model.dtype == torch.float32 else 5e-2
+        return left.shape == right.shape and bool((left - right).norm() <= noise * right.norm())
+
+    def _find_abilities(self) -> None:
+        self._splits = self._head_can_run_alone()
+        self._shares = self._can_share_prefixes()
+
+    def _tree_mask(self, tree: PrefixTree) -> Tensor:
+        node = torch.arange(len(tree), device=self.device)
+        visible = attention.visibility(node, node, self.tensor(tree.ends))
+        # Additive, because eager attention silently adds a boolean mask as 0 and 1.
+        mask = torch.zeros(visible.shape, dtype=self.model.dtype, device=self.device)
+        return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
+
+    @torch.no_grad()
+    def _head_can_run_alone(self) -> bool:
+        if not isinstance(self.model.get_output_embeddings(), nn.Linear):
+            return False
+        tokens = self.tensor([[5, 6, 7]])
+        expected = self.model(input_ids=tokens, use_cache=False).logits
+        self._splits = True
+        try:
+            return self.agrees(self.head(self.body(tokens, use_cache=False)[0]), expected)
+        except (AttributeError, RuntimeError):
+            return False
+
+    @torch.no_grad()
+    def _can_share_prefixes(self) -> bool:
+        """Try our attention, then a plain mask, and keep the first that changes no output."""
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
+            return False
+        sequences = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8], [5, 9, 10])]
+        tree, alone = PrefixTree.of(sequences), self.tree_states(PrefixTree.of(sequences[1:]))
+
+        def works() -> bool:
+            try:
+                return self.agrees(self.tree_states(tree)[self.tensor(tree.paths[1])], alone)
+            except (TypeError, ValueError, RuntimeError, IndexError):
+                return False
+
+        if self.model.config._attn_implementation == "sdpa":
+            self.model.set_attn_implementation(attention.NAME)
+            self.takes_callback = True
+            if works():
+                return True
+            self.model.set_attn_implementation("sdpa")
+            self.takes_callback = False
+        return works()

@@ -1,0 +1,227 @@
+"""What a model's chat template writes around messages, as text.
+
+Templates are programs, and declare nothing. So whatever Rollbook needs to know of one, it learns
+by rendering a conversation in which `MARK` stands for the part in question. All text that comes
+here is already quoted (see `control_tokens.py`).
+"""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from os.path import commonprefix
+from typing import Any
+
+from jinja2 import Environment, TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from rollbook_core.errors import DataError, first_line
+from rollbook_core.models.conversations import reasoning_of, with_text_arguments
+from rollbook_core.models.replies import REASONING_TAGS
+from rollbook_core.models.vision.media_tags import MEDIA_TAG
+from rollbook_core.models.vision.placeholders import PlaceholderExpander
+from rollbook_core.types import REASONING_FIELDS, Message, Schemas
+
+MARK = f"mark{secrets.token_hex(12)}"
+QUESTION: Message = {"role": "user", "content": "?"}
+MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
+_OPENING, _CLOSING = (
+    "|".join(map(re.escape, t)) for t in (REASONING_TAGS, REASONING_TAGS.values())
+)
+REASONING_TAG = re.compile(f"{_OPENING}|({_CLOSING})")  # the group marks a closing tag
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    inner: PreTrainedTokenizerBase
+    spelling: PlaceholderExpander | None = None  # for a model that is shown pictures
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def source(self) -> str:
+        """The template's text, or that of all of them if the model has several."""
+        source = self.inner.chat_template
+        return "\n".join(source.values()) if isinstance(source, dict) else str(source)
+
+    @property
+    def names(self) -> set[str]:
+        """The names in the template's code, among which are the variables that it reads."""
+        tokens = [(kind, text) for _, kind, text in Environment().lex(self.source)]
+        return {
+            text for (_, last), (kind, text) in pairwise(tokens) if kind == "name" and last != "."
+        }
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Schemas = (),
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        given = self.spelling.for_template(messages) if self.spelling else messages
+        try:
+            text = self.inner.apply_chat_template(
+                given,
+                tools=list(tools) or None,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **self.kwargs,
+            )
+        except (TemplateError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # DeepSeek's templates add a call's arguments to a string.
+            as_text = list(map(with_text_arguments, messages))
+            if isinstance(error, TypeError) and as_text != messages:
+                return self.render(
+                    as_text,
+                    tools,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                )
+            raise DataError(f"the model's chat template refuses it: {first_line(error)}") from error
+        return self.spelling.with_media_tags(str(text), messages) if self.spelling else str(text)
+
+    def prompt(self, messages: list[Message], tools: Schemas, prefill: str) -> tuple[str, str]:
+        """Return the text after which the model goes on, and how much of the reply that holds."""
+        text = self.render(messages, tools)
+        opened = self._opened(text, messages, tools)
+        if not prefill:
+            return text, opened
+        if continued := self._continued(messages, tools, prefill):
+            return continued
+        rest = _after_opened(opened, prefill)
+        return text + rest, opened + rest
+
+    def reply(self, messages: list[Message], tools: Schemas, prompt: str, opened: str) -> str:
+        """Return what a model writes after `prompt` for the last message, and what ends it."""
+        *before, message = messages
+        whole = self.render(messages, tools, add_generation_prompt=False)
+        reasoning, content = reasoning_of(message), message["content"]
+        words = [reasoning, *REASONING_TAG.split(content)[::2]]
+        written = whole.removeprefix(prompt)
+        if whole.startswith(prompt) and all(each.strip() in written for each in words):
+            return _without_opening(opened, written)
+        # The template writes an earlier turn differently from a new one, or drops its reasoning.
+        if reasoning:
+            tag = found[0] if (found := REASONING_TAG.match(opened)) else "<think>"
+            content = f"{tag}\n{reasoning}\n{REASONING_TAGS[tag]}\n\n{content}"
+        plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+        if (after := self.after_reply([*before, plain], tools)) is None:
+            if content.strip():
+                beside = " beside its `tool_calls`" if message.get("tool_calls") else ""
+                raise DataError(f"the model's chat template leaves out a reply's text{beside}")
+            after = whole[len(commonprefix([prompt, whole])) :]  # noqa: RUF071
+        return _after_opened(opened, content) + (after if content else after.lstrip())
+
+    def after_reply(self, messages: list[Message], tools: Schemas) -> str | None:
+        """Return what follows the last message's text: its calls, and the end of its turn."""
+        marked = [*messages[:-1], messages[-1] | {"content": MARK}]
+        _, found, after = self.render(marked, tools, add_generation_prompt=False).rpartition(MARK)
+        return after if found else None
+
+    def refuse_omissions(self, messages: list[Message], tools: Schemas, text: str) -> None:
+        """Raise DataError if part of a conversation has no effect on the prompt made of it."""
+        plain, trials = None, [(self, *change) for change in _changes(messages, tools, text)]
+        if self.kwargs.get("documents"):
+            others = {name: value for name, value in self.kwargs.items() if name != "documents"}
+            trials.append((replace(self, kwargs=others), "the `documents`", messages, tools))
+        for template, part, changed, changed_tools in trials:
+            plain = plain or self.render(messages, tools)
+            try:
+                is_omitted = template.render(changed, changed_tools) == plain
+            except DataError:  # so the template does look at it
+                is_omitted = False
+            if is_omitted:
+                raise DataError(f"the model's chat template leaves out {part}")
+
+    def _opened(self, text: str, messages: list[Message], tools: Schemas) -> str:
+        """Return the reasoning block that the template has begun for the reply, if any."""
+        if opened := opened_at_end(text):
+            return opened
+        tags = list(REASONING_TAG.finditer(text))
+        if not tags or tags[-1][1]:
+            return ""
+        history = self.render(messages, tools, add_generation_prompt=False)
+        is_the_templates = tags[-1].start() >= len(history) and text.startswith(history)
+        return text[tags[-1].start() :] if is_the_templates else ""
+
+    def _continued(
+        self, messages: list[Message], tools: Schemas, prefill: str
+    ) -> tuple[str, str] | None:
+        """Let the template write the prefill, unless it would respell or drop its reasoning."""
+        whole = [*messages, {"role": "assistant", "content": prefill}]
+        try:
+            text = self.render(
+                whole, tools, add_generation_prompt=False, continue_final_message=True
+            )
+        except DataError:
+            return None
+        forms = (prefill, prefill.lstrip(), prefill.rstrip(), prefill.strip())
+        if (shown := next(filter(text.endswith, forms), None)) is None:
+            return None
+        head = text.removesuffix(shown)
+        # Some put an empty reasoning block before any text, also one that opens its own.
+        if _tag_at_end(head) and REASONING_TAG.match(prefill.lstrip()):
+            return None
+        return text, opened_at_end(head) + shown
+
+
+def opened_at_end(text: str) -> str:
+    """Return the opening tag with which text ends, and the space after it."""
+    if text.rstrip().endswith("<answer>"):
+        return text[text.rindex("<answer>") :]
+    tag = _tag_at_end(text)
+    return text[tag.start() :] if tag and not tag[1] else ""
+
+
+def after_leading_reasoning(reply: str) -> str:
+    """Return what follows the block with which a reply opens: nothing, if that never ends."""
+    if not (tag := REASONING_TAG.match(reply.lstrip())) or tag[1]:
+        return reply
+    _, closed, rest = reply.partition(REASONING_TAGS[tag[0]])
+    return rest if closed else ""
+
+
+def _tag_at_end(text: str) -> re.Match[str] | None:
+    end = len(text.rstrip())
+    tags = REASONING_TAG.finditer(text, max(0, end - 64))
+    return next((tag for tag in tags if tag.end() == end), None)
+
+
+def _without_opening(opened: str, text: str) -> str:
+    """Return text without the tag that the prompt has already written."""
+    tag = re.match(f"{_OPENING}|<answer>", opened)
+    if tag and text.lstrip().startswith(tag[0]):
+        return text.lstrip().removeprefix(tag[0]).lstrip()
+    return text
+
+
+def _after_opened(opened: str, content: str) -> str:
+    """Return what a model writes for `content`, once the prompt has opened its reasoning."""
+    tag = REASONING_TAG.match(opened)
+    if tag and not REASONING_TAG.search(content):
+        return f"{REASONING_TAGS[tag[0]]}\n\n{content}"
+    return _without_opening(opened, content)
+
+
+def _changes(
+    messages: list[Message], tools: Schemas, text: str
+) -> Iterator[tuple[str, list[Message], Schemas]]:
+    """Yield each part that `text` may lack, and the conversation with that part changed."""
+    if tools:
+        yield "the `tools`", messages, ()
+    if any(each.get("tool_calls") for each in messages):
+        bare = [{k: v for k, v in each.items() if k != "tool_calls"} for each in messages]
+        yield "`tool_calls`", bare, tools
+    roles = [each["role"] for each in messages]
+    for place, message in enumerate(messages):
+        content = MEDIA_TAG.sub("", message["content"]).strip()
+        # Earlier reasoning is dropped by design. A short text may be in the prompt by chance.
+        is_first = roles.index(message["role"]) == place
+        is_doubtful = content not in text or (len(content) < 20 and is_first and len(roles) > 1)
+        if content and is_doubtful and message["role"] != "assistant":
+            marked = message | {"content": MARK + message["content"]}
+            changed = [*messages[:place], marked, *messages[place + 1 :]]
+            yield f"a `{message['role']}` message", changed, tools

@@ -1,0 +1,213 @@
+"""Which of a model's tokens steer a conversation, and how text is kept from spelling them.
+
+To quote text is to put `CUT` after the first character of each such token in it. The template
+carries the cut along like any other letters, and the two sides of it are encoded apart.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers import PreTrainedTokenizerBase
+
+from rollbook_core.errors import DataError
+from rollbook_core.models.chat_template import (
+    MARK,
+    MARKED_REPLY,
+    QUESTION,
+    REASONING_TAG,
+    ChatTemplate,
+)
+from rollbook_core.types import Message
+
+CUT = f"cut{secrets.token_hex(12)}"
+
+# Who wrote a text: the model's side of a chat, the side that asks, or a tool.
+Author = Literal["assistant", "user", "tool"]
+
+_MARKED_QUESTION: Message = {"role": "user", "content": MARK}
+_MARKUP = re.compile(r"[<\[◁].*[>\]▷]")  # as opposed to a word or spaces added to the vocabulary
+_PLAIN_TAG = re.compile(r"</?\w+>")
+_CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]")
+_ANSWER_TAGS = ("<answer>", "</answer>")
+
+
+class ControlTokens:
+    """The flag `special` does not tell: DeepSeek's roles lack it, and `<think>` may have it."""
+
+    def __init__(
+        self, folder: Path, inner: PreTrainedTokenizerBase, template: ChatTemplate | None
+    ) -> None:
+        self._template, self._ids = template, inner.get_added_vocab()
+        added = inner.added_tokens_decoder.values()
+        self._special = {t.content for t in added if t.special} | set(inner.all_special_tokens)
+        markup = self._special | set(filter(_MARKUP.fullmatch, self._ids))
+        markup = {token for token in markup if token in self._ids and not token.isspace()}
+        self._markup = _any_of(markup)
+        # A reply may hold these, whatever the template does with them.
+        reply_tags = {t for t in markup if REASONING_TAG.fullmatch(t) or t in _ANSWER_TAGS}
+        self._framing = markup - reply_tags
+
+        configs = _configs(folder)
+        written = self._closers()
+        declared = _declared_stops(folder, configs, inner)
+        self.stop_ids = tuple(sorted({*declared, *(self._ids[token] for token in written)}))
+        # What ends a reply where the template writes nothing after it.
+        self.turn_end: int | None = next(
+            (
+                i
+                for i in [*map(self._ids.get, written), inner.eos_token_id, *declared]
+                if i is not None
+            ),
+            None,
+        )
+        self.closer_ids = self._stops_that_close_a_reply()
+
+        # A tag such as `</code>` may stop sampling, and is still part of the reply.
+        tags = {self._ids[t] for t in markup - {"</s>", *written} if _CLOSING_TAG.fullmatch(t)}
+        named = {inner.bos_token_id, inner.eos_token_id, inner.pad_token_id, inner.unk_token_id}
+        named |= set(self.stop_ids) - tags
+        named |= {i for config in configs for i in _token_ids_named_in(config)}
+        between, around_roles, around_results = self._written_around_messages()
+        turns = between | {t for t in self._framing if self._ids[t] in named}
+        # A prompt may speak of `<tool_response>`, and a template may look for it there.
+        spoken_of = set(filter(_PLAIN_TAG.fullmatch, around_results)) - self._special
+        frame = turns | around_roles | (around_results - spoken_of)
+        self.hidden_ids = frozenset(self._ids[token] for token in turns)
+        self.closing_tag_ids = frozenset(
+            self._ids[token] for token in markup - turns if _CLOSING_TAG.fullmatch(token)
+        )
+        self._starts: dict[Author, re.Pattern[str]] = {
+            "assistant": _starts_of(frame),
+            "user": _starts_of(frame | (self._special & markup)),
+            "tool": _starts_of(markup),
+        }
+
+    def quote(self, value: Any, author: Author) -> Any:
+        """Return text, or JSON that holds some, with the tokens cut that `author` may not write."""
+        if isinstance(value, dict):
+            return {self.quote(k, author): self.quote(v, author) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.quote(each, author) for each in value]
+        return self._starts[author].sub(rf"\g<0>{CUT}", value) if isinstance(value, str) else value
+
+    def quote_message(self, message: Message) -> Message:
+        role = message["role"]
+        author: Author = role if role in ("assistant", "tool") else "user"
+        quoted: Message = self.quote(message, author)
+        return quoted
+
+    def _closers(self) -> list[str]:
+        """Return the tokens with which the template ends a reply that is the last, or is not."""
+        prompt = self._rendered([QUESTION], add_generation_prompt=True)
+        last = self._rendered([QUESTION, MARKED_REPLY])
+        earlier = self._rendered([QUESTION, MARKED_REPLY, QUESTION])
+        after_user = self._run_after_mark(self._rendered([_MARKED_QUESTION]))[:1]
+        runs = [self._run_after_mark(last), self._run_after_mark(earlier)]
+        header = last.partition(MARK)[0].removeprefix(prompt) if last.startswith(prompt) else ""
+        if self._framing_in(header):
+            # The model writes headers itself, as for channels, so a reply has several messages.
+            return [token for token in runs[0][:1] if token not in after_user]
+        # Of `<|END_RESPONSE|><|END_OF_TURN_TOKEN|>`, the one that also ends a user's turn.
+        return [next((t for t in after_user if t in run), run[0]) for run in runs if run]
+
+    def _stops_that_close_a_reply(self) -> frozenset[int]:
+        """None do where a reply ends with the next speaker's token, such as GLM's `<|user|>`."""
+        run = self._run_after_mark(self._rendered([QUESTION, MARKED_REPLY]))
+        stops = [token for token in run if self._ids[token] in self.stop_ids]
+        if not (stops and self._template):
+            return frozenset()
+        known = {stops[0], *self._framing_in(self._template.source)}
+        return frozenset(self._ids[token] for token in known).intersection(self.stop_ids)
+
+    def _written_around_messages(self) -> tuple[set[str], set[str], set[str]]:
+        """Return the tokens between turns, those of any role's message, and those of results."""
+        if self._template is None:
+            return set(), set(), set()
+        if not (chat := self._rendered([_MARKED_QUESTION, MARKED_REPLY, QUESTION])):
+            return set(), set(), self._framing_in(self._template.source)
+        function = {"name": "a", "arguments": {}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        result = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": "."}
+        called = [QUESTION, MARKED_REPLY | {"content": "", "tool_calls": [call]}]
+        roles = [
+            chat,
+            self._rendered([QUESTION], add_generation_prompt=True),
+            self._rendered([{"role": "system", "content": "."}, QUESTION]),
+            self._rendered([{"role": "developer", "content": "."}, QUESTION]),
+        ]
+        results = self._framing_in(self._rendered([*called, result]))
+        results -= self._framing_in(self._rendered(called))
+        results |= self._framing_in(self._rendered([QUESTION, MARKED_REPLY, result]))
+        return self._framing_in(chat.partition(MARK)[2]), self._framing_in("".join(roles)), results
+
+    def _rendered(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
+        with suppress(DataError):
+            if self._template:
+                return self._template.render(messages, add_generation_prompt=add_generation_prompt)
+        return ""
+
+    def _framing_in(self, text: str) -> set[str]:
+        return self._framing.intersection(self._markup.findall(text))
+
+    def _run_after_mark(self, text: str) -> list[str]:
+        """Return the framing tokens that follow the mark before any word does."""
+        rest, run = text.partition(MARK)[2], []
+        while found := self._markup.match(rest := rest.lstrip()):
+            run.append(found[0])
+            rest = rest[found.end() :]
+        return [token for token in run if token in self._framing]
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Match each token's first character. They are grouped by it, as there may be thousands."""
+    groups = groupby(sorted(token for token in tokens if len(token) > 1), key=lambda t: t[0])
+    starts = (
+        f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in group)})"
+        for first, group in groups
+    )
+    return re.compile("|".join(starts) or "(?!)")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _configs(folder: Path) -> list[dict[str, Any]]:
+    """Read config.json as it is, since a config class would fill in another model's ids."""
+    config = _read(folder / "config.json")
+    nested = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
+    return [config, *(each for each in nested if isinstance(each, dict))]
+
+
+def _ids_in(value: Any) -> list[int]:
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, int) and each >= 0]
+
+
+def _token_ids_named_in(config: dict[str, Any]) -> Iterator[int]:
+    for key, value in config.items():
+        if re.fullmatch(r"(bos|pad|image|video|audio|vision)\w*_token_(id|index)", key):
+            yield from _ids_in(value)
+
+
+def _declared_stops(
+    folder: Path, configs: list[dict[str, Any]], inner: PreTrainedTokenizerBase
+) -> list[int]:
+    generation, added = _read(folder / "generation_config.json"), inner.get_added_vocab()
+    stops = _ids_in(generation.get("eos_token_id"))
+    older = [i for config in configs for i in _ids_in(config.get("eos_token_id"))]
+    # Beside a generation config, an ordinary token in config.json is left over from another model.
+    stops += [i for i in older if i in added.values()] if stops else older
+    texts = generation.get("stop_strings") or []
+    stops += [added[t] for t in ([texts] if isinstance(texts, str) else texts) if t in added]
+    return stops + _ids_in(inner.eos_token_id)

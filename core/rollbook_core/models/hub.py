@@ -1,0 +1,135 @@
+"""Finding a model's files, without importing torch and without the network once cached."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from rollbook_core.errors import ModelError, first_line
+from rollbook_core.models.settings import ModelSettings
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = (
+    *(_INDEX, "generation_config.json"),
+    *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tekken.json", "tokenizer.model", "tiktoken.model"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+_RELATIVE_IMPORT = re.compile(r"^\s*from +\.(?: +import +)?(\w+)", re.MULTILINE)
+_DATA_FILE = re.compile(r"""["'](\w[\w.-]*\.(?:json|txt|model|tiktoken|jinja))["']""")
+_DOWNLOADS_AT_ONCE = 8
+
+
+def model_folder(model: ModelSettings) -> Path:
+    """Return the local folder of a model, downloading it if it is not in the cache."""
+    path = Path(model.name).expanduser()
+    if path.exists() or model.name.startswith((".", "/", "~")):
+        if model.revision:
+            raise ModelError(f"model.revision has no effect on a folder ({model.name}). Remove it.")
+        folder = path.resolve()
+    else:
+        folder = _cached(model) or _download(model)
+    if problem := _what_is_missing(folder):
+        raise ModelError(f"model.name: {model.name} is not a model: {problem}.")
+    return folder
+
+
+def _cached(model: ModelSettings) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+    except ValueError as error:
+        raise ModelError(f"model.name: {model.name!r} is neither a folder nor a hub id.") from error
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    # The cache also remembers that a file does not exist.
+    tokenizer = try_to_load_from_cache(model.name, "tokenizer_config.json", revision=folder.name)
+    return folder if tokenizer is not None and not _what_is_missing(folder) else None
+
+
+def _download(model: ModelSettings) -> Path:
+    """Ask for each file by name, as Transformers does: a mirror may be unable to list them."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        folder = Path(hf_hub_download(model.name, "config.json", revision=model.revision)).parent
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+            asked = {"config.json"}
+            names = set(_SMALL_FILES)
+            while names:
+                list(threads.map(partial(_fetch, model, folder), names))
+                asked |= names
+                names = _named_by_own_code(folder) - asked
+            # Last, so that an interrupted download never passes for a cached model.
+            list(threads.map(partial(_fetch, model, folder), _weight_files(folder)))
+    except Exception as error:  # the hub client raises from three unrelated families
+        cause = first_line(error.__cause__ or error)
+        raise ModelError(
+            f"model.name: {model.name} is not a folder here, and the Hugging Face hub did not "
+            f"provide it ({cause}). Check the spelling; a private model needs HF_TOKEN."
+        ) from error
+    return folder
+
+
+def _fetch(model: ModelSettings, folder: Path, name: str) -> None:
+    """Download a file, unless the hub says that there is none. Any other failure is raised."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    try:
+        file = hf_hub_download(model.name, name, revision=model.revision)
+    except (EntryNotFoundError, HfHubHTTPError) as error:
+        # Without the hub's own headers, the client takes a 404 for being offline.
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        if not (isinstance(answer, HfHubHTTPError) and answer.response.status_code == 404):
+            raise
+    else:
+        if Path(file) != folder / name:
+            raise ModelError("it changed during the download; try again")
+
+
+def _named_by_own_code(folder: Path) -> set[str]:
+    """Return the modules that a model's configs name, and what those import or read."""
+    names = set()
+    for config in folder.glob("*config.json"):
+        classes = json.dumps(json.loads(config.read_bytes()).get("auto_map"))
+        names |= {f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', classes)}
+    for file in folder.glob("*.py"):
+        code = file.read_text(errors="replace")
+        names |= {f"{module}.py" for module in _RELATIVE_IMPORT.findall(code)}
+        names |= set(_DATA_FILE.findall(code))
+    return names
+
+
+def _weight_files(folder: Path) -> list[str]:
+    if not (index := folder / _INDEX).exists():
+        return ["model.safetensors"]
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
+def _what_is_missing(folder: Path) -> str | None:
+    if not folder.is_dir():
+        return "there is no such folder"
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            return "it is an adapter; merge it into its base model (rollbook export --merge)"
+        return "it has no config.json"
+    try:
+        for file in filter(
+            Path.exists, (folder / "config.json", folder / "generation_config.json")
+        ):
+            json.loads(file.read_bytes())
+        shards = _weight_files(folder)
+    except (ValueError, KeyError) as error:
+        return (
+            f"its config, generation config or weight index is not valid JSON ({first_line(error)})"
+        )
+    absent = [name for name in shards if not (folder / name).is_file()]
+    if not any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*", "*.model")):
+        absent.append("tokenizer files")
+    return f"it has no {absent[0]}" if absent else None

@@ -1,0 +1,127 @@
+"""SmolVLM and Idefics3: square tiles and an overview, with a fixed number of tokens for each."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL.Image import Image
+
+from rollbook_core.models.vision.families.base import Family
+from rollbook_core.models.vision.images import Frames, Size
+from rollbook_core.types import Grid, MediaItem
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_EDGE = "<fake_token_around_image>"
+
+
+class SmolVlm(Family):
+    name = "SmolVLM"
+    placeholder_tokens = ("<image>",)
+    template_takes_text = False
+    has_grid_positions = False
+    tower = r"model\.(vision_model|connector)"
+    mergers = r"model\.connector"
+
+    @property
+    def least_pixels(self) -> int:
+        return self._tile**2
+
+    def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
+        import torch
+        from transformers.image_utils import SizeDict
+
+        processor, shape = self.image_processor, min(image.size) / max(image.size)
+        edge = self._longest_edge(shape, max_pixels)
+        planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+        planes = processor.resize(planes, SizeDict(longest_edge=edge), resample=processor.resample)
+        planes = processor.resize_for_vision_encoder(planes, self._tile, processor.resample)
+        frames: Frames = planes.permute(0, 2, 3, 1).contiguous().numpy()
+        return frames
+
+    def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
+        """The processor has one edge for all shapes, so it is that of a square image."""
+        return {"longest_edge": self._longest_edge(1, max_pixels)}
+
+    def _longest_edge(self, shape: float, max_pixels: int | None) -> int:
+        processor = self.image_processor
+        edge: int = processor.size["longest_edge"] if processor.do_image_splitting else self._tile
+        while max_pixels and edge * math.ceil(edge * shape / self._tile) * self._tile > max_pixels:
+            edge -= self._tile
+        return edge
+
+    def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
+        return self._tile, self._tile
+
+    def token_id(self, *, video: bool) -> int:
+        return int(self.config.image_token_id)
+
+    def part_type(self, picture: MediaItem) -> str:
+        return "image"
+
+    def placeholder(self, picture: MediaItem) -> str:
+        return "<image>"
+
+    def spell(self, picture: MediaItem) -> str:
+        tokens = "<image>" * self._side**2
+        overview = f"{_EDGE}<global-img>{tokens}{_EDGE}"
+        if picture.times:  # it was not trained on video, so a clip is a series of images
+            return "".join(f"\nFrame at {time:.1f} s:{overview}" for time in picture.times) + "\n"
+        columns, rows = (length // self._tile for length in picture.size)
+        lines = [
+            "".join(f"{_EDGE}<row_{row + 1}_col_{each + 1}>{tokens}" for each in range(columns))
+            for row in range(rows)
+        ]
+        return overview if columns * rows == 1 else "\n".join([*lines, "", overview])
+
+    def token_grids(self, picture: MediaItem) -> list[Grid]:
+        columns, rows = (length // self._tile * self._side for length in picture.size)
+        shapes = dict.fromkeys([(columns, rows), (self._side, self._side)])
+        return [Grid(picture.digest, *shape, self._side) for shape in shapes]
+
+    def pixels(self, picture: MediaItem, frames: Frames) -> dict[str, "Tensor"]:
+        import torch
+
+        planes = list(torch.from_numpy(frames).permute(0, 3, 1, 2))
+        made = self.image_processor(
+            images=[planes], do_resize=False, do_image_splitting=True, return_tensors="pt"
+        )
+        tiles = made["pixel_values"][0]
+        return {
+            "pixel_values": tiles,
+            "pixel_attention_mask": torch.ones_like(tiles[:, 0], dtype=torch.bool),
+            "num_patches": torch.tensor([len(tiles)]),
+        }
+
+    def encode(self, model: Any, pixels: dict[str, "Tensor"]) -> "Tensor":
+        encoder = model.model.vision_model
+        states: Tensor = encoder(pixels["pixel_values"].to(encoder.dtype)).last_hidden_state
+        return states
+
+    def merge(self, model: Any, states: "Tensor") -> "Tensor":
+        features: Tensor = model.model.connector(states)
+        return features.flatten(0, 1)[None]
+
+    @property
+    def window_side(self) -> int:
+        return self._side
+
+    def encoder_blocks(self, model: Any) -> Any:
+        return model.model.vision_model.encoder.layers
+
+    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
+        edge = self._side, self.config.scale_factor
+        return output.unflatten(1, (*edge, *edge)).mean((2, 4)).flatten(0, 2)
+
+    def decoder(self, model: Any) -> Any:
+        return model.model.text_model
+
+    @property
+    def _tile(self) -> int:
+        return int(self.config.vision_config.image_size)
+
+    @property
+    def _side(self) -> int:
+        """Tokens along a tile's edge."""
+        return int(self._tile // self.config.vision_config.patch_size // self.config.scale_factor)

@@ -1,0 +1,65 @@
+"""Which models to ask, and how patiently."""
+
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+
+from rollbook_core.config import Section
+
+
+class Discreet(Section):
+    """A section that may hold secrets, so its errors quote no input."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+
+class Endpoint(Discreet):
+    base_url: str = Field(description="An OpenAI-compatible API, as `http://127.0.0.1:8000/v1`.")
+    model: str = Field(min_length=1, description="The model's name at that API.")
+    api_key: SecretStr | None = Field(None, description="Its key, if it needs one.")
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_plain_url(cls, url: str) -> str:
+        try:
+            parts = urlsplit(url)
+            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            sound = False
+        if not sound:
+            raise ValueError("must be a URL such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc or parse_qs(parts.query, True).keys() - {"api-version"}:
+            raise ValueError(
+                "is stored with the run, so it may hold no user or query but Azure's api-version; "
+                "use api_key"
+            )
+        return url
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        text = key.get_secret_value().strip() if key else ""
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError("must be one line of ASCII")
+        return SecretStr(text) if text else None
+
+
+class ChatSettings(Discreet):
+    models: list[Endpoint] = Field(
+        min_length=1, description="Tried in order. One model's keys may stand in place of the list."
+    )
+    max_retries: int = Field(5, ge=1, description="Attempts with each model.")
+    retry_delay: float = Field(1, ge=0, description="Seconds before the second attempt.")
+    backoff_factor: float = Field(2, ge=1, description="Each delay is this many times the last.")
+    max_concurrency: int = Field(16, ge=1, description="Requests in flight, for each replica.")
+    extra_body: dict[str, Any] = Field({}, description="Added to each request, as `max_tokens`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_model(cls, value: Any) -> Any:
+        if not isinstance(value, dict) or "models" in value:
+            return value
+        one = {key: each for key, each in value.items() if key in Endpoint.model_fields}
+        rest = {key: each for key, each in value.items() if key not in one}
+        return rest | {"models": [one]} if one else value

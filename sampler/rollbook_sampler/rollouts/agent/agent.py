@@ -1,0 +1,56 @@
+"""What all of a process's episodes share: the chat format, the tools and the summariser."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.preparer import Preparer
+from rollbook_sampler.rollouts.agent.chat import Chat
+from rollbook_sampler.rollouts.agent.environment import EnvironmentClass
+from rollbook_sampler.settings import SamplerSettings
+from rollbook_sampler.tools.browse import BrowseAgent, read_browse_agent
+from rollbook_sampler.tools.toolbox import Toolbox, open_toolbox
+
+_USUAL_MARGIN = 1024
+
+
+@dataclass(frozen=True)
+class Agent:
+    settings: SamplerSettings
+    chat: Chat
+    toolbox: Toolbox
+    environment: EnvironmentClass | None
+    browser: BrowseAgent | None
+    preparer: Preparer | None  # if the model can be shown a tool's images
+
+    @property
+    def context_limit(self) -> int | None:
+        """The longest prompt of any turn."""
+        model = self.chat.tokenizer.context_length
+        return min(
+            filter(None, [self.settings.max_prompt_tokens, model and model - 1]), default=None
+        )
+
+    def is_full(self, tokens: int) -> bool:
+        """Whether a context of this length leaves too little room for another turn."""
+        if (limit := self.context_limit) is None:
+            return False
+        margin = self.settings.context_margin
+        return tokens > limit - (min(_USUAL_MARGIN, limit // 4) if margin is None else margin)
+
+
+@asynccontextmanager
+async def open_agent(
+    settings: SamplerSettings, tokenizer: Tokenizer, preparer: Preparer | None = None
+) -> AsyncIterator[Agent]:
+    chat = Chat(tokenizer, settings.tool_call_parser)
+    name, path = settings.environment, settings.agent_config_path
+    environment = EnvironmentClass(name, settings.tool_timeout) if name else None
+    browser = BrowseAgent(read_browse_agent(path), tokenizer) if path else None
+    async with AsyncExitStack() as stack:
+        opening = open_toolbox(settings, has_environment=bool(environment))
+        toolbox = await stack.enter_async_context(opening)
+        if browser:
+            await stack.enter_async_context(browser)
+        yield Agent(settings, chat, toolbox, environment, browser, preparer)

@@ -1,0 +1,272 @@
+"""The ids that a chat template puts around a model's replies.
+
+A reply is never rendered: its ids are the sampled ones. So the template is asked only for what
+comes before the first reply and between two, and it cannot drop or respell what the model wrote.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from itertools import product, takewhile
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from rollbook_core.errors import ConfigError, DataError
+from rollbook_core.models.chat_template import MARK, MARKED_REPLY, QUESTION, after_leading_reasoning
+from rollbook_core.models.control_tokens import CUT
+from rollbook_core.models.replies import after_reasoning
+from rollbook_core.models.tokenizer import Prompt, Tokenizer
+from rollbook_core.models.vision.media_tags import readable
+from rollbook_core.types import Ids, Message, Schemas
+from rollbook_sampler.tool_parsers import Call, FormatName, call_format
+
+_TRIAL_CALL = Call("call00001", "trial_tool", {"a": 1})
+_TRIAL_RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "trial_tool", "content": MARK}
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": MARK,
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+
+
+class Chat:
+    def __init__(self, tokenizer: Tokenizer, parser: FormatName | None) -> None:
+        if tokenizer.template is None:
+            raise ConfigError("model.name: multi-turn rollouts need a model with a chat template.")
+        self.tokenizer, self._template = tokenizer, tokenizer.template
+        fitting = self._formats_of_the_template()
+        self.calls = call_format(parser or next(iter(fitting), "qwen25"))
+        # A template that lists tools also says how to call them, which must be what is parsed.
+        self._writes_calls = bool(fitting) and parser in (None, *fitting)
+        knows_tools = self._shows([QUESTION], [_TRIAL_TOOL])
+        self._lists_tools = self._writes_calls and knows_tools
+        called = [QUESTION, _calling([replace(_TRIAL_CALL, name=MARK)]), QUESTION]
+        # The template has tools and calls of its own, in a format that Rollbook cannot parse.
+        self.has_unread_format = knows_tools and not fitting and self._shows(called)
+        self._has_system_role = self._shows([{"role": "system", "content": MARK}, QUESTION])
+        if not self._shows([QUESTION, MARKED_REPLY, QUESTION]):
+            raise ConfigError("model.name: its chat template leaves out earlier replies.")
+        self._results_follow_calls = self._shows_results_after_calls()
+        plain = [QUESTION, MARKED_REPLY | {"content": "."}, _TRIAL_RESULT]
+        self._has_tool_role = self._results_follow_calls or self._shows(plain)
+
+    def with_kwargs(self, kwargs: Mapping[str, Any] | None) -> Self:
+        """Return the chat of one task or request, whose template also gets these variables."""
+        other = copy(self)
+        other.tokenizer = self.tokenizer.with_kwargs(kwargs)
+        other._template = other.tokenizer.template or self._template
+        return other
+
+    def opening(self, messages: list[Message], tools: Schemas, prefill: str = "") -> Prompt:
+        """Return the prompt of the first reply."""
+        return self.tokenizer.prompt_of_quoted(*self._for_the_template(messages, tools), prefill)
+
+    def said(self, reply: str) -> str:
+        """Return what follows a reply's reasoning: nothing, if that never ended."""
+        return after_reasoning(after_leading_reasoning(reply))
+
+    def quoted(self, value: Any) -> Any:
+        """Return a tool's or an environment's text, in which no token of markup is found."""
+        return self.tokenizer.controls.quote(value, "tool")
+
+    def between(
+        self,
+        reply: Ids,
+        responses: list[Message],
+        earlier: Sequence[Message] = (),
+        tools: Schemas = (),
+        prefill: str = "",
+    ) -> Prompt:
+        """Return the ids from the end of a reply, through these messages, to the next reply."""
+        bridge = self._bridge(earlier, tools, responses, prefill)
+        closing, tokenizer = self._closing(bridge.ids), self.tokenizer
+        if not closing or len(tokenizer.without_eos(reply)) == len(reply):
+            return bridge
+        # The template's stop token follows one that it would never end a reply with.
+        is_closed = reply[-1] in {int(bridge.ids[closing - 1]), *tokenizer.controls.closer_ids}
+        return Prompt(bridge.ids[closing if is_closed else closing - 1 :], bridge.lead)
+
+    def written_reply(
+        self,
+        message: Message,
+        responses: list[Message],
+        earlier: Sequence[Message] = (),
+        tools: Schemas = (),
+        prefill: str = "",
+    ) -> Ids:
+        """Return the ids that the model should sample to say this, through its stop token."""
+        said = self._as_the_template_can([message])
+        try:
+            before, listed = self._outline(earlier, tools)
+            reply = self.tokenizer.encode_reply([*before, *said], listed, prefill)
+        except DataError:
+            reply = self.tokenizer.encode_reply([QUESTION, *said], (), prefill)
+        if not responses:
+            return reply
+        # Some templates close a turn with another token when more is to come.
+        ids = self._bridge(earlier, tools, responses, "").ids
+        return np.append(reply[:-1], ids[end - 1]) if (end := self._closing(ids)) else reply
+
+    def _bridge(
+        self, earlier: Sequence[Message], tools: Schemas, responses: list[Message], prefill: str
+    ) -> Prompt:
+        """Return what the template writes after a reply's text and calls."""
+        before, listed = self._outline(earlier, tools)
+        after = self._as_the_template_can(responses)
+        if any(each["role"] == "user" for each in after):
+            listed = ()  # Mistral would move them to this message, and so show them twice
+        prefill = self.tokenizer.controls.quote(prefill, "assistant")
+        # A template may refuse what a model did: two calls at once, or two replies in a row.
+        *preferred, last = product((before, [QUESTION]), self._stand_ins(after, MARK))
+        for opening, reply in preferred:
+            with suppress(DataError):
+                return self._after_mark([*opening, reply], after, listed, prefill)
+        return self._after_mark([*last[0], last[1]], after, listed, prefill)
+
+    def _after_mark(
+        self, marked: list[Message], after: list[Message], tools: Schemas = (), prefill: str = ""
+    ) -> Prompt:
+        text, lead = self._template.prompt([*marked, *after], tools, prefill)
+        _, found, rest = text.rpartition(MARK)
+        if not found:
+            raise DataError("the model's chat template leaves out earlier replies")
+        if any(each["role"] == "system" for each in after):
+            self._template.refuse_omissions([*marked, *after], (), text)
+        ids = self.tokenizer.encode_rendered(rest, after="\n")
+        if marked[-1].get("tool_calls"):  # the model has written the rest of its last call
+            ids = ids[np.isin(ids, self.tokenizer.eos_token_ids).argmax() :]
+        return Prompt(ids, lead.replace(CUT, ""))
+
+    def _closing(self, bridge: Ids) -> int:
+        """Count the ids with which a bridge closes the reply, through its stop token."""
+        tokenizer = self.tokenizer
+        for place, token in enumerate(bridge[:4].tolist()):
+            if token in tokenizer.eos_token_ids:
+                return place + 1
+            if token < 0 or tokenizer.completion("", bridge[place : place + 1]).strip():
+                break
+        return 0
+
+    def _outline(self, earlier: Sequence[Message], tools: Schemas) -> tuple[list[Message], Schemas]:
+        """Return the conversation so far without its bulk.
+
+        What a template writes next can depend on a switch in the prompt, or on a count of turns.
+        """
+        brief = [
+            {"role": "assistant", "content": "."}
+            if each["role"] == "assistant"
+            else each | {"content": "." if each["role"] == "tool" else readable(each["content"])}
+            for each in earlier
+        ]
+        outline, tools = self._for_the_template(brief or [QUESTION], tools)
+        for place, message in enumerate(outline):
+            if message["role"] == "assistant":
+                outline[place] = self._stand_ins(outline[place + 1 :], ".")[0]
+        return outline, tools
+
+    def _stand_ins(self, responses: Sequence[Message], text: str) -> list[Message]:
+        """Return replies that these messages could answer, the most like the real one first."""
+        plain = {"role": "assistant", "content": text}
+        results = list(takewhile(lambda each: each["role"] == "tool", responses))
+        if not (results and self._results_follow_calls):
+            return [plain]
+        calls = [Call(r.get("tool_call_id"), r.get("name", ""), {"a": text}) for r in results]
+        return [_calling(calls), _calling(calls[-1:]), plain]
+
+    def _for_the_template(
+        self, messages: list[Message], tools: Schemas
+    ) -> tuple[list[Message], Schemas]:
+        messages = self._as_the_template_can(messages)
+        tools = self.tokenizer.controls.quote(tools, "user")
+        if tools and not self._lists_tools:
+            return self._instructed(messages, self.calls.instructions(tools)), ()
+        return messages, tools
+
+    def _as_the_template_can(self, messages: list[Message]) -> list[Message]:
+        """Quote messages, and spell calls and results as text where the template has no way to."""
+        plain: list[Message] = []
+        quoted = self.tokenizer.quoted(messages)
+        for before, message in zip([None, *quoted], quoted, strict=False):
+            if message["role"] == "tool" and not self._has_tool_role:
+                text = f"<tool_response>\n{message['content']}\n</tool_response>"
+                if before and before["role"] == "tool":  # many templates insist on alternation
+                    text = f"{plain.pop()['content']}\n{text}"
+                message = {"role": "user", "content": text}
+            elif (calls := calls_of(message)) and self._writes_calls:
+                message = message | {"tool_calls": list(map(_as_tool_call, calls))}
+            elif calls:
+                texts = filter(None, [message["content"], self.calls.render(calls)])
+                message = message | {"content": "\n".join(texts)}
+                del message["tool_calls"]
+            plain.append(message)
+        return plain
+
+    def _instructed(self, messages: list[Message], instructions: str) -> list[Message]:
+        first, *rest = messages
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{instructions}".strip()}, *rest]
+        if self._has_system_role:
+            return [{"role": "system", "content": instructions}, *messages]
+        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+    def _shows(self, messages: list[Message], tools: Schemas = ()) -> bool:
+        with suppress(DataError):
+            return MARK in self._template.render(messages, tools)
+        return False
+
+    def _shows_results_after_calls(self) -> bool:
+        """Whether a stop token comes between a call and its result, where a bridge can begin."""
+        asked = [QUESTION, _calling([replace(_TRIAL_CALL, arguments={"a": MARK})])]
+        try:
+            _, found, rest = self._template.render([*asked, _TRIAL_RESULT]).partition(MARK)
+        except DataError:
+            return False
+        gap, shown, _ = rest.partition(MARK)
+        stops = np.intersect1d(self.tokenizer.encode_rendered(gap), self.tokenizer.eos_token_ids)
+        # A model that is asked for another format than its own ends a call like any reply.
+        can_end = self._writes_calls or self.tokenizer.controls.turn_end in stops
+        return bool(found and shown and len(stops) and can_end)
+
+    def _formats_of_the_template(self) -> list[FormatName]:
+        """Return the formats that read a call as the template writes it."""
+        try:
+            ids = self.tokenizer.encode_reply([QUESTION, _calling([_TRIAL_CALL])])
+        except DataError:
+            return []
+        text = self.tokenizer.decode(ids[:-1], keep_special=True)
+        wanted = [(_TRIAL_CALL.name, _TRIAL_CALL.arguments)]
+        return [
+            name
+            for name in get_args(FormatName)
+            if [(call.name, call.arguments) for call in call_format(name).parse(text)] == wanted
+        ]
+
+
+def calls_of(message: Message) -> list[Call]:
+    """Return the calls of an assistant's message in OpenAI's layout."""
+    try:
+        functions = [(c.get("id"), c.get("function", c)) for c in message.get("tool_calls") or ()]
+        return [Call(i, str(f["name"]), _as_object(f.get("arguments"))) for i, f in functions]
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        raise DataError(
+            "each of `tool_calls` needs a `name`, and `arguments` as an object"
+        ) from None
+
+
+def _as_object(arguments: Any) -> dict[str, Any]:
+    return dict(json.loads(arguments) if isinstance(arguments, str) else arguments or {})
+
+
+def _as_tool_call(call: Call) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id or _TRIAL_CALL.id, "type": "function", "function": function}
+
+
+def _calling(calls: Sequence[Call]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": list(map(_as_tool_call, calls))}

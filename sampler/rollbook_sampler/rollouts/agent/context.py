@@ -1,0 +1,158 @@
+"""What a model sees in an episode, as ids, and the rows that record it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rollbook_core.errors import DataError
+from rollbook_core.models.prefix_tree import shared_length
+from rollbook_core.models.vision.media_tags import pictures_in, readable
+from rollbook_core.types import Ids, MediaItem, Message, Row, Schemas, Span, Unhinted
+from rollbook_sampler.rollouts.agent.chat import Chat
+from rollbook_sampler.rollouts.hints import without
+
+_MESSAGES_SPARED, _MOST_MESSAGES_DISCARDED = 10, 15
+
+
+@dataclass(frozen=True, eq=False)
+class _Exchange:
+    """A reply, and the messages that followed it."""
+
+    text: str
+    ids: Ids | None  # None if the model did not write it
+    responses: tuple[Message, ...] = ()
+    follows_prefill: bool = False
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "assistant", "content": self.text}, *self.responses]
+
+
+class Context:
+    """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay.
+
+    `lead` is the start of the next reply that `tokens` already hold.
+    """
+
+    def __init__(
+        self,
+        chat: Chat,
+        prompt: list[Message],
+        tools: Schemas,
+        hints: Sequence[str] = (),
+        prefill: str = "",
+    ) -> None:
+        self._chat, self._hints, self._prefill = chat, list(hints), prefill
+        self.prompt, self.tools = prompt, tools
+        self.rows: list[Row] = []
+        self.pictures: tuple[MediaItem, ...] = pictures_in(prompt)  # all that it has ever held
+        self._rebuild([], prefill)
+
+    @property
+    def messages(self) -> list[Message]:
+        return [*as_text(self.prompt), *self.since_prompt]
+
+    @property
+    def since_prompt(self) -> list[Message]:
+        return as_text([each for exchange in self._exchanges for each in exchange.messages])
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.tools]
+
+    def times_said(self, text: str) -> int:
+        return sum(exchange.text.strip() == text.strip() for exchange in self._exchanges)
+
+    def record(self, reply: Ids, spans: Sequence[Span]) -> None:
+        """Add a reply to the last row, or start a row if the context is no longer that one's."""
+        last = self.rows[-1] if self.rows else None
+        continues = last and shared_length(last.tokens, self.tokens) == len(last.tokens)
+        earlier = self.rows.pop().spans if continues else ()
+        self.rows.append(
+            Row(np.concatenate([self.tokens, reply]), (*earlier, *spans), self._unhinted)
+        )
+
+    def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
+        self.pictures = tuple(dict.fromkeys(self.pictures + pictures_in(responses)))
+        is_first = len(self.rows) == 1 and len(self.rows[0].turns) == 1
+        self._append(_Exchange(text, reply, tuple(responses), follows_prefill=is_first))
+
+    def discard_tool_messages(self) -> None:
+        """Remove them, and the newest of the other messages beyond ten, at most fifteen."""
+        exchanges = [
+            replace(each, responses=tuple(m for m in each.responses if m["role"] != "tool"))
+            for each in self._exchanges
+        ]
+        left = len(self.prompt) + sum(len(each.messages) for each in exchanges)
+        for _ in range(min(_MOST_MESSAGES_DISCARDED, left - _MESSAGES_SPARED)):
+            if exchanges and (last := exchanges.pop()).responses:
+                exchanges.append(replace(last, responses=last.responses[:-1]))
+        self._rebuild(exchanges)
+
+    def replace_by_summary(self, summary: str) -> None:
+        self._rebuild([_Exchange(summary, None)])
+
+    def replace_tools(self, tools: Schemas) -> None:
+        self.tools = tools
+        self._rebuild(self._exchanges)
+
+    def replace_history(self, messages: list[Message]) -> None:
+        """Take a tool's version of the conversation. Replies that it kept keep their ids."""
+        messages = [each | {"content": _text_of(each.get("content"))} for each in messages]
+        sampled = {exchange.text: exchange for exchange in self._exchanges}
+        roles = [message["role"] for message in messages]
+        if roles[:1] in ([], ["assistant"]):
+            raise DataError("a tool replaced the history by one that has no prompt")
+        start = _shared_messages(as_text(self.prompt), messages)
+        first_reply = start + [*roles[start:], "assistant"].index("assistant")
+        exchanges: list[_Exchange] = []
+        for message in messages[first_reply:]:
+            if message["role"] == "assistant":
+                text = message["content"]
+                exchanges.append(replace(sampled.get(text, _Exchange(text, None)), responses=()))
+            else:
+                exchanges[-1] = replace(
+                    exchanges[-1], responses=(*exchanges[-1].responses, message)
+                )
+        self.prompt = [*self.prompt[:start], *map(self._chat.quoted, messages[start:first_reply])]
+        self._rebuild(exchanges)
+
+    def _append(self, exchange: _Exchange) -> None:
+        chat, reply = self._chat, exchange.ids
+        if reply is None:
+            reply = chat.tokenizer.encode_text(exchange.text.removeprefix(self.lead))
+        responses = chat.quoted(exchange.responses)
+        bridge = chat.between(reply, responses, self.messages, self.tools)
+        self.tokens: Ids = np.concatenate([self.tokens, reply, bridge.ids])
+        self.lead: str = bridge.lead
+        self._exchanges.append(exchange)
+
+    def _rebuild(self, exchanges: list[_Exchange], prefill: str = "") -> None:
+        if exchanges and exchanges[0].follows_prefill:
+            prefill = self._prefill
+        self._exchanges: list[_Exchange] = []
+        opening = self._chat.opening(self.prompt, self.tools, prefill)
+        self.tokens, self.lead, self._unhinted = opening.ids, opening.lead, None
+        if (plain := without(self._hints, self.prompt)) != self.prompt:
+            unhinted = self._chat.opening(plain, self.tools, prefill)
+            self._unhinted = Unhinted(len(self.tokens), unhinted.ids)
+        for exchange in exchanges:
+            self._append(exchange)
+
+
+def as_text(messages: list[Message]) -> list[Message]:
+    """Return messages for tools and summarisers, which are not shown pictures."""
+    return [each | {"content": readable(each["content"])} for each in messages]
+
+
+def _text_of(content: str | list[Any] | None) -> str:
+    if isinstance(content, list):
+        return "".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in content)
+    return content or ""
+
+
+def _shared_messages(left: list[Message], right: list[Message]) -> int:
+    pairs = zip(left, right, strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(left), len(right)))

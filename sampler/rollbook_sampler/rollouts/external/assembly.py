@@ -1,0 +1,93 @@
+"""Making one trajectory of an episode's exchanges."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from rollbook_core.models.prefix_tree import shared_length
+from rollbook_core.types import (
+    Episode,
+    Ids,
+    MediaItem,
+    Message,
+    Row,
+    Sampling,
+    ToolCall,
+    Trajectory,
+    Turn,
+)
+from rollbook_sampler.rollouts.external.history import echoed
+from rollbook_storage.queues.external.hosting import Exchange, Transcript
+
+
+def assemble(
+    transcript: Transcript, prompt: Ids, shown: tuple[MediaItem, ...], sampling: Sampling, seed: int
+) -> Trajectory:
+    """The task's own prompt and pictures are recorded only if nothing was sampled."""
+    exchanges = transcript.exchanges
+    rows, turns = _rows_and_turns(exchanges)
+    said = next((each.record.completion for each in reversed(exchanges) if each.delivered), None)
+    if transcript.status == "finished" and said is not None:
+        episode = Episode(tuple(turns), said.strip(), reward=transcript.reward)
+    else:
+        error = f"{transcript.status}: {transcript.reason or 'its replies are no longer stored'}"
+        episode = Episode(tuple(turns), error=error)
+    pictures = tuple(dict.fromkeys(p for each in exchanges for p in each.record.pictures))
+    return Trajectory(
+        tuple(rows) or (Row(prompt, ()),),
+        said or "",
+        "failed_error" if episode.error else "done",
+        sampling,
+        seed,
+        episode=episode,
+        pictures=pictures if rows else shown,
+    )
+
+
+def _rows_and_turns(exchanges: Sequence[Exchange]) -> tuple[list[Row], list[Turn]]:
+    """A request that only adds to the last one goes on in its row. Any other starts a row."""
+    rows: list[Row] = []
+    turns: list[Turn] = []
+    for number, exchange in enumerate(exchanges, 1):
+        row, turn = exchange.record.rows[0], _turn(exchange, exchanges[number:])
+        spans = tuple(replace(span, state=turn.state, turn=number) for span in row.spans)
+        if rows and shared_length(rows[-1].tokens, row.tokens[: spans[0].start]) == len(
+            rows[-1].tokens
+        ):
+            spans = rows.pop().spans + spans
+        elif rows:
+            turns[-1] = replace(turns[-1], rewrite="messages")
+        rows.append(Row(row.tokens, spans))
+        turns.append(turn)
+    return rows, turns
+
+
+def _turn(exchange: Exchange, later: Sequence[Exchange]) -> Turn:
+    assert exchange.record.episode is not None
+    turn = exchange.record.episode.turns[0]
+    if not exchange.delivered:  # it had no part in the reward
+        return replace(turn, state="cancelled")
+    responses = next(_responses(exchange, later), [])
+    results = {each.get("tool_call_id"): each["content"] for each in responses}
+    calls = tuple(
+        ToolCall(call["id"], **call["function"], result=results.get(call["id"], ""))
+        for call in exchange.reply["message"].get("tool_calls", ())
+    )
+    told = "\n".join(each["content"] for each in responses if each["role"] != "tool")
+    return replace(turn, calls=calls, observation=told or None)
+
+
+def _responses(exchange: Exchange, later: Sequence[Exchange]) -> Iterator[list[Message]]:
+    """Yield what followed the reply, in each later request in which it is the last reply."""
+    for each in later:
+        messages = [m | {"content": _readable(m["content"])} for m in each.request["messages"]]
+        if (each.reply or {}).get("prefill"):
+            messages.pop()
+        last = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=None)
+        if last is not None and echoed(messages[last], [exchange]):
+            yield messages[last + 1 :]
+
+
+def _readable(content: str | list[dict[str, str]]) -> str:
+    return (
+        content if isinstance(content, str) else "".join(p.get("text", "[image]") for p in content)
+    )

@@ -1,0 +1,112 @@
+"""Rollouts that outside programs play: this side offers the episodes and supplies the replies."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rollbook_core.models.conversations import tools_of
+from rollbook_core.models.vision.media_tags import pictures_in
+from rollbook_core.types import Ids, MediaItem, Message, Sampling, Trajectory, derive_seed
+from rollbook_sampler.engines import Engine, Generation
+from rollbook_sampler.rollouts.agent.agent import Agent
+from rollbook_sampler.rollouts.external.assembly import assemble
+from rollbook_sampler.rollouts.external.replies import RefusedError, Replier
+from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
+from rollbook_storage.queues.external import ExchangeKey
+from rollbook_storage.queues.external.hosting import Host, Outlook
+from rollbook_storage.queues.leases import Lease
+from rollbook_storage.queues.sampling import Assignment
+from rollbook_storage.store import Run
+
+
+@dataclass
+class _Hosted:
+    """A leased group. Each look at the store is passed to it through its queue."""
+
+    agent: Agent
+    engine: Engine
+    work: Assignment
+    seeds: dict[int, int]  # by episode
+    outlooks: asyncio.Queue[Outlook] = field(default_factory=asyncio.Queue)
+
+
+class ExternalRollouts(Rollouts):
+    def __init__(self, run: Run, agent: Agent, system_prompt: str | None, seed: int) -> None:
+        settings = agent.settings
+        super().__init__(agent.chat.tokenizer, settings, system_prompt, seed, agent)
+        self.host = Host(run, settings.episode_timeout, settings.turns)
+        self._hosted: dict[Lease, _Hosted] = {}
+
+    async def tend(self) -> None:
+        """Look at the store once for all groups. Call it whenever the store may have changed."""
+        if hosted := dict(self._hosted):
+            outlook = await asyncio.to_thread(self.host.look, hosted)
+            for group in hosted.values():
+                group.outlooks.put_nowait(outlook)
+
+    async def _episodes(
+        self,
+        agent: Agent,
+        engine: Engine,
+        work: Assignment,
+        messages: list[Message],
+        seeds: list[int],
+    ) -> list[Trajectory]:
+        shown = pictures_in(messages)
+        if any(picture.times for picture in shown):
+            raise UnusableTaskError("bad_prompt: a chat request cannot hold a video")
+        if not (ids := await asyncio.to_thread(self.host.offer, work.lease, work.slots)):
+            return []
+        group = _Hosted(agent, engine, work, dict(zip(ids, seeds, strict=True)))
+        self._hosted[work.lease] = group
+        try:
+            is_held = await self._serve(group)
+        finally:
+            del self._hosted[work.lease]
+        if not is_held:
+            return []  # the store would refuse them
+        prompt, sampling = self._prompt(work.task, messages).ids, self._sampling_for(work)
+        return [
+            assemble(
+                await asyncio.to_thread(self.host.transcript, i), prompt, shown, sampling, seed
+            )
+            for i, seed in group.seeds.items()
+        ]
+
+    async def _serve(self, group: _Hosted) -> bool:
+        """Answer requests until every episode is over. Return False if the lease is lost first."""
+        replying: dict[ExchangeKey, asyncio.Task[None]] = {}
+        try:
+            while group.work.lease in (outlook := await group.outlooks.get()).held:
+                if outlook.under_way.isdisjoint(group.seeds):
+                    return True
+                for key in [key for key, task in replying.items() if task.done()]:
+                    replying.pop(key).result()
+                for key in outlook.unanswered:
+                    if key[0] in group.seeds and key not in replying:
+                        replying[key] = asyncio.create_task(self._answer(group, key))
+            return False
+        finally:
+            for task in replying.values():
+                task.cancel()
+            await asyncio.gather(*replying.values(), return_exceptions=True)
+
+    async def _answer(self, group: _Hosted, key: ExchangeKey) -> None:
+        episode_id, number = key
+        if (request := await asyncio.to_thread(self.host.request, key)) is None:
+            return
+        seed = derive_seed(group.seeds[episode_id], number)
+
+        async def generate(prompt: Ids, how: Sampling, pictures: Sequence[MediaItem]) -> Generation:
+            fitted = self._fitted(how, prompt)
+            return (await self._generate(group.engine, prompt, [seed], fitted, pictures))[0]
+
+        past = (await asyncio.to_thread(self.host.transcript, episode_id)).exchanges
+        replier = Replier(
+            group.agent, self._sampling_for(group.work), generate, tools_of(group.work.task)
+        )
+        try:
+            reply, record = await replier.reply(request, number, past)
+        except RefusedError as refusal:
+            reply, record = refusal.reply, None
+        await asyncio.to_thread(self.host.answer, group.work.lease, key, reply, record)

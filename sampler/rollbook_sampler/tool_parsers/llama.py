@@ -1,0 +1,63 @@
+"""Llama 3: JSON objects, which `<|python_tag|>` may announce."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from rollbook_sampler.tool_parsers.brackets import end_of_bracket
+from rollbook_sampler.tool_parsers.call import Call, malformed_call
+from rollbook_sampler.tool_parsers.format import CallFormat, pieces_after
+from rollbook_sampler.tool_parsers.json_calls import call_from_object, decode
+from rollbook_sampler.tool_parsers.limits import MalformedError
+
+_TAG = "<|python_tag|>"
+_OBJECT = re.compile(r"""\{\s*+["'][^"'{]++["']\s*+:""")
+_NEXT_CALL = re.compile(r"\s*+;\s*+(?=\{)")
+_NAME_KEY = re.compile(r"""["']name["']\s*+:""")
+_ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
+
+
+class Llama3(CallFormat):
+    markers = (_TAG,)
+
+    def _read(self, text: str) -> Iterator[Call]:
+        yield from _read_objects(text.partition(_TAG)[0], announced=False)
+        for piece in pieces_after(_TAG, text):
+            if not _OBJECT.search(piece):
+                yield malformed_call('A call must be a JSON object with "name" and "parameters".')
+            yield from _read_objects(piece, announced=True)
+
+    def _write(self, calls: Sequence[Call]) -> str:
+        objects = ({"name": call.name, "parameters": call.arguments} for call in calls)
+        return _TAG + "; ".join(map(self._json, objects))
+
+
+def _read_objects(text: str, *, announced: bool) -> Iterator[Call]:
+    end, call = 0, None
+    while True:
+        follows = _NEXT_CALL.match(text, end) if call else None
+        if not (found := follows or _OBJECT.search(text, end)):
+            return
+        start = found.end() if follows else found.start()
+        call, end = _read_object(text, start, announced=announced or bool(follows))
+        if call:
+            yield call
+
+
+def _read_object(text: str, start: int, *, announced: bool) -> tuple[Call | None, int]:
+    """Unless it is announced, an object is a call only if it has a name and arguments."""
+    end = len(text)  # an unclosed object takes the rest
+    try:
+        end = end_of_bracket(text, start)
+        if announced or _has_call_keys(text, start, end):
+            value = decode(text[start:end])
+            key = "arguments" if "arguments" in value else "parameters"
+            if announced or {"name", key} <= value.keys():
+                return call_from_object(value, key), end
+    except MalformedError as error:
+        if announced or _has_call_keys(text, start, end):
+            return malformed_call(error), end
+    return None, end
+
+
+def _has_call_keys(text: str, start: int, end: int) -> bool:
+    return bool(_NAME_KEY.search(text, start, end) and _ARGUMENTS_KEY.search(text, start, end))

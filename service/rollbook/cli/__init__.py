@@ -1,0 +1,82 @@
+"""The `rollbook` command. A subcommand's module is imported only when it is asked for."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from rollbook.output.terminal import printable
+from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import hidden_in_output, hide
+
+INTERRUPTED = 130
+COMMANDS = {
+    "train": ("train", "run, or resume, the run named in a config"),
+    "join": ("join", "add samplers or rewarders to a live run"),
+    "plan": ("plan", "check a layout, and estimate its memory and traffic"),
+    "doctor": ("doctor", "check a config's environment, or explain a run"),
+    "verify": ("verify", "audit a run's rows and blobs"),
+    "eval": ("evaluate", "score a run's weights on its held-out tasks"),
+    "status": ("status", "show where a run is and what it waits for"),
+    "sql": ("sql", "run a read-only query on the store"),
+    "export": ("export", "write a run's model, adapter or trajectories"),
+    "prune": ("prune", "delete the weights, pictures or tokens of runs that are over"),
+    "add-reader": ("add_reader", "make a Postgres role that can only read the views"),
+    "tasks": ("tasks", "print the tasks found in a file"),
+    "score": ("score", "score a file of completions, with no model or database"),
+    "rescore": ("rescore", "score stored trajectories with new rewards"),
+    "serve": ("serve", "serve the REST API, the metrics and the viewer"),
+    "serve-rewards": ("reward_server", "score completions on demand over HTTP"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.excepthook = _print_traceback
+    try:
+        command = _overview().parse_args(words[:1]).command
+        module = importlib.import_module(f"rollbook.cli.commands.{COMMANDS[command][0]}")
+        parser = argparse.ArgumentParser(f"rollbook {command}", description=module.__doc__)
+        module.add_arguments(parser)
+        with hidden_in_output():
+            status: int = module.run(parser.parse_intermixed_args(words[1:]))
+        sys.stdout.flush()
+    except RollbookError as error:
+        print(f"error: {printable(str(error), keep_lines=True)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
+
+
+def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    print(hide("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"rollbook {version('rollbook')}")
+        parser.exit()
+
+
+def _overview() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "rollbook", description="Reinforcement learning with every rollout on the record."
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,16 @@
+"""Run, or resume, the run named in a config. Ctrl-C saves a checkpoint and stops."""
+
+import argparse
+
+import rollbook
+from rollbook.cli import INTERRUPTED
+from rollbook.cli.options import add_config_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    result = rollbook.train(arguments.config, arguments.overrides)
+    return 0 if result.finished else INTERRUPTED

@@ -1,0 +1,113 @@
+"""What runs inside a Ray actor: set the process up, then run one plain worker."""
+
+import gc
+import os
+import socket
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from rollbook.launch.plan import Plan, Worker
+from rollbook_core.errors import RollbookError
+from rollbook_core.redaction import hidden_in_output, hide
+from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_storage.runs.workers import Role
+from rollbook_storage.store import Store
+
+
+@dataclass(frozen=True)
+class Placement:
+    environment: dict[str, str]
+    directory: str | None  # the driver's, so that relative paths mean the same
+    board: str | None  # names the file through which workers on a CPU share its cores
+    seat: int
+    seats: int
+
+
+class WorkerActor:
+    _listener: socket.socket | None = None
+
+    def who(self) -> tuple[str, int]:
+        """Answered on a thread of its own, so that silence means a frozen process."""
+        return socket.gethostname(), os.getpid()
+
+    def listen(self, host: str | None = None) -> tuple[str, int]:
+        """As rank 0, return the address at which the learner's ranks are to meet."""
+        if host is None:
+            from ray.util import get_node_ip_address
+
+            host = get_node_ip_address()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return host, self._listener.getsockname()[1]
+
+    def run(
+        self,
+        role: Role,
+        plan: Plan,
+        placement: Placement,
+        rank: int = 0,
+        leader: tuple[str, int] | None = None,
+    ) -> str | RollbookError | None:
+        """Return what the worker returns, or the error that needs no traceback."""
+        os.environ.update(placement.environment)
+        if placement.directory and Path(placement.directory).is_dir():
+            os.chdir(placement.directory)
+        board = Path(tempfile.gettempdir(), placement.board) if placement.board else None
+        rendezvous = Rendezvous(*leader, rank, self._listener) if leader else None
+        if leader:
+            _choose_interface(leader[0])
+        plan.config.hide_secrets()
+        try:
+            with hidden_in_output(), Store(plan.config.store, plan.run_dir, waits=True) as store:
+                store.database.end_at_failover()
+                # Importing torch makes a million objects, which the collector need never visit.
+                gc.disable()
+                worker = self._build(role, plan, store, rendezvous)
+                gc.freeze()
+                gc.enable()
+                if board:
+                    from rollbook_core.cpu_sharing import share_cores
+
+                    share_cores(board, placement.seat, placement.seats, _cores_of_this_node())
+                return worker.run()
+        except RollbookError as error:
+            return error.with_traceback(None)
+        except Exception as error:
+            story = traceback.format_exc()
+            if hide(story) == story:
+                raise
+            # Ray keeps a failed task's traceback, and shows it on its dashboard.
+            raise RuntimeError(hide(f"{error!r}\n{story}")) from None
+        finally:
+            if board:
+                board.unlink(missing_ok=True)
+
+    def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
+        """A benchmark overrides this to time a worker from inside."""
+        return plan.worker(role, store.run(plan.config.run.name), rendezvous)
+
+
+def _choose_interface(leader: str) -> None:
+    """Left alone, gloo goes by the host's name, which often means loopback or the wrong network."""
+    with socket.socket(
+        socket.AF_INET6 if ":" in leader else socket.AF_INET, socket.SOCK_DGRAM
+    ) as s:
+        s.connect((leader, 9))  # sends nothing, but picks the route
+        own = s.getsockname()[0]
+    for interface, addresses in psutil.net_if_addrs().items():
+        if own in [each.address for each in addresses]:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+
+
+def _cores_of_this_node() -> int:
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    allowed = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else allowed
+    return max(1, int(min(allowed, usable, psutil.cpu_count(logical=False) or allowed)))

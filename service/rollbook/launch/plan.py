@@ -1,0 +1,112 @@
+"""Everything that workers need to know, settled once by the driver; and building each worker."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from rollbook.config import Config
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.plugins import scripts
+from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.tasks import TaskOrder
+from rollbook_storage.runs.workers import Role
+from rollbook_storage.store import Run
+
+
+class Worker(Protocol):
+    def run(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    run_dir: Path
+    model: ModelSettings  # pinned
+    reference: ModelSettings | None = None
+    eval_dataset_id: int | None = None
+    offline_dataset_id: int | None = None
+    trains: bool = True
+    script: scripts.Script | None = field(default_factory=scripts.current)
+
+    @property
+    def roles(self) -> list[Role]:
+        config = self.config
+        roles: list[Role] = ["learner"] if self.trains else []
+        if config.samples or config.evaluates:
+            roles += ["sampler"] * config.sampler.replicas
+            roles += ["rewarder"] * config.rewarder.replicas
+        return roles
+
+    def worker(self, role: Role, run: Run, rendezvous: Rendezvous | None = None) -> Worker:
+        scripts.adopt(self.script)
+        if role == "learner":
+            return self._learner(run, rendezvous)
+        return self._sampler(run) if role == "sampler" else self._rewarder(run)
+
+    def _sampler(self, run: Run) -> Worker:
+        from rollbook.preflight.media import PostedFitting
+        from rollbook_sampler.worker import Sampler, SamplerJob
+
+        config, admits = self.config, self.trains and self.config.samples
+        job = SamplerJob(
+            self.model,
+            config.sampler,
+            config.run.seed,
+            task_order(config),
+            self._staleness_budget() if admits else None,
+            config.data.system_prompt,
+            self.reference if admits and config.objective.compares_pairs else None,
+            config.learner.max_logprob_gap,
+            PostedFitting(run, self.model, config.data),
+            config.data.chat_template_kwargs,
+        )
+        return Sampler(run, job)
+
+    def _rewarder(self, run: Run) -> Worker:
+        from rollbook_rewarder.worker import Rewarder
+
+        return Rewarder(
+            run, self.config.rewards, self.config.rewarder, self.config.data.system_prompt
+        )
+
+    def _learner(self, run: Run, rendezvous: Rendezvous | None) -> Worker:
+        from rollbook_learner.job import LearnerJob
+        from rollbook_learner.parallel.mesh import Ranks, init_distributed
+        from rollbook_learner.rank import Follower
+        from rollbook_learner.worker import Learner
+
+        config = self.config
+        job = LearnerJob(
+            self.model,
+            config.objective,
+            config.learner,
+            config.run.seed,
+            task_order(config),
+            self._staleness_budget(),
+            config.sampler.num_generations,
+            self.reference,
+            self.eval_dataset_id,
+            self.offline_dataset_id,
+            has_samplers="sampler" in self.roles,
+            template_kwargs=config.data.chat_template_kwargs,
+        )
+        ranks = init_distributed(rendezvous, config.learner) if rendezvous else Ranks()
+        return Learner(run, job, ranks) if ranks.leads else Follower(run, job, ranks)
+
+    def _staleness_budget(self) -> StalenessBudget:
+        config, replaced = self.config, self.config.learner.max_replaced_groups
+        return StalenessBudget(
+            config.learner.groups_per_step,
+            config.sampler.max_staleness,
+            config.learner.max_steps,
+            config.objective.max_trained_count,
+            config.objective.retrained_interval,
+            3 * config.learner.groups_per_step if replaced is None else replaced,
+        )
+
+
+def task_order(config: Config) -> TaskOrder:
+    seed, waits = config.run.seed if config.data.shuffle else None, config.data.wait_for_tasks
+    skip_flat_after = config.data.skip_flat_after if config.samples else None
+    return TaskOrder(seed, config.data.epochs, waits and config.samples, skip_flat_after)

@@ -1,0 +1,149 @@
+"""Starting workers as Ray actors, and learning how they fare."""
+
+import os
+import time
+import uuid
+from typing import Any
+
+from rollbook.launch.actor import Placement, WorkerActor
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import Cluster
+from rollbook.preflight.hardware import gpus_by_role
+from rollbook_core.errors import RollbookError
+from rollbook_storage.runs.workers import Role
+
+# Workers mostly wait, and those that compute share cores among themselves.
+_CPUS_RESERVED = 0.01
+
+
+class CrashError(RollbookError):
+    """A worker was lost, in a way that another might not be."""
+
+
+class Process:
+    """An actor that runs one worker, or one rank of the learner."""
+
+    def __init__(self, actor: Any, running: Any) -> None:
+        self._actor, self.running = actor, running
+        self.identity: tuple[str, int] | None = None  # host and process id, once it has answered
+        self._ask()
+
+    def has_ended(self) -> bool:
+        return _is_ready(self.running)
+
+    def outcome(self) -> str | RollbookError | None:
+        import ray
+
+        try:
+            return ray.get(self.running)
+        except ray.exceptions.RayTaskError as error:
+            return CrashError(f"it crashed with {error.cause!r}\n{error}")
+        except ray.exceptions.RayError:
+            return CrashError("its process died, perhaps for lack of memory")
+
+    def silence(self) -> float:
+        """Return for how many seconds it has not answered. One that Ray has yet to start: 0."""
+        import ray
+
+        if not _is_ready(self._answer):
+            return time.monotonic() - self._asked if self.identity else 0
+        try:
+            self.identity = ray.get(self._answer)
+        except ray.exceptions.RayError:
+            return 0  # its outcome will tell
+        self._ask()
+        return 0
+
+    def kill(self) -> None:
+        import ray
+
+        ray.kill(self._actor)
+
+    def _ask(self) -> None:
+        self._answer, self._asked = self._actor.who.remote(), time.monotonic()
+
+
+class Launcher:
+    def __init__(self, plan: Plan, roles: list[Role], cluster: Cluster) -> None:
+        self._plan, self._cluster = plan, cluster
+        self._gpus = gpus_by_role(plan.config, roles, cluster.gpus)
+        shares_cores = not cluster.gpus and "OMP_NUM_THREADS" not in os.environ
+        self._board = f"rollbook-cores-{uuid.uuid4().hex}" if shares_cores else None
+        self._ranks = plan.config.learner.world_size
+        self._seats = len(roles) + self._ranks
+        self._group: Any = None
+        if "learner" in roles and plan.config.learner.is_distributed:
+            self._group = self._reserve()
+
+    def launch(self, role: Role, number: int) -> list[Process]:
+        """Return no process while the learner's ranks, which choose first, have no places."""
+        if self._group is not None and not self._has_places():
+            return []
+        if role == "learner" and self._group is not None:
+            return self._launch_ranks()
+        actor = self._actor(role, "SPREAD")
+        placement = self._placement(role, self._ranks + number)
+        return [Process(actor, actor.run.remote(role, self._plan, placement))]
+
+    def wait(self, processes: list[Process], seconds: float) -> None:
+        """Return early if one of them ends."""
+        import ray
+
+        if processes:
+            ray.wait([process.running for process in processes], timeout=seconds)
+        else:
+            time.sleep(seconds)
+
+    def close(self) -> None:
+        if self._group is not None:
+            from ray.util import remove_placement_group
+
+            remove_placement_group(self._group)
+
+    def _reserve(self) -> Any:
+        from ray.util import placement_group
+
+        gpus = self._gpus["learner"]
+        bundle = {"CPU": _CPUS_RESERVED} | ({"GPU": gpus} if gpus else {})
+        # Ranks with GPUs are best together. On CPUs, only other nodes add memory and cores.
+        return placement_group([bundle] * self._ranks, "PACK" if gpus else "SPREAD")
+
+    def _has_places(self) -> bool:
+        from ray.util import placement_group_table
+
+        return bool(placement_group_table(self._group)["state"] == "CREATED")
+
+    def _launch_ranks(self) -> list[Process]:
+        from ray.util import placement_group_table
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        # By node, as neighbouring ranks talk the most.
+        nodes = placement_group_table(self._group)["bundles_to_node_id"]
+        places = [
+            PlacementGroupSchedulingStrategy(self._group, n) for n in sorted(nodes, key=nodes.get)
+        ]
+        actors = [self._actor("learner", place) for place in places]
+        leader, plan = actors[0].listen.remote(), self._plan
+        return [
+            Process(
+                actor, actor.run.remote("learner", plan, self._placement("learner", n), n, leader)
+            )
+            for n, actor in enumerate(actors)
+        ]
+
+    def _actor(self, role: Role, where: Any) -> Any:
+        import ray
+
+        options = {"num_cpus": _CPUS_RESERVED, "num_gpus": self._gpus[role], "max_concurrency": 2}
+        return ray.remote(WorkerActor).options(**options, scheduling_strategy=where).remote()
+
+    def _placement(self, role: Role, seat: int) -> Placement:
+        directory = None if self._cluster.ships_files else os.getcwd()
+        board = self._board if role != "rewarder" else None
+        return Placement(self._cluster.environment, directory, board, seat, self._seats)
+
+
+def _is_ready(reference: Any) -> bool:
+    import ray
+
+    return bool(ray.wait([reference], timeout=0)[0])

@@ -1,0 +1,137 @@
+"""Running a crew until its work is done, it fails, or a signal asks it to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import ray_cluster
+from rollbook.launch.worker_group import WorkerGroup
+from rollbook.output.progress import Display
+from rollbook_core.errors import RollbookError, StoreError, UnreachableError, first_line
+from rollbook_storage.retry import retry
+from rollbook_storage.runs.lifecycle import Lifecycle
+from rollbook_storage.runs.recovery import WorkerRegistry
+
+_TICK_SECONDS = 0.5
+_EXIT_SECONDS = 30
+_BY_SIGNAL = "stopped by a signal"
+
+
+class _StopRequestedError(Exception):
+    pass
+
+
+class Supervisor:
+    def __init__(
+        self,
+        worker_group: WorkerGroup,
+        lifecycle: Lifecycle,
+        display: Display,
+        stop: threading.Event,
+    ) -> None:
+        self.worker_group, self._lifecycle, self._display, self._stop = (
+            worker_group,
+            lifecycle,
+            display,
+            stop,
+        )
+
+    def wait_while(self, unfinished: Callable[[], bool]) -> None:
+        while self._goes_on(unfinished):
+            with suppress(UnreachableError):  # the next transaction waits for the database
+                self.worker_group.watch(_TICK_SECONDS)
+                self._display.refresh()
+
+    def _goes_on(self, unfinished: Callable[[], bool]) -> bool:
+        if self.worker_group.error:
+            raise self.worker_group.error
+        if self._stop.is_set():
+            raise _StopRequestedError(_BY_SIGNAL)
+        try:
+            if reason := self._lifecycle.stop_reason():
+                raise _StopRequestedError(reason)
+            return unfinished()
+        except UnreachableError:
+            return True
+
+
+def supervise(
+    plan: Plan, lifecycle: Lifecycle, display: Display, work: Callable[[Supervisor], None]
+) -> bool:
+    """Start the workers, do `work`, and stop them. Return False if a signal cut it short.
+
+    On a signal or an error, the run's status and reason say so.
+    """
+    lifecycle.set_status("running")
+    lifecycle.run.store.start_waiting()
+    roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
+    try:
+        with ray_cluster() as cluster, stop_on_signal() as stop:
+            worker_group = WorkerGroup(
+                plan,
+                roles,
+                cluster,
+                WorkerRegistry(lifecycle.run),
+                partial(display.say, style="yellow"),
+            )
+            try:
+                display.announce(worker_group.plan, cluster)
+                work(Supervisor(worker_group, lifecycle, display, stop))
+            finally:
+                _wind_down(worker_group, lifecycle, display, stop)
+    except (_StopRequestedError, KeyboardInterrupt) as request:
+        lifecycle.set_status("stopped", str(request) or _BY_SIGNAL)
+        return False
+    except Exception as error:
+        lifecycle.run.store.database.patience = 0
+        with suppress(StoreError):
+            reason = first_line(error)
+            lifecycle.set_status(
+                "failed", reason if isinstance(error, RollbookError) else repr(error)
+            )
+        raise
+    return True
+
+
+def _wind_down(
+    worker_group: WorkerGroup, lifecycle: Lifecycle, display: Display, stop: threading.Event
+) -> None:
+    def let_workers_finish() -> None:
+        lifecycle.stop_reason()  # a driver that was replaced has nobody to wait for
+        lifecycle.set_status("stopping")
+        worker_group.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
+
+    try:
+        if stop.is_set():
+            display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
+        retry(let_workers_finish, worker_group.plan.config.store.patience_seconds)
+    finally:
+        ended = worker_group.dismiss()
+    WorkerRegistry(lifecycle.run).deregister(ended, to_blame=False)
+    display.refresh()
+    if stop.is_set() and worker_group.error:
+        raise worker_group.error
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[threading.Event]:
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+    if on_main_thread and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

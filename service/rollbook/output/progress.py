@@ -1,0 +1,208 @@
+"""Progress as the store shows it: a line for each step and evaluation, over a live bar."""
+
+import os
+import time
+from typing import TYPE_CHECKING, Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rollbook.config import Config
+from rollbook.output.terminal import duration, number, printable, shorten
+from rollbook.output.trackers import Trackers
+from rollbook_storage.queries import curves, reports
+from rollbook_storage.queries.reports import Line, Progress
+from rollbook_storage.store import Run
+
+if TYPE_CHECKING:
+    from rollbook.launch.plan import Plan
+    from rollbook.launch.ray_cluster import Cluster
+    from rollbook.preflight.datasets import Dataset
+
+_TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
+_QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
+
+
+class _Console(Console):
+    """Output that nobody reads any more, as when Ctrl-C also ends `| tee`, must not end the run."""
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Display:
+    def __init__(self, run: Run, config: Config, *, trains: bool = True) -> None:
+        self._run, self._config, self._trains = run, config, trains
+        self._console = _Console(highlight=False, soft_wrap=True)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._trackers = Trackers(config)
+        self._began = self._last_said = time.monotonic()
+        self._step = 0
+        self._step_seconds: list[float] = []
+        self._evals = {line["eval_id"] for line in reports.evals(run)}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._trackers.close()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def say(self, line: str, style: str = "") -> None:
+        self._console.print(Text(printable(line, keep_lines=True), style))
+        self._last_said = time.monotonic()
+
+    def stop(self) -> None:
+        self._live.stop()
+
+    def describe_data(self, *datasets: "Dataset | None") -> None:
+        config = self._config
+        self.say(
+            f"Run {config.run.name}: {config.model.name}, in {self._run.store.database.name}",
+            "bold",
+        )
+        for dataset in filter(None, datasets):
+            kind = "training" if dataset.split == "train" else "held-out"
+            self.say(f"{dataset.size} {kind} tasks from {dataset.source}")
+            for reason, count in dataset.skipped.items():
+                self.say(f"  skipped {count} rows: {reason}", "yellow")
+
+    def describe_tools(self, tools: list[dict[str, Any]]) -> None:
+        if names := [tool["function"]["name"] for tool in tools]:
+            self.say(f"Tools: {shorten(', '.join(names), 400)}")
+
+    def describe_resume(self, reached: int, kept: int, changes: list[str], is_over: bool) -> None:
+        if is_over:
+            self.say(
+                f"Training ended at step {kept}. Raise learner.max_steps to go on, "
+                "or set another run.name to start afresh."
+            )
+        else:
+            lost = f" Steps {kept + 1} to {reached} had none, and are trained again." * (
+                reached > kept
+            )
+            self.say(
+                f"Resuming from the checkpoint of step {kept}.{lost}" if reached else "Resuming."
+            )
+        for change in changes:
+            self.say(f"  changed: {change}")
+
+    def announce(self, plan: "Plan", cluster: "Cluster") -> None:
+        config, parts = plan.config, []
+        if plan.trains:
+            without_lora = "the predictor's" if config.model.glimpse else "all"
+            trained = "LoRA" if config.model.use_peft else without_lora
+            parts.append(f"{config.objective.loss} on {trained} weights")
+            if config.learner.is_distributed:
+                parts[-1] += f" ({config.learner.strategy}, {config.learner.describe()})"
+        if samplers := plan.roles.count("sampler"):
+            parts.append(f"{samplers} {config.sampler.engine} sampler{'s' * (samplers > 1)}")
+        hardware = f"{cluster.gpus} GPU{'s' * (cluster.gpus > 1)}" if cluster.gpus else "CPU"
+        self.say(f"Starting {' and '.join(parts)}, on {hardware}")
+        if (
+            cluster.gpus
+            and samplers
+            and self._config.sampler.engine == "auto"
+            and config.sampler.engine != "vllm"
+        ):
+            self.say("vLLM would sample faster here: make setup EXTRAS=vllm", "yellow")
+        self._step = reports.progress(self._run).step
+        if self._console.is_terminal:
+            self._live.start()
+
+    def refresh(self) -> None:
+        for line in reports.steps(self._run, after=self._step):
+            self._show_step(line)
+        for line in reports.evals(self._run, known=self._evals):
+            self._show_eval(line)
+        if self._console.is_terminal:
+            self._live.update(self._bar(reports.progress(self._run)), refresh=True)
+        elif time.monotonic() - self._last_said > _QUIET_SECONDS:
+            self.say(_activity(reports.progress(self._run)))
+
+    def _show_step(self, line: Line) -> None:
+        self._step = line["step"]
+        self._step_seconds = [*self._step_seconds[-9:], line["seconds"]]
+        total = str(self._config.learner.max_steps)
+        outcome = (
+            f"skipped: {line['skip_reason']}"
+            if line["skip_reason"]
+            else f"loss {number(line['loss'], '+.4f')}  tokens {line['trained_tokens']:>5}"
+            f"  staleness {line['max_staleness']}"
+        )
+        self.say(
+            f"step {line['step']:>{len(total)}}/{total}  reward {number(line['reward'])}  "
+            f"{outcome}  {line['seconds']:.1f}s"
+        )
+        if self._config.run.report_to:
+            values = {name: line[name] for name in _TRACKED}
+            self._trackers.log(line["step"], values | reports.step_metrics(self._run, line["step"]))
+
+    def _show_eval(self, line: Line) -> None:
+        self._evals.add(line["eval_id"])
+        unscored = f" ({line['unscored']} more had no score)" if line["unscored"] else ""
+        self.say(
+            f"eval at step {line['step']}: reward {number(line['reward'])} "
+            f"on {line['tasks']} held-out tasks{unscored}",
+            "cyan",
+        )
+        if not line["on_curve"]:
+            self.say("  It has other tasks or settings than the run's curve, and is kept apart.")
+            return
+        lines = curves.on_curve(reports.evals(self._run))
+        if lines and lines[0]["step"] < line["step"]:
+            self._compare_with(lines[0], line)
+        if self._config.run.report_to:
+            conditions = curves.conditions(self._run, line["eval_id"])
+            self._trackers.log_curve(curves.compare(self._run, lines), conditions)
+
+    def _compare_with(self, first: Line, line: Line) -> None:
+        """The two printed means compare as they are only if they cover the same tasks."""
+        pair = curves.compare(self._run, [first, line])
+        if pair.points and pair.tasks < max(first["tasks"], line["tasks"]):
+            then, now = (number(point.reward) for point in pair.points)
+            self.say(
+                f"  On the {pair.tasks} that also got a score at step {first['step']}: "
+                f"{then} then, {now} now",
+                "cyan",
+            )
+
+    def _bar(self, progress: Progress) -> Group:
+        total, seconds = self._config.learner.max_steps, self._step_seconds
+        label = duration(self.elapsed)
+        if seconds and progress.step < total:
+            label += (
+                f", about {duration((total - progress.step) * sum(seconds) / len(seconds))} left"
+            )
+        row = Table.grid(padding=(0, 1))
+        if self._trains:
+            row.add_row(
+                ProgressBar(total, progress.step, width=30), f"{progress.step}/{total}", label
+            )
+        else:
+            row.add_row(label)
+        return Group(row, Text(_activity(progress), "dim"))
+
+
+def _activity(progress: Progress) -> str:
+    doing = {
+        f"{worker['role']} waits for {worker['waiting_for']}"
+        if worker["waiting_for"]
+        else f"{worker['role']} is busy": None
+        for worker in progress.workers
+        if worker["role"] != "driver"
+    }
+    queues = ", ".join(f"{count} {status}" for status, count in progress.queues.items())
+    return ("; ".join(doing) or "workers are starting, or waiting for Ray to place them") + (
+        f" | groups: {queues}" if queues else ""
+    )

@@ -1,0 +1,105 @@
+"""What `rollbook train` says at the end."""
+
+import json
+import shlex
+from collections.abc import Iterator
+
+from rollbook.config import Config
+from rollbook.driver.result import Result
+from rollbook.output.progress import Display
+from rollbook.output.terminal import duration, number, shorten
+from rollbook.runs import WARM_START_SUFFIX, main_run_names
+from rollbook_storage.queries import curves, reports
+from rollbook_storage.queries.reports import Line
+from rollbook_storage.store import Run
+
+_EXAMPLES, _WIDTH = 3, 88
+
+
+def summarise(run: Run, config: Config, display: Display, finished: bool) -> Result:
+    display.stop()
+    progress, evals = reports.progress(run), curves.on_curve(reports.evals(run))
+    if not finished:
+        display.say(f"Stopped at step {progress.step}. The same command resumes the run.", "bold")
+    else:
+        display.say(
+            f"\nFinished at step {progress.step} in {duration(display.elapsed)}: "
+            f"{progress.reason}.",
+            "bold",
+        )
+        is_warm_start = config.warm_start and not config.samples
+        for line in [""] if is_warm_start else _report(run, config, evals):
+            display.say(line)
+    is_evaluated = evals and evals[-1]["step"] == progress.step
+    return Result(run.name, finished, progress.step, evals[-1]["reward"] if is_evaluated else None)
+
+
+def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
+    base = _before_warm_start(run, evals) if config.warm_start else []
+    curve = curves.compare(run, [*base, *curves.ends(evals)])
+    if base and curve.points:
+        yield f"Held-out reward before the warm start: {number(curve.points[0].reward)}"
+    if len(evals) > 1:
+        yield from _scores(run, curve, evals[-1]["tasks"] + evals[-1]["unscored"])
+    yield from _bookkeeping(run)
+    yield from _next_steps(run, config)
+
+
+def _before_warm_start(run: Run, evals: list[Line]) -> list[Line]:
+    """Return the untrained model's evaluation, if there is one that is like the run's own."""
+    earlier = reports.evals(run.store.run(run.name + WARM_START_SUFFIX))
+    return [
+        line
+        for line in curves.on_curve(earlier)
+        if evals
+        and line["step"] == 0
+        and curves.conditions(run, line["eval_id"]) == curves.conditions(run, evals[0]["eval_id"])
+    ]
+
+
+def _scores(run: Run, curve: curves.Curve, held_out: int) -> Iterator[str]:
+    if not curve.points:
+        yield "Held-out reward: no task got a score both before and after."
+        return
+    first, last = curve.points[-2:]
+    before = "before" if first.step == 0 else f"at step {first.step}"
+    tasks = f"{curve.tasks} tasks"
+    if curve.tasks < held_out:
+        tasks = f"the {curve.tasks} of {held_out} tasks that got a score each time"
+    yield f"Held-out reward: {number(first.reward)} {before}, {number(last.reward)} after ({tasks})"
+    for line in reports.before_and_after(run, first.eval_id, last.eval_id, _EXAMPLES):
+        answer = f"  [{shorten(line['answer'], 20)}]" if line["answer"] else ""
+        yield f"\n  {shorten(_question(line['prompt']), _WIDTH)}{answer}"
+        for when in ("before", "after"):
+            reward = number(line[f"reward_{when}"], ".2f")
+            yield f"    {when:6} {reward}  {shorten(line[when], _WIDTH)}"
+    yield ""
+
+
+def _bookkeeping(run: Run) -> Iterator[str]:
+    if counts := [line for line in reports.trajectory_counts(run) if line["split"] == "train"]:
+        parts = [f"{line['trajectories']} {line['reason'] or line['status']}" for line in counts]
+        yield f"Training rollouts: {', '.join(parts)}"
+    for line in reports.unusable_tasks(run):
+        yield f"Unusable {line['split']} tasks: {line['tasks']} ({line['reason']})"
+    if held_out := reports.count_held_out(run):
+        yield f"Tasks left out of training, as they are also held out: {held_out}"
+    gaps = [line["logprob_gap"] for line in reports.steps(run) if line["logprob_gap"] is not None]
+    if gaps:
+        yield f"Largest sampler-learner log-prob gap: {max(gaps):.1e}"
+
+
+def _next_steps(run: Run, config: Config) -> Iterator[str]:
+    folder = shlex.quote(config.run.dir or f"runs/{run.name}")
+    store = "--url URL" if config.store.database_url else f"--dir {folder}"
+    which = f" --run {shlex.quote(run.name)}" if len(main_run_names(run.store)) > 1 else ""
+    yield f'Query it:  rollbook sql {store} "SELECT reward, completion FROM trajectories LIMIT 5"'
+    yield f"Export it: rollbook export {store}{which} my-model"
+
+
+def _question(prompt: str) -> str:
+    """Return a chat prompt's last message, or a text prompt as it is."""
+    try:
+        return str(json.loads(prompt)[-1]["content"])
+    except (ValueError, TypeError, LookupError):
+        return prompt

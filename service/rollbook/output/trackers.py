@@ -1,0 +1,88 @@
+"""Copying metrics from the store to TensorBoard or Weights & Biases."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from rollbook.config import Config
+from rollbook_core.errors import ConfigError, first_line
+from rollbook_storage.queries.curves import Curve
+
+
+class Trackers:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        # At once, so that a missing login is reported before any training.
+        self._wandb = _start_wandb(config) if "wandb" in config.run.report_to else None
+
+    def log(self, step: int, values: Mapping[str, float | None]) -> None:
+        present = {name: value for name, value in values.items() if value is not None}
+        if "tensorboard" in self._config.run.report_to:
+            for name, value in present.items():
+                self._tensorboard.add_scalar(name, value, step)
+        if self._wandb is not None:
+            self._wandb.log(present | {"step": step})
+
+    def log_curve(self, curve: Curve, conditions: object) -> None:
+        """Send the held-out points that are new.
+
+        A tracker cannot take a point back. So when the tasks that the points share, the settings,
+        the rewards or a point's value change, the whole curve is sent under the next name.
+        """
+        if not curve.points:
+            return
+        file = self._config.run.folder / "trackers" / f"{self._config.run.name}.json"
+        sent = json.loads(file.read_bytes()) if file.exists() else []
+        content = json.dumps([conditions, curve.positions], sort_keys=True)
+        key = hashlib.sha256(content.encode()).hexdigest()[:16]
+        now = {str(point.eval_id): f"{point.reward:.9g}" for point in curve.points}
+        fits = (k == key and now | points == points | now for k, points in sent)
+        if (place := next((i for i, fit in enumerate(fits) if fit), len(sent))) == len(sent):
+            sent.append([key, {}])
+        name = f"eval/reward_{place + 1}" if place else "eval/reward"
+        for point in curve.points:
+            if str(point.eval_id) not in sent[place][1]:
+                self.log(point.step, {name: point.reward})
+        sent[place][1] |= now
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := file.with_suffix(".new")).write_text(json.dumps(sent))
+        draft.replace(file)
+
+    def close(self) -> None:
+        if "_tensorboard" in vars(self):
+            self._tensorboard.close()
+        if self._wandb is not None:
+            self._wandb.finish()
+
+    @cached_property
+    def _tensorboard(self) -> Any:
+        from tensorboard.summary import Writer
+
+        return Writer(str(self._config.run.folder / "tensorboard"))
+
+
+def _start_wandb(config: Config) -> Any:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT", "rollbook"),
+            name=config.run.name,
+            id=hashlib.sha256(f"{config.run.folder}/{config.run.name}".encode()).hexdigest()[:16],
+            resume="allow",
+            dir=str(config.run.folder),
+            config=config.for_the_record(),
+            # The command line may hold a database password.
+            settings=wandb.Settings(
+                silent=True, console="off", x_disable_meta=True, x_disable_stats=True
+            ),
+        )
+    except wandb.errors.Error as error:
+        raise ConfigError(f"run.report_to: wandb did not start: {first_line(error)}") from error
+    # Evaluations arrive after later steps, and W&B's own counter cannot go back.
+    run.define_metric("*", step_metric="step")
+    return run

@@ -1,0 +1,89 @@
+"""What a driver does before its workers start, so that the run's figures can be compared."""
+
+from contextlib import suppress
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.config.effects import evaluation_settings
+from rollbook.config.schema import RUN_PREFIX
+from rollbook.driver.opening import Opened
+from rollbook.preflight.datasets import Say
+from rollbook.preflight.start_model import weights_fingerprint
+from rollbook.runs import open_other_run
+from rollbook_core.errors import ConfigError, DataError
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.plugins.data_files import source_fingerprint
+from rollbook_core.plugins.loading import is_plugin
+from rollbook_core.types import ENDING
+from rollbook_rewarder.rescore import rescore_as_driver
+from rollbook_rewarder.reward import version_of
+from rollbook_storage.queues import evals, held_out
+from rollbook_storage.runs import rescoring
+
+
+def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
+    """Give every stored rollout the scores of the rewards as they are now."""
+    if not config.rewards:
+        return
+    run, versions = opened.run, opened.identity["reward_versions"]
+    if changed := rescoring.outdated_functions(run, versions) - {ENDING}:
+        say(f"The run has scores of another version of {', '.join(sorted(changed))}. Rescoring.")
+        report = rescore_as_driver(
+            opened.lifecycle.member, config.rewards, config.rewarder, config.data.system_prompt
+        )
+        say(f"Scored {report.trajectories:,} rollouts again. The old scores are kept, uncounted.")
+    rescoring.take_outdated_off_curve(run, versions)
+
+
+def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -> bool:
+    """Keep training and held-out tasks apart. Return whether any are left to evaluate on."""
+    start = trained_before(config, opened)
+    overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id, start)
+    if overlap.left_out and not overlap.trainable and not config.data.wait_for_tasks:
+        raise DataError(
+            f"All {overlap.left_out} training tasks are also held out, so none can be trained on. "
+            "Give data.eval other prompts, or hold out a share with data.val_split_ratio."
+        )
+    if overlap.left_out:
+        say(f"Tasks left out of training, as they are also held out: {overlap.left_out}")
+    if overlap.trained_on:
+        say(f"Tasks left out of evaluation, as the run has trained on them: {overlap.trained_on}")
+    return overlap.held_out > 0
+
+
+def trained_before(config: Config, opened: Opened) -> held_out.Trained | None:
+    """Return the tasks of the run whose result this one starts from, unless that is gone."""
+    if not (config.model.name.startswith(RUN_PREFIX) and config.evaluates):
+        return None
+    name = config.model.name.removeprefix(RUN_PREFIX)
+    with suppress(ConfigError), open_other_run("model.name", name, opened.run.store) as other:
+        return held_out.trained_tasks(other)
+    return None
+
+
+def content_versions(config: Config, reference: ModelSettings | None) -> dict[str, str]:
+    """Return a version for each setting that names a file on which the weights depend."""
+    objective, sampler = config.objective, config.sampler
+    named = {
+        "objective.loss": [objective.loss],
+        "objective.advantage_estimator": [objective.advantage_estimator],
+        "sampler.environment": [sampler.environment] if sampler.environment else [],
+        "sampler.tools": sampler.tools,
+    }
+    found = {
+        key: [source_fingerprint(n) for n in names if is_plugin(n)] for key, names in named.items()
+    }
+    if reference and objective.reference_model:
+        found["objective.reference_model"] = [weights_fingerprint(model_folder(reference))]
+    return {key: version_of(each) for key, each in found.items() if each}
+
+
+def settings_of_evaluations(config: Config, tools: list[dict[str, Any]]) -> evals.Settings:
+    """An episode also depends on its tools and its environment, which no rescoring can replay."""
+    settings = evaluation_settings(config.for_the_record())
+    if tools:
+        settings["tools"] = version_of(tools, list(map(source_fingerprint, config.sampler.tools)))
+    if config.sampler.environment:
+        settings["environment"] = version_of(source_fingerprint(config.sampler.environment))
+    return settings

@@ -1,0 +1,113 @@
+"""Checking a config's task files from end to end, and then storing them."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.launch.plan import task_order
+from rollbook.preflight.prompts import check_prompts, needs_the_template
+from rollbook_core.data import DataSettings, has_media, read_tasks, source_of
+from rollbook_core.data.media import fingerprint
+from rollbook_core.data.names import IMAGES, LENGTH_LIMITS, TIME_R1_FRAMES, VIDEOS
+from rollbook_core.data.rows import BadRowError
+from rollbook_core.errors import DataError
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.coordinates import has_coordinates
+from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.models.vision.sources import sources_of
+from rollbook_core.types import Split, Task
+from rollbook_storage.queues.tasks import add_dataset, find_dataset
+from rollbook_storage.store import Run
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    split: Split
+    settings: DataSettings
+    source: str
+    digest: str  # of the tasks, so that saving the file differently changes nothing
+    size: int
+    skipped: Counter[str] = field(default_factory=Counter)
+    features: frozenset[str] = frozenset()  # what has to be fitted to the model
+    needs_the_template: bool = False
+
+
+def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
+    data = config.data_for(split)
+    source = source_of(data, split)
+    assert source is not None
+    if not source:  # all are yet to be posted
+        return Dataset(split, data, "api", "none", 0)
+    digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
+    has_parts = False
+    for task in read_tasks(data, split, config.run.seed, skipped=skipped):
+        for check in checks:
+            check(task)
+        columns = task.columns and _look_at_columns(task, features)
+        content = json.dumps([task.prompt, task.answer, columns], sort_keys=True)
+        if "<image>" in content:
+            features.add("marker")
+        digest.update(content.encode())
+        size += 1
+        has_parts = has_parts or needs_the_template(task)
+    if size == 0:
+        raise DataError(f"data.{split}: {source} holds no tasks.")
+    return Dataset(
+        split, data, source, digest.hexdigest(), size, skipped, frozenset(features), has_parts
+    )
+
+
+def tasks_of(
+    run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say
+) -> Iterator[Task]:
+    """Return the tasks as they are stored. Their pictures are stored before this returns."""
+    data = dataset.settings
+    read = partial(read_tasks, data, dataset.split, config.run.seed)
+    if dataset.needs_the_template or config.data.chat_template_kwargs:
+        are_sampled = config.samples or dataset.split == "eval"
+        tried = read() if dataset.needs_the_template else ()
+        check_prompts(config, model, tried, say, are_sampled=are_sampled)
+    if not dataset.size:
+        return iter(())
+    if not dataset.features:
+        return read()
+    from rollbook.preflight.media import Fitting
+
+    fitting = Fitting(run, model, data)
+    fitting.prepare(read(), say)
+    return fitting.fitted(read())
+
+
+def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say) -> int:
+    split, digest = dataset.split, dataset.digest
+    if known := find_dataset(run, split, digest):
+        return known
+    content = tasks_of(run, config, model, dataset, say)
+    return add_dataset(run, split, dataset.source, digest, content, task_order(config))
+
+
+def _look_at_columns(task: Task, features: set[str]) -> dict[str, Any]:
+    """Note the task's features, and return its columns with media by content, not by path."""
+    features.update(task.columns.keys() & LENGTH_LIMITS)
+    if SHOWN in task.columns:
+        raise DataError(f"{task.where}: the column `{SHOWN}` is Rollbook's own. Rename it.")
+    if not has_media(task):
+        return task.columns
+    try:
+        sources = sources_of(task)
+    except BadRowError as error:
+        raise error.at(task.where) from None
+    features.update(source.kind for source in sources)
+    if has_coordinates(task.answer):
+        features.add("coordinates")
+    files = [source.reference for source in sources]
+    files += [os.path.join(source.cached, TIME_R1_FRAMES) for source in sources if source.cached]
+    return task.columns | {IMAGES: list(map(fingerprint, files)), VIDEOS: 0, "video_cache": 0}

@@ -1,0 +1,78 @@
+"""Fitting a plan to the cluster that will run it."""
+
+import importlib.util
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from rollbook.config import Config
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import Cluster
+from rollbook_core.errors import ConfigError
+from rollbook_sampler.settings import VLLM_OPTIONS
+from rollbook_storage.runs.workers import Role
+
+# More than half of a GPU, so that Ray never puts two ranks on one.
+_SHARE_OF_A_RANK = 0.51
+
+
+def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
+    """Fill in the choices left to the hardware, and refuse what this cluster cannot run."""
+    config = plan.config
+    is_embedded = (config.store.database_url or "sqlite").startswith("sqlite")
+    is_embedded = is_embedded or not config.store.blob_url
+    if cluster.nodes > 1 and is_embedded:
+        raise ConfigError(
+            f"This Ray cluster has {cluster.nodes} nodes, which cannot share an embedded store. "
+            "Set store.database_url to Postgres, and store.blob_url to a bucket or shared folder."
+        )
+    if cluster.ships_files and is_embedded and config.run.folder.is_relative_to(Path.cwd()):
+        raise ConfigError(
+            "This job runs in a copy of its working directory, which Ray deletes with the embedded "
+            "store in it. Set run.dir to an absolute path, or use Postgres and a bucket."
+        )
+    if plan.trains and config.learner.activation_offloading and not cluster.gpus:
+        raise ConfigError("learner.activation_offloading has no effect without a GPU. Remove it.")
+    has_vllm = importlib.util.find_spec("vllm") is not None and not config.model.glimpse
+    sampler = config.sampler.for_hardware(has_gpu=cluster.gpus > 0, has_vllm=has_vllm)
+    if sampler.engine != "vllm" and (idle := sampler.changed(VLLM_OPTIONS)):
+        lack = "vLLM is not installed" if cluster.gpus else "there is no GPU here"
+        raise ConfigError(f"sampler.{idle[0]} is for vLLM, but {lack}.")
+    is_plain = not (config.model.glimpse or config.objective.compares_pairs)
+    has_graphs = cluster.gpus and sampler.engine == "transformers" and is_plain
+    samples_here = "sampler" not in config.run.joined_roles
+    if samples_here and not has_graphs and sampler.changed(["cuda_graphs"]):
+        raise ConfigError(
+            "sampler.cuda_graphs is for the Transformers engine on a GPU, without model.glimpse, "
+            "XPO or DPO. Remove it."
+        )
+    return replace(plan, config=config.model_copy(update={"sampler": sampler}))
+
+
+def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, float]:
+    """Return each process's GPUs: its own if there are enough, else a share of one."""
+    width, samplers = config.sampler.inf_tp_size, roles.count("sampler")
+    ranks = config.learner.world_size * roles.count("learner")
+    if gpus >= (wanted := samplers * width + ranks):
+        # A reward model takes a spare GPU, and otherwise runs on the CPU.
+        has_model = any(reward.model for reward in config.rewards)
+        spare = gpus - wanted >= roles.count("rewarder")
+        return {"sampler": width, "learner": 1, "rewarder": int(has_model and spare)}
+    if width > 1 and samplers:
+        raise ConfigError(
+            f"sampler.inf_tp_size = {width} needs {wanted} GPUs with these replicas and the "
+            f"learner, but the cluster has {gpus}."
+        )
+    if not gpus:
+        return {"sampler": 0, "learner": 0, "rewarder": 0}
+    if ranks > gpus:
+        raise ConfigError(f"learner.ranks = {ranks} needs as many GPUs, but there are {gpus}.")
+    if ranks > 1:
+        share = _rounded_down((1 - _SHARE_OF_A_RANK) / math.ceil(samplers / gpus))
+        return {"sampler": share, "learner": _SHARE_OF_A_RANK, "rewarder": 0}
+    share = _rounded_down(1 / math.ceil(wanted / gpus))
+    return {"sampler": share, "learner": share, "rewarder": 0}
+
+
+def _rounded_down(share: float) -> float:
+    return math.floor(100 * share) / 100

@@ -1,0 +1,132 @@
+"""What a run is, so that a config which contradicts it is refused rather than mixed in."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rollbook.config import Config
+from rollbook.config.effects import flatten, training_settings
+from rollbook.preflight.agent import environment_reads
+from rollbook.preflight.start_model import fingerprints
+from rollbook_core.data.settings import CLIP_OPTIONS
+from rollbook_core.errors import ConfigError
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
+from rollbook_core.models.vision.families import family_name
+from rollbook_glimpse.checks import predictor_fingerprint
+from rollbook_storage.runs.lifecycle import Past
+
+# Stored rollouts mean what they do only under these...
+_ONCE_SAMPLED = (
+    "model.name",
+    "model.tensors",
+    "vocabulary",
+    "model.chat",
+    "run.seed",
+    "rewards",
+    "data.train",
+    "data.shuffle",
+    "data.system_prompt",
+    "data.chat_template_kwargs",
+    "sampler.environment",
+    "warm_start",
+    "model.glimpse",
+    *(f"model.{key}" for key in ("min_pixels", "max_pixels", *WINDOW_OPTIONS)),
+    *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
+)
+# ...and stored steps and checkpoints only under these.
+_ONCE_TRAINED = (
+    "model.use_peft",
+    *(f"model.{key}" for key in (*LORA_OPTIONS, "freeze_vision_modules", "fix_vit")),
+    "objective.loss",
+    "sampler.num_generations",
+)
+_FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
+
+
+def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> dict[str, Any]:
+    # The file is left out: it may have moved, and the weights that it gave are fingerprinted.
+    warm_start = config.warm_start and config.warm_start.model_dump(exclude={"train"})
+    folder = model_folder(model)
+    values = (
+        flatten(config.for_the_record())
+        | {"warm_start": warm_start}
+        | fingerprints(folder, model.use_peft)
+    )
+    identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED) if key in values} | {
+        "model.architecture": values["model.architecture"],  # only a merge depends on it
+        "model.source": model.name,
+        "model.revision": model.revision,
+        "family": family_name(folder),
+        "environment_reads": environment_reads(config),
+        "model.glimpse": predictor_fingerprint(model),
+        "rewards": [[reward.name, reward.weight] for reward in config.rewards],
+        "data.train": train_digest,
+        # It is part of the reward. Its folder is left out, as that moves with the config.
+        "sampler.environment": Path(config.sampler.environment or "").name or None,
+    }
+    if not config.samples or train_digest is None:
+        for key in ("data.shuffle", "objective.loss", "sampler.num_generations"):
+            del identity[key]
+    if not config.samples:
+        del identity["warm_start"]
+    if train_digest is None:  # an evaluation, or training on stored rollouts
+        del identity["data.train"]
+    if not any(reward.name == "environment" for reward in config.rewards):
+        del identity["sampler.environment"]
+    if not config.rewards:
+        del identity["rewards"]
+    return identity
+
+
+def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) -> None:
+    binding = (*_ONCE_SAMPLED * past.has_trajectories, *_ONCE_TRAINED * (past.step > 0))
+    known = [key for key in binding if key in identity and key in past.identity]
+    differing = (key for key in known if identity[key] != past.identity[key])
+    if clashes := dict.fromkeys(_clash(key, identity, past) for key in differing):
+        raise ConfigError(
+            f"This config contradicts the stored run {config.run.name}: {'; '.join(clashes)}. "
+            "Restore the setting to resume it, or set another run.name to start afresh."
+        )
+
+
+def changes_since(config: Config, past: Past) -> list[str]:
+    before, now = flatten(past.config), flatten(config.for_the_record())
+    return _changes(before, now, [key for key in now if key in before and key != "run.dir"])
+
+
+def training_changes(config: Config, past: Past) -> list[str]:
+    """Return the changes that would give other weights. Files count by content, not by name."""
+    if not past.config:
+        return []
+    records = past.config, config.for_the_record()
+    before, now = (flatten(training_settings(record)) for record in records)
+    by_content = ("model.name", "model.revision", "data.train")
+    # Its default has changed, and a finished run must still be accepted under its own config.
+    known = flatten(past.config).keys() - {*by_content, "sampler.tool_connections"}
+    return _changes(before, now, [key for key in before | now if key in known])
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], keys: list[str]) -> list[str]:
+    return [
+        f"{key} {json.dumps(before.get(key))} → {json.dumps(now.get(key))}"
+        for key in keys
+        if before.get(key) != now.get(key)
+    ]
+
+
+def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
+    if key == "model.glimpse":
+        return "model.glimpse does not give the predictor that the run began with"
+    if key == "vocabulary":
+        return "model.name has another tokenizer than the run began with"
+    if key == "model.chat":
+        return (
+            "model.name has other special tokens or another chat template than the run began with"
+        )
+    key = "model.name" if key == "model.tensors" else key
+    if key not in _FINGERPRINTED:
+        return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"
+    revision = past.identity["model.revision"] if key == "model.name" else None
+    source = flatten(past.config)[key] + (f" at revision {revision}" if revision else "")
+    return f"{key} has {_FINGERPRINTED[key]} than the run began with, from {source}"

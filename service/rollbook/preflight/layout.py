@@ -1,0 +1,81 @@
+"""Checking the learner's layout against the model, before any weight is downloaded."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rollbook.config import Config
+from rollbook_core.errors import ConfigError, ModelError, first_line
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.sliding_window import with_window
+from rollbook_learner.engines.deepspeed_config import users_config
+from rollbook_learner.parallel.fit import check_layout, count_experts
+
+if TYPE_CHECKING:
+    from rollbook_learner.parallel.memory import Estimate
+
+
+def check_learner(config: Config, model: ModelSettings) -> None:
+    learner = config.learner
+    if learner.strategy == "deepspeed":
+        users_config(learner)
+    if not learner.is_distributed and not learner.output_router_logits:
+        return
+    check_layout(learner, model, own := model_config(model))
+    if learner.output_router_logits and not count_experts(own):
+        raise ConfigError("learner.output_router_logits has no effect: this model has no experts.")
+    if learner.is_distributed and (name := config.objective.reference_model):
+        reference = ModelSettings(name=name, trust_remote_code=model.trust_remote_code)
+        try:
+            check_layout(learner, reference, model_config(reference))
+        except (ConfigError, ModelError) as error:
+            raise ConfigError(
+                f"objective.reference_model is spread like the policy: {error}"
+            ) from None
+
+
+def estimate(config: Config, *, on_gpu: bool) -> "Estimate":
+    import torch
+
+    from rollbook_core.models.causal_lm import compute_dtype
+    from rollbook_learner.parallel.memory import Estimator
+
+    model, objective = config.model, config.objective
+    dtype = compute_dtype(model, torch.device("cuda" if on_gpu else "cpu"))
+    apart = objective.needs_reference and bool(objective.reference_model or not model.use_peft)
+    estimator = Estimator(model_config(model), model, config.learner, dtype)
+    return estimator.estimate(micro_batch_tokens(config, on_gpu=on_gpu), apart)
+
+
+def micro_batch_tokens(config: Config, *, on_gpu: bool) -> int:
+    """Return the most that the config allows. An unlimited prompt is taken to be short."""
+    from rollbook_learner.packing import tokens_in_a_pass
+
+    sampler, learner = config.sampler, config.learner
+    row = (sampler.max_prompt_tokens or 0) + sampler.max_new_tokens
+    row = min(row, learner.max_tokens or row)
+    return max(row, tokens_in_a_pass(learner, "cuda" if on_gpu else "cpu", row))
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def model_config(model: ModelSettings) -> Any:
+    """Fetch config.json alone, and not even that if it is cached."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    name = str(path) if (path := Path(model.name).expanduser()).exists() else model.name
+    options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
+    for only_cached in (True, False):
+        try:
+            own = transformers.AutoConfig.from_pretrained(
+                name, local_files_only=only_cached, **options
+            )
+        except (OSError, ValueError) as error:
+            cause = first_line(error)
+        else:
+            return with_window(own, model.sliding_window_length) if model.slide_window else own
+    raise ModelError(f"model.name: cannot read the config of {model.name}: {cause}")

@@ -1,0 +1,50 @@
+"""Refusing options that this model, or these tasks, would give nothing to act on."""
+
+from rollbook.config import Config
+from rollbook.driver.idle import refuse_idle
+from rollbook.preflight.datasets import Dataset
+from rollbook_core.data.settings import CLIP_OPTIONS
+from rollbook_core.errors import ConfigError
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import VISION_OPTIONS, ModelSettings
+from rollbook_core.models.sliding_window import can_slide
+from rollbook_core.models.vision.families import NAMES, family_of
+from rollbook_glimpse import checks
+
+
+def check_against_model(config: Config, model: ModelSettings) -> None:
+    checks.check_against_model(config, model)
+    if model.slide_window:
+        from transformers import AutoConfig
+
+        remote = model.trust_remote_code
+        own = AutoConfig.from_pretrained(model_folder(model), trust_remote_code=remote)
+        if not can_slide(own):
+            raise ConfigError(
+                f"model.slide_window: {own.model_type} has no such setting. Qwen2, Qwen3 and "
+                "Qwen2.5-VL have."
+            )
+    if (family := family_of(model_folder(model))) is None:
+        refuse_idle(
+            "model", model, [*VISION_OPTIONS, "feature_cache_gib"], f"it is a {NAMES} model"
+        )
+        return
+    if not family.has_grid_positions:
+        unless = "the model is a Qwen: this one scales everything to whole tiles"
+        refuse_idle("model", model, ["min_pixels"], unless)
+        refuse_idle("data", config.data, ["video_total_pixels", "video_min_pixels"], unless)
+    if model.max_pixels and model.max_pixels < family.least_pixels:
+        raise ConfigError(f"model.max_pixels: this model needs at least {family.least_pixels}.")
+
+
+def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
+    checks.check_against_tasks(config, *datasets)
+    has = {feature for dataset in datasets if dataset for feature in dataset.features}
+    if "video" not in has:
+        refuse_idle("data", config.data, CLIP_OPTIONS, "a task has a video")
+    elif "image" not in has and not config.sampler.is_multi_turn:
+        unless = "a task has an image. The data.video_ options size clips"
+        refuse_idle("model", config.model, ["min_pixels", "max_pixels"], unless)
+    if "coordinates" not in has:
+        unless = "a task has an image, and a box or a click for its answer"
+        refuse_idle("data", config.data, ["coordinate_frame"], unless)

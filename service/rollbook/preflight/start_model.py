@@ -1,0 +1,112 @@
+"""The model that a run starts from: a hub id, a folder, or another run's result."""
+
+import hashlib
+import json
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from rollbook_core.errors import ConfigError
+from rollbook_core.models.hub import model_folder
+from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
+from rollbook_storage.store import Run
+
+_SAMPLE_BYTES = 1 << 20
+_NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")
+
+
+def pinned(model: ModelSettings) -> ModelSettings:
+    """Name the model so that every worker, now and later, loads the same files."""
+    folder = model_folder(model)
+    is_local = Path(model.name).expanduser().exists()
+    return model.model_copy(update={"name": str(folder)} if is_local else {"revision": folder.name})
+
+
+def own_copy(run_dir: Path, run_name: str, model_name: str) -> Path:
+    """Return where a run that starts from another run's result keeps those weights."""
+    which = hashlib.sha256(f"{run_name}/{model_name}".encode()).hexdigest()[:12]
+    return run_dir / "start-model" / which
+
+
+def recorded_model(run: Run) -> ModelSettings:
+    row = run.row()
+    if not row.config:
+        raise ConfigError(f"Run {run.name} has not started.")
+    copy = own_copy(run.store.run_dir, run.name, row.config["model"]["name"])
+    return ModelSettings(
+        name=str(copy) if copy.is_dir() else row.identity["model.source"],
+        revision=row.identity["model.revision"],
+        **{key: row.config["model"][key] for key in ("trust_remote_code", *WINDOW_OPTIONS)},
+    )
+
+
+def fingerprints(folder: Path, is_adapted: bool) -> dict[str, str]:
+    """Return what a run's identity holds of the model in this folder."""
+    found = {
+        "model.name": weights_fingerprint(folder),
+        "model.chat": _chat_fingerprint(folder),
+        "model.architecture": _architecture_fingerprint(folder),
+        "vocabulary": vocabulary_fingerprint(folder),
+    }
+    if is_adapted:  # an adapter depends on every weight of its base
+        with ThreadPoolExecutor() as threads:
+            checksums = threads.map(_checksum, sorted(folder.glob("*.safetensors")))
+        found["model.tensors"] = "".join(f"{each:08x}" for each in checksums)
+    return found
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """Tell models apart wherever they are kept, without reading gigabytes."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.glob("*.safetensors")):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for eighth in range(9):
+                stream.seek(max(0, size - _SAMPLE_BYTES) * eighth // 8)
+                digest.update(stream.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as stream:
+        while piece := stream.read(_SAMPLE_BYTES):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _chat_fingerprint(folder: Path) -> str:
+    """Cover the special tokens and the chat template, in whichever file that is kept."""
+
+    def read(name: str) -> dict[str, Any]:
+        return json.loads(file.read_bytes()) if (file := folder / name).exists() else {}
+
+    template = (read("tokenizer_config.json") | read("chat_template.json")).get("chat_template")
+    if (file := folder / "chat_template.jinja").exists():
+        template = file.read_text("utf-8")
+    tokens = [
+        (each["id"], each["content"]) for each in read("tokenizer.json").get("added_tokens", ())
+    ]
+    return hashlib.sha256(json.dumps([tokens, template]).encode()).hexdigest()
+
+
+def _architecture_fingerprint(folder: Path) -> str:
+    config = json.loads((folder / "config.json").read_bytes())
+    kept = {key: value for key, value in config.items() if key not in _NOT_ARCHITECTURE}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()
+
+
+def vocabulary_fingerprint(folder: Path) -> str:
+    """Equal for models to which the same ids mean the same text."""
+    file = folder / "tokenizer.json"
+    try:
+        content = json.dumps(
+            json.loads(file.read_bytes())["model"]["vocab"], sort_keys=True
+        ).encode()
+    except (OSError, ValueError, KeyError):
+        others = sorted(
+            [*folder.glob("vocab*"), *folder.glob("*.model"), *folder.glob("*.tiktoken")]
+        )
+        content = b"".join(other.read_bytes() for other in others)
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,72 @@
+"""Reaching a run without its config file: by `run:NAME`, or from a command's flags."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rollbook_core.errors import ConfigError, StoreError
+from rollbook_storage.db.connection import EMBEDDED_FILE
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Run, Store
+
+WARM_START_SUFFIX = "-warm-start"  # of the run that does a run's supervised steps
+
+
+@contextmanager
+def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
+    """Open the run of this name in our database, else the one in folder NAME or beside ours."""
+    if name in own.run_names():
+        with Store(own.settings, own.run_dir) as store:
+            run = store.run(name)
+            # The stored URL has no secret, so a run in our bucket is reached with our URL.
+            has_url = run.row().config.get("store", {}).get("blob_url")
+            locate_blobs(run, own.settings.blob_url if has_url else None, strict=False)
+            yield run
+        return
+    places = [Path(name).expanduser(), own.run_dir.parent / name, Path("runs", name)]
+    folder = next((place for place in places if (place / EMBEDDED_FILE).is_file()), None)
+    if folder is None:
+        raise ConfigError(f"{key}: {name} is neither a run in this database nor a run's folder.")
+    with Store(StoreSettings(), folder.absolute()) as store:
+        if len(names := main_run_names(store)) != 1:
+            raise ConfigError(f"{key}: {folder} must hold one run, not {len(names)}.")
+        run = store.run(names[0])
+        locate_blobs(run, None, strict=False)
+        yield run
+
+
+def main_run_names(store: Store) -> list[str]:
+    """Return the store's runs, less those that are only the warm start of another."""
+    names = store.run_names()
+    return [name for name in names if name not in {each + WARM_START_SUFFIX for each in names}]
+
+
+def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None:
+    """Point a run's store at its blobs: at `blob_url`, else where its stored config says."""
+    store, config = run.store, run.row().config
+    url = blob_url or config.get("store", {}).get("blob_url")
+    if strict and url and "***" in url:
+        raise ConfigError(f"Run {run.name} keeps its weights in {url}. Give that with --blob-url.")
+    if config and store.settings.database_url:
+        store.run_dir = Path(config["run"]["dir"])
+    store.settings = store.settings.model_copy(update={"blob_url": url})
+
+
+def with_own_blobs(run: Run) -> Run:
+    """Return the run as it is reached on a store of its own, which shares only the database.
+
+    The store's `blob_url` stands in for a recorded bucket, which was stored without its secret.
+    """
+    row, given = run.row(), run.store.settings.blob_url
+    recorded = row.config.get("store", {}).get("blob_url")
+    if given and (not row.config or "://" in (recorded or "")):
+        return run
+    store = copy.copy(run.store)
+    vars(store).pop("backend", None)
+    own = Run(store, run.id, run.name, row.blob_prefix)
+    try:
+        locate_blobs(own, given if recorded else None)
+    except ConfigError as error:
+        raise StoreError(str(error)) from None
+    return own

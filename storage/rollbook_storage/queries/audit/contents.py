@@ -1,0 +1,117 @@
+"""The checks that read what is stored: every trajectory's tokens, and every blob."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from rollbook_core.errors import BadBlobError
+from rollbook_core.types import Row, Trajectory
+from rollbook_storage import trajectory_format
+from rollbook_storage.blobs import Blobs
+from rollbook_storage.db.schema import groups, payloads, trajectories, versions
+from rollbook_storage.queries.audit.finding import Finding
+from rollbook_storage.runs.retention import pruned_parts
+from rollbook_storage.store import Run
+from rollbook_storage.weights.versions import scratch_folder
+
+_GROUPS_PER_PAGE = 64
+_ROUNDING = 1e-3
+
+
+def check_payloads(run: Run) -> tuple[Finding, set[str]]:
+    """Also return the pictures that they show."""
+    pictures: set[str] = set()
+    may_be_gone = "tokens" in pruned_parts(run)
+
+    def cases() -> Iterator[str]:
+        for line in _stored(run):
+            if line.data is None and may_be_gone:
+                continue
+            try:
+                record = trajectory_format.decode(line.data or b"")
+            except (ValueError, KeyError, TypeError, IndexError):
+                yield f"trajectory {line.id} has no record that can be read"
+                continue
+            pictures.update(picture.digest for picture in record.pictures)
+            if fault := _fault(record, line):
+                yield f"trajectory {line.id} {fault}"
+
+    claim = "Every trajectory has its token ids, with a log-prob and a version for each sampled one"
+    return Finding.of("tokens", claim, cases()), pictures
+
+
+def check_blobs(run: Run, pictures: set[str]) -> Finding:
+    gone = pruned_parts(run)
+    weights = {} if "weights" in gone else _weights(run)
+    pictures = set() if "pictures" in gone else pictures
+
+    def cases() -> Iterator[str]:
+        for digest, name in weights.items():
+            # A live run may have cleaned it up meanwhile.
+            if (fault := _unreadable(run, run.blobs, name, digest)) and digest in _weights(run):
+                yield fault
+        found = (_unreadable(run, run.media, "picture", digest) for digest in sorted(pictures))
+        yield from filter(None, found)
+
+    return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
+
+
+def _stored(run: Run) -> Iterator[Any]:
+    """Go by pages of groups: for a page of the run's trajectories, all would have to be sorted."""
+    with run.read() as db:
+        ids = sorted(db.scalars(sa.select(groups.c.id).filter_by(run_id=run.id)))
+    columns = trajectories.c["id", "policy_version", "prompt_tokens", "completion_tokens"]
+    # Subqueries, as a join lets the planner read a whole table for every page.
+    newest = sa.select(groups.c.newest_version).where(groups.c.id == trajectories.c.group_id)
+    data = sa.select(payloads.c.data).where(payloads.c.trajectory_id == trajectories.c.id)
+    query = sa.select(*columns, newest.label("newest_version"), data.label("data"))
+    for start in range(0, len(ids), _GROUPS_PER_PAGE):
+        some, group_id = ids[start : start + _GROUPS_PER_PAGE], trajectories.c.group_id
+        # Without statistics, Postgres uses the index for a range, but not for a list alone.
+        in_page = group_id.between(some[0], some[-1]) & group_id.in_(some)
+        with run.read() as db:
+            page = db.execute(query.where(in_page)).all()
+        yield from sorted(page, key=lambda line: line.id)
+
+
+def _fault(record: Trajectory, line: sa.Row[Any]) -> str | None:
+    if (record.prompt_tokens, record.completion_tokens) != line[2:4]:
+        return "has other token counts than its row"
+    oldest, newest = min(record.versions, default=None), max(record.versions, default=0)
+    if oldest != line.policy_version or newest > (line.newest_version or 0):
+        return "has other versions than its row"
+    if not all(map(_spans_fit, record.rows)):
+        return "has a span outside its tokens"
+    sampled = [span.logprobs for row in record.rows for span in row.spans]
+    if record.origin == "policy" and not all(np.all(each <= _ROUNDING) for each in sampled):
+        return "has a log-prob that is not one"
+    return None
+
+
+def _spans_fit(row: Row) -> bool:
+    edges = [0, *(edge for span in row.spans for edge in (span.start, span.stop)), len(row.tokens)]
+    return all(before <= after for before, after in pairwise(edges))
+
+
+def _weights(run: Run) -> dict[str, str]:
+    query = sa.select(versions.c.version, versions.c.files, versions.c.checkpoint)
+    with run.read() as db:
+        kept = db.execute(query.filter_by(run_id=run.id, abandoned=False)).all()
+    return {
+        digest: f"version {number}/{name}"
+        for number, *manifests in kept
+        for manifest in manifests
+        for name, digest in (manifest or {}).items()
+    }
+
+
+def _unreadable(run: Run, blobs: Blobs, name: str, digest: str) -> str | None:
+    with scratch_folder(run) as folder:
+        try:
+            blobs.get_folder({name: digest}, folder)
+        except BadBlobError as error:
+            return str(error)
+    return None

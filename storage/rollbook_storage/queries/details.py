@@ -1,0 +1,77 @@
+"""Everything that is stored about one group or one trajectory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection
+
+from rollbook_core.types import Task, Trajectory
+from rollbook_storage import trajectory_format
+from rollbook_storage.db.schema import groups, payloads, scores, tasks, tool_calls, turns
+from rollbook_storage.queries.pages import Line, everything, lines_of
+from rollbook_storage.queries.search import PUBLIC
+from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
+from rollbook_storage.store import Run
+
+
+@dataclass(frozen=True)
+class Rollout:
+    line: Line  # of the `trajectories` view, with its `scores` and its `episode`
+    record: Trajectory | None  # None once its tokens have been pruned
+
+
+@dataclass(frozen=True)
+class Details:
+    group: Line
+    task: Task
+    members: list[Rollout]
+
+
+def group_details(run: Run, group_id: int) -> Details | None:
+    with run.read() as db:
+        return _details(db, run, group_id, PUBLIC.c.group_id == group_id)
+
+
+def trajectory_details(run: Run, trajectory_id: int) -> Details | None:
+    """Return the trajectory as the only member of its group."""
+    which = PUBLIC.c.trajectory_id == trajectory_id
+    with run.read() as db:
+        group_id = db.scalar(sa.select(PUBLIC.c.group_id).where(which))
+        return None if group_id is None else _details(db, run, group_id, which)
+
+
+def picture(run: Run, digest: str) -> bytes | None:
+    is_there = run.store.backend.has(f"{run.row().blob_prefix}/media/{digest}")
+    return run.media.get(digest) if is_there else None
+
+
+def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]) -> Details | None:
+    facts = groups.c["task_id", "eval_id", "epoch", "status", "reason", "trained_step"]
+    query: sa.Select[Any] = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)
+    head = db.execute(query.where(groups.c.id == group_id, groups.c.run_id == run.id)).first()
+    if head is None:
+        return None
+    lines = lines_of(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
+    by_id: dict[int, Line] = {
+        line["trajectory_id"]: line | {"scores": [], "episode": []} for line in lines
+    }
+
+    def parts(table: sa.Table) -> list[Line]:
+        theirs = sa.select(table).where(table.c.trajectory_id.in_(by_id))
+        return lines_of(db, theirs.order_by(*table.primary_key))
+
+    for score in parts(scores):
+        by_id[score["trajectory_id"]]["scores"].append(score)
+    calls: dict[tuple[int, int], list[Line]] = {}
+    for call in parts(tool_calls):
+        calls.setdefault((call["trajectory_id"], call["turn"]), []).append(call)
+    for turn in parts(turns):
+        made = calls.get((turn["trajectory_id"], turn["turn"]), [])
+        by_id[turn["trajectory_id"]]["episode"].append(turn | {"calls": made})
+    records = {
+        each["trajectory_id"]: trajectory_format.decode(each["data"]) for each in parts(payloads)
+    }
+    group = {"group_id": group_id} | {column.name: getattr(head, column.name) for column in facts}
+    members = [Rollout(line, records.get(key)) for key, line in by_id.items()]
+    return Details(group, task_from(head), members)

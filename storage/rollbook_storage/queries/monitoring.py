@@ -1,0 +1,109 @@
+"""The numbers behind `/metrics`. They come from rows, so no worker needs a port of its own."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection
+
+from rollbook_storage.db import schema
+from rollbook_storage.db.columns import Now
+from rollbook_storage.db.schema import UNSCORED, groups, scores, tool_calls, trajectories
+from rollbook_storage.store import Run, Store
+
+_WATCHED_SECONDS = 24 * 3600
+
+
+@dataclass
+class Tally:
+    """A run's totals. Groups that can no longer change are counted once, and never read again."""
+
+    _counted_to: int = 0
+    _settled: Counter[tuple[str, ...]] = field(default_factory=Counter)
+
+    def totals(self, run: Run) -> dict[tuple[str, ...], int]:
+        """Return counts by what is counted, followed by the values of its labels."""
+        with run.read() as db:
+            edge = _last_settled(db, run, self._counted_to)
+            mine = groups.c.run_id == run.id, ~groups.c.given
+            settled, unsettled = (
+                _count(db, *mine, *(column.between(low, high) for column in _GROUP_IDS))
+                for low, high in ((self._counted_to + 1, edge), (edge + 1, 2**63 - 1))
+            )
+        self._settled.update(settled)
+        self._counted_to = edge
+        unsettled.update(self._settled)
+        return unsettled
+
+
+def watched_runs(store: Store) -> list[str]:
+    """Return the runs that have workers, or have started or taken a step in the last day."""
+    runs, versions, workers = schema.runs, schema.versions, schema.workers
+    live = sa.exists().where(workers.c.run_id == runs.c.id, workers.c.expires_at > Now())
+    newest = sa.select(versions.c.created_at).where(versions.c.run_id == runs.c.id)
+    last_step = newest.order_by(versions.c.version.desc()).limit(1).scalar_subquery()
+    query = sa.select(runs.c.name).where(sa.or_(live, last_step > Now() - _WATCHED_SECONDS))
+    with store.database.read() as db:
+        return list(db.scalars(query.order_by(runs.c.id)))
+
+
+def step_totals(run: Run) -> tuple[int, int]:
+    """Return trained tokens and skipped steps. Abandoned steps count, so that neither falls."""
+    steps = schema.steps
+    sums = sa.func.sum(steps.c.trained_tokens), sa.func.count(steps.c.skip_reason)
+    with run.read() as db:
+        tokens, skipped = db.execute(sa.select(*sums).where(steps.c.run_id == run.id)).one()
+    return int(tokens or 0), skipped
+
+
+def restart_counts(run: Run) -> dict[str, int]:
+    query = sa.select(schema.restarts.c.role, sa.func.count()).filter_by(run_id=run.id)
+    with run.read() as db:
+        return dict(db.execute(query.group_by(schema.restarts.c.role)).all())
+
+
+def undrawn_tasks(run: Run) -> int:
+    """Count the training tasks that have yet to be sampled for the first time."""
+    tasks, datasets = schema.tasks, schema.datasets
+    training = sa.select(datasets.c.id).where(
+        datasets.c.run_id == run.id, datasets.c.split.not_in(("eval", "given"))
+    )
+    query = sa.select(sa.func.count()).where(
+        tasks.c.dataset_id.in_(training), tasks.c.epoch == 0, tasks.c.skip_reason.is_(None)
+    )
+    with run.read() as db:
+        return int(db.execute(query).scalar_one())
+
+
+_GROUP_IDS = (groups.c.id, trajectories.c.group_id)
+
+
+def _last_settled(db: Connection, run: Run, known: int) -> int:
+    """Return the id up to which no group will gain a rollout or a score."""
+    # A scored group may be sent back for more rollouts, and a finished run may be extended.
+    is_open = sa.or_(groups.c.status.in_((*UNSCORED, "scored")), groups.c.reason == "run_finished")
+    bounds = sa.func.min(sa.case((is_open, groups.c.id))), sa.func.max(groups.c.id)
+    query = sa.select(*bounds).where(groups.c.run_id == run.id, groups.c.id > known)
+    first_open, last = db.execute(query).one()
+    return int(first_open - 1 if first_open else last or known)
+
+
+def _count(db: Connection, *which: ColumnElement[bool]) -> Counter[tuple[str, ...]]:
+    def grouped(source: sa.FromClause, by: sa.Column[Any], *sums: Any) -> list[Any]:
+        query = sa.select(by, sa.func.count(), *sums).select_from(source).where(*which)
+        return list(db.execute(query.group_by(by)))
+
+    rollouts, found = groups.join(trajectories), Counter[tuple[str, ...]]()
+    tokens = sa.func.sum(trajectories.c.completion_tokens)
+    for ending, number, sampled in grouped(rollouts, trajectories.c.ending, tokens):
+        found["trajectories", ending] = number
+        found["sampled_tokens",] += int(sampled)
+    errors = sa.func.count(scores.c.error)
+    for function, number, failed in grouped(rollouts.join(scores), scores.c.function, errors):
+        found["scores", function], found["score_errors", function] = number, failed
+    for failure, number in grouped(rollouts.join(tool_calls), tool_calls.c.failure):
+        found["tool_calls",] += number
+        if failure:
+            found["tool_errors", failure] = number
+    return found

@@ -1,0 +1,193 @@
+"""Filtered pages of a run's trajectories and scores, in the order of their groups.
+
+No index can serve every filter, text least of all. So a search reads ever larger windows of groups
+until its page is full or its time is up, and then says where to go on.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection
+
+from rollbook_storage.db.columns import Id, Text
+from rollbook_storage.db.schema import (
+    groups,
+    scores,
+    steps,
+    tasks,
+    trajectories,
+    turns,
+    uses,
+    versions,
+)
+from rollbook_storage.queries.pages import (
+    Key,
+    Line,
+    Page,
+    Paging,
+    everything,
+    lines_of,
+    matching,
+    view,
+    within,
+)
+from rollbook_storage.store import Run
+
+PUBLIC = view("trajectories", trajectory_id=Id, group_id=Id, task_id=Id, status=Text, reason=Text)
+FIRST_WINDOW = 128  # groups
+SEARCH_SECONDS = 0.1
+_LAST_ID = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Filter:
+    step: int | None = None
+    split: str | None = None
+    eval_id: int | None = None
+    task_id: int | None = None
+    group_id: int | None = None
+    policy_version: int | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    ending: str | None = None
+    status: str | None = None
+    reason: str | None = None
+    text: str | None = None
+
+
+def find_trajectories(run: Run, wanted: Filter, paging: Paging) -> Page:
+    """Return lines of the `trajectories` view, each with its task's prompt."""
+    key = trajectories.c["group_id", "id"]
+    with run.read() as db:
+        query = _trajectories(wanted).with_only_columns(*key)
+        found = _search(db, _groups(db, run, wanted), query, list(key), paging)
+        lines = (
+            everything(PUBLIC)
+            .add_columns(tasks.c.prompt)
+            .join(tasks, tasks.c.id == PUBLIC.c.task_id)
+            .where(PUBLIC.c.trajectory_id.in_([line["id"] for line in found.lines]))
+        )
+        in_order = paging.in_order(lines, PUBLIC.c.group_id, PUBLIC.c.trajectory_id)
+        return Page(lines_of(db, in_order), found.next)
+
+
+def find_scores(
+    run: Run,
+    wanted: Filter,
+    paging: Paging,
+    *,
+    function: str | None = None,
+    failed: bool | None = None,
+    counted: bool | None = None,
+) -> Page:
+    """Return the scores of the trajectories that match."""
+    query = (
+        _trajectories(wanted)
+        .join(scores, scores.c.trajectory_id == trajectories.c.id)
+        .with_only_columns(trajectories.c.group_id, *scores.c)
+        .where(*matching((scores.c.function, function), (scores.c.counted, counted)))
+    )
+    if failed is not None:
+        query = query.where(scores.c.error.is_not(None) if failed else scores.c.error.is_(None))
+    key = [trajectories.c.group_id, *scores.c["trajectory_id", "function", "version"]]
+    with run.read() as db:
+        return _search(db, _groups(db, run, wanted), query, key, paging)
+
+
+def _search(
+    db: Connection,
+    of_groups: list[ColumnElement[bool]],
+    query: sa.Select[Any],
+    key: Sequence[sa.Column[Any]],
+    paging: Paging,
+) -> Page:
+    began, size, after = time.monotonic(), FIRST_WINDOW, paging.after
+    lines: list[Line] = []
+    if db.dialect.name == "postgresql":
+        # A plan made for one window is wrong for the next, and none is worth compiling.
+        db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off")
+    while True:
+        window_began = time.monotonic()
+        start = after[0] if after else _LAST_ID * paging.newest_first
+        end = _end_of_window(db, of_groups, start, size, paging)
+        low, high = sorted((start, _LAST_ID * (not paging.newest_first) if end is None else end))
+        # Said of both tables, as planners carry only equalities across a join.
+        inside = [column.between(low, high) for column in (groups.c.id, trajectories.c.group_id)]
+        rest = query.where(*of_groups, *inside, *([paging.beyond(key, after)] if after else []))
+        lines += lines_of(db, paging.in_order(rest, *key).limit(paging.limit + 1 - len(lines)))
+        if len(lines) > paging.limit:
+            last: Key = tuple(lines[-2][column.name] for column in key)
+            return Page(lines[:-1], last)
+        if end is None:
+            return Page(lines, None)
+        after, now = (end,), time.monotonic()
+        # As many groups as the time left allows at this window's pace, up to eight times as many.
+        growth = min(8, (began + SEARCH_SECONDS - now) / max(now - window_began, 1e-6))
+        if (size := int(size * growth)) < FIRST_WINDOW:
+            return Page(lines, after)
+
+
+def _end_of_window(
+    db: Connection, of_groups: list[ColumnElement[bool]], start: int, size: int, paging: Paging
+) -> int | None:
+    ahead = sa.select(groups.c.id).where(*of_groups, paging.beyond([groups.c.id], (start,)))
+    return db.scalar(paging.in_order(ahead, groups.c.id).offset(size - 1).limit(1))
+
+
+def _groups(db: Connection, run: Run, wanted: Filter) -> list[ColumnElement[bool]]:
+    conditions = matching(
+        (groups.c.run_id, run.id),
+        (groups.c.id, wanted.group_id),
+        (groups.c.task_id, wanted.task_id),
+        (groups.c.eval_id, wanted.eval_id),
+    )
+    if wanted.split:
+        eval_id = groups.c.eval_id + 0  # not by its index, in which nearly every group is NULL
+        conditions.append(eval_id.is_(None) if wanted.split == "train" else eval_id.is_not(None))
+    if wanted.step is not None:
+        conditions.append(groups.c.id.in_(db.scalars(_groups_of_step(run, wanted.step)).all()))
+    return conditions
+
+
+def _groups_of_step(run: Run, step: int) -> sa.CompoundSelect[Any]:
+    """Those behind the step's reward: its batch, and the flat groups that the batch replaced."""
+    published = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
+    batch = (
+        sa.select(uses.c.group_id)
+        .select_from(uses.join(steps).join(versions, published))
+        .where(steps.c.run_id == run.id, steps.c.step == step, ~versions.c.abandoned)
+    )
+    return sa.union(batch, sa.select(groups.c.id).filter_by(run_id=run.id, settled_step=step))
+
+
+def _trajectories(wanted: Filter) -> sa.Select[Any]:
+    query = (
+        sa.select(trajectories.c.id)
+        .join_from(groups, trajectories)
+        .where(*matching((trajectories.c.policy_version, wanted.policy_version)))
+        .where(*matching((trajectories.c.ending, wanted.ending)))
+        .where(*within(trajectories.c.reward, wanted.min_reward, wanted.max_reward))
+    )
+    if fate := matching((PUBLIC.c.status, wanted.status), (PUBLIC.c.reason, wanted.reason)):
+        query = query.where(_for_each(PUBLIC.c.trajectory_id == trajectories.c.id, *fate))
+    if wanted.text:
+        query = query.join(tasks, tasks.c.id == groups.c.task_id).where(_says(wanted.text))
+    return query
+
+
+def _says(text: str) -> ColumnElement[bool]:
+    prompt, last, any_turn = (
+        column.icontains(text, autoescape=True)
+        for column in (tasks.c.prompt, trajectories.c.completion, turns.c.completion)
+    )
+    earlier = _for_each(turns.c.trajectory_id == trajectories.c.id, any_turn)
+    return sa.or_(last, prompt, sa.and_(trajectories.c.turns > 1, earlier))
+
+
+def _for_each(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+    """EXISTS, in a form that no planner turns into a scan of the whole other table."""
+    found = sa.select(sa.literal_column("1", Id)).where(*conditions).correlate(trajectories)
+    return found.limit(1).scalar_subquery().is_not(None)

@@ -1,0 +1,237 @@
+"""Keeping held-out tasks out of training, wherever else they turn up.
+
+Two tasks are the same if they ask the model the same, whatever their keys, answers and spacing.
+One that only adds a system message or later turns to the other is the same too. An environment
+or an outside agent is also given the answer and the columns, so those that it reads count as well.
+
+The run stores a few short keys for each held-out task, and training tasks are looked up in them.
+"""
+
+import hashlib
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_core.data.media import media_of
+from rollbook_core.data.names import IMAGES, VIDEOS
+from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.types import HINT_TAG, Task, as_messages
+from rollbook_storage.db.schema import (
+    HELD_OUT,
+    OPEN,
+    RUN_FINISHED,
+    TRAINED_ON,
+    datasets,
+    groups,
+    held_out,
+    tasks,
+)
+from rollbook_storage.queues.tasks import POSTED, TASK_COLUMNS, task_from
+from rollbook_storage.store import Run, insert
+
+_BOOKKEEPING = {"id", "idx", "index", "uid", "split", "source", "data_source", "dataset_name"}
+_NOT_CONTENT = _BOOKKEEPING | {SHOWN, IMAGES, VIDEOS}
+_ROWS_AT_ONCE = 2000
+
+
+@dataclass(frozen=True)
+class Overlap:
+    left_out: int  # training tasks that are skipped
+    trainable: int  # those that are not
+    trained_on: int  # held-out tasks that are not evaluated, as the run had trained on them
+    held_out: int  # those that are
+
+
+class Matcher:
+    def __init__(self, config: Mapping[str, Any], reads: Sequence[str] | None = None) -> None:
+        """`reads` names what the environment takes of a task, if that is known."""
+        sampler = config.get("sampler", {})
+        self._is_played = bool(sampler.get("environment") or sampler.get("outside_agents"))
+        # A written conversation has only its messages.
+        self._reads = reads if self._is_played and sampler.get("enable_sampling", True) else []
+        self._cuts_hints = bool(sampler.get("remove_experience"))
+
+    def keys_by_id(self, rows: Iterable[tuple[int, Task]]) -> dict[int, set[str]]:
+        """Rows that are all alike stand for episodes that are drawn in play, and have no keys."""
+        own = {i: self.keys(task) for i, task in rows}
+        are_alike = len(own) > 1 and len(set(map(frozenset, own.values()))) == 1
+        return {} if self._is_played and are_alike else own
+
+    def keys(self, task: Task) -> set[str]:
+        """Return the keys that a held-out task is stored under."""
+        whole, *parts = self._digests(task)
+        return {f"whole:{whole}", *(f"part:{part}" for part in parts)}
+
+    def probes(self, task: Task) -> set[str]:
+        """Return the keys of which a held-out task has one, if it is the same as this task."""
+        digests = self._digests(task)
+        return {f"part:{digests[0]}", *(f"whole:{digest}" for digest in digests)}
+
+    def _digests(self, task: Task) -> list[str]:
+        """The whole task's comes first, then those without its system message or later turns."""
+        pictures = [each["digest"] for each in task.columns.get(SHOWN, ())] or media_of(task)
+        given = [task.answer, _content(task.columns)]
+        if self._reads is not None:
+            given = list(map((task.columns | {"answer": task.answer}).get, self._reads))
+        start = json.dumps([pictures, given], sort_keys=True) if pictures or given else ""
+        full = bare = _chain(start)
+        digests = []
+        for message in as_messages(task.prompt, None):
+            if message["role"] == "assistant":
+                digests += [full, bare]
+            text = str(message["content"])
+            if self._cuts_hints:
+                text = text.partition(HINT_TAG)[0]
+            if pictures:  # a picture without a marker is shown all the same
+                text = text.replace("<image>", " ").replace("<video>", " ")
+            turn = message["role"], *unicodedata.normalize("NFC", text).split()
+            turn += (json.dumps(calls),) if (calls := message.get("tool_calls")) else ()
+            full = _chain(full, *turn)
+            bare = bare if message["role"] == "system" else _chain(bare, *turn)
+        return list(dict.fromkeys([full, bare, *digests]))
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The tasks that a run has trained on."""
+
+    matcher: Matcher
+    probes: set[str]
+
+
+def trained_tasks(run: Run) -> Trained:
+    with run.read() as db:
+        return _trained(db, run, run.row(db).config)
+
+
+def hold_out(
+    run: Run, config: Mapping[str, Any], dataset_id: int | None, start: Trained | None = None
+) -> Overlap:
+    """Add a data set to what the run holds out, and skip the training tasks that repeat any.
+
+    No worker may be running. It is too late for a task that a surviving step has trained on, or
+    the run that made the `start` model, so that one is left out of the evaluations instead.
+    """
+    with run.change() as db:
+        run.lock(db)
+        matcher = _matcher(db, run, config)
+        own = matcher.keys_by_id(_read(db, tasks.c.dataset_id == dataset_id))
+        if rows := [{"run_id": run.id, "key": key} for keys in own.values() for key in keys]:
+            db.execute(insert(db, held_out).on_conflict_do_nothing(), rows)
+        known = set(db.scalars(sa.select(held_out.c.key).filter_by(run_id=run.id)))
+        # Writing to the posted tasks' set also makes posters wait for the new keys.
+        due = datasets.update().where(
+            datasets.c.run_id == run.id,
+            sa.or_(datasets.c.split != "eval", datasets.c.id == dataset_id),
+            datasets.c.screened.is_distinct_from(len(known)),
+        )
+        if db.execute(due.values(screened=len(known))).rowcount and known:
+            untrained = _read(db, _is_training(run), ~_is_trained())
+            skip_tasks(
+                db, [i for i, task in untrained if not known.isdisjoint(matcher.probes(task))]
+            )
+            too_late = tasks.update().values(skip_reason=TRAINED_ON)
+            for some in _chunks(_trained_on(db, dataset_id, _trained(db, run, config), start)):
+                db.execute(too_late.where(tasks.c.id.in_(some)))
+        return Overlap(
+            *_count(db, _is_training(run), HELD_OUT),
+            *_count(db, tasks.c.dataset_id == dataset_id, TRAINED_ON),
+        )
+
+
+def count_trained_on(
+    run: Run, config: Mapping[str, Any], dataset_id: int, start: Trained | None = None
+) -> int:
+    """Count the tasks of an evaluation to come that the run has trained on."""
+    with run.read() as db:
+        return len(_trained_on(db, dataset_id, _trained(db, run, config), start))
+
+
+def are_held_out(db: Connection, run: Run, candidates: Sequence[Task]) -> list[bool]:
+    mine = sa.select(held_out.c.key).filter_by(run_id=run.id)
+    if db.scalar(mine.limit(1)) is None:
+        return [False] * len(candidates)
+    matcher = _matcher(db, run, run.row(db).config)
+    probes = [matcher.probes(task) for task in candidates]
+    found = {
+        key
+        for some in _chunks(set().union(*probes))
+        for key in db.scalars(mine.where(held_out.c.key.in_(some)))
+    }
+    return [not found.isdisjoint(each) for each in probes]
+
+
+def skip_tasks(db: Connection, task_ids: Iterable[int]) -> None:
+    """Take tasks out of the queue, and drop their groups that could still be trained on."""
+    waiting = sa.or_(groups.c.status.in_(OPEN), groups.c.reason == RUN_FINISHED, groups.c.given)
+    # A posted task leaves the queue by its epoch.
+    is_posted = sa.exists().where(datasets.c.id == tasks.c.dataset_id, datasets.c.split == POSTED)
+    for some in _chunks(task_ids):
+        skipped = tasks.update().where(tasks.c.id.in_(some)).values(skip_reason=HELD_OUT)
+        db.execute(skipped.values(epoch=sa.case((is_posted, 1), else_=tasks.c.epoch)))
+        theirs = groups.update().where(groups.c.task_id.in_(some), waiting)
+        db.execute(theirs.values(status="dropped", reason=HELD_OUT, worker_id=None))
+
+
+def _matcher(db: Connection, run: Run, config: Mapping[str, Any]) -> Matcher:
+    return Matcher(config, run.row(db).identity.get("environment_reads"))
+
+
+def _trained(db: Connection, run: Run, config: Mapping[str, Any]) -> Trained:
+    matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained())
+    return Trained(matcher, {probe for _, task in rows for probe in matcher.probes(task)})
+
+
+def _trained_on(db: Connection, dataset_id: int | None, *trained: Trained | None) -> set[int]:
+    """Return those of a data set's tasks in use that were trained on."""
+    in_use = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
+    return {
+        task_id
+        for each in filter(None, trained)
+        for task_id, keys in each.matcher.keys_by_id(_read(db, *in_use)).items()
+        if not each.probes.isdisjoint(keys)
+    }
+
+
+def _is_training(run: Run) -> sa.ColumnElement[bool]:
+    splits = datasets.c.run_id == run.id, datasets.c.split.in_(("train", "given", POSTED))
+    return tasks.c.dataset_id.in_(sa.select(datasets.c.id).where(*splits))
+
+
+def _is_trained() -> sa.ColumnElement[bool]:
+    return sa.exists().where(groups.c.task_id == tasks.c.id, groups.c.trained_count > 0)
+
+
+def _read(db: Connection, *where: sa.ColumnElement[bool]) -> Iterator[tuple[int, Task]]:
+    query = sa.select(tasks.c.id, *TASK_COLUMNS).where(*where)
+    for row in db.execute(query.execution_options(yield_per=_ROWS_AT_ONCE)):
+        yield row.id, task_from(row)
+
+
+def _count(db: Connection, where: sa.ColumnElement[bool], reason: str) -> tuple[int, int]:
+    """Return how many tasks are skipped for this reason, and how many are not."""
+    skipped = sa.func.count().filter(tasks.c.skip_reason == reason)
+    some, everything = db.execute(sa.select(skipped, sa.func.count()).where(where)).one()
+    return some, everything - some
+
+
+def _content(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: _content(item) for name, item in value.items() if name not in _NOT_CONTENT}
+
+
+def _chain(*words: str) -> str:
+    return hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
+    stream = iter(items)
+    while chunk := list(islice(stream, _ROWS_AT_ONCE)):
+        yield chunk

@@ -1,0 +1,126 @@
+"""Going back to the newest checkpoint, when the learner's later weights were lost with it."""
+
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from rollbook_core.errors import BadBlobError
+from rollbook_storage.db.schema import (
+    UNSCORED,
+    evals,
+    groups,
+    restarts,
+    steps,
+    uses,
+    versions,
+    workers,
+)
+from rollbook_storage.queues.groups import in_training, sample_again
+from rollbook_storage.queues.leases import release_leases
+from rollbook_storage.store import Run
+from rollbook_storage.weights.versions import Version, newest_checkpoint
+
+_REASON = "rolled_back"
+
+
+def roll_back(db: Connection, run: Run) -> Version:
+    """Abandon the steps after the newest checkpoint and release their work. The run is locked."""
+    checkpoint = newest_checkpoint(db, run)
+    later = versions.c.run_id == run.id, versions.c.version > checkpoint.number
+    abandon = versions.update().where(*later, ~versions.c.abandoned).values(abandoned=True)
+    if lost := db.scalars(abandon.returning(versions.c.version)).all():
+        release_leases(db, run, groups.c.status == "sampling", lost=False)
+        _undo_uses(db, run, list(lost))
+        _drop_their_samples(db, run, list(lost))
+    return checkpoint
+
+
+def give_up_blob(db: Connection, run: Run, error: BadBlobError) -> Version | None:
+    """Go back to a checkpoint from before a bad blob was needed, and return it; None if it is not.
+
+    The error is raised again if it is about a picture, or if no checkpoint would be left.
+    """
+    if (digest := run.blobs.digest_in(error)) is None:
+        raise error
+    kept = sa.select(versions).filter_by(run_id=run.id, abandoned=False)
+    rows = db.execute(kept.where(versions.c.files.is_not(None)).order_by(versions.c.version)).all()
+    spoilt = [
+        r.version for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())
+    ]
+    if not spoilt:  # it was cleaned up under a worker that had gone silent
+        return None
+    checkpoints = [row.version for row in rows if row.checkpoint]
+    if checkpoints and checkpoints[0] >= spoilt[0]:
+        raise error
+    later = versions.c.run_id == run.id, versions.c.version >= spoilt[0]
+    db.execute(versions.update().where(*later).values(checkpoint=None))
+    run.update(db, learner_id=None)
+    return roll_back(db, run)
+
+
+def _undo_uses(db: Connection, run: Run, lost: list[int]) -> None:
+    """Make the groups that lost steps trained on wait to be judged and trained again."""
+    used = sa.select(uses.c.group_id).join(steps).where(steps.c.run_id == run.id)
+    same_version = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
+    surviving = (
+        sa.select(sa.func.count())
+        .select_from(uses.join(steps).join(versions, same_version))
+        .where(uses.c.group_id == groups.c.id, ~versions.c.abandoned, steps.c.skip_reason.is_(None))
+    )
+    count = surviving.scalar_subquery()
+    db.execute(
+        groups.update()
+        .where(groups.c.id.in_(used.where(steps.c.version.in_(lost))))
+        .values(
+            status=sa.case((count > 0, "ready"), else_="scored"),
+            reason=None,
+            trained_count=count,
+            trained_step=surviving.with_only_columns(sa.func.max(steps.c.step)).scalar_subquery(),
+        )
+    )
+
+
+def _drop_their_samples(db: Connection, run: Run, lost: list[int]) -> None:
+    """What a lost version sampled came from a policy that the run's history no longer has."""
+    theirs = sa.and_(groups.c.run_id == run.id, groups.c.newest_version.in_(lost))
+    # A stale group's task was queued again when it was dropped.
+    not_requeued = groups.c.reason.is_distinct_from("stale")
+    # Those still queued were drawn later, so they go back behind: the order of tasks is kept.
+    queued = sa.and_(in_training(run, "queued"), groups.c.missing.is_(None))
+    again = sa.or_(sa.and_(theirs, groups.c.eval_id.is_(None), not_requeued), queued)
+    sample_again(db, again, _REASON)
+    their_evals = sa.select(evals.c.id).where(evals.c.run_id == run.id, evals.c.version.in_(lost))
+    db.execute(
+        groups.update()
+        .where(groups.c.eval_id.in_(their_evals), groups.c.status.in_(UNSCORED))
+        .values(status="dropped", reason=_REASON, worker_id=None)
+    )
+
+
+class WorkerRegistry:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def deregister(self, processes: list[tuple[str, int]], *, to_blame: bool) -> None:
+        """Free the work of ended processes, by host and id, without waiting for their leases."""
+        run = self.run
+        theirs = workers.c.run_id == run.id, sa.tuple_(*workers.c["host", "pid"]).in_(processes)
+        with run.change() as db:
+            run.lock(db)
+            ended = workers.update().where(*theirs).values(expires_at=0, waiting_for=None)
+            ids = db.scalars(ended.returning(workers.c.id)).all()
+            release_leases(db, run, groups.c.worker_id.in_(ids), lost=to_blame)
+
+    def record_restart(self, role: str, reason: str) -> None:
+        with self.run.write() as db:
+            db.execute(restarts.insert().values(run_id=self.run.id, role=role, reason=reason))
+
+    def furthest_step(self) -> int:
+        """Abandoned steps count, so that going over the same ground again is no progress."""
+        furthest = sa.select(sa.func.max(versions.c.step)).filter_by(run_id=self.run.id)
+        with self.run.read() as db:
+            return int(db.execute(furthest).scalar_one())
+
+    def give_up_blob(self, error: BadBlobError) -> Version | None:
+        with self.run.change() as db:
+            self.run.lock(db)
+            return give_up_blob(db, self.run, error)

@@ -1,0 +1,95 @@
+"""A worker's membership of a run. Its leases last as long as its heartbeat does."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+import sqlalchemy as sa
+
+from rollbook_core.errors import StoreError
+from rollbook_storage.db.columns import Now
+from rollbook_storage.db.notifications import Changes, Role
+from rollbook_storage.db.schema import groups, workers
+from rollbook_storage.queues.leases import release_leases
+from rollbook_storage.store import Run
+
+LIVE = ("running", "paused")
+_BEATS_PER_LEASE = 8
+_LOOKS_PER_LEASE = 4
+# An expiring lease writes nothing, so it wakes nobody.
+_LONGEST_SLEEP_SECONDS = 1.0
+
+
+class WorkerSession:
+    def __init__(self, run: Run, role: Role) -> None:
+        self.run = run
+        self._lease_seconds = run.store.settings.lease_seconds
+        self._waiting_for: str | None = None
+        self._left = threading.Event()
+        self._changes = Changes(run.store.database, run.id, role)
+        self._look_at = 0.0
+        with run.write() as db:
+            joined = workers.insert().values(
+                run_id=run.id,
+                role=role,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                expires_at=Now() + self._lease_seconds,
+            )
+            self.id: int = db.execute(joined.returning(workers.c.id)).scalar_one()
+
+    def __enter__(self) -> Self:
+        self._heart = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
+        self._heart.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._left.set()
+        self._heart.join()
+        self._changes.close()
+        with suppress(StoreError), self.run.change() as db:  # the leases then expire instead
+            release_leases(db, self.run, groups.c.worker_id == self.id, lost=False)
+            self.update(db, expires_at=0, waiting_for=None)
+
+    def should_stop(self) -> bool:
+        return self.run.status() not in LIVE
+
+    def is_paused(self) -> bool:
+        return self.run.status() == "paused"
+
+    def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
+        """Sleep, and tell whoever looks what for."""
+        self.say(waiting_for)
+        self.sleep(seconds)
+
+    def sleep(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
+        """Return when rows that concern this role have changed, or after `seconds`."""
+        if self._changes.wait(seconds):
+            self._look_at = 0.0
+
+    def has_news(self) -> bool:
+        """Take the news: true once after a change has ended a sleep, or a lease may be out."""
+        if (now := time.monotonic()) < self._look_at:
+            return False
+        self._look_at = now + self._lease_seconds / _LOOKS_PER_LEASE
+        return True
+
+    def say(self, waiting_for: str | None) -> None:
+        if waiting_for != self._waiting_for:
+            self._waiting_for = waiting_for
+            self.run.store.database.run_alone(self._update(waiting_for=waiting_for))
+
+    def update(self, db: sa.Connection, **values: Any) -> None:
+        db.execute(self._update(**values))
+
+    def _update(self, **values: Any) -> sa.Update:
+        return workers.update().where(workers.c.id == self.id).values(**values)
+
+    def _keep_beating(self) -> None:
+        beat = self._update(expires_at=Now() + self._lease_seconds)
+        while not self._left.wait(self._lease_seconds / _BEATS_PER_LEASE):
+            with suppress(StoreError):  # the worker's own calls report it
+                self.run.store.database.run_alone(beat)

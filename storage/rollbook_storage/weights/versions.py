@@ -1,0 +1,217 @@
+"""Policy versions and checkpoints: finding them, fetching them and cleaning up old ones."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, Connection
+
+from rollbook_core.errors import StoreError
+from rollbook_core.types import MediaItem, Probe, Weights
+from rollbook_storage.blobs import Manifest
+from rollbook_storage.db.columns import Now
+from rollbook_storage.db.notifications import announce
+from rollbook_storage.db.schema import UNSCORED, evals, groups, versions, workers
+from rollbook_storage.runs.workers import WorkerSession
+from rollbook_storage.store import Run
+
+_STEPS = sa.select(versions.c.version, versions.c.step).where(
+    versions.c.run_id == sa.bindparam("run"),
+    versions.c.version.in_(sa.bindparam("numbers", expanding=True)),
+)
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    step: int
+    kind: Literal["full", "lora"] | None  # None is the model as named
+    files: Manifest | None
+    checkpoint: Manifest | None
+    probe: Probe | None
+    abandoned: bool
+    epochs: int | None = None  # set if it is kept as the end of this many
+
+
+def find_version(db: Connection, run: Run, number: int) -> Version:
+    query = sa.select(versions).filter_by(run_id=run.id, version=number)
+    return _version(db.execute(query).one())
+
+
+def newest_version(db: Connection, run: Run, *conditions: ColumnElement[bool]) -> Version:
+    """Return the newest surviving version that meets the conditions, or else version 0."""
+    query = sa.select(versions).where(_surviving(run), *conditions)
+    row = db.execute(query.order_by(versions.c.version.desc()).limit(1)).first()
+    return _version(row) if row else find_version(db, run, 0)
+
+
+def newest_checkpoint(db: Connection, run: Run) -> Version:
+    return newest_version(db, run, versions.c.checkpoint.is_not(None))
+
+
+def stored_version(run: Run, step: int | None = None) -> Version:
+    """Return the surviving version after `step`, or the newest, if its weights are still kept."""
+    with run.read() as db:
+        return _stored(db, run, step)
+
+
+def step_of_epoch(run: Run, epoch: int) -> int:
+    """Return the step whose checkpoint was kept at the end of an epoch, counted from 1."""
+    query = sa.select(versions.c.epochs, versions.c.step).where(_surviving(run))
+    with run.read() as db:
+        steps = dict(db.execute(query.where(versions.c.epochs.is_not(None))).all())
+    if not (ended := [number for number in steps if number >= epoch >= 1]):
+        has = f"Its last is epoch {max(steps)}" if steps else "Set learner.save_each_epoch"
+        raise StoreError(f"Run {run.name} has no checkpoint for epoch {epoch}. {has}.")
+    return int(steps[min(ended)])  # one step may end several short epochs
+
+
+@contextmanager
+def held_version(run: Run, step: int | None = None) -> Iterator[Version]:
+    """Yield a stored version, and keep a live run from cleaning it up meanwhile."""
+    with WorkerSession(run, "exporter") as member:
+        with run.write() as db:
+            run.lock(db)
+            version = _stored(db, run, step)
+            member.update(db, version=version.number)
+        yield version
+
+
+def wanted_version(run: Run) -> int:
+    """Return the version a sampler should hold: the oldest with duties left, else the newest."""
+    return int(run.store.database.run_alone(_wanted(run.id))[0][0])
+
+
+def pin_wanted_version(member: WorkerSession) -> Version:
+    """Return the wanted version, which is then kept until this worker pins another or leaves."""
+    run = member.run
+    with run.write() as db:
+        run.lock_files(db, shared=True)
+        version = find_version(db, run, db.execute(_wanted(run.id)).scalar_one())
+        member.update(db, version=version.number)
+    return version
+
+
+def record_gap(run: Run, number: int, gap: float) -> None:
+    larger = sa.or_(versions.c.gap.is_(None), versions.c.gap < gap)
+    newer = sa.exists().where(versions.c.run_id == run.id, versions.c.version > number)
+    with run.write() as db:
+        update = versions.update().filter_by(run_id=run.id, version=number).where(larger)
+        # Every sampler reports on every version, and it is news only if it lets them move on.
+        if db.execute(update.values(gap=gap)).rowcount and db.scalar(sa.select(newer)):
+            announce(db, run.id, "sampler")
+
+
+def is_unchecked() -> ColumnElement[bool]:
+    return sa.and_(versions.c.gap.is_(None), versions.c.probe.is_not(None), ~versions.c.abandoned)
+
+
+@contextmanager
+def scratch_folder(run: Run) -> Iterator[Path]:
+    """A folder beside the run's blobs if this node has them, so that files move by link."""
+    parent = run.scratch
+    folder = Path(tempfile.mkdtemp(prefix="rollbook-", dir=parent if parent.is_dir() else None))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def fetch_weights(run: Run, version: Version, folder: Path) -> Weights | None:
+    if version.kind is None:
+        return None
+    assert version.files is not None, "only a pinned or newest version may be fetched"
+    run.blobs.get_folder(version.files, folder)
+    return Weights(version.kind, folder)
+
+
+def steps_behind(run: Run, numbers: set[int]) -> dict[int, int]:
+    """Return how many steps lie behind each of these versions."""
+    with run.read() as db:
+        return steps_of(db, run, numbers)
+
+
+def steps_of(db: Connection, run: Run, numbers: Iterable[int]) -> dict[int, int]:
+    return dict(db.execute(_STEPS, {"run": run.id, "numbers": list(set(numbers))}).all())
+
+
+def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:
+    """Forget the files that nothing needs, and return the digests still in use."""
+    run.lock_files(db, shared=False)
+    mine, number = versions.c.run_id == run.id, versions.c.version
+    checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
+    kept = set(db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)))
+    kept |= set(db.scalars(checkpoints.where(versions.c.epochs.is_not(None))))
+    live = workers.c.run_id == run.id, workers.c.expires_at > Now(), workers.c.version.is_not(None)
+    pins = db.execute(sa.select(workers.c.role, workers.c.version).where(*live)).all()
+    kept |= {version for role, version in pins if role == "exporter"}
+    expired = sa.and_(mine, versions.c.checkpoint.is_not(None), number.not_in(kept))
+    db.execute(versions.update().where(expired).values(checkpoint=None))
+
+    needed = {*kept, _newest_whole(db, run).number, *(version for _, version in pins)}
+    needed |= set(db.scalars(_under_evaluation(run.id, *UNSCORED)))
+    unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
+    db.execute(versions.update().where(unneeded).values(files=None, probe=None))
+
+    left = sa.select(versions.c.files, versions.c.checkpoint).where(mine, _has_weights())
+    return {
+        digest for row in db.execute(left) for files in row for digest in (files or {}).values()
+    }
+
+
+def _stored(db: Connection, run: Run, step: int | None) -> Version:
+    if step is None:
+        return _newest_whole(db, run)
+    kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
+    by_step = {row.step: _version(row) for row in db.execute(kept)}
+    if step not in by_step:
+        steps = ", ".join(map(str, by_step))
+        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {steps}.")
+    return by_step[step]
+
+
+@cache  # every sampler asks whenever it is woken
+def _wanted(run_id: int) -> sa.Select[Any]:
+    mine = sa.select(versions.c.version).where(versions.c.run_id == run_id)
+    duties = sa.union_all(
+        mine.where(is_unchecked()), _under_evaluation(run_id, "queued")
+    ).subquery()
+    whole = mine.where(~versions.c.abandoned, _has_weights()).order_by(versions.c.version.desc())
+    oldest_duty = sa.select(sa.func.min(duties.c.version)).scalar_subquery()
+    return sa.select(sa.func.coalesce(oldest_duty, whole.limit(1).scalar_subquery(), 0))
+
+
+def _newest_whole(db: Connection, run: Run) -> Version:
+    """A step commits before its weights are stored, and until then its version has no files."""
+    return newest_version(db, run, _has_weights())
+
+
+def _under_evaluation(run_id: int, *statuses: str) -> sa.Select[Any]:
+    # `+ 0` stops planners from going through the groups of every past evaluation.
+    open_groups = sa.select(groups.c.eval_id + 0).where(
+        groups.c.run_id == run_id, groups.c.status.in_(statuses)
+    )
+    return sa.select(evals.c.version).where(evals.c.id.in_(open_groups))
+
+
+def _surviving(run: Run) -> ColumnElement[bool]:
+    return sa.and_(versions.c.run_id == run.id, ~versions.c.abandoned)
+
+
+def _has_weights() -> ColumnElement[bool]:
+    return sa.or_(versions.c.files.is_not(None), versions.c.kind.is_(None))
+
+
+def _version(row: sa.Row[Any]) -> Version:
+    probe = None
+    if row.probe:
+        probe = Probe(**row.probe | {"pictures": tuple(map(MediaItem.of, row.probe["pictures"]))})
+    return Version(
+        row.version, row.step, row.kind, row.files, row.checkpoint, probe, row.abandoned, row.epochs
+    )

@@ -1,0 +1,123 @@
+"""Each adapter against its family's stock processor and model."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from qwen_vl_utils import fetch_image
+
+from rollbook_core.errors import DataError
+from rollbook_core.models.causal_lm import CausalLM, load_model
+from rollbook_core.models.prefix_tree import PrefixTree
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.models.vision.placeholders import marked, runs_of, to_model_ids
+from tests.support.vision import FAMILIES, Studio, film, load_vlm, noise, stock_logprobs
+
+REPLY = [70, 80, 90, 100]
+
+
+def network_of(studio, keeps=None):
+    settings = ModelSettings(name=str(studio.folder))
+    model = load_model(studio.folder, settings, torch.float32, torch.device("cpu"))
+    return CausalLM(model, VisionEmbedder(studio.tokenizer.family, studio.read, keeps, 1))
+
+
+@torch.no_grad()
+def assert_as_stock(studio, *parts):
+    prompt, inputs = studio.prompt(*parts), studio.stock_inputs(*parts)
+    pictures = [part for part in parts if not isinstance(part, str)]
+    assert to_model_ids(prompt, pictures).tolist() == inputs["input_ids"][0].tolist()
+    ours = network_of(studio).score(np.append(prompt, REPLY), pictures)[-len(REPLY) :]
+    theirs = stock_logprobs(load_vlm(studio.folder), inputs, REPLY)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_images_give_the_stock_ids_and_log_probs(tiny_vlm, family):
+    studio = Studio(tiny_vlm(family))
+    wide, tall = studio.image(150, 60), studio.image(70, 130, 1)
+    assert_as_stock(studio, wide, "First, then", tall, wide, "again. Why?")
+
+
+@pytest.mark.parametrize("family", FAMILIES[:2])
+def test_a_clip_gives_the_stock_ids_and_log_probs(tiny_vlm, family, tmp_path):
+    studio = Studio(tiny_vlm(family))
+    # Wider than it is long: after longer clips, Transformers numbers text unlike Qwen and vLLM.
+    clip = studio.video(film(tmp_path / "a.mp4", np.arange(20) / 10, size=(160, 64)))
+    assert len(clip.times) == 4
+    assert_as_stock(studio, studio.image(60, 60), "and", clip, "When?")
+
+
+@pytest.mark.parametrize("size", [(150, 60), (31, 500), (10, 10), (640, 480)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_stored_pixels_are_those_of_the_stock_pipeline(tiny_vlm, family, size):
+    folder, image = tiny_vlm(family), noise(*size)
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    limits = {} if family == "idefics3" else {"min_pixels": 5000, "max_pixels": 20000}
+    studio = Studio(folder, **limits)
+    picture = studio.preparer.image(image)
+    if limits:
+        image = fetch_image({"image": image, **limits}, processor.patch_size)
+        assert 5000 <= picture.size[0] * picture.size[1] <= 20000
+    theirs = processor(images=[image], do_resize=not limits, return_tensors="pt")["pixel_values"]
+    ours = studio.tokenizer.family.pixels(picture, studio.frames(picture))["pixel_values"]
+    assert picture.original_size == size
+    assert torch.equal(ours, theirs.reshape(ours.shape))
+
+
+def test_max_pixels_lowers_the_number_of_tiles(tiny_vlm):
+    folder = tiny_vlm("idefics3")
+    sizes = [Studio(folder, max_pixels=most).image(90, 40).size for most in (4096, 8192, 10**6)]
+    assert sizes == [(64, 64), (128, 64), (128, 64)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_tree_tells_pictures_apart_and_encodes_each_once(tiny_vlm, family):
+    studio = Studio(tiny_vlm(family))
+    pictures = [studio.image(60, 60, seed) for seed in range(2)]
+    rows = [np.append(studio.prompt("See", p, "it"), last) for p in pictures for last in (70, 80)]
+    network, reads = network_of(studio), []
+    alone = [network.tree_states(PrefixTree.of([row], pictures)) for row in rows]
+    network.embedder._read = lambda digest: reads.append(digest) or studio.read(digest)
+    tree = PrefixTree.of(rows, pictures)
+    together = network.tree_states(tree)
+    assert network.takes_callback
+    assert len(reads) == 2
+    assert len(tree) < 2 * len(rows[0])
+    assert not torch.allclose(alone[0][-1], alone[2][-1], atol=1e-3)
+    for path, expected in zip(tree.paths, alone, strict=True):
+        torch.testing.assert_close(together[path], expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_placeholder_in_a_prompt_is_text(tiny_vlm, family):
+    studio = Studio(tiny_vlm(family))
+    picture, words = studio.image(60, 60), "".join(studio.tokenizer.family.placeholder_tokens)
+    prompt = studio.prompt(words, picture, words)
+    assert picture.token_id not in prompt
+    assert (prompt == picture.mark).sum() == studio.tokenizer.family.count_tokens(picture)
+    assert studio.tokenizer.decode(prompt[prompt >= 0]).count(words) == 2
+
+
+def test_marks_survive_the_stored_form(tiny_vlm):
+    studio = Studio(tiny_vlm("idefics3"))
+    pictures = [studio.image(90, 40), studio.image(60, 60, 1)]
+    # The last is a placeholder that the model has sampled.
+    tokens = np.append(studio.prompt(*pictures, pictures[0]), pictures[0].token_id)
+    plain = to_model_ids(tokens, pictures).astype(np.int32)
+    assert plain.min() >= 0
+    assert marked(plain, runs_of(tokens, pictures), pictures).tolist() == tokens.tolist()
+
+
+def test_the_processors_template_wins_and_must_show_images(tiny_vlm, tmp_path):
+    studio = Studio(tiny_vlm())
+    folder = shutil.copytree(studio.folder, tmp_path / "model")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "no images"}))
+    studio.tokenizer = Tokenizer(folder)
+    with pytest.raises(DataError, match="leaves out an image"):
+        studio.prompt(studio.image(60, 60))

@@ -1,0 +1,111 @@
+"""What is compared with one process. The table in docs/reference/scaling.md must match it."""
+
+from itertools import combinations
+from pathlib import Path
+
+from tests.support.layouts import Case
+
+FAMILIES = ("qwen3", "qwen3_moe", "qwen2_5_vl")
+AXES = {"FSDP": None, "TP": "tp_size", "PP": "pp_size", "EP": "ep_size", "CP": "cp_size"}
+LORA = {"use_peft": True}
+ATTENTION_LORA = LORA | {"lora_target_modules": ["q_proj", "v_proj", "o_proj"]}
+# A new adapter's gradients are tiny: the default epsilon turns their rounding into part of a step.
+DAMPED = {"adam_epsilon": 1e-6}
+BF16 = {"torch_dtype": "bfloat16"}
+GSPO = {"loss": "GSPO", "token_level_loss": False}
+
+
+def layout(*axes):
+    return {"ranks": 2 ** len(axes)} | {AXES[axis]: 2 for axis in axes if AXES[axis]}
+
+
+def zero(stage, ranks=2, **options):
+    return {"strategy": "deepspeed", "zero_stage": stage, "ranks": ranks, **options}
+
+
+TABLE = {" + ".join(axes): layout(*axes) for n in (1, 2) for axes in combinations(AXES, n)}
+TABLE |= {f"ZeRO-{stage}": zero(stage) for stage in (1, 2, 3)}
+SINGLES = {name: each for name, each in TABLE.items() if each["ranks"] == 2}
+
+
+def families_for(each):
+    return ["qwen3_moe"] if "ep_size" in each else FAMILIES
+
+
+def lora_for(family, each):
+    splits_experts = family == "qwen3_moe" and each.keys() & {"tp_size", "ep_size"}
+    return ATTENTION_LORA if splits_experts else LORA
+
+
+def one_family(each):
+    return families_for(each)[0]
+
+
+MATRIX = [
+    Case(family, each, objective)
+    for each in TABLE.values()
+    for family in families_for(each)
+    for objective in ({"loss": "GRPO"}, GSPO)
+]
+# Two steps, as an adapter's first matrix has no gradient while its second is zero.
+MATRIX += [
+    Case(family, each, {"kl_coef": 0.1}, lora_for(family, each), DAMPED, steps=2)
+    for each in TABLE.values()
+    for family in families_for(each)
+]
+
+_RECOMPUTED = {"gradient_checkpointing": True, "activation_offloading": True}
+_USERS_FILE = str(Path(__file__).with_name("deepspeed.json"))
+_TWICE = {"mini_batches": 2, "num_iterations": 2}
+_SHAPED = {"temperature": 0.7, "top_k": 200, "repetition_penalty": 1.2, "presence_penalty": 0.3}
+OTHERS = [
+    case
+    for each in SINGLES.values()
+    for case in (
+        Case(families_for(each)[-1], each, learner=_RECOMPUTED),
+        Case(one_family(each), each, {"loss": "DPO"}, learner={"micro_batch_tokens": 8}),
+        Case(one_family(each), each, {"proximal": "recompute"}, learner=_TWICE),
+        Case(one_family(each), each, {"loss": "CrossEntropy"}, lengths=[[1]]),
+    )
+]
+OTHERS += [Case("qwen3", layout(axis), sampling=_SHAPED) for axis in ("TP", "CP")]
+OTHERS += [
+    Case(family, layout(*axes))
+    for family in ("llama", "qwen2", "qwen3_vl", "idefics3")
+    for axes in (("TP", "CP"), ("FSDP", "PP"))
+]
+OTHERS += [
+    Case(family, each) for family in ("gpt2", "mistral") for each in (layout("FSDP"), zero(3))
+]
+OTHERS += [
+    Case("qwen2_5_vl", each, model={option: True}, steps=2)
+    for option in ("fix_vit", "freeze_vision_modules")
+    for each in (layout("FSDP"), layout("PP"), zero(3))
+]
+OTHERS += [
+    Case("qwen3", zero(1, offload_optimizer=True), steps=2),
+    Case("qwen3", zero(2, offload_optimizer=True), steps=2),
+    Case("qwen3", zero(3, offload_optimizer=True, offload_param=True), steps=2),
+    Case("qwen2_5_vl", {"strategy": "deepspeed", "ranks": 2, "deepspeed": _USERS_FILE}, steps=2),
+    Case("qwen3", {"ranks": 4}),
+    Case("qwen3", {"pp_size": 4}),
+    Case("qwen3", {"cp_size": 4}),  # more ranks than key-value heads
+    Case("qwen3_moe", {"ep_size": 4}),
+    *(Case("qwen2_5_vl", zero(stage, 4)) for stage in (1, 2, 3)),
+]
+
+_SPLIT, _ZERO = Case("qwen3", layout("TP")), Case("qwen3", zero(3))
+_EXPERTS = Case("qwen3_moe", layout("EP"))
+_ADAPTER = Case("qwen3", layout("PP"), model=LORA, learner=DAMPED)
+RESUMED = [
+    *(_SPLIT, _ZERO, _EXPERTS, _ADAPTER),
+    *(Case("qwen3", each, resumes=_SPLIT) for each in (layout("FSDP"), zero(1), zero(2), zero(3))),
+    Case("qwen3", layout("FSDP", "PP"), resumes=_ZERO),
+    Case("qwen3_moe", layout("TP", "EP"), resumes=_EXPERTS),
+    Case("qwen3", layout("FSDP", "TP"), model=LORA, learner=DAMPED, resumes=_ADAPTER),
+]
+ROUNDED = [
+    Case(one_family(each), each, model=BF16 | model, learner={"learning_rate": 1e-6})
+    for each in SINGLES.values()
+    for model in ({}, ATTENTION_LORA)
+]

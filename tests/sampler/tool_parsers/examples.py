@@ -1,0 +1,42 @@
+"""A call in each format, and strategies for making more."""
+
+from typing import get_args
+
+from hypothesis import strategies as st
+
+from rollbook_sampler.tool_parsers import Call, FormatName
+
+FORMATS = get_args(FormatName)
+_QWEN = '<tool_call>\n{"name":"add","arguments":ARGUMENTS}\n</tool_call>'
+SHAPES = {
+    "qwen": _QWEN,
+    "qwen25": _QWEN,
+    "mistral": '[TOOL_CALLS] [{"name":"add","arguments":ARGUMENTS}]',
+    "llama3": '<|python_tag|>{"name":"add","parameters":ARGUMENTS}',
+    "deepseekv3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>add\n"
+    "```json\nARGUMENTS\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "pythonic": "[add(ARGUMENTS)]",
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.add:0"
+    "<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|><|tool_calls_section_end|>",
+}
+
+
+def written(name, value="1"):
+    """Return `add(a=value)` in a format, without the help of its `render`."""
+    arguments = f"a={value}" if name == "pythonic" else f'{{"a":{value}}}'
+    return SHAPES[name].replace("ARGUMENTS", arguments)
+
+
+def call_lists(names, texts):
+    numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+    values = st.recursive(
+        st.none() | st.booleans() | numbers | texts,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+        max_leaves=4,
+    )
+    call = st.builds(Call, st.none(), names, st.dictionaries(names, values, max_size=3))
+    return st.lists(call, min_size=1, max_size=3)
+
+
+def plain(calls):
+    return [(call.name, call.arguments, call.error) for call in calls]
