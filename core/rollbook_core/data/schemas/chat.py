@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -208,3 +209,9 @@ def _read_options(part: dict[str, Any], medium: str, attached: Attached) -> None
         if attached.videos and crop != attached.crop:
             raise BadRowError("the videos of one task have different crops", brief(part))
         attached.crop = crop
+
+
+def last_user_message(messages: Sequence[Message]) -> Message:
+    """Return that message itself, not a copy. A chat without one gives an empty message."""
+    from_user = (message for message in reversed(messages) if message["role"] == "user")
+    return next(from_user, {"role": "user", "content": ""})
