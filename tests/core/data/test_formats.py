@@ -200,7 +200,7 @@ def test_a_mistyped_name_is_never_taken_for_a_hub_id(tmp_path, write, read, monk
 
 def test_reading_jsonl_loads_no_heavy_library(write):
     code = (
-        "import sys; from rollbook_core.tasks import *;"
+        "import sys; from rollbook_core.data import *;"
         f"list(read_tasks(DataSettings(train={write(ROWS)!r}), 'train', 0));"
         "print({'torch', 'pyarrow', 'datasets', 'PIL'} & set(sys.modules))"
     )

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from rollbook_core.types import Split
 
+_ITEMS = ("Alarms", "Battery", "Camera", "Display", "Files", "Music", "Network", "Privacy", "Sound")
 _WIDTH, _ROW, _ROWS = 150, 50, 5
 _QUESTION = (
     "<image><image>Which action leads from the first screen to the second? Give it as JSON, like "
