@@ -8,21 +8,29 @@ from typing import Any
 import json5
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.parsing import TooDeepError, load_json, unique_keys
 
 MAX_FILE_BYTES = 2**20
-_DEEPEST = 32
-_PLAIN = (str, int, float, type(None))
+_MAX_DEPTH = 32
 
 
 def read_json(file: Path, where: str, example: str, parse_float: type = float) -> Any:
     """Errors begin with `where` and quote no values, as the file may hold secrets."""
-    level = [content := _parse(_read(file, where, example), where, parse_float)]
-    for _ in range(_DEEPEST):
-        inside = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [v for each in inside if not isinstance(each, _PLAIN) for v in each]
-    if level:
-        raise ConfigError(f"{where} is nested too deeply.")
-    return content
+    text = _read(file, where, example)
+    try:
+        content = json5.loads(
+            text, parse_float=parse_float, object_pairs_hook=lambda pairs: unique_keys([*pairs])
+        )
+        # json5 leaves an escaped emoji in two halves. The way through JSON joins them.
+        return load_json(json.dumps(content), max_depth=_MAX_DEPTH)
+    except (RecursionError, TooDeepError):
+        raise ConfigError(f"{where} is nested too deeply.") from None
+    except ValueError as error:  # json5 keeps only the text of an error, a hook's too
+        if str(error).endswith("twice in one object"):
+            raise ConfigError(f"{where} has {error}. Keep one.") from None
+        found = re.search(r":(\d+) .* column (\d+)", str(error), re.DOTALL)
+        place = f" at line {found[1]}, column {found[2]}" if found else ""
+        raise ConfigError(f"{where} is not valid JSON{place}.") from None
 
 
 def _read(file: Path, where: str, example: str) -> str:
@@ -41,30 +49,3 @@ def _read(file: Path, where: str, example: str) -> str:
     if not text.strip():
         raise ConfigError(f"{where} is empty. Write it as {example}.")
     return text
-
-
-def _parse(text: str, where: str, parse_float: type) -> Any:
-    def without_repeats(pairs: Any) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in values:
-                raise ConfigError(f"{where} has the key {key!r} twice in one object. Keep one.")
-            values[key] = value
-        return values
-
-    options: Any = {"object_pairs_hook": without_repeats, "parse_float": parse_float}
-    try:
-        try:
-            return json.loads(text, **options)
-        except json.JSONDecodeError:
-            return json5.loads(text, **options)  # far slower, so only for what needs it
-    except RecursionError:
-        raise ConfigError(f"{where} is nested too deeply.") from None
-    except ValueError as error:
-        if isinstance(error, ConfigError):
-            raise
-        if "twice in one object" in str(error):  # json5 keeps only the text of a hook's error
-            raise ConfigError(str(error)) from None
-        found = re.search(r":(\d+) .* column (\d+)", str(error), re.DOTALL)
-        place = f" at line {found[1]}, column {found[2]}" if found else ""
-        raise ConfigError(f"{where} is not valid JSON{place}.") from None

@@ -8,7 +8,7 @@ of the code that walks it later. Every refusal is a ValueError.
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -41,6 +41,10 @@ class YamlError(ValueError):
 
     def at(self, source: str) -> str:
         return f"{source}, line {self.line}: {self}." if self.line else f"{source}: {self}."
+
+
+class DuplicateYamlKeyError(YamlError):
+    """As a forgotten dash makes, which would replace one list item with the next."""
 
 
 class YamlDocument(NamedTuple):
@@ -79,9 +83,9 @@ def json_decoder(
     return json.JSONDecoder(object_pairs_hook=hook, parse_constant=parse_constant, strict=False)
 
 
-def unique_keys(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+def unique_keys(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
     """An `object_pairs_hook` that raises DuplicateKeyError."""
-    members = dict(pairs := list(pairs))
+    members = dict(pairs)
     if len(members) < len(pairs):
         raise DuplicateKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return members
@@ -123,7 +127,7 @@ def load_yaml(
             return YamlDocument(None, lines)
         for key, line in _key_lines(root, ()):
             if key in lines:
-                raise YamlError(f"{dotted(key)} is given twice", line)
+                raise DuplicateYamlKeyError(f"{dotted(key)} is given twice", line)
             if len(key) > max_depth:
                 raise YamlError(f"the text may nest at most {max_depth} levels deep", line)
             if len(lines) == max_values:
@@ -136,7 +140,9 @@ def load_yaml(
         tabs = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
         place = error.problem_mark.line + 1 if error.problem_mark else None
         raise YamlError(f"not valid YAML: {error.problem}{tabs}", place) from None
-    except yaml.YAMLError:
+    except yaml.YAMLError as error:
+        if getattr(error, "encoding", None) == "unicode":  # it decoded, but YAML forbids it
+            raise YamlError("not valid YAML: it holds a control character") from None
         raise YamlError("not UTF-8 or UTF-16 text. Save it as UTF-8") from None
     except YamlError:
         raise

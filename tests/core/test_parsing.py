@@ -77,6 +77,7 @@ def test_yaml_keys_keep_their_lines_and_may_override_a_merge():
         ("a:\n\tb: 1", "Indent with spaces, not tabs."),
         ("[a]: 1", "f, line 1: not valid YAML: found unhashable key."),
         ("a: 2024-13-01", "f: not valid YAML: month must be in 1..12."),
+        ("a: \x07", "f: not valid YAML: it holds a control character."),
         ("a: é".encode("cp1252"), "f: not UTF-8 or UTF-16 text. Save it as UTF-8."),
     ],
     ids=lambda value: str(value)[:20],

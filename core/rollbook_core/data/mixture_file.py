@@ -1,16 +1,15 @@
 """The mixture YAML: what it may say."""
 
 import re
-from collections.abc import Hashable
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from rollbook_core.config import Section
 from rollbook_core.data.formats import existing_file
 from rollbook_core.data.formats.text import TextFile, undecodable
-from rollbook_core.errors import DataError, did_you_mean, first_line
+from rollbook_core.errors import DataError, did_you_mean
+from rollbook_core.parsing import YamlError, load_yaml
 
 MAX_MIXTURE_CHARS = 2**18
 _STRATEGY = re.compile(r"(first|end|random)\s*:\s*0*([1-9]\d{0,17})")
@@ -59,20 +58,6 @@ class Entry(Section):
         return self
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        # A forgotten dash would otherwise replace one entry with the next.
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"`{key.value}` occurs twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_entries(source: str, encoding: str | None) -> list[Entry]:
     document = _parse(source, encoding)
     listed = document.get("datasets") if isinstance(document, dict) else None
@@ -84,19 +69,15 @@ def read_entries(source: str, encoding: str | None) -> list[Entry]:
 
 
 def _parse(source: str, encoding: str | None) -> Any:
-    with TextFile(source, existing_file(source), encoding).open() as stream:
-        text = stream.read(MAX_MIXTURE_CHARS + 1)
+    text = TextFile(source, existing_file(source), encoding).start(MAX_MIXTURE_CHARS + 1)
     if len(text) > MAX_MIXTURE_CHARS:
         raise DataError(f"{source}: a mixture may have at most {MAX_MIXTURE_CHARS:,} characters.")
     if problem := undecodable(text):
         raise problem.at(source)
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise DataError(f"{source}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise DataError(f"{source}: not valid YAML: {first_line(error)}.") from None
+        return load_yaml(text).value
+    except YamlError as error:
+        raise DataError(error.at(source)) from None
 
 
 def _entry(item: Any, where: str) -> Entry:

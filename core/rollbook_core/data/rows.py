@@ -1,12 +1,13 @@
 """What every format hands on: rows, each with its place, and the bad ones as values."""
 
 from collections.abc import Iterator
+from json import JSONDecodeError
 from typing import Any
 
 from rollbook_core.errors import DataError
+from rollbook_core.parsing import MAX_DEPTH, DuplicateKeyError, TooDeepError
 
 MAX_ROW_CHARS = 16 * 2**20
-MAX_DEPTH = 64
 
 
 class BadRowError(Exception):
@@ -56,18 +57,22 @@ def too_long() -> BadRowError:
     return BadRowError(f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters")
 
 
-def too_deep() -> BadRowError:
-    return BadRowError(f"the row is nested deeper than the limit of {MAX_DEPTH} levels")
+def json_constant(name: str) -> str | None:
+    """NaN is how pandas spells a missing value. Infinity stays text, which can be stored."""
+    return None if name == "NaN" else name
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        members = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for group in members for item in group if isinstance(item, dict | list)]
-        if not level:
-            return False
-    return True
+def bad_json(error: ValueError) -> BadRowError:
+    """Put an error of `load_json` in a row's terms."""
+    if isinstance(error, DuplicateKeyError):
+        return BadRowError("a key occurs twice", f"`{error.key}`")
+    if isinstance(error, TooDeepError):
+        return BadRowError(f"the row is nested deeper than the limit of {MAX_DEPTH} levels")
+    if not isinstance(error, JSONDecodeError):
+        return BadRowError("not valid JSON", "a number has too many digits")
+    if error.msg == "Extra data":
+        return BadRowError("not valid JSON", f"more follows the row, at column {error.colno}")
+    return BadRowError("not valid JSON", f"{error.msg.removesuffix(' at')} at column {error.colno}")
 
 
 def fold(name: str) -> str:

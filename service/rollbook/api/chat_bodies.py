@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, JsonValue, field_validator
 from rollbook.api.limits import MAX_MESSAGES, MAX_TOOLS
 from rollbook.api.task_bodies import DataUrl
 from rollbook_core.models.settings import check_template_kwargs
-from rollbook_core.net.guard import MAX_NESTING, nesting
+from rollbook_core.parsing import MAX_DEPTH, is_too_deep_json
 from rollbook_storage.queues.external import ExchangeKey
 
 StopText = Annotated[str, Field(min_length=1, max_length=200)]
@@ -38,8 +38,8 @@ class CalledFunction(BaseModel):
     @classmethod
     def _is_shallow(cls, text: str) -> str:
         """To the guard it is only text, but a sampler parses it."""
-        if nesting(text.encode(errors="replace")) > MAX_NESTING:
-            raise ValueError(f"they are nested more than {MAX_NESTING} deep")
+        if is_too_deep_json(text):
+            raise ValueError(f"they are nested more than {MAX_DEPTH} deep")
         return text
 
 

@@ -5,14 +5,14 @@ import re
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollbook.config.reading import Origins, dotted, origin_of
+from rollbook.config.reading import Origins, origin_of
 from rollbook.config.schema import SECTIONS, Config
-from rollbook.config.variables import Key
 from rollbook_core.errors import did_you_mean
+from rollbook_core.parsing import Key, dotted
 from rollbook_core.redaction import hide
 from rollbook_rewarder.settings import RewardSettings
 
-_MOST_LINES = 10
+_MAX_LINES = 10
 # What other trainers call an option that has another name here.
 ELSEWHERE = {
     "loss_calculater": "objective.loss",
@@ -38,7 +38,7 @@ def explain(error: ValidationError, origins: Origins, source: str) -> str:
     for detail in error.errors():
         key, text = _describe(detail)
         problems.setdefault(key, f"{origin_of(key, origins, source)}: {text}")
-    return "\n".join(list(problems.values())[:_MOST_LINES])
+    return "\n".join(list(problems.values())[:_MAX_LINES])
 
 
 def _describe(detail: ErrorDetails) -> tuple[Key, str]:
@@ -46,7 +46,8 @@ def _describe(detail: ErrorDetails) -> tuple[Key, str]:
     *parents, last = detail["loc"] or ("",)
     unknown = detail["type"] == "extra_forbidden"
     key = tuple(part for part in parents if _is_key(part))
-    key += (last,) if unknown or _is_key(last) else ()
+    if unknown or _is_key(last):
+        key += (last,)
     if unknown:
         return key, f"{dotted(key)} is not an option.{_suggest(key)}"
     if detail["type"] == "missing":
@@ -58,9 +59,8 @@ def _describe(detail: ErrorDetails) -> tuple[Key, str]:
         return key, f"{dotted(key)} must hold `key: value` lines."
     if key == ("run", "name") and detail["type"] == "string_pattern_mismatch":
         return key, "run.name may hold letters, digits, spaces and . _ + = - only."
-    is_secret = re.search("url|key|secret|token$", dotted(key)) or isinstance(
-        detail["input"], dict | list
-    )
+    is_section = isinstance(detail["input"], dict | list)
+    is_secret = is_section or re.search("url|key|secret|token$", dotted(key))
     given = "" if is_secret else f", not {hide(repr(detail['input']))[:60]}"
     return key, f"{dotted(key)}: {detail['msg']}{given}."
 

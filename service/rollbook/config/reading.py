@@ -1,19 +1,21 @@
 """From a YAML file and overrides to plain values, remembering where each came from."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from rollbook.config.variables import Key, Template, map_leaves, read_template, remember_secrets
+from rollbook.config.variables import Template, map_leaves, read_template, remember_secrets
 from rollbook_core.errors import ConfigError, did_you_mean
+from rollbook_core.parsing import Key, YamlError, dotted, load_yaml
 
 Origins = dict[Key, str]
 Templates = dict[Key, Template]
 
-MAX_BYTES, MAX_VALUES, MAX_DEPTH, MAX_FILES = 256 << 10, 10_000, 16, 8
+MAX_BYTES = 256 << 10
+MAX_VALUES = 10_000
+MAX_DEPTH = 16
+MAX_FILES = 8
 _CONFIG_DIR = re.compile(r"(?<!\$)\$\{CONFIG_DIR\}")
 
 
@@ -72,82 +74,36 @@ def _read_with_bases(path: Path, origins: Origins, files_left: int) -> dict[str,
     if (name := values.pop("extends", None)) is not None:
         base = _read_with_bases(find_config(str(name), path.parent), origins, files_left - 1)
         # A recipe built on another is a run of its own.
-        for key in ("name", "dir") if isinstance(base.get("run"), dict) else ():
-            base["run"].pop(key, None)
+        if isinstance(base.get("run"), dict):
+            base["run"].pop("name", None)
+            base["run"].pop("dir", None)
     origins |= own
     for section, value in values.items():
-        both = isinstance(value, dict) and isinstance(base.get(section), dict)
-        base[section] = (
-            base[section] | value if both else base.get(section) if value is None else value
-        )
+        if isinstance(value, dict) and isinstance(base.get(section), dict):
+            base[section] = base[section] | value
+        elif value is not None or section not in base:
+            base[section] = value
     return base
 
 
-def _with_folder(value: Any, folder: str) -> Any:
+def _with_folder(values: dict[str, Any], folder: str) -> dict[str, Any]:
     """Replace `${CONFIG_DIR}`, so that a recipe finds its files from any directory."""
-    if isinstance(value, dict):
-        return {name: _with_folder(item, folder) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_with_folder(item, folder) for item in value]
-    return _CONFIG_DIR.sub(lambda _: folder, value) if isinstance(value, str) else value
+
+    def replace(_: Key, leaf: object) -> object:
+        return _CONFIG_DIR.sub(lambda _: folder, leaf) if isinstance(leaf, str) else leaf
+
+    replaced: dict[str, Any] = map_leaves(values, replace)
+    return replaced
 
 
-def _parse(content: bytes | str, source: str) -> tuple[Any, Origins]:
+def _parse(content: bytes | str, source: str) -> tuple[object, Origins]:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{source}: a config may be at most {MAX_BYTES >> 10} KiB.")
     try:
-        _check_depth(content, source)
-        origins: Origins = {}
-        for count, (key, line) in enumerate(
-            _walk(yaml.compose(content, yaml.SafeLoader), (), source)
-        ):
-            if count > MAX_VALUES:
-                raise ConfigError(f"{source}: a config may hold at most {MAX_VALUES} values.")
-            origins[key] = f"{source}, line {line}"
-        return yaml.safe_load(content), origins
-    except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise ConfigError(f"{source}{place}: not valid YAML: {error.problem}.{tabs}") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{source}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    except ValueError as error:
-        if isinstance(error, ConfigError):
-            raise
-        raise ConfigError(f"{source}: not valid YAML: {error}.") from None
-
-
-def _check_depth(content: bytes | str, source: str) -> None:
-    """Refuse deep nesting from the event stream, before the parser recurses into it."""
-    depth = 0
-    for event in yaml.parse(content, yaml.SafeLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise _too_deep(source)
-
-
-def _walk(node: yaml.Node | None, key: Key, source: str) -> Iterator[tuple[Key, int]]:
-    """Yield every key with its line, following aliases, and refuse a key given twice."""
-    if len(key) > MAX_DEPTH:
-        raise _too_deep(source)
-    children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
-    if isinstance(node, yaml.MappingNode):
-        children = [(str(name.value), name, value) for name, value in node.value]
-    elif isinstance(node, yaml.SequenceNode):
-        children = [(index, value, value) for index, value in enumerate(node.value)]
-    seen = set()
-    for name, marked, value in children:
-        line = marked.start_mark.line + 1
-        if name in seen:
-            raise ConfigError(f"{source}, line {line}: {dotted((*key, name))} is given twice.")
-        seen.add(name)
-        yield (*key, name), line
-        yield from _walk(value, (*key, name), source)
-
-
-def _too_deep(source: str) -> ConfigError:
-    return ConfigError(f"{source}: a config may nest at most {MAX_DEPTH} levels deep.")
+        values, lines = load_yaml(content, max_depth=MAX_DEPTH, max_values=MAX_VALUES)
+    except YamlError as error:
+        raise ConfigError(error.at(source)) from None
+    return values, {key: f"{source}, line {line}" for key, line in lines.items()}
 
 
 def _apply(override: str, values: dict[str, Any], origins: Origins) -> None:
@@ -171,7 +127,7 @@ def _apply(override: str, values: dict[str, Any], origins: Origins) -> None:
     origins[key] = "command line"
 
 
-def _override_value(name: str, text: str) -> Any:
+def _override_value(name: str, text: str) -> object:
     """Read lists and mappings as YAML, but leave text alone: `a: b #c` is a fine prompt."""
     if text.startswith(("[", "{", '"', "'")):
         return _parse(text, f"{name} on the command line")[0]
@@ -187,7 +143,7 @@ def _expand(values: dict[str, Any], origins: Origins) -> tuple[dict[str, Any], T
     """Replace `${NAME}` from the environment, so that secrets stay out of files."""
     templates: Templates = {}
 
-    def expand(key: Key, value: Any) -> Any:
+    def expand(key: Key, value: object) -> object:
         if not isinstance(value, str) or "${" not in value:
             return value
         template = read_template(value, f"{origin_of(key, origins, 'config')}: {dotted(key)}")
@@ -196,10 +152,6 @@ def _expand(values: dict[str, Any], origins: Origins) -> tuple[dict[str, Any], T
         return template.value
 
     return map_leaves(values, expand), templates
-
-
-def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
 
 
 def origin_of(key: Key, origins: Origins, default: str) -> str:

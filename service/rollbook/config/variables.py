@@ -15,9 +15,8 @@ from typing import Any
 from pydantic import SecretStr
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.parsing import Key, dotted
 from rollbook_core.redaction import MASK, is_key, remember_keys, remember_variable, without_keys
-
-Key = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
 _WITH_DIGEST = re.compile(r"(.*\$\{.*) #[0-9a-f]{8}", re.DOTALL)
@@ -57,7 +56,7 @@ def read_template(text: str, where: str) -> Template:
     return Template(text, {name: os.environ[name] for name in names})
 
 
-def remember_secrets(settings: Any, templates: Mapping[Key, Template]) -> None:
+def remember_secrets(settings: object, templates: Mapping[Key, Template]) -> None:
     """Have this process hide a config's keys and variables in its errors, logs and tool results."""
     for key, template in templates.items():
         for name, value in template.variables.items():
@@ -66,7 +65,7 @@ def remember_secrets(settings: Any, templates: Mapping[Key, Template]) -> None:
     remember_keys(map_leaves(settings, _revealed))
 
 
-def locate(templates: Mapping[Key, Template], settings: Any) -> dict[Key, Template]:
+def locate(templates: Mapping[Key, Template], settings: object) -> dict[Key, Template]:
     """Find each template in validated settings, where `rewards: NAME` is `rewards.0.name`."""
     return {
         key: template
@@ -81,7 +80,7 @@ def locate(templates: Mapping[Key, Template], settings: Any) -> dict[Key, Templa
 def recorded(settings: Any, templates: Mapping[Key, Template]) -> Any:
     """Return settings as they may be stored. What has been recorded once stays as it is."""
 
-    def record(key: Key, value: Any) -> Any:
+    def record(key: Key, value: object) -> object:
         if not isinstance(value, str) or _WITH_DIGEST.fullmatch(value):
             return value
         template = templates.get(key)
@@ -112,7 +111,7 @@ def stored_system_prompt(config: Mapping[str, Any]) -> str | None:
     return template.value
 
 
-def map_leaves(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> Any:
+def map_leaves(value: object, change: Callable[[Key, object], object], key: Key = ()) -> Any:
     if isinstance(value, dict):
         return {name: map_leaves(item, change, (*key, name)) for name, item in value.items()}
     if isinstance(value, list):
@@ -121,14 +120,14 @@ def map_leaves(value: Any, change: Callable[[Key, Any], Any], key: Key = ()) -> 
 
 
 def _is_name(key: Key) -> bool:
-    return bool(_NAMES.fullmatch(".".join(map(str, key))))
+    return bool(_NAMES.fullmatch(dotted(key)))
 
 
-def _revealed(key: Key, value: Any) -> Any:
+def _revealed(key: Key, value: object) -> object:
     return {"secret": value.get_secret_value()} if isinstance(value, SecretStr) else value
 
 
-def _leaves(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+def _leaves(value: object, key: Key = ()) -> Iterator[tuple[Key, object]]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, (*key, name))

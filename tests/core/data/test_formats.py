@@ -1,9 +1,11 @@
+import bz2
 import csv
 import datetime
 import decimal
 import gzip
 import io
 import json
+import lzma
 import subprocess
 import sys
 import tracemalloc
@@ -16,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbook_core.data import read_rows
-from rollbook_core.data.formats import json_values
+from rollbook_core.data.formats import json_cursor
 from rollbook_core.data.rows import MAX_ROW_CHARS
 from rollbook_core.errors import DataError
 
@@ -53,14 +55,18 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "utf-32": lambda text: text.encode("utf-32"),
+    ".gz": lambda text: gzip.compress(text.encode()),
+    ".bz2": lambda text: bz2.compress(text.encode("utf-8-sig")),
+    ".xz": lambda text: lzma.compress(text.encode("utf-16"), preset=0),
 }
 
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_how_a_file_was_saved_changes_nothing(write, read, name):
     for way, save in SAVED.items():
-        tasks = read(write(save(TEXTS[name]), name))
+        suffix = way if way.startswith(".") else ""
+        tasks = read(write(save(TEXTS[name]), name + suffix))
         assert [(task.prompt, task.answer) for task in tasks] == PAIRS, way
 
 
@@ -68,7 +74,21 @@ def test_a_legacy_encoding_is_never_guessed(write, read):
     file = write(CSV.encode("cp1252"), "a.csv")
     with pytest.raises(DataError, match=r"line 2: the text is not UTF-8.*data\.encoding"):
         read(file)
-    assert read(file, encoding="cp1252")[0].prompt == PAIRS[0][0]
+    marked = write(CSV.encode("utf-8-sig"), "b.csv")
+    assert {task.prompt for task in read([file, marked], encoding="cp1252")} == set(dict(PAIRS))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_unusual_json_values_are_read_exactly(write, name):
+    text = '{"big": 18446744073709551617, "gap": NaN, "far": -Infinity, "half": "\\ud83d!"}'
+    ((_, row),) = read_rows(write(text if name == "a.jsonl" else f"[{text}]", name))
+    assert row == {"big": 2**64 + 1, "gap": None, "far": "-Infinity", "half": "\ud83d!"}
+
+
+def test_a_document_goes_on_after_a_row_that_repeats_a_key(write, read):
+    skipped, file = Counter(), write(f'[{{"q": "y", "q": "z"}}, {GOOD}]', "a.json")
+    assert [task.prompt for task in read(file, skipped=skipped, skip_bad_rows=True)] == ["x"]
+    assert skipped == {"a key occurs twice": 1}
 
 
 @pytest.mark.parametrize(
@@ -94,7 +114,9 @@ def test_a_legacy_encoding_is_never_guessed(write, read):
         ("a.csv", 'q,answer\n"x,1\ny,2\n', "line 2: a quoted cell is not closed"),
         ("a.csv", "q,answer,answer\nx,1,2\n", "two columns are named `answer`"),
         ("a.csv", "x,y\n1,2\n", r"its columns are x, y.*data\.columns\.prompt"),
-        ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04\x14" + bytes(9), "save a workbook's sheet as CSV"),
+        ("a.jsonl", gzip.compress(JSONL.encode(), mtime=1), "Name a file after its format"),
+        ("a.json", '[{"q": "x", "a": ' + "[" * 64 + "]" * 64 + "}]", "limit of 64 levels"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ("a.parquet", b"PAR1 cut short", "not a readable Parquet file"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "cannot be read"),
@@ -142,8 +164,8 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | S
 @given(st.lists(SCALARS | st.lists(SCALARS, max_size=3), max_size=6), st.integers(1, 9))
 def test_json_values_survive_any_chunk_boundary(items, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_values, "_CHUNK", chunk)
-        values = json_values.Values(io.StringIO(json.dumps(items, indent=1)), "a.json")
+        patch.setattr(json_cursor, "_CHUNK", chunk)
+        values = json_cursor.JsonCursor(io.StringIO(json.dumps(items, indent=1)), "a.json")
         assert [values.value()[0] for _ in values.items()] == items
 
 

@@ -88,5 +88,5 @@ def test_a_bad_entry_is_refused(mixture, write, read, entry, message):
 
 
 def test_a_forgotten_dash_loses_no_entry(write, read):
-    with pytest.raises(DataError, match=r"line 3.*`json_path` occurs twice"):
+    with pytest.raises(DataError, match=r"line 3.*json_path is given twice"):
         read(write("datasets:\n- json_path: a\n  json_path: b\n", "mix.yaml"))

@@ -1,25 +1,28 @@
-"""Rows from any supported format, with no reading of what they mean."""
+"""Reading rows from files and data sets, with no regard to what their columns mean.
+
+Every format yields `(where, row)`, in which `where` names the file and the line. Values have
+JSON's types in any format, and rows stream. A row that cannot be read is yielded as a
+BadRowError, so that the caller can skip it and go on.
+"""
 
 import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from rollbook_core.data.formats import json_rows, table
 from rollbook_core.data.formats.arrow import Part, open_dataset, read_arrow, read_parquet
-from rollbook_core.data.formats.text import BLANK, TextFile
+from rollbook_core.data.formats.text import BLANK, TextFile, undecodable
 from rollbook_core.data.names import KNOWN
 from rollbook_core.data.rows import BadRowError, Fields, Rows
 from rollbook_core.errors import DataError, did_you_mean
 
 HUB = "hf:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*")
-_FOREIGN = {
-    b"PK\x03\x04": "is a workbook or a zip archive. Save the sheet as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV UTF-8",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it, or use gzip",
-    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
-}
+_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_ARROW_SUFFIXES = (".arrow", ".feather", ".ipc")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_rows(
@@ -46,22 +49,26 @@ def open_rows(
             raise DataError(f"{source}: is neither a folder nor a hub id such as hf:openai/gsm8k.")
         split, rows = open_dataset(source, location, part or Part())
         return f"Hugging Face data set ({split})", rows
-    file = TextFile(source, existing_file(source), encoding)
-    head = file.head()
-    _refuse_foreign(source, head)
+    path = existing_file(source)
+    _refuse_lfs_pointer(source, path)
+    if path.suffix.lower() in _PARQUET_SUFFIXES:
+        return "Parquet", read_parquet(source, path)
+    if path.suffix.lower() in _ARROW_SUFFIXES:
+        return "Arrow", read_arrow(source, path)
+    return _open_text(TextFile(source, path, encoding), known)
+
+
+def _open_text(file: TextFile, known: Collection[str]) -> tuple[str, Rows]:
+    start = file.start(4096).lstrip(BLANK)
+    if start.count("\0") > 4 or (start.count("\0") and undecodable(start)):
+        raise DataError(
+            f"{file.name}: is not text. Name a file after its format (.parquet, .arrow, .gz, .bz2 "
+            "or .xz), unpack other archives, and save a workbook's sheet as CSV UTF-8."
+        )
     suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
-    if head.startswith(b"PAR1") or file.path.suffix.lower() == ".parquet":
-        return "Parquet", read_parquet(source, file.path)
-    if head.startswith(b"ARROW1") or file.path.suffix.lower() == ".arrow":
-        return "Arrow", read_arrow(source, file.path)
-    with file.open() as stream:
-        start = stream.read(4096).lstrip(BLANK)
-    if start.count("\0") > 4:
-        raise DataError(f"{source}: is not JSONL, JSON, CSV, TSV, Parquet or Arrow.")
-    as_lines = bool(suffixes & {".jsonl", ".ndjson"})
-    looks_json = start.startswith("{") or re.match(r"\[\s*[{\]]", start)
-    if as_lines or ".json" in suffixes or looks_json:
-        if json_rows.is_json_lines(file, named_so=as_lines):
+    has_jsonl_suffix = bool(suffixes & {".jsonl", ".ndjson"})
+    if has_jsonl_suffix or ".json" in suffixes or re.match(r"\{|\[\s*[{\]]", start):
+        if json_rows.is_json_lines(file, has_jsonl_suffix=has_jsonl_suffix):
             return "JSONL", json_rows.read_lines(file)
         return "JSON", json_rows.read_document(file)
     if (header := table.find_header(file, known)) is None:
@@ -90,7 +97,7 @@ def existing_file(source: str) -> Path:
     raise DataError(f"{source}: there is no such file.{hint}")
 
 
-def _refuse_foreign(source: str, head: bytes) -> None:
-    for magic, problem in _FOREIGN.items():
-        if head.startswith(magic):
-            raise DataError(f"{source}: {problem}.")
+def _refuse_lfs_pointer(source: str, path: Path) -> None:
+    with suppress(OSError), path.open("rb") as stream:  # the format's reader reports those
+        if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise DataError(f"{source}: is a Git LFS pointer, not the data. Run `git lfs pull`.")

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rollbook_core.data.formats.json_values import DECODER
-from rollbook_core.data.rows import BadRowError, ClassName, Declared, brief, is_too_deep, too_deep
+from rollbook_core.data.rows import BadRowError, ClassName, Declared, bad_json, brief, json_constant
+from rollbook_core.parsing import DuplicateKeyError, TooDeepError, load_json
 
 if TYPE_CHECKING:
     import pyarrow
@@ -77,14 +77,11 @@ def _each(decode: Decoder, items: list[Any]) -> list[Any]:
 
 def _json(column: str, text: str) -> Any:
     try:
-        value = DECODER.decode(text)
+        return load_json(text, parse_constant=json_constant)
+    except (DuplicateKeyError, TooDeepError) as error:
+        raise bad_json(error) from None
     except ValueError:
         raise BadRowError(f"`{column}` is declared as JSON but is not", brief(text)) from None
-    except RecursionError:
-        raise too_deep() from None
-    if isinstance(value, dict | list) and is_too_deep(value):
-        raise too_deep()
-    return value
 
 
 def _class_name(column: str, names: list[str], number: int) -> ClassName | None:

@@ -36,8 +36,7 @@ def find_header(file: TextFile, known: Collection[str]) -> Header | None:
     csv.Sniffer is no help here: prose has more commas than a table has delimiters.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    with file.open() as stream:
-        start = stream.read(2**18)
+    start = file.start(2**18)
     candidates: list[tuple[tuple[int, int, int, int], Header]] = []
     for delimiter in DELIMITERS:
         rows = _first_rows(start, delimiter)

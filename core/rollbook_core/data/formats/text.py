@@ -1,9 +1,9 @@
-"""Opening text: compression, encodings and line ends."""
+"""Opening a text file, whatever its compression, encoding and line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import zlib
@@ -19,18 +19,8 @@ from rollbook_core.errors import DataError, first_line
 # Besides white space: the marks that joined files keep, and DOS's end-of-file character.
 BLANK = " \t\n\r\f\v\xa0\ufeff\u200b\x1a"
 
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
-    b"\xfd7zXZ": lzma.open,
-}
-_MARKS = {  # UTF-32's mark begins with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -40,40 +30,24 @@ class TextFile:
     path: Path
     encoding: str | None = None
 
-    def head(self) -> bytes:
-        with self._bytes() as stream:
-            return stream.read(4096)
-
     @contextmanager
     def open(self) -> Iterator[IO[str]]:
         """Undecodable bytes survive, so that `undecodable` can blame the row that holds them."""
-        encoding = self._encoding()
-        with self._bytes() as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
-            yield text
-
-    @contextmanager
-    def _bytes(self) -> Iterator[IO[bytes]]:
         try:
-            with self.path.open("rb") as stream:
-                start = stream.read(8)
-            openers = (opener for magic, opener in _COMPRESSED.items() if start.startswith(magic))
-            with next(openers, open)(self.path, "rb") as stream:
-                yield stream
+            with _OPENERS.get(self.path.suffix.lower(), open)(self.path, "rb") as stream:
+                encoding: str = json.detect_encoding(stream.peek(4)[:4])
+                # One data.encoding serves all of a run's files, so a file's own BOM outranks it.
+                if self.encoding and encoding not in _ENCODINGS_WITH_BOM:
+                    encoding = self.encoding
+                with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+                    yield text
         except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
             raise DataError(f"{self.name}: cannot be read: {cause}.") from None
 
-    def _encoding(self) -> str:
-        head = self.head()
-        for mark, encoding in _MARKS.items():
-            if head.startswith(mark):
-                return encoding
-        if self.encoding:
-            return self.encoding
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if abs(even - odd) > len(head) / 16:  # ASCII in UTF-16 has a zero on one side
-            return "utf-16-le" if odd > even else "utf-16-be"
-        return "utf-8"
+    def start(self, size: int) -> str:
+        with self.open() as stream:
+            return stream.read(size)
 
 
 def bounded_lines(stream: IO[str]) -> Iterator[str | None]:

@@ -6,8 +6,8 @@ import math
 import re
 from typing import Any
 
-from rollbook_core.data.formats.json_values import DECODER
-from rollbook_core.data.rows import BadRowError, brief, is_too_deep
+from rollbook_core.data.rows import BadRowError, bad_json, brief, json_constant
+from rollbook_core.parsing import DuplicateKeyError, load_json
 
 _LONGEST_LITERAL = 2**20
 _TOKEN = re.compile(r"[a-z0-9]+|\S")
@@ -16,19 +16,32 @@ _SWITCHES |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
 def structured(value: Any) -> Any:
-    """Return the list or object that text spells, in JSON or as pandas prints it; else `value`."""
+    """Return the list or object that text spells; else `value`.
+
+    Cells come in two notations, which no one parser reads exactly: JSON, and the Python literals
+    that pandas writes, such as `['a', None]`.
+    """
     if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
         return value
     try:
-        try:
-            parsed = DECODER.decode(text)
-        except json.JSONDecodeError:
-            if len(text) > _LONGEST_LITERAL:
-                return value
-            parsed = DECODER.decode(json.dumps(ast.literal_eval(text)))
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        parsed = load_json(text, parse_constant=json_constant)
+    except json.JSONDecodeError:
+        parsed = _python_literal(text)
+    except DuplicateKeyError as error:
+        raise bad_json(error) from None
+    except ValueError:
         return value
-    return value if not isinstance(parsed, dict | list) or is_too_deep(parsed) else parsed
+    return parsed if isinstance(parsed, dict | list) else value
+
+
+def _python_literal(text: str) -> object:
+    """Return the value in JSON's types, or None if the text is no such literal."""
+    if len(text) > _LONGEST_LITERAL:
+        return None
+    try:
+        return load_json(json.dumps(ast.literal_eval(text)), parse_constant=json_constant)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
 
 
 def as_float(value: Any) -> float | None:

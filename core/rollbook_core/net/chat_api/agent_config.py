@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.net.chat_api.settings import ChatSettings
+from rollbook_core.parsing import DuplicateYamlKeyError, YamlError, load_yaml
 from rollbook_core.redaction import remember_keys, remember_variable
 
 Settings = TypeVar("Settings", bound=ChatSettings)
@@ -18,12 +18,13 @@ Settings = TypeVar("Settings", bound=ChatSettings)
 def read_agent(path: str | Path, name: str, where: str) -> dict[str, Any]:
     """Return the section `name` as it is written. Errors begin with `where`."""
     try:
-        content = yaml.safe_load(Path(path).expanduser().read_bytes())
+        content = load_yaml(Path(path).expanduser().read_bytes()).value
     except OSError as error:
         raise ConfigError(f"{where}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f" at line {mark.line + 1}" if mark else ""
+    except YamlError as error:
+        line = f" at line {error.line}" if error.line else ""
+        if isinstance(error, DuplicateYamlKeyError):
+            raise ConfigError(f"{where} repeats a key{line}. Keep one.") from None
         raise ConfigError(f"{where} is not valid YAML{line}.") from None
     agent = content.get(name) if isinstance(content, dict) else None
     if not isinstance(agent, dict):

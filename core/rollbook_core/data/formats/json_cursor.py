@@ -1,40 +1,27 @@
-"""Decoding JSON values one at a time from a stream, with the line on which each begins."""
+"""Stepping through a JSON document that may be larger than memory.
+
+The standard library parses every row. This module only steps over the brackets and commas between
+rows, and counts lines. ijson cannot take its place: it reports no lines, stops at the NaN that
+pandas writes, and turns half a surrogate pair into `?`.
+"""
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any, NoReturn
 
 from rollbook_core.data.formats.text import BLANK
-from rollbook_core.data.rows import MAX_ROW_CHARS, BadRowError, too_deep, too_long
+from rollbook_core.data.rows import MAX_ROW_CHARS, bad_json, json_constant, too_long
 from rollbook_core.errors import DataError
+from rollbook_core.parsing import MAX_DEPTH, DuplicateKeyError, TooDeepError, json_decoder
 
 _CHUNK = 2**16
 _CONTENT = re.compile(f"[^{BLANK}]")
-_ASIDE = "/#`"  # begins a comment or a Markdown fence, which ends with its line
+_COMMENT_MARKS = "/#`"  # begins a comment or a Markdown fence, which ends with its line
 _LONGEST_TOKEN = 16  # an error this near the buffer's end may only be a token cut in two
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise BadRowError("a key occurs twice", f"`{twice}`")
-    return members
-
-
-def _constant(name: str) -> str | None:
-    return None if name == "NaN" else name  # NaN is how pandas spells a missing value
-
-
-DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=_constant, strict=False)
-_LENIENT = json.JSONDecoder(strict=False)
-
-
-class Values:
-    """A cursor in a JSON document. Streaming parsers such as ijson report no line numbers."""
-
+class JsonCursor:
     def __init__(self, stream: IO[str], name: str) -> None:
         self._stream, self._name = stream, name
         self._buffer, self._at = "", 0
@@ -42,7 +29,7 @@ class Values:
 
     def peek(self) -> str:
         """Move to the next character that matters and return it; "" at the end."""
-        while not (found := _CONTENT.search(self._buffer, self._at)) or found[0] in _ASIDE:
+        while not (found := _CONTENT.search(self._buffer, self._at)) or found[0] in _COMMENT_MARKS:
             if found and (end := self._buffer.find("\n", found.start())) >= 0:
                 self._advance(end)
                 continue
@@ -56,9 +43,10 @@ class Values:
         """Return the next value and its text. One that repeats a key comes as a BadRowError."""
         self.peek()
         try:
-            value, end = self._decode(DECODER)
-        except BadRowError as error:
-            value, end = error, self._decode(_LENIENT)[1]
+            value, end = self._decode(json_decoder(parse_constant=json_constant))
+        except DuplicateKeyError as error:
+            # Its end must still be found, so that the rows after it can be read.
+            value, end = bad_json(error), self._decode(json_decoder(allow_duplicate_keys=True))[1]
         text = self._buffer[self._at : end]
         self._advance(end)
         return value, text
@@ -99,7 +87,10 @@ class Values:
                 self._advance(error.pos)
                 self.fail(error.msg.removesuffix(" at"))
             except RecursionError:
-                raise too_deep().at(f"{self._name}, line {self.line}") from None
+                too_deep = bad_json(TooDeepError(MAX_DEPTH))
+                raise too_deep.at(f"{self._name}, line {self.line}") from None
+            except DuplicateKeyError:
+                raise
             except ValueError:
                 self.fail("a number has too many digits")
             if len(self._buffer) - end >= _LONGEST_TOKEN or not self._fill():
