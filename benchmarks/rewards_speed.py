@@ -89,7 +89,7 @@ def _cost(scorer: Scorer, frame: str, piece: str, size: int) -> float:
     text = frame.format(piece * (size // 2 // len(piece)))
     columns = {"task_type": "mqa"} if reward.label == "mqa_answer_reward" else {"duration": 9}
     task = Task("", "", ANSWERS.get(reward.label, "4"), columns)
-    request = Request(task, [text, f"b {text}"] if reward.sees_group else [text])
+    request = Request(task, [text, f"b {text}"] if reward.scores_whole_group else [text])
     began = time.process_time()
     assert scorer.score(request)[0].reward is not None
     return (time.process_time() - began) * 1000

@@ -30,7 +30,7 @@ _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)([^/\s]+)(?=@)")
 _PARAMETER = re.compile(r"((?:^|[?&;\s])-{0,2}([\w-]+)=)([^&;\s{][^&;\s]*)")
 _BEARER = re.compile(r"(^(?:authorization: *)?(?:bearer|basic) +)([\w.~+/=-]{8,})$", re.IGNORECASE)
 
-_stand_ins: dict[str, str] = {}  # for every spelling of every value to hide
+_replacements: dict[str, str] = {}  # for every spelling of every value to hide
 _keys_from_environment: set[str] = set()
 
 
@@ -51,7 +51,7 @@ def without_keys(value: Any, name: str = "") -> Any:
     return _mask(value, name, [])
 
 
-def remember_keys(value: Any, name: str = "") -> None:
+def remember_keys(value: object, name: str = "") -> None:
     """Have `hide` mask the keys that these settings hold."""
     found: list[str] = []
     _mask(value, name, found)
@@ -80,30 +80,30 @@ def remember_variable(name: str, value: str) -> None:
 
 def hide(text: str) -> str:
     """Mask every remembered value in a text."""
-    for spelling in sorted(_stand_ins, key=len, reverse=True):
-        text = text.replace(spelling, _stand_ins[spelling])
+    for spelling in sorted(_replacements, key=len, reverse=True):
+        text = text.replace(spelling, _replacements[spelling])
     return text
 
 
 def hide_keys(text: str) -> str:
     """Mask keys and what looks like one, but leave the addresses and names that a model needs."""
-    for spelling in sorted(_stand_ins, key=len, reverse=True):
-        if _stand_ins[spelling] == MASK or _OPAQUE.fullmatch(spelling):
-            text = text.replace(spelling, _stand_ins[spelling])
+    for spelling in sorted(_replacements, key=len, reverse=True):
+        if _replacements[spelling] == MASK or _OPAQUE.fullmatch(spelling):
+            text = text.replace(spelling, _replacements[spelling])
     return text
 
 
 def known_secrets() -> dict[str, str]:
     """Return what a child process needs to `adopt_secrets`."""
-    return dict(_stand_ins)
+    return dict(_replacements)
 
 
 def adopt_secrets(known: dict[str, str]) -> None:
-    _stand_ins.update(known)
+    _replacements.update(known)
 
 
 def forget_secrets() -> None:
-    _stand_ins.clear()
+    _replacements.clear()
     _keys_from_environment.clear()
 
 
@@ -123,19 +123,19 @@ class _HidingStream:
         self._stream.write(hide(text) if isinstance(text, str) else text)
         return len(text)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
 
-def _remember(value: str, stand_in: str) -> None:
+def _remember(value: str, replacement: str) -> None:
     if len(value := value.strip()) >= _SHORTEST_SECRET:
         in_urls = (quote(value, safe="", errors="replace"), quote_plus(value, errors="replace"))
         for spelling in (value, repr(value)[1:-1], json.dumps(value)[1:-1], *in_urls):
-            if _stand_ins.get(spelling) != MASK:
-                _stand_ins[spelling] = stand_in
+            if _replacements.get(spelling) != MASK:
+                _replacements[spelling] = replacement
 
 
-def _mask(value: Any, name: str, found: list[str]) -> Any:
+def _mask(value: object, name: str, found: list[str]) -> object:
     if isinstance(value, dict):
         is_all_secret = is_key(name, "x")  # as under `credentials`
         return {

@@ -1,15 +1,14 @@
-"""Scoring a run's stored trajectories again, and saying what changed."""
+"""`rollbook rescore`: scoring a run's stored trajectories again, and saying what changed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rollbook_core.types import Score, Verdict
-from rollbook_rewarder.failures import FailureWatch
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
-from rollbook_rewarder.worker import Requests
+from rollbook_rewarder.worker import FailureMonitor, request_for
 from rollbook_storage.queues.evals import cap_held_out
 from rollbook_storage.runs.rescoring import (
     Rescoring,
@@ -54,19 +53,22 @@ class Comparison:
     def add(self, before: float | None, after: float | None) -> None:
         self.before.add(before)
         self.after.add(after)
-        if before is None or after is None:
-            self.gained += after is not None
-            self.lost += before is not None
-        else:
-            self.rose += after > before
-            self.fell += after < before
+        if before is None:
+            if after is not None:
+                self.gained += 1
+        elif after is None:
+            self.lost += 1
+        elif after > before:
+            self.rose += 1
+        elif after < before:
+            self.fell += 1
 
 
 @dataclass
 class Report:
     trajectories: int = 0
     reused: int = 0  # scores that the store already had at this version
-    reopened: int = 0  # groups that will be judged again before they are trained
+    reopened: int = 0  # groups that will get new advantages before they are trained
     reward: Comparison = field(default_factory=Comparison)
     functions: dict[str, Comparison] = field(default_factory=lambda: defaultdict(Comparison))
     errors: Counter[str] = field(default_factory=Counter)
@@ -121,17 +123,17 @@ def _score_again(
 ) -> Report:
     report = Report()
     with Scorer(rewards, settings) as scorer:
-        failures, requests = FailureWatch(scorer), Requests(run, scorer, system_prompt)
-        for (stored, request), verdicts in scorer.in_order(_requests(run, requests)):
-            for place, verdict in zip(request.places, verdicts, strict=True):
-                record = stored.group.records[place]
+        failures = FailureMonitor(scorer)
+        requests = _requests(run, scorer, system_prompt)
+        for (stored, request), verdicts in scorer.score_stream(requests):
+            for index, verdict in zip(request.indices, verdicts, strict=True):
+                record = stored.group.records[index]
                 report.add(record.reward, stored.counted(record), verdict)
-                report.reused += sum(
-                    (place, score.function, score.version) in request.known
-                    for score in verdict.scores
-                )
+                for score in verdict.scores:
+                    if (index, score.function, score.version) in request.stored_scores:
+                        report.reused += 1
             if writer:
-                writer.stage(stored, dict(zip(request.places, verdicts, strict=True)))
+                writer.stage(stored, dict(zip(request.indices, verdicts, strict=True)))
             failures.add(verdicts)
         if writer:
             failures.check()
@@ -143,14 +145,15 @@ def _score_again(
 
 
 def _requests(
-    run: Run, requests: Requests
+    run: Run, scorer: Scorer, system_prompt: str | None
 ) -> Iterator[tuple[tuple[StoredGroup, Request], Request]]:
     for stored in stored_groups(run):
-        known = {
-            (place, score.function, score.version): score
-            for place, record in enumerate(stored.group.records)
+        stored_scores = {
+            (index, score.function, score.version): score
+            for index, record in enumerate(stored.group.records)
             for score, _ in stored.scores.get(record.id, ())
             if score.value is not None
         }
-        request = replace(requests.of(stored.group, stored.scorable), known=known)
+        request = request_for(run, scorer, stored.group, stored.scorable, system_prompt)
+        request = replace(request, stored_scores=stored_scores)
         yield (stored, request), request

@@ -1,4 +1,4 @@
-"""Scoring rows that hold a completion beside its task."""
+"""`rollbook score`: scoring the rows of a file, each with a completion beside its task."""
 
 import json
 from collections import defaultdict
@@ -21,6 +21,7 @@ _UNSCORED = Verdict(None, (Score("completion", "", None, "it is null, or an empt
 
 @dataclass(frozen=True)
 class _Line:
+    index: int
     row: Row
     task: Task
     completion: str | None
@@ -34,30 +35,30 @@ def score_rows(
 ) -> Iterator[tuple[Row, Verdict]]:
     """Yield each row with its verdict, in order. Rows stream unless a reward sees whole groups."""
     reader = reader or CompletionReader()
-    lines = enumerate(_read(scorer, reader, where, row) for where, row in rows)
-    groups: Iterable[list[tuple[int, _Line]]] = ([each] for each in lines)
-    if any(reward.sees_group for reward in scorer.rewards):
+    lines = (_read(scorer, reader, index, *located) for index, located in enumerate(rows))
+    groups: Iterable[list[_Line]] = ([line] for line in lines)
+    if any(reward.scores_whole_group for reward in scorer.rewards):
         by_task = defaultdict(list)
-        for place, line in lines:
-            by_task[place if line.completion is None else _group_key(line)].append((place, line))
+        for line in lines:
+            by_task[line.index if line.completion is None else _group_key(line)].append(line)
         groups = by_task.values()
-    ready, turn = {}, 0
-    for members, verdicts in scorer.in_order(
-        (each, _request(each, system_prompt)) for each in groups
-    ):
-        for (place, line), verdict in zip(members, verdicts or [_UNSCORED], strict=True):
-            ready[place] = line.row, verdict
-        while turn in ready:
-            yield ready.pop(turn)
-            turn += 1
+    requests = ((group, _request(group, system_prompt)) for group in groups)
+    scored = {}
+    next_index = 0
+    for group, verdicts in scorer.score_stream(requests):
+        for line, verdict in zip(group, verdicts or [_UNSCORED], strict=True):
+            scored[line.index] = line.row, verdict
+        while next_index in scored:
+            yield scored.pop(next_index)
+            next_index += 1
 
 
-def _read(scorer: Scorer, reader: CompletionReader, where: str, row: Row) -> _Line:
+def _read(scorer: Scorer, reader: CompletionReader, index: int, where: str, row: Row) -> _Line:
     # A file that was scored before must not keep the old details beside its new reward.
     row = {name: value for name, value in row.items() if name not in _DETAILS}
     task, completion = reader.read(where, row)
     scorer.check(task)
-    return _Line(row, task, completion)
+    return _Line(index, row, task, completion)
 
 
 def describe(verdict: Verdict) -> Row:
@@ -77,14 +78,13 @@ def _group_key(line: _Line) -> str:
     return json.dumps([task.prompt, task.answer, media_of(task), parts], default=str)
 
 
-def _request(members: list[tuple[int, _Line]], system_prompt: str | None) -> Request:
-    lines = [line for _, line in members]
-    ids: list[Any] = [line.row.get("completion_ids") for line in lines]
+def _request(lines: list[_Line], system_prompt: str | None) -> Request:
+    has_ids = all(line.row.get("completion_ids") is not None for line in lines)
     texts = [line.completion for line in lines if line.completion is not None]
     return Request(
         lines[0].task,
         texts,
-        token_ids=None if None in ids else ids,
+        token_ids=[line.row["completion_ids"] for line in lines] if has_ids else None,
         seed=derive_seed(texts),
         columns=[line.task.columns for line in lines],
         system_prompt=system_prompt,

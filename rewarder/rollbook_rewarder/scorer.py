@@ -1,96 +1,50 @@
-"""Scoring groups of completions with the configured rewards."""
+"""Scoring groups of completions with the configured rewards.
+
+Rules run at once, in the caller's thread. The other rewards wait for a judge or a child process, so
+they run together on an event loop that the scorer keeps on a thread of its own. A completion's
+reward is the weighted sum of its scores.
+"""
 
 import asyncio
 import math
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.redaction import hide
 from rollbook_core.types import Score, Task, Verdict
-from rollbook_rewarder.background import Background
-from rollbook_rewarder.catalog import build_rewards, refuse_idle_settings
 from rollbook_rewarder.episodes import capped_at_limits, verdicts_by_ending
 from rollbook_rewarder.isolated.rewards import FunctionReward
+from rollbook_rewarder.registry import build_rewards, check_rewarder_options
 from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Outcome, Request, Reward
 from rollbook_rewarder.rules import RuleReward
 from rollbook_rewarder.rules.text import show
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 
 T = TypeVar("T")
-_LONGEST_ERROR = 1000
+_MAX_ERROR_LENGTH = 1000
 _SYNONYMS = {"agentcpm": "asearcher", "asearcher": "agentcpm"}
 
 
-class TaskChecker:
-    """Refuses a task that the rewards could not score."""
-
-    def __init__(self, scorer: "Scorer") -> None:
-        self._scorer, self.versions = scorer, scorer.versions
-
-    def __call__(self, task: Task) -> None:
-        if not self._scorer.check(task):
-            raise DataError(f"{task.where}: no reward with a weight applies to this task.")
-
-
-def task_checker(
-    rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
-) -> TaskChecker:
-    """Check the rewards and find their versions, without loading a model or calling a judge."""
-    scorer = Scorer(rewards, settings)
-    refuse_idle_settings(rewards, scorer.settings)
-    try:  # only a user's function must be loaded to know what it needs
-        scorer.start([reward for reward in scorer.rewards if isinstance(reward, FunctionReward)])
-    finally:
-        scorer.close()
-    return TaskChecker(scorer)
-
-
-def names_of(reward: RewardSettings) -> set[str]:
-    """Return the names by which a task's `score_funcs` may choose a reward."""
-    name = reward.name
-    return {reward.label or name, name, name.rpartition(":")[2], _SYNONYMS.get(name, name)}
-
-
-@dataclass
-class _Column:
-    """One reward's scores for a group, by place, and the places still to be scored."""
-
-    reward: Reward
-    scores: dict[int, Score]
-    places: list[int]
-    reference: Any = None
-
-    def fill(self, outcomes: Sequence[Outcome]) -> None:
-        for place, outcome in zip(self.places, outcomes, strict=True):
-            if isinstance(outcome, float) and not math.isfinite(outcome):
-                outcome = Failure(f"returned {outcome}, not a number")
-            value, error = (
-                (None, hide(outcome.error)[:_LONGEST_ERROR])
-                if isinstance(outcome, Failure)
-                else (outcome, None)
-            )
-            self.scores[place] = Score(self.reward.label, self.reward.version, value, error)
-        self.places = []
-
-
 class Scorer:
-    """Use it in a `with` block, from any thread. Rules run in the caller's; the rest do not."""
+    """Use it in a `with` block, from any thread."""
 
     def __init__(
         self, rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
     ) -> None:
         self.settings = settings or RewarderSettings()
         self.rewards = build_rewards(rewards, self.settings)
-        self._background: Background | None = None
+        self._loop: _LoopThread | None = None
+        # A label means its own reward alone. Any other name may mean several.
         self._by_name = {reward.label: [reward] for reward in self.rewards}
+        labels = set(self._by_name)
         for reward in self.rewards:
-            for other in names_of(reward.settings):
-                if all(other != each.label for each in self.rewards):
-                    self._by_name.setdefault(other, []).append(reward)
+            for name in names_of(reward.settings) - labels:
+                self._by_name.setdefault(name, []).append(reward)
 
     def __enter__(self) -> Self:
         try:
@@ -106,17 +60,17 @@ class Scorer:
     def start(self, rewards: Sequence[Reward]) -> None:
         for reward in rewards:
             if not isinstance(reward, RuleReward):
-                self._background = self._background or Background()
-                self._background.submit(reward.start()).result()
+                self._loop = self._loop or _LoopThread()
+                self._loop.submit(reward.start()).result()
 
     def close(self) -> None:
         async def close_rewards() -> None:
             for reward in self.rewards:
                 await reward.close()
 
-        if self._background:
-            self._background.close(close_rewards())
-            self._background = None
+        if self._loop:
+            self._loop.close(close_rewards())
+            self._loop = None
 
     @property
     def versions(self) -> dict[str, str]:
@@ -129,42 +83,46 @@ class Scorer:
 
     def check(self, task: Task) -> bool:
         """Refuse a task whose reference is malformed. Return whether a weighted reward applies."""
-        applies, label = False, "score_funcs"
+        applies = False
+        culprit = "score_funcs"
         try:
-            for reward in self._chosen(task):
-                label = reward.label
-                applies |= reward.read(task) is not NOT_APPLICABLE and reward.settings.weight != 0
+            for reward in self._rewards_for(task):
+                culprit = reward.label
+                if reward.read_reference(task) is not NOT_APPLICABLE and reward.settings.weight:
+                    applies = True
         except ValueError as error:
             ending = "" if str(error).endswith("?") else "."
-            raise DataError(f"{task.where or task.key}: {label} {error}{ending}") from None
+            raise DataError(f"{task.where or task.key}: {culprit} {error}{ending}") from None
         return applies
 
     def score(self, request: Request) -> list[Verdict]:
         return self.submit(request).result()
 
     def submit(self, request: Request) -> Future[list[Verdict]]:
-        """Begin scoring a group. The result has a verdict for each wanted completion."""
-        settled = verdicts_by_ending(request)
-        places = [place for place in request.places if place not in settled]
-        columns = [self._begin(reward, request, places) for reward in self.rewards]
-        if any(column.places for column in columns):
-            assert self._background is not None, "the scorer was not started"
-            return self._background.submit(_finish(request, columns))
+        """Begin scoring a group. The result has a verdict for each of `request.indices`."""
+        decided = verdicts_by_ending(request)
+        indices = [index for index in request.indices if index not in decided]
+        all_scores = [self._score_at_once(reward, request, indices) for reward in self.rewards]
+        if any(scores.pending for scores in all_scores):
+            assert self._loop is not None, "the scorer was not started"
+            return self._loop.submit(_score_pending(request, all_scores))
         done: Future[list[Verdict]] = Future()
-        done.set_result(_verdicts(request, columns))
+        done.set_result(_verdicts(request, all_scores))
         return done
 
-    def in_order(self, work: Iterable[tuple[T, Request]]) -> Iterator[tuple[T, list[Verdict]]]:
-        """Score a stream of groups, several at a time."""
+    def score_stream(self, work: Iterable[tuple[T, Request]]) -> Iterator[tuple[T, list[Verdict]]]:
+        """Score several groups at a time, and yield them in their order."""
         pending: deque[tuple[T, Future[list[Verdict]]]] = deque()
         for item, request in work:
             pending.append((item, self.submit(request)))
             while pending and (len(pending) >= self.settings.max_groups or pending[0][1].done()):
                 oldest, result = pending.popleft()
                 yield oldest, result.result()
-        yield from ((item, result.result()) for item, result in pending)
+        for item, result in pending:
+            yield item, result.result()
 
-    def _chosen(self, task: Task) -> list[Reward]:
+    def _rewards_for(self, task: Task) -> list[Reward]:
+        """Return the rewards that the task's `score_funcs` names, or all if it has none."""
         names = task.columns.get("score_funcs")
         if names is None:
             return self.rewards
@@ -180,46 +138,104 @@ class Scorer:
             )
         return [reward for name in names for reward in self._by_name[name]]
 
-    def _begin(self, reward: Reward, request: Request, places: list[int]) -> _Column:
-        keys = {place: (place, reward.label, reward.version) for place in places}
-        known = {place: request.known[key] for place, key in keys.items() if key in request.known}
-        column = _Column(reward, known, [place for place in keys if place not in known])
-        if not column.places:
-            return column
+    def _score_at_once(self, reward: Reward, request: Request, indices: list[int]) -> "_Scores":
+        """Find the scores that need no waiting, and leave the others pending."""
+        scores = _Scores(reward, by_index={}, pending=[])
+        for index in indices:
+            if stored := request.stored_scores.get((index, reward.label, reward.version)):
+                scores.by_index[index] = stored
+            else:
+                scores.pending.append(index)
+        if not scores.pending:
+            return scores
         try:
-            chosen = reward in self._chosen(request.task)
-            column.reference = reward.read(request.task) if chosen else NOT_APPLICABLE
+            if reward in self._rewards_for(request.task):
+                scores.reference = reward.read_reference(request.task)
         except ValueError as error:
-            column.fill([Failure(f"task {request.task.key}: {error}")] * len(column.places))
-            return column
-        if column.reference is NOT_APPLICABLE:
-            column.fill([None] * len(column.places))
+            scores.fill([Failure(f"task {request.task.key}: {error}")] * len(scores.pending))
+            return scores
+        if scores.reference is NOT_APPLICABLE:
+            scores.fill([None] * len(scores.pending))
         elif isinstance(reward, RuleReward):
-            column.fill(reward.score_now(request, column.reference, column.places))
-        return column
+            scores.fill(reward.score_now(request, scores.reference, scores.pending))
+        return scores
 
 
-async def _finish(request: Request, columns: list[_Column]) -> list[Verdict]:
-    async def fill(column: _Column) -> None:
-        column.fill(await column.reward.score(request, column.reference, column.places))
+class TaskChecker:
+    """Refuses a task that the rewards could not score."""
 
-    await asyncio.gather(*(fill(column) for column in columns if column.places))
-    return _verdicts(request, columns)
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        self.versions = scorer.versions
+
+    def __call__(self, task: Task) -> None:
+        if not self._scorer.check(task):
+            raise DataError(f"{task.where}: no reward with a weight applies to this task.")
 
 
-def _verdicts(request: Request, columns: list[_Column]) -> list[Verdict]:
-    weights = [column.reward.settings.weight for column in columns]
-    settled = verdicts_by_ending(request)
+def task_checker(
+    rewards: Sequence[RewardSettings], settings: RewarderSettings | None = None
+) -> TaskChecker:
+    """Check the rewards and find their versions, without loading a model or calling a judge."""
+    scorer = Scorer(rewards, settings)
+    check_rewarder_options(scorer.rewards, scorer.settings)
+    try:  # only a user's function must be loaded to know what it needs
+        scorer.start([reward for reward in scorer.rewards if isinstance(reward, FunctionReward)])
+    finally:
+        scorer.close()
+    return TaskChecker(scorer)
 
-    def add_up(place: int) -> Verdict:
-        scores = tuple(column.scores[place] for column in columns)
-        return Verdict(_total(scores, weights), scores)
 
-    verdicts = {place: settled.get(place) or add_up(place) for place in request.places}
+def names_of(reward: RewardSettings) -> set[str]:
+    """Return the names by which a task's `score_funcs` may choose a reward."""
+    name = reward.name
+    return {reward.label or name, name, name.rpartition(":")[2], _SYNONYMS.get(name, name)}
+
+
+@dataclass
+class _Scores:
+    """One reward's scores for a group, and the indices that it has yet to score."""
+
+    reward: Reward
+    by_index: dict[int, Score]
+    pending: list[int]
+    reference: object = NOT_APPLICABLE
+
+    def fill(self, outcomes: Sequence[Outcome]) -> None:
+        label, version = self.reward.label, self.reward.version
+        for index, outcome in zip(self.pending, outcomes, strict=True):
+            if isinstance(outcome, float) and not math.isfinite(outcome):
+                outcome = Failure(f"returned {outcome}, not a number")
+            if isinstance(outcome, Failure):
+                error = hide(outcome.error)[:_MAX_ERROR_LENGTH]
+                self.by_index[index] = Score(label, version, None, error)
+            else:
+                self.by_index[index] = Score(label, version, outcome)
+        self.pending = []
+
+
+async def _score_pending(request: Request, all_scores: list[_Scores]) -> list[Verdict]:
+    async def fill(scores: _Scores) -> None:
+        scores.fill(await scores.reward.score(request, scores.reference, scores.pending))
+
+    await asyncio.gather(*(fill(scores) for scores in all_scores if scores.pending))
+    return _verdicts(request, all_scores)
+
+
+def _verdicts(request: Request, all_scores: list[_Scores]) -> list[Verdict]:
+    weights = [scores.reward.settings.weight for scores in all_scores]
+    decided = verdicts_by_ending(request)
+    verdicts = {}
+    for index in request.indices:
+        if index in decided:
+            verdicts[index] = decided[index]
+        else:
+            own = tuple(scores.by_index[index] for scores in all_scores)
+            verdicts[index] = Verdict(_weighted_sum(own, weights), own)
     return list(capped_at_limits(request, verdicts).values())
 
 
-def _total(scores: Sequence[Score], weights: Sequence[float]) -> float | None:
+def _weighted_sum(scores: Sequence[Score], weights: Sequence[float]) -> float | None:
     """A sum with a failed term is unknown, and so is one with no terms: neither is a zero."""
     terms = []
     for score, weight in zip(scores, weights, strict=True):
@@ -227,4 +243,34 @@ def _total(scores: Sequence[Score], weights: Sequence[float]) -> float | None:
             return None
         if weight and score.value is not None:
             terms.append(weight * score.value)
-    return total if terms and math.isfinite(total := sum(terms)) else None
+    total = sum(terms)
+    return total if terms and math.isfinite(total) else None
+
+
+class _LoopThread:
+    """An event loop on a thread of its own, for callers that have none or a different one."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rewards", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Coroutine[object, object, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def close(self, clean_up: Coroutine[object, object, None]) -> None:
+        """Cancel the work in flight, run `clean_up`, and end the thread."""
+
+        async def finish() -> None:
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.gather(*others, return_exceptions=True)
+            await clean_up
+
+        try:
+            self.submit(finish()).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()

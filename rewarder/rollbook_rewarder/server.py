@@ -1,8 +1,7 @@
-"""Scoring over HTTP. A request picks among the configured rewards, and can name no other."""
+"""`rollbook serve-rewards`: scoring over HTTP, with the configured rewards and no others."""
 
 import asyncio
 from dataclasses import asdict
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, HTTPException, Response
 from fastapi.concurrency import run_in_threadpool
@@ -11,21 +10,21 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rollbook_core.errors import DataError
 from rollbook_core.net.guard import Guard, Tokens, explain_invalid, json_response, problem
-from rollbook_core.types import Task
+from rollbook_core.types import Message, Task
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 
 MAX_BODY_BYTES = 8 << 20
-_MOST_COMPLETIONS = 256
+_MAX_COMPLETIONS = 256
 
 
 class ScoreRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    completions: list[str] = Field(min_length=1, max_length=_MOST_COMPLETIONS)
-    prompt: str | list[dict[str, Any]] = ""
-    answer: Any = None
-    columns: dict[str, Any] = {}
+    completions: list[str] = Field(min_length=1, max_length=_MAX_COMPLETIONS)
+    prompt: str | list[Message] = ""
+    answer: object = None
+    columns: dict[str, object] = {}
     rewards: list[str] | None = Field(None, min_length=1, description="Unset: all of them.")
     completion_ids: list[list[int]] | None = None
     seed: int = Field(0, description="Decides the order in which a judge sees a pair.")
@@ -37,7 +36,7 @@ def reward_router(scorer: Scorer) -> APIRouter:
     slots = asyncio.Semaphore(scorer.settings.max_groups)
 
     @router.get("/rewards")
-    def list_rewards() -> list[dict[str, Any]]:
+    def list_rewards() -> list[dict[str, object]]:
         return [
             {"function": reward.label, "version": reward.version, "weight": reward.settings.weight}
             for reward in scorer.rewards
@@ -67,6 +66,10 @@ def reward_router(scorer: Scorer) -> APIRouter:
     return router
 
 
+def _is_public(path: str) -> bool:
+    return path == "/health"
+
+
 def reward_app(
     scorer: Scorer,
     *,
@@ -81,7 +84,7 @@ def reward_app(
     app = FastAPI(title="Rollbook rewards", docs_url=None, redoc_url=None)
     app.include_router(reward_router(scorer))
     # Callers' columns may be as deep as the parser allows.
-    app.add_middleware(Guard, tokens, max_body_bytes, "/health".__eq__, limits_nesting=False)
+    app.add_middleware(Guard, tokens, max_body_bytes, _is_public, limits_nesting=False)
     app.exception_handler(RequestValidationError)(explain_invalid)
 
     @app.get("/health")

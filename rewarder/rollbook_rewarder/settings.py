@@ -1,20 +1,16 @@
-"""The `rewards` list and the `rewarder` section of the config."""
+"""The `rewards` list and the `rewarder` section of the config.
 
-from typing import Any, Literal, Self
+Which of these options a reward may have, its kind declares. See `registry`.
+"""
+
+from typing import Literal, Self
 
 from pydantic import Field, SecretStr, model_validator
 
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.settings import ChatSettings, Discreet
-from rollbook_core.plugins.loading import is_plugin
 
 JUDGES = ("llm", "precision_match_or_llm", "agentcpm", "asearcher", "pairwise")
-METRICS = (
-    "reward_timestep_pair",
-    "reward_think_length",
-    "reward_keyword_usage",
-    "reward_paragraph_structure",
-)
 
 
 class JudgeSettings(ChatSettings):
@@ -41,7 +37,7 @@ class RewardModelSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
+    def _from_name(cls, value: object) -> object:
         return {"name": value} if isinstance(value, str) else value
 
 
@@ -60,7 +56,7 @@ class RewardSettings(Discreet):
         description="Seconds until a call's process is killed. Unset: 10 for `math`, 60 for your "
         "function, 300 for `reward_model`.",
     )
-    options: dict[str, Any] = Field({}, description="Keyword arguments for your function.")
+    options: dict[str, object] = Field({}, description="Keyword arguments for your function.")
     secrets: dict[str, SecretStr] = Field({}, description="Likewise, but never stored or shown.")
     conversational: bool | None = Field(
         None, description="Give a TRL-style function messages. Unset: if the prompt is messages."
@@ -69,31 +65,24 @@ class RewardSettings(Discreet):
     judge_prompt_template: str | None = Field(None, description="Replaces a judge's prompt.")
     model: RewardModelSettings | None = Field(None, description="The model of `reward_model`.")
 
-    @property
-    def runs_in_pool(self) -> bool:
-        return self.name == "math" or is_plugin(self.name)
-
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        value = {"name": value} if isinstance(value, str) else value
-        is_metric = isinstance(value, dict) and value.get("name") in METRICS
-        return {"weight": 0.0} | value if is_metric else value
+    def _from_name(cls, value: object) -> object:
+        from rollbook_rewarder import registry  # which imports this module
+
+        if isinstance(value, str):
+            value = {"name": value}
+        if isinstance(value, dict) and isinstance(name := value.get("name"), str):
+            return {"weight": registry.default_weight(name)} | value
+        return value
 
     @model_validator(mode="after")
     def _options_suit_the_reward(self) -> Self:
-        if not is_plugin(self.name):
-            self.refuse_idle(["options", "secrets", "conversational"], "name is your own function")
-        if self.name not in JUDGES:
-            self.refuse_idle(["judge", "judge_prompt_template"], f"name is in {', '.join(JUDGES)}")
-        if self.name == "reward_model":
-            if self.model is None:
-                raise ValueError("reward_model needs `model`, a Hugging Face id or a folder.")
-            return self
-        self.refuse_idle(["model"], "name is reward_model")
-        if not self.runs_in_pool:
-            unless = "name is math, reward_model or your own function (a judge has judge.timeout)"
-            self.refuse_idle(["timeout"], unless)
+        from rollbook_rewarder import registry
+
+        registry.check_entry_options(self)
+        if self.name == "reward_model" and self.model is None:
+            raise ValueError("reward_model needs `model`, a Hugging Face id or a folder.")
         return self
 
 

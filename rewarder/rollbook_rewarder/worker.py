@@ -1,13 +1,20 @@
-"""The rewarder: leases sampled groups from the store and writes their scores back."""
+"""The rewarder: leases sampled groups from the store and writes their scores back.
 
+It stops the run if a reward's code changes under it, or if rewards keep failing, since the run
+would then learn nothing.
+"""
+
+import logging
+from collections import Counter, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from statistics import fmean
 
 from rollbook_core.errors import RunError
-from rollbook_core.types import Trajectory, Verdict, derive_seed
+from rollbook_core.types import ENDING, Trajectory, Verdict, derive_seed
 from rollbook_rewarder.episodes import with_answer_schema
-from rollbook_rewarder.failures import FailureWatch
-from rollbook_rewarder.isolated.child import EDITED
+from rollbook_rewarder.isolated.protocol import FILES_CHANGED
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
@@ -19,8 +26,22 @@ from rollbook_storage.store import Run
 
 # How long a finished group waits for slower ones, to share their transaction.
 _GATHER_SECONDS = 0.2
+# Fewer than these are too few to tell a broken reward from a bad task.
+_MIN_GROUPS = 4
+_MIN_TRAJECTORIES = 16
+_NOTHING_APPLIED = "every reward with a weight said that it does not apply (returned None)"
 
-_Pending = dict[Future[list[Verdict]], tuple[Lease, list[int], bool]]  # is it a lone episode?
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """A leased group that is being scored."""
+
+    lease: Lease
+    trajectory_ids: list[int]
+    verdicts: Future[list[Verdict]]
+    is_lone_episode: bool  # as a held-out one is, which the store caps across its evaluation
 
 
 class Rewarder:
@@ -31,77 +52,141 @@ class Rewarder:
         settings: RewarderSettings,
         system_prompt: str | None = None,
     ) -> None:
-        self._run, self._scorer = run, Scorer(rewards, settings)
-        self._requests = Requests(run, self._scorer, system_prompt)
-        self._failures = FailureWatch(self._scorer)
+        self._run = run
+        self._system_prompt = system_prompt
+        self._scorer = Scorer(rewards, settings)
+        self._failures = FailureMonitor(self._scorer)
 
     def run(self) -> None:
         """Score until the run stops. Groups still in flight then go back to the queue."""
-        with WorkerSession(self._run, "rewarder") as member, self._scorer:
+        with WorkerSession(self._run, "rewarder") as session, self._scorer:
             self._refuse_other_versions()
-            queue, requests = ScoringQueue(member), self._requests
-            pending: _Pending = {}
-            while not member.should_stop():
-                self._begin(queue, requests, pending)
-                if not pending:
-                    member.wait("trajectories to score")
+            queue = ScoringQueue(session)
+            jobs: list[_Job] = []
+            while not session.should_stop():
+                if room := self._scorer.settings.max_groups - len(jobs):
+                    jobs += [self._begin(*leased) for leased in queue.claim(room).items()]
+                if not jobs:
+                    session.wait("trajectories to score")
                     continue
-                done, _ = wait(pending, _GATHER_SECONDS)
-                member.say(None if done else "slow rewards")
-                self._store(queue, {each: pending.pop(each) for each in [*pending] if each in done})
+                done, _ = wait([job.verdicts for job in jobs], _GATHER_SECONDS)
+                session.say(None if done else "slow rewards")
+                if done:
+                    self._store(queue, [job for job in jobs if job.verdicts in done])
+                    jobs = [job for job in jobs if job.verdicts not in done]
 
     def _refuse_other_versions(self) -> None:
         recorded = (self._run.row().identity or {}).get("reward_versions") or {}
         for label, version in self._scorer.versions.items():
             if recorded.get(label, version) != version:
-                raise RunError(f"The reward {label} was edited: {EDITED}")
+                raise RunError(f"The reward {label} was edited: {FILES_CHANGED}")
 
-    def _begin(self, queue: ScoringQueue, requests: "Requests", pending: _Pending) -> None:
-        room = self._scorer.settings.max_groups - len(pending)
-        for lease, group in (queue.claim(room) if room else {}).items():
-            wanted = [place for place, record in enumerate(group.records) if record.awaits_score]
-            request, ids = requests.of(group, wanted), [group.records[p].id for p in wanted]
-            pending[self._scorer.submit(request)] = lease, ids, len(request.episodes or ()) == 1
-
-    def _store(self, queue: ScoringQueue, done: _Pending) -> None:
-        if not done:
-            return
-        queue.submit(
-            {lease: dict(zip(ids, d.result(), strict=True)) for d, (lease, ids, _) in done.items()},
-            caps=any(may_be_held_out for *_, may_be_held_out in done.values()),
+    def _begin(self, lease: Lease, group: Group) -> _Job:
+        indices = [index for index, record in enumerate(group.records) if record.awaits_score]
+        request = request_for(self._run, self._scorer, group, indices, self._system_prompt)
+        return _Job(
+            lease,
+            trajectory_ids=[group.records[index].id for index in indices],
+            verdicts=self._scorer.submit(request),
+            is_lone_episode=len(request.episodes or ()) == 1,
         )
+
+    def _store(self, queue: ScoringQueue, jobs: list[_Job]) -> None:
+        by_lease = {
+            job.lease: dict(zip(job.trajectory_ids, job.verdicts.result(), strict=True))
+            for job in jobs
+        }
+        queue.submit(by_lease, caps=any(job.is_lone_episode for job in jobs))
         # After the write, so that the errors are on record when the run stops.
-        for each in done:
-            for score in (score for verdict in each.result() for score in verdict.scores):
-                if score.error == EDITED:
-                    raise RunError(f"The reward {score.function} was edited: {EDITED}")
-            self._failures.add(each.result())
+        for job in jobs:
+            verdicts = job.verdicts.result()
+            for verdict in verdicts:
+                for score in verdict.scores:
+                    if score.error == FILES_CHANGED:
+                        raise RunError(f"The reward {score.function} was edited: {FILES_CHANGED}")
+            self._failures.add(verdicts)
 
 
-class Requests:
-    """Makes the request for a run's stored group."""
-
-    def __init__(self, run: Run, scorer: Scorer, system_prompt: str | None) -> None:
-        self._run, self._scorer, self._system_prompt = run, scorer, system_prompt
-
-    def of(self, group: Group, wanted: list[int]) -> Request:
-        members = [record.trajectory for record in group.records]
-        return Request(
-            with_answer_schema(group.task, members[0]),
-            [each.completion for each in members],
-            wanted,
-            [_sampled_ids(each) for each in members] if self._scorer.reads_token_ids else None,
-            seed=derive_seed(*(each.seed for each in members[:2])),
-            step=group.policy_step or 0,
-            episodes=members if all(each.episode for each in members) else None,
-            endings=[each.ending for each in members],
-            rewards=[record.reward for record in group.records],
-            system_prompt=self._system_prompt,
-            is_from_a_run=True,
-            read_blob=lambda digest: self._run.media.get(digest),
-        )
+def request_for(
+    run: Run, scorer: Scorer, group: Group, to_score: list[int], system_prompt: str | None
+) -> Request:
+    """Return the request that scores these members of a run's stored group."""
+    members = [record.trajectory for record in group.records]
+    return Request(
+        with_answer_schema(group.task, members[0]),
+        [each.completion for each in members],
+        to_score,
+        token_ids=[_sampled_ids(each) for each in members] if scorer.reads_token_ids else None,
+        seed=derive_seed(*(each.seed for each in members[:2])),
+        step=group.policy_step or 0,
+        episodes=members if all(each.episode for each in members) else None,
+        endings=[each.ending for each in members],
+        stored_rewards=[record.reward for record in group.records],
+        system_prompt=system_prompt,
+        is_from_a_run=True,
+        read_blob=lambda digest: run.media.get(digest),
+    )
 
 
 def _sampled_ids(trajectory: Trajectory) -> list[int]:
-    pieces = (row.tokens[span.start : span.stop] for row in trajectory.rows for span in row.spans)
-    return [token for piece in pieces for token in piece.tolist()]
+    ids = []
+    for row in trajectory.rows:
+        for span in row.spans:
+            ids += row.tokens[span.start : span.stop].tolist()
+    return ids
+
+
+class FailureMonitor:
+    """Raises RunError when too many of the recent rewards could not be computed.
+
+    The rate is a mean over groups, so that one bad task with many rollouts stops nothing.
+    """
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._max_rate = scorer.settings.max_failure_rate
+        self._window = scorer.settings.failure_window
+        self._weighted = {reward.label for reward in scorer.rewards if reward.settings.weight}
+        self._weighted.add(ENDING)
+        self._has_pairwise = any(reward.settings.name == "pairwise" for reward in scorer.rewards)
+        # For each recent group, the share of it that failed and the causes.
+        self._recent: deque[tuple[float, list[str]]] = deque(maxlen=self._window)
+        self._num_trajectories = 0
+        self._warned: set[str] = set()
+
+    def add(self, verdicts: Sequence[Verdict]) -> None:
+        """Count a group, and check the rate if enough have been seen."""
+        for verdict in verdicts:
+            self._warn_of_first_errors(verdict)
+        causes = [self._cause(verdict) for verdict in verdicts if verdict.reward is None]
+        has_no_rival = self._has_pairwise and len(verdicts) == 1 and causes == [_NOTHING_APPLIED]
+        if not verdicts or has_no_rival:
+            return
+        self._recent.append((len(causes) / len(verdicts), causes))
+        self._num_trajectories += len(verdicts)
+        num_groups = len(self._recent)
+        enough = num_groups >= _MIN_GROUPS and self._num_trajectories >= _MIN_TRAJECTORIES
+        if causes and (enough or num_groups == self._window):
+            self.check()
+
+    def check(self) -> None:
+        """Check the rate, however few groups there were."""
+        if self._recent and (rate := fmean(share for share, _ in self._recent)) > self._max_rate:
+            causes = Counter(cause for _, each in self._recent for cause in each)
+            raise RunError(
+                f"{rate:.0%} of the rewards in the last {len(self._recent)} groups could not be "
+                f"computed (rewarder.max_failure_rate is {self._max_rate:g}). The commonest cause: "
+                f"{causes.most_common(1)[0][0]}"
+            )
+
+    def _warn_of_first_errors(self, verdict: Verdict) -> None:
+        for score in verdict.scores:
+            if score.error and score.function not in self._warned:
+                self._warned.add(score.function)
+                what = "An episode" if score.function == ENDING else f"The reward {score.function}"
+                logger.warning("%s failed: %s", what, score.error)
+
+    def _cause(self, verdict: Verdict) -> str:
+        for score in verdict.scores:
+            if score.error and score.function in self._weighted:
+                return f"{score.function}: {score.error}"
+        return _NOTHING_APPLIED

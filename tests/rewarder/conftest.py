@@ -2,6 +2,7 @@ from textwrap import dedent
 
 import pytest
 
+from tests.rewarder.support import scorer_of
 from tests.support.chat_server import scripted_chat
 
 
@@ -9,6 +10,13 @@ from tests.support.chat_server import scripted_chat
 def judge():
     with scripted_chat() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def math_scorer():
+    """It is shared, since its process takes a second to load sympy."""
+    with scorer_of("math", processes=1) as scorer:
+        yield scorer
 
 
 @pytest.fixture

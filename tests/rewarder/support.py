@@ -1,17 +1,28 @@
-"""Short ways to score, and to fill a store with sampled groups."""
+"""Short ways to score, to fill a store with sampled groups, and to run rewarders on it."""
 
+import json
+import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import sqlalchemy as sa
 
 from rollbook_core.types import Row, Sampling, Span, Task, Trajectory
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
+from rollbook_rewarder.worker import Rewarder
 from rollbook_storage.db import schema
 from rollbook_storage.queues.groups import insert_trajectories
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+
+CHAT = [{"role": "user", "content": "Why?"}]
+SETTINGS = RewarderSettings()
+# For a test whose queries another already runs on Postgres.
+embedded_only = pytest.mark.parametrize("store_settings", ["embedded"], indirect=True)
 
 
 def entries(*rewards):
@@ -32,6 +43,16 @@ def verdicts(scorer, completions, answer=None, prompt="Why?", **columns):
 
 def rewards(scorer, completions, answer=None, prompt="Why?", **columns):
     return [each.reward for each in verdicts(scorer, completions, answer, prompt, **columns)]
+
+
+def outcomes(scorer, completions, *arguments, **columns):
+    found = verdicts(scorer, completions, *arguments, **columns)
+    return [verdict.scores[0].error or verdict.reward for verdict in found]
+
+
+def prompt_field(body, name):
+    """Return a field of the prompt in a request that a judge received."""
+    return json.loads(re.search(f"^{name}: (.*)$", body["messages"][0]["content"], re.M)[1])
 
 
 def value(name, completion, answer=None, **columns):
@@ -75,3 +96,38 @@ def sql(run, query):
     with run.change() as db:
         result = db.execute(sa.text(query))
         return [tuple(row) for row in result] if result.returns_rows else None
+
+
+@contextmanager
+def running_rewarders(run, *rewards, replicas=1, system_prompt=None, **settings):
+    sql(run, "UPDATE rb_runs SET status = 'running'")
+    with ThreadPoolExecutor(replicas) as threads:
+        workers = [
+            threads.submit(
+                Rewarder(run, entries(*rewards), RewarderSettings(**settings), system_prompt).run
+            )
+            for _ in range(replicas)
+        ]
+        try:
+            yield
+        finally:
+            sql(run, "UPDATE rb_runs SET status = 'stopped'")
+    for worker in workers:
+        worker.result()
+
+
+def score_all(run, *rewards, **settings):
+    with running_rewarders(run, *rewards, **settings):
+        until(lambda: set(statuses(run)) == {"scored"})
+
+
+def statuses(run):
+    return column(run, "status FROM rb_groups ORDER BY id")
+
+
+def column(run, query):
+    return [row[0] for row in sql(run, f"SELECT {query}")]
+
+
+def stored_rewards(run):
+    return column(run, "reward FROM trajectories ORDER BY trajectory_id")

@@ -1,11 +1,22 @@
+"""Scoring over HTTP."""
+
+import json
+import socket
+import subprocess
+import sys
+import urllib.request
+
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from pydantic import SecretStr
 
+from rollbook.cli import main
 from rollbook_core.errors import ConfigError
 from rollbook_rewarder.server import reward_app, reward_router
-from tests.rewarder.support import scorer_of
+from tests.rewarder.support import (
+    scorer_of,
+)
 
 BODY = {"completions": ["<answer>4</answer>", "5"], "answer": 4}
 
@@ -104,3 +115,31 @@ def test_a_large_body_is_refused_whether_or_not_its_length_is_declared(scorer):
     client = client_of(scorer, max_body_bytes=100)
     for content in (b" " * 101, iter([b" " * 60] * 2)):
         assert client.post("/score", content=content).status_code == 413
+
+
+def test_serve_rewards_answers_on_loopback():
+    command = [
+        sys.executable,
+        "-m",
+        "rollbook",
+        "serve-rewards",
+        "--reward=last_number",
+        "--port=0",
+    ]
+    body = json.dumps({"completions": ["4"], "answer": 4}).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stderr.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+            with direct.open(request, timeout=30) as response:
+                assert json.load(response)["results"][0]["reward"] == 1
+        finally:
+            server.terminate()
+
+
+def test_serve_rewards_explains_a_port_in_use(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve-rewards", "--reward=format", f"--port={taken.getsockname()[1]}"]) == 1
+    assert "Cannot listen" in capsys.readouterr().err

@@ -28,12 +28,13 @@ _WRITERS = ("write_", "save", "to_csv", "to_json", "to_parquet", "to_pickle", "t
 _OWN_PATH = ("read_text", "read_bytes", "write_text", "write_bytes")  # methods of a Path
 _SCRIPTS = (".py", ".sh")
 _CODE = (".py", ".pyc", ".so")
+_MAX_PATH_PARTS = 3  # texts that are joined to make one path
 
 
 def source_fingerprint(name: str) -> str:
     """Digest the file of `file.py:name` or `module:name`, its imports and data. Nothing is run."""
     named, imported = plugin_files(name)
-    data = read_by({file: content_of(file) for file in imported}, (), {})
+    data = data_files_of({file: content_of(file) for file in imported}, (), {})
     parts = [digest_of(named, imported), *sorted(digest_of_data(file).hex() for file in data)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
@@ -43,27 +44,27 @@ def digest_of_data(file: Path) -> bytes:
         return hashlib.file_digest(content, "sha256").digest()
 
 
-def read_by(
+def data_files_of(
     sources: Mapping[Path, bytes], opened: Iterable[Path], options: Mapping[str, object]
 ) -> set[Path]:
     """Return the data files of these sources, which opened `opened` while they were imported."""
-    code = _Code(sources.values(), options)
+    analysis = _PathAnalysis(sources.values(), options)
     folders = {Path.cwd(), *(file.parent for file in sources)}
     folders |= {file.parent.parent for file in sources if len(file.parents) > 1}
-    files = _files(code.texts(code.read), folders)
-    if not code.written:  # or else any of them could be a cache
+    files = _files(analysis.texts(analysis.read), folders)
+    if not analysis.written:  # or else any of them could be a cache
         roots = {Path.cwd(), *(file.parent for file in sources)}
         files |= {file for file in map(Path.resolve, opened) if _is_within(file, roots)}
-        for pattern, folder in product(code.patterns(), roots):
+        for pattern, folder in product(analysis.patterns(), roots):
             files |= {file.resolve() for file in folder.glob(pattern)}
     # A script that is named may be run in many ways, such as by `runpy` or in a subprocess.
-    scripts = {f for f in _files(code.texts(code.scripts), folders) if f.suffix in _SCRIPTS}
-    written = _files(code.texts(code.written), folders)
+    scripts = {f for f in _files(analysis.texts(analysis.scripts), folders) if f.suffix in _SCRIPTS}
+    written = _files(analysis.texts(analysis.written), folders)
     files = set(filter(_is_data, (files | scripts) - written))
     return files | (project_files(scripts - written, [str(Path.cwd())]) - sources.keys())
 
 
-class _Code:
+class _PathAnalysis:
     """What each name may hold, whatever its scope, and the paths that are read and written."""
 
     def __init__(self, sources: Iterable[bytes], options: Mapping[str, object]) -> None:
@@ -73,7 +74,8 @@ class _Code:
         self._values: defaultdict[str, list[ast.AST]] = defaultdict(list)
         self._parameters: dict[str, list[str]] = {}
         for name, value in options.items():
-            self._values[name] += [ast.Constant(value)] if isinstance(value, str) else []
+            if isinstance(value, str):
+                self._add_value(name, ast.Constant(value))
         nodes: list[ast.AST] = []
         for source in sources:
             with suppress(SyntaxError, ValueError):  # its import will say so, if it is reached
@@ -89,7 +91,9 @@ class _Code:
     def texts(self, paths: list[ast.AST]) -> Iterator[set[str]]:
         """Yield the texts from which each of these paths may be made."""
         for path in paths:
-            found, seen, waiting = set[str](), set[str](), [path]
+            found: set[str] = set()
+            seen: set[str] = set()
+            waiting = [path]
             while waiting:
                 node = waiting.pop()
                 if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -114,38 +118,46 @@ class _Code:
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
-                    self._hold(_name_of(target), value)
+                    self._add_value(_name_of(target), value)
             case ast.AnnAssign(target=target, value=ast.expr() as value):
-                self._hold(_name_of(target), value)
+                self._add_value(_name_of(target), value)
             case ast.keyword(arg=name, value=value):
-                self._hold(name, value)
+                self._add_value(name, value)
             case ast.FunctionDef(name=name, args=args) | ast.AsyncFunctionDef(name=name, args=args):
                 self._parameters[name] = [a.arg for a in args.args if a.arg not in ("self", "cls")]
-                defaults = zip(reversed(args.args), reversed(args.defaults), strict=False)
-                for each, default in [
-                    *defaults,
-                    *zip(args.kwonlyargs, args.kw_defaults, strict=True),
-                ]:
-                    self._hold(each.arg, default)
+                positional = zip(reversed(args.args), reversed(args.defaults), strict=False)
+                keyword_only = zip(args.kwonlyargs, args.kw_defaults, strict=True)
+                for each, default in [*positional, *keyword_only]:
+                    self._add_value(each.arg, default)
 
-    def _hold(self, name: str | None, value: ast.AST | None) -> None:
+    def _add_value(self, name: str | None, value: ast.AST | None) -> None:
         if name and value:
             self._values[name].append(value)
 
     def _note_call(self, call: ast.Call) -> None:
         name = _name_of(call.func) or ""
         for parameter, value in zip(self._parameters.get(name, ()), call.args, strict=False):
-            self._hold(parameter, value)
+            self._add_value(parameter, value)
         owner: list[ast.AST] = [call.func.value] if isinstance(call.func, ast.Attribute) else []
         if name == "open":
             # `Path.open` takes its mode first; `open` and `gzip.open` take it second.
             given = [*call.args[:2], *(each.value for each in call.keywords if each.arg == "mode")]
             modes = [each.value for each in given if isinstance(each, ast.Constant)]
-            writes = any(set(m) <= set("rwaxbt+") and set(m) & set("wax+") for m in map(str, modes))
-            (self.written if writes else self.read).extend([*owner, *call.args[:1]])
+            paths = [*owner, *call.args[:1]]
+            writes = any(_is_write_mode(str(mode)) for mode in modes)
         elif name.startswith(_READERS + _WRITERS) and name not in (*self._parameters, "loads"):
-            paths = owner if name in _OWN_PATH else call.args[:1]
-            (self.written if name.startswith(_WRITERS) else self.read).extend(paths)
+            paths = owner if name in _OWN_PATH else [*call.args[:1]]
+            writes = name.startswith(_WRITERS)
+        else:
+            return
+        if writes:
+            self.written += paths
+        else:
+            self.read += paths
+
+
+def _is_write_mode(text: str) -> bool:
+    return set(text) <= set("rwaxbt+") and not set(text).isdisjoint("wax+")
 
 
 def _name_of(node: ast.AST) -> str | None:
@@ -162,9 +174,9 @@ def _operands(node: ast.AST) -> list[ast.AST]:
 
 
 def _reads(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and (_name_of(node.func) or "").startswith(
-        ("open", *_READERS)
-    )
+    if not isinstance(node, ast.Call):
+        return False
+    return (_name_of(node.func) or "").startswith(("open", *_READERS))
 
 
 def _files(paths: Iterable[set[str]], folders: set[Path]) -> set[Path]:
@@ -174,7 +186,7 @@ def _files(paths: Iterable[set[str]], folders: set[Path]) -> set[Path]:
         # After `folder + "/name"` a text only looks absolute.
         texts = {*map(os.path.expanduser, texts), *(text.lstrip("/") for text in texts)} - {""}
         places = {os.fspath(folder) for folder in folders}
-        for _ in range(3):
+        for _ in range(_MAX_PATH_PARTS):
             joined = {os.path.join(*parts) for parts in product(places, texts)}
             found |= {Path(each).resolve() for each in joined if os.path.isfile(each)}
             places = {os.path.realpath(each) for each in joined if os.path.isdir(each)}

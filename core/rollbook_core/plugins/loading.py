@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -19,7 +19,7 @@ from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins import scripts
 
 _importing: ContextVar[str | None] = ContextVar("importing", default=None)
-_cut_short: set[str] = set()
+_stopped_at_a_run: set[str] = set()
 
 
 class _RunStarts(BaseException):
@@ -42,7 +42,7 @@ def load_function(name: str) -> Callable[..., Any]:
     function = getattr(module, attribute, None)
     if not callable(function):
         hint = did_you_mean(attribute, vars(module))
-        if was_cut_short(module):
+        if stopped_at_a_run(module):
             hint = (
                 " Importing it stops where it reaches rollbook.train. Define the function before "
                 'that, or put the call under `if __name__ == "__main__":`.'
@@ -64,9 +64,9 @@ def load_module(name: str) -> ModuleType:
         ) from error
 
 
-def was_cut_short(module: ModuleType | None) -> bool:
+def stopped_at_a_run(module: ModuleType | None) -> bool:
     """Whether this is a script whose import was ended at its first run."""
-    return module is not None and module.__name__ in _cut_short
+    return module is not None and module.__name__ in _stopped_at_a_run
 
 
 def stop_if_importing() -> None:
@@ -80,7 +80,7 @@ def refuse_runs() -> None:
     _importing.set("")
 
 
-def call_by_name(name: str, function: Callable[..., Any], offered: dict[str, Any]) -> Any:
+def call_by_name(name: str, function: Callable[..., Any], offered: Mapping[str, object]) -> Any:
     """Call a function with those of the offered arguments that it asks for."""
     parameters = inspect.signature(function).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
@@ -165,7 +165,7 @@ def up_to_a_run(name: str) -> Iterator[None]:
         if stop.module is None:
             raise RuntimeError(str(stop)) from None
         sys.modules[name] = stop.module
-        _cut_short.add(name)
+        _stopped_at_a_run.add(name)
     finally:
         _importing.reset(token)
 

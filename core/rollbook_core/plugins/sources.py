@@ -83,13 +83,14 @@ def _imported_by(file: Path, search: Sequence[str]) -> Iterator[Path]:
         level = len(name) - len(name.lstrip("."))
         if level > len(file.parents):
             continue
-        folders = [str(file.parents[level - 1])] if level else search
+        folders = search
         if level:
+            folders = [str(file.parents[level - 1])]
             yield Path(folders[0], "__init__.py")
-        module, is_wildcard = name[level:].removesuffix("*").removesuffix("."), name.endswith("*")
+        module = name[level:].removesuffix("*").removesuffix(".")
         steps = _find(module, folders, is_relative=bool(level)) if module else [(None, folders)]
         yield from (each for each, _ in steps if each)
-        if is_wildcard and len(steps) == len(module.split(".")):
+        if name.endswith("*") and len(steps) == len(module.split(".")):
             for folder in map(Path, steps[-1][1]):
                 if is_in_project(folder.resolve() / "__init__.py"):
                     yield from folder.glob("*.py")
@@ -106,8 +107,9 @@ def _folders_added(tree: ast.AST, file: Path) -> Iterator[str]:
                 parts = [each for each in ast.walk(added) if isinstance(each, ast.Constant)]
                 parts.sort(key=lambda each: (each.lineno, each.col_offset))
                 texts = [each.value for each in parts if isinstance(each.value, str)]
-                for base in (Path.cwd(), *file.parents[:2]) if texts else ():
-                    yield str(base.joinpath(*texts))
+                if texts:
+                    for base in (Path.cwd(), *file.parents[:2]):
+                        yield str(base.joinpath(*texts))
 
 
 def _names_imported(node: ast.AST) -> list[str]:

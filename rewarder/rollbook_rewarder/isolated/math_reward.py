@@ -1,20 +1,28 @@
-"""The `math` reward: finds the answer here, and compares expressions in a child process."""
+"""The `math` reward: whether a reply's final answer equals the reference as mathematics.
+
+The answer is extracted here, and words, option letters and plain numbers are compared here too.
+Only symbolic expressions go to a child process, because sympy may take for ever on one.
+"""
 
 import asyncio
 import re
-from typing import Any
+from typing import NamedTuple
 
 from rollbook_core.types import Task
-from rollbook_rewarder.isolated.pool import Pool
+from rollbook_rewarder.isolated.pool import HandlerSpec, ProcessPool
 from rollbook_rewarder.isolated.rewards import IsolatedReward
 from rollbook_rewarder.reward import Failure, Outcome, Request
-from rollbook_rewarder.rules.answers import exact_match
-from rollbook_rewarder.rules.choices import Question, single_choice
-from rollbook_rewarder.rules.quantities import Quantity, stated_quantities, whole_quantities
-from rollbook_rewarder.rules.statements import statements, without_fonts
+from rollbook_rewarder.rules.answers import TextReference, exact_match
+from rollbook_rewarder.rules.choices import ChoiceReference, single_choice
+from rollbook_rewarder.rules.extraction.quantities import (
+    Quantity,
+    extract_quantities,
+    parse_quantities,
+)
+from rollbook_rewarder.rules.extraction.restatement import asked_expressions, without_restatements
+from rollbook_rewarder.rules.extraction.statements import statements, without_fonts
+from rollbook_rewarder.rules.extraction.units import leading_unit
 from rollbook_rewarder.rules.text import read_schema, read_texts
-from rollbook_rewarder.rules.units import leading_unit
-from rollbook_rewarder.rules.working import asked_expressions, without_working
 from rollbook_rewarder.settings import RewardSettings
 
 # As products of variables, "listen" would equal "silent".
@@ -22,37 +30,50 @@ _WORDS = re.compile(r"(?=.*[^\W\d_]{4})[^\W\d_]+(?:[ '’][^\W\d_]+)*\.?|(?i:yes
 _CHOICE = re.compile(r"\(?([A-J])\)?")
 _NAMED = re.compile(r"\A(?:[a-z] ?\\in\b|\([a-z](?:, ?[a-z])+\) ?=) ?")
 _MOST_ALTERNATIVES = 4
+_TIMEOUT = 10
 
-References = dict[str, list[Quantity]]  # each accepted answer, and what it states
+
+class MathReference(NamedTuple):
+    accepted: dict[str, list[Quantity]]  # each accepted answer, and what it states
+    asked: set[str]  # the expressions in the question
+    schema: str | None
 
 
-class MathReward(IsolatedReward):
-    def __init__(self, settings: RewardSettings, pool: Pool) -> None:
-        super().__init__(settings, pool, "maths", 10)
+class MathReward(IsolatedReward[MathReference]):
+    entry_options = ("timeout",)
+    rewarder_options = ("processes",)
+
+    def __init__(self, settings: RewardSettings, pool: ProcessPool) -> None:
+        handler = HandlerSpec("math_equality", {}, settings.timeout or _TIMEOUT)
+        super().__init__(settings, pool, handler)
         self.derived_version = "3"  # raise it with any change that can alter a value
 
-    def read(self, task: Task) -> tuple[References, set[str], str | None]:
+    def read_reference(self, task: Task) -> MathReference:
         accepted = {text: _reference_quantities(text) for text in read_texts(task)}
         wanted = [each for quantities in accepted.values() for each in quantities]
-        return accepted, asked_expressions(task, wanted), read_schema(task)
+        return MathReference(accepted, asked_expressions(task, wanted), read_schema(task))
 
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        completions = (request.completions[place] for place in places)
-        return await asyncio.gather(*(self._one(text, *reference) for text in completions))
+    async def score(
+        self, request: Request, reference: MathReference, indices: list[int]
+    ) -> list[Outcome]:
+        completions = (request.completions[index] for index in indices)
+        return await asyncio.gather(*(self._score_one(text, reference) for text in completions))
 
-    async def _one(
-        self, completion: str, accepted: References, asked: set[str], schema: str | None
-    ) -> Outcome:
-        stated = without_working(stated_quantities(completion, schema), lambda side: side in asked)
+    async def _score_one(self, completion: str, reference: MathReference) -> Outcome:
+        accepted, asked, schema = reference
+        stated = extract_quantities(completion, schema)
+        stated = without_restatements(stated, lambda side: side in asked)
         outcomes: list[Outcome] = []
-        for reference, wanted in accepted.items():
-            final = next(statements(reference), None)
-            text = final.text if final and final.mark != "cue" else reference
+        for answer, wanted in accepted.items():
+            final = next(statements(answer), None)
+            text = final.text if final and final.mark != "cue" else answer
             plain = without_fonts(text).strip("$ ")
             if _WORDS.fullmatch(plain):
-                outcomes.append(float(exact_match(completion, ([plain], schema))))
+                outcomes.append(float(exact_match(completion, TextReference([plain], schema))))
             elif choice := _CHOICE.fullmatch(plain):
-                outcomes.append(float(single_choice(completion, Question(choice[1], schema))))
+                outcomes.append(
+                    float(single_choice(completion, ChoiceReference(choice[1], schema)))
+                )
             else:
                 outcomes.append(await self._matches(stated, wanted))
         return _best(outcomes)
@@ -67,20 +88,20 @@ class MathReward(IsolatedReward):
                 return 0.0
             outcomes = [await self._equal(each, wanted[0]) for each in stated]
             return next((each for each in outcomes if each != 1), 1.0)
-        if not all(any(map(each.fits, wanted)) for each in stated):
+        if not all(any(map(each.has_compatible_unit, wanted)) for each in stated):
             return 0.0
         if len({each.unit for each in wanted if each.unit}) > 1 and len(stated) == len(wanted):
             return float(all(map(Quantity.equals, stated, wanted)))  # 3 hours 20 minutes
         return await self._equal(_joined(stated), _joined(wanted))
 
     async def _equal(self, given: Quantity, wanted: Quantity) -> Outcome:
-        if not given.fits(wanted):
+        if not given.has_compatible_unit(wanted):
             return 0.0
         calls = []
-        for text in _readings(given, wanted):
-            mine = Quantity(text, given.unit)
-            if mine.number and wanted.number and "=" not in wanted.text:
-                if mine.equals(wanted):
+        for text in _interpretations(given, wanted):
+            candidate = Quantity(text, given.unit)
+            if candidate.number and wanted.number and "=" not in wanted.text:
+                if candidate.equals(wanted):
                     return 1.0
                 continue
             for scale in given.scales(wanted):
@@ -91,11 +112,11 @@ class MathReward(IsolatedReward):
 def _reference_quantities(text: str) -> list[Quantity]:
     final = next(statements(text), None)
     is_worked = ("\n" in text and "\\begin" not in text) or re.search(r"[a-z]{2} .*\.\Z", text)
-    found = stated_quantities(text) if is_worked or (final and final.mark != "none") else []
-    return found or whole_quantities(text) or [Quantity(text)]
+    found = extract_quantities(text) if is_worked or (final and final.mark != "none") else []
+    return found or parse_quantities(text) or [Quantity(text)]
 
 
-def _readings(given: Quantity, wanted: Quantity) -> list[str]:
+def _interpretations(given: Quantity, wanted: Quantity) -> list[str]:
     """Return the expressions that an answer may stand for."""
     text = given.text
     if given.is_exclaimed:

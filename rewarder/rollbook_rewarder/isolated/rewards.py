@@ -1,12 +1,11 @@
-"""The parent's side of the rewards that run in child processes."""
+"""The parent's side of a user's function and of a reward model, and what they share with `math`."""
 
 import asyncio
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import ConfigError, ModelError, RollbookError
@@ -15,36 +14,32 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_core.redaction import MASK, hide, without_keys
 from rollbook_core.types import Task
-from rollbook_rewarder import conversations, pictures
-from rollbook_rewarder.isolated.arguments import Arguments, Convention
-from rollbook_rewarder.isolated.pool import Pool, Target
-from rollbook_rewarder.isolated.process import CallError
-from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
+from rollbook_rewarder import context
+from rollbook_rewarder.isolated.arguments import CallingConvention
+from rollbook_rewarder.isolated.pool import CallError, HandlerSpec, ProcessPool
+from rollbook_rewarder.isolated.protocol import FunctionCall
+from rollbook_rewarder.reward import Failure, Outcome, Reference, Request, Reward, version_of
 from rollbook_rewarder.settings import RewardSettings
 
+_FUNCTION_TIMEOUT = 60
+_MODEL_TIMEOUT = 300
 # An async function is cancelled at its deadline, and killed only if it does not yield.
 _GRACE_SECONDS = 1
 _SHORTEST_HIDDEN_OPTION = 6  # a shorter one would be found in unrelated words
 _MODEL_FILES = ("*.safetensors", "config.json", "tokenizer*", "chat_template*")
 
 
-class IsolatedReward(Reward):
-    def __init__(
-        self,
-        settings: RewardSettings,
-        pool: Pool,
-        handler: str,
-        seconds: float,
-        /,
-        **arguments: Any,
-    ) -> None:
+class IsolatedReward(Reward[Reference]):
+    """A reward whose calls go to a handler in a pool's processes."""
+
+    def __init__(self, settings: RewardSettings, pool: ProcessPool, handler: HandlerSpec) -> None:
         super().__init__(settings)
         self._pool = pool
-        self._target = Target(f"{__package__}.{handler}", arguments, settings.timeout or seconds)
+        self._handler = handler
 
     async def start(self) -> None:
         try:
-            await self._pool.load(self._target)
+            await self._pool.load(self._handler)
         except CallError as error:
             cause = self._hide(str(error)).removeprefix(f"{self.settings.name}: ")
             raise ConfigError(f"rewards: {self.settings.name}: {cause}") from None
@@ -52,14 +47,15 @@ class IsolatedReward(Reward):
     async def close(self) -> None:
         await self._pool.close()
 
-    async def _call(self, arguments: Any, size: int = 1) -> list[Outcome]:
+    async def _call(self, call: object, num_results: int = 1) -> list[Outcome]:
         try:
-            results = await self._pool.call(self._target, arguments)
+            results = await self._pool.call(self._handler, call)
         except CallError as error:
-            results = [str(error)] * size
+            results = [str(error)] * num_results
         return [Failure(self._hide(each)) if isinstance(each, str) else each for each in results]
 
-    async def _call_each(self, calls: list[Any]) -> list[Outcome]:
+    async def _call_each(self, calls: Sequence[object]) -> list[Outcome]:
+        """Run calls that give one result each."""
         return [outcome for [outcome] in await asyncio.gather(*map(self._call, calls))]
 
     def _hide(self, text: str) -> str:
@@ -72,7 +68,68 @@ class IsolatedReward(Reward):
         return hide(text)
 
 
-class ModelReward(IsolatedReward):
+class FunctionReward(IsolatedReward[None]):
+    """A user's function. Its signature and version are known once a child has loaded it."""
+
+    entry_options = ("timeout", "options", "secrets", "conversational")
+    rewarder_options = ("processes", "max_async_calls")
+
+    def __init__(self, settings: RewardSettings, pool: ProcessPool, max_async_calls: int) -> None:
+        secrets = {name: value.get_secret_value() for name, value in settings.secrets.items()}
+        timeout = settings.timeout or _FUNCTION_TIMEOUT
+        arguments: dict[str, object] = {
+            "name": settings.name,
+            "options": settings.options | secrets,
+            "timeout": timeout,
+            "has_fixed_version": settings.version is not None,
+            "script": scripts.current(),
+        }
+        super().__init__(settings, pool, HandlerSpec("function", arguments, timeout))
+        self._max_async_calls = max_async_calls
+
+    async def start(self) -> None:
+        await super().start()
+        settings, info = self.settings, self._handler.info
+        assert info is not None
+        self._convention = CallingConvention(info.signature, settings)
+        if problem := self._convention.why_not_callable():
+            raise ConfigError(f"rewards: {settings.name} {problem}")
+        self.scores_whole_group = info.signature.scores_whole_group
+        if info.signature.is_async:
+            self._handler.batch_size = self._max_async_calls
+            self._handler.timeout += _GRACE_SECONDS
+        function = settings.name.rpartition(":")[2]
+        self.derived_version = version_of(
+            info.source_digest, function, without_keys(settings.options), settings.conversational
+        )
+
+    def read_reference(self, task: Task) -> None:
+        self._convention.check(task)
+
+    async def score(self, request: Request, reference: None, indices: list[int]) -> list[Outcome]:
+        if not self._convention.reads_images(request.task):
+            calls = self._calls(request, indices)
+        else:
+            try:
+                calls = await asyncio.to_thread(self._calls, request, indices)
+            except (BadRowError, RollbookError) as error:
+                return [Failure(f"it cannot be given the task's images: {error}")] * len(indices)
+        if not self.scores_whole_group:
+            return await self._call_each(calls)
+        outcomes = await self._call(calls[0], len(request.completions))
+        return [outcomes[index] for index in indices]
+
+    def _calls(self, request: Request, indices: list[int]) -> list[FunctionCall]:
+        if self.scores_whole_group:
+            return [FunctionCall(self._convention.for_group(request), len(request.completions))]
+        return [FunctionCall(self._convention.for_one(request, index), None) for index in indices]
+
+
+class ModelReward(IsolatedReward[None]):
+    """A sequence classifier's score of the whole conversation."""
+
+    entry_options = ("timeout", "model")
+
     def __init__(self, settings: RewardSettings) -> None:
         assert settings.model is not None
         max_length = settings.model.max_length
@@ -81,76 +138,38 @@ class ModelReward(IsolatedReward):
             folder = model_folder(model)
         except ModelError as error:
             raise ModelError(f"rewards: reward_model: {error}") from None
-        arguments = {"folder": folder, "settings": model, "max_length": max_length}
-        super().__init__(settings, Pool(1), "model", 300, **arguments)
-        self._target.width = settings.model.batch_size
+        handler = HandlerSpec(
+            "reward_model",
+            {"folder": folder, "settings": model, "max_length": max_length},
+            timeout=settings.timeout or _MODEL_TIMEOUT,
+            batch_size=settings.model.batch_size,
+        )
+        super().__init__(settings, ProcessPool(1), handler)
         if settings.version is None:
             files = sorted(file for pattern in _MODEL_FILES for file in folder.glob(pattern))
             self.derived_version = version_of([_digest(file) for file in files], max_length)
 
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        problem = conversations.lost_question(request)
-        if pictures.has_pictures(request):
+    def read_reference(self, task: Task) -> None:
+        return None
+
+    async def score(self, request: Request, reference: None, indices: list[int]) -> list[Outcome]:
+        problem = context.missing_from_prompt(request)
+        if context.shows_media(request):
             problem = "the task has a picture, and a reward model reads only text"
         if problem:
-            return [Failure(problem)] * len(places)
+            return [Failure(problem)] * len(indices)
         chats = [
-            [*conversations.whole_question(request, place), *conversations.replies(request, place)]
-            for place in places
+            [*context.full_prompt(request, index), *context.reply_messages(request, index)]
+            for index in indices
         ]
         return await self._call_each(chats)
 
 
-class FunctionReward(IsolatedReward):
-    def __init__(self, settings: RewardSettings, pool: Pool, max_async_calls: int) -> None:
-        secrets = {name: value.get_secret_value() for name, value in settings.secrets.items()}
-        self._max_async_calls = max_async_calls
-        fixed = settings.options | secrets
-        super().__init__(settings, pool, "function", 60, name=settings.name, fixed=fixed)
-        self._target.arguments |= {
-            "timeout": self._target.timeout,
-            "versioned": settings.version is not None,
-            "script": scripts.current(),
-        }
-
-    async def start(self) -> None:
-        await super().start()
-        (signature, source), settings = self._target.facts, self.settings
-        self._convention = Convention(signature, settings)
-        if problem := self._convention.misfit():
-            raise ConfigError(f"rewards: {settings.name} {problem}")
-        self.sees_group = signature.sees_group
-        if signature.is_async:
-            self._target.width = self._max_async_calls
-            self._target.timeout += _GRACE_SECONDS
-        function, options = settings.name.rpartition(":")[2], without_keys(settings.options)
-        self.derived_version = version_of(source, function, options, settings.conversational)
-
-    def read(self, task: Task) -> None:
-        self._convention.check(task)
-
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        if not self._convention.reads_images(request.task):
-            calls = self._calls(request, places)
-        else:
-            try:
-                calls = await asyncio.to_thread(self._calls, request, places)
-            except (BadRowError, RollbookError) as error:
-                return [Failure(f"it cannot be given the task's images: {error}")] * len(places)
-        if not self.sees_group:
-            return await self._call_each(calls)
-        outcomes = await self._call(calls[0], len(request.completions))
-        return [outcomes[place] for place in places]
-
-    def _calls(self, request: Request, places: list[int]) -> list[tuple[Arguments, int | None]]:
-        if self.sees_group:
-            return [(self._convention.for_group(request), len(request.completions))]
-        return [(self._convention.for_one(request, place), None) for place in places]
-
-
 def _leaves(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
             yield from _leaves(each)
     elif isinstance(value, str | int):
         yield str(value)

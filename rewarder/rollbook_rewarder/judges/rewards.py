@@ -1,20 +1,20 @@
 """The four ways in which a judge's verdicts become scores."""
 
 import asyncio
+from abc import abstractmethod
 from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
-from typing import Any
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import ConfigError, RollbookError
 from rollbook_core.models.replies import final_answer
 from rollbook_core.redaction import without_keys
 from rollbook_core.types import Task, derive_seed
-from rollbook_rewarder import conversations, pictures
-from rollbook_rewarder.judges import questions
-from rollbook_rewarder.judges.client import Judge, Pictures
-from rollbook_rewarder.reward import Failure, Outcome, Request, Reward, version_of
+from rollbook_rewarder import context
+from rollbook_rewarder.judges import prompts
+from rollbook_rewarder.judges.client import Images, Judge
+from rollbook_rewarder.reward import Failure, Outcome, Reference, Request, Reward, version_of
 from rollbook_rewarder.rules.answers import precision_match
 from rollbook_rewarder.rules.text import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
@@ -22,24 +22,46 @@ from rollbook_rewarder.settings import RewardSettings
 _REVISION = 2  # raise it with any change in what a judge is shown
 
 
-class JudgeReward(Reward):
-    question: questions.Question
+class JudgeReward(Reward[Reference]):
+    entry_options = ("judge", "judge_prompt_template")
+    rewarder_options = ("judge", "agent_config_path")
 
-    def __init__(self, settings: RewardSettings, judge: Judge, template: str | None) -> None:
+    prompt: prompts.JudgePrompt
+    # An agent file's template asks for correct or incorrect, which suits only one kind.
+    takes_agent_template = False
+
+    def __init__(
+        self, settings: RewardSettings, shared_judge: Judge | None, agent_template: str | None
+    ) -> None:
         super().__init__(settings)
+        judge = Judge(settings.judge) if settings.judge else shared_judge
+        if judge is None:
+            raise ConfigError(
+                f"rewards: {settings.name} needs a judge. Set rewarder.judge.base_url and "
+                "rewarder.judge.model, or rewarder.agent_config_path."
+            )
         self._judge = judge
-        self.question = replace(self.question, template=template or self.question.template)
+
+        template = settings.judge_prompt_template
+        if not template and self.takes_agent_template and judge is shared_judge:
+            template = agent_template
+        self.prompt = replace(self.prompt, template=template or self.prompt.template)
         try:
-            self.question.check_template()
+            self.prompt.check_template()
         except ValueError as error:
             raise ConfigError(f"rewards: {self.label}: judge_prompt_template {error}.") from None
+        self._shows_images = judge.settings.show_pictures and self.prompt.shows_task
+
         # A model's address and key are not part of what it says.
         models = [endpoint.model for endpoint in judge.settings.models]
-        self._shows_pictures = judge.settings.show_pictures and self.question.shows_task
         extra_body = without_keys(judge.settings.extra_body)
         self.derived_version = version_of(
-            _REVISION, self.question.template, models, extra_body, self._shows_pictures
+            _REVISION, self.prompt.template, models, extra_body, self._shows_images
         )
+
+    @classmethod
+    def rewarder_options_for(cls, entry: RewardSettings) -> tuple[str, ...]:
+        return () if entry.judge else cls.rewarder_options
 
     async def start(self) -> None:
         self._judge.connect()
@@ -47,66 +69,73 @@ class JudgeReward(Reward):
     async def close(self) -> None:
         await self._judge.close()
 
-    async def score(self, request: Request, reference: Any, places: list[int]) -> list[Outcome]:
-        shown = Pictures()
-        if self.question.shows_task and (lost := conversations.lost_question(request)):
-            return [Failure(f"the judge cannot be shown the task: {lost}")] * len(places)
-        if self._shows_pictures and pictures.has_pictures(request):
-            try:
-                shown = Pictures(await asyncio.to_thread(pictures.as_chat_parts, request))
-            except (BadRowError, RollbookError) as error:
-                return [Failure(f"the judge cannot be shown the task: {error}")] * len(places)
-        return await self._score(request, shown, reference, places)
-
-    async def _score(
-        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    async def score(
+        self, request: Request, reference: Reference, indices: list[int]
     ) -> list[Outcome]:
-        raise NotImplementedError
+        images = Images()
+        if self.prompt.shows_task and (missing := context.missing_from_prompt(request)):
+            return [Failure(f"the judge cannot be shown the task: {missing}")] * len(indices)
+        if self._shows_images and context.shows_media(request):
+            try:
+                images = Images(await asyncio.to_thread(context.images_as_chat_parts, request))
+            except (BadRowError, RollbookError) as error:
+                return [Failure(f"the judge cannot be shown the task: {error}")] * len(indices)
+        return await self._ask_judge(request, images, reference, indices)
+
+    @abstractmethod
+    async def _ask_judge(
+        self, request: Request, images: Images, reference: Reference, indices: list[int]
+    ) -> list[Outcome]: ...
 
 
-class Graded(JudgeReward):
-    question = questions.GRADE
+class GradedReward(JudgeReward[list[str]]):
+    """How close a completion is in meaning to an accepted answer, from 0 to 1."""
 
-    def read(self, task: Task) -> Any:
+    prompt = prompts.GRADE
+
+    def read_reference(self, task: Task) -> list[str]:
         return read_texts(task)
 
-    async def _score(
-        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    async def _ask_judge(
+        self, request: Request, images: Images, reference: list[str], indices: list[int]
     ) -> list[Outcome]:
-        async def one(place: int) -> Outcome:
-            candidate = self._candidate(
-                request.task, reference, conversations.reply(request, place)
-            )
+        async def grade(index: int) -> Outcome:
+            reply = context.final_reply(request, index)
+            candidate = self._candidate(request.task, reference, reply)
             if not isinstance(candidate, str):
                 return candidate
-            asked = conversations.whole_question(request, place)
-            asked += conversations.earlier_turns(request, place)
+            asked = context.full_prompt(request, index) + context.earlier_turns(request, index)
             return await self._judge.ask(
-                self.question,
-                shown,
-                question=conversations.transcript(asked),
+                self.prompt,
+                images,
+                question=context.transcript(asked),
                 labeled_answer=" OR ".join(reference),
                 pred_answer=candidate.strip(),
             )
 
-        return await asyncio.gather(*map(one, places))
+        return await asyncio.gather(*map(grade, indices))
 
     def _candidate(self, task: Task, accepted: list[str], completion: str) -> str | float:
         """Return what the judge is to assess, or the score if it need not be asked."""
         return completion
 
 
-class ExactOrGraded(Graded):
+class ExactOrGradedReward(GradedReward):
+    """1 for a match of the text, and otherwise the judge's grade."""
+
     def _candidate(self, task: Task, accepted: list[str], completion: str) -> str | float:
         if precision_match(completion, [text.lower() for text in accepted]):
             return 1.0
         return completion
 
 
-class Correctness(Graded):
-    question = questions.CORRECTNESS
+class CorrectnessReward(GradedReward):
+    """1 if the judge calls the final answer correct, and otherwise 0."""
 
-    def read(self, task: Task) -> Any:
+    prompt = prompts.CORRECTNESS
+    takes_agent_template = True
+
+    def read_reference(self, task: Task) -> list[str]:
         read_schema(task)
         return read_texts(task)
 
@@ -114,63 +143,66 @@ class Correctness(Graded):
         return final_answer(completion, read_schema(task)) or 0.0
 
 
-class Pairwise(JudgeReward):
-    """The share of its matches that a completion wins: 1 or 0 in a group of two."""
+class PairwiseReward(JudgeReward[None]):
+    """A completion's win rate against the others of its group: 1 or 0 in a group of two."""
 
-    question = questions.PREFERENCE
-    sees_group = True
+    prompt = prompts.PREFERENCE
+    scores_whole_group = True
 
-    async def _score(
-        self, request: Request, shown: Pictures, reference: Any, places: list[int]
+    def read_reference(self, task: Task) -> None:
+        return None
+
+    async def _ask_judge(
+        self, request: Request, images: Images, reference: None, indices: list[int]
     ) -> list[Outcome]:
         members = range(len(request.completions))
-        asked = {
-            conversations.transcript(conversations.whole_question(request, p)) for p in members
-        }
-        if len(asked) > 1:
+        questions = {context.transcript(context.full_prompt(request, i)) for i in members}
+        if len(questions) > 1:
             problem = "the group's episodes opened differently; seed `reset` with its `seed`"
-            return [Failure(problem)] * len(places)
-        texts = [
-            conversations.transcript(conversations.replies(request, p)).strip() for p in members
-        ]
+            return [Failure(problem)] * len(indices)
+        [question] = questions
+        texts = [context.transcript(context.reply_messages(request, i)).strip() for i in members]
         if len(texts) == 1:  # a held-out task has one rollout, which meets the reference instead
             if request.task.answer in (None, ""):
                 return [None]
             texts.append(str(request.task.answer).strip())
-        pairs = [p for p in combinations(range(len(texts)), 2) if not set(p).isdisjoint(places)]
-        verdicts = await asyncio.gather(
-            *(self._match(request, shown, texts, *pair) for pair in pairs)
-        )
+
+        async def wins(one: int, other: int) -> float | Failure:
+            # Judges favour a position, so the order is drawn.
+            is_swapped = derive_seed(request.seed, one, other) % 2 == 1
+            first, second = (other, one) if is_swapped else (one, other)
+            verdict = await self._judge.ask(
+                self.prompt, images, question=question, first=texts[first], second=texts[second]
+            )
+            return _opposite(verdict) if is_swapped else verdict
+
+        all_pairs = combinations(range(len(texts)), 2)
+        pairs = [(one, other) for one, other in all_pairs if one in indices or other in indices]
+        verdicts = await asyncio.gather(*(wins(one, other) for one, other in pairs))
         results: list[list[float | Failure]] = [[] for _ in texts]
         for (one, other), won in zip(pairs, verdicts, strict=True):
             results[one].append(won)
-            results[other].append(won if isinstance(won, Failure) else 1 - won)
-        return [_share(results[place]) for place in places]
-
-    async def _match(
-        self, request: Request, shown: Pictures, texts: list[str], one: int, other: int
-    ) -> float | Failure:
-        swapped = derive_seed(request.seed, one, other) % 2
-        first, second = (other, one) if swapped else (one, other)
-        verdict = await self._judge.ask(
-            self.question,
-            shown,
-            question=conversations.transcript(conversations.whole_question(request, one)),
-            first=texts[first],
-            second=texts[second],
-        )
-        return 1 - verdict if swapped and not isinstance(verdict, Failure) else verdict
+            results[other].append(_opposite(won))
+        return [_win_rate(results[index]) for index in indices]
 
 
-def _share(results: list[float | Failure]) -> Outcome:
-    failures = [each for each in results if isinstance(each, Failure)]
-    return failures[0] if failures else fmean(each for each in results if isinstance(each, float))
+def _opposite(won: float | Failure) -> float | Failure:
+    return won if isinstance(won, Failure) else 1 - won
+
+
+def _win_rate(results: list[float | Failure]) -> Outcome:
+    wins = []
+    for result in results:
+        if isinstance(result, Failure):
+            return result
+        wins.append(result)
+    return fmean(wins)
 
 
 JUDGE_REWARDS: dict[str, type[JudgeReward]] = {
-    "llm": Graded,
-    "precision_match_or_llm": ExactOrGraded,
-    "agentcpm": Correctness,
-    "asearcher": Correctness,
-    "pairwise": Pairwise,
+    "llm": GradedReward,
+    "precision_match_or_llm": ExactOrGradedReward,
+    "agentcpm": CorrectnessReward,
+    "asearcher": CorrectnessReward,
+    "pairwise": PairwiseReward,
 }

@@ -1,24 +1,33 @@
-"""Short answers: text and numbers."""
+"""Short answers: `last_number`, `precision_match` and `exact_match`.
+
+`exact_match` ignores case, articles and punctuation, as question-answering benchmarks do, but keeps
+the signs that change a meaning, such as those of -3, 1.5 and C++.
+"""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
+from typing import NamedTuple
 
 from rollbook_core.models.replies import final_answer
 from rollbook_core.types import Task
-from rollbook_rewarder.rules.numerals import as_latex, read_numeral
-from rollbook_rewarder.rules.quantities import Quantity, stated_quantities
-from rollbook_rewarder.rules.statements import (
+from rollbook_rewarder.rules.extraction.numerals import as_latex, parse_number
+from rollbook_rewarder.rules.extraction.quantities import Quantity, extract_quantities
+from rollbook_rewarder.rules.extraction.restatement import (
+    asked_expressions,
+    is_whole_division,
+    without_restatements,
+)
+from rollbook_rewarder.rules.extraction.statements import (
     first_sentence,
     statements,
     without_emphasis,
     without_fonts,
 )
+from rollbook_rewarder.rules.extraction.units import CURRENCIES, is_unit, leading_unit
 from rollbook_rewarder.rules.text import given_answers, malformed, read_schema, read_texts
-from rollbook_rewarder.rules.units import CURRENCIES, is_unit, leading_unit
-from rollbook_rewarder.rules.working import asked_expressions, divides_out, without_working
 
 _TRUTH = {"true": "yes", "false": "no"}
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')
@@ -49,17 +58,25 @@ _LEADING_BOLD = re.compile(r"(?:[Tt]he )?\*\*(.+?)\*\*(?!.*(?:\*\*|\bor\b))(?!,?
 _MEASURE = re.compile(
     rf"(-?)([{CURRENCIES}]?) ?(-?(?!0\d)[\d,.]*\d(?:[eE][-+]?\d+)?)(?!s\b) ?(.*?)\.?"
 )
-_CHARACTERS_TO_SPARE = 1000
-
-Accepted = tuple[list[str], str | None]
-Numbers = tuple[list[Quantity], set[str], str | None]
+_SPARE_CHARACTERS = 1000
 
 
-def read_number(task: Task) -> Numbers:
+class TextReference(NamedTuple):
+    accepted: list[str]
+    schema: str | None  # the tag or box in which the answer must stand
+
+
+class NumberReference(NamedTuple):
+    accepted: list[Quantity]
+    asked: set[str]  # the expressions in the question
+    schema: str | None
+
+
+def read_number(task: Task) -> NumberReference:
     accepted = [_reference_number(task, answer) for answer in given_answers(task)]
     if not accepted:
         raise malformed(task, "a number, or text that ends with one")
-    return accepted, asked_expressions(task, accepted), read_schema(task)
+    return NumberReference(accepted, asked_expressions(task, accepted), read_schema(task))
 
 
 def _reference_number(task: Task, answer: object) -> Quantity:
@@ -67,7 +84,7 @@ def _reference_number(task: Task, answer: object) -> Quantity:
     if type(answer) is int or (type(answer) is float and math.isfinite(answer)):
         found = [Quantity(str(Decimal(str(answer))))]
     elif isinstance(answer, str):
-        found = stated_quantities(answer.rpartition("####")[2])
+        found = extract_quantities(answer.rpartition("####")[2])
     if not any(re.search(r"\d", each.text) for each in found):
         raise malformed(task, "a number, or text that ends with one")
     if len(found) > 1 or found[0].number is None:
@@ -75,35 +92,37 @@ def _reference_number(task: Task, answer: object) -> Quantity:
     return found[0]
 
 
-def last_number(completion: str, reference: Numbers) -> bool:
+def last_number(completion: str, reference: NumberReference) -> bool:
     accepted, asked, schema = reference
-    stated = stated_quantities(completion, schema)
+    stated = extract_quantities(completion, schema)
     if not all(any(each.text == other.text for other in accepted) for each in stated):
-        stated = without_working(stated, lambda side: side in asked or divides_out(side))
+        stated = without_restatements(stated, lambda side: side in asked or is_whole_division(side))
     return bool(stated) and all(any(map(each.equals, accepted)) for each in stated)
 
 
-def read_folded(task: Task) -> list[str]:
+def read_lowercase(task: Task) -> list[str]:
     return [text.lower() for text in read_texts(task)]
 
 
 def precision_match(completion: str, accepted: list[str]) -> bool:
-    return any(text.lower() in accepted for text in _readings(completion, None))
+    return any(text.lower() in accepted for text in _candidates(completion, None))
 
 
-def read_accepted(task: Task) -> Accepted:
-    return read_texts(task), read_schema(task)
+def read_accepted(task: Task) -> TextReference:
+    return TextReference(read_texts(task), read_schema(task))
 
 
-def exact_match(completion: str, reference: Accepted) -> bool:
+def exact_match(completion: str, reference: TextReference) -> bool:
     accepted, schema = reference
-    longest = 2 * max(map(len, accepted)) + _CHARACTERS_TO_SPARE
-    readings = {_plain(text) for text in _readings(completion, schema) if len(text) <= longest}
-    readings |= {text.rstrip("!") for text in readings}  # an exclamation, and not a factorial
-    return any(_same(text, _plain(each)) for text in readings for each in accepted)
+    longest = 2 * max(map(len, accepted)) + _SPARE_CHARACTERS
+    candidates = {
+        _normalize(text) for text in _candidates(completion, schema) if len(text) <= longest
+    }
+    candidates |= {text.rstrip("!") for text in candidates}  # an exclamation, and not a factorial
+    return any(_are_equal(text, _normalize(each)) for text in candidates for each in accepted)
 
 
-def _readings(completion: str, schema: str | None) -> Iterator[str]:
+def _candidates(completion: str, schema: str | None) -> Iterator[str]:
     """Yield the final answer, with and without what may be only a remark after it."""
     if (final := next(statements(completion, schema), None)) is None:
         return
@@ -114,7 +133,7 @@ def _readings(completion: str, schema: str | None) -> Iterator[str]:
     if final.mark == "box":
         yield without_fonts(final.text).strip()
     if final.mark in ("cue", "correction"):
-        sentence = first_sentence(final.text[:_CHARACTERS_TO_SPARE])
+        sentence = first_sentence(final.text[:_SPARE_CHARACTERS])
         yield without_emphasis(sentence)
         if not re.search(r"\bor\b", sentence):
             yield _EXPLANATION.split(sentence)[0]
@@ -122,7 +141,7 @@ def _readings(completion: str, schema: str | None) -> Iterator[str]:
             yield bold[1]
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     text = without_fonts(without_emphasis(text)).translate(_QUOTES).strip()
     if enclosed := _ENCLOSED.fullmatch(text.removesuffix(".")):
         text = enclosed[enclosed.lastindex or 0]
@@ -132,19 +151,19 @@ def _plain(text: str) -> str:
     return " ".join(re.sub(r"(?<!\w)- (?=\d+/)", "-", text).split())
 
 
-def _same(answer: str, reference: str) -> bool:
-    mine, theirs = _measure(answer), _measure(reference)
-    if mine and theirs:
-        units = {mine.unit, theirs.unit}
+def _are_equal(answer: str, reference: str) -> bool:
+    given, expected = _measure(answer), _measure(reference)
+    if given and expected:
+        units = {given.unit, expected.unit}
         is_price = () in units and all(name in CURRENCIES for unit in units for name in unit)
-        return (len(units) == 1 or is_price) and mine.number == theirs.number
+        return (len(units) == 1 or is_price) and given.number == expected.number
     return any(_words(answer, hyphen) == _words(reference, hyphen) for hyphen in ("", " "))
 
 
 def _measure(text: str) -> Quantity | None:
     """Read text that is one number and at most a unit. `007`, `1990s` and `1/2` stay text."""
     found = _MEASURE.fullmatch(text)
-    if not found or read_numeral(number := found[1] + found[3]) is None:
+    if not found or parse_number(number := found[1] + found[3]) is None:
         return None
     unit = f"{found[2]} {found[4]}"
     return Quantity(number, leading_unit(unit)) if all(map(is_unit, unit.split())) else None
@@ -159,7 +178,9 @@ def _words(text: str, hyphen: str) -> list[str]:
             return sign[0]
         if sign["meant"] or category[0] == "S":
             return f" {sign[0]} "
-        return "" if sign[0] == "'" else hyphen if sign[0] in "-." else " "
+        if sign[0] == "'":
+            return ""
+        return hyphen if sign[0] in "-." else " "
 
     text = _NUMERAL.sub(_plain_numeral, text.casefold().replace("&", " and "))
     if _FORMULA.search(text) and not _LONG_WORD.search(text):

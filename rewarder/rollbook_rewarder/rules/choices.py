@@ -1,4 +1,10 @@
-"""Multiple choice: finding the letter that a reply settles on."""
+"""Multiple choice: finding the letter that a reply settles on.
+
+Each statement of a final answer is searched for mentions of an option's letter, leaving out the
+article "A" and the pronoun "I". A letter that opens a box or follows a cue is the choice. In a
+longer discussion, letters that are ruled out ("not B") are dropped, and the last one that is argued
+for ("so C") is the choice. A reply that is left with several letters has chosen none.
+"""
 
 import re
 import string
@@ -6,8 +12,8 @@ from dataclasses import dataclass, field
 
 from rollbook_core.models.replies import final_answer
 from rollbook_core.types import Task
-from rollbook_rewarder.reward import NOT_APPLICABLE
-from rollbook_rewarder.rules.statements import (
+from rollbook_rewarder.reward import NOT_APPLICABLE, NotApplicable
+from rollbook_rewarder.rules.extraction.statements import (
     Statement,
     first_sentence,
     statements,
@@ -79,54 +85,55 @@ _LISTED_OPTION = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)$", re.MULTILINE
 
 
 @dataclass(frozen=True)
-class Question:
+class ChoiceReference:
     letter: str  # the right one
     schema: str | None = None
     options: dict[str, str] = field(default_factory=dict)  # as the prompt lists them
 
 
-def read_letter(task: Task) -> Question:
+def read_letter(task: Task) -> ChoiceReference:
     answers = given_answers(task)
-    text = (
-        final_answer(answers[0], None) if len(answers) == 1 and isinstance(answers[0], str) else ""
-    )
+    if len(answers) != 1 or not isinstance(answers[0], str):
+        raise malformed(task, "one letter")
+    text = final_answer(answers[0], None)
     if not (found := re.fullmatch(r"\(?([A-Za-z])[.)]?|\(?([A-Z])[.):] .+", text)):
         raise malformed(task, "one letter")
-    return _question(task, (found[1] or found[2]).upper(), read_schema(task))
+    return _reference(task, (found[1] or found[2]).upper(), read_schema(task))
 
 
-def single_choice(completion: str, question: Question) -> bool:
-    return _choice(completion, question) == question.letter
+def single_choice(completion: str, reference: ChoiceReference) -> bool:
+    return _choice(completion, reference) == reference.letter
 
 
-def read_mqa(task: Task) -> object:
+def read_mqa(task: Task) -> ChoiceReference | NotApplicable:
     if task.columns.get("task_type") != "mqa":
         return NOT_APPLICABLE
     text = task.answer if isinstance(task.answer, str) else ""
-    if (letter := _choice(text, Question(""))) is None:
+    if (letter := _choice(text, ChoiceReference(""))) is None:
         raise malformed(task, "a letter")
-    return _question(task, letter, "answer")
+    return _reference(task, letter, "answer")
 
 
-def _question(task: Task, letter: str, schema: str | None) -> Question:
+def _reference(task: Task, letter: str, schema: str | None) -> ChoiceReference:
     options: dict[str, str] = {}
     for label, text in _LISTED_OPTION.findall(last_question(task)):
         if label == "A":  # the lists of worked examples come before the question's own
             options = {}
         if label == chr(ord("A") + len(options)):
             options[label] = _folded(text)
-    return Question(letter, schema, options if letter in options and len(options) > 1 else {})
+    return ChoiceReference(
+        letter, schema, options if letter in options and len(options) > 1 else {}
+    )
 
 
-def _choice(completion: str, question: Question) -> str | None:
-    for statement in statements(completion, question.schema):
+def _choice(completion: str, reference: ChoiceReference) -> str | None:
+    for statement in statements(completion, reference.schema):
         if not statement.text:  # it was cut off, or is one of two
             return None
         if statement.mark == "cue" and re.match(r"(?i)none\b", statement.text):
-            return next(
-                (x for x, text in question.options.items() if text.startswith("none")), None
-            )
-        if letters := _letters(statement, question.options):
+            options = reference.options.items()
+            return next((letter for letter, text in options if text.startswith("none")), None)
+        if letters := _letters(statement, reference.options):
             return letters.pop() if len(letters) == 1 else None
     return None
 
@@ -141,11 +148,9 @@ def _letters(statement: Statement, options: dict[str, str]) -> set[str]:
     text = _QUOTED.sub(r"\1", re.sub(r"[ \t]+", " ", text))
     text = _SMALL_LETTER.sub(lambda found: found[1] + found[2].upper(), text)
     sentence = first_sentence(text) if statement.mark == "cue" else text
-    expand_placeholders = {
-        label for label, option in options.items() if option == _folded(sentence)
-    }
-    if expand_placeholders and not re.fullmatch(r"\(?[A-Z][.)]?", sentence):
-        return expand_placeholders
+    named_by_text = {label for label, option in options.items() if option == _folded(sentence)}
+    if named_by_text and not re.fullmatch(r"\(?[A-Z][.)]?", sentence):
+        return named_by_text
     mentions = [each for each in _MENTION.finditer(text) if _is_choice(each, options)]
     opens = mentions and mentions[0].start() == 0 and not _is_dismissed(mentions[0])
     if statement.mark in ("box", "cue") and opens:
@@ -154,34 +159,42 @@ def _letters(statement: Statement, options: dict[str, str]) -> set[str]:
         # "Answer:" may open a discussion, which is then read as a reply without a cue.
         inside = [each for each in mentions if each.start() < len(sentence)]
         named = [each for each in inside if each["named"] or each["enclosed"]]
-        return _settled(mentions, bold, options) if named or _concludes(inside) else set()
-    return _settled(mentions, bold, options)
+        return (
+            _remaining_letters(mentions, bold, options) if named or _conclusion(inside) else set()
+        )
+    return _remaining_letters(mentions, bold, options)
 
 
-def _settled(mentions: list[re.Match[str]], bold: set[str], options: dict[str, str]) -> set[str]:
-    """Return the letters that a discussion leaves standing."""
+def _remaining_letters(
+    mentions: list[re.Match[str]], bold: set[str], options: dict[str, str]
+) -> set[str]:
+    """Return the letters that a discussion does not rule out."""
     dismissed = {_letter(each): _is_dismissed(each) for each in mentions}
-    standing = [each for each in mentions if not dismissed[_letter(each)]]
-    if not standing:
+    remaining = [each for each in mentions if not dismissed[_letter(each)]]
+    if not remaining:
         return set()
-    if chosen := _concludes(standing):
+    if chosen := _conclusion(remaining):
         if _CALLED_CORRECT.match(_after(chosen)) and not _CHOSEN_BEFORE.search(_before(chosen)):
-            also = {_letter(each) for each in standing if _CALLED_CORRECT.match(_after(each))}
+            also = {_letter(each) for each in remaining if _CALLED_CORRECT.match(_after(each))}
             return also | _with_alternatives(chosen, options)
         return _with_alternatives(chosen, options)
     labels = [each for each in mentions if re.search(r"(?:\A|\n)[-• ]*\Z", _before(each))]
     labels = [each for each in labels if each["enclosed"] or re.match(r"[.):\n]|\Z", _after(each))]
-    last = standing[-1]
-    if last in labels and not _after(last).strip(".) ") and len(standing) > 1:
+    last = remaining[-1]
+    if last in labels and not _after(last).strip(".) ") and len(remaining) > 1:
         earlier = [each for each in labels[:-1] if _after(each).startswith("\n")]
         return {_letter(each) for each in (*earlier, last)}  # a last line that is only a letter
-    if len(labels) == 1 and labels[0] in standing and not re.search(r" [A-Z]\)", _after(labels[0])):
+    if (
+        len(labels) == 1
+        and labels[0] in remaining
+        and not re.search(r" [A-Z]\)", _after(labels[0]))
+    ):
         return _with_alternatives(labels[0], options)
-    letters = {_letter(each) for each in standing}
+    letters = {_letter(each) for each in remaining}
     return letters & bold or letters
 
 
-def _concludes(mentions: list[re.Match[str]]) -> re.Match[str] | None:
+def _conclusion(mentions: list[re.Match[str]]) -> re.Match[str] | None:
     for each in reversed(mentions):
         is_label = (each["named"] or "").rstrip().endswith(":")
         is_chosen = _CHOSEN_BEFORE.search(_before(each)) or _CHOSEN_AFTER.match(_after(each))
@@ -196,9 +209,8 @@ def _with_alternatives(mention: re.Match[str], options: dict[str, str]) -> set[s
     if earlier := re.search(r"\b([A-Z])\)?(?: or | and |/)\Z", _before(mention)):
         letters.add(earlier[1])
     # An option's own text may name letters, as "C. Both A and B" does, but not as labels.
-    has_text = re.match(r"[.):]? (?!(?i:or|and|maybe|perhaps)\b)", rest) and (
-        mention["enclosed"] or rest[0] != " "
-    )
+    words_follow = re.match(r"[.):]? (?!(?i:or|and|maybe|perhaps)\b)", rest)
+    has_text = words_follow and (mention["enclosed"] or rest[0] != " ")
     rest = rest.removeprefix(")")
     if re.match(r" \([A-Z] and [A-Z]", rest):  # "D (A and B are both true)"
         return letters

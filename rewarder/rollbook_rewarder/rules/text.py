@@ -1,22 +1,17 @@
-"""Reading references, and the numbers and JSON in completions."""
+"""Reading a task's reference answer, and saying what is wrong with a malformed one."""
 
 import math
 import re
 import reprlib
-from collections import deque
 from decimal import Decimal
 from typing import Any
 
+from rollbook_core.data.schemas.chat import last_user_message
 from rollbook_core.models.replies import parse_json
 from rollbook_core.types import Task
 
 _WORKED = re.compile(r"(?:^|\s)####")
 _TAG_NAME = re.compile(r"[\w.:-]+")
-
-
-def last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    found = deque(pattern.finditer(text), maxlen=1)
-    return found[0] if found else None
 
 
 def read_schema(task: Task) -> str | None:
@@ -29,14 +24,13 @@ def read_schema(task: Task) -> str | None:
 def last_question(task: Task) -> str:
     if isinstance(task.prompt, str):
         return task.prompt
-    asked = [message["content"] for message in task.prompt if message["role"] == "user"]
-    content = asked[-1] if asked else ""
+    content = last_user_message(task.prompt)["content"]
     if isinstance(content, list):
         return "\n".join(part.get("text") or "" for part in content)
     return str(content)
 
 
-def given_answers(task: Task) -> list[Any]:
+def given_answers(task: Task) -> list[object]:
     """Return the accepted answers, which Search-R1 keeps under `target` and SQuAD under `text`."""
     answer = task.answer
     if isinstance(answer, dict) and answer.keys() == {"target"}:
@@ -48,10 +42,12 @@ def given_answers(task: Task) -> list[Any]:
 
 def read_texts(task: Task) -> list[str]:
     """Return the accepted answers: one, or a list. A worked solution gives what follows `####`."""
-    values = given_answers(task)
-    if not all(isinstance(value, str | int | float) and value == value for value in values):
-        raise malformed(task, "text, a number or a list of them")
-    texts = [text for value in values for text in _spellings(value)]
+    texts = []
+    for value in given_answers(task):
+        is_nan = isinstance(value, float) and math.isnan(value)
+        if is_nan or not isinstance(value, str | int | float):
+            raise malformed(task, "text, a number or a list of them")
+        texts += _spellings(value)
     if not texts or not all(texts):
         raise malformed(task, "text that is not empty")
     return texts
@@ -89,7 +85,7 @@ def malformed(task: Task, shape: str) -> ValueError:
     return ValueError(f"needs an `answer` that is {shape}, but {found}")
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     short = reprlib.Repr()
     short.maxstring = 80
     return short.repr(value)
