@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import httpx
 import numpy as np
@@ -27,6 +26,7 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import servers
 
+Parameters = dict[str, str | float]  # of a request
 GROUP, BATCH, EVAL_EVERY, SMALL = 8, 64, 50, 1024  # rollouts, groups, steps, groups of the old run
 # Run 1 is small and old, and run 2 has all the rest. Every 50th batch is an evaluation.
 ROWS = """
@@ -70,8 +70,8 @@ FROM rb_trajectories, unnest(ARRAY['accuracy', 'format']) f;
 """
 
 
-def cases(groups: int) -> dict[str, tuple[str, Callable[[], dict[str, Any]]]]:
-    def anywhere(**query: Any) -> Callable[[], dict[str, Any]]:
+def cases(groups: int) -> dict[str, tuple[str, Callable[[], Parameters]]]:
+    def anywhere(**query: str | float) -> Callable[[], Parameters]:
         """Start at a random depth."""
         return lambda: query | {"after": answer(Page([], (random.randint(SMALL, groups),)))["next"]}
 
@@ -114,7 +114,7 @@ def fill(url: str, groups: int) -> None:
         db.execute("CHECKPOINT")
 
 
-def timed(client: httpx.Client, path: str, query: dict[str, Any]) -> tuple[float, httpx.Response]:
+def timed(client: httpx.Client, path: str, query: Parameters) -> tuple[float, httpx.Response]:
     began = time.perf_counter()
     response = client.get(path, params=query).raise_for_status()
     return 1000 * (time.perf_counter() - began), response

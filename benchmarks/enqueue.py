@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import rollbook
 from rollbook.config import load_config
@@ -22,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support import servers
 
 
-def tasks(count: int) -> Iterator[dict[str, Any]]:
+def tasks(count: int) -> Iterator[dict[str, object]]:
     draw = random.Random(0)
     for _ in range(count):
         days, miles = draw.randint(2, 999), draw.randint(2, 999)

@@ -1,4 +1,4 @@
-"""Measuring a crew of workers and the Postgres under it, for the two store benchmarks."""
+"""Measuring workers and the Postgres under it, for the two store benchmarks."""
 
 import multiprocessing
 import threading
@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import psutil
 import psycopg
 import sqlalchemy as sa
+from numpy.typing import NDArray
 
 from rollbook.output.terminal import table
 from rollbook_storage.store import Run
 
-_LOOK_SECONDS, _START_SECONDS = 0.5, 180
+_POLL_SECONDS, _START_SECONDS = 0.5, 180
 _BUSY = "SELECT count(DISTINCT worker_id) FROM rb_groups WHERE run_id = %s AND status = 'sampling'"
 _ACTIVITY = """
 SELECT CASE WHEN wait_event_type IN ('Lock', 'LWLock', 'IO') THEN wait_event END, count(*)
@@ -83,7 +84,7 @@ class Meter:
         return time.monotonic() - self._began.value
 
     @contextmanager
-    def timing(self, stages: Mapping[Any, Sequence[str]]) -> Iterator[None]:
+    def timing(self, stages: Mapping[type | ModuleType, Sequence[str]]) -> Iterator[None]:
         """In a worker's process: time these functions from now on, and report at the end."""
         calls: dict[tuple[int, str], list[Call]] = defaultdict(list)
         statements: dict[int, int] = defaultdict(int)
@@ -94,8 +95,8 @@ class Meter:
         def now() -> Call:
             return time.perf_counter(), time.thread_time(), statements[threading.get_ident()]
 
-        def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*arguments: Any, **options: Any) -> Any:
+        def timed(name: str, function: Callable[..., object]) -> Callable[..., object]:
+            def call(*arguments: object, **options: object) -> object:
                 began, result, ended = now(), function(*arguments, **options), now()
                 if (phase := self._phase.value) >= 0:
                     spent = ended[0] - began[0], ended[1] - began[1], ended[2] - began[2]
@@ -122,13 +123,13 @@ class Meter:
                 while db.execute(_BUSY, [run.id]).fetchall()[0][0] < samplers:
                     if time.monotonic() > deadline:
                         raise SystemExit("Not every sampler got work. Is max_connections enough?")
-                    time.sleep(_LOOK_SECONDS)
+                    time.sleep(_POLL_SECONDS)
         finally:
             self._began.value = time.monotonic()
             self.all_busy.set()
 
     def watch(
-        self, run: Run, worker_group: Sequence[BaseProcess], warm_up: float, seconds: float
+        self, run: Run, workers: Sequence[BaseProcess], warm_up: float, seconds: float
     ) -> None:
         """Measure the next phase."""
         phase = len(self._readings)
@@ -136,12 +137,12 @@ class Meter:
         end = (phase + 1) * (warm_up + seconds)
         with psycopg.connect(self._url, autocommit=True) as db:
             time.sleep(max(0, end - seconds - self.clock()))
-            before, self._phase.value = _totals(db, worker_group), phase
+            before, self._phase.value = _totals(db, workers), phase
             while not seen or self.clock() < end:
                 seen.append(Counter(dict(db.execute(_ACTIVITY).fetchall())))
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
             self._phase.value = -1
-            after = _totals(db, worker_group)
+            after = _totals(db, workers)
             commits = db.execute(_COMMITS, (run.id, before[0], after[0])).fetchall()
         trained = np.nan
         if len(commits) > 1:
@@ -153,24 +154,24 @@ class Meter:
             Reading(trained, int(stored), seconds, worker_cpu, server_cpu, wal, disk, *activity, {})
         )
 
-    def readings(self, worker_group: Sequence[BaseProcess]) -> list[Reading]:
+    def readings(self, workers: Sequence[BaseProcess]) -> list[Reading]:
         """Wait for the workers to leave, and return what was measured."""
-        for _ in worker_group:
+        for _ in workers:
             for (phase, name), calls in self._reports.get(timeout=120).items():
                 self._readings[phase].calls.setdefault(name, []).extend(calls)
-        for process in worker_group:
+        for process in workers:
             process.join()
             if process.exitcode:
                 raise SystemExit("A worker failed, so nothing is reported.")
         return self._readings
 
 
-def _totals(db: psycopg.Connection[Any], worker_group: Sequence[BaseProcess]) -> Any:
-    workers = sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in worker_group)
-    return np.array([*db.execute(_TOTALS).fetchall()[0], workers, _server_cpu(db)], float)
+def _totals(db: psycopg.Connection, workers: Sequence[BaseProcess]) -> NDArray[np.float64]:
+    worker_cpu = sum(sum(psutil.Process(each.pid).cpu_times()[:2]) for each in workers)
+    return np.array([*db.execute(_TOTALS).fetchall()[0], worker_cpu, _server_cpu(db)], float)
 
 
-def _server_cpu(db: psycopg.Connection[Any]) -> float:
+def _server_cpu(db: psycopg.Connection) -> float:
     with suppress(psutil.Error):
         server = psutil.Process(db.info.backend_pid).parent()
         if server and server.name() == "postgres" and db.info.hostaddr in ("127.0.0.1", "::1"):

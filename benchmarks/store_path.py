@@ -22,8 +22,8 @@ from pathlib import Path
 import psycopg
 from psycopg import sql
 
-from benchmarks.store_crew import GROUP, TASKS, Load, add_tasks, drive, made_up, open_run
 from benchmarks.store_meter import Reading
+from benchmarks.store_workers import GROUP, TASKS, Load, add_tasks, drive, made_up, open_run
 from rollbook_storage import trajectory_format
 from tests.support import servers
 

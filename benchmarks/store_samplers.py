@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psycopg
 
-from benchmarks.store_crew import GROUP, Load, drive
 from benchmarks.store_meter import Reading
+from benchmarks.store_workers import GROUP, Load, drive
 from rollbook.output.terminal import table
 from tests.support import servers
 
@@ -67,14 +67,14 @@ def main() -> None:
         samplers,
         -(-samplers // _SAMPLERS_PER_PROCESS),
         rollouts,
-        groups_per_step=samplers * rollouts // GROUP // 2,  # so that there are seats for all
+        groups_per_step=samplers * rollouts // GROUP // 2,  # so that there are batch slots for all
         offered=tuple(arguments.offered),
         seconds=arguments.seconds,
     )
     with ExitStack() as stack:
         url = arguments.url or start_postgres(stack, 4 * samplers + 50)
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        phases = list(zip(load.offered, drive(url, "crowd", folder, load), strict=True))
+        phases = list(zip(load.offered, drive(url, "samplers", folder, load), strict=True))
     for offered, reading in phases if arguments.stages else []:
         print(f"Offered {offered:,.0f} a second\n{reading.stages()}\n")
     lines = [columns(*phase) for phase in phases]

@@ -1,4 +1,4 @@
-"""Waiting for a server to come back."""
+"""Retrying a call while its database or bucket is unreachable."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _LONGEST_PAUSE_SECONDS = 2.0
 
 
 def retry(attempt: Callable[[], T], seconds: float) -> T:
-    """Repeat something that is safe to repeat, for as long as its server is away."""
+    """Repeat a call that is safe to repeat for up to `seconds`. With 0 it is made only once."""
     deadline, pause = time.monotonic() + seconds, 0.05
     while True:
         try:
@@ -24,4 +24,5 @@ def retry(attempt: Callable[[], T], seconds: float) -> T:
                     f"{error} It has been away for store.patience_seconds = {seconds:g}. "
                     "Once it is back, the same command resumes the run."
                 ) from None
-        time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        time.sleep(pause)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -13,6 +13,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from rollbook_core.errors import NoRunError, did_you_mean
 from rollbook_storage.blobs import Backend, Blobs, open_backend
+from rollbook_storage.db.columns import DbRow
 from rollbook_storage.db.connection import Database, embedded_url
 from rollbook_storage.db.notifications import Role, announce
 from rollbook_storage.db.schema import runs, versions
@@ -21,21 +22,25 @@ from rollbook_storage.settings import StoreSettings
 _ROW = sa.select(runs).where(runs.c.id == sa.bindparam("run"))
 _LOCKED_ROW = _ROW.with_for_update(key_share=True)
 _STATUS = _ROW.with_only_columns(runs.c.status)
-_TURN_LOCK, _FILES_LOCK = 0x726201, 0x726202  # with a run's id, the keys of advisory locks
-_LOCKED_IN_TURN = sa.text(
-    f"SELECT 1 FROM rb_runs, pg_advisory_xact_lock({_TURN_LOCK}, CAST(:run AS integer)) "
+# With a run's id, these are the keys of Postgres's advisory locks.
+_ADMISSION_LOCK, _FILES_LOCK = 0x726201, 0x726202
+_LOCKED_FOR_ADMISSION = sa.text(
+    f"SELECT 1 FROM rb_runs, pg_advisory_xact_lock({_ADMISSION_LOCK}, CAST(:run AS integer)) "
     "WHERE id = :run FOR NO KEY UPDATE OF rb_runs"
 )
 
 
 class Store:
+    """A database and a blob store. Any number of runs can share one."""
+
     def __init__(
         self, settings: StoreSettings, run_dir: Path, *, create: bool = False, waits: bool = False
     ) -> None:
-        """A store that `waits` outlasts its servers' restarts; any other says at once."""
+        """With `waits`, calls are retried while a server is away. Without, they fail at once."""
         self.settings, self.run_dir = settings, run_dir
-        url, patience = settings.database_url or embedded_url(run_dir), settings.patience_seconds
-        self.database = Database(url, create=create, patience=patience * waits)
+        url = settings.database_url or embedded_url(run_dir)
+        retry_seconds = settings.patience_seconds if waits else 0
+        self.database = Database(url, create=create, retry_seconds=retry_seconds)
 
     def start_waiting(self) -> None:
         self.database.patience = self.settings.patience_seconds
@@ -73,17 +78,19 @@ class Store:
 
 
 class Run:
+    """One run's transactions, locks and blobs. It holds no state that the store does not."""
+
     def __init__(self, store: Store, run_id: int, name: str, blob_prefix: str) -> None:
         self.store, self.id, self.name, self._blob_prefix = store, run_id, name, blob_prefix
 
     @cached_property
     def blobs(self) -> Blobs:
-        return Blobs(self.store.backend, f"{self._blob_prefix}/weights", self._patience)
+        return Blobs(self.store.backend, f"{self._blob_prefix}/weights", self._retry_seconds)
 
     @cached_property
     def media(self) -> Blobs:
-        """Pictures. They are part of the record, so only pruning deletes them."""
-        return Blobs(self.store.backend, f"{self._blob_prefix}/media", self._patience)
+        """Pictures, which are part of the record: only `rollbook prune` deletes them."""
+        return Blobs(self.store.backend, f"{self._blob_prefix}/media", self._retry_seconds)
 
     @property
     def scratch(self) -> Path:
@@ -93,43 +100,45 @@ class Run:
         return self.store.database.read()
 
     def write(self) -> AbstractContextManager[Connection]:
-        """A write that nobody is waiting for."""
+        """A transaction that writes, and wakes no worker."""
         return self.store.database.write()
 
     @contextmanager
     def change(self, role: Role | None = None) -> Iterator[Connection]:
-        """A write that wakes the run's workers: all of them, or those of one role."""
+        """A transaction that writes, and wakes the run's workers: all, or those of one role."""
         with self.write() as db:
             yield db
             announce(db, self.id, role)
 
-    def lock(self, db: Connection) -> sa.Row[Any]:
+    def lock(self, db: Connection) -> DbRow:
         """Return the run's row, and keep out other transactions that lock it until ours ends."""
         return db.execute(_LOCKED_ROW, {"run": self.id}).one()
 
-    def lock_in_turn(self, db: Connection) -> None:
-        """Lock the run, from a queue of its own: others then wait for one of these, not for all."""
-        db.execute(
-            _LOCKED_IN_TURN if db.dialect.name == "postgresql" else _STATUS, {"run": self.id}
-        )
+    def lock_for_admission(self, db: Connection) -> None:
+        """Lock the run for a sampler.
+
+        Samplers queue on a lock of their own first, so the learner waits for one of them at most.
+        """
+        statement = _LOCKED_FOR_ADMISSION if db.dialect.name == "postgresql" else _STATUS
+        db.execute(statement, {"run": self.id})
 
     def lock_files(self, db: Connection, *, shared: bool) -> None:
-        """Keep those who pin versions, who share this lock, apart from the one who cleans up."""
+        """Workers that pin a version share this lock, and the clean-up takes it alone."""
         if db.dialect.name == "postgresql":
             function = "pg_advisory_xact_lock_shared" if shared else "pg_advisory_xact_lock"
             db.exec_driver_sql(f"SELECT {function}({_FILES_LOCK}, {self.id:d})")
 
-    def row(self, within: Connection | None = None) -> sa.Row[Any]:
+    def row(self, within: Connection | None = None) -> DbRow:
         with nullcontext(within) if within else self.read() as db:
             return db.execute(_ROW, {"run": self.id}).one()
 
     def status(self) -> str:
         return str(self.store.database.run_alone(_STATUS, run=self.id)[0].status)
 
-    def update(self, db: Connection, **values: Any) -> None:
+    def update(self, db: Connection, **values: object) -> None:
         db.execute(runs.update().where(runs.c.id == self.id).values(**values))
 
-    def _patience(self) -> float:
+    def _retry_seconds(self) -> float:
         return self.store.database.patience
 
 

@@ -52,11 +52,11 @@ def _add_step(rows, run_id, tasks, step, gap_limit):
         rows.add(schema.metrics, step_id=step_id, name=f"limit/{name}", value=value)
     record = trajectory(version=step - 1)
     data = trajectory_format.encode(record)
-    for seat in range(GROUPS_PER_STEP):
-        epoch, task = divmod((step - 1) * GROUPS_PER_STEP + seat, TASKS)
+    for slot in range(GROUPS_PER_STEP):
+        epoch, task = divmod((step - 1) * GROUPS_PER_STEP + slot, TASKS)
         group = {"run_id": run_id, "task_id": tasks[task], "epoch": epoch}
         group["newest_version"] = step - 1
-        if seat == 0:
+        if slot == 0:
             rows.add(
                 schema.groups, **group, status="dropped", reason="rolled_back", trained_count=0
             )

@@ -1,4 +1,4 @@
-"""Hand-made records, and a run whose workers a test plays one call at a time."""
+"""Made-up records, and a run whose workers a test plays one call at a time."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ def query(store, sql):
         return [tuple(row) for row in rows]
 
 
-def _judged(record, left_out):
+def _with_advantage(record, left_out):
     return record if record.left_out else replace(record, advantage=1.0, left_out=left_out)
 
 
@@ -47,15 +47,13 @@ IN_ORDER = TaskOrder(None)
 
 
 class Played:
+    """A running run with a sampler, a rewarder and a learner that use the store and no model."""
+
     GROUP_SIZE = 2
 
     def __init__(self, stack, store, staleness_budget, *, tasks=50, order=IN_ORDER, name="run"):
-        self._stack, self.store, self.staleness_budget, self.order = (
-            stack,
-            store,
-            staleness_budget,
-            order,
-        )
+        self._stack, self.store = stack, store
+        self.staleness_budget, self.order = staleness_budget, order
         self.run = store.ensure_run(name)
         content = [Task(str(i), f"task {i}", str(i)) for i in range(tasks)]
         add_dataset(self.run, "train", "tasks.jsonl", "digest", content, order)
@@ -77,12 +75,12 @@ class Played:
         self.learner = TrainingQueue(self.member("learner"), self.staleness_budget, self.order)
         self.version = self.learner.take_over()
 
-    def expire(self, member):
+    def expire(self, session):
         """Make it as if the worker had been frozen for longer than its lease."""
-        member._left.set()
-        member._heart.join()
+        session._closed.set()
+        session._heartbeat.join()
         with self.run.write() as db:
-            db.execute(workers.update().where(workers.c.id == member.id).values(expires_at=1))
+            db.execute(workers.update().where(workers.c.id == session.id).values(expires_at=1))
 
     def claim(self, groups=1000, sampler=None):
         rollouts = groups * self.GROUP_SIZE
@@ -108,12 +106,12 @@ class Played:
         )
 
     def settle(self, left_out=None):
-        judged = [
-            replace(g, records=[_judged(r, left_out) for r in g.records])
+        groups = [
+            replace(g, records=[_with_advantage(r, left_out) for r in g.records])
             for g in self.learner.scored_groups()
         ]
-        if judged:
-            self.learner.settle(judged)
+        if groups:
+            self.learner.settle(groups)
 
     def fill(self):
         self.submit(self.claim())

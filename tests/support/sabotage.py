@@ -1,4 +1,4 @@
-"""Faults at exact points, for `local_crew.install`. A file in the project marks each as spent."""
+"""Faults at exact points, for `local_workers.install`. A file marks each as spent."""
 
 import os
 import resource
@@ -32,7 +32,8 @@ def once(name, number=signal.SIGKILL, *, on_call=1, when=lambda *_: True):
     calls = []
 
     def fault(*arguments):
-        calls.extend([name] * bool(when(*arguments)))
+        if when(*arguments):
+            calls.append(name)
         if len(calls) == on_call and not Path(name).exists():
             Path(name).touch()
             os.kill(os.getpid(), number)

@@ -1,15 +1,23 @@
-"""Files stored under the SHA-256 of their content, in a folder or an S3-compatible bucket."""
+"""Files stored under the SHA-256 of their content: weights, checkpoints and pictures.
+
+A `Backend` keeps objects by key, in a folder (`folder`) or an S3-compatible bucket (`bucket`).
+`Blobs` is one run's share of a backend. It names each file by its hash, checks that hash whenever
+the file is read, and retries while the backend is unreachable. A stored folder is a `Manifest`,
+which the database holds.
+"""
 
 import hashlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol, TypeVar, TypeVarTuple
 
 from rollbook_core.errors import BadBlobError, StoreError
 from rollbook_storage.blobs.folder import FolderBackend
 from rollbook_storage.retry import retry
 
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 Manifest = dict[str, str]  # a folder's files: relative name to digest
 
 
@@ -48,9 +56,10 @@ class Blobs:
     """One run's blobs. Runs share none, so that cleaning up after one cannot harm another."""
 
     def __init__(
-        self, backend: Backend, prefix: str, patience: Callable[[], float] = float
+        self, backend: Backend, prefix: str, retry_seconds: Callable[[], float] = lambda: 0
     ) -> None:
-        self._backend, self._prefix, self._patience = backend, prefix, patience
+        """`retry_seconds` is asked at each call, as a driver starts and stops retrying."""
+        self._backend, self._prefix, self._retry_seconds = backend, prefix, retry_seconds
 
     def put_folder(self, folder: Path) -> Manifest:
         """Store a folder's files, which must not be written to afterwards."""
@@ -99,7 +108,7 @@ class Blobs:
                 raise self._missing(name, digest)
 
     def digests(self) -> set[str]:
-        return retry(lambda: self._backend.names(self._prefix), self._patience())
+        return retry(lambda: self._backend.names(self._prefix), self._retry_seconds())
 
     def delete(self, digests: set[str]) -> None:
         for digest in digests:
@@ -110,8 +119,10 @@ class Blobs:
         prefix, _, digest = error.key.rpartition("/")
         return digest if prefix == self._prefix else None
 
-    def _call(self, method: Callable[..., Any], digest: str, *arguments: Any) -> Any:
-        return retry(lambda: method(f"{self._prefix}/{digest}", *arguments), self._patience())
+    def _call(
+        self, method: Callable[[str, *Arguments], T], digest: str, *arguments: *Arguments
+    ) -> T:
+        return retry(lambda: method(f"{self._prefix}/{digest}", *arguments), self._retry_seconds())
 
     def _missing(self, name: str, digest: str) -> StoreError:
         return BadBlobError(

@@ -1,7 +1,7 @@
 """Blobs in S3, MinIO or any store that speaks their protocol.
 
-boto3 finds and renews keys, and repeats a request that fails. What outlasts its attempts and may
-still pass is an UnreachableError, which a live run waits out.
+boto3 finds and renews keys, and retries a request that fails. A transient error that outlasts its
+attempts becomes an UnreachableError, which a live run goes on retrying.
 """
 
 import os
@@ -37,8 +37,8 @@ _WITHOUT_AWS_FILES = {
     "credentials_file": (None, None, os.devnull, None),
 }
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_PASSING_CODES = (
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_CODES = (
     *("RequestTimeout", "SlowDown", "OperationAborted", "ConditionalRequestConflict"),
     *("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),  # damaged on the way
     "NoSuchUpload",  # as when the answer to completing it was lost, and the request repeated
@@ -48,7 +48,7 @@ _STALE_KEY_CODES = (
     *("InvalidAccessKeyId", "SignatureDoesNotMatch"),
     *("400", "403"),  # the answer to a HEAD has no body, so its status stands for its code
 )
-_CUT_OFF = (
+_CONNECTION_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -70,7 +70,7 @@ class BucketBackend:
     def __init__(self, url: str) -> None:
         self.name = redact(url)
         try:
-            self._at = _locate(url)
+            self._location = _parse_url(url)
         except ValueError:
             raise ConfigError(
                 f"store.blob_url: {self.name} is not one of {_FORMS} or a folder. "
@@ -84,7 +84,7 @@ class BucketBackend:
             where = {"CreateBucketConfiguration": {"LocationConstraint": region}}
             try:
                 client.create_bucket(
-                    Bucket=self._at.bucket, **({} if region == _DEFAULT_REGION else where)
+                    Bucket=self._location.bucket, **({} if region == _DEFAULT_REGION else where)
                 )
             except exceptions.ClientError as error:
                 if _code(error) != "BucketAlreadyOwnedByYou":
@@ -99,18 +99,23 @@ class BucketBackend:
     def put(self, key: str, file: Path) -> None:
         def upload(client: BaseClient) -> None:
             with create_transfer_manager(client, _TRANSFERS) as transfers:
-                transfers.upload(str(file), self._at.bucket, self._at.root + key).result()
+                transfers.upload(
+                    str(file), self._location.bucket, self._location.root + key
+                ).result()
 
         self._call(upload)
         # Joining the parts is answered with 200 before it is done, whatever comes of it.
-        if (size := file.stat().st_size) >= _PART_BYTES and self._size(key) != size:
+        size = file.stat().st_size
+        if size >= _PART_BYTES and self._size(key) != size:
             raise self._unusable(f"it accepted {key}, but does not hold it.", UnreachableError)
 
     def get(self, key: str, file: Path) -> None:
         def download(client: BaseClient) -> None:
             try:
                 with create_transfer_manager(client, _TRANSFERS) as transfers:
-                    transfers.download(self._at.bucket, self._at.root + key, str(file)).result()
+                    transfers.download(
+                        self._location.bucket, self._location.root + key, str(file)
+                    ).result()
             except exceptions.ClientError as error:
                 if _code(error) in ("NoSuchKey", "404"):
                     raise FileNotFoundError(key) from None
@@ -122,24 +127,26 @@ class BucketBackend:
         return self._size(key) is not None
 
     def names(self, prefix: str) -> set[str]:
-        folder = f"{self._at.root}{prefix}/"
+        folder = f"{self._location.root}{prefix}/"
 
         def listing(client: BaseClient) -> set[str]:
             lister = client.get_paginator("list_objects_v2")
-            pages = lister.paginate(Bucket=self._at.bucket, Prefix=folder, Delimiter="/")
+            pages = lister.paginate(Bucket=self._location.bucket, Prefix=folder, Delimiter="/")
             entries = (entry for page in pages for entry in page.get("Contents", ()))
             return {entry["Key"].removeprefix(folder) for entry in entries}
 
         return self._call(listing)
 
     def delete(self, key: str) -> None:
-        path = self._at.root + key
-        self._call(lambda client: client.delete_object(Bucket=self._at.bucket, Key=path))
+        path = self._location.root + key
+        self._call(lambda client: client.delete_object(Bucket=self._location.bucket, Key=path))
 
     def _has_bucket(self, client: BaseClient) -> bool:
         """A listing says why it is refused, and is allowed to keys that reach only the prefix."""
         try:
-            client.list_objects_v2(Bucket=self._at.bucket, Prefix=self._at.root, MaxKeys=1)
+            client.list_objects_v2(
+                Bucket=self._location.bucket, Prefix=self._location.root, MaxKeys=1
+            )
         except exceptions.ClientError as error:
             if _code(error) not in ("NoSuchBucket", "404"):
                 raise
@@ -149,7 +156,9 @@ class BucketBackend:
     def _size(self, key: str) -> int | None:
         def head(client: BaseClient) -> int | None:
             try:
-                found = client.head_object(Bucket=self._at.bucket, Key=self._at.root + key)
+                found = client.head_object(
+                    Bucket=self._location.bucket, Key=self._location.root + key
+                )
             except exceptions.ClientError as error:
                 if _code(error) not in ("NoSuchKey", "404"):
                     raise
@@ -164,26 +173,26 @@ class BucketBackend:
             return request(self._client())
         except exceptions.ClientError as error:
             code, answer = _code(error), error.response
-            keys_may_change = self._at.keys is None
+            keys_may_change = self._location.keys is None
             if keys_may_change and code in (*_STALE_KEY_CODES, "AccessDenied"):
                 self._connection = None
                 if again:
                     return self._call(request, again=False)
-            may_pass = (
-                answer["ResponseMetadata"].get("HTTPStatusCode") in _PASSING_STATUSES
-                or code in _PASSING_CODES
+            is_transient = (
+                answer["ResponseMetadata"].get("HTTPStatusCode") in _TRANSIENT_STATUSES
+                or code in _TRANSIENT_CODES
                 or (keys_may_change and code in _STALE_KEY_CODES)
             )
             cause = f"{code}: {answer.get('Error', {}).get('Message', '')}"
-            raise self._unusable(cause, UnreachableError if may_pass else StoreError) from None
-        except _CUT_OFF as error:
+            raise self._unusable(cause, UnreachableError if is_transient else StoreError) from None
+        except _CONNECTION_ERRORS as error:
             raise self._unusable(_cause(error), UnreachableError) from None
         except exceptions.BotoCoreError as error:
             raise self._unusable(_in_one_line(error)) from None
 
     def _client(self) -> BaseClient:
         try:
-            client, keys = self._connection = self._connection or _connect(self._at)
+            client, keys = self._connection = self._connection or _connect(self._location)
             # Here, so that a missing token file is never taken for a missing blob.
             keys.get_frozen_credentials()
         except exceptions.NoCredentialsError:
@@ -220,7 +229,7 @@ def _cause(error: Exception) -> str:
     return first_line(getattr(error, "last_exception", None) or error.__context__ or error)
 
 
-def _locate(url: str) -> _Location:
+def _parse_url(url: str) -> _Location:
     parts = urlsplit(url)
     options = {key: values[-1] for key, values in parse_qs(parts.query).items()}
     secure = options.pop("secure", "false" if parts.hostname in _LOOPBACK else "true").lower()
@@ -239,16 +248,18 @@ def _locate(url: str) -> _Location:
     return _Location(bucket, f"{root}/" if root else "", endpoint, region, keys)
 
 
-def _connect(at: _Location) -> tuple[BaseClient, Credentials]:
+def _connect(location: _Location) -> tuple[BaseClient, Credentials]:
     """A URL with keys says everything, so this machine's AWS profile has no part in it."""
-    settings = botocore.session.Session(_WITHOUT_AWS_FILES if at.keys else None)
-    region = at.region
-    if at.keys:
-        settings.set_credentials(*at.keys)
+    settings = botocore.session.Session(_WITHOUT_AWS_FILES if location.keys else None)
+    region = location.region
+    if location.keys:
+        settings.set_credentials(*location.keys)
     else:  # of the AWS libraries, boto3 alone does not read AWS_REGION
         region = region or os.environ.get("AWS_REGION") or settings.get_config_variable("region")
     session = boto3.Session(botocore_session=settings, region_name=region or _DEFAULT_REGION)
-    is_aws = at.endpoint == "https://s3.amazonaws.com"  # which stands for every region's endpoint
+    is_aws = (
+        location.endpoint == "https://s3.amazonaws.com"
+    )  # which stands for every region's endpoint
     config = Config(
         connect_timeout=5,
         read_timeout=120,
@@ -256,14 +267,14 @@ def _connect(at: _Location) -> tuple[BaseClient, Credentials]:
         proxies={},
         ignore_configured_endpoint_urls=is_aws or None,
         # Alibaba's OSS takes the bucket only as part of the host name.
-        s3={"addressing_style": "virtual"} if "aliyuncs.com" in (at.endpoint or "") else None,
+        s3={"addressing_style": "virtual"} if "aliyuncs.com" in (location.endpoint or "") else None,
         # Many stores refuse S3's newer checksums. Each body's SHA-256 is signed instead.
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
     )
     client = session.client(
         "s3",
-        endpoint_url=None if is_aws else at.endpoint,
+        endpoint_url=None if is_aws else location.endpoint,
         config=config,
         verify=settings.get_config_variable("ca_bundle") or ssl.get_default_verify_paths().cafile,
     )

@@ -1,4 +1,4 @@
-"""Column types and expressions that behave alike on SQLite and Postgres."""
+"""Column types and expressions that behave alike on SQLite and Postgres, and names for types."""
 
 import json
 import math
@@ -10,6 +10,14 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from rollbook_core.redaction import hide
+
+# The types of a query's columns are the database's to know.
+DbRow = sa.Row[*tuple[Any, ...]]
+Query = sa.Select[*tuple[Any, ...]]
+Column = sa.Column[Any]
+ColumnType = type[sa.types.TypeEngine[Any]] | sa.types.TypeEngine[Any]
+Expression = sa.ColumnElement[Any]
+JsonObject = dict[str, Any]  # as a `Json` column holds: a config, a chat request or the like
 
 # SQLite numbers rows by itself only if the key is declared INTEGER.
 Id = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
@@ -47,12 +55,12 @@ class Json(sa.TypeDecorator[Any]):
     impl = sa.Text
     cache_ok = True
 
-    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+    def process_bind_param(self, value: object, dialect: sa.Dialect) -> str | None:
         if value is None:
             return None
         return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
-    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> Any:
+    def process_result_value(self, value: str | None, dialect: sa.Dialect) -> object:
         return None if value is None else json.loads(value)
 
 
@@ -74,10 +82,10 @@ class Now(FunctionElement[float]):
 
 
 @compiles(Now, "postgresql")
-def _postgres_now(*_: Any, **__: Any) -> str:
+def _postgres_now(*_: object, **__: object) -> str:
     return "CAST(extract(epoch FROM clock_timestamp()) AS double precision)"
 
 
 @compiles(Now, "sqlite")
-def _sqlite_now(*_: Any, **__: Any) -> str:
+def _sqlite_now(*_: object, **__: object) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"

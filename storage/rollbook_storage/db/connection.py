@@ -1,7 +1,12 @@
-"""Connections and transactions, on SQLite or Postgres."""
+"""Connections and transactions, on SQLite or Postgres.
+
+Every driver error leaves this module as a StoreError without the password, or as an
+UnreachableError if it is transient. Only the start of a transaction is retried, since nothing has
+happened yet. An error after that reaches the caller, as a commit that was cut off may have landed.
+"""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
@@ -12,22 +17,26 @@ from sqlalchemy import Connection
 
 from rollbook_core.errors import ConfigError, NoRunError, StoreError, UnreachableError, first_line
 from rollbook_storage.db import migrations, postgres
+from rollbook_storage.db.columns import DbRow
 from rollbook_storage.retry import retry
 from rollbook_storage.settings import redact
 
-Rows = Sequence[sa.Row[Any]]
+Rows = Sequence[DbRow]
 EMBEDDED_FILE = "rollbook.db"
 _BUSY_SECONDS = 60
 # A worker that freezes, or whose node is lost, must not keep the run's lock.
-_LET_GO_IF_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
+_TIME_OUT_IF_FROZEN = "SET LOCAL idle_in_transaction_session_timeout = '30s'"
 # A demoted primary refuses this, while the transaction can still be begun elsewhere.
 _FAIL_IF_READ_ONLY = f"SELECT FROM {migrations.VERSION_TABLE} WHERE false FOR SHARE"
 
 
 class Database:
-    def __init__(self, url: str, *, create: bool, patience: float = 0) -> None:
-        """Open a database and bring its schema up to date. `create` allows an empty one."""
-        self.url, self.patience = _parse(url), patience
+    def __init__(self, url: str, *, create: bool, retry_seconds: float = 0) -> None:
+        """Open a database and bring its schema up to date.
+
+        `create` allows an empty one. An unreachable server is tried again for `retry_seconds`.
+        """
+        self.url, self.patience = _parse(url), retry_seconds
         self.is_embedded = self.url.get_backend_name() == "sqlite"
         self.name = str(self.url.database) if self.is_embedded else redact(url)
         self._server: postgres.Server | None = None
@@ -45,9 +54,9 @@ class Database:
         self._has_tables = True
 
     @property
-    def losses(self) -> int:
-        """It rises when the server is given up, which direct connections should then be too."""
-        return self._server.losses if self._server else 0
+    def disconnects(self) -> int:
+        """How often the server was lost. Direct connections from before must be reopened."""
+        return self._server.disconnects if self._server else 0
 
     def end_at_failover(self) -> None:
         """From now on, raise LeaseLostError rather than use a standby that was promoted.
@@ -66,7 +75,7 @@ class Database:
         """A transaction that may write. On SQLite it excludes other writers from its start."""
         return self._transaction(writes=True)
 
-    def run_alone(self, statement: sa.Executable, **values: Any) -> Rows:
+    def run_alone(self, statement: sa.Executable, **values: object) -> Rows:
         """Run a statement that is safe to repeat, in one round trip: a transaction takes three."""
 
         def attempt() -> Rows:
@@ -77,7 +86,7 @@ class Database:
 
         return retry(attempt, self.patience)
 
-    def connect_directly(self) -> Any:
+    def connect_directly(self) -> sa.PoolProxiedConnection:
         """Return a driver connection outside the pool and outside any transaction."""
         with self.explaining_errors():
             self._start(sa.select(1))[0].close()  # in case the pool's connections have gone dead
@@ -101,12 +110,11 @@ class Database:
             cause = first_line(getattr(error, "orig", error))
             if self.url.password:
                 cause = cause.replace(f":{self.url.password}@", ":***@")
-            kind = UnreachableError if _may_pass(getattr(error, "orig", error)) else StoreError
+            kind = UnreachableError if _is_transient(getattr(error, "orig", error)) else StoreError
             raise kind(f"Cannot use the database {self.name}: {cause}") from None
 
     @contextmanager
     def _transaction(self, *, writes: bool) -> Iterator[Connection]:
-        """Only its start is tried again: once it has begun, the caller has to decide."""
         with self.explaining_errors(), retry(lambda: self._begin(writes), self.patience) as db:
             yield db
             db.commit()
@@ -115,7 +123,7 @@ class Database:
         if self.is_embedded:
             command = "BEGIN IMMEDIATE" if writes else "BEGIN"
         elif writes:
-            command = f"BEGIN; {_LET_GO_IF_FROZEN}" if self.patience else "BEGIN"
+            command = f"BEGIN; {_TIME_OUT_IF_FROZEN}" if self.patience else "BEGIN"
             if self._has_tables:
                 command += f"; {_FAIL_IF_READ_ONLY}"
         else:
@@ -124,11 +132,15 @@ class Database:
             return self._start(_statement(command))[0]
 
     def _start(
-        self, first: sa.Executable, values: Any = None, *, again: bool = True
+        self,
+        first: sa.Executable,
+        values: Mapping[str, object] | None = None,
+        *,
+        again: bool = True,
     ) -> tuple[Connection, Rows]:
         """The first statement doubles as a ping: a connection that has gone dead is replaced."""
-        with ExitStack() as unless_begun:
-            connection = unless_begun.enter_context(self._engine.connect())
+        with ExitStack() as on_failure:
+            connection = on_failure.enter_context(self._engine.connect())
             try:
                 result = connection.execute(first, values)
                 rows = result.all() if result.returns_rows else []
@@ -136,7 +148,7 @@ class Database:
                 if not (again and error.connection_invalidated):
                     raise
             else:
-                unless_begun.pop_all()
+                on_failure.pop_all()
                 return connection, rows
         return self._start(first, values, again=False)
 
@@ -180,10 +192,15 @@ class Database:
 _statement = cache(sa.text)
 
 
-def _may_pass(error: Any) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if isinstance(error, sqlite3.Error):
         return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
-    return postgres.may_pass(error)
+    return postgres.is_transient(error)
+
+
+def driver_of(connection: sa.PoolProxiedConnection) -> Any:
+    """Return sqlite3's or psycopg's own connection. The two have no type in common."""
+    return connection.dbapi_connection
 
 
 def embedded_url(run_dir: Path) -> str:

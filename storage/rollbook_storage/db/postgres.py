@@ -1,4 +1,13 @@
-"""Reaching a Postgres server, and its successor after a failover."""
+"""Reaching a Postgres server, and its successor after a failover.
+
+A URL may name several hosts, and each new connection goes to the one that accepts writes. A demoted
+primary may keep its connections open, so its first "read-only" error counts as a disconnect.
+
+A promoted standby can lack the last commits, and then hands out their ids, fences and version
+numbers again. A worker that remembers those could pass a check that it should fail. So a worker
+notes the timeline of its first connection, and gets a LeaseLostError if a later one has another.
+It exits, and its replacement starts from what the new primary really holds.
+"""
 
 import re
 from collections.abc import Callable
@@ -33,7 +42,7 @@ WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY 
 # A standby starts a new timeline when it is promoted.
 _TIMELINE = "SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)"
 _READ_ONLY = "25006"
-_PASSING_STATES = (
+_TRANSIENT_STATES = (
     "08",  # a connection was lost or refused
     "57P",  # the server is shutting down or starting
     "53300",  # it has too many connections
@@ -51,14 +60,14 @@ class Server:
         """Unless it `needs_primary`, a read-only session will do where there is no other."""
         self._needs_primary = needs_primary
         self.ends_at_failover = False
-        self.losses = 0  # how often it was given up, or found at another address
+        self.disconnects = 0  # how often it was lost, or found at another address
         self._address: tuple[str, int] | None = None
         self._timeline: str | None = None
         url = url.set(drivername="postgresql+psycopg", query=_DEFAULTS | dict(url.query))
         # No implicit transactions, which saves each of ours a round trip.
         self.engine = sa.create_engine(url, connect_args={"autocommit": True}, hide_parameters=True)
         sa.event.listen(self.engine, "do_connect", self._connect)
-        sa.event.listen(self.engine, "handle_error", self._leave_if_demoted)
+        sa.event.listen(self.engine, "handle_error", self._disconnect_if_demoted)
 
     def _connect(
         self, _dialect: Dialect, _record: object, arguments: list[str], options: dict[str, Any]
@@ -83,11 +92,11 @@ class Server:
             connection.close()
             raise
         before, self._address = self._address, (connection.info.hostaddr, connection.info.port)
-        self.losses += before not in (None, self._address)
+        if before not in (None, self._address):
+            self.disconnects += 1
         return connection
 
     def _check_timeline(self, connection: "psycopg.Connection") -> None:
-        """A standby may lack the last commits, and then gives their ids and numbers out again."""
         import psycopg
 
         try:
@@ -100,15 +109,19 @@ class Server:
         if timeline != self._timeline:
             raise LeaseLostError("The database has failed over, and may lack its last writes.")
 
-    def _leave_if_demoted(self, context: ExceptionContext) -> None:
+    def _disconnect_if_demoted(self, context: ExceptionContext) -> None:
         if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
             context.is_disconnect = True
-        self.losses += context.is_disconnect
+        if context.is_disconnect:
+            self.disconnects += 1
 
 
-def may_pass(error: "psycopg.Error") -> bool:
-    if error.sqlstate:
-        return error.sqlstate.startswith(_PASSING_STATES)
+def is_transient(error: BaseException) -> bool:
+    """Whether a driver's error may go away if the call is made again."""
+    state: str | None = getattr(error, "sqlstate", None)
+    if state:
+        return state.startswith(_TRANSIENT_STATES)
+    # A failure to connect has no state, whatever its cause.
     refused = "authentication failed" in str(error) or "does not exist" in str(error)
     return type(error).__name__ in ("OperationalError", "ConnectionTimeout") and not refused
 

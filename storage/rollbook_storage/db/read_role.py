@@ -6,11 +6,15 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import ConfigError, StoreError
+from rollbook_storage.db.bulk import psycopg_connection
 from rollbook_storage.db.connection import Database
 from rollbook_storage.db.migrations import VERSION_TABLE
 
 _NAME = re.compile("[a-z_][a-z0-9_]{0,62}")
 _LONGEST_QUERY = "60s"
+_REACHES_TABLES = sa.text(
+    "SELECT has_table_privilege(:role, 'rb_runs', 'SELECT, INSERT, UPDATE, DELETE')"
+)
 _AS_WRITTEN = {"no_parameters": True}  # a % is no placeholder
 _REFUSES_HASHES = "plaintext password"  # in what Neon answers, and only at the commit
 
@@ -37,7 +41,7 @@ def _grant(database: Database, role: str, password: str, *, hashed: bool) -> lis
         login = f'ROLE "{role}" LOGIN PASSWORD {_password_literal(db, role, password, hashed)}'
         if not exists:
             db.exec_driver_sql(f"CREATE {login}", execution_options=_AS_WRITTEN)
-        if db.scalar(sa.text("SELECT has_table_privilege(:role, 'rb_runs', :any)"), _any(role)):
+        if db.scalar(_REACHES_TABLES, {"role": role}):
             raise ConfigError(f"The role {role} can reach the private tables. Choose another name.")
         if exists:
             db.exec_driver_sql(f"ALTER {login}", execution_options=_AS_WRITTEN)
@@ -55,10 +59,6 @@ def _grant(database: Database, role: str, password: str, *, hashed: bool) -> lis
     return views
 
 
-def _any(role: str) -> dict[str, str]:
-    return {"role": role, "any": "SELECT, INSERT, UPDATE, DELETE"}
-
-
 def _is_ours(db: Connection, view: str) -> bool:
     """The database may hold other programs' views. Each of ours reads the table of runs."""
     return "rb_runs" in sa.inspect(db).get_view_definition(view)
@@ -68,8 +68,7 @@ def _password_literal(db: Connection, role: str, password: str, hashed: bool) ->
     """Hashed here, the password reaches no server log."""
     from psycopg.pq import Escaping
 
-    driver = db.connection.driver_connection
-    assert driver is not None
+    driver = psycopg_connection(db)
     secret = password.encode(errors="surrogateescape")
     if hashed:
         secret = driver.pgconn.encrypt_password(secret, role.encode(), b"scram-sha-256")

@@ -1,6 +1,7 @@
-"""The private tables. The public views are in the migrations, and in docs/reference/sql.md.
+"""The private tables. The public views are in the migrations.
 
-A group is the unit of work. Its status moves along one of these lines:
+The tables come in the order of a run's work: the run and its workers, tasks, versions and steps,
+groups, and trajectories. A group is the unit of work. Its status moves along one of these lines:
 
     queued → sampling → sampled → scoring → scored → ready → trained      (a training task)
     queued → sampling → sampled → scoring → evaluated                     (a held-out task)
@@ -12,7 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from rollbook_storage.db.columns import ErrorText, Id, Json, Now, Number, Text
+from rollbook_storage.db.columns import Column, ColumnType, ErrorText, Id, Json, Now, Number, Text
 
 LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
 BEING_SAMPLED = ("queued", "sampling")
@@ -40,7 +41,7 @@ def _part_of(name: str, table: str, **options: Any) -> sa.Column[int]:
     return sa.Column(name, Id, owner, nullable=False, **options)
 
 
-def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
+def _required(name: str, kind: ColumnType, **options: Any) -> Column:
     return sa.Column(name, kind, nullable=False, **options)
 
 
@@ -70,14 +71,6 @@ configs = sa.Table(
     sa.Column("reward_versions", Json),
 )
 
-# See `rollbook_storage.queues.held_out`.
-held_out = sa.Table(
-    "rb_held_out",
-    metadata,
-    _link("run_id", "runs", primary_key=True),
-    sa.Column("key", Text, primary_key=True),
-)
-
 workers = sa.Table(
     "rb_workers",
     metadata,
@@ -98,6 +91,15 @@ restarts = sa.Table(
     _link("run_id", "runs", index=True),
     _required("role", Text),
     _required("reason", ErrorText),
+    _required("at", Number, default=Now()),
+)
+
+# What `rollbook prune` has deleted.
+prunings = sa.Table(
+    "rb_prunings",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("part", Text, primary_key=True),
     _required("at", Number, default=Now()),
 )
 
@@ -143,6 +145,14 @@ tasks = sa.Table(
     ),
 )
 
+# Digests of the held-out tasks. See `rollbook_storage.queues.held_out`.
+held_out = sa.Table(
+    "rb_held_out",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("key", Text, primary_key=True),
+)
+
 versions = sa.Table(
     "rb_versions",
     metadata,
@@ -153,7 +163,7 @@ versions = sa.Table(
     sa.Column("files", Json),  # name to digest; NULL once cleaned up
     sa.Column("checkpoint", Json),  # likewise, for what the learner needs to resume here
     sa.Column("epochs", sa.Integer),  # those that had ended, if it is kept for that reason
-    sa.Column("probe", Json),
+    sa.Column("probe", Json),  # tokens and the learner's log-probs of them, for samplers to check
     sa.Column("gap", Number),  # the largest that a sampler has measured on the probe
     _required("abandoned", sa.Boolean, default=False),
     _required("created_at", Number, default=Now()),
@@ -206,11 +216,11 @@ groups = sa.Table(
     _required("epoch", sa.Integer),
     _required("status", Text),
     sa.Column("reason", Text),
-    _required("given", sa.Boolean, default=False),  # copied in, not sampled by this run
+    _required("given", sa.Boolean, default=False),  # offline: copied in, not sampled by this run
     sa.Column("worker_id", Id),
     _required("fence", sa.Integer, default=0),  # rises with every lease
     _required("lost_leases", sa.Integer, default=0),
-    sa.Column("policy_step", sa.Integer),  # steps behind its oldest token's version
+    sa.Column("policy_step", sa.Integer),  # the step of its oldest token's version
     sa.Column("newest_version", sa.Integer),
     sa.Column("missing", sa.Integer),  # rollouts to sample in place of failed ones
     sa.Column("settled_step", sa.Integer),  # the step that replaced it, as it was flat
@@ -218,52 +228,10 @@ groups = sa.Table(
     sa.Column("trained_step", sa.Integer),
     sa.Index("rb_groups_queue", "run_id", "status", "id"),
     sa.Index("rb_groups_settled", "run_id", "settled_step"),
+    sa.Index("rb_groups_in_order", "run_id", "id"),
 )
 
-QUEUE_ORDER = groups.c.status, groups.c.id
-
-
-def has_status(*statuses: str) -> sa.ColumnElement[bool]:
-    """Match groups so that, in `QUEUE_ORDER`, the first few can come only from the queue's index.
-
-    Given an equality, Postgres may read all groups by id instead, in the hope of an early match.
-    """
-    if len(statuses) > 1:
-        return groups.c.status.in_(statuses)
-    return groups.c.status.between(statuses[0], statuses[0])
-
-
-# A place in a group that an outside program plays. See `rollbook_storage.queues.external`.
-episodes = sa.Table(
-    "rb_episodes",
-    metadata,
-    _id(),
-    _link("run_id", "runs"),
-    _part_of("group_id", "groups", index=True),
-    _required("slot", sa.Integer),
-    _required("status", Text),
-    sa.Column("reason", Text),
-    sa.Column("reward", Number),
-    _required("patience", Number),  # seconds of silence after which it expires
-    sa.Column("expires_at", Number),
-    _required("max_turns", sa.Integer),
-    sa.Index("rb_episodes_queue", "run_id", "status", "id"),
-    sqlite_autoincrement=True,  # an agent may still hold the id of one that was deleted
-)
-
-# Its requests and replies, until its trajectory is stored.
-exchanges = sa.Table(
-    "rb_exchanges",
-    metadata,
-    _part_of("episode_id", "episodes", primary_key=True),
-    sa.Column("number", sa.Integer, primary_key=True),
-    _required("request", Json),
-    sa.Column("reply", Json),
-    sa.Column("record", sa.LargeBinary),  # a payload; NULL if the request was refused
-    sa.Column("version", sa.Integer),  # the newest that sampled it
-    _required("delivered", sa.Boolean),
-)
-
+# Which groups were in each step's batch.
 uses = sa.Table(
     "rb_uses",
     metadata,
@@ -289,6 +257,9 @@ trajectories = sa.Table(
     _required("turns", sa.Integer),
     sa.Column("final_answer", Text),
     sa.Column("error", ErrorText),
+    sa.Index("rb_trajectories_reward", "reward"),
+    sa.Index("rb_trajectories_ending", "ending", "group_id"),
+    sa.Index("rb_trajectories_version", "policy_version", "group_id"),
 )
 
 # An episode's text, for queries. The payload is the record.
@@ -338,16 +309,45 @@ scores = sa.Table(
     _required("counted", sa.Boolean, default=True),  # false once a rescoring has replaced it
 )
 
-
-sa.Index("rb_groups_in_order", groups.c.run_id, groups.c.id)
-sa.Index("rb_trajectories_reward", trajectories.c.reward)
-sa.Index("rb_trajectories_ending", trajectories.c.ending, trajectories.c.group_id)
-sa.Index("rb_trajectories_version", trajectories.c.policy_version, trajectories.c.group_id)
-
-prunings = sa.Table(
-    "rb_prunings",
+# A rollout that an external agent plays. See `rollbook_storage.queues.external`.
+episodes = sa.Table(
+    "rb_episodes",
     metadata,
-    sa.Column("run_id", Id, sa.ForeignKey("rb_runs.id"), primary_key=True),
-    sa.Column("part", Text, primary_key=True),
-    sa.Column("at", Number, nullable=False, default=Now()),
+    _id(),
+    _link("run_id", "runs"),
+    _part_of("group_id", "groups", index=True),
+    _required("slot", sa.Integer),
+    _required("status", Text),
+    sa.Column("reason", Text),
+    sa.Column("reward", Number),
+    _required("patience", Number),  # seconds of silence after which it expires
+    sa.Column("expires_at", Number),
+    _required("max_turns", sa.Integer),
+    sa.Index("rb_episodes_queue", "run_id", "status", "id"),
+    sqlite_autoincrement=True,  # an agent may still hold the id of one that was deleted
 )
+
+# An episode's requests and replies, until its trajectory is stored.
+exchanges = sa.Table(
+    "rb_exchanges",
+    metadata,
+    _part_of("episode_id", "episodes", primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    _required("request", Json),
+    sa.Column("reply", Json),
+    sa.Column("record", sa.LargeBinary),  # a payload; NULL if the request was refused
+    sa.Column("version", sa.Integer),  # the newest that sampled it
+    _required("delivered", sa.Boolean),
+)
+
+QUEUE_ORDER = groups.c.status, groups.c.id
+
+
+def has_status(*statuses: str) -> sa.ColumnElement[bool]:
+    """Match groups so that, in `QUEUE_ORDER`, the first few can come only from the queue's index.
+
+    Given an equality, Postgres may read all groups by id instead, in the hope of an early match.
+    """
+    if len(statuses) > 1:
+        return groups.c.status.in_(statuses)
+    return groups.c.status.between(statuses[0], statuses[0])

@@ -18,7 +18,7 @@ from rollbook_storage.db.schema import (
     tasks,
     trajectories,
 )
-from rollbook_storage.queries import reports
+from rollbook_storage.queries.pages import Line
 from rollbook_storage.store import Run
 
 
@@ -39,41 +39,47 @@ class Curve:
         return len(self.positions)
 
 
-def on_curve(lines: Sequence[reports.Line]) -> list[reports.Line]:
+def on_curve(evaluations: Sequence[Line]) -> list[Line]:
     """Choose from `reports.evals` those of the curve: the newest of each step, by step."""
-    newest = {line["step"]: line for line in lines if line["on_curve"] and line["tasks"]}
+    newest = {each["step"]: each for each in evaluations if each["on_curve"] and each["tasks"]}
     return [newest[step] for step in sorted(newest)]
 
 
-def ends(lines: Sequence[reports.Line]) -> list[reports.Line]:
-    return [*lines[:1], *lines[1:][-1:]]
+def ends(evaluations: Sequence[Line]) -> list[Line]:
+    """Return the first and the last, or the only one."""
+    return [evaluations[0], evaluations[-1]] if len(evaluations) > 1 else list(evaluations)
 
 
-def readable(run: Run, lines: Sequence[reports.Line]) -> Curve:
+def readable(run: Run, evaluations: Sequence[Line]) -> Curve:
     """Return the run's curve, or its two ends if failures between them halve its tasks."""
-    whole = compare(run, chosen := on_curve(lines))
-    if all(line["tasks"] == whole.tasks for line in chosen):
+    chosen = on_curve(evaluations)
+    whole = compare(run, chosen)
+    if all(each["tasks"] == whole.tasks for each in chosen):
         return whole
     pair = compare(run, ends(chosen))
     return whole if 2 * whole.tasks > pair.tasks else pair
 
 
-def compare(run: Run, lines: Sequence[reports.Line]) -> Curve:
+def compare(run: Run, evaluations: Sequence[Line]) -> Curve:
     """Average evaluations of the same data, which may be another run's, over their common tasks."""
     scored = (
         sa.select(groups.c.eval_id, tasks.c.position, trajectories.c.reward)
         .select_from(groups.join(tasks).join(trajectories))
-        .where(groups.c.eval_id.in_([line["eval_id"] for line in lines]))
+        .where(groups.c.eval_id.in_([each["eval_id"] for each in evaluations]))
         .where(trajectories.c.reward.is_not(None), tasks.c.skip_reason.is_distinct_from(TRAINED_ON))
         .cte()
     )
     common = sa.select(scored.c.position).group_by(scored.c.position)
-    common = common.having(sa.func.count() == len(lines)).order_by(scored.c.position)
+    common = common.having(sa.func.count() == len(evaluations)).order_by(scored.c.position)
     means = sa.select(scored.c.eval_id, sa.func.avg(scored.c.reward))
     means = means.where(scored.c.position.in_(common)).group_by(scored.c.eval_id)
     with run.read() as db:
         positions, rewards = list(db.scalars(common)), dict(db.execute(means).all())
-    points = [Point(e["eval_id"], e["step"], rewards[e["eval_id"]]) for e in lines if rewards]
+    if not rewards:
+        return Curve([], positions)
+    points = [
+        Point(each["eval_id"], each["step"], rewards[each["eval_id"]]) for each in evaluations
+    ]
     return Curve(points, positions)
 
 

@@ -1,13 +1,13 @@
 """Everything that is stored about one group or one trajectory."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
 from rollbook_core.types import Task, Trajectory
 from rollbook_storage import trajectory_format
+from rollbook_storage.db.columns import Query
 from rollbook_storage.db.schema import groups, payloads, scores, tasks, tool_calls, turns
 from rollbook_storage.queries.pages import Line, everything, lines_of
 from rollbook_storage.queries.search import PUBLIC
@@ -34,7 +34,7 @@ def group_details(run: Run, group_id: int) -> Details | None:
 
 
 def trajectory_details(run: Run, trajectory_id: int) -> Details | None:
-    """Return the trajectory as the only member of its group."""
+    """Return the trajectory as the only rollout of its group."""
     which = PUBLIC.c.trajectory_id == trajectory_id
     with run.read() as db:
         group_id = db.scalar(sa.select(PUBLIC.c.group_id).where(which))
@@ -48,9 +48,9 @@ def picture(run: Run, digest: str) -> bytes | None:
 
 def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]) -> Details | None:
     facts = groups.c["task_id", "eval_id", "epoch", "status", "reason", "trained_step"]
-    query: sa.Select[Any] = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)
-    head = db.execute(query.where(groups.c.id == group_id, groups.c.run_id == run.id)).first()
-    if head is None:
+    query: Query = sa.select(*facts, *TASK_COLUMNS).join_from(groups, tasks)
+    found = db.execute(query.where(groups.c.id == group_id, groups.c.run_id == run.id)).first()
+    if found is None:
         return None
     lines = lines_of(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
     by_id: dict[int, Line] = {
@@ -72,6 +72,6 @@ def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]
     records = {
         each["trajectory_id"]: trajectory_format.decode(each["data"]) for each in parts(payloads)
     }
-    group = {"group_id": group_id} | {column.name: getattr(head, column.name) for column in facts}
-    members = [Rollout(line, records.get(key)) for key, line in by_id.items()]
-    return Details(group, task_from(head), members)
+    group = {"group_id": group_id} | {column.name: getattr(found, column.name) for column in facts}
+    rollouts = [Rollout(line, records.get(key)) for key, line in by_id.items()]
+    return Details(group, task_from(found), rollouts)

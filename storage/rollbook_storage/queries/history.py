@@ -1,11 +1,9 @@
 """Pages of runs, and of a run's steps, evaluations and policy versions."""
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from rollbook_storage.db import schema
-from rollbook_storage.db.columns import Id, Number, Text
+from rollbook_storage.db.columns import Id, Number, Query, Text
 from rollbook_storage.queries.pages import (
     Line,
     Page,
@@ -38,8 +36,12 @@ def one_run(run: Run) -> Line:
         return lines_of(db, _runs().where(schema.runs.c.id == run.id))[0]
 
 
-def steps(run: Run, paging: Paging, least: int | None, most: int | None, metrics: bool) -> Page:
-    query = everything(_STEPS).where(_STEPS.c.run == run.name, *within(_STEPS.c.step, least, most))
+def steps(
+    run: Run, paging: Paging, min_step: int | None, max_step: int | None, metrics: bool
+) -> Page:
+    query = everything(_STEPS).where(
+        _STEPS.c.run == run.name, *within(_STEPS.c.step, min_step, max_step)
+    )
     with run.read() as db:
         page = page_by(db, query, _STEPS.c.step, paging)
         if metrics:
@@ -63,7 +65,7 @@ def versions(run: Run, paging: Paging, status: str | None) -> Page:
         return page_by(db, everything(_VERSIONS).where(*wanted), _VERSIONS.c.policy_version, paging)
 
 
-def _runs() -> sa.Select[Any]:
+def _runs() -> Query:
     query = sa.select(*schema.runs.c["id", "config"], *_RUNS.c)
     return query.join_from(schema.runs, _RUNS, _RUNS.c.run == schema.runs.c.name)
 

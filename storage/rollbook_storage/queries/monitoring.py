@@ -2,17 +2,25 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import Connection
 
 from rollbook_storage.db import schema
-from rollbook_storage.db.columns import Now
-from rollbook_storage.db.schema import UNSCORED, groups, scores, tool_calls, trajectories
+from rollbook_storage.db.columns import Column, DbRow, Expression, Now
+from rollbook_storage.db.schema import (
+    RUN_FINISHED,
+    UNSCORED,
+    groups,
+    scores,
+    tool_calls,
+    trajectories,
+)
 from rollbook_storage.store import Run, Store
 
 _WATCHED_SECONDS = 24 * 3600
+_GROUP_IDS = (groups.c.id, trajectories.c.group_id)
+_MAX_ID = 2**63 - 1
 
 
 @dataclass
@@ -20,21 +28,18 @@ class Tally:
     """A run's totals. Groups that can no longer change are counted once, and never read again."""
 
     _counted_to: int = 0
-    _settled: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    _final: Counter[tuple[str, ...]] = field(default_factory=Counter)
 
     def totals(self, run: Run) -> dict[tuple[str, ...], int]:
         """Return counts by what is counted, followed by the values of its labels."""
         with run.read() as db:
-            edge = _last_settled(db, run, self._counted_to)
-            mine = groups.c.run_id == run.id, ~groups.c.given
-            settled, unsettled = (
-                _count(db, *mine, *(column.between(low, high) for column in _GROUP_IDS))
-                for low, high in ((self._counted_to + 1, edge), (edge + 1, 2**63 - 1))
-            )
-        self._settled.update(settled)
-        self._counted_to = edge
-        unsettled.update(self._settled)
-        return unsettled
+            last_final = _last_final_group(db, run, self._counted_to)
+            newly_final = _count(db, run, self._counted_to + 1, last_final)
+            totals = _count(db, run, last_final + 1, _MAX_ID)
+        self._final.update(newly_final)
+        self._counted_to = last_final
+        totals.update(self._final)
+        return totals
 
 
 def watched_runs(store: Store) -> list[str]:
@@ -76,21 +81,21 @@ def undrawn_tasks(run: Run) -> int:
         return int(db.execute(query).scalar_one())
 
 
-_GROUP_IDS = (groups.c.id, trajectories.c.group_id)
-
-
-def _last_settled(db: Connection, run: Run, known: int) -> int:
+def _last_final_group(db: Connection, run: Run, known: int) -> int:
     """Return the id up to which no group will gain a rollout or a score."""
     # A scored group may be sent back for more rollouts, and a finished run may be extended.
-    is_open = sa.or_(groups.c.status.in_((*UNSCORED, "scored")), groups.c.reason == "run_finished")
+    is_open = sa.or_(groups.c.status.in_((*UNSCORED, "scored")), groups.c.reason == RUN_FINISHED)
     bounds = sa.func.min(sa.case((is_open, groups.c.id))), sa.func.max(groups.c.id)
     query = sa.select(*bounds).where(groups.c.run_id == run.id, groups.c.id > known)
     first_open, last = db.execute(query).one()
     return int(first_open - 1 if first_open else last or known)
 
 
-def _count(db: Connection, *which: ColumnElement[bool]) -> Counter[tuple[str, ...]]:
-    def grouped(source: sa.FromClause, by: sa.Column[Any], *sums: Any) -> list[Any]:
+def _count(db: Connection, run: Run, first_group: int, last_group: int) -> Counter[tuple[str, ...]]:
+    which = [groups.c.run_id == run.id, ~groups.c.given]
+    which += [column.between(first_group, last_group) for column in _GROUP_IDS]
+
+    def grouped(source: sa.FromClause, by: Column, *sums: Expression) -> list[DbRow]:
         query = sa.select(by, sa.func.count(), *sums).select_from(source).where(*which)
         return list(db.execute(query.group_by(by)))
 

@@ -1,22 +1,26 @@
-"""What people are shown of a run, read from the public views where they suffice."""
+"""A run's figures for the command line: its progress, steps, evaluations, failures and exports.
+
+They are read from the public views wherever those suffice, so users can get the same with SQL.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
 from rollbook_core.types import Trajectory
 from rollbook_storage import trajectory_format
 from rollbook_storage.db import schema
+from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.schema import HELD_OUT, OPEN, groups, payloads
+from rollbook_storage.queries.pages import Line, lines_of
 from rollbook_storage.queues.flat_tasks import STAYED_FLAT, count_set_aside
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
 
-Line = dict[str, Any]
-_PAGE = 500
+_TRAJECTORIES_PER_READ = 500
+_RECENT_SCORES = 2000
 
 
 @dataclass(frozen=True)
@@ -29,8 +33,8 @@ class Progress:
 
 
 def progress(run: Run) -> Progress:
-    [state] = _lines(run, "SELECT status, reason, step FROM runs WHERE run = :run")
-    workers = _lines(run, "SELECT * FROM workers WHERE run = :run ORDER BY role, worker_id")
+    [state] = _select(run, "SELECT status, reason, step FROM runs WHERE run = :run")
+    workers = _select(run, "SELECT * FROM workers WHERE run = :run ORDER BY role, worker_id")
     counts = (
         sa.select(groups.c.status, sa.func.count())
         .where(groups.c.run_id == run.id, groups.c.status.in_(OPEN))
@@ -44,12 +48,22 @@ def progress(run: Run) -> Progress:
 
 def steps(run: Run, after: int = 0) -> list[Line]:
     query = "SELECT * FROM steps WHERE run = :run AND step > :after ORDER BY step"
-    return _lines(run, query, after=after)
+    return _select(run, query, after=after)
 
 
 def step_metrics(run: Run, step: int) -> dict[str, float | None]:
     query = "SELECT name, value FROM metrics WHERE run = :run AND step = :step"
-    return {line["name"]: line["value"] for line in _lines(run, query, step=step)}
+    return {line["name"]: line["value"] for line in _select(run, query, step=step)}
+
+
+def metric_series(run: Run) -> dict[str, list[float]]:
+    """Return each metric's values, in the order of the steps that have one."""
+    query = "SELECT name, value FROM metrics WHERE run = :run AND value IS NOT NULL ORDER BY step"
+    series = defaultdict(list)
+    with run.read() as db:
+        for name, value in db.execute(sa.text(query), {"run": run.name}):
+            series[name].append(value)
+    return series
 
 
 def evals(run: Run, known: Collection[int] = ()) -> list[Line]:
@@ -57,15 +71,25 @@ def evals(run: Run, known: Collection[int] = ()) -> list[Line]:
     with run.read() as db:
         ids = db.scalars(sa.select(schema.evals.c.id).filter_by(run_id=run.id)).all()
     query = "SELECT * FROM evals WHERE run = :run AND eval_id = :id"
-    return [line for i in sorted(ids) if i not in known for line in _lines(run, query, id=i)]
+    return [line for i in sorted(ids) if i not in known for line in _select(run, query, id=i)]
 
 
 def trajectory_counts(run: Run) -> list[Line]:
-    return _lines(
+    return _select(
         run,
         """SELECT split, status, reason, count(*) AS trajectories FROM trajectories
            WHERE run = :run GROUP BY split, status, reason ORDER BY split DESC, 4 DESC""",
     )
+
+
+def recent_scores(run: Run) -> list[Line]:
+    query = """SELECT function, error FROM scores WHERE run = :run AND counted = 1
+               ORDER BY trajectory_id DESC LIMIT :limit"""
+    return _select(run, query, limit=_RECENT_SCORES)
+
+
+def restarts(run: Run) -> list[Line]:
+    return _select(run, "SELECT role, reason FROM restarts WHERE run = :run ORDER BY at")
 
 
 def unusable_tasks(run: Run) -> list[Line]:
@@ -78,7 +102,7 @@ def unusable_tasks(run: Run) -> list[Line]:
         .group_by(schema.datasets.c.split, groups.c.reason)
     )
     with run.read() as db:
-        lines = [dict(line) for line in db.execute(query).mappings()]
+        lines = lines_of(db, query)
         if flat := count_set_aside(db, run):
             lines.append({"split": "train", "reason": STAYED_FLAT, "tasks": flat})
     return lines
@@ -93,7 +117,7 @@ def count_held_out(run: Run) -> int:
 
 def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[Line]:
     """Return the first held-out tasks with their completions in two evaluations."""
-    return _lines(
+    return _select(
         run,
         """SELECT t.prompt, t.answer, a.completion AS before, a.reward AS reward_before,
                   b.completion AS after, b.reward AS reward_after
@@ -117,9 +141,8 @@ def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
     # The ids come first, or SQLite would sort the rest of the run for every page.
     mine = sa.select(schema.trajectories.c.id).join(groups).where(groups.c.run_id == run.id)
     with run.read() as db:
-        everyone = sorted(db.scalars(mine))
-    for start in range(0, len(everyone), _PAGE):
-        ids = everyone[start : start + _PAGE]
+        all_ids = sorted(db.scalars(mine))
+    for ids in batched(all_ids, _TRAJECTORIES_PER_READ):
         stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
         with run.read() as db:
             lines = db.execute(query.bindparams(sa.bindparam("ids", ids, expanding=True)))
@@ -128,34 +151,8 @@ def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
         yield from ((line, trajectory_format.decode(data[line["trajectory_id"]])) for line in page)
 
 
-def _lines(run: Run, query: str, **values: Any) -> list[Line]:
+def _select(run: Run, query: str, **values: object) -> list[Line]:
+    """Run a query in which `:run` is the run's name."""
     with run.read() as db:
         result = db.execute(sa.text(query), {"run": run.name, **values})
         return [dict(line) for line in result.mappings()]
-
-
-_RECENT_SCORES = 2000
-
-
-def metric_series(run: Run) -> dict[str, list[float]]:
-    """Return each metric's values, in the order of the steps that have one."""
-    query = "SELECT name, value FROM metrics WHERE run = :run AND value IS NOT NULL ORDER BY step"
-    series = defaultdict(list)
-    with run.read() as db:
-        for name, value in db.execute(sa.text(query), {"run": run.name}):
-            series[name].append(value)
-    return series
-
-
-def recent_scores(run: Run) -> list[Line]:
-    query = """SELECT function, error FROM scores WHERE run = :run AND counted = 1
-               ORDER BY trajectory_id DESC LIMIT :most"""
-    with run.read() as db:
-        found = db.execute(sa.text(query), {"run": run.name, "most": _RECENT_SCORES})
-        return [dict(line) for line in found.mappings()]
-
-
-def restarts(run: Run) -> list[Line]:
-    query = sa.text("SELECT role, reason FROM restarts WHERE run = :run ORDER BY at")
-    with run.read() as db:
-        return [dict(line) for line in db.execute(query, {"run": run.name}).mappings()]

@@ -7,12 +7,11 @@ until its page is full or its time is up, and then says where to go on.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
-from rollbook_storage.db.columns import Id, Text
+from rollbook_storage.db.columns import Column, Id, Query, Text
 from rollbook_storage.db.schema import (
     groups,
     scores,
@@ -39,7 +38,7 @@ from rollbook_storage.store import Run
 PUBLIC = view("trajectories", trajectory_id=Id, group_id=Id, task_id=Id, status=Text, reason=Text)
 FIRST_WINDOW = 128  # groups
 SEARCH_SECONDS = 0.1
-_LAST_ID = 2**63 - 1
+_MAX_ID = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -100,23 +99,26 @@ def find_scores(
 def _search(
     db: Connection,
     of_groups: list[ColumnElement[bool]],
-    query: sa.Select[Any],
-    key: Sequence[sa.Column[Any]],
+    query: Query,
+    key: Sequence[Column],
     paging: Paging,
 ) -> Page:
     began, size, after = time.monotonic(), FIRST_WINDOW, paging.after
+    first_id, last_id = (_MAX_ID, 0) if paging.newest_first else (0, _MAX_ID)
     lines: list[Line] = []
     if db.dialect.name == "postgresql":
         # A plan made for one window is wrong for the next, and none is worth compiling.
         db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off")
     while True:
         window_began = time.monotonic()
-        start = after[0] if after else _LAST_ID * paging.newest_first
+        start = int(after[0]) if after else first_id
         end = _end_of_window(db, of_groups, start, size, paging)
-        low, high = sorted((start, _LAST_ID * (not paging.newest_first) if end is None else end))
+        low, high = sorted((start, last_id if end is None else end))
         # Said of both tables, as planners carry only equalities across a join.
         inside = [column.between(low, high) for column in (groups.c.id, trajectories.c.group_id)]
-        rest = query.where(*of_groups, *inside, *([paging.beyond(key, after)] if after else []))
+        rest = query.where(*of_groups, *inside)
+        if after:
+            rest = rest.where(paging.beyond(key, after))
         lines += lines_of(db, paging.in_order(rest, *key).limit(paging.limit + 1 - len(lines)))
         if len(lines) > paging.limit:
             last: Key = tuple(lines[-2][column.name] for column in key)
@@ -124,7 +126,7 @@ def _search(
         if end is None:
             return Page(lines, None)
         after, now = (end,), time.monotonic()
-        # As many groups as the time left allows at this window's pace, up to eight times as many.
+        # As many groups as the time left allows at this window's speed, up to eight times as many.
         growth = min(8, (began + SEARCH_SECONDS - now) / max(now - window_began, 1e-6))
         if (size := int(size * growth)) < FIRST_WINDOW:
             return Page(lines, after)
@@ -152,7 +154,7 @@ def _groups(db: Connection, run: Run, wanted: Filter) -> list[ColumnElement[bool
     return conditions
 
 
-def _groups_of_step(run: Run, step: int) -> sa.CompoundSelect[Any]:
+def _groups_of_step(run: Run, step: int) -> sa.CompoundSelect[int]:
     """Those behind the step's reward: its batch, and the flat groups that the batch replaced."""
     published = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
     batch = (
@@ -163,7 +165,7 @@ def _groups_of_step(run: Run, step: int) -> sa.CompoundSelect[Any]:
     return sa.union(batch, sa.select(groups.c.id).filter_by(run_id=run.id, settled_step=step))
 
 
-def _trajectories(wanted: Filter) -> sa.Select[Any]:
+def _trajectories(wanted: Filter) -> Query:
     query = (
         sa.select(trajectories.c.id)
         .join_from(groups, trajectories)
@@ -171,23 +173,23 @@ def _trajectories(wanted: Filter) -> sa.Select[Any]:
         .where(*matching((trajectories.c.ending, wanted.ending)))
         .where(*within(trajectories.c.reward, wanted.min_reward, wanted.max_reward))
     )
-    if fate := matching((PUBLIC.c.status, wanted.status), (PUBLIC.c.reason, wanted.reason)):
-        query = query.where(_for_each(PUBLIC.c.trajectory_id == trajectories.c.id, *fate))
+    if outcome := matching((PUBLIC.c.status, wanted.status), (PUBLIC.c.reason, wanted.reason)):
+        query = query.where(_exists(PUBLIC.c.trajectory_id == trajectories.c.id, *outcome))
     if wanted.text:
-        query = query.join(tasks, tasks.c.id == groups.c.task_id).where(_says(wanted.text))
+        query = query.join(tasks, tasks.c.id == groups.c.task_id).where(_contains(wanted.text))
     return query
 
 
-def _says(text: str) -> ColumnElement[bool]:
+def _contains(text: str) -> ColumnElement[bool]:
     prompt, last, any_turn = (
         column.icontains(text, autoescape=True)
         for column in (tasks.c.prompt, trajectories.c.completion, turns.c.completion)
     )
-    earlier = _for_each(turns.c.trajectory_id == trajectories.c.id, any_turn)
+    earlier = _exists(turns.c.trajectory_id == trajectories.c.id, any_turn)
     return sa.or_(last, prompt, sa.and_(trajectories.c.turns > 1, earlier))
 
 
-def _for_each(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
+def _exists(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:
     """EXISTS, in a form that no planner turns into a scan of the whole other table."""
     found = sa.select(sa.literal_column("1", Id)).where(*conditions).correlate(trajectories)
     return found.limit(1).scalar_subquery().is_not(None)

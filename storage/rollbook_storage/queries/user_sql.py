@@ -1,4 +1,8 @@
-"""Running a user's SQL so that it cannot change anything."""
+"""Running a user's SQL so that it cannot change anything.
+
+The database enforces that, and the text is never parsed here. SQLite gets an authorizer that allows
+only reads, and Postgres a cursor in a read-only transaction.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -6,7 +10,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from rollbook_core.errors import ConfigError, first_line
-from rollbook_storage.db.connection import Database
+from rollbook_storage.db.connection import Database, driver_of
 
 Rows = Iterator[tuple[Any, ...]]
 _READING = {
@@ -22,25 +26,22 @@ _HINT = "Queries are single read-only statements."
 def read_only_query(database: Database, query: str) -> Iterator[tuple[list[str], Rows]]:
     """Yield the column names and a stream of rows."""
     connection = database.connect_directly()
-    driver = connection.dbapi_connection
+    driver = driver_of(connection)
     try:
-        with closing(_cursor(database, driver)) as cursor:
+        if database.is_embedded:
+            driver.execute("PRAGMA query_only = ON")
+            driver.set_authorizer(_authorise)
+            cursor = driver.cursor()
+        else:
+            driver.autocommit, driver.read_only = False, True
+            cursor = driver.cursor("rollbook_query")  # which streams, and takes exactly one SELECT
+        with closing(cursor):
             cursor.execute(query)
             yield [column[0] for column in cursor.description or ()], iter(cursor)
     except driver.Error as error:
         raise ConfigError(f"The query failed: {first_line(error).rstrip('.')}. {_HINT}") from None
     finally:
         connection.invalidate()
-
-
-def _cursor(database: Database, driver: Any) -> Any:
-    if database.is_embedded:
-        driver.execute("PRAGMA query_only = ON")
-        driver.set_authorizer(_authorise)
-        return driver.cursor()
-    driver.autocommit, driver.read_only = False, True
-    # A declared cursor streams, and takes exactly one SELECT.
-    return driver.cursor("rollbook_query")
 
 
 def _authorise(action: int, name: str | None, *_: object) -> int:

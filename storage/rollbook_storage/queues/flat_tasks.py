@@ -1,13 +1,17 @@
-"""Setting aside the training tasks whose rollouts keep getting equal rewards."""
+"""Setting aside the training tasks whose rollouts keep getting equal rewards.
+
+A group with equal rewards is flat: its advantages are all zero, so it teaches nothing. A task whose
+last few groups were all flat is no longer drawn. That is worked out from its groups each time, so a
+task comes back if a rollback drops them or the setting changes.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
-from itertools import islice
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_storage.db.bulk import insert_rows, update_rows
+from rollbook_storage.db.bulk import batched, insert_rows, update_rows
 from rollbook_storage.db.notifications import announce
 from rollbook_storage.db.schema import SET_ASIDE, UNSCORED, datasets, groups, tasks, trajectories
 from rollbook_storage.queues.tasks import epochs_drawn
@@ -26,9 +30,8 @@ def review_tasks_of(db: Connection, run: Run, group_ids: Collection[int], after:
 
 def review_set_aside(db: Connection, run: Run, after: int | None) -> None:
     """Put tasks back if a rollback has dropped their flat groups, or the setting has changed."""
-    ids = iter(db.scalars(_set_aside(run)).all())
-    while some := set(islice(ids, _TASKS_PER_QUERY)):
-        _review(db, run, some, after)
+    for task_ids in batched(db.scalars(_set_aside(run)).all(), _TASKS_PER_QUERY):
+        _review(db, run, set(task_ids), after)
 
 
 def count_set_aside(db: Connection, run: Run) -> int:

@@ -1,8 +1,11 @@
-"""Writing and reading a group's trajectories, and counting the groups that hold seats."""
+"""A group and its trajectories: writing them, reading them back, and finding groups by status.
+
+A trajectory is stored twice. Its payload is the exact record, which workers read. Its text, turns
+and tool calls are also copied into columns, which only queries read.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
@@ -25,14 +28,14 @@ from rollbook_storage.queues.staleness import AdmittedGroup
 from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
 from rollbook_storage.store import Run
 
-_HEADS = (
+_GROUPS = (
     sa.select(groups.c.id, groups.c.epoch, groups.c.policy_step, tasks.c.position, *TASK_COLUMNS)
     .join_from(groups, tasks)
     .where(groups.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(groups.c.id)
 )
 # Not a join, which a planner without fresh statistics would answer by reading every payload.
-_MEMBERS = """
+_TRAJECTORIES = """
 SELECT id, group_id, reward, advantage, left_out,
        (SELECT data FROM rb_payloads WHERE trajectory_id = rb_trajectories.id)
 FROM rb_trajectories WHERE group_id {among} ORDER BY id
@@ -47,7 +50,7 @@ class Record:
     trajectory: Trajectory
     reward: float | None = None
     advantage: float | None = None
-    left_out: str | None = None
+    left_out: str | None = None  # why it is not trained on
 
     @property
     def awaits_score(self) -> bool:
@@ -56,16 +59,19 @@ class Record:
 
 @dataclass(frozen=True)
 class Group:
+    """The rollouts of one task, which are scored and trained on together."""
+
     id: int
     task: Task
     position: int  # of the task in its file
     epoch: int
-    policy_step: int | None
+    policy_step: int | None  # of the weights that sampled its oldest token; None if offline
     records: list[Record]
 
 
 def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajectory]]) -> list[int]:
-    flat = [(group_id, each) for group_id, members in by_group.items() for each in members]
+    """Store trajectories by their group's id, and return their own ids in the same order."""
+    flat = [(group_id, each) for group_id, rollouts in by_group.items() for each in rollouts]
     if not flat:
         return []
     rows = [
@@ -88,73 +94,17 @@ def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajecto
     ids = insert_numbered(db, columns, [tuple(row.values()) for row in rows])
     data = (trajectory_format.encode(each) for _, each in flat)
     insert_rows(db, [payloads.c.trajectory_id, payloads.c.data], zip(ids, data, strict=True))
-    insert_episodes(db, {i: each for i, (_, each) in zip(ids, flat, strict=True) if each.episode})
+    episodes = {i: each for i, (_, each) in zip(ids, flat, strict=True) if each.episode}
+    for table, rows_of in ((turns, _turn_rows), (tool_calls, _tool_call_rows)):
+        parts = [
+            {"trajectory_id": i, **row} for i, each in episodes.items() for row in rows_of(each)
+        ]
+        if parts:
+            db.execute(table.insert(), parts)
     return ids
 
 
-def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
-    """Return whole groups, oldest first."""
-    ids = list(ids)
-    if not ids:
-        return []
-    found = {
-        row.id: Group(row.id, task_from(row), row.position, row.epoch, row.policy_step, [])
-        for row in db.execute(_HEADS, {"ids": ids})
-    }
-    for key, group_id, *decided, data in select_binary(db, _MEMBERS, ids):
-        found[group_id].records.append(Record(key, trajectory_format.decode(data), *decided))
-    return list(found.values())
-
-
-def seated_groups(db: Connection, run: Run) -> list[AdmittedGroup]:
-    columns = groups.c["id", "policy_step", "status", "trained_count", "trained_step"]
-    has_seat = sa.or_(groups.c.status != "queued", groups.c.missing.is_not(None))
-    return [
-        AdmittedGroup(
-            row.id, row.policy_step, row.status == "ready", row.trained_count, row.trained_step
-        )
-        for row in db.execute(sa.select(*columns).where(in_training(run, *OPEN), has_seat))
-    ]
-
-
-def in_training(run: Run, *statuses: str) -> ColumnElement[bool]:
-    """Match the run's sampled training groups that have one of these statuses."""
-    # `+ 0` stops planners from taking the eval index, in which nearly every group is NULL.
-    is_training = (groups.c.eval_id + 0).is_(None)
-    return sa.and_(groups.c.run_id == run.id, has_status(*statuses), is_training, ~groups.c.given)
-
-
-def any_group(db: Connection, *which: ColumnElement[bool]) -> bool:
-    """Whether a group of some run and status exists. EXISTS may read the whole table to say no."""
-    first = sa.select(groups.c.id).where(*which).order_by(*QUEUE_ORDER).limit(1)
-    return db.scalar(first) is not None
-
-
-def sample_again(db: Connection, which: ColumnElement[bool], reason: str) -> None:
-    """Drop training groups, keeping their trajectories, and queue their tasks afresh."""
-    dropped = (
-        groups.update()
-        .where(which)
-        .values(status="dropped", reason=reason, worker_id=None, settled_step=None)
-        .values(trained_count=0, trained_step=None)
-        .returning(*groups.c["id", "run_id", "task_id", "epoch"])
-    )
-    again = [
-        {"run_id": row.run_id, "task_id": row.task_id, "epoch": row.epoch, "status": "queued"}
-        for row in sorted(db.execute(dropped))
-    ]
-    if again:
-        db.execute(groups.insert(), again)
-
-
-def insert_episodes(db: Connection, by_id: Mapping[int, Trajectory]) -> None:
-    for table, lines in ((turns, _turns), (tool_calls, _calls)):
-        rows = [{"trajectory_id": i, **line} for i, each in by_id.items() for line in lines(each)]
-        if rows:
-            db.execute(table.insert(), rows)
-
-
-def _turns(trajectory: Trajectory) -> Iterator[dict[str, Any]]:
+def _turn_rows(trajectory: Trajectory) -> Iterator[dict[str, object]]:
     if trajectory.episode is None:
         return
     replies = (spans for row in trajectory.rows for spans in row.turns)
@@ -171,7 +121,7 @@ def _turns(trajectory: Trajectory) -> Iterator[dict[str, Any]]:
         }
 
 
-def _calls(trajectory: Trajectory) -> Iterator[dict[str, Any]]:
+def _tool_call_rows(trajectory: Trajectory) -> Iterator[dict[str, object]]:
     for number, turn in enumerate(trajectory.episode.turns if trajectory.episode else (), 1):
         for position, call in enumerate(turn.calls, 1):
             yield {
@@ -183,3 +133,60 @@ def _calls(trajectory: Trajectory) -> Iterator[dict[str, Any]]:
                 "failure": call.failure,
                 "seconds": call.seconds,
             }
+
+
+def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
+    """Return whole groups, oldest first."""
+    ids = list(ids)
+    if not ids:
+        return []
+    found = {
+        row.id: Group(row.id, task_from(row), row.position, row.epoch, row.policy_step, [])
+        for row in db.execute(_GROUPS, {"ids": ids})
+    }
+    for key, group_id, reward, advantage, left_out, data in select_binary(db, _TRAJECTORIES, ids):
+        record = Record(key, trajectory_format.decode(data), reward, advantage, left_out)
+        found[group_id].records.append(record)
+    return list(found.values())
+
+
+def admitted_groups(db: Connection, run: Run) -> list[AdmittedGroup]:
+    """Return the groups that hold a batch slot. That includes those queued for a resample."""
+    columns = groups.c["id", "policy_step", "status", "trained_count", "trained_step"]
+    has_slot = sa.or_(groups.c.status != "queued", groups.c.missing.is_not(None))
+    return [
+        AdmittedGroup(
+            row.id, row.policy_step, row.status == "ready", row.trained_count, row.trained_step
+        )
+        for row in db.execute(sa.select(*columns).where(in_training(run, *OPEN), has_slot))
+    ]
+
+
+def in_training(run: Run, *statuses: str) -> ColumnElement[bool]:
+    """Match the run's sampled training groups that have one of these statuses."""
+    # `+ 0` stops planners from taking the eval index, in which nearly every group is NULL.
+    is_training = (groups.c.eval_id + 0).is_(None)
+    return sa.and_(groups.c.run_id == run.id, has_status(*statuses), is_training, ~groups.c.given)
+
+
+def any_group(db: Connection, *which: ColumnElement[bool]) -> bool:
+    """Whether a group of some run and status exists. EXISTS may read the whole table to say no."""
+    first = sa.select(groups.c.id).where(*which).order_by(*QUEUE_ORDER).limit(1)
+    return db.scalar(first) is not None
+
+
+def requeue_tasks(db: Connection, which: ColumnElement[bool], reason: str) -> None:
+    """Drop training groups, keeping their trajectories, and queue their tasks afresh."""
+    dropped = (
+        groups.update()
+        .where(which)
+        .values(status="dropped", reason=reason, worker_id=None, settled_step=None)
+        .values(trained_count=0, trained_step=None)
+        .returning(*groups.c["id", "run_id", "task_id", "epoch"])
+    )
+    again = [
+        {"run_id": row.run_id, "task_id": row.task_id, "epoch": row.epoch, "status": "queued"}
+        for row in sorted(db.execute(dropped))
+    ]
+    if again:
+        db.execute(groups.insert(), again)

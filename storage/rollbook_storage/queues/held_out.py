@@ -1,19 +1,24 @@
 """Keeping held-out tasks out of training, wherever else they turn up.
 
-Two tasks are the same if they ask the model the same, whatever their keys, answers and spacing.
-One that only adds a system message or later turns to the other is the same too. An environment
-or an outside agent is also given the answer and the columns, so those that it reads count as well.
+Two tasks are the same if they ask the model the same, whatever their keys, answers and spacing. One
+that only adds a system message or later turns to the other is the same too. An environment or an
+external agent is also given the answer and the columns, so those that it reads count as well.
 
-The run stores a few short keys for each held-out task, and training tasks are looked up in them.
+A task is reduced to digests: one of the whole prompt, and one of each part that could be a task of
+its own, which is the prompt without its system message or cut before an assistant's turn. Two tasks
+match if the whole of one is the whole or a part of the other. Two parts never match, or all chats
+with the same opening would. The run stores the digests of its held-out tasks as keys, and every
+training task is looked up in them, whether it comes from a file, the API or offline data.
+
+A match is normally skipped in training. If the run has trained on it already, that is too late, and
+the held-out task is left out of the evaluations instead.
 """
 
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -22,6 +27,8 @@ from rollbook_core.data.media import media_of
 from rollbook_core.data.names import IMAGES, VIDEOS
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.types import HINT_TAG, Task, as_messages
+from rollbook_storage.db.bulk import batched
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.db.schema import (
     HELD_OUT,
     OPEN,
@@ -42,33 +49,37 @@ _ROWS_AT_ONCE = 2000
 
 @dataclass(frozen=True)
 class Overlap:
+    """What the training tasks and the held-out tasks have in common."""
+
     left_out: int  # training tasks that are skipped
     trainable: int  # those that are not
     trained_on: int  # held-out tasks that are not evaluated, as the run had trained on them
     held_out: int  # those that are
 
 
-class Matcher:
-    def __init__(self, config: Mapping[str, Any], reads: Sequence[str] | None = None) -> None:
+class TaskMatcher:
+    """Turns tasks into keys, by what a run with this config shows the model."""
+
+    def __init__(self, config: JsonObject, reads: Sequence[str] | None = None) -> None:
         """`reads` names what the environment takes of a task, if that is known."""
         sampler = config.get("sampler", {})
-        self._is_played = bool(sampler.get("environment") or sampler.get("outside_agents"))
+        self._is_interactive = bool(sampler.get("environment") or sampler.get("outside_agents"))
         # A written conversation has only its messages.
-        self._reads = reads if self._is_played and sampler.get("enable_sampling", True) else []
+        self._reads = reads if self._is_interactive and sampler.get("enable_sampling", True) else []
         self._cuts_hints = bool(sampler.get("remove_experience"))
 
     def keys_by_id(self, rows: Iterable[tuple[int, Task]]) -> dict[int, set[str]]:
-        """Rows that are all alike stand for episodes that are drawn in play, and have no keys."""
+        """Rows that are all alike get no keys if an environment makes up their episodes."""
         own = {i: self.keys(task) for i, task in rows}
         are_alike = len(own) > 1 and len(set(map(frozenset, own.values()))) == 1
-        return {} if self._is_played and are_alike else own
+        return {} if self._is_interactive and are_alike else own
 
     def keys(self, task: Task) -> set[str]:
         """Return the keys that a held-out task is stored under."""
         whole, *parts = self._digests(task)
         return {f"whole:{whole}", *(f"part:{part}" for part in parts)}
 
-    def probes(self, task: Task) -> set[str]:
+    def lookup_keys(self, task: Task) -> set[str]:
         """Return the keys of which a held-out task has one, if it is the same as this task."""
         digests = self._digests(task)
         return {f"part:{digests[0]}", *(f"whole:{digest}" for digest in digests)}
@@ -76,33 +87,37 @@ class Matcher:
     def _digests(self, task: Task) -> list[str]:
         """The whole task's comes first, then those without its system message or later turns."""
         pictures = [each["digest"] for each in task.columns.get(SHOWN, ())] or media_of(task)
-        given = [task.answer, _content(task.columns)]
-        if self._reads is not None:
-            given = list(map((task.columns | {"answer": task.answer}).get, self._reads))
-        start = json.dumps([pictures, given], sort_keys=True) if pictures or given else ""
-        full = bare = _chain(start)
+        if self._reads is None:
+            inputs = [task.answer, _content(task.columns)]
+        else:
+            fields = task.columns | {"answer": task.answer}
+            inputs = [fields.get(name) for name in self._reads]
+        start = json.dumps([pictures, inputs], sort_keys=True) if pictures or inputs else ""
+        full = without_system = _digest(start)
         digests = []
         for message in as_messages(task.prompt, None):
             if message["role"] == "assistant":
-                digests += [full, bare]
+                digests += [full, without_system]
             text = str(message["content"])
             if self._cuts_hints:
                 text = text.partition(HINT_TAG)[0]
             if pictures:  # a picture without a marker is shown all the same
                 text = text.replace("<image>", " ").replace("<video>", " ")
             turn = message["role"], *unicodedata.normalize("NFC", text).split()
-            turn += (json.dumps(calls),) if (calls := message.get("tool_calls")) else ()
-            full = _chain(full, *turn)
-            bare = bare if message["role"] == "system" else _chain(bare, *turn)
-        return list(dict.fromkeys([full, bare, *digests]))
+            if calls := message.get("tool_calls"):
+                turn += (json.dumps(calls),)
+            full = _digest(full, *turn)
+            if message["role"] != "system":
+                without_system = _digest(without_system, *turn)
+        return list(dict.fromkeys([full, without_system, *digests]))
 
 
 @dataclass(frozen=True)
 class Trained:
     """The tasks that a run has trained on."""
 
-    matcher: Matcher
-    probes: set[str]
+    matcher: TaskMatcher
+    lookup_keys: set[str]
 
 
 def trained_tasks(run: Run) -> Trained:
@@ -111,7 +126,7 @@ def trained_tasks(run: Run) -> Trained:
 
 
 def hold_out(
-    run: Run, config: Mapping[str, Any], dataset_id: int | None, start: Trained | None = None
+    run: Run, config: JsonObject, dataset_id: int | None, start: Trained | None = None
 ) -> Overlap:
     """Add a data set to what the run holds out, and skip the training tasks that repeat any.
 
@@ -126,18 +141,21 @@ def hold_out(
             db.execute(insert(db, held_out).on_conflict_do_nothing(), rows)
         known = set(db.scalars(sa.select(held_out.c.key).filter_by(run_id=run.id)))
         # Writing to the posted tasks' set also makes posters wait for the new keys.
-        due = datasets.update().where(
+        unscreened = datasets.update().where(
             datasets.c.run_id == run.id,
             sa.or_(datasets.c.split != "eval", datasets.c.id == dataset_id),
             datasets.c.screened.is_distinct_from(len(known)),
         )
-        if db.execute(due.values(screened=len(known))).rowcount and known:
+        if db.execute(unscreened.values(screened=len(known))).rowcount and known:
             untrained = _read(db, _is_training(run), ~_is_trained())
-            skip_tasks(
-                db, [i for i, task in untrained if not known.isdisjoint(matcher.probes(task))]
-            )
+            repeats = [
+                i for i, task in untrained if not known.isdisjoint(matcher.lookup_keys(task))
+            ]
+            skip_tasks(db, repeats)
             too_late = tasks.update().values(skip_reason=TRAINED_ON)
-            for some in _chunks(_trained_on(db, dataset_id, _trained(db, run, config), start)):
+            for some in batched(
+                _trained_on(db, dataset_id, _trained(db, run, config), start), _ROWS_AT_ONCE
+            ):
                 db.execute(too_late.where(tasks.c.id.in_(some)))
         return Overlap(
             *_count(db, _is_training(run), HELD_OUT),
@@ -146,7 +164,7 @@ def hold_out(
 
 
 def count_trained_on(
-    run: Run, config: Mapping[str, Any], dataset_id: int, start: Trained | None = None
+    run: Run, config: JsonObject, dataset_id: int, start: Trained | None = None
 ) -> int:
     """Count the tasks of an evaluation to come that the run has trained on."""
     with run.read() as db:
@@ -158,13 +176,13 @@ def are_held_out(db: Connection, run: Run, candidates: Sequence[Task]) -> list[b
     if db.scalar(mine.limit(1)) is None:
         return [False] * len(candidates)
     matcher = _matcher(db, run, run.row(db).config)
-    probes = [matcher.probes(task) for task in candidates]
+    lookup_keys = [matcher.lookup_keys(task) for task in candidates]
     found = {
         key
-        for some in _chunks(set().union(*probes))
+        for some in batched(set().union(*lookup_keys), _ROWS_AT_ONCE)
         for key in db.scalars(mine.where(held_out.c.key.in_(some)))
     }
-    return [not found.isdisjoint(each) for each in probes]
+    return [not found.isdisjoint(each) for each in lookup_keys]
 
 
 def skip_tasks(db: Connection, task_ids: Iterable[int]) -> None:
@@ -172,20 +190,20 @@ def skip_tasks(db: Connection, task_ids: Iterable[int]) -> None:
     waiting = sa.or_(groups.c.status.in_(OPEN), groups.c.reason == RUN_FINISHED, groups.c.given)
     # A posted task leaves the queue by its epoch.
     is_posted = sa.exists().where(datasets.c.id == tasks.c.dataset_id, datasets.c.split == POSTED)
-    for some in _chunks(task_ids):
+    for some in batched(task_ids, _ROWS_AT_ONCE):
         skipped = tasks.update().where(tasks.c.id.in_(some)).values(skip_reason=HELD_OUT)
         db.execute(skipped.values(epoch=sa.case((is_posted, 1), else_=tasks.c.epoch)))
         theirs = groups.update().where(groups.c.task_id.in_(some), waiting)
         db.execute(theirs.values(status="dropped", reason=HELD_OUT, worker_id=None))
 
 
-def _matcher(db: Connection, run: Run, config: Mapping[str, Any]) -> Matcher:
-    return Matcher(config, run.row(db).identity.get("environment_reads"))
+def _matcher(db: Connection, run: Run, config: JsonObject) -> TaskMatcher:
+    return TaskMatcher(config, run.row(db).identity.get("environment_reads"))
 
 
-def _trained(db: Connection, run: Run, config: Mapping[str, Any]) -> Trained:
+def _trained(db: Connection, run: Run, config: JsonObject) -> Trained:
     matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained())
-    return Trained(matcher, {probe for _, task in rows for probe in matcher.probes(task)})
+    return Trained(matcher, {key for _, task in rows for key in matcher.lookup_keys(task)})
 
 
 def _trained_on(db: Connection, dataset_id: int | None, *trained: Trained | None) -> set[int]:
@@ -195,7 +213,7 @@ def _trained_on(db: Connection, dataset_id: int | None, *trained: Trained | None
         task_id
         for each in filter(None, trained)
         for task_id, keys in each.matcher.keys_by_id(_read(db, *in_use)).items()
-        if not each.probes.isdisjoint(keys)
+        if not each.lookup_keys.isdisjoint(keys)
     }
 
 
@@ -221,17 +239,12 @@ def _count(db: Connection, where: sa.ColumnElement[bool], reason: str) -> tuple[
     return some, everything - some
 
 
-def _content(value: Any) -> Any:
+def _content(value: object) -> object:
+    """Drop the columns that only say where a task came from, at any depth."""
     if not isinstance(value, dict):
         return value
     return {name: _content(item) for name, item in value.items() if name not in _NOT_CONTENT}
 
 
-def _chain(*words: str) -> str:
+def _digest(*words: str) -> str:
     return hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=12).hexdigest()
-
-
-def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
-    stream = iter(items)
-    while chunk := list(islice(stream, _ROWS_AT_ONCE)):
-        yield chunk

@@ -1,22 +1,29 @@
-"""Fenced leases on groups: one holder at a time, and a holder that was replaced cannot write."""
+"""Fenced leases on groups: one worker at a time, and a worker that was replaced cannot write.
+
+To lease a group, a worker writes its id on the row and raises the row's fence, a counter, by one.
+The lease lasts as long as the worker's heartbeat. If that stops, the next worker to ask for work
+puts the group back in its queue. The first worker may only have been frozen, and may come back with
+results. So every write locks the row and compares the fence with that of its lease, and a late
+write finds a higher fence, or no holder, and is refused.
+
+A task may itself be what kills workers. A group counts its lost leases: after two it is worked on
+alone, so that it takes no others with it, and after five it fails.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
-from rollbook_storage.db.columns import Now
+from rollbook_storage.db.columns import DbRow, Now
 from rollbook_storage.db.notifications import announce
 from rollbook_storage.db.schema import LEASED, QUEUE_ORDER, groups, has_status, workers
 from rollbook_storage.store import Run
 
-# A task that keeps killing its worker must not block the run.
-MOST_LOST_LEASES = 5
-# A group that has lost this many is worked on alone, so that it takes no others with it.
-_SUSPECT = 2
+MAX_LOST_LEASES = 5
+_ISOLATE_AFTER = 2
 # Whoever waits for several groups' locks takes them in the order of their ids, against deadlocks.
 _LOCK_HELD = (
     sa.select(groups)
@@ -34,17 +41,19 @@ class Lease:
     fence: int
 
 
-class Waiting:
+class LeaseQueue:
     """The groups that meet some conditions and wait to be leased into `status`."""
 
     def __init__(self, run: Run, status: str, *conditions: ColumnElement[bool]) -> None:
         # Built once, as samplers run these under the run's lock.
         held, worker = groups.alias(), sa.bindparam("worker", type_=groups.c.worker_id.type)
-        holds = sa.select(sa.func.max(held.c.lost_leases)).where(
+        worst_held = sa.select(sa.func.max(held.c.lost_leases)).where(
             held.c.run_id == run.id, held.c.status == status, held.c.worker_id == worker
         )
         self._oldest = (
-            sa.select(groups.c.id, groups.c.lost_leases, holds.scalar_subquery().label("holds"))
+            sa.select(
+                groups.c.id, groups.c.lost_leases, worst_held.scalar_subquery().label("worst_held")
+            )
             .where(groups.c.run_id == run.id, has_status(LEASED[status]), *conditions)
             .order_by(*QUEUE_ORDER)
             .limit(sa.bindparam("limit"))
@@ -57,27 +66,28 @@ class Waiting:
             .returning(groups.c.id, groups.c.fence)
         )
 
-    def take(self, db: Connection, worker_id: int, limit: int, **values: Any) -> list[Lease]:
+    def take(self, db: Connection, worker_id: int, limit: int, **values: object) -> list[Lease]:
         """Lease up to `limit` of the oldest, and set `values` on them."""
         if not (found := db.execute(self._oldest, {"worker": worker_id, "limit": limit}).all()):
             return []
-        ids = [row.id for row in takewhile(lambda row: row.lost_leases < _SUSPECT, found)]
-        if (holds := found[0].holds) is None:
+        ids = [row.id for row in takewhile(lambda row: row.lost_leases < _ISOLATE_AFTER, found)]
+        worst_held = found[0].worst_held  # the most lost leases among the groups it has already
+        if worst_held is None:  # it is idle, so it may take a group that needs isolating
             ids = ids or [found[0].id]
-        elif holds >= _SUSPECT or not ids:
+        elif worst_held >= _ISOLATE_AFTER or not ids:
             return []
         taken = db.execute(self._lease, {"worker": worker_id, "ids": ids, **values})
         return [Lease(*row) for row in sorted(taken)]
 
 
-def lock_held(db: Connection, leases: Iterable[Lease]) -> dict[int, sa.Row[Any]]:
+def lock_held(db: Connection, leases: Iterable[Lease]) -> dict[int, DbRow]:
     """Return the groups that these leases still hold, by id. They do until the transaction ends."""
     pairs = [(lease.group_id, lease.fence) for lease in leases]
     rows = db.execute(_LOCK_HELD, {"ids": [group_id for group_id, _ in pairs], "pairs": pairs})
     return {row.id: row for row in rows if row.status in LEASED}
 
 
-def end_leases(db: Connection, leases: Iterable[Lease], **values: Any) -> set[int]:
+def end_leases(db: Connection, leases: Iterable[Lease], **values: object) -> set[int]:
     """Update the groups that these leases still hold, and return their ids."""
     if held := set(lock_held(db, leases)):
         db.execute(groups.update().where(groups.c.id.in_(held)).values(worker_id=None, **values))
@@ -94,15 +104,15 @@ def release_leases(db: Connection, run: Run, which: ColumnElement[bool], *, lost
     )
     if not (ids := db.scalars(held).all()):
         return
-    losses = groups.c.lost_leases + int(lost)
-    given_up = losses >= MOST_LOST_LEASES
+    lost_leases = groups.c.lost_leases + (1 if lost else 0)
+    fails = lost_leases >= MAX_LOST_LEASES
     db.execute(
         groups.update()
         .where(groups.c.id.in_(ids))
         .values(
-            status=sa.case((given_up, "failed"), else_=sa.case(LEASED, value=groups.c.status)),
-            reason=sa.case((given_up, "workers_died")),
-            lost_leases=losses,
+            status=sa.case((fails, "failed"), else_=sa.case(LEASED, value=groups.c.status)),
+            reason=sa.case((fails, "workers_died")),
+            lost_leases=lost_leases,
             worker_id=None,
         )
     )
@@ -114,5 +124,8 @@ def release_expired(db: Connection, run: Run, *statuses: str) -> None:
 
 
 def is_expired(run_id: int) -> ColumnElement[bool]:
-    silent = sa.select(workers.c.id).where(workers.c.run_id == run_id, workers.c.expires_at < Now())
-    return groups.c.worker_id.in_(silent)
+    """Match the groups whose worker's heartbeat has stopped, by the database's clock."""
+    expired = sa.select(workers.c.id).where(
+        workers.c.run_id == run_id, workers.c.expires_at < Now()
+    )
+    return groups.c.worker_id.in_(expired)

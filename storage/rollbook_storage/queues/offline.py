@@ -1,14 +1,17 @@
-"""Training with sampling off, on trajectories that are given to the run rather than sampled."""
+"""Offline training: sampling is off, and the trajectories come from files or from a stored run.
 
-from collections.abc import Iterable, Iterator, Sequence
+They are copied in as groups that are scored already. In the tables, offline data is called `given`.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
-from typing import Any
+from itertools import groupby
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.types import Task, Trajectory
+from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.schema import HELD_OUT, datasets, groups, tasks, trajectories
 from rollbook_storage.queries.user_sql import read_only_query
 from rollbook_storage.queues.groups import Group, insert_trajectories, load_groups
@@ -39,10 +42,12 @@ def choose_stored(source: Run, where: str | None) -> list[tuple[int, int]]:
 
 
 def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[Given]:
+    """Yield what `choose_stored` chose, group by group."""
     by_group = (
         (key, {i for _, i in ids}) for key, ids in groupby(chosen, key=lambda pair: pair[0])
     )
-    while wanted := dict(islice(by_group, _GROUPS_PER_BATCH)):
+    for chunk in batched(by_group, _GROUPS_PER_BATCH):
+        wanted = dict(chunk)
         with source.read() as db:
             found = load_groups(db, wanted)
         for group in found:
@@ -55,12 +60,11 @@ def find_offline(run: Run, digest: str) -> int | None:
 
 
 def add_offline(run: Run, source: str, digest: str, content: Iterable[Given]) -> int:
-    """Store groups that are ready to be judged, all or none. Return their data set's id."""
-    numbered = enumerate(content)
+    """Store groups that are ready for their advantages, all or none. Return their data set's id."""
     with run.change() as db:
         new = datasets.insert().values(run_id=run.id, split="given", source=source, digest=digest)
         dataset_id: int = db.execute(new.returning(datasets.c.id)).scalar_one()
-        while chunk := list(islice(numbered, _GROUPS_PER_BATCH)):
+        for chunk in batched(enumerate(content), _GROUPS_PER_BATCH):
             _add_chunk(db, run, dataset_id, chunk)
     return dataset_id
 
@@ -70,32 +74,32 @@ class OfflineQueue(TrainingQueue):
 
     def __init__(
         self,
-        member: WorkerSession,
-        staleness_budget: StalenessBudget,
+        session: WorkerSession,
+        budget: StalenessBudget,
         order: TaskOrder,
         dataset_id: int,
     ) -> None:
         epochs = order.epochs or _UNLIMITED
-        super().__init__(member, replace(staleness_budget, max_trained_count=epochs), order)
+        super().__init__(session, replace(budget, max_trained_count=epochs), order)
         self._dataset_id = dataset_id
         self._rest_of_epoch: list[int] = []
 
     def take_over(self) -> Version:
-        """Also judge again what was left out, as the settings that did so may have changed."""
+        """Also give left-out groups another chance, as the settings may have changed."""
         checkpoint = super().take_over()
         with self._fenced() as db:
-            left_out = self._mine("dropped"), groups.c.reason.is_distinct_from(HELD_OUT)
+            left_out = self._with_status("dropped"), groups.c.reason.is_distinct_from(HELD_OUT)
             db.execute(groups.update().where(*left_out).values(status="scored"))
         return checkpoint
 
-    def settle(self, judged: Sequence[Group]) -> None:
-        super().settle(judged)
-        empty = groups.c.id.in_([group.id for group in judged]), groups.c.reason.is_not(None)
+    def settle(self, scored: Sequence[Group]) -> None:
+        super().settle(scored)
+        empty = groups.c.id.in_([group.id for group in scored]), groups.c.reason.is_not(None)
         with self._fenced() as db:
             db.execute(groups.update().where(*empty).values(status="dropped"))
 
     def next_batch(self) -> list[Group]:
-        size = self._staleness_budget.groups_per_step
+        size = self._budget.groups_per_step
         with self._run.read() as db:
             waiting = self._rest_of_epoch or self._least_trained(db)
             self._rest_of_epoch = waiting[size:]
@@ -103,28 +107,33 @@ class OfflineQueue(TrainingQueue):
 
     def _epochs_ended(self, db: Connection) -> int:
         least = sa.select(sa.func.min(groups.c.trained_count))
-        return db.scalar(least.where(self._mine("scored", "ready", "trained"))) or 0
+        return db.scalar(least.where(self._with_status("scored", "ready", "trained"))) or 0
 
-    def _mine(self, *statuses: str) -> sa.ColumnElement[bool]:
-        given = sa.exists().where(
+    def _with_status(self, *statuses: str) -> sa.ColumnElement[bool]:
+        in_dataset = sa.exists().where(
             tasks.c.id == groups.c.task_id, tasks.c.dataset_id == self._dataset_id
         )
         return sa.and_(
-            groups.c.run_id == self._run.id, groups.c.status.in_(statuses), given.correlate(groups)
+            groups.c.run_id == self._run.id,
+            groups.c.status.in_(statuses),
+            in_dataset.correlate(groups),
         )
 
     def _least_trained(self, db: Connection) -> list[int]:
+        """Return the groups that the present epoch has yet to train on, in its order."""
         query = sa.select(groups.c.id, groups.c.trained_count, tasks.c.position).join(tasks)
-        rows = db.execute(query.where(self._mine("ready", "trained"))).all()
+        rows = db.execute(query.where(self._with_status("ready", "trained"))).all()
         epoch = min((row.trained_count for row in rows), default=_UNLIMITED)
-        if epoch >= self._staleness_budget.max_trained_count:
+        if epoch >= self._budget.max_trained_count:
             return []
         due = [row for row in rows if row.trained_count == epoch]
         return [row.id for row in sorted(due, key=lambda r: self._order.turn(r.position, epoch))]
 
 
 def _add_chunk(db: Connection, run: Run, dataset_id: int, chunk: list[tuple[int, Given]]) -> None:
-    def insert(table: sa.Table, rows: list[dict[str, Any]], **values: Any) -> list[int]:
+    def insert(
+        table: sa.Table, rows: Sequence[Mapping[str, object]], **values: object
+    ) -> list[int]:
         new = table.insert().values(run_id=run.id, **values)
         return list(db.scalars(new.returning(table.c.id, sort_by_parameter_order=True), rows))
 
@@ -133,9 +142,9 @@ def _add_chunk(db: Connection, run: Run, dataset_id: int, chunk: list[tuple[int,
     group_ids = insert(
         groups, [{"task_id": i} for i in task_ids], epoch=0, status="scored", given=True
     )
-    members = [pairs for _, (_, pairs) in chunk]
-    by_group = {i: [t for t, _ in pairs] for i, pairs in zip(group_ids, members, strict=True)}
-    rewards = [reward for pairs in members for _, reward in pairs]
+    rollouts = [pairs for _, (_, pairs) in chunk]
+    by_group = {i: [t for t, _ in pairs] for i, pairs in zip(group_ids, rollouts, strict=True)}
+    rewards = [reward for pairs in rollouts for _, reward in pairs]
     db.execute(
         trajectories.update().where(trajectories.c.id == sa.bindparam("trajectory")),
         [

@@ -1,18 +1,21 @@
-"""Tasks that are posted to a run: adding, reading and cancelling them."""
+"""Tasks that are posted to a run through the API: adding, reading and cancelling them.
+
+They form one data set, whose row is the lock that posters share. A client may give a task an
+idempotency key, so that repeating a request whose answer was lost adds nothing twice.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import ConflictError, NotFoundError, QueueFullError
 from rollbook_core.types import Task
-from rollbook_storage.db.columns import Id, Text, storable
+from rollbook_storage.db.columns import DbRow, Id, Query, Text, storable
 from rollbook_storage.db.schema import BEING_SAMPLED, datasets, groups, tasks
-from rollbook_storage.queries.pages import Page, Paging
+from rollbook_storage.queries.pages import Line, Page, Paging
 from rollbook_storage.queues.held_out import are_held_out, skip_tasks
 from rollbook_storage.queues.tasks import (
     CANCELLED,
@@ -20,6 +23,7 @@ from rollbook_storage.queues.tasks import (
     TASK_COLUMNS,
     TURNS_PER_PRIORITY,
     TaskOrder,
+    TaskRow,
     insert_tasks,
     posted_and_waiting,
     task_from,
@@ -27,7 +31,7 @@ from rollbook_storage.queues.tasks import (
 )
 from rollbook_storage.store import Run, insert
 
-_AS_GIVEN = TaskOrder(None)
+_UNSHUFFLED = TaskOrder(None)
 _view = sa.table(
     "tasks",
     sa.column("task_id", Id),
@@ -50,26 +54,30 @@ class Receipt:
     held_out: bool
 
 
-def post_tasks(run: Run, postings: Sequence[Posting], most_waiting: int) -> list[Receipt]:
+def post_tasks(run: Run, postings: Sequence[Posting], max_waiting: int) -> list[Receipt]:
     """Queue tasks, all or none. A known idempotency key gets the task that first had it."""
     keys = [each.idempotency_key and storable(each.idempotency_key) for each in postings]
     with run.change() as db:
         dataset = _lock_dataset(db, run)
         known = _known_keys(db, dataset.id, {key for key in keys if key})
         digests = {key: row.digest for key, row in known.items()}
-        new: dict[int, dict[str, Any]] = {}
+        new: dict[int, TaskRow] = {}
         for place, (key, posting) in enumerate(zip(keys, postings, strict=True)):
             if not key or key not in digests:
                 new[place] = _row(posting, key, dataset.posted + len(new))
             if key and digests.setdefault(key, posting.digest) != posting.digest:
                 raise ConflictError(f"The idempotency key {key!r} was used for another task.")
-        _check_room(db, run, dataset.posted, len(new), most_waiting)
+        _check_capacity(db, run, dataset.posted, len(new), max_waiting)
         ids = dict(zip(new, _insert(db, run, dataset, list(new.values())), strict=True))
         with _planned_afresh(db):
             held = are_held_out(db, run, [posting.task for posting in postings])
         skip_tasks(db, [task_id for place, task_id in ids.items() if held[place]])
-    by_key = {key: row.id for key, row in known.items()} | {keys[p]: i for p, i in ids.items()}
-    return [Receipt(ids.get(p) or by_key[key], p in ids, held[p]) for p, key in enumerate(keys)]
+    by_key = {key: row.id for key, row in known.items()}
+    by_key |= {keys[place]: task_id for place, task_id in ids.items()}
+    return [
+        Receipt(ids.get(place) or by_key[key], created=place in ids, held_out=held[place])
+        for place, key in enumerate(keys)
+    ]
 
 
 def cancel_task(run: Run, task_id: int) -> None:
@@ -107,19 +115,18 @@ def page_of_tasks(run: Run, paging: Paging, equal: Mapping[str, str]) -> Page:
     with run.read() as db:
         rows = db.execute(paging.in_order(query, tasks.c.id).limit(paging.limit + 1)).all()
     has_more = len(rows) > paging.limit
-    return Page(
-        list(map(_described, rows[: paging.limit])), (rows[-2].task_id,) if has_more else None
-    )
+    next_key = (rows[-2].task_id,) if has_more else None
+    return Page([_as_dict(row) for row in rows[: paging.limit]], next_key)
 
 
-def find_task(run: Run, task_id: int) -> dict[str, Any]:
+def find_task(run: Run, task_id: int) -> Line:
     with run.read() as db:
         if (row := db.execute(_tasks_of(run).where(tasks.c.id == task_id)).first()) is None:
             raise _no_task(run, task_id)
-    return _described(row)
+    return _as_dict(row)
 
 
-def _tasks_of(run: Run) -> sa.Select[Any]:
+def _tasks_of(run: Run) -> Query:
     return (
         sa.select(_view, *TASK_COLUMNS, tasks.c.turn, tasks.c.idempotency_key)
         .add_columns((datasets.c.split == POSTED).label("is_posted"))
@@ -128,7 +135,7 @@ def _tasks_of(run: Run) -> sa.Select[Any]:
     )
 
 
-def _described(row: sa.Row[Any]) -> dict[str, Any]:
+def _as_dict(row: DbRow) -> Line:
     task = task_from(row)
     return {
         **{name: getattr(row, name) for name in (*_view.c.keys(), "idempotency_key")},
@@ -137,7 +144,7 @@ def _described(row: sa.Row[Any]) -> dict[str, Any]:
     }
 
 
-def _lock_dataset(db: Connection, run: Run) -> sa.Row[Any]:
+def _lock_dataset(db: Connection, run: Run) -> DbRow:
     """Posters wait for each other here, and not on the run's row, which samplers need."""
     key = {"run_id": run.id, "split": POSTED, "digest": POSTED}
     mine = sa.select(*datasets.c["id", "posted"]).filter_by(**key).with_for_update(key_share=True)
@@ -147,10 +154,10 @@ def _lock_dataset(db: Connection, run: Run) -> sa.Row[Any]:
     return db.execute(mine).one()
 
 
-def _known_keys(db: Connection, dataset_id: int, keys: set[str]) -> dict[Any, sa.Row[Any]]:
+def _known_keys(db: Connection, dataset_id: int, keys: set[str]) -> dict[str | None, DbRow]:
     if not keys:
         return {}
-    query = sa.select(*tasks.c["id", "idempotency_key", "digest"]).where(_in_set(dataset_id))
+    query = sa.select(*tasks.c["id", "idempotency_key", "digest"]).where(_in_dataset(dataset_id))
     with _planned_afresh(db):
         rows = db.execute(query.where(tasks.c.idempotency_key.in_(keys))).all()
     return {row.idempotency_key: row for row in rows}
@@ -166,36 +173,36 @@ def _planned_afresh(db: Connection) -> Iterator[None]:
         db.exec_driver_sql("SET LOCAL plan_cache_mode = DEFAULT")
 
 
-def _row(posting: Posting, key: str | None, position: int) -> dict[str, Any]:
-    row = task_row(posting.task, position, _AS_GIVEN)
+def _row(posting: Posting, key: str | None, position: int) -> TaskRow:
+    row = task_row(posting.task, position, _UNSHUFFLED)
     row["key"] = row["key"] or f"api/{position + 1}"
     row["turn"] -= posting.priority * TURNS_PER_PRIORITY
     row["idempotency_key"], row["digest"] = key, posting.digest
     return row
 
 
-def _check_room(db: Connection, run: Run, ever_posted: int, count: int, most: int) -> None:
-    if not count or ever_posted + count <= most:  # then there is no need to count
+def _check_capacity(db: Connection, run: Run, ever_posted: int, count: int, limit: int) -> None:
+    if not count or ever_posted + count <= limit:  # then there is no need to count
         return
     waiting = db.execute(sa.select(sa.func.count()).where(posted_and_waiting(run))).scalar_one()
-    if waiting + count > most:
-        raise QueueFullError(f"{waiting} tasks are waiting, and {count} more would be over {most}.")
+    if waiting + count > limit:
+        raise QueueFullError(
+            f"{waiting} tasks are waiting, and {count} more would be over {limit}."
+        )
 
 
-def _insert(
-    db: Connection, run: Run, dataset: sa.Row[Any], rows: list[dict[str, Any]]
-) -> list[int]:
+def _insert(db: Connection, run: Run, dataset: DbRow, rows: list[TaskRow]) -> list[int]:
     if not rows:
         return []
     before = db.scalar(sa.select(sa.func.max(tasks.c.id))) or 0
-    insert_tasks(db, run.id, dataset.id, iter(rows), "idempotency_key", "digest")
+    insert_tasks(db, run.id, dataset.id, rows, "idempotency_key", "digest")
     counted = datasets.update().filter_by(id=dataset.id).values(posted=dataset.posted + len(rows))
     db.execute(counted)
-    added = sa.select(tasks.c.id).where(tasks.c.id > before, _in_set(dataset.id))
+    added = sa.select(tasks.c.id).where(tasks.c.id > before, _in_dataset(dataset.id))
     return list(db.scalars(added.order_by(tasks.c.id)))
 
 
-def _in_set(dataset_id: int) -> sa.ColumnElement[bool]:
+def _in_dataset(dataset_id: int) -> sa.ColumnElement[bool]:
     """`+ 0` keeps planners from the queue's index, which would go through all of the set."""
     return tasks.c.dataset_id + 0 == dataset_id
 

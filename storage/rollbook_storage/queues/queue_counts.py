@@ -1,12 +1,16 @@
-"""A run's open groups, counted in one statement: all that admission needs to know of them."""
+"""A run's open groups, counted in one statement: all that admission needs to know of them.
+
+Samplers ask this whenever they wake, and again under the run's lock, so it must cost the same
+however many groups are in flight.
+"""
 
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from rollbook_storage.db.columns import Query
 from rollbook_storage.db.schema import LEASED, OPEN, evals, groups, runs, versions
 from rollbook_storage.queues.leases import is_expired
 from rollbook_storage.queues.staleness import AdmittedGroup, StalenessBudget
@@ -18,21 +22,21 @@ class QueueCounts:
     """The run as a sampler that holds one version finds it."""
 
     is_open: bool  # the run is not paused, and the version is not abandoned
-    policy_step: int
-    done: int  # steps
-    expired: int = 0  # leases
-    held_out: int = 0  # queued for this version
-    repairs: int = 0  # queued for more rollouts
-    drawn: int = 0  # queued, and without a seat
-    unused: int = 0  # seated, and not yet trained on
-    replays: list[AdmittedGroup] = field(default_factory=list)
+    policy_step: int  # of that version
+    steps_done: int
+    expired_leases: int = 0
+    eval_groups: int = 0  # queued for this version
+    resamples: int = 0  # queued again, for rollouts in place of failed ones
+    unadmitted: int = 0  # queued, and without a batch slot
+    untrained: int = 0  # admitted, and not yet trained on
+    replays: list[AdmittedGroup] = field(default_factory=list)  # trained on, with uses left
 
-    def room(self, staleness_budget: StalenessBudget | None) -> int:
-        if staleness_budget is None:
+    def admissible(self, budget: StalenessBudget | None) -> int:
+        """Return how many more training groups the sampler may start."""
+        if budget is None:
             return 0
-        return max(
-            0, staleness_budget.room(self.replays, self.done, self.policy_step) - self.unused
-        )
+        free_slots = budget.admissible(self.replays, self.steps_done, self.policy_step)
+        return max(0, free_slots - self.untrained)
 
 
 def count_queue(db: Connection | None, run: Run, version: int) -> QueueCounts:
@@ -42,33 +46,35 @@ def count_queue(db: Connection | None, run: Run, version: int) -> QueueCounts:
     else:
         rows = db.execute(_query(run.id), {"version": version}).all()
     first = rows[0]
-    counts = QueueCounts(
-        first.run_status != "paused" and not first.abandoned, first.step, first.done
-    )
+    is_open = first.run_status != "paused" and not first.abandoned
+    counts = QueueCounts(is_open, first.step, first.done)
     for row in rows:
         if row.size is None:  # no group is open
             continue
         is_queued = row.status == "queued"
-        counts.expired += row.size if row.status in LEASED and row.is_expired else 0
+        if row.status in LEASED and row.is_expired:
+            counts.expired_leases += row.size
+        if is_queued and row.is_resample:
+            counts.resamples += row.size
         if row.eval_id is not None:
-            counts.held_out += row.size if is_queued and row.eval_version == version else 0
-        elif is_queued and not row.is_repair:
-            counts.drawn += row.size
+            if is_queued and row.eval_version == version:
+                counts.eval_groups += row.size
+        elif is_queued and not row.is_resample:
+            counts.unadmitted += row.size
         elif row.trained_count:
-            counts.replays += [
-                AdmittedGroup(0, 0, True, row.trained_count, row.trained_step)
-            ] * row.size
+            # Only its uses matter to the slots that it books, not its id or its age.
+            replay = AdmittedGroup(0, 0, True, row.trained_count, row.trained_step)
+            counts.replays += [replay] * row.size
         else:
-            counts.unused += row.size
-        counts.repairs += row.size if is_queued and row.is_repair else 0
+            counts.untrained += row.size
     return counts
 
 
 @cache  # building it takes longer than running it
-def _query(run_id: int) -> sa.Select[Any]:
+def _query(run_id: int) -> Query:
     kinds = (
         *groups.c["status", "eval_id", "trained_count", "trained_step"],
-        groups.c.missing.is_not(None).label("is_repair"),
+        groups.c.missing.is_not(None).label("is_resample"),
         is_expired(run_id).label("is_expired"),
     )
     counted = (

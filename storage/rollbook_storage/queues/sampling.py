@@ -1,25 +1,32 @@
-"""The sampler's side of the store: admission, leases and accepting trajectories."""
+"""The sampler's side of the store: admitting groups, leasing them and storing their trajectories.
+
+A claim counts the open groups, asks the staleness budget how many more may start, draws that many
+tasks and leases their groups. It does so under the run's lock, so two samplers never take the same
+batch slot. Groups that only need a failed rollout replaced come first, as they have a slot already.
+Whatever capacity is left goes to evaluations, which need no slot.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.types import Split, Task, Trajectory
 from rollbook_storage.db.bulk import update_rows
+from rollbook_storage.db.columns import DbRow
 from rollbook_storage.db.notifications import announce
 from rollbook_storage.db.schema import LEASED, evals, groups, tasks, trajectories
 from rollbook_storage.queues.groups import in_training, insert_trajectories
 from rollbook_storage.queues.held_out import are_held_out, skip_tasks
-from rollbook_storage.queues.leases import Lease, Waiting, end_leases, lock_held, release_expired
+from rollbook_storage.queues.leases import Lease, LeaseQueue, end_leases, lock_held, release_expired
 from rollbook_storage.queues.queue_counts import QueueCounts, count_queue
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TASK_COLUMNS, TaskOrder, draw_tasks, task_from, task_row
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.weights.versions import steps_of
 
+_TASK_CONTENT = {column.name for column in TASK_COLUMNS}
 _STORED = sa.select(sa.func.count()).where(trajectories.c.group_id == groups.c.id)
 _ASSIGNED = (
     sa.select(*groups.c["id", "eval_id", "epoch", "missing"], tasks.c.position)
@@ -37,39 +44,40 @@ class Assignment:
     lease: Lease
     split: Split
     task: Task
-    position: int
+    position: int  # of the task in its data set
     epoch: int
     slots: range  # the places in the group of the rollouts to sample
 
 
 class SamplingQueue:
     def __init__(
-        self, member: WorkerSession, staleness_budget: StalenessBudget | None, order: TaskOrder
+        self, session: WorkerSession, budget: StalenessBudget | None, order: TaskOrder
     ) -> None:
-        """Without a pace, only held-out tasks are handed out."""
-        self._session, self._run = member, member.run
-        self._staleness_budget, self._order = staleness_budget, order
+        """Without a budget, only evaluations are handed out."""
+        self._session, self._run = session, session.run
+        self._budget, self._order = budget, order
         queued = in_training(self._run, "queued")
-        self._queued = Waiting(self._run, "sampling", queued)
-        self._repairs = Waiting(self._run, "sampling", queued, groups.c.missing.is_not(None))
-        self._was_served = False  # by its last claim, with room to spare
+        self._queued = LeaseQueue(self._run, "sampling", queued)
+        self._resamples = LeaseQueue(self._run, "sampling", queued, groups.c.missing.is_not(None))
+        self._expects_work = False  # its last claim got some, and left batch slots free
 
     def claim(self, version: int, rollouts: int, group_size: int) -> list[Assignment]:
         """Lease about `rollouts` rollouts' worth of the work that `version` is fit for."""
-        # When the seats are taken every sampler asks in vain, and must not queue for the lock to.
-        if not (self._was_served or self._is_promising(count_queue(None, self._run, version))):
+        # With all slots taken every sampler asks in vain, so it first counts without the lock.
+        if not (self._expects_work or self._may_have_work(count_queue(None, self._run, version))):
             return []
         with self._run.write() as db:
-            self._run.lock_in_turn(db)
-            if (counts := count_queue(db, self._run, version)).expired:
+            self._run.lock_for_admission(db)
+            counts = count_queue(db, self._run, version)
+            if counts.expired_leases:
                 release_expired(db, self._run, *LEASED)
                 counts = count_queue(db, self._run, version)
             leases = []
             if counts.is_open:  # training first, so that the learner has work during an evaluation
                 leases = self._admit(db, counts, rollouts // group_size)
                 spare = rollouts - len(leases) * group_size
-                leases += self._take_held_out(db, counts, version, spare)
-            self._was_served = bool(leases) and counts.room(self._staleness_budget) > len(leases)
+                leases += self._take_eval_groups(db, counts, version, spare)
+            self._expects_work = bool(leases) and counts.admissible(self._budget) > len(leases)
             return self._assignments(db, leases, group_size)
 
     def submit(self, finished: Mapping[Lease, Sequence[Trajectory]]) -> set[int]:
@@ -81,14 +89,16 @@ class SamplingQueue:
         with self._run.change("rewarder") as db:
             held = lock_held(db, finished)
             accepted = {
-                lease.group_id: members
-                for lease, members in finished.items()
+                lease.group_id: rollouts
+                for lease, rollouts in finished.items()
                 if lease.group_id in held and held[lease.group_id].fence == lease.fence
             }
-            used = {i: {v for each in them for v in each.versions} for i, them in accepted.items()}
-            oldest = [min(numbers) for numbers in used.values() if numbers]
-            steps = steps_of(db, self._run, oldest)
-            ended = [(i, "sampled", None, *_ages(held[i], used[i], steps)) for i in accepted]
+            used = {
+                group_id: {version for each in rollouts for version in each.versions}
+                for group_id, rollouts in accepted.items()
+            }
+            steps = steps_of(db, self._run, [min(numbers) for numbers in used.values() if numbers])
+            ended = [(i, "sampled", None, *_age_after(held[i], used[i], steps)) for i in accepted]
             names = "status", "worker_id", "policy_step", "newest_version"
             update_rows(db, [groups.c[name] for name in names], ended)
             insert_trajectories(db, accepted)
@@ -109,7 +119,7 @@ class SamplingQueue:
         Only now can it be told from a held-out task. If it is one, its lease ends.
         """
         row = task_row(task, 0, self._order)
-        content = {column.name: row[column.name] for column in TASK_COLUMNS}
+        content = {name: value for name, value in row.items() if name in _TASK_CONTENT}
         its_id = sa.select(groups.c.task_id).filter_by(id=lease.group_id).scalar_subquery()
         with self._run.change() as db:
             replaced = tasks.update().where(tasks.c.id == its_id).values(**content)
@@ -117,32 +127,32 @@ class SamplingQueue:
             if any(are_held_out(db, self._run, [task])):
                 skip_tasks(db, task_ids)
 
-    def _is_promising(self, counts: QueueCounts) -> bool:
-        has_work = counts.held_out or counts.repairs or counts.room(self._staleness_budget)
-        return bool(counts.expired or (counts.is_open and has_work))
+    def _may_have_work(self, counts: QueueCounts) -> bool:
+        has_work = counts.eval_groups or counts.resamples or counts.admissible(self._budget)
+        return bool(counts.expired_leases or (counts.is_open and has_work))
 
-    def _admit(self, db: Connection, counts: QueueCounts, most: int) -> list[Lease]:
-        if self._staleness_budget is None or most < 1:
+    def _admit(self, db: Connection, counts: QueueCounts, limit: int) -> list[Lease]:
+        """Lease up to `limit` training groups: resamples, then new ones while slots are free."""
+        if self._budget is None or limit < 1:
             return []
-        repairs = self._repairs.take(db, self._session.id, most) if counts.repairs else []
-        if (count := min(most - len(repairs), counts.room(self._staleness_budget))) == 0:
-            return repairs
-        waiting = counts.drawn + counts.repairs - len(repairs)
-        draw_tasks(db, self._run, self._order, count - waiting)
-        return repairs + self._queued.take(
-            db, self._session.id, count, policy_step=counts.policy_step
-        )
+        worker = self._session.id
+        resamples = self._resamples.take(db, worker, limit) if counts.resamples else []
+        count = min(limit - len(resamples), counts.admissible(self._budget))
+        if count == 0:
+            return resamples
+        already_queued = counts.unadmitted + counts.resamples - len(resamples)
+        draw_tasks(db, self._run, self._order, count - already_queued)
+        return resamples + self._queued.take(db, worker, count, policy_step=counts.policy_step)
 
-    def _take_held_out(
-        self, db: Connection, counts: QueueCounts, version: int, most: int
+    def _take_eval_groups(
+        self, db: Connection, counts: QueueCounts, version: int, limit: int
     ) -> list[Lease]:
-        if not counts.held_out or most < 1:
+        if not counts.eval_groups or limit < 1:
             return []
         mine = sa.select(evals.c.id).filter_by(run_id=self._run.id, version=version)
-        leases = Waiting(self._run, "sampling", groups.c.eval_id.in_(mine)).take(
-            db, self._session.id, most
-        )
-        if len(leases) == counts.held_out:  # samplers are now free to move on from this version
+        queue = LeaseQueue(self._run, "sampling", groups.c.eval_id.in_(mine))
+        leases = queue.take(db, self._session.id, limit)
+        if len(leases) == counts.eval_groups:  # samplers are now free to move on from this version
             announce(db, self._run.id, "sampler")
         return leases
 
@@ -150,20 +160,18 @@ class SamplingQueue:
         if not leases:
             return []
         by_id = {lease.group_id: lease for lease in leases}
-        return [
-            Assignment(
-                by_id[row.id],
-                "eval" if row.eval_id else "train",
-                task_from(row),
-                row.position,
-                row.epoch,
-                range(row.stored, row.stored + (1 if row.eval_id else row.missing or size)),
+        assignments = []
+        for row in db.execute(_ASSIGNED, {"ids": list(by_id)}):
+            split: Split = "eval" if row.eval_id else "train"
+            rollouts = 1 if row.eval_id else row.missing or size
+            slots = range(row.stored, row.stored + rollouts)
+            assignments.append(
+                Assignment(by_id[row.id], split, task_from(row), row.position, row.epoch, slots)
             )
-            for row in db.execute(_ASSIGNED, {"ids": list(by_id)})
-        ]
+        return assignments
 
 
-def _ages(group: sa.Row[Any], used: set[int], steps: Mapping[int, int]) -> tuple[int, int | None]:
+def _age_after(group: DbRow, used: set[int], steps: Mapping[int, int]) -> tuple[int, int | None]:
     """Return a group's new oldest step and newest version, counting its earlier rollouts."""
     if not used:  # every rollout failed before its first token
         return group.policy_step, group.newest_version

@@ -1,4 +1,4 @@
-"""The rewarder's side of the store."""
+"""The rewarder's side of the store: leasing sampled groups, and storing their rewards."""
 
 from collections.abc import Mapping
 
@@ -10,24 +10,25 @@ from rollbook_storage.db.bulk import update_rows, upsert_rows
 from rollbook_storage.db.schema import groups, has_status, scores, trajectories
 from rollbook_storage.queues.evals import cap_held_out
 from rollbook_storage.queues.groups import Group, any_group, load_groups
-from rollbook_storage.queues.leases import Lease, Waiting, end_leases, release_expired
+from rollbook_storage.queues.leases import Lease, LeaseQueue, end_leases, release_expired
 from rollbook_storage.runs.workers import WorkerSession
 
 
 class ScoringQueue:
-    def __init__(self, member: WorkerSession) -> None:
-        self._session, self._run = member, member.run
-        self._waiting = Waiting(self._run, "scoring")
+    def __init__(self, session: WorkerSession) -> None:
+        self._session, self._run = session, session.run
+        self._sampled = LeaseQueue(self._run, "scoring")
 
     def claim(self, limit: int) -> dict[Lease, Group]:
-        # On SQLite most wake-ups are for other workers' rows, and a look takes no write lock.
+        """Lease up to `limit` of the oldest sampled groups."""
+        # On SQLite most wake-ups are for other workers' rows, and a read takes no write lock.
         due = groups.c.run_id == self._run.id, has_status("sampled", "scoring")
         with self._run.read() as db:
             if not any_group(db, *due):
                 return {}
         with self._run.write() as db:
             release_expired(db, self._run, "scoring")
-            leases = self._waiting.take(db, self._session.id, limit)
+            leases = self._sampled.take(db, self._session.id, limit)
             found = load_groups(db, (lease.group_id for lease in leases))
         return dict(zip(leases, found, strict=True))
 
@@ -38,19 +39,19 @@ class ScoringQueue:
 
         With `caps`, held-out episodes that hit a limit are capped before anyone can read them.
         """
-        then = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
+        next_status = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
         with self._run.change("learner") as db:
             if caps:
                 self._run.lock(db)
-            accepted = end_leases(db, finished, status=then)
+            accepted = end_leases(db, finished, status=next_status)
             held = (verdicts for lease, verdicts in finished.items() if lease.group_id in accepted)
-            write_verdicts(db, {key: value for each in held for key, value in each.items()})
+            _write_verdicts(db, {key: value for each in held for key, value in each.items()})
             if caps:
                 cap_held_out(db, self._run)
         return accepted
 
 
-def write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
+def _write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
     if not verdicts:
         return
     rewards = [

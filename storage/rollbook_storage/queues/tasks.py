@@ -1,6 +1,11 @@
-"""Tasks. The table is also the queue: each task holds its place in the next epoch's order.
+"""Data sets, their tasks, and the order in which training draws them.
 
-Posted tasks are a set of their own. Each is drawn once, and its turn holds its priority.
+The table of tasks is also their queue. Each row holds the `epoch` in which it is drawn next and its
+`turn`, a sort key within that epoch. Drawing takes the rows with the lowest pair, queues a group
+for each, and moves them to the next epoch with a new turn. A turn is a hash of the seed, the epoch
+and the task's position, so a resumed run keeps the same shuffle with no other state.
+
+Posted tasks are a data set of their own. Each is drawn once, and its turn holds its priority.
 """
 
 import json
@@ -8,16 +13,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from operator import itemgetter
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.types import Split, Task, derive_seed
-from rollbook_storage.db.bulk import insert_rows, update_rows
-from rollbook_storage.db.columns import Json, storable
+from rollbook_storage.db.bulk import batched, insert_rows, psycopg_connection, update_rows
+from rollbook_storage.db.columns import DbRow, Json, JsonObject, storable
 from rollbook_storage.db.schema import SET_ASIDE, datasets, groups, tasks
 from rollbook_storage.store import Run
 
@@ -39,6 +43,20 @@ class TaskOrder:
 
     def turn(self, position: int, epoch: int) -> int:
         return position if self.seed is None else derive_seed(self.seed, epoch, position)
+
+
+class TaskRow(TypedDict):
+    """A task as its table holds it."""
+
+    position: int
+    turn: int
+    key: str | None
+    prompt: str | None
+    answer: str | None
+    exact: JsonObject | None  # the fields that those three texts do not hold exactly
+    source: str | None
+    idempotency_key: NotRequired[str | None]
+    digest: NotRequired[str | None]
 
 
 def find_dataset(run: Run, split: str, digest: str) -> int | None:
@@ -70,15 +88,15 @@ def add_dataset(
 
 def draw_tasks(db: Connection, run: Run, order: TaskOrder, count: int) -> None:
     """Queue a group for each of the next `count` training tasks. The run must be locked."""
-    count -= _draw_posted(db, run, count, urgent=True)
+    count -= _draw_posted(db, run, count, before_files=True)
     count -= _draw_from_files(db, run, order, count)
-    _draw_posted(db, run, count, urgent=False)  # those of a priority below 0
+    _draw_posted(db, run, count, before_files=False)  # those of a priority below 0
 
 
 def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
     if order.waits or db.execute(_next_tasks(run.id, order.epochs), {"limit": 1}).first():
         return True
-    return db.execute(_next_posted(run.id, urgent=False), {"limit": 1}).first() is not None
+    return db.execute(_next_posted(run.id, before_files=False), {"limit": 1}).first() is not None
 
 
 def posted_and_waiting(run: Run) -> sa.ColumnElement[bool]:
@@ -93,42 +111,46 @@ def epochs_drawn(db: Connection, run: Run) -> int:
     return max(0, int(db.scalar(last) or 0) - SET_ASIDE)
 
 
-def task_row(task: Task, position: int, order: TaskOrder) -> dict[str, Any]:
-    row: dict[str, Any] = {"position": position, "turn": order.turn(position, 0)}
-    exact = {}
-    for name, value in (("key", task.key), ("prompt", task.prompt), ("answer", task.answer)):
-        row[name] = _as_text(value)
-        if row[name] != value:
-            exact[name] = value
+def task_row(task: Task, position: int, order: TaskOrder) -> TaskRow:
+    fields = {"key": task.key, "prompt": task.prompt, "answer": task.answer}
+    texts = {name: _as_text(value) for name, value in fields.items()}
+    exact = {name: value for name, value in fields.items() if texts[name] != value}
     if task.columns:
         exact["columns"] = task.columns
-    row["exact"], row["source"] = exact or None, storable(task.source) or None
-    return row
+    return {
+        "position": position,
+        "turn": order.turn(position, 0),
+        "key": texts["key"],
+        "prompt": texts["prompt"],
+        "answer": texts["answer"],
+        "exact": exact or None,
+        "source": storable(task.source) or None,
+    }
 
 
-def task_from(row: sa.Row[*tuple[Any, ...]]) -> Task:
+def task_from(row: DbRow) -> Task:
     """Return the task in a row that has the `TASK_COLUMNS`."""
     texts = {"key": row.key, "prompt": row.prompt, "answer": row.answer}
     return Task(**texts | (row.exact or {}))
 
 
 def insert_tasks(
-    db: Connection, run_id: int, dataset_id: int, rows: Iterator[dict[str, Any]], *more: str
+    db: Connection, run_id: int, dataset_id: int, rows: Iterable[TaskRow], *more_columns: str
 ) -> None:
     """Insert through the driver: SQLAlchemy's work on each value would double the time."""
-    plain = ("position", "turn", "key", "prompt", "answer", "source", *more)
+    plain = ("position", "turn", "key", "prompt", "answer", "source", *more_columns)
     names = ("run_id", "dataset_id", "epoch", *plain, "exact")
     columns = ", ".join(map(db.dialect.identifier_preparer.quote, names))
     values, as_json = itemgetter(*plain), Json().process_bind_param
     bound = ((run_id, dataset_id, 0, *values(r), as_json(r["exact"], db.dialect)) for r in rows)
     if db.dialect.name == "postgresql":
-        cursor: Any = db.connection.cursor()
+        cursor = psycopg_connection(db).cursor()
         with cursor, cursor.copy(f"COPY {tasks.name} ({columns}) FROM STDIN") as copy:
             for row in bound:
                 copy.write_row(row)
         return
     marks = ", ".join("?" * len(names))
-    while chunk := list(islice(bound, _ROWS_PER_INSERT)):
+    for chunk in batched(bound, _ROWS_PER_INSERT):
         db.exec_driver_sql(f"INSERT INTO {tasks.name} ({columns}) VALUES ({marks})", chunk)
 
 
@@ -144,8 +166,8 @@ def _draw_from_files(db: Connection, run: Run, order: TaskOrder, count: int) -> 
     return drawn
 
 
-def _draw_posted(db: Connection, run: Run, count: int, *, urgent: bool) -> int:
-    query = _next_posted(run.id, urgent=urgent)
+def _draw_posted(db: Connection, run: Run, count: int, *, before_files: bool) -> int:
+    query = _next_posted(run.id, before_files=before_files)
     if count <= 0 or not (ids := db.scalars(query, {"limit": count}).all()):
         return 0
     # They count towards the files' present epoch, so that they hold up no earlier one's end.
@@ -161,16 +183,16 @@ def _queue_groups(db: Connection, run: Run, task_ids: Iterable[int], epoch: int)
     insert_rows(db, columns, [(task_id, *same.values()) for task_id in task_ids])
 
 
-@cache  # as is the next: they are run under the run's lock
-def _next_posted(run_id: int, *, urgent: bool) -> sa.Select[Any]:
+@cache  # like the next query, as both are run under the run's lock
+def _next_posted(run_id: int, *, before_files: bool) -> sa.Select[int]:
     query = sa.select(tasks.c.id).filter_by(dataset_id=_dataset(run_id, POSTED), epoch=0)
-    if urgent:
+    if before_files:
         query = query.where(tasks.c.turn < TURNS_PER_PRIORITY)
     return query.order_by(tasks.c.turn).limit(sa.bindparam("limit"))
 
 
 @cache
-def _next_tasks(run_id: int, epochs: int | None) -> sa.Select[Any]:
+def _next_tasks(run_id: int, epochs: int | None) -> sa.Select[int, int, int]:
     query = sa.select(tasks.c.id, tasks.c.position, tasks.c.epoch).where(
         tasks.c.dataset_id == _dataset(run_id, "train"), tasks.c.skip_reason.is_(None)
     )
@@ -197,7 +219,7 @@ def _large_cache(db: Connection) -> Iterator[None]:
         db.exec_driver_sql(f"PRAGMA cache_size = {usual}")
 
 
-def _as_text(value: Any) -> str | None:
+def _as_text(value: object) -> str | None:
     if value is None:
         return None
     return storable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

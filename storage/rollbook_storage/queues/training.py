@@ -1,4 +1,13 @@
-"""The learner's side of the store. Only the run's newest learner can write through it."""
+"""The learner's side of the store: advantages, batches, and the commit of a step.
+
+A group counts as trained only once its step is committed. One transaction records the step, counts
+the uses of its groups and gives the new weights the next version number. The weights are uploaded
+afterwards, and `publish` then lets samplers see them. Only some versions are checkpoints, so a new
+learner starts with `take_over`, which rolls the run back to the newest one (see `runs.recovery`).
+
+The run's row names its one learner. Every write here locks that row and checks the name, so a
+learner that was replaced while it was frozen can change nothing.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,29 +31,31 @@ from rollbook_storage.db.schema import (
     uses,
     versions,
 )
-from rollbook_storage.queries.step_metrics import describe_rollouts, replaced_in
 from rollbook_storage.queues.evals import queue_eval
 from rollbook_storage.queues.flat_tasks import review_set_aside, review_tasks_of
 from rollbook_storage.queues.groups import (
     Group,
+    admitted_groups,
     any_group,
     in_training,
     load_groups,
-    sample_again,
-    seated_groups,
+    requeue_tasks,
 )
 from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.queues.step_metrics import describe_rollouts, replaced_in
 from rollbook_storage.queues.tasks import TaskOrder, epochs_drawn, has_tasks_left
 from rollbook_storage.runs.configs import newest_config
 from rollbook_storage.runs.recovery import roll_back
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.weights.versions import Version, newest_version, release_old_versions
 
-_GROUPS_PER_SETTLING = 256
+_SCORED_GROUPS_PER_READ = 256
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """What the learner reports of one step."""
+
     group_ids: list[int]
     loss: float | None
     trained_tokens: int
@@ -65,11 +76,9 @@ class Publication:
 
 
 class TrainingQueue:
-    def __init__(
-        self, member: WorkerSession, staleness_budget: StalenessBudget, order: TaskOrder
-    ) -> None:
-        self._session, self._run = member, member.run
-        self._staleness_budget, self._order = staleness_budget, order
+    def __init__(self, session: WorkerSession, budget: StalenessBudget, order: TaskOrder) -> None:
+        self._session, self._run = session, session.run
+        self._budget, self._order = budget, order
 
     def take_over(self) -> Version:
         """Fence out any earlier learner, and return the checkpoint that the run goes on from."""
@@ -82,52 +91,53 @@ class TrainingQueue:
 
     def scored_groups(self) -> list[Group]:
         """Return groups whose rewards are in and whose advantages are not."""
-        query = sa.select(groups.c.id).where(self._mine("scored"))
+        query = sa.select(groups.c.id).where(self._with_status("scored"))
         with self._run.read() as db:
-            return load_groups(
-                db, db.scalars(query.order_by(*QUEUE_ORDER).limit(_GROUPS_PER_SETTLING))
-            )
+            ids = db.scalars(query.order_by(*QUEUE_ORDER).limit(_SCORED_GROUPS_PER_READ))
+            return load_groups(db, ids)
 
-    def settle(self, judged: Sequence[Group]) -> None:
+    def settle(self, scored: Sequence[Group]) -> None:
         """Store advantages and reasons. A group with nothing to train on gets a reason too."""
-        ready = [(group.id, "ready", _why_empty(group)) for group in judged]
-        records = [(r.id, r.advantage, r.left_out) for group in judged for r in group.records]
+        ready = [(group.id, "ready", _why_empty(group)) for group in scored]
+        records = [(r.id, r.advantage, r.left_out) for group in scored for r in group.records]
         with self._fenced() as db:
             update_rows(db, [groups.c.status, groups.c.reason], ready)
             update_rows(db, [trajectories.c.advantage, trajectories.c.left_out], records)
             if after := self._order.skip_flat_after:
-                review_tasks_of(db, self._run, [group.id for group in judged], after)
+                review_tasks_of(db, self._run, [group.id for group in scored], after)
 
     def resample(self, missing: Mapping[int, int]) -> None:
-        """Send groups back for this many more rollouts each. They keep their seats."""
+        """Send groups back for this many more rollouts each. They keep their batch slots."""
         again = [(group_id, "queued", count) for group_id, count in missing.items()]
         with self._fenced(wakes_samplers=True) as db:
             update_rows(db, [groups.c.status, groups.c.missing], again)
 
     def next_batch(self) -> list[Group] | None:
-        """Return the next step's groups: None if they are not ready, none if all is spent."""
+        """Return the next step's groups: None means wait, and [] that no data is left."""
         self._replace_empty()
         with self._run.read() as db:
             done = newest_version(db, self._run).step
             if self._has_too_few(db, done):
                 return None
-            seated = seated_groups(db, self._run)
+            admitted = admitted_groups(db, self._run)
             stale = [
-                group.id
-                for group in seated
-                if group.ready and self._staleness_budget.is_stale(group, done)
+                group.id for group in admitted if group.ready and self._budget.is_stale(group, done)
             ]
             if not stale:
-                ids = self._staleness_budget.batch(seated, done, more_tasks=self._more_tasks(db))
+                ids = self._budget.choose_batch(admitted, done, more_tasks=self._more_tasks(db))
                 return None if ids is None else load_groups(db, ids)
-        self._retire(stale)
+        self._drop_stale(stale)
         return self.next_batch()
 
     def commit(self, result: StepResult, kind: Literal["full", "lora"]) -> Version:
         """In one transaction: record the step, count its groups as trained, number its version."""
         with self._fenced() as db:
             step = newest_version(db, self._run).step + 1
-            number = self._number_version(db, step, kind)
+            # Abandoned versions count, so that a number never means two sets of weights.
+            highest = sa.select(sa.func.max(versions.c.version)).filter_by(run_id=self._run.id)
+            number = db.execute(highest).scalar_one() + 1
+            new = {"run_id": self._run.id, "version": number, "step": step, "kind": kind}
+            db.execute(versions.insert().values(**new))
             self._record_step(db, step, number, result)
             self._count_uses(db, step, result)
             return newest_version(db, self._run)
@@ -144,7 +154,10 @@ class TrainingQueue:
     def add_checkpoint(
         self, number: int, files: Manifest | None, epochs: int | None = None
     ) -> None:
-        """Given the epochs that have ended, it is kept for good. None: it has its files already."""
+        """Attach a checkpoint to a version, unless `files` is None as it has one already.
+
+        If it ends a number of `epochs`, it is never cleaned up.
+        """
         values = {"epochs": epochs} | ({"checkpoint": files} if files else {})
         with self._fenced() as db:
             db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
@@ -153,7 +166,8 @@ class TrainingQueue:
         """Return how many epochs have ended, if the last of them has no checkpoint yet."""
         with self._run.read() as db:
             saved = newest_version(db, self._run, versions.c.epochs.is_not(None)).epochs or 0
-            return ended if (ended := self._epochs_ended(db)) > saved else None
+            ended = self._epochs_ended(db)
+        return ended if ended > saved else None
 
     def clean_up(self, keep_checkpoints: int) -> None:
         """Delete the blobs of old versions and of uploads that were never committed."""
@@ -165,76 +179,66 @@ class TrainingQueue:
 
     @contextmanager
     def _fenced(self, *, wakes_samplers: bool = False) -> Iterator[Connection]:
+        """A transaction under the run's lock, which only the run's present learner gets."""
         with self._run.change("sampler") if wakes_samplers else self._run.write() as db:
             if self._run.lock(db).learner_id != self._session.id:
                 raise LeaseLostError(f"Another learner has taken over run {self._run.name}.")
             yield db
 
-    def _mine(self, *statuses: str) -> sa.ColumnElement[bool]:
+    def _with_status(self, *statuses: str) -> sa.ColumnElement[bool]:
+        """Match the groups that this queue trains on."""
         return in_training(self._run, *statuses)
 
     def _epochs_ended(self, db: Connection) -> int:
         """An epoch has ended once each of its tasks is trained on, or left out with a reason."""
         drawn = epochs_drawn(db, self._run)  # first, so that no group is drawn unseen in between
-        untrained = self._mine(*OPEN), groups.c.trained_count == 0
+        untrained = self._with_status(*OPEN), groups.c.trained_count == 0
         oldest = db.scalar(sa.select(sa.func.min(groups.c.epoch)).where(*untrained))
         return drawn if oldest is None else min(drawn, int(oldest))
 
     def _has_too_few(self, db: Connection, done: int) -> bool:
         """Whether a count shows that the learner must wait. It asks after every scoring."""
         ready = sa.select(sa.func.count(), sa.func.min(groups.c.policy_step))
-        count, oldest = db.execute(ready.where(self._mine("ready"))).one()
-        has_stale = oldest is not None and done - oldest > self._staleness_budget.max_staleness
-        return (
-            count < self._staleness_budget.groups_per_step
-            and not has_stale
-            and self._more_tasks(db)
-        )
+        count, oldest = db.execute(ready.where(self._with_status("ready"))).one()
+        has_stale = oldest is not None and done - oldest > self._budget.max_staleness
+        return count < self._budget.groups_per_step and not has_stale and self._more_tasks(db)
 
     def _more_tasks(self, db: Connection) -> bool:
         queued = any_group(db, in_training(self._run, "queued"))
         return queued or has_tasks_left(db, self._run, self._order)
 
     def _replace_empty(self) -> None:
-        """Free the seats of the oldest groups with nothing to train on, for other tasks.
+        """Free the batch slots of the oldest groups with nothing to train on, for other tasks.
 
-        Past the step's allowance such groups keep their seats, so that the step always comes.
+        Past the step's allowance such groups keep their slots, so that the step always comes.
         """
         with self._run.read() as db:
             step = newest_version(db, self._run).step + 1
             so_far = sa.select(sa.func.count()).where(replaced_in(self._run, step))
-            allowance = max(
-                0, self._staleness_budget.max_replaced - db.execute(so_far).scalar_one()
+            allowance = max(0, self._budget.max_replaced - db.execute(so_far).scalar_one())
+            empty = sa.select(groups.c.id).where(
+                self._with_status("ready"), groups.c.reason.is_not(None)
             )
-            empty = sa.select(groups.c.id).where(self._mine("ready"), groups.c.reason.is_not(None))
             ids = db.scalars(empty.order_by(*QUEUE_ORDER).limit(allowance)).all()
         if ids:
             with self._fenced(wakes_samplers=True) as db:
                 replaced = groups.update().where(groups.c.id.in_(ids))
                 db.execute(replaced.values(status="dropped", settled_step=step))
 
-    def _retire(self, ids: list[int]) -> None:
-        """End groups that are too old, as only a resume with a tighter pace can leave them."""
+    def _drop_stale(self, ids: list[int]) -> None:
+        """End groups that are too old, as only a resume with a tighter budget can leave them."""
         with self._fenced(wakes_samplers=True) as db:
             used = groups.c.id.in_(ids), groups.c.trained_count > 0
             db.execute(groups.update().where(*used).values(status="trained"))
-            sample_again(db, sa.and_(groups.c.id.in_(ids), groups.c.trained_count == 0), "stale")
-
-    def _number_version(self, db: Connection, step: int, kind: str) -> int:
-        highest = sa.select(sa.func.max(versions.c.version)).filter_by(run_id=self._run.id)
-        number: int = db.execute(highest).scalar_one() + 1
-        db.execute(
-            versions.insert().values(run_id=self._run.id, version=number, step=step, kind=kind)
-        )
-        return number
+            requeue_tasks(db, sa.and_(groups.c.id.in_(ids), groups.c.trained_count == 0), "stale")
 
     def _record_step(self, db: Connection, step: int, version: int, result: StepResult) -> None:
         values = asdict(result)
         group_ids, named = values.pop("group_ids"), values.pop("metrics")
         values["on_policy_gap"] = named.pop("on_policy_gap", None)
         # A resumed run may change these, and an audit has to know which held.
-        named["limit/max_staleness"] = self._staleness_budget.max_staleness
-        named["limit/max_trained_count"] = self._staleness_budget.max_trained_count
+        named["limit/max_staleness"] = self._budget.max_staleness
+        named["limit/max_trained_count"] = self._budget.max_trained_count
         rewards = describe_rollouts(db, self._run, step, group_ids)
         new = steps.insert().values(
             run_id=self._run.id,
@@ -258,14 +262,13 @@ class TrainingQueue:
         empty = groups.c.reason.is_not(None)
         db.execute(batch.where(empty).values(status="dropped"))
         count = groups.c.trained_count + 1
-        status = sa.case(
-            (count >= self._staleness_budget.max_trained_count, "trained"), else_="ready"
-        )
+        status = sa.case((count >= self._budget.max_trained_count, "trained"), else_="ready")
         db.execute(
             batch.where(~empty).values(status=status, trained_count=count, trained_step=step)
         )
 
 
 def _why_empty(group: Group) -> str | None:
+    """If every rollout of a group is left out, return the commonest reason."""
     reasons = [record.left_out for record in group.records]
     return max(reasons, key=reasons.count) if all(reasons) else None

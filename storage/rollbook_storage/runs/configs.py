@@ -1,12 +1,11 @@
 """The settings that each step was trained with. A resumed run may change them."""
 
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.db.schema import configs, datasets, groups, steps, tasks, uses, versions
 from rollbook_storage.queues.tasks import POSTED
 from rollbook_storage.store import Run
@@ -18,12 +17,12 @@ class Stretch:
 
     first_step: int
     last_step: int
-    config: dict[str, Any]
-    reward_versions: dict[str, str] | None  # None if the store predates settings by step
+    config: JsonObject
+    reward_versions: dict[str, str] | None  # None for steps from before they were recorded
 
 
 def add_config(
-    db: Connection, run: Run, config: dict[str, Any], reward_versions: dict[str, str]
+    db: Connection, run: Run, config: JsonObject, reward_versions: dict[str, str]
 ) -> None:
     """Record the settings of the steps to come."""
     db.execute(
@@ -37,12 +36,16 @@ def newest_config(run: Run) -> sa.ScalarSelect[int]:
 
 def stretches(run: Run, last_step: int) -> list[Stretch]:
     """Return what trained the weights of a step, leaving out steps that were skipped or undone."""
-    trained = _trained_steps(run, last_step).with_only_columns(steps.c.step, steps.c.config_id)
+    query = (
+        _trained_steps(run, last_step)
+        .join(configs, configs.c.id == steps.c.config_id)
+        .with_only_columns(sa.func.min(steps.c.step), sa.func.max(steps.c.step))
+        .add_columns(configs.c.config, configs.c.reward_versions)
+        .group_by(configs.c.id)
+        .order_by(configs.c.id)  # a step always takes the newest, so this is their order too
+    )
     with run.read() as db:
-        stored = {row.id: row for row in db.execute(sa.select(configs).filter_by(run_id=run.id))}
-        rows = db.execute(trained.where(steps.c.config_id.is_not(None)).order_by(steps.c.step))
-        numbers = [(i, [row.step for row in some]) for i, some in groupby(rows, lambda r: r[1])]
-    return [Stretch(n[0], n[-1], stored[i].config, stored[i].reward_versions) for i, n in numbers]
+        return [Stretch(*row) for row in db.execute(query)]
 
 
 def count_posted(run: Run, last_step: int) -> int:
@@ -61,7 +64,7 @@ def _trained_steps(run: Run, last_step: int) -> sa.Select[int]:
     its_version = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
     return (
         sa.select(steps.c.id)
-        .join(versions, its_version)
+        .join_from(steps, versions, its_version)
         .where(steps.c.run_id == run.id, steps.c.step <= last_step)
         .where(~versions.c.abandoned, steps.c.skip_reason.is_(None))
     )

@@ -1,15 +1,20 @@
-"""The driver's side of the store: taking charge of a run, and ending it."""
+"""A run's status, and the driver that is in charge of it.
+
+The run's row names its one driver, and `Lifecycle` is that driver's side of the store. Anyone else,
+such as the API, can only ask for a change with `pause`, `resume` or `stop`. Workers and the driver
+see the new status in the row, and act on it. A run that has ended goes on when a new driver takes
+charge of it.
+"""
 
 import socket
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import sqlalchemy as sa
 
 from rollbook_core.errors import ConflictError, LeaseLostError, RunError
-from rollbook_storage.db.columns import Now
+from rollbook_storage.db.columns import DbRow, JsonObject, Now
 from rollbook_storage.db.schema import (
     HELD_OUT,
     OPEN,
@@ -41,35 +46,37 @@ class Past:
 
     status: str
     reason: str | None
-    config: dict[str, Any]
-    identity: dict[str, Any]
+    config: JsonObject
+    identity: JsonObject
     step: int
     has_trajectories: bool
 
 
 class Lifecycle:
-    def __init__(self, member: WorkerSession) -> None:
-        self._session, self._run = member, member.run
-        self.member, self.run = member, member.run
+    def __init__(self, session: WorkerSession) -> None:
+        self.member, self.run = session, session.run
 
     def take_charge(self) -> Past:
-        """Become the run's one driver. A driver that is still beating is left alone."""
-        first_seen = None
-        while (rival := self._try_to_take_charge()) is not None:
-            first_seen = first_seen or rival.expires_at
-            if rival.expires_at > first_seen:
+        """Become the run's one driver.
+
+        If the run has another, wait until its lease runs out or its heartbeat shows that it lives.
+        """
+        first_expiry = None
+        while (other := self._try_to_take_charge()) is not None:
+            first_expiry = first_expiry or other.expires_at
+            if other.expires_at > first_expiry:
                 raise RunError(
-                    f"Run {self._run.name} is already running, as process {rival.pid} on "
-                    f"{rival.host}. Stop that one, or choose another run.name."
+                    f"Run {self.run.name} is already running, as process {other.pid} on "
+                    f"{other.host}. Stop that one, or choose another run.name."
                 )
             time.sleep(0.2)
-        row = self._run.row()
-        with self._run.read() as db:
+        row = self.run.row()
+        with self.run.read() as db:
             sampled = (
-                sa.select(trajectories.c.id).join(groups).where(groups.c.run_id == self._run.id)
+                sa.select(trajectories.c.id).join(groups).where(groups.c.run_id == self.run.id)
             )
             has_trajectories = db.scalar(sampled.limit(1)) is not None
-            step = newest_version(db, self._run).step
+            step = newest_version(db, self.run).step
         return Past(row.status, row.reason, row.config, row.identity, step, has_trajectories)
 
     def forget_tasks(self) -> None:
@@ -77,57 +84,59 @@ class Lifecycle:
 
         Posted tasks stay, as no file would bring them back.
         """
-        mine = datasets.c.run_id == self._run.id
+        mine = datasets.c.run_id == self.run.id
         from_files = sa.select(datasets.c.id).where(mine, datasets.c.split != POSTED)
         theirs = sa.select(tasks.c.id).where(tasks.c.dataset_id.in_(from_files))
-        with self._run.write() as db:
+        with self.run.write() as db:
             db.execute(groups.delete().where(groups.c.task_id.in_(theirs)))
-            db.execute(evals.delete().where(evals.c.run_id == self._run.id))
+            db.execute(evals.delete().where(evals.c.run_id == self.run.id))
             db.execute(tasks.delete().where(tasks.c.dataset_id.in_(from_files)))
             db.execute(datasets.delete().where(datasets.c.id.in_(from_files)))
-            db.execute(held_out.delete().where(held_out.c.run_id == self._run.id))
+            db.execute(held_out.delete().where(held_out.c.run_id == self.run.id))
             db.execute(datasets.update().where(mine).values(screened=None))
 
-    def describe(self, config: dict[str, Any], identity: dict[str, Any]) -> None:
-        with self._run.write() as db:
-            self._run.update(db, config=config, identity=identity)
-            versions = identity.get("reward_versions", {})
-            add_config(db, self._run, config | {"versions": identity.get("versions", {})}, versions)
+    def describe(self, config: JsonObject, identity: JsonObject) -> None:
+        """Record the config of this start, and the identity that later starts may not change."""
+        with self.run.write() as db:
+            self.run.update(db, config=config, identity=identity)
+            with_versions = config | {"versions": identity.get("versions", {})}
+            add_config(db, self.run, with_versions, identity.get("reward_versions", {}))
 
     def roll_back(self) -> Version:
-        with self._run.change() as db:
-            self._run.lock(db)
-            return roll_back(db, self._run)
+        with self.run.change() as db:
+            self.run.lock(db)
+            return roll_back(db, self.run)
 
     def set_status(self, status: str, reason: str | None = None) -> None:
-        with self._run.change() as db:
-            if self._run.lock(db).driver_id == self._session.id:
-                self._run.update(db, status=status, reason=reason)
+        """It does nothing if another driver has taken over."""
+        with self.run.change() as db:
+            if self.run.lock(db).driver_id == self.member.id:
+                self.run.update(db, status=status, reason=reason)
 
     def stop_reason(self) -> str | None:
         """Return why somebody else has asked the run to stop, if they have."""
-        row = self._run.row()
-        if row.driver_id != self._session.id:
-            raise LeaseLostError(f"Another driver has taken over run {self._run.name}.")
+        row = self.run.row()
+        if row.driver_id != self.member.id:
+            raise LeaseLostError(f"Another driver has taken over run {self.run.name}.")
         return (row.reason or "asked to stop") if row.status == "stopping" else None
 
     def live_roles(self) -> set[str]:
-        live = workers.c.run_id == self._run.id, workers.c.expires_at > Now()
-        with self._run.read() as db:
+        live = workers.c.run_id == self.run.id, workers.c.expires_at > Now()
+        with self.run.read() as db:
             return set(db.scalars(sa.select(workers.c.role).where(*live)))
 
     def has_duties_left(self) -> bool:
         """Whether an evaluation is unfinished, or a version has not been checked by a sampler."""
-        mine = groups.c.run_id == self._run.id
+        mine = groups.c.run_id == self.run.id
         evaluating = sa.exists().where(mine, groups.c.status.in_(UNSCORED), groups.c.eval_id > 0)
-        unchecked = sa.exists().where(versions.c.run_id == self._run.id, is_unchecked())
-        with self._run.read() as db:
+        unchecked = sa.exists().where(versions.c.run_id == self.run.id, is_unchecked())
+        with self.run.read() as db:
             return bool(db.scalar(sa.select(sa.or_(evaluating, unchecked))))
 
     def close_leftovers(self) -> None:
         """Give an end and a reason to the groups that the last step left waiting."""
-        left = groups.update().where(groups.c.run_id == self._run.id, groups.c.status.in_(OPEN))
-        with self._run.change() as db:
+        left = groups.update().where(groups.c.run_id == self.run.id, groups.c.status.in_(OPEN))
+        with self.run.change() as db:
             db.execute(
                 left.where(groups.c.trained_count > 0).values(status="trained", reason=RUN_FINISHED)
             )
@@ -146,38 +155,38 @@ class Lifecycle:
             (has_rollouts, "sampled"),
             else_="queued",
         )
-        closed = groups.update().filter_by(run_id=self._run.id, reason=RUN_FINISHED)
-        with self._run.change() as db:
+        closed = groups.update().filter_by(run_id=self.run.id, reason=RUN_FINISHED)
+        with self.run.change() as db:
             db.execute(closed.values(status=status, reason=None))
 
     def retry_skipped_tasks(self) -> None:
         """Put tasks that were too long back in the queue, for the epoch that they missed."""
         skipped = (
-            tasks.c.run_id == self._run.id,
+            tasks.c.run_id == self.run.id,
             tasks.c.skip_reason.not_in((CANCELLED, STAYED_FLAT, HELD_OUT, TRAINED_ON)),
         )
         missed = sa.case((tasks.c.epoch > 0, tasks.c.epoch - 1), else_=0)
-        with self._run.change() as db:
+        with self.run.change() as db:
             db.execute(tasks.update().where(*skipped).values(skip_reason=None, epoch=missed))
 
-    def _try_to_take_charge(self) -> sa.Row[Any] | None:
+    def _try_to_take_charge(self) -> DbRow | None:
         """Return the driver that stands in the way, if any."""
-        with self._run.change() as db:
-            holder = workers.c.id == self._run.lock(db).driver_id
-            rival = db.execute(
+        with self.run.change() as db:
+            holder = workers.c.id == self.run.lock(db).driver_id
+            other = db.execute(
                 sa.select(workers).where(holder, workers.c.expires_at > Now())
             ).first()
-            if rival and not _is_known_dead(rival):
-                return rival
-            self._run.update(db, driver_id=self._session.id, learner_id=None)
+            if other and not _is_known_dead(other):
+                return other
+            self.run.update(db, driver_id=self.member.id, learner_id=None)
             # The last driver's workers died with it, so their leases need not be waited out.
-            theirs = workers.c.run_id == self._run.id, sa.or_(holder, workers.c.role != "driver")
+            theirs = workers.c.run_id == self.run.id, sa.or_(holder, workers.c.role != "driver")
             db.execute(workers.update().where(*theirs).values(expires_at=0))
-            release_leases(db, self._run, sa.true(), lost=False)
+            release_leases(db, self.run, sa.true(), lost=False)
         return None
 
 
-def _is_known_dead(worker: sa.Row[Any]) -> bool:
+def _is_known_dead(worker: DbRow) -> bool:
     if worker.host != socket.gethostname():
         return False
     try:
@@ -187,18 +196,18 @@ def _is_known_dead(worker: sa.Row[Any]) -> bool:
 
 
 def pause(run: Run) -> str:
-    return _move(run, ("running",), "paused", None)
+    return _request_status(run, ("running",), "paused", None)
 
 
 def resume(run: Run) -> str:
-    return _move(run, ("paused",), "running", None)
+    return _request_status(run, ("paused",), "running", None)
 
 
 def stop(run: Run, reason: str) -> str:
-    return _move(run, ("running", "paused"), "stopping", reason, or_already="stopped")
+    return _request_status(run, ("running", "paused"), "stopping", reason, or_already="stopped")
 
 
-def _move(
+def _request_status(
     run: Run, sources: tuple[str, ...], target: str, reason: str | None, or_already: str = ""
 ) -> str:
     """Return the run's status. Asking twice is no error, so that a request can be repeated."""

@@ -1,4 +1,16 @@
-"""Going back to the newest checkpoint, when the learner's later weights were lost with it."""
+"""Recovering from the loss of a worker or a blob.
+
+A lost sampler or rewarder costs only the groups that it had leased. A lost learner takes with it
+the optimizer state of every step since the newest checkpoint, so the run rolls back to that one. In
+a single transaction:
+
+1. The later versions are marked abandoned. Their rows stay, and their numbers are never used again.
+2. Groups that are being sampled lose their leases, as they may be using those versions.
+3. Groups that the lost steps trained on wait to be trained on again.
+4. Groups that an abandoned version sampled are dropped, and their tasks are queued again.
+
+So in the history that survives, no task is missed and none is trained on twice in an epoch.
+"""
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -14,12 +26,52 @@ from rollbook_storage.db.schema import (
     versions,
     workers,
 )
-from rollbook_storage.queues.groups import in_training, sample_again
+from rollbook_storage.queues.groups import in_training, requeue_tasks
 from rollbook_storage.queues.leases import release_leases
 from rollbook_storage.store import Run
 from rollbook_storage.weights.versions import Version, newest_checkpoint
 
 _REASON = "rolled_back"
+
+
+class WorkerRegistry:
+    """What the process that starts workers tells the store when one of them ends."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def deregister(self, processes: list[tuple[str, int]], *, to_blame: bool) -> None:
+        """Free the work of ended processes, by host and id, without waiting for their leases.
+
+        If they crashed, `to_blame` counts a lost lease against each of their groups.
+        """
+        run = self.run
+        theirs = workers.c.run_id == run.id, sa.tuple_(*workers.c["host", "pid"]).in_(processes)
+        with run.change() as db:
+            run.lock(db)
+            ended = workers.update().where(*theirs).values(expires_at=0, waiting_for=None)
+            ids = db.scalars(ended.returning(workers.c.id)).all()
+            release_leases(db, run, groups.c.worker_id.in_(ids), lost=to_blame)
+
+    def record_restart(self, role: str, reason: str) -> None:
+        with self.run.write() as db:
+            db.execute(restarts.insert().values(run_id=self.run.id, role=role, reason=reason))
+
+    def furthest_step(self) -> int:
+        """Abandoned steps count, so that going over the same ground again is no progress."""
+        furthest = sa.select(sa.func.max(versions.c.step)).filter_by(run_id=self.run.id)
+        with self.run.read() as db:
+            return int(db.execute(furthest).scalar_one())
+
+    def give_up_blob(self, error: BadBlobError) -> Version | None:
+        """Roll back to a checkpoint from before a bad blob was needed, and return it.
+
+        Return None if no version needs the blob. The error is raised again if it is about a
+        picture, or if no checkpoint would be left.
+        """
+        with self.run.change() as db:
+            self.run.lock(db)
+            return _roll_back_before_blob(db, self.run, error)
 
 
 def roll_back(db: Connection, run: Run) -> Version:
@@ -34,31 +86,27 @@ def roll_back(db: Connection, run: Run) -> Version:
     return checkpoint
 
 
-def give_up_blob(db: Connection, run: Run, error: BadBlobError) -> Version | None:
-    """Go back to a checkpoint from before a bad blob was needed, and return it; None if it is not.
-
-    The error is raised again if it is about a picture, or if no checkpoint would be left.
-    """
+def _roll_back_before_blob(db: Connection, run: Run, error: BadBlobError) -> Version | None:
     if (digest := run.blobs.digest_in(error)) is None:
         raise error
     kept = sa.select(versions).filter_by(run_id=run.id, abandoned=False)
     rows = db.execute(kept.where(versions.c.files.is_not(None)).order_by(versions.c.version)).all()
-    spoilt = [
+    damaged = [
         r.version for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())
     ]
-    if not spoilt:  # it was cleaned up under a worker that had gone silent
+    if not damaged:  # it was cleaned up under a worker that had gone silent
         return None
     checkpoints = [row.version for row in rows if row.checkpoint]
-    if checkpoints and checkpoints[0] >= spoilt[0]:
+    if checkpoints and checkpoints[0] >= damaged[0]:
         raise error
-    later = versions.c.run_id == run.id, versions.c.version >= spoilt[0]
+    later = versions.c.run_id == run.id, versions.c.version >= damaged[0]
     db.execute(versions.update().where(*later).values(checkpoint=None))
     run.update(db, learner_id=None)
     return roll_back(db, run)
 
 
 def _undo_uses(db: Connection, run: Run, lost: list[int]) -> None:
-    """Make the groups that lost steps trained on wait to be judged and trained again."""
+    """Make the groups that lost steps trained on wait for new advantages and another step."""
     used = sa.select(uses.c.group_id).join(steps).where(steps.c.run_id == run.id)
     same_version = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
     surviving = (
@@ -87,40 +135,10 @@ def _drop_their_samples(db: Connection, run: Run, lost: list[int]) -> None:
     # Those still queued were drawn later, so they go back behind: the order of tasks is kept.
     queued = sa.and_(in_training(run, "queued"), groups.c.missing.is_(None))
     again = sa.or_(sa.and_(theirs, groups.c.eval_id.is_(None), not_requeued), queued)
-    sample_again(db, again, _REASON)
+    requeue_tasks(db, again, _REASON)
     their_evals = sa.select(evals.c.id).where(evals.c.run_id == run.id, evals.c.version.in_(lost))
     db.execute(
         groups.update()
         .where(groups.c.eval_id.in_(their_evals), groups.c.status.in_(UNSCORED))
         .values(status="dropped", reason=_REASON, worker_id=None)
     )
-
-
-class WorkerRegistry:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def deregister(self, processes: list[tuple[str, int]], *, to_blame: bool) -> None:
-        """Free the work of ended processes, by host and id, without waiting for their leases."""
-        run = self.run
-        theirs = workers.c.run_id == run.id, sa.tuple_(*workers.c["host", "pid"]).in_(processes)
-        with run.change() as db:
-            run.lock(db)
-            ended = workers.update().where(*theirs).values(expires_at=0, waiting_for=None)
-            ids = db.scalars(ended.returning(workers.c.id)).all()
-            release_leases(db, run, groups.c.worker_id.in_(ids), lost=to_blame)
-
-    def record_restart(self, role: str, reason: str) -> None:
-        with self.run.write() as db:
-            db.execute(restarts.insert().values(run_id=self.run.id, role=role, reason=reason))
-
-    def furthest_step(self) -> int:
-        """Abandoned steps count, so that going over the same ground again is no progress."""
-        furthest = sa.select(sa.func.max(versions.c.step)).filter_by(run_id=self.run.id)
-        with self.run.read() as db:
-            return int(db.execute(furthest).scalar_one())
-
-    def give_up_blob(self, error: BadBlobError) -> Version | None:
-        with self.run.change() as db:
-            self.run.lock(db)
-            return give_up_blob(db, self.run, error)

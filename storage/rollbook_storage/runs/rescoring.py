@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import LeaseLostError, RunError, StoreError
 from rollbook_core.types import NO_SCORE, Score, Verdict
+from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.schema import evals, groups, payloads, scores, trajectories
 from rollbook_storage.queues.groups import Group, Record, load_groups
 from rollbook_storage.runs.lifecycle import Lifecycle
@@ -52,7 +52,7 @@ def stored_groups(run: Run) -> Iterator[StoredGroup]:
     sampled = sa.exists().where(
         trajectories.c.group_id == groups.c.id, payloads.c.trajectory_id == trajectories.c.id
     )
-    heads = (
+    query = (
         sa.select(*groups.c["id", "status", "trained_step"])
         .where(groups.c.run_id == run.id, ~groups.c.given, sampled)
         .order_by(groups.c.id)
@@ -61,13 +61,13 @@ def stored_groups(run: Run) -> Iterator[StoredGroup]:
     after = 0
     while True:
         with run.read() as db:
-            page = db.execute(heads.where(groups.c.id > after)).all()
-            ids = [head.id for head in page]
+            page = db.execute(query.where(groups.c.id > after)).all()
+            ids = [row.id for row in page]
             found, known = load_groups(db, ids), _scores_of(db, ids)
         if not page:
             return
-        for head, group in zip(page, found, strict=True):
-            yield StoredGroup(group, head.status, head.trained_step, known)
+        for row, group in zip(page, found, strict=True):
+            yield StoredGroup(group, row.status, row.trained_step, known)
         after = ids[-1]
 
 
@@ -100,18 +100,19 @@ def _outdated(run: Run, versions: Mapping[str, str]) -> sa.Select[int]:
 @contextmanager
 def holding(run: Run) -> Iterator[WorkerSession]:
     """Hold the run as its driver does, so that it can neither be live nor be resumed meanwhile."""
-    with WorkerSession(run, "driver") as member:
+    with WorkerSession(run, "driver") as session:
         try:
-            Lifecycle(member).take_charge()
+            Lifecycle(session).take_charge()
         except RunError:
             raise RunError(
                 f"Run {run.name} is live, and its rewards cannot change under it. Stop it first."
             ) from None
-        yield member
+        yield session
 
 
 @contextmanager
 def rescoring(driver: WorkerSession) -> Iterator["Rescoring"]:
+    """Yield a writer whose staged scores are kept for the next attempt if this one fails."""
     writer = Rescoring(driver)
     try:
         yield writer
@@ -122,12 +123,15 @@ def rescoring(driver: WorkerSession) -> Iterator["Rescoring"]:
 
 
 class Rescoring:
-    def __init__(self, member: WorkerSession) -> None:
-        self._session, self._run = member, member.run
+    """Collects new verdicts with `stage`, and makes them all count at once with `apply`."""
+
+    def __init__(self, session: WorkerSession) -> None:
+        self._session, self._run = session, session.run
         with self._run.read() as db:
             self._checkpoint_step = newest_checkpoint(db, self._run).step
-        self._unwritten: list[dict[str, Any]] = []
+        self._unwritten: list[dict[str, object]] = []
         self._rewards: list[tuple[int, float | None, str | None]] = []
+        # Trajectory ids, by a function, its version, and whether that is to count for them.
         self._counts: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
         self._reopened: list[int] = []
 
@@ -157,22 +161,26 @@ class Rescoring:
             db.execute(upsert, self._unwritten)
         self._unwritten = []
 
-    def apply(self, rewards: list[list[Any]]) -> int:
-        """Make the staged verdicts the run's own. Return how many groups are judged again."""
+    def apply(self, rewards: Sequence[Sequence[object]]) -> int:
+        """Make the staged verdicts the run's own.
+
+        `rewards` describes the new functions in the run's identity. Return how many groups need
+        new advantages.
+        """
         self.flush()
         with self._fenced() as db:
             for (function, version, counted), ids in self._counts.items():
                 update = scores.update().filter_by(function=function, version=version)
-                for chunk in _chunks(ids):
+                for chunk in batched(ids, _ROWS_PER_WRITE):
                     db.execute(
                         update.where(scores.c.trajectory_id.in_(chunk)), {"counted": counted}
                     )
-            for chunk in _chunks(self._rewards):
+            for changes in batched(self._rewards, _ROWS_PER_WRITE):
                 db.execute(
                     trajectories.update().where(trajectories.c.id == sa.bindparam("record")),
-                    [{"record": i, "reward": new, "left_out": why} for i, new, why in chunk],
+                    [{"record": i, "reward": new, "left_out": why} for i, new, why in changes],
                 )
-            for chunk in _chunks(self._reopened):
+            for chunk in batched(self._reopened, _ROWS_PER_WRITE):
                 _reopen(db, chunk)
             self._run.update(db, identity=self._run.lock(db).identity | {"rewards": rewards})
         return len(self._reopened)
@@ -222,7 +230,3 @@ def _reopen(db: Connection, group_ids: Sequence[int]) -> None:
         .values(advantage=None)
         .values(left_out=sa.case((trajectories.c.reward.is_(None), trajectories.c.left_out)))
     )
-
-
-def _chunks(items: list[Any]) -> Iterator[list[Any]]:
-    return (items[i : i + _ROWS_PER_WRITE] for i in range(0, len(items), _ROWS_PER_WRITE))

@@ -1,13 +1,18 @@
-"""Deleting the bulky parts of a run that is over, and remembering that they are gone."""
+"""What `rollbook prune` does: deleting the bulky parts of a run that is over.
+
+The weights, the pictures and the tokens can each go, and the rows that people query stay. The
+deletion is recorded first, so that whatever needs a missing part can say why it is gone.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import RunError, StoreError
+from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.columns import Now
 from rollbook_storage.db.schema import (
     RUN_FINISHED,
@@ -58,8 +63,8 @@ def holding(run: Run) -> Iterator[None]:
     """Hold the run as its driver does, so that it cannot be resumed meanwhile."""
     if idle_seconds(run) is None:
         raise RunError(f"Run {run.name} is in use.")
-    with WorkerSession(run, "driver") as member:
-        Lifecycle(member).take_charge()
+    with WorkerSession(run, "driver") as session:
+        Lifecycle(session).take_charge()
         yield
 
 
@@ -98,13 +103,12 @@ def _files(run: Run, part: Part) -> set[str]:
 def _delete_payloads(run: Run) -> None:
     with run.read() as db:
         ids = db.scalars(_spent_payloads(db, run)).all()
-    for start in range(0, len(ids), _ROWS_PER_DELETE):
-        chunk = ids[start : start + _ROWS_PER_DELETE]
+    for chunk in batched(ids, _ROWS_PER_DELETE):
         with run.write() as db:
             db.execute(payloads.delete().where(payloads.c.trajectory_id.in_(chunk)))
 
 
-def _spent_payloads(db: Connection, run: Run) -> sa.Select[Any]:
+def _spent_payloads(db: Connection, run: Run) -> sa.Select[int]:
     """Select those that a resumed run would never read."""
     undone = steps.c.run_id == run.id, steps.c.version > newest_checkpoint(db, run).number
     return (

@@ -1,9 +1,15 @@
-"""Episodes that outside programs play. The API and the samplers meet in their rows.
+"""External episodes: rollouts that users' own agents play, by calling the API as a chat model.
 
-The sampler that leases a group offers an episode for each of its places. An episode's status moves
-offered → open → finished, failed or expired; it is dropped if its group no longer needs it. Each
-chat request is an exchange, which that sampler answers. The group's trajectories are made from
-the exchanges alone, so another sampler can take a group over at any point.
+The API and the samplers never call each other, and meet in two tables. The sampler that leases a
+group offers an episode for each of its rollouts. An agent opens one, and each of its chat requests
+becomes an exchange, which that sampler answers. The agent then ends the episode with a reward or an
+error, or falls silent until it expires:
+
+    offered → open → finished, failed or expired      (dropped, if its group no longer needs it)
+
+An exchange keeps the reply's token ids and log-probs. The group's trajectories are made from the
+exchanges alone, so another sampler can take a group over at any point, and the agent notices only a
+delay. `hosting` is the sampler's side of this, and `playing` the agent's.
 """
 
 import sqlalchemy as sa
@@ -19,7 +25,7 @@ def is_exchange(key: ExchangeKey) -> sa.ColumnElement[bool]:
     return sa.and_(exchanges.c.episode_id == key[0], exchanges.c.number == key[1])
 
 
-def renewed(episode_id: int) -> sa.Update:
-    """Give an open episode its whole time again. This also locks it."""
+def extend_timeout(episode_id: int) -> sa.Update:
+    """Return the update that restarts an open episode's timeout. It also locks the episode."""
     update = episodes.update().filter_by(id=episode_id, status="open")
     return update.values(expires_at=Now() + episodes.c.patience)

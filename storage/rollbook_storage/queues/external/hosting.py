@@ -1,22 +1,22 @@
-"""The sampler's side of outside episodes: offering them, answering them and reading them back."""
+"""The sampler's side of external episodes: offering them, answering them and reading them back."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.types import Trajectory
 from rollbook_storage import trajectory_format
-from rollbook_storage.db.columns import Now
+from rollbook_storage.db.columns import JsonObject, Now
 from rollbook_storage.db.schema import BEING_SAMPLED, episodes, exchanges, groups, versions
-from rollbook_storage.queues.external import UNDER_WAY, ExchangeKey, is_exchange, renewed
+from rollbook_storage.queues.external import UNDER_WAY, ExchangeKey, extend_timeout, is_exchange
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.store import Run
 
 _IS_UNANSWERED = exchanges.c.reply.is_(None)
-_IS_ABANDONED = sa.and_(
+# An agent that is waiting for a reply is not the one that is late.
+_HAS_TIMED_OUT = sa.and_(
     episodes.c.status == "open",
     episodes.c.expires_at < Now(),
     ~sa.exists().where(exchanges.c.episode_id == episodes.c.id, _IS_UNANSWERED),
@@ -27,14 +27,16 @@ _IS_ABANDONED = sa.and_(
 class Exchange:
     """A request, the reply as the agent gets it, and that reply's ids and log-probs."""
 
-    request: dict[str, Any]
-    reply: dict[str, Any]
+    request: JsonObject
+    reply: JsonObject
     record: Trajectory
     delivered: bool
 
 
 @dataclass(frozen=True)
 class Transcript:
+    """How an episode ended, and its answered requests in order."""
+
     status: str
     reason: str | None
     reward: float | None
@@ -43,14 +45,18 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Outlook:
-    held: set[Lease]
-    under_way: set[int]  # episodes
+    """What a sampler has to do for its episodes."""
+
+    held: set[Lease]  # those of its leases that it still has
+    under_way: set[int]  # the episodes that are offered or open
     unanswered: list[ExchangeKey]
 
 
 class Host:
-    def __init__(self, run: Run, patience: float, max_turns: int) -> None:
-        self._run, self._terms = run, {"patience": patience, "max_turns": max_turns}
+    """Hosts the episodes of the groups that a sampler has leased."""
+
+    def __init__(self, run: Run, timeout: float, max_turns: int) -> None:
+        self._run, self._limits = run, {"patience": timeout, "max_turns": max_turns}
 
     def offer(self, lease: Lease, slots: range) -> list[int]:
         """Return each slot's episode, adopting an earlier holder's; none if the lease is lost."""
@@ -61,56 +67,56 @@ class Host:
                 return []
             self._drop_rolled_back(db, lease)
             # Their time ran out while no sampler had them, as in a stopped run: no agent's failure.
-            lapsed = episodes.update().where(of_group, _IS_ABANDONED)
-            db.execute(lapsed.values(status="dropped", reason="interrupted"))
-            standing = sa.select(episodes.c.slot, episodes.c.id)
-            standing = standing.where(of_group, episodes.c.status != "dropped")
-            ids = {row.slot: row.id for row in db.execute(standing)}
+            timed_out = episodes.update().where(of_group, _HAS_TIMED_OUT)
+            db.execute(timed_out.values(status="dropped", reason="interrupted"))
+            existing = sa.select(episodes.c.slot, episodes.c.id)
+            existing = existing.where(of_group, episodes.c.status != "dropped")
+            ids = {row.slot: row.id for row in db.execute(existing)}
             if missing := [{"slot": slot} for slot in slots if slot not in ids]:
                 place = {"run_id": self._run.id, "group_id": lease.group_id, "status": "offered"}
-                db.execute(episodes.insert().values(**place, **self._terms), missing)
-                ids = {row.slot: row.id for row in db.execute(standing)}
+                db.execute(episodes.insert().values(**place, **self._limits), missing)
+                ids = {row.slot: row.id for row in db.execute(existing)}
         return [ids[slot] for slot in slots]
 
     def look(self, leases: Collection[Lease]) -> Outlook:
-        """Expire the episodes that were abandoned, and return what there is to do."""
+        """Expire the episodes whose agents fell silent, and return what there is to do."""
         mine = episodes.c.run_id == self._run.id
         is_open = episodes.c.status == "open"
         # Only of these groups: the others' episodes are for whoever takes them over to judge.
-        hosted = episodes.c.group_id.in_([lease.group_id for lease in leases])
-        abandoned = mine, hosted, _IS_ABANDONED
+        leased = episodes.c.group_id.in_([lease.group_id for lease in leases])
+        timed_out = mine, leased, _HAS_TIMED_OUT
         unanswered = sa.select(*exchanges.c["episode_id", "number"]).join(episodes)
         under_way = sa.select(episodes.c.id).where(mine, episodes.c.status.in_(UNDER_WAY))
         with self._run.read() as db:
-            has_abandoned = db.scalar(sa.select(sa.exists().where(*abandoned)))
-            outlook = Outlook(
+            has_timed_out = db.scalar(sa.select(sa.exists().where(*timed_out)))
+            pending = Outlook(
                 self._held(db, leases),
                 set(db.scalars(under_way)),
                 [(i, n) for i, n in db.execute(unanswered.where(mine, is_open, _IS_UNANSWERED))],
             )
-        if has_abandoned:
+        if has_timed_out:
             why = "nothing came from the agent within sampler.episode_timeout"
             with self._run.change() as db:
-                db.execute(episodes.update().where(*abandoned).values(status="expired", reason=why))
-        return outlook
+                db.execute(episodes.update().where(*timed_out).values(status="expired", reason=why))
+        return pending
 
-    def request(self, key: ExchangeKey) -> dict[str, Any] | None:
+    def request(self, key: ExchangeKey) -> JsonObject | None:
         """Return a request that is still to be answered."""
         query = sa.select(exchanges.c.request).where(is_exchange(key), _IS_UNANSWERED)
         with self._run.read() as db:
-            request: dict[str, Any] | None = db.scalar(query)
+            request: JsonObject | None = db.scalar(query)
         return request
 
     def answer(
-        self, lease: Lease, key: ExchangeKey, reply: dict[str, Any], record: Trajectory | None
+        self, lease: Lease, key: ExchangeKey, reply: JsonObject, record: Trajectory | None
     ) -> None:
         """Store a reply, or without a record a refusal, if the lease and the episode stand."""
-        values: dict[str, Any] = {"reply": reply}
+        values: dict[str, object] = {"reply": reply}
         if record:
             values |= {"record": trajectory_format.encode(record), "version": max(record.versions)}
         with self._run.change() as db:
             self._run.lock(db)  # against a rollback, which must see this reply or refuse it
-            if self._held(db, [lease]) and db.execute(renewed(key[0])).rowcount:
+            if self._held(db, [lease]) and db.execute(extend_timeout(key[0])).rowcount:
                 db.execute(exchanges.update().where(is_exchange(key), _IS_UNANSWERED), values)
 
     def transcript(self, episode_id: int) -> Transcript:
@@ -141,7 +147,8 @@ class Host:
     def _held(self, db: Connection, leases: Collection[Lease]) -> set[Lease]:
         ids = [lease.group_id for lease in leases]
         leased = sa.select(groups.c.id, groups.c.fence).filter_by(status="sampling")
-        return {Lease(*row) for row in db.execute(leased.where(groups.c.id.in_(ids)))} & {*leases}
+        current = {Lease(*row) for row in db.execute(leased.where(groups.c.id.in_(ids)))}
+        return current.intersection(leases)
 
     def _drop_rolled_back(self, db: Connection, lease: Lease) -> None:
         """Drop the episodes in which a version has replied that the run's history no longer has."""

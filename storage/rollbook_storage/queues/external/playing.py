@@ -1,16 +1,15 @@
-"""The agent's side of an outside episode: opening it, asking for replies and ending it."""
+"""The agent's side of an external episode: opening it, asking for replies and ending it."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import ConflictError, DataError, GoneError, NotFoundError
 from rollbook_core.types import Task
-from rollbook_storage.db.columns import Now, storable
+from rollbook_storage.db.columns import JsonObject, Now, storable
 from rollbook_storage.db.schema import (
     BEING_SAMPLED,
     episodes,
@@ -20,7 +19,7 @@ from rollbook_storage.db.schema import (
     tasks,
     workers,
 )
-from rollbook_storage.queues.external import UNDER_WAY, ExchangeKey, is_exchange, renewed
+from rollbook_storage.queues.external import UNDER_WAY, ExchangeKey, extend_timeout, is_exchange
 from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
 from rollbook_storage.store import Run
 
@@ -46,15 +45,15 @@ class EpisodeState:
 
 @dataclass(frozen=True)
 class News:
-    """What those who wait may now get."""
+    """What the agents that are waiting in the API can now get."""
 
-    offered: int
+    offered: int  # episodes
     answered: set[ExchangeKey]
 
 
 def open_episode(run: Run) -> tuple[EpisodeState, Task] | None:
     """Take the oldest episode on offer, so that groups are finished one after another."""
-    with run.read() as db:  # a look takes no write lock
+    with run.read() as db:  # a read takes no write lock
         _refuse_ended_run(db, run)
         if db.scalar(_offered(run).limit(1)) is None:
             return None
@@ -63,7 +62,7 @@ def open_episode(run: Run) -> tuple[EpisodeState, Task] | None:
         if (episode_id := db.scalar(oldest.with_for_update(of=episodes, skip_locked=True))) is None:
             return None
         db.execute(episodes.update().filter_by(id=episode_id).values(status="open"))
-        db.execute(renewed(episode_id))
+        db.execute(extend_timeout(episode_id))
         state = _state(db, run, episode_id)
         task = db.execute(sa.select(*TASK_COLUMNS).where(tasks.c.id == state.task_id)).one()
     return state, task_from(task)
@@ -75,15 +74,15 @@ def find_episode(run: Run, episode_id: int) -> EpisodeState:
 
 
 def keep_alive(run: Run, episode_id: int) -> EpisodeState:
-    with _left_if_the_run_has_ended(run, episode_id), run.write() as db:
-        return _hold_open(db, run, episode_id)
+    with _dropping_if_run_ended(run, episode_id), run.write() as db:
+        return _keep_open(db, run, episode_id)
 
 
-def ask(run: Run, episode_id: int, request: dict[str, Any]) -> ExchangeKey:
+def ask(run: Run, episode_id: int, request: JsonObject) -> ExchangeKey:
     """Queue a request for a reply. A repeat of one whose reply was never handed over joins it."""
     theirs = exchanges.c.episode_id == episode_id
-    with _left_if_the_run_has_ended(run, episode_id), run.change() as db:
-        state = _hold_open(db, run, episode_id)
+    with _dropping_if_run_ended(run, episode_id), run.change() as db:
+        state = _keep_open(db, run, episode_id)
         same = theirs, ~exchanges.c.delivered, exchanges.c.request == request
         if number := db.scalar(sa.select(exchanges.c.number).where(*same)):
             return episode_id, number
@@ -98,16 +97,14 @@ def ask(run: Run, episode_id: int, request: dict[str, Any]) -> ExchangeKey:
     return episode_id, number
 
 
-def take_reply(run: Run, key: ExchangeKey) -> dict[str, Any] | None:
+def take_reply(run: Run, key: ExchangeKey) -> JsonObject | None:
     """Return the reply if it has come, and note that the agent has seen it."""
-    with _left_if_the_run_has_ended(run, key[0]), run.read() as db:
+    with _dropping_if_run_ended(run, key[0]), run.read() as db:
         _refuse_ended(db, run, _state(db, run, key[0]))
-        reply: dict[str, Any] | None = db.scalar(
-            sa.select(exchanges.c.reply).where(is_exchange(key))
-        )
+        reply: JsonObject | None = db.scalar(sa.select(exchanges.c.reply).where(is_exchange(key)))
     if reply is not None:
-        with _left_if_the_run_has_ended(run, key[0]), run.write() as db:
-            _hold_open(db, run, key[0])
+        with _dropping_if_run_ended(run, key[0]), run.write() as db:
+            _keep_open(db, run, key[0])
             db.execute(exchanges.update().where(is_exchange(key)).values(delivered=True))
     return reply
 
@@ -117,8 +114,8 @@ def end_episode(run: Run, episode_id: int, reward: float | None, error: str | No
     ending = {"status": "failed" if error else "finished", "reward": reward}
     ending["reason"] = error and storable(error)
     mine = episodes.update().filter_by(id=episode_id)
-    with _left_if_the_run_has_ended(run, episode_id), run.change() as db:
-        db.execute(renewed(episode_id))
+    with _dropping_if_run_ended(run, episode_id), run.change() as db:
+        db.execute(extend_timeout(episode_id))
         state = _state(db, run, episode_id)
         if all(getattr(state, name) == value for name, value in ending.items()):
             return state
@@ -139,7 +136,7 @@ def news(run: Run, asked: Collection[ExchangeKey]) -> News:
         return News(offered, {(i, n) for i, n in db.execute(answered)} if asked else set())
 
 
-def _offered(run: Run) -> sa.Select[Any]:
+def _offered(run: Run) -> sa.Select[int]:
     return (
         sa.select(episodes.c.id)
         .select_from(episodes.join(groups).join(runs, runs.c.id == episodes.c.run_id))
@@ -149,8 +146,11 @@ def _offered(run: Run) -> sa.Select[Any]:
 
 
 @contextmanager
-def _left_if_the_run_has_ended(run: Run, episode_id: int) -> Iterator[None]:
-    """Its agent is told that it is over, so a resumed run must offer another, and not wait."""
+def _dropping_if_run_ended(run: Run, episode_id: int) -> Iterator[None]:
+    """Drop an episode once its agent is told that the run is over.
+
+    A resumed run then offers another, rather than wait for an agent that has left.
+    """
     try:
         yield
     except _RunEndedError:
@@ -160,8 +160,8 @@ def _left_if_the_run_has_ended(run: Run, episode_id: int) -> Iterator[None]:
         raise
 
 
-def _hold_open(db: Connection, run: Run, episode_id: int) -> EpisodeState:
-    db.execute(renewed(episode_id))
+def _keep_open(db: Connection, run: Run, episode_id: int) -> EpisodeState:
+    db.execute(extend_timeout(episode_id))
     _refuse_ended(db, run, state := _state(db, run, episode_id))
     return state
 

@@ -1,4 +1,4 @@
-"""A step's metrics that come from rows: rewards, lengths and tool use."""
+"""The metrics that a step's commit computes from rows: rewards, lengths and tool use."""
 
 from collections import Counter, defaultdict
 from typing import get_args
@@ -13,35 +13,36 @@ from rollbook_storage.store import Run
 
 
 def replaced_in(run: Run, step: int) -> sa.ColumnElement[bool]:
-    """Match the groups that gave up their seats while this step was being gathered."""
+    """Match the groups that gave up their batch slots while this step was being gathered."""
     return sa.and_(groups.c.run_id == run.id, groups.c.settled_step == step)
 
 
 def describe_rollouts(db: Connection, run: Run, step: int, batch: list[int]) -> dict[str, float]:
     """Describe a step's groups and those they replaced: without the flat ones it would mislead."""
     replaced = db.scalars(sa.select(groups.c.id).where(replaced_in(run, step))).all()
-    members = trajectories.c.group_id.in_([*batch, *replaced]), trajectories.c.origin != "reference"
+    sampled = trajectories.c.group_id.in_([*batch, *replaced]), trajectories.c.origin != "reference"
     columns = trajectories.c["reward", "completion_tokens", "ending", "turns"]
-    rows = db.execute(sa.select(*columns).where(*members)).all()
+    rows = db.execute(sa.select(*columns).where(*sampled)).all()
     samples: dict[str, list[float]] = defaultdict(list)
     samples["reward"] = [row.reward for row in rows if row.reward is not None]
     samples["completion_tokens"] = [row.completion_tokens for row in rows]
     by_function = (
         sa.select(scores.c.function, scores.c.value)
         .join_from(scores, trajectories)
-        .where(*members, scores.c.counted, scores.c.value.is_not(None))
+        .where(*sampled, scores.c.counted, scores.c.value.is_not(None))
     )
     for function, value in db.execute(by_function):
         samples[f"reward/{function}"].append(value)
 
+    truncated = [row for row in rows if row.ending in CUT_BY_A_LIMIT]
     found = {
         "replaced_groups": float(len(replaced)),
-        "truncated_ratio": sum(row.ending in CUT_BY_A_LIMIT for row in rows) / max(1, len(rows)),
+        "truncated_ratio": len(truncated) / max(1, len(rows)),
     }
     if endings := Counter(row.ending for row in rows if row.ending not in get_args(Stop)):
         samples["turns"] = [row.turns for row in rows]
         calls = sa.select(sa.func.count(), sa.func.count(tool_calls.c.failure))
-        made, failed = db.execute(calls.join_from(tool_calls, trajectories).where(*members)).one()
+        made, failed = db.execute(calls.join_from(tool_calls, trajectories).where(*sampled)).one()
         found |= {"tool_calls": made / len(rows), "tool_failure_ratio": failed / max(1, made)}
         found |= {f"ending/{ending}": count / len(rows) for ending, count in endings.items()}
     for name, values in samples.items():

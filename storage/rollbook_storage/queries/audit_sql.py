@@ -1,20 +1,16 @@
-"""The checks that a query can make. Each query returns the cases that break its claim.
+"""The audit's checks of rows. Each is a claim, and a query for the cases that break it.
 
 To stay linear, a query picks the run's rows from one table, and reaches all others by their keys.
 Two sets that are both picked by run are never joined: neither has an index, and a planner that
 takes the run for small compares every row of one with every row of the other.
 """
 
-from collections.abc import Iterator
-
-import sqlalchemy as sa
-
 from rollbook_storage.db.schema import SET_ASIDE
-from rollbook_storage.queries.audit.finding import Finding
-from rollbook_storage.store import Run
 
-# Derived from the steps, never from the counters that the checks are about.
-_HISTORY = """
+# Every query begins with this: the run's groups (g), its versions (v), its surviving steps (s) and
+# the uses (u) in which those trained on a group. Uses are derived from the steps, never from the
+# counters that the checks are about.
+HISTORY = """
     WITH g AS (SELECT * FROM rb_groups WHERE run_id = :run),
     v AS (SELECT * FROM rb_versions WHERE run_id = :run),
     s AS (SELECT * FROM rb_steps s WHERE run_id = :run AND NOT (
@@ -28,11 +24,12 @@ _HISTORY = """
 
 
 def _limit(name: str, step: str) -> str:
+    """Return SQL for the limit that a step recorded, or else the parameter of that name."""
     stored = f"SELECT value FROM rb_metrics WHERE step_id = {step} AND name = 'limit/{name}'"
     return f"coalesce(({stored}), :{name})"
 
 
-_CHECKS = {
+CHECKS = {
     "history": (
         "The surviving steps are 1, 2, 3 and so on, each with a version of its own",
         """SELECT 'step ' || step FROM (
@@ -133,18 +130,3 @@ _CHECKS = {
                   AND (SELECT status FROM rb_runs WHERE id = :run) = 'finished')""",
     ),
 }
-
-
-def check(run: Run) -> Iterator[Finding]:
-    config = run.row().config
-    # For steps from before each recorded its own limits.
-    limits = {
-        "max_staleness": config.get("sampler", {}).get("max_staleness"),
-        "max_trained_count": config.get("objective", {}).get("max_trained_count"),
-        "max_logprob_gap": config.get("learner", {}).get("max_logprob_gap"),
-    }
-    for name, (claim, query) in _CHECKS.items():
-        with run.read() as db:
-            cases = db.scalars(sa.text(_HISTORY + query), {"run": run.id, **limits})
-            finding = Finding.of(name, claim, cases)
-        yield finding

@@ -1,49 +1,100 @@
-"""The checks that read what is stored: every trajectory's tokens, and every blob."""
+"""What `rollbook verify` does: checking a run's rows and blobs against what must always hold.
 
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any
+The checks that a query can make are in `audit_sql`. Those here read what is stored: the payload of
+every trajectory, and every blob.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Self
 
 import numpy as np
 import sqlalchemy as sa
 
-from rollbook_core.errors import BadBlobError
+from rollbook_core.errors import BadBlobError, StoreError
 from rollbook_core.types import Row, Trajectory
 from rollbook_storage import trajectory_format
 from rollbook_storage.blobs import Blobs
+from rollbook_storage.db.bulk import batched
+from rollbook_storage.db.columns import DbRow
 from rollbook_storage.db.schema import groups, payloads, trajectories, versions
-from rollbook_storage.queries.audit.finding import Finding
+from rollbook_storage.queries import audit_sql
 from rollbook_storage.runs.retention import pruned_parts
 from rollbook_storage.store import Run
 from rollbook_storage.weights.versions import scratch_folder
 
 _GROUPS_PER_PAGE = 64
-_ROUNDING = 1e-3
+_ROUNDING = 1e-3  # by which a log-prob may be above 0
+_EXAMPLES = 5
 
 
-def check_payloads(run: Run) -> tuple[Finding, set[str]]:
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check."""
+
+    check: str
+    claim: str
+    violations: int
+    examples: list[str]
+
+    @classmethod
+    def of(cls, check: str, claim: str, cases: Iterable[str]) -> Self:
+        rest = iter(cases)
+        examples = list(islice(rest, _EXAMPLES))
+        return cls(check, claim, len(examples) + sum(1 for _ in rest), examples)
+
+
+def audit(run: Run, *, blobs: bool = True) -> Iterator[Finding]:
+    """Yield a finding for each check, with no violations if it holds. The run may be live."""
+    yield from check_rows(run)
+    finding, pictures = _check_payloads(run)
+    yield finding
+    if blobs:
+        yield _check_blobs(run, pictures)
+
+
+def check_rows(run: Run) -> Iterator[Finding]:
+    config = run.row().config
+    # Steps of the first releases recorded no limits of their own, and no migration can know them.
+    limits = {
+        "max_staleness": config.get("sampler", {}).get("max_staleness"),
+        "max_trained_count": config.get("objective", {}).get("max_trained_count"),
+        "max_logprob_gap": config.get("learner", {}).get("max_logprob_gap"),
+    }
+    for name, (claim, query) in audit_sql.CHECKS.items():
+        with run.read() as db:
+            cases = db.scalars(sa.text(audit_sql.HISTORY + query), {"run": run.id, **limits})
+            finding = Finding.of(name, claim, cases)
+        yield finding
+
+
+def _check_payloads(run: Run) -> tuple[Finding, set[str]]:
     """Also return the pictures that they show."""
     pictures: set[str] = set()
     may_be_gone = "tokens" in pruned_parts(run)
 
     def cases() -> Iterator[str]:
-        for line in _stored(run):
-            if line.data is None and may_be_gone:
+        for stored in _stored_trajectories(run):
+            if stored.data is None and may_be_gone:
                 continue
             try:
-                record = trajectory_format.decode(line.data or b"")
+                record = trajectory_format.decode(stored.data or b"")
+            except StoreError as error:
+                yield f"trajectory {stored.id}: {error}"
+                continue
             except (ValueError, KeyError, TypeError, IndexError):
-                yield f"trajectory {line.id} has no record that can be read"
+                yield f"trajectory {stored.id} has no record that can be read"
                 continue
             pictures.update(picture.digest for picture in record.pictures)
-            if fault := _fault(record, line):
-                yield f"trajectory {line.id} {fault}"
+            if fault := _fault(record, stored):
+                yield f"trajectory {stored.id} {fault}"
 
     claim = "Every trajectory has its token ids, with a log-prob and a version for each sampled one"
     return Finding.of("tokens", claim, cases()), pictures
 
 
-def check_blobs(run: Run, pictures: set[str]) -> Finding:
+def _check_blobs(run: Run, pictures: set[str]) -> Finding:
     gone = pruned_parts(run)
     weights = {} if "weights" in gone else _weights(run)
     pictures = set() if "pictures" in gone else pictures
@@ -59,7 +110,7 @@ def check_blobs(run: Run, pictures: set[str]) -> Finding:
     return Finding.of("blobs", "Every kept weight file and picture is whole", cases())
 
 
-def _stored(run: Run) -> Iterator[Any]:
+def _stored_trajectories(run: Run) -> Iterator[DbRow]:
     """Go by pages of groups: for a page of the run's trajectories, all would have to be sorted."""
     with run.read() as db:
         ids = sorted(db.scalars(sa.select(groups.c.id).filter_by(run_id=run.id)))
@@ -68,20 +119,23 @@ def _stored(run: Run) -> Iterator[Any]:
     newest = sa.select(groups.c.newest_version).where(groups.c.id == trajectories.c.group_id)
     data = sa.select(payloads.c.data).where(payloads.c.trajectory_id == trajectories.c.id)
     query = sa.select(*columns, newest.label("newest_version"), data.label("data"))
-    for start in range(0, len(ids), _GROUPS_PER_PAGE):
-        some, group_id = ids[start : start + _GROUPS_PER_PAGE], trajectories.c.group_id
+    group_id = trajectories.c.group_id
+    for some in batched(ids, _GROUPS_PER_PAGE):
         # Without statistics, Postgres uses the index for a range, but not for a list alone.
         in_page = group_id.between(some[0], some[-1]) & group_id.in_(some)
         with run.read() as db:
             page = db.execute(query.where(in_page)).all()
-        yield from sorted(page, key=lambda line: line.id)
+        yield from sorted(page, key=lambda stored: stored.id)
 
 
-def _fault(record: Trajectory, line: sa.Row[Any]) -> str | None:
-    if (record.prompt_tokens, record.completion_tokens) != line[2:4]:
+def _fault(record: Trajectory, stored: DbRow) -> str | None:
+    if (record.prompt_tokens, record.completion_tokens) != (
+        stored.prompt_tokens,
+        stored.completion_tokens,
+    ):
         return "has other token counts than its row"
     oldest, newest = min(record.versions, default=None), max(record.versions, default=0)
-    if oldest != line.policy_version or newest > (line.newest_version or 0):
+    if oldest != stored.policy_version or newest > (stored.newest_version or 0):
         return "has other versions than its row"
     if not all(map(_spans_fit, record.rows)):
         return "has a span outside its tokens"

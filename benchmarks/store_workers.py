@@ -102,7 +102,7 @@ def made_up(tokens: int = COMPLETION_TOKENS) -> list[Trajectory]:
 
 
 def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
-    """Start the crew on a run, and return a reading for each phase."""
+    """Start the workers on a run, and return a reading for each phase."""
     made_up()
     gc.freeze()  # or each process's collector would go through all that it inherits
     fork, meter = multiprocessing.get_context("fork"), Meter(url)
@@ -121,8 +121,8 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
 
     shares = [len(each) for each in np.array_split(range(load.samplers), load.processes)]
     jobs = [(_learn, 1), (_score, 1), *((sample, share) for share in shares if share)]
-    worker_group = [fork.Process(target=process, args=job, daemon=True) for job in jobs]
-    for each in worker_group:  # before this process has connections or threads for them to inherit
+    processes = [fork.Process(target=process, args=job, daemon=True) for job in jobs]
+    for each in processes:  # before this process has connections or threads for them to inherit
         each.start()
     with open_run(url, name, folder) as run, WorkerSession(run, "driver") as driver:
         add_tasks(run)
@@ -133,10 +133,10 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
         try:
             meter.wait_until_busy(run, load.samplers)
             for _ in load.offered or [None]:
-                meter.watch(run, worker_group, load.warm_up, load.seconds)
+                meter.watch(run, processes, load.warm_up, load.seconds)
         finally:
             lifecycle.set_status("stopped")
-    return meter.readings(worker_group)
+    return meter.readings(processes)
 
 
 class _SleepingSampler(Sampler):
@@ -185,13 +185,13 @@ def _sampled_by(version: int, trajectory: Trajectory) -> Trajectory:
 
 def _score(run: Run, _: Load) -> None:
     verdicts = [Verdict(value, (Score("accuracy", "1", value),)) for value in (0.0, 1.0)]
-    with WorkerSession(run, "rewarder") as member:
-        queue = ScoringQueue(member)
-        while not member.should_stop():
+    with WorkerSession(run, "rewarder") as session:
+        queue = ScoringQueue(session)
+        while not session.should_stop():
             if not (claimed := queue.claim(_GROUPS_PER_SCORING)):
-                member.wait("trajectories to score")
+                session.wait("trajectories to score")
                 continue
-            member.say(None)
+            session.say(None)
             queue.submit(
                 {
                     lease: {record.id: verdicts[record.id % 2] for record in group.records}
@@ -201,21 +201,21 @@ def _score(run: Run, _: Load) -> None:
 
 
 def _learn(run: Run, load: Load) -> None:
-    with WorkerSession(run, "learner") as member:
-        queue = TrainingQueue(member, load.staleness_budget, ORDER)
+    with WorkerSession(run, "learner") as session:
+        queue = TrainingQueue(session, load.staleness_budget, ORDER)
         step = queue.take_over().step
-        while not member.should_stop():
-            member.is_paused()
+        while not session.should_stop():
+            session.is_paused()
             if scored := queue.scored_groups():
-                queue.settle([_judged(group) for group in scored])
+                queue.settle([_with_advantages(group) for group in scored])
             elif batch := queue.next_batch():
-                member.say(None)
+                session.say(None)
                 step = _commit(queue, batch, step)
             else:
-                member.wait("scored groups")
+                session.wait("scored groups")
 
 
-def _judged(group: Group) -> Group:
+def _with_advantages(group: Group) -> Group:
     records = [replace(each, advantage=(each.reward or 0) - 0.5) for each in group.records]
     return replace(group, records=records)
 
