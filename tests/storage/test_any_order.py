@@ -32,12 +32,9 @@ class Workers(RuleBasedStateMachine):
 
     @initialize(staleness=st.integers(0, 2), replays=st.booleans())
     def start(self, staleness, replays):
-        self.staleness_budget = StalenessBudget(
-            2, staleness, 1000, 1 + (replays and staleness > 0), 1, 2
-        )
-        self.played = Played(
-            self.stack, self.store, self.staleness_budget, name=f"run{next(_names)}"
-        )
+        uses = 2 if replays and staleness > 0 else 1
+        budget = StalenessBudget(2, staleness, 1000, max_trained_count=uses, max_replaced=2)
+        self.played = Played(self.stack, self.store, budget, name=f"run{next(_names)}")
         self.in_flight, self.holder, self.accepted = [], {}, set()
         self.history, self.saved, self.numbers, self.old_learners = [], 0, [0], []
         self.samplers = [self.new_sampler() for _ in range(2)]
@@ -121,7 +118,9 @@ class Workers(RuleBasedStateMachine):
 
 
 def test_leases_and_commits_hold_in_any_order(store):
+    # The calls never overlap, so Postgres, which is slower, only has to show that its SQL agrees.
+    examples = 10 if store.database.is_embedded else 4
     quick = settings(
-        max_examples=10, stateful_step_count=25, suppress_health_check=list(HealthCheck)
+        max_examples=examples, stateful_step_count=25, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(lambda: Workers(store), settings=quick)

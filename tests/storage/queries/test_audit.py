@@ -2,12 +2,14 @@
 
 from contextlib import nullcontext
 
+import msgpack
 import pytest
 import sqlalchemy as sa
 
+from rollbook_core.errors import StoreError
 from rollbook_storage import trajectory_format
 from rollbook_storage.db.schema import payloads
-from rollbook_storage.queries.audit import audit, contents
+from rollbook_storage.queries.audit import audit
 from rollbook_storage.runs import retention
 from rollbook_storage.weights.versions import stored_version
 from tests.support.long_run import long_run
@@ -98,6 +100,22 @@ def test_a_missing_or_corrupt_blob_is_found(sound, tmp_path):
     assert ["is missing" in finding.examples[0], "is corrupt" in finding.examples[1]] == [True] * 2
 
 
+def test_a_trajectory_of_a_newer_format_is_a_finding_and_is_not_handed_to_workers(play):
+    played = play(1, 0)
+    played.submit(played.claim())
+    newer = msgpack.unpackb(trajectory_format.encode(trajectory())) | {"format": 2}
+    with played.run.write() as db:
+        db.execute(payloads.update().filter_by(trajectory_id=2).values(data=msgpack.packb(newer)))
+
+    [finding] = [each for each in audit(played.run) if each.violations]
+
+    assert (finding.check, finding.violations) == ("tokens", 1)
+    assert finding.examples[0].startswith("trajectory 2: ")
+    assert "newer Rollbook (format 2" in finding.examples[0]
+    with pytest.raises(StoreError, match="newer Rollbook"):
+        played.rewarder.claim(1)
+
+
 def work_of_each_check(run):
     """Count SQLite's instructions, or the rows that Postgres's plans handle."""
     counts, work = {}, [0]
@@ -121,9 +139,10 @@ def work_of_each_check(run):
     return counts
 
 
-def test_the_work_of_an_audit_grows_no_faster_than_the_run(store, monkeypatch):
+def test_the_work_of_an_audit_grows_no_faster_than_the_run(fresh_store, monkeypatch):
     """With no statistics for the planner, and with some that are older than the run."""
-    monkeypatch.setattr(contents, "_GROUPS_PER_PAGE", 50)
+    store = fresh_store
+    monkeypatch.setattr("rollbook_storage.queries.audit._GROUPS_PER_PAGE", 50)
     short = work_of_each_check(long_run(store, 40, "short"))
     for name in ("long", "newer"):
         long = work_of_each_check(long_run(store, 200, name))

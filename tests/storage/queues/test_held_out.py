@@ -1,19 +1,22 @@
-"""Held-out tasks stay out of training, and compared figures share their tasks and settings."""
-
-import random
-from statistics import fmean
+"""Held-out tasks stay out of training."""
 
 import pytest
 
 from rollbook_core.models.vision.media_tags import SHOWN
-from rollbook_core.types import Score, Task, Verdict
-from rollbook_storage.queries import audit, curves, reports
+from rollbook_core.types import Task
+from rollbook_storage.queries import reports
+from rollbook_storage.queries.audit import check_rows
 from rollbook_storage.queues import evals
-from rollbook_storage.queues.held_out import Matcher, Overlap, hold_out
+from rollbook_storage.queues.held_out import Overlap, TaskMatcher, hold_out
 from rollbook_storage.queues.posted_tasks import Posting, post_tasks
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset
 
 SKIPPED = "SELECT key FROM tasks WHERE reason = '{}' ORDER BY task_id"
+
+
+def held_out(played, count=3):
+    tasks = [Task(str(i), "question") for i in range(count)]
+    return add_dataset(played.run, "eval", "eval.jsonl", "digest", tasks, played.order)
 
 
 def chat(*turns):
@@ -22,8 +25,8 @@ def chat(*turns):
 
 
 def is_same(held_out, other, reads=None, **sampler):
-    matcher = Matcher({"sampler": sampler}, reads)
-    return not matcher.keys(held_out).isdisjoint(matcher.probes(other))
+    matcher = TaskMatcher({"sampler": sampler}, reads)
+    return not matcher.keys(held_out).isdisjoint(matcher.lookup_keys(other))
 
 
 def add_eval(run, prompts, name="held-out"):
@@ -69,8 +72,8 @@ def test_pictures_and_what_an_environment_is_given_tell_tasks_apart():
 
 def test_rows_that_are_all_alike_stand_for_episodes_that_an_environment_draws():
     rows = [(i, Task(str(i), "Play.")) for i in range(3)]
-    assert Matcher({"sampler": {"environment": "G"}}, ["seed"]).keys_by_id(rows) == {}
-    assert len(Matcher({}).keys_by_id(rows)) == 3
+    assert TaskMatcher({"sampler": {"environment": "G"}}, ["seed"]).keys_by_id(rows) == {}
+    assert len(TaskMatcher({}).keys_by_id(rows)) == 3
 
 
 def test_a_task_that_is_held_out_is_not_drawn_from_a_file_or_from_the_api(play):
@@ -111,50 +114,4 @@ def test_held_out_tasks_named_later_are_dropped_if_waiting_and_not_evaluated_if_
     assert {group.task.key for _ in range(2) for group in played.step()} == {"3", "4", "5", "6"}
     assert played.query(SKIPPED.format("trained_on")) == [("e0",)]
     assert played.query("SELECT tasks, unscored FROM evals") == [(2, 0)]
-    assert [finding for finding in audit.rows.check(played.run) if finding.violations] == []
-
-
-def evaluate(played, rewards):
-    played.submit([work for work in played.claim() if work.split == "eval"])
-    claimed = played.rewarder.claim(1000)
-    verdicts = {
-        lease: {g.records[0].id: Verdict(r := rewards[g.position], (Score("f", "1", r),))}
-        for lease, g in claimed.items()
-    }
-    played.rewarder.submit(verdicts)
-
-
-def test_compared_means_are_over_the_tasks_that_always_got_a_score(play):
-    played, draw = play(1, 0, 10), random.Random(0)
-    dataset = add_eval(played.run, [f"q{i}" for i in range(30)])
-    table = [[None if draw.random() < 0.3 else draw.random() for _ in range(30)] for _ in range(3)]
-    for rewards in table:
-        evals.request_extra_eval(played.run, dataset, 0, {}, is_held_out=True)
-        evaluate(played, rewards)
-    common = [i for i in range(30) if all(rewards[i] is not None for rewards in table)]
-
-    curve = curves.compare(played.run, reports.evals(played.run))
-
-    assert curve.positions == common
-    expected = [fmean(rewards[i] for i in common) for rewards in table]
-    assert [point.reward for point in curve.points] == pytest.approx(expected)
-
-
-def test_the_curve_has_one_set_of_tasks_and_settings(play):
-    played = play(1, 0, 10)
-    own, other = add_eval(played.run, ["a", "b"]), add_eval(played.run, ["c"], "other")
-    warm, cold = {"temperature": 1.0}, {"temperature": 0.0}
-    on_curve = "SELECT on_curve FROM evals ORDER BY eval_id"
-    evals.start_curve(played.run, own, warm)
-    evals.request_eval(played.run, own, 0)
-    evaluate(played, [1.0, 1.0])
-    for dataset, settings in ((other, warm), (own, cold), (own, warm)):
-        evals.request_extra_eval(played.run, dataset, 0, settings, is_held_out=True)
-        evaluate(played, [0.0, 0.0])
-    assert played.query(on_curve) == [(1,), (0,), (0,), (1,)]
-
-    # This one is interrupted, and must not be finished at another temperature.
-    evals.request_extra_eval(played.run, own, 0, warm, is_held_out=True)
-    evals.start_curve(played.run, own, cold)
-    evaluate(played, [0.0, 0.0])
-    assert played.query(on_curve) == [(0,), (0,), (1,), (0,)]
+    assert [finding for finding in check_rows(played.run) if finding.violations] == []

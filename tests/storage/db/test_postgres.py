@@ -1,4 +1,4 @@
-"""A real primary and its standby, and servers that are not quite Postgres."""
+"""A real primary and its standby, URLs with several hosts, and the login for readers."""
 
 import secrets
 import signal

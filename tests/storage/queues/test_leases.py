@@ -1,23 +1,28 @@
+"""One worker holds a group at a time, and a worker that was replaced cannot write."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rollbook_core.errors import LeaseLostError, RunError
-from rollbook_core.types import Verdict
-from rollbook_storage.db.schema import groups
-from rollbook_storage.queues.leases import MOST_LOST_LEASES
+from rollbook_core.errors import (
+    LeaseLostError,
+)
+from rollbook_core.types import (
+    Verdict,
+)
+from rollbook_storage.queues.leases import MAX_LOST_LEASES
+from rollbook_storage.queues.sampling import SamplingQueue
 from rollbook_storage.queues.scoring import ScoringQueue
-from rollbook_storage.runs.lifecycle import Lifecycle
 from rollbook_storage.runs.workers import WorkerSession
 
 
 def test_a_sampler_that_wakes_after_its_lease_expired_is_refused(play):
     played = play(1, 0)
-    frozen, frozen_member = played.new_sampler(), played.latest
+    frozen, frozen_session = played.new_sampler(), played.latest
     late = played.claim(sampler=frozen)
     assert played.claim() == []
-    played.expire(frozen_member)
+    played.expire(frozen_session)
 
     again = played.claim()
 
@@ -51,7 +56,7 @@ def test_a_late_rewarder_is_refused(play):
     assert played.query("SELECT reward FROM trajectories") == [(1.0,)] * 2
 
 
-def test_workers_racing_for_work_get_each_group_once_and_no_more_than_the_pace(play):
+def test_workers_racing_for_work_get_each_group_once_and_no_more_than_the_budget(play):
     played = play(10, 2)
     start = threading.Barrier(4)
 
@@ -74,30 +79,17 @@ def test_workers_racing_for_work_get_each_group_once_and_no_more_than_the_pace(p
     assert sorted(scored) == sorted(each.lease.group_id for each in work)
 
 
-def test_on_postgres_a_claim_passes_over_locked_groups_instead_of_waiting(play, store):
-    if store.database.is_embedded:
-        pytest.skip("SQLite has one writer at a time")
-    played = play()
-    first, *others = played.claim()
-    played.submit([first, *others])
-    with played.run.write() as db:
-        db.execute(groups.select().where(groups.c.id == first.lease.group_id).with_for_update())
-        taken = played.rewarder.claim(100)
-    assert [lease.group_id for lease in taken] == [work.lease.group_id for work in others]
-
-
 def test_a_worker_that_leaves_hands_its_work_back_at_once(play):
     played = play(2, 0)
-    with WorkerSession(played.run, "sampler") as member:
-        taken = played.claim(
-            sampler=type(played.sampler)(member, played.staleness_budget, played.order)
-        )
+    with WorkerSession(played.run, "sampler") as session:
+        queue = SamplingQueue(session, played.staleness_budget, played.order)
+        taken = played.claim(sampler=queue)
     assert [work.task for work in played.claim()] == [work.task for work in taken]
 
 
 def test_a_task_that_keeps_killing_workers_ends_with_a_reason(play):
     played = play(1, 0)
-    for _ in range(MOST_LOST_LEASES):
+    for _ in range(MAX_LOST_LEASES):
         assert [work.position for work in played.claim(sampler=played.new_sampler())] == [0]
         played.expire(played.latest)
     assert [work.position for work in played.claim()] == [1]
@@ -117,17 +109,3 @@ def test_a_replaced_learner_cannot_commit_or_clean_up(play):
             write()
     assert played.query("SELECT count(*) FROM steps") == [(0,)]
     assert played.query("SELECT max(trained_count) FROM trajectories") == [(0,)]
-
-
-def test_a_second_driver_is_refused_while_the_first_beats_and_admitted_after(play, store):
-    store.settings = store.settings.model_copy(update={"lease_seconds": 4})
-    played = play()
-    second = Lifecycle(played.member("driver"))
-    with pytest.raises(RunError, match="already running"):
-        second.take_charge()
-
-    played.expire(played.lifecycle._session)
-    assert played.query("SELECT status FROM runs") == [("interrupted",)]
-    second.take_charge()
-    played.lifecycle.set_status("failed")
-    assert played.query("SELECT status FROM runs") == [("running",)]

@@ -1,3 +1,5 @@
+"""A task whose rollouts keep getting equal rewards is set aside, and can come back."""
+
 from dataclasses import replace
 
 from rollbook_storage.queries.audit import audit

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -20,13 +21,19 @@ LONG = 8  # failures in a row: more than boto3 sits out
 FAR_OFF = "2999-01-01T00:00:00Z"
 
 
+@pytest.fixture(scope="module")
+def bucket_url(new_server_store):
+    url = new_server_store().blob_url
+    open_backend(url).prepare()
+    return url
+
+
 @pytest.fixture
-def s3(new_server_store, monkeypatch):
+def s3(bucket_url, monkeypatch):
     monkeypatch.setattr(ExponentialBackoff, "delay_amount", lambda *_: 0)
     monkeypatch.setattr(bucket, "_PART_BYTES", PART)
     monkeypatch.setattr(bucket, "_TRANSFERS", TransferConfig(PART, 2, PART))
-    url = new_server_store().blob_url
-    open_backend(url).prepare()
+    url = f"{bucket_url}/{secrets.token_hex(6)}"
     with FailingS3(url) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         parts = urlsplit(url)
@@ -42,7 +49,7 @@ def weights(tmp_path):
     return folder
 
 
-def patient(url):
+def retrying(url):
     return Blobs(open_backend(url), "run", lambda: 60)
 
 
@@ -58,8 +65,8 @@ def patient(url):
         ("cut_short", "get list"),
     ],
 )
-def test_a_run_waits_out_errors_that_pass(s3, weights, tmp_path, fault, operations):
-    blobs = patient(s3.url)
+def test_a_run_retries_transient_errors(s3, weights, tmp_path, fault, operations):
+    blobs = retrying(s3.url)
     for operation in operations.split():
         s3.fail(fault, operation, times=LONG)
     manifest = blobs.put_folder(weights)
@@ -80,11 +87,11 @@ def test_an_upload_that_is_answered_with_200_but_not_stored_fails(s3, weights, f
     assert not backend.has("run/large")
 
 
-def test_a_refusal_that_waiting_cannot_mend_is_reported_at_once(s3):
+def test_a_refusal_that_retrying_cannot_mend_is_reported_at_once(s3):
     for fault in ("access_denied", "unknown_key"):
         s3.revoked[s3.key] = fault
         with pytest.raises(StoreError, match=r"AccessDenied|InvalidAccessKeyId"):
-            patient(s3.url).digests()
+            retrying(s3.url).digests()
         assert s3.answered[fault] == 1
 
 
@@ -117,7 +124,7 @@ def test_a_run_waits_for_a_credential_process_to_give_new_keys(s3, tmp_path, mon
     (tmp_path / "config").write_text(f"[default]\ncredential_process = {command}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     s3.revoked["old"] = "expired_token"
-    blobs = patient(s3.bare)
+    blobs = retrying(s3.bare)
     assert blobs.get(blobs.put(b"picture")) == b"picture"
     assert s3.answered["expired_token"] >= 2
 

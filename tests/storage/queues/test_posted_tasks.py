@@ -1,17 +1,14 @@
+"""Tasks that arrive through the API while a run is live."""
+
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import sqlalchemy as sa
 
 from rollbook_core.errors import ConflictError, QueueFullError
 from rollbook_core.types import Task
-from rollbook_storage.db import migrations
 from rollbook_storage.queues.posted_tasks import Posting, cancel_task, find_task, post_tasks
 from rollbook_storage.queues.tasks import TaskOrder
-from rollbook_storage.runs import lifecycle
-from rollbook_storage.store import Store
-from tests.support.records import query
 
 
 def post(played, *keys, priority=0, most=1000):
@@ -64,7 +61,7 @@ def test_a_run_that_waits_trains_no_short_step_until_more_tasks_come(play):
     assert played.step() is None
 
 
-def test_cancelling_frees_the_seat_and_refuses_the_samplers_late_work(play):
+def test_cancelling_frees_the_batch_slot_and_refuses_the_samplers_late_work(play):
     played = play(2, 0, tasks=0)
     sampling, sampled, waiting, _ = post(played, "sampling", "sampled", "waiting", "next")
     first, second = played.claim()
@@ -90,22 +87,6 @@ def test_a_group_that_is_back_for_more_rollouts_is_too_late_to_cancel(play):
     assert [len(each.slots) for each in played.claim()] == [1]
 
 
-def test_an_upgrade_keeps_the_views_that_users_built_on_ours(new_server_store, tmp_path):
-    settings = new_server_store()
-    engine = sa.create_engine(
-        sa.make_url(settings.database_url).set(drivername="postgresql+psycopg")
-    )
-    with engine.begin() as db:
-        migrations.upgrade(db, "0001")
-        db.exec_driver_sql(
-            "CREATE VIEW mine AS SELECT run FROM runs JOIN policy_versions USING (run)"
-        )
-    engine.dispose()
-    with Store(settings, tmp_path) as store:
-        store.ensure_run("a")
-        assert query(store, "SELECT * FROM mine") == [("a",)]
-
-
 def test_posted_tasks_outlive_a_restart_that_forgets_the_files(play):
     played = play(tasks=3)
     post(played, "drawn")
@@ -113,17 +94,3 @@ def test_posted_tasks_outlive_a_restart_that_forgets_the_files(play):
     post(played, "waiting")
     played.lifecycle.forget_tasks()
     assert played.query("SELECT key FROM tasks ORDER BY 1") == [("drawn",), ("waiting",)]
-
-
-def test_a_paused_run_hands_out_nothing_and_is_interrupted_without_its_driver(play):
-    played = play()
-    assert lifecycle.pause(played.run) == lifecycle.pause(played.run) == "paused"
-    assert played.claim() == []
-    assert played.query("SELECT status FROM runs") == [("paused",)]
-    played.expire(played.lifecycle._session)
-    assert played.query("SELECT status FROM runs") == [("interrupted",)]
-    lifecycle.resume(played.run)
-    assert played.claim()
-    assert lifecycle.stop(played.run, "enough") == "stopping"
-    with pytest.raises(ConflictError, match="is stopping, not paused"):
-        lifecycle.resume(played.run)

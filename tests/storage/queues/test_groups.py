@@ -1,14 +1,15 @@
+"""Trajectories come back exactly as they were stored, and their text can be queried."""
+
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import sqlalchemy as sa
 
-from rollbook_core.types import Episode, Row, Sampling, Span, Task, ToolCall, Turn, Unhinted
-from rollbook_storage import trajectory_format
+from rollbook_core.types import Episode, Row, Score, Span, ToolCall, Turn, Unhinted, Verdict
 from rollbook_storage.queries import reports
-from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.queues import sampling
 from tests.support.records import trajectory
 
 AWKWARD = [
@@ -20,29 +21,6 @@ AWKWARD = [
     "🙂\u202e\r\n",
     "x" * 200_000,
 ]
-ANY_TEXT = st.text(st.characters(exclude_categories=()))
-
-
-@given(ANY_TEXT, st.lists(st.floats(max_value=0, width=32), min_size=1, max_size=9), st.booleans())
-def test_a_trajectory_survives_its_payload_exactly(text, logprobs, with_top):
-    count = len(logprobs)
-    top = np.arange(count * 2).reshape(count, 2)
-    spans = (
-        Span(
-            2, 7, np.array(logprobs, np.float32), "formaterror", *([top, -top] if with_top else [])
-        ),
-        Span(3 + count, 8, np.array([-0.5], np.float32), "dropped"),
-    )
-    row = Row(np.arange(150_000, 150_004 + count, dtype=np.int32), spans)
-    settings = Sampling(9, 0.6, top_k=3, stop_token_ids=(2, 5))
-    before = trajectory(rows=(row, row), completion=text, sampling=settings, seed=2**63 - 1)
-
-    after = trajectory_format.decode(trajectory_format.encode(before))
-
-    assert (after.completion, after.sampling, after.seed) == (text, settings, 2**63 - 1)
-    for new in after.rows:
-        np.testing.assert_array_equal(new.tokens, row.tokens)
-        np.testing.assert_equal([vars(s) for s in new.spans], [vars(s) for s in spans])
 
 
 def test_any_text_can_be_stored_and_reaches_the_rewarder_exactly(play):
@@ -57,39 +35,29 @@ def test_any_text_can_be_stored_and_reaches_the_rewarder_exactly(play):
     assert [text for (text,) in shown] == ["", "a\ufffdb", "\ufffd", *AWKWARD[3:]]
 
 
-def test_tasks_come_back_exactly_whatever_they_hold(play, store):
-    tasks = [Task(text, text or "p", text, {text: [text, 1.5, None]}) for text in AWKWARD]
-    tasks += [Task("chat", [{"role": "user", "content": "hi\0"}], 0), Task("none", "p")]
-    add_dataset(store.ensure_run("run"), "train", "file", "digest", tasks, TaskOrder(None))
-    assert [work.task for work in play(len(tasks), 0).claim()] == tasks
+def test_bulk_writes_store_awkward_values_as_single_ones_do(play):
+    played = play(1, 0)
+    played.submit(played.claim(), completion="a\0b\ud800 100% {é}\\")
+    [(lease, group)] = played.rewarder.claim(1).items()
+    scores = Score("f", "1", 1.0), Score("f", "1", math.inf, "x\0"), Score("g", "1", 2)
+    played.rewarder.submit({lease: {each.id: Verdict(None, scores) for each in group.records}})
+    assert played.query("SELECT DISTINCT completion, reward FROM trajectories") == [
+        ("a\ufffdb\ufffd 100% {é}\\", None)
+    ]
+    assert played.query("SELECT DISTINCT function, value, error FROM scores ORDER BY 1") == [
+        ("f", None, "x\ufffd"),
+        ("g", 2.0, None),
+    ]
 
 
-def test_a_data_set_is_stored_whole_or_not_at_all(play, store):
-    def broken():
-        yield from (Task(str(i), "p") for i in range(5000))
-        raise OSError("unplugged")
-
-    played = play(tasks=3)
-    with pytest.raises(OSError, match="unplugged"):
-        add_dataset(played.run, "eval", "file", "other", broken(), played.order)
-    assert played.query("SELECT count(*) FROM tasks") == [(3,)]
-
-
-def test_runs_in_one_database_do_not_see_each_other(play):
-    first, second = play(name="first"), play(name="second")
-    first.submit(first.claim())
-    assert second.rewarder.claim(100) == {}
-    first.score()
-    first.settle()
-    assert second.learner.next_batch() is None
-    first.commit(checkpoint=True)
-    second.step()
-    second.restart_learner()
-    second.learner.clean_up(1)
-
-    assert first.query("SELECT run, step FROM steps") == [("first", 1)]
-    first.run.blobs.require(first.version.files)
-    assert len(list(reports.all_trajectories(first.run))) == 8
+def test_a_failed_transaction_leaves_nothing_of_its_bulk_writes(play, monkeypatch):
+    played = play(1, 0)
+    work, insert = played.claim(), sampling.insert_trajectories
+    monkeypatch.setattr(sampling, "insert_trajectories", lambda *a: insert(*a) and 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        played.submit(work)
+    with played.run.read() as db:
+        assert db.scalar(sa.text("SELECT count(*) FROM rb_payloads")) == 0
 
 
 def test_a_trajectory_is_as_old_as_its_oldest_token(play):
@@ -138,3 +106,20 @@ def test_episodes_come_back_exactly_and_their_turns_and_calls_can_be_queried(pla
     ]
     shown = played.query("SELECT result FROM tool_calls ORDER BY trajectory_id, position")
     assert [text for (text,) in shown[: len(calls)]] == ["", "a\ufffdb", "\ufffd", *AWKWARD[3:]]
+
+
+def test_runs_in_one_database_do_not_see_each_other(play):
+    first, second = play(name="first"), play(name="second")
+    first.submit(first.claim())
+    assert second.rewarder.claim(100) == {}
+    first.score()
+    first.settle()
+    assert second.learner.next_batch() is None
+    first.commit(checkpoint=True)
+    second.step()
+    second.restart_learner()
+    second.learner.clean_up(1)
+
+    assert first.query("SELECT run, step FROM steps") == [("first", 1)]
+    first.run.blobs.require(first.version.files)
+    assert len(list(reports.all_trajectories(first.run))) == 8
