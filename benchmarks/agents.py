@@ -24,11 +24,13 @@ from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
+from rollbook_sampler.engines.transformers import TransformersBackend
 from rollbook_sampler.engines.transformers.batch import Batch
+from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.tool_parsers import Call
 from rollbook_sampler.tool_parsers.pythonic import Pythonic
-from rollbook_sampler.worker import Sampler, SamplerJob
+from rollbook_sampler.worker import Sampler
 from rollbook_storage.queries import reports
 from rollbook_storage.queues.evals import request_eval
 from rollbook_storage.queues.groups import Group, Record
@@ -91,7 +93,7 @@ def sample_episodes(folder: Path) -> list[Trajectory]:
         max_turns=TURNS,
         max_new_tokens=NEW_TOKENS,
         max_concurrent_rollouts=AT_ONCE,
-    ).for_hardware(has_gpu=False, has_vllm=False)
+    ).for_hardware(backend=TransformersBackend(), has_gpu=False)
     tasks = [Task(str(i), f"What is {i} + {i % 7}?") for i in range(EPISODES)]
     with Store(StoreSettings(), folder, create=True) as store:
         store.backend.prepare()
@@ -148,7 +150,7 @@ def time_step(episodes: list[Trajectory], budget: int | None) -> tuple[float, fl
     found = []
     for done in range(2):
         began = time.monotonic()
-        outcome = trainer.train([group], done, {})
+        outcome = trainer.train_step([group], done, {})
         found.append((time.monotonic() - began, outcome.metrics["grad_norm"]))
     return min(found)[0], found[0][1]
 

@@ -22,7 +22,7 @@ from benchmarks.machine import peak_bytes
 from benchmarks.workloads import GENERATIONS
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
@@ -105,11 +105,11 @@ def learner_step(
     trainer, prompt = Trainer(Policy(model, settings, 0), objective, settings), _ids(shared)
     usual = np.full(tokens - shared, -np.log(_QWEN3_0_6B["vocab_size"]))
     made = [trajectory(prompt, _ids(len(usual)), logprobs=usual) for _ in range(2)]
-    batch = [judge(group([0.0, 1.0], made), objective, 0, None)]
+    batch = [assign_advantages(group([0.0, 1.0], made), objective, 0, None)]
 
     def step() -> int:
         # One step old, as made-up log-probs would fail the agreement check.
-        if reason := trainer.train(batch, 1, {0: 1}).skip_reason:
+        if reason := trainer.train_step(batch, 1, {0: 1}).skip_reason:
             raise SystemExit(f"The step was skipped: {reason}")
         return len(made) * tokens
 

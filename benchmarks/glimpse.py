@@ -23,9 +23,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from rollbook_core.glimpse_settings import GlimpseSettings
 from rollbook_core.models.hub import model_folder
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.media_tags import media_tag
 from rollbook_core.models.vision.preparer import Preparer
@@ -34,6 +32,7 @@ from rollbook_glimpse.boxes import Mask, box_mask
 from rollbook_glimpse.sampling.engine import GlimpsePolicy
 from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
 from rollbook_glimpse.selection import Prompt, select
+from rollbook_glimpse.settings import GlimpseModelSettings, GlimpseSettings
 from rollbook_glimpse.training.losses import box_metrics
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.requests import Request
@@ -89,7 +88,7 @@ def fit(folder: Path, questions: int, epochs: int) -> None:
 class Examiner:
     def __init__(self, folder: Path) -> None:
         glimpse = GlimpseSettings(load_new_modules=str(folder / "predictor"))
-        self._model = ModelSettings(name=MODEL, freeze_vision_modules=True, glimpse=glimpse)
+        self._model = GlimpseModelSettings(name=MODEL, freeze_vision_modules=True, glimpse=glimpse)
         self._blobs: list[bytes] = []
         self.tokenizer = Tokenizer(base := model_folder(self._model))
         self.policy = GlimpsePolicy(base, self._model, lambda name: self._blobs[int(name)])

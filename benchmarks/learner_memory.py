@@ -41,8 +41,8 @@ def measure(config: Any, rendezvous: Rendezvous, results: Any) -> None:
     loaded = resident() - before
     trainer = Trainer(policy, ObjectiveSettings(loss="CrossEntropy"), config.learner)
     rows = [trajectory(range(10 * n, 10 * n + 8), range(100, 108)) for n in (1, 2)]
-    trainer.train([group([1.0], [row], number=n) for n, row in enumerate(rows)], 0, {0: 1})
-    policy.holder.clear_gradients()
+    trainer.train_step([group([1.0], [row], number=n) for n, row in enumerate(rows)], 0, {0: 1})
+    policy.engine.clear_gradients()
     results.put((loaded, resident() - before))
     policy.ranks.all_gather_object(None)
 

@@ -24,17 +24,17 @@ import psutil
 from benchmarks.machine import family
 from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
 from benchmarks.workloads import WORKLOADS, Job
-from rollbook.launch.actor import WorkerActor
+from rollbook.launch.ray_launcher import RayActor
 
 _NOTES = "ROLLBOOK_BENCHMARK_NOTES"
 _COMMAND = """
 import sys, rollbook, rollbook.launch.ray_launcher as launcher, benchmarks.overheads as benchmark
-launcher.WorkerActor = benchmark.NotingActor
+launcher.RayActor = benchmark.NotingActor
 rollbook.train(sys.argv[1], sys.argv[2:])
 """
 
 
-class NotingActor(WorkerActor):
+class NotingActor(RayActor):
     def _build(self, role: str, *arguments: Any) -> Any:
         worker = super()._build(role, *arguments)
         if role == "sampler":
@@ -46,7 +46,7 @@ class NotingActor(WorkerActor):
         elif role == "learner":
             from rollbook_learner.trainer import Trainer
 
-            _note_calls(Trainer, "train", role)
+            _note_calls(Trainer, "train_step", role)
             _note_calls(Trainer, "probe", role)
         return worker
 
@@ -82,8 +82,8 @@ def main() -> None:
 
 def print_shares(job: Job, steps: int) -> None:
     with Noted(job, {"OMP_NUM_THREADS": "1"}) as run:
-        before = len(run.wait_for("train", 1)), run.cpu_seconds()
-        notes, spent = run.wait_for("train", 1 + steps), run.cpu_seconds()
+        before = len(run.wait_for("train_step", 1)), run.cpu_seconds()
+        notes, spent = run.wait_for("train_step", 1 + steps), run.cpu_seconds()
     spent.subtract(before[1])
     total, checks = spent.total(), 0.0
     for note in notes[before[0] :]:

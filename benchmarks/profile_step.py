@@ -27,7 +27,7 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Sampling, Trajectory, Weights
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
@@ -56,7 +56,7 @@ def main() -> None:
     trainer = Trainer(learner, OBJECTIVE, settings)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        trainer.train(
+        trainer.train_step(
             sample(sampler, Workload(1, 4, (), "steps_train.jsonl"), arguments.data, scratch),
             0,
             {0: 0},
@@ -67,7 +67,7 @@ def main() -> None:
             with profiled(f"{name}, sampling", arguments.operators):
                 groups = sample(sampler, WORKLOADS[name], arguments.data, scratch)
             with profiled(f"{name}, training", arguments.operators):
-                trainer.train(groups, 0, {0: 0})
+                trainer.train_step(groups, 0, {0: 0})
 
 
 @torch.inference_mode()
@@ -84,7 +84,9 @@ def sample(policy: engine_policy.Policy, work: Workload, data: Path, scratch: Pa
     for number, request in enumerate(requests):
         made = [Trajectory((g.row,), "", g.ending, sampling, 0) for g in request.generations()]
         groups.append(
-            judge(group(list(map(float, seeds)), made, number=number), OBJECTIVE, 0, None)
+            assign_advantages(
+                group(list(map(float, seeds)), made, number=number), OBJECTIVE, 0, None
+            )
         )
     return groups
 

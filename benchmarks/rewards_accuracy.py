@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from rollbook_rewarder.rows import score_rows
+from rollbook_rewarder.score_file import score_rows
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewardSettings
 

@@ -32,7 +32,7 @@ class Evaluator:
     def __init__(self, tasks: list[Task]) -> None:
         # Imported here, since TRL's process imports this module on its clock.
         from rollbook_core.models.tokenizer import Tokenizer
-        from rollbook_sampler.engines.transformers import TransformersEngine
+        from rollbook_sampler.engines.transformers.engine import TransformersEngine
 
         folder = model_folder(model := ModelSettings(name=TEXT_MODEL, use_peft=True))
         self._tasks, self._tokenizer = tasks, Tokenizer(folder)

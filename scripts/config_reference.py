@@ -8,17 +8,24 @@ from typing import get_args
 
 from pydantic.fields import FieldInfo
 
+from rollbook.config.extension import EXTENSIONS
 from rollbook.config.schema import SECTIONS
 
 PAGE = Path(__file__).parents[1] / "docs/reference/config.md"
 MARKER = "<!-- The rest is written by `make docs`. -->\n"
 
 
+def package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
 def tables() -> Iterator[str]:
+    extensions = {package_of(type(extension)) for extension in EXTENSIONS}
     for name, settings in SECTIONS.items():
         yield f"\n### `{name}`\n\n| Key | Default | Meaning |\n|---|---|---|\n"
-        # A section's own keys come before those that it inherits.
-        own = (key for part in settings.__mro__ for key in vars(part).get("__annotations__", ()))
+        # A section's own keys come before those that it inherits, and an extension's come last.
+        parts = sorted(settings.__mro__, key=lambda part: package_of(part) in extensions)
+        own = (key for part in parts for key in vars(part).get("__annotations__", ()))
         for key in dict.fromkeys(key for key in own if key in settings.model_fields):
             field = settings.model_fields[key]
             yield f"| `{key}` | {default(field)} | {field.description}{choices(field)} |\n"

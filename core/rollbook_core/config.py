@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel, ConfigDict
 
+from rollbook_core.errors import ConfigError
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -23,3 +25,11 @@ class Section(BaseModel):
         """Refuse options that would do nothing; `unless` says what would make them act."""
         if idle := self.changed(keys):
             raise ValueError(f"{idle[0]} has no effect unless {unless}. Remove it, or change that.")
+
+
+def refuse_idle(name: str, section: Section, keys: Iterable[str], unless: str) -> None:
+    """The same, for what is known only after the config was accepted, such as the model."""
+    try:
+        section.refuse_idle(keys, unless)
+    except ValueError as error:
+        raise ConfigError(f"{name}.{error}") from None

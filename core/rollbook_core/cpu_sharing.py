@@ -24,29 +24,29 @@ _LONGEST_SECONDS = 60.0
 class _Board:
     """Until when each worker is busy, in a small file that all of them map."""
 
-    def __init__(self, path: Path, seat: int, seats: int, cores: int) -> None:
+    def __init__(self, path: Path, slot: int, slots: int, cores: int) -> None:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        os.ftruncate(descriptor, 8 * seats)
-        self._memory = mmap.mmap(descriptor, 8 * seats)
+        os.ftruncate(descriptor, 8 * slots)
+        self._memory = mmap.mmap(descriptor, 8 * slots)
         os.close(descriptor)
-        self._seat, self._seats, self._cores = seat, seats, cores
+        self._slot, self._slots, self._cores = slot, slots, cores
 
     def flag(self, seconds: float) -> None:
-        struct.pack_into("d", self._memory, 8 * self._seat, time.monotonic() + seconds)
+        struct.pack_into("d", self._memory, 8 * self._slot, time.monotonic() + seconds)
 
     def share(self) -> int:
         now = time.monotonic()
-        working = sum(until > now for until in struct.unpack(f"{self._seats}d", self._memory))
+        working = sum(until > now for until in struct.unpack(f"{self._slots}d", self._memory))
         return max(1, self._cores // max(1, working))
 
 
 _board: _Board | None = None
 
 
-def share_cores(path: Path, seat: int, seats: int, cores: int) -> None:
+def share_cores(path: Path, slot: int, slots: int, cores: int) -> None:
     """Join the workers that share `cores` through the file at `path`."""
     global _board
-    _board = _Board(path, seat, seats, cores)
+    _board = _Board(path, slot, slots, cores)
 
 
 @contextmanager

@@ -1,22 +1,57 @@
 """What `model.glimpse` needs of the rest of a config, of the model and of the tasks."""
 
 import hashlib
+from collections.abc import Collection, Iterable
+from typing import Protocol
 
-from rollbook.config import Config
-from rollbook.driver.idle import refuse_idle
-from rollbook.preflight.datasets import Dataset
-from rollbook.preflight.offline_data import check_has_reply
-from rollbook_core.data import read_tasks
+from rollbook_core.config import refuse_idle
 from rollbook_core.data.names import IMAGES
 from rollbook_core.data.rows import BadRowError
+from rollbook_core.data.settings import DataSettings
 from rollbook_core.errors import ConfigError
-from rollbook_core.glimpse_settings import FOR_TRAINING_ROLLOUTS, SELECTION, Design
+from rollbook_core.models.conversations import check_has_reply
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
+from rollbook_core.types import Task
 from rollbook_glimpse.boxes import boxes_of
 from rollbook_glimpse.design import CONFIG, WEIGHTS, blueprint_for, saved_folder
-from rollbook_learner.objectives.settings import BOX_LOSS_OPTIONS
+from rollbook_glimpse.settings import (
+    BOX_LOSS_OPTIONS,
+    FOR_TRAINING_ROLLOUTS,
+    SELECTION,
+    Design,
+    GlimpseModelSettings,
+    GlimpseObjectiveSettings,
+    glimpse_of,
+)
+from rollbook_learner.objectives.policy_gradient import PolicyGradient
+from rollbook_learner.settings import LearnerSettings
+from rollbook_sampler.engines.vllm import VllmOptions
+from rollbook_sampler.settings import SamplerSettings
+
+
+class Config(Protocol):
+    """What these checks read of a run's config, whose class is the service's."""
+
+    @property
+    def model(self) -> GlimpseModelSettings: ...
+    @property
+    def data(self) -> DataSettings: ...
+    @property
+    def sampler(self) -> SamplerSettings: ...
+    @property
+    def objective(self) -> GlimpseObjectiveSettings: ...
+    @property
+    def learner(self) -> LearnerSettings: ...
+    @property
+    def warm_start(self) -> object: ...
+    @property
+    def samples(self) -> bool: ...
+    @property
+    def evaluates(self) -> bool: ...
+    @property
+    def trains_on_stored(self) -> bool: ...
 
 
 def check_config(config: Config) -> None:
@@ -30,25 +65,23 @@ def check_config(config: Config) -> None:
 
 
 def check_against_model(config: Config, model: ModelSettings) -> None:
-    check_config(config)
-    if model.glimpse is None:
-        return
-    blueprint = blueprint_for(model.glimpse, family_of(model_folder(model)))
-    if saved := saved_folder(model.glimpse):
+    glimpse = glimpse_of(config.model)
+    blueprint = blueprint_for(glimpse, family_of(model_folder(model)))
+    if saved := saved_folder(glimpse):
         from rollbook_glimpse.predictor import Predictor
 
         Predictor(blueprint).load(saved)  # a damaged one is refused before the run is bound to it
-    if config.data.wait_for_tasks and config.data.train:
-        _count_images(config)  # such a run leaves out `check_against_tasks`
 
 
-def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
-    check_config(config)
-    if (glimpse := config.model.glimpse) is None:
+def check_against_tasks(
+    config: Config, train: Iterable[Task], features: Collection[str] | None
+) -> None:
+    glimpse = glimpse_of(config.model)
+    boxed, bare = _count_images(config, train)
+    if features is None:
         return
-    if not any(dataset and "image" in dataset.features for dataset in datasets):
+    if "image" not in features:
         raise ConfigError("model.glimpse has no effect unless a task has an image.")
-    boxed, bare = _count_images(config)
     if config.objective.predictor_weights[0] and not boxed:
         raise ConfigError(
             "objective.loc_weight: no training task has boxes. Give rows `bboxes`, or use a "
@@ -57,28 +90,25 @@ def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
     if not boxed:
         refuse_idle("model.glimpse", glimpse, ["gen_mask_usage_ratio"], "a task has boxes")
     if config.samples and not bare and not glimpse.gen_mask_usage_ratio:
-        keys = ["gen_mask_max_ratio", *SELECTION * (not config.evaluates)]
+        keys = ["gen_mask_max_ratio", *(() if config.evaluates else SELECTION)]
         unless = "some mask is predicted: every image has boxes, and gen_mask_usage_ratio is 0"
         refuse_idle("model.glimpse", glimpse, keys, unless)
 
 
-def predictor_fingerprint(model: ModelSettings) -> str | None:
+def predictor_fingerprint(model: ModelSettings) -> str:
     """Equal for runs that begin with the same predictor, wherever it is kept."""
-    if model.glimpse is None:
-        return None
-    if (saved := saved_folder(model.glimpse)) is None:
-        return model.glimpse.model_dump_json(
-            include=set(Design.model_fields), exclude_defaults=True
-        )
+    glimpse = glimpse_of(model)
+    if (saved := saved_folder(glimpse)) is None:
+        return glimpse.model_dump_json(include=set(Design.model_fields), exclude_defaults=True)
     # The same weights fit other designs, as with another reduce_layer.
     content = b"".join((saved / name).read_bytes() for name in (CONFIG, WEIGHTS))
     return hashlib.sha256(content).hexdigest()
 
 
-def _count_images(config: Config) -> tuple[int, int]:
+def _count_images(config: Config, train: Iterable[Task]) -> tuple[int, int]:
     """Refuse a bad training row. Count the tasks with boxes, and those with an image but none."""
     boxed = bare = 0
-    for task in read_tasks(config.data, "train", config.run.seed, clamps_boxes=False):
+    for task in train:
         try:
             has_boxes = bool(boxes_of(task))
         except BadRowError as error:
@@ -99,7 +129,7 @@ def _refuse_unsupported(config: Config) -> None:
         "pruning runs it a layer at a time": config.learner.is_distributed,
         "tools or an environment: a mask is chosen for one question, and a later turn may need "
         "what it dropped": sampler.is_multi_turn,
-        "XPO or DPO, whose two models would not share a mask": objective.compares_pairs,
+        "XPO or DPO, whose two models would not share a mask": objective.algorithm.trains_on_pairs,
         "objective.reference_model: the reference is the model beneath the adapter": (
             objective.reference_model
         ),
@@ -120,7 +150,9 @@ def _refuse_unsupported(config: Config) -> None:
 def _check_stage(config: Config) -> None:
     model, objective = config.model, config.objective
     assert model.glimpse is not None
-    if model.use_peft != config.samples or objective.imitates == config.samples:
+    fits_predictor = objective.loss == "CrossEntropy" and not (config.samples or model.use_peft)
+    adapts = isinstance(objective.algorithm, PolicyGradient) and config.samples and model.use_peft
+    if not (fits_predictor or adapts):
         raise ConfigError(
             "model.glimpse either fits the predictor (sampler.enable_sampling: false, "
             "objective.loss: CrossEntropy, no model.use_peft), or trains an adapter on pruned "
@@ -138,8 +170,7 @@ def _check_stage(config: Config) -> None:
 
 
 def _refuse_idle_options(config: Config) -> None:
-    glimpse, objective = config.model.glimpse, config.objective
-    assert glimpse is not None
+    glimpse, objective = glimpse_of(config.model), config.objective
     for keys, acts, unless in (
         (FOR_TRAINING_ROLLOUTS, config.samples, "sampler.enable_sampling is true"),
         (["max_remain_ratio"], config.evaluates, "data.eval is set (see gen_mask_max_ratio)"),
@@ -150,4 +181,9 @@ def _refuse_idle_options(config: Config) -> None:
             refuse_idle("model.glimpse", glimpse, keys, unless)
     if not objective.predictor_weights[0]:
         refuse_idle("objective", objective, BOX_LOSS_OPTIONS, "loc_weight is above 0")
-    refuse_idle("sampler", config.sampler, ["prefix_cache_gib"], "model.glimpse is unset")
+    refuse_idle(
+        "sampler",
+        config.sampler,
+        ["prefix_cache_gib", *VllmOptions.model_fields],
+        "model.glimpse is unset",
+    )

@@ -9,9 +9,9 @@ from typing import Self
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError, ModelError
-from rollbook_core.glimpse_settings import Design, GlimpseSettings
 from rollbook_core.json_file import read_json
 from rollbook_core.models.vision.families import Family
+from rollbook_glimpse.settings import Design, GlimpseSettings
 
 CONFIG, WEIGHTS = "config.json", "new_modules_gp.pt"
 FOLDER = "predictor"  # beside an adapter, where a config.json would be taken for a model's

@@ -14,6 +14,7 @@ from rollbook_core.models.vision.families import Family
 from rollbook_core.models.vision.images import Read
 from rollbook_core.types import Grid, MediaItem
 from rollbook_glimpse.design import Blueprint
+from rollbook_glimpse.encoders import encoder_of
 from rollbook_glimpse.fusers import View
 
 
@@ -22,12 +23,12 @@ class GlimpseEmbedder(VisionEmbedder):
 
     def __init__(self, family: Family, read: Read, gib: float, blueprint: Blueprint) -> None:
         super().__init__(family, read, "features", gib)
-        self._sizes = blueprint.sizes
+        self.encoder, self._sizes = encoder_of(family), blueprint.sizes
         self._layers = blueprint.selected_visual_layers if blueprint.design.condition_size else []
 
     def view(self, model: Any, picture: MediaItem, grids: Sequence[Grid]) -> View:
         blocks = self._encoded(model, picture)[0, :, self._sizes.hidden_size :]
-        side, cells, windows = self.family.window_side, [], []
+        side, cells, windows = self.encoder.window_side, [], []
         for number, grid in enumerate(grids):
             # An overview's cells lie where they would on the finer grid.
             scale = grids[0].rows / grid.rows, grids[0].columns / grid.columns
@@ -48,10 +49,10 @@ class GlimpseEmbedder(VisionEmbedder):
 
     def _encode(self, model: Any, picture: MediaItem) -> Tensor:
         family, pixels, outputs = self.family, self._pixels(model, picture), list[Tensor]()
-        layers, blocks = [] if picture.times else self._layers, family.encoder_blocks(model)
+        layers, blocks = [] if picture.times else self._layers, self.encoder.blocks(model)
 
         def note(_module: Any, _inputs: Any, output: Tensor) -> None:
-            outputs.append(family.by_token(output, pixels))
+            outputs.append(self.encoder.by_token(output, pixels))
 
         with ExitStack() as hooks:
             for layer in layers:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rollbook_core.glimpse_settings import Design
 from rollbook_glimpse.design import Blueprint
+from rollbook_glimpse.settings import Design
 
 EPSILON = 1e-6
 _ROTARY_BASE = 10_000.0

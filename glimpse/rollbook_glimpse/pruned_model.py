@@ -22,6 +22,7 @@ from rollbook_glimpse.embedder import GlimpseEmbedder
 from rollbook_glimpse.passes import Continuation, Opening, Sequel, Walk
 from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.settings import glimpse_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,9 +61,9 @@ class GlimpseNetwork(CausalLM):
     ) -> Self:
         """Give the model from `folder` the `saved` predictor, else the one that `settings` say."""
         family = family_of(folder)
-        assert settings.glimpse is not None
-        predictor = Predictor(blueprint := blueprint_for(settings.glimpse, family))
-        if start := saved or saved_folder(settings.glimpse):
+        glimpse = glimpse_of(settings)
+        predictor = Predictor(blueprint := blueprint_for(glimpse, family))
+        if start := saved or saved_folder(glimpse):
             predictor.load(start)
         assert family is not None
         embedder = GlimpseEmbedder(family, read, settings.feature_cache_gib, blueprint)

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
-from rollbook_core.glimpse_settings import GlimpseSettings
 from rollbook_core.models.prefix_tree import Indices
 from rollbook_core.models.vision.families import Family
 from rollbook_core.types import Floats, Grid, Ids, MediaItem
 from rollbook_glimpse.boxes import Mask
+from rollbook_glimpse.settings import GlimpseSettings
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,63 +38,63 @@ def bundles(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
         yield bundle
 
 
-def write_model(holder: TrainEngine, folder: Path, dtype: torch.dtype) -> None:
+def write_model(engine: TrainEngine, folder: Path, dtype: torch.dtype) -> None:
     from transformers.core_model_loading import revert_weight_conversion
 
     def read(name: str) -> dict[str, Tensor]:
-        whole, is_weight = holder.whole(name), isinstance(holder.tensors[name], nn.Parameter)
+        whole, is_weight = engine.whole(name), isinstance(engine.tensors[name], nn.Parameter)
         return {name: whole.to(dtype) if is_weight else whole}
 
     places, size = dict[str, str](), 0
-    for file, tensors in _own_files(holder, "model", holder.tensors, read, dtype.itemsize):
-        stored = revert_weight_conversion(holder.model, tensors)
+    for file, tensors in _own_files(engine, "model", engine.tensors, read, dtype.itemsize):
+        stored = revert_weight_conversion(engine.model, tensors)
         _write(stored, folder / file)
         places |= dict.fromkeys(stored, file)
         size += sum(value.nbytes for value in stored.values())
-    written = holder.ranks.all_gather_object((places, size))
-    if holder.ranks.leads:
-        _describe(holder.model, folder, dtype)
+    written = engine.ranks.all_gather_object((places, size))
+    if engine.ranks.is_leader:
+        _describe(engine.model, folder, dtype)
         places = {key: file for each, _ in written for key, file in each.items()}
         if set(places.values()) != {"model.safetensors"}:
             index = {"metadata": {"total_size": sum(n for _, n in written)}, "weight_map": places}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def write_adapter(holder: TrainEngine, adapted: Any, folder: Path) -> None:
-    own = {name: holder.whole(name).cpu() for name in holder.parameters}
-    stages = holder.ranks.all_gather_object(own if holder.ranks.stage.index == 0 else {})
-    if holder.ranks.leads:
+def write_adapter(engine: TrainEngine, adapted: Any, folder: Path) -> None:
+    own = {name: engine.whole(name).cpu() for name in engine.parameters}
+    stages = engine.ranks.all_gather_object(own if engine.ranks.stage.index == 0 else {})
+    if engine.ranks.is_leader:
         save_adapter(adapted, {name: v for stage in stages for name, v in stage.items()}, folder)
 
 
-def write_optimizer(holder: TrainEngine, folder: Path) -> None:
+def write_optimizer(engine: TrainEngine, folder: Path) -> None:
     def read(name: str) -> dict[str, Tensor]:
-        return {f"{name}/{key}": value for key, value in holder.moments(name).items()}
+        return {f"{name}/{key}": value for key, value in engine.moments(name).items()}
 
-    for file, tensors in _own_files(holder, "optimizer", holder.parameters, read, 8):
+    for file, tensors in _own_files(engine, "optimizer", engine.parameters, read, 8):
         _write(tensors, folder / file)
 
 
-def restore_optimizer(holder: TrainEngine, folder: Path) -> None:
+def restore_optimizer(engine: TrainEngine, folder: Path) -> None:
     with ExitStack() as stack:
         opened = [stack.enter_context(safe_open(f, "pt")) for f in folder.glob("optimizer*")]
         files = {label: file for file in opened for label in file.keys()}  # noqa: SIM118
-        for name in holder.parameters:
+        for name in engine.parameters:
             if file := files.get(f"{name}/step"):  # it has none before its first update
                 moments = {key: file.get_tensor(f"{name}/{key}") for key in ("step", *MOMENTS)}
-                holder.assign_moments(name, moments)
+                engine.assign_moments(name, moments)
 
 
 def _own_files(
-    holder: TrainEngine,
+    engine: TrainEngine,
     stem: str,
     names: dict[str, Any],
     read: Callable[[str], dict[str, Tensor]],
     item_bytes: int,
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """A stage's ranks all gather each tensor, and take turns to keep a file's worth."""
-    ranks, stage = holder.ranks, holder.ranks.stage
-    sizes = {n: holder.size_of(n) * item_bytes for n in names if n not in holder.borrowed}
+    ranks, stage = engine.ranks, engine.ranks.stage
+    sizes = {n: engine.size_of(n) * item_bytes for n in names if n not in engine.borrowed}
     files = list(bundles(sizes, min(_FILE_BYTES, -(-sum(sizes.values()) // stage.size))))
     for number, bundle in enumerate(files):
         is_ours, kept = number % stage.size == stage.index, dict[str, Tensor]()

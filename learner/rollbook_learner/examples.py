@@ -1,4 +1,4 @@
-"""From judged groups to rows with the tokens to train on, and from rows to micro-batches."""
+"""From groups with their advantages to the rows and tokens that are trained on."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook_core.models.prefix_tree import pack
 from rollbook_core.types import Floats, Ids, Row, Sampling
-from rollbook_learner.objectives.advantages import turn_advantage
-from rollbook_learner.objectives.selection import why_not_trained
+from rollbook_learner.objectives.selection import turn_advantage, why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queues.groups import Group, Record
 
@@ -30,11 +28,6 @@ class Example:
     advantages: Floats
     ages: NDArray[np.int64]
     on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
-
-
-# Examples that share a forward pass, and passes that share a backward pass.
-Tree = list[Example]
-MicroBatch = list[Tree]
 
 
 def examples_of(
@@ -59,27 +52,6 @@ def count_long_turns(groups: Sequence[Group], max_tokens: int | None) -> int:
     return sum(end > max_tokens for end in ends) if max_tokens else 0
 
 
-def micro_batches(
-    examples: Sequence[Example], budget: int, *, whole_groups: bool
-) -> list[MicroBatch]:
-    """Pack examples into trees of at most `budget` tokens, each group in one if it fits."""
-    batches: list[MicroBatch] = []
-    for sampling in dict.fromkeys(example.sampling for example in examples):
-        by_group: dict[int, list[Example]] = {}
-        for example in examples:
-            if example.sampling == sampling:
-                by_group.setdefault(example.group.id, []).append(example)
-        families = list(by_group.values())
-        # The last token is predicted, never fed in.
-        for members in pack([[e.tokens[:-1] for e in family] for family in families], budget):
-            tree = [families[family][member] for family, member in members]
-            if whole_groups and batches and batches[-1][-1][-1].group.id == tree[0].group.id:
-                batches[-1].append(tree)
-            else:
-                batches.append([tree])
-    return batches
-
-
 def _example(
     group: Group,
     record: Record,
@@ -97,7 +69,7 @@ def _example(
     sampled = replace(
         record.trajectory.sampling, max_new_tokens=0, stop_token_ids=(), top_logprobs=0
     )
-    sampling = PLAIN if settings.imitates else sampled
+    sampling = sampled if settings.algorithm.applies_sampling_settings else PLAIN
     is_ours = record.trajectory.origin == "policy"
     token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
     advantages = [turn_advantage(record.advantage or 0.0, span) for span in spans]

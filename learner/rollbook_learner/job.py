@@ -1,12 +1,13 @@
 """What a learner is asked to do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
+from rollbook_learner.trainer import Trainer
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder
 
@@ -20,8 +21,9 @@ class LearnerJob:
     order: TaskOrder
     staleness_budget: StalenessBudget
     group_size: int
-    reference: ModelSettings | None = None
+    frozen_models: Mapping[str, ModelSettings] = field(default_factory=dict)
     eval_dataset_id: int | None = None
     offline_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
     has_samplers: bool = True
     template_kwargs: Mapping[str, Any] | None = None
+    trainer_class: type[Trainer] = Trainer

@@ -1,73 +1,104 @@
-"""Dealing an update's rows out to the ranks, so that each has about as many tokens."""
+"""Packing an update's examples into micro-batches, and sharing those out among the ranks.
 
+Examples with the same sampling settings are packed into prefix trees of at most a budget of
+tokens. Every rank works out the same plan and keeps its own part of it, so no plan is sent.
+"""
+
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollbook_learner.engines.logprobs import FILLER, Pass
-from rollbook_learner.examples import Example, MicroBatch, micro_batches
+from rollbook_core.models.prefix_tree import pack
+from rollbook_learner.engines.logprobs import FILLER, PackedBatch
+from rollbook_learner.examples import Example
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.settings import LearnerSettings
 
 _MICRO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _LARGEST_CPU_MICRO_BATCH = 2048
 
+Tree = list[Example]  # examples that share a forward pass
+
 
 @dataclass
-class Part:
-    """A micro-batch, and its log-probs from before the step's first update."""
+class MicroBatch:
+    """Examples that share a backward pass. Only a pair that is too long needs several trees."""
 
     examples: list[Example]
-    passes: list[Pass]
-    before: Tensor | None = None
-    reference: Tensor | None = None
+    packed: list[PackedBatch]
+    old_logprobs: Tensor | None = None  # from before the step's first update
+    frozen_logprobs: dict[str, Tensor] = field(default_factory=dict)
 
     @property
-    def nodes(self) -> int:
-        return sum(len(each.tree) for each in self.passes)
+    def num_tokens(self) -> int:
+        return sum(len(each.tree) for each in self.packed)
 
 
-def tokens_in_a_pass(settings: LearnerSettings, device: str, longest_row: int) -> int:
+def token_budget(settings: LearnerSettings, device: str, longest_row: int) -> int:
+    """Return how many tokens a forward pass may have."""
     usual = _MICRO_BATCH_TOKENS[device] * settings.cp_size
     # Room for several long rows, or they could share no prefix.
     several = min(4 * longest_row, _LARGEST_CPU_MICRO_BATCH)
     return settings.micro_batch_tokens or max(usual, several, longest_row + min(longest_row, usual))
 
 
-def deal(examples: Sequence[Example], budget: int, ranks: Ranks, whole_groups: bool) -> list[Part]:
-    """Return this rank's micro-batches. Every rank gets as many, each with as many passes."""
+def micro_batches_of_rank(
+    examples: Sequence[Example], budget: int, ranks: Ranks, whole_groups: bool
+) -> list[MicroBatch]:
+    """Return this rank's micro-batches. Every rank gets as many, each with as many trees."""
     replica = ranks.replica
-    parts = [
-        Part([example for tree in trees for example in tree], [Pass.of(tree) for tree in trees])
-        for trees in _even_batches(examples, budget, ranks, whole_groups)
+    batches = [
+        MicroBatch([each for tree in trees for each in tree], list(map(PackedBatch.of, trees)))
+        for trees in _pack_evenly(examples, budget, ranks, whole_groups)
     ]
     if replica.size == 1:
-        return parts
-    # A round lasts as long as its largest part, so parts of a size go together.
-    parts.sort(key=lambda part: -part.nodes)
-    parts += [Part([], []) for _ in range(-len(parts) % replica.size)]
+        return batches
+    # A round lasts as long as its largest micro-batch, so those of a size go together.
+    batches.sort(key=lambda batch: -batch.num_tokens)
+    batches += [MicroBatch([], []) for _ in range(-len(batches) % replica.size)]
     own = []
-    for number, start in enumerate(range(0, len(parts), replica.size)):
-        together = parts[start : start + replica.size][:: -1 if number % 2 else 1]
-        own.append(part := together[replica.index])
-        part.passes += [FILLER] * (max(len(each.passes) for each in together) - len(part.passes))
+    for number, start in enumerate(range(0, len(batches), replica.size)):
+        together = batches[start : start + replica.size]
+        if number % 2:  # so that no rank always gets the largest
+            together.reverse()
+        batch = together[replica.index]
+        batch.packed += [FILLER] * (max(len(each.packed) for each in together) - len(batch.packed))
+        own.append(batch)
     return own
 
 
-def _even_batches(
+def _pack_evenly(
     examples: Sequence[Example], budget: int, ranks: Ranks, whole_groups: bool
-) -> list[MicroBatch]:
+) -> list[list[Tree]]:
     """Pack with the smallest budget that takes no more rounds, and fills any pipeline."""
-
-    def packed(size: int) -> list[MicroBatch]:
-        return micro_batches(examples, size, whole_groups=whole_groups)
-
-    batches, replicas = packed(budget), ranks.replica.size
+    batches, replicas = _pack(examples, budget, whole_groups), ranks.replica.size
     if replicas == ranks.pp.size == 1:
         return batches
-    rounds = max(-(-len(batches) // replicas), 2 * ranks.pp.size - 1)
-    return packed(
-        bisect_left(range(budget), True, key=lambda n: len(packed(n)) <= rounds * replicas)
-    )
+    rounds = max(math.ceil(len(batches) / replicas), 2 * ranks.pp.size - 1)
+
+    def fits(size: int) -> bool:
+        return len(_pack(examples, size, whole_groups)) <= rounds * replicas
+
+    return _pack(examples, bisect_left(range(budget), True, key=fits), whole_groups)
+
+
+def _pack(examples: Sequence[Example], budget: int, whole_groups: bool) -> list[list[Tree]]:
+    """Return each micro-batch's trees of at most `budget` tokens, a group in one if it fits."""
+    batches: list[list[Tree]] = []
+    for sampling in dict.fromkeys(example.sampling for example in examples):
+        by_group: dict[int, list[Example]] = {}
+        for example in examples:
+            if example.sampling == sampling:
+                by_group.setdefault(example.group.id, []).append(example)
+        groups = list(by_group.values())
+        # The last token is predicted, never fed in.
+        for members in pack([[each.tokens[:-1] for each in group] for group in groups], budget):
+            tree = [groups[group][member] for group, member in members]
+            if whole_groups and batches and batches[-1][-1][-1].group.id == tree[0].group.id:
+                batches[-1].append(tree)
+            else:
+                batches.append([tree])
+    return batches

@@ -1,7 +1,7 @@
-"""The model being trained, its optimizer and its reference; saving and restoring them."""
+"""The model being trained, its optimizer and the frozen models, and how they are saved."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +12,12 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.lora import adapters_off
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
-from rollbook_learner import checkpoint as saving
+from rollbook_learner.checkpoint import (
+    restore_optimizer,
+    write_adapter,
+    write_model,
+    write_optimizer,
+)
 from rollbook_learner.engines.loading import Loader
 from rollbook_learner.engines.local import TrainEngine
 from rollbook_learner.parallel.mesh import Ranks
@@ -30,7 +35,7 @@ class Policy:
         learner: LearnerSettings,
         seed: int,
         *,
-        reference: ModelSettings | None = None,
+        frozen_models: Mapping[str, ModelSettings] | None = None,
         checkpoint: Path | None = None,
         read: Read = no_blobs,
         ranks: Ranks | None = None,
@@ -41,54 +46,59 @@ class Policy:
         self.updates = 0
         torch.manual_seed(seed)
         loader = self.loader_class(learner, self.ranks, read)
-        self.holder, self._adapted = loader.trainable(model, checkpoint and checkpoint / _WEIGHTS)
-        self.holder.make_optimizer(learner)
+        self.engine, self._adapted = loader.trainable(model, checkpoint and checkpoint / _WEIGHTS)
+        self.engine.make_optimizer(learner)
         if checkpoint is not None:
-            saving.restore_optimizer(self.holder, checkpoint)
+            restore_optimizer(self.engine, checkpoint)
         # Under LoRA the starting model is there already, beneath the adapter.
-        apart = reference is not None and not (model.use_peft and reference.name == model.name)
-        self._reference = loader.frozen(reference) if reference and apart else None
+        self._frozen = {
+            key: loader.frozen(frozen)
+            for key, frozen in (frozen_models or {}).items()
+            if not (model.use_peft and frozen.name == model.name)
+        }
 
     @property
     def network(self) -> CausalLM:
-        return self.holder.network
+        return self.engine.network
 
     @property
     def parameters(self) -> dict[str, Any]:
-        return self.holder.parameters
+        return self.engine.parameters
 
     @property
-    def holders(self) -> list[TrainEngine]:
-        return [holder for holder in (self.holder, self._reference) if holder is not None]
+    def engines(self) -> list[TrainEngine]:
+        return [self.engine, *self._frozen.values()]
 
     def tree_budget(self, wanted: int) -> int:
-        return min(holder.network.tree_budget(wanted) for holder in self.holders)
+        return min(engine.network.tree_budget(wanted) for engine in self.engines)
 
-    def update(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, rate: float, limit: float | None) -> float:
         """Step along the gradient unless it is not finite, and return its norm."""
         self.updates += 1  # first, so that weights left half updated are never taken for whole
-        norm = self.holder.update(rate, limit)
-        self.updates -= not math.isfinite(norm)
+        norm = self.engine.optimizer_step(rate, limit)
+        if not math.isfinite(norm):
+            self.updates -= 1
         return norm
 
     @contextmanager
-    def reference(self) -> Iterator[TrainEngine]:
-        if self._reference is not None:
-            yield self._reference
+    def frozen(self, key: str) -> Iterator[TrainEngine]:
+        """Yield the engine that scores as one of the algorithm's frozen models."""
+        if key in self._frozen:
+            yield self._frozen[key]
             return
-        with adapters_off(self.holder.model):
-            yield self.holder
+        with adapters_off(self.engine.model):
+            yield self.engine
 
     def save_weights(self, folder: Path) -> None:
         """Write what samplers load: the adapter, or the model in the precision they run it in."""
-        self._save(folder, self.holder.dtype)
+        self._save(folder, self.engine.dtype)
 
     def save_checkpoint(self, folder: Path) -> None:
         self._save(folder / _WEIGHTS, torch.float32)
-        saving.write_optimizer(self.holder, folder)
+        write_optimizer(self.engine, folder)
 
     def _save(self, folder: Path, dtype: torch.dtype) -> None:
         if self._adapted is None:
-            saving.write_model(self.holder, folder, dtype)
+            write_model(self.engine, folder, dtype)
         else:
-            saving.write_adapter(self.holder, self._adapted, folder)
+            write_adapter(self.engine, self._adapted, folder)

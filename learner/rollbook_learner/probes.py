@@ -16,14 +16,15 @@ _TOKENS = 24
 
 
 class Probes:
-    def __init__(self, model: ModelSettings, put: Callable[[bytes], str]) -> None:
-        self._model, self._put = model, put
+    def __init__(
+        self, model: ModelSettings, put: Callable[[bytes], str], *, always_a_picture: bool = False
+    ) -> None:
+        self._model, self._put, self._always_a_picture = model, put, always_a_picture
 
     def choose(self, trajectory: Trajectory) -> tuple[Ids, tuple[MediaItem, ...]]:
         """Return the end of a real row, or a small picture where vision weights may change."""
-        model = self._model
-        # A predictor of the tokens to keep counts as vision weights.
-        if model.glimpse or (trajectory.pictures and not model.freeze_vision_modules):
+        trains_vision = trajectory.pictures and not self._model.freeze_vision_modules
+        if trains_vision or self._always_a_picture:
             return self._test_card
         tokens = trajectory.rows[0].tokens
         return tokens[tokens >= 0][-_TOKENS:], ()

@@ -5,14 +5,13 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from rollbook_core.errors import RunError
-from rollbook_core.models.agreement import TOLERANCE
 from rollbook_core.types import Probe
 from rollbook_learner.job import LearnerJob
-from rollbook_learner.objectives.selection import judge, rollouts_to_resample
+from rollbook_learner.objectives.selection import assign_advantages, rollouts_to_resample
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.probes import Probes
-from rollbook_learner.rank import Rank
-from rollbook_learner.trainer import NOT_FINITE, Outcome, StepInterruptedError
+from rollbook_learner.rank import AllRanks, Rank
+from rollbook_learner.trainer import NOT_FINITE, StepInterruptedError, StepOutcome
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.queues.groups import Group
 from rollbook_storage.queues.offline import OfflineQueue
@@ -28,7 +27,9 @@ class Learner:
     def __init__(self, run: Run, job: LearnerJob, ranks: Ranks) -> None:
         self._run, self._job, self._settings, self._ranks = run, job, job.settings, ranks
         self._skipped: list[str] = []
-        self._probes = Probes(job.model, run.media.put)
+        self._probes = Probes(
+            job.model, run.media.put, always_a_picture=job.trainer_class.always_probes_a_picture
+        )
 
     def run(self) -> str | None:
         """Train until the end, and return why the run ended; None if it was told to stop."""
@@ -57,7 +58,8 @@ class Learner:
         self._version = self._queue.take_over()
         self._saved_step = self._version.step
         self._rank = Rank(self._session, job, self._ranks)
-        self._rank.order("load", self._version.checkpoint)
+        self._all_ranks = AllRanks(self._rank, self._ranks)
+        self._all_ranks.load(self._version.checkpoint)
         keep = job.settings.save_total_limit
         self._publishing = self._rank.background.submit(self._queue.clean_up, keep)
         self._committed_updates = 0
@@ -84,7 +86,7 @@ class Learner:
             if self._session.is_paused():
                 self._session.wait("the run to be resumed")
                 continue
-            if self._judge_scored():
+            if self._assign_advantages():
                 continue
             if (batch := self._queue.next_batch()) is not None:
                 self._session.say(None)
@@ -92,7 +94,7 @@ class Learner:
             self._session.wait("scored groups")
         raise StepInterruptedError
 
-    def _judge_scored(self) -> bool:
+    def _assign_advantages(self) -> bool:
         job, scored = self._job, self._queue.scored_groups()
         missing = {}
         if job.objective.resample_error_records:
@@ -101,31 +103,31 @@ class Learner:
             self._queue.resample(missing)
         longest = self._rank.trainer.max_tokens
         whole = [group for group in scored if group.id not in missing]
-        if judged := [judge(g, job.objective, job.seed, longest) for g in whole]:
-            self._queue.settle(judged)
+        if ready := [assign_advantages(g, job.objective, job.seed, longest) for g in whole]:
+            self._queue.settle(ready)
         return bool(scored)
 
-    def _train(self, batch: list[Group]) -> Outcome:
+    def _train(self, batch: list[Group]) -> StepOutcome:
         used = {
             v for group in batch for record in group.records for v in record.trajectory.versions
         }
         done = self._version.step
         ages = {v: done - step for v, step in versions.steps_behind(self._run, used).items()}
         self._train_began = time.monotonic()
-        outcome: Outcome = self._rank.order("train", batch, done, ages)
+        outcome = self._all_ranks.train_step(batch, step=done, ages=ages)
         self._skipped = [*self._skipped, outcome.skip_reason] if outcome.skip_reason else []
         return outcome
 
-    def _commit(self, batch: list[Group], outcome: Outcome) -> None:
+    def _commit(self, batch: list[Group], outcome: StepOutcome) -> None:
         """Count the step, and have its weights stored while the next one is trained."""
         settings, step, trained = self._settings, self._version.step + 1, time.monotonic()
         self._publishing.result()
         probe = None
         if self._job.has_samplers:
-            probe = self._rank.order("probe", *self._probes.choose(batch[0].records[0].trajectory))
+            probe = self._all_ranks.probe(*self._probes.choose(batch[0].records[0].trajectory))
         saves = step == settings.max_steps or step % settings.save_steps == 0
-        weights = self._rank.order("save_weights")
-        checkpoint = self._rank.order("save_checkpoint") if saves else None
+        weights = self._all_ranks.save_weights()
+        checkpoint = self._all_ranks.save_checkpoint() if saves else None
         result = self._result(batch, outcome, trained)
         self._version = self._queue.commit(result, self._rank.policy.kind)
         self._committed_updates = self._rank.policy.updates
@@ -134,9 +136,9 @@ class Learner:
             self._publish, self._version, probe, weights, checkpoint
         )
 
-    def _result(self, batch: list[Group], outcome: Outcome, trained: float) -> StepResult:
+    def _result(self, batch: list[Group], outcome: StepOutcome, trained: float) -> StepResult:
         began, self._step_began = self._step_began, time.monotonic()
-        gap = self._settings.max_logprob_gap or TOLERANCE[self._rank.policy.holder.dtype]
+        gap = self._rank.trainer.max_logprob_gap
         timing = {
             "seconds/wait": self._train_began - began,
             "seconds/train": trained - self._train_began,
@@ -179,19 +181,19 @@ class Learner:
     def _finish(self) -> None:
         """Keep the last committed step, unless the weights have moved on from it."""
         self._publishing.result()
-        if not self._rank.in_step:
+        if not self._all_ranks.in_lockstep:
             return
         is_whole = self._rank.policy.updates == self._committed_updates
         if self._saved_step != self._version.step and is_whole:
             self._session.say("its checkpoint to be stored")
             self._checkpoint()
             self._queue.clean_up(self._settings.save_total_limit)
-        self._rank.order("leave")
+        self._all_ranks.leave()
 
     def _checkpoint(self) -> None:
         self._publishing.result()
         version, files = self._version, None
         if self._saved_step != version.step:
-            files = self._rank.order("save_checkpoint").result()
+            files = self._all_ranks.save_checkpoint().result()
         self._queue.add_checkpoint(version.number, files, version.epochs)
         self._saved_step = version.step

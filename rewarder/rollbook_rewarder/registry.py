@@ -14,8 +14,7 @@ from rollbook_rewarder.episodes import EnvironmentReward
 from rollbook_rewarder.isolated.math_reward import MathReward
 from rollbook_rewarder.isolated.pool import ProcessPool
 from rollbook_rewarder.isolated.rewards import FunctionReward, ModelReward
-from rollbook_rewarder.judges.agent_config import read_scorer_agent
-from rollbook_rewarder.judges.client import Judge
+from rollbook_rewarder.judges.client import Judge, read_scorer_agent
 from rollbook_rewarder.judges.rewards import JUDGE_REWARDS, JudgeReward
 from rollbook_rewarder.reward import Reward
 from rollbook_rewarder.rules import RULES, RuleReward

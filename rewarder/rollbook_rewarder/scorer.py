@@ -22,7 +22,7 @@ from rollbook_rewarder.isolated.rewards import FunctionReward
 from rollbook_rewarder.registry import build_rewards, check_rewarder_options
 from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Outcome, Request, Reward
 from rollbook_rewarder.rules import RuleReward
-from rollbook_rewarder.rules.text import show
+from rollbook_rewarder.rules.references import show
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 
 T = TypeVar("T")

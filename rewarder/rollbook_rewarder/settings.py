@@ -10,8 +10,6 @@ from pydantic import Field, SecretStr, model_validator
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.settings import ChatSettings, Discreet
 
-JUDGES = ("llm", "precision_match_or_llm", "agentcpm", "asearcher", "pairwise")
-
 
 class JudgeSettings(ChatSettings):
     timeout: float | None = Field(

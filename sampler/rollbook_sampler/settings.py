@@ -1,32 +1,17 @@
 """The `sampler` section of the config."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
+from rollbook_sampler.engines import Backend
+from rollbook_sampler.engines.registry import EngineSettings
 from rollbook_sampler.rollouts.agent.settings import EpisodeSettings
 
-VLLM_OPTIONS = ("inf_tp_size", "inf_ep_size", "inf_mem_ratio", "vllm_args")
-# Rollbook's log-probs and weight updates are right only under its own values of these.
-_RESERVED_VLLM_ARGS = {
-    "model",
-    "dtype",
-    "logprobs_mode",
-    "generation_config",
-    "override_generation_config",
-    "enable_lora",
-    "tensor_parallel_size",
-    "enable_expert_parallel",
-    "gpu_memory_utilization",
-}
 
-
-class SamplerSettings(EpisodeSettings):
+class SamplerSettings(EpisodeSettings, EngineSettings):
     enable_sampling: bool = Field(
         True, description="False trains on a chat file or on stored trajectories instead."
-    )
-    engine: Literal["auto", "transformers", "vllm"] = Field(
-        "auto", description="`auto` is vLLM on a GPU, if it is installed, else Transformers."
     )
     replicas: int = Field(1, ge=1, description="Sampler actors, each with its own engine.")
     num_generations: int = Field(8, ge=1, description="Rollouts of each training task.")
@@ -68,56 +53,23 @@ class SamplerSettings(EpisodeSettings):
         description="Swap weights under running rollouts, or finish them first. "
         "Unset: swap, except for single turns on a CPU.",
     )
-    prefix_cache_gib: float | None = Field(
-        None,
-        ge=0,
-        description="Transformers: memory for what earlier turns computed. "
-        "Unset: 1 for episodes, else 0.",
-    )
-    cuda_graphs: bool = Field(
-        True, description="Transformers on a GPU: replay decode steps as CUDA graphs."
-    )
-    inf_tp_size: int = Field(1, ge=1, description="vLLM: GPUs in a replica (tensor parallel).")
-    inf_ep_size: int = Field(1, ge=1, description="vLLM: 1, or `inf_tp_size` to spread experts.")
-    inf_mem_ratio: float = Field(0.5, gt=0, lt=1, description="vLLM: its share of GPU memory.")
-    vllm_args: dict[str, bool | int | float | str] = Field(
-        {}, description="vLLM: further engine arguments, such as `enforce_eager`."
-    )
 
-    @property
-    def prefix_cache_bytes(self) -> int:
-        gib = self.is_multi_turn if self.prefix_cache_gib is None else self.prefix_cache_gib
-        return int(gib * 2**30)
-
-    def for_hardware(self, *, has_gpu: bool, has_vllm: bool) -> Self:
+    def for_hardware(self, *, backend: Backend, has_gpu: bool) -> Self:
         """Return these settings with the choices left to the hardware filled in."""
         # Waiting for whole episodes would let one slow tool hold up the engine.
         swaps = has_gpu or self.is_multi_turn
         in_flight = swaps if self.update_in_flight is None else self.update_in_flight
-        automatic = "vllm" if has_gpu and has_vllm else "transformers"
         choices = {
-            "engine": automatic if self.engine == "auto" else self.engine,
+            "engine": backend.name,
             "update_in_flight": in_flight,
             "max_concurrent_rollouts": self.max_concurrent_rollouts or (256 if has_gpu else 64),
         }
         return self.model_copy(update=choices)
 
     @model_validator(mode="after")
-    def _engine_options_fit(self) -> Self:
-        if self.engine == "transformers":
-            self.refuse_idle(VLLM_OPTIONS, "engine is vllm")
-        if self.engine == "vllm":
-            self.refuse_idle(["prefix_cache_gib"], "engine is transformers: vLLM has its own cache")
-            self.refuse_idle(["cuda_graphs"], "engine is transformers: see vllm_args.enforce_eager")
+    def _options_fit(self) -> Self:
         if self.outside_agents:
             self.refuse_idle(["remove_experience", "target_concurrency"], "outside_agents is false")
         if self.max_prompt_tokens and (self.context_margin or 0) >= self.max_prompt_tokens:
             raise ValueError("context_margin must be less than max_prompt_tokens.")
-        if self.inf_ep_size not in (1, self.inf_tp_size):
-            raise ValueError(
-                f"inf_ep_size must be 1 or inf_tp_size ({self.inf_tp_size}): vLLM spreads "
-                "experts over all of a replica's GPUs or not at all."
-            )
-        if reserved := sorted(_RESERVED_VLLM_ARGS & self.vllm_args.keys()):
-            raise ValueError(f"vllm_args.{reserved[0]} is set by Rollbook. Remove it.")
         return self

@@ -1,57 +1,30 @@
 """The sampler: follows the learner's versions, and samples the work that the store admits."""
 
 import asyncio
-from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from rollbook_core.data.media import has_media
 from rollbook_core.errors import BadBlobError, DataError
-from rollbook_core.models.hub import model_folder
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.media_tags import SHOWN
-from rollbook_core.models.vision.preparer import Preparer
-from rollbook_core.types import Task, Trajectory
+from rollbook_core.types import Trajectory
 from rollbook_sampler.agreement import CheckedLoader
-from rollbook_sampler.engines import Engine, start_engine
-from rollbook_sampler.rollouts.agent.agent import open_agent
-from rollbook_sampler.rollouts.external.rollouts import ExternalRollouts
-from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
-from rollbook_sampler.settings import SamplerSettings
+from rollbook_sampler.engines import UnusableTaskError
+from rollbook_sampler.job import SamplerJob
+from rollbook_sampler.rollouts.registry import open_rollouts
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment, SamplingQueue
-from rollbook_storage.queues.staleness import StalenessBudget
-from rollbook_storage.queues.tasks import TaskOrder
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
 
 
-@dataclass(frozen=True)
-class SamplerJob:
-    model: ModelSettings
-    settings: SamplerSettings
-    seed: int
-    order: TaskOrder
-    staleness_budget: StalenessBudget | None  # None: held-out tasks only
-    system_prompt: str | None = None
-    reference: ModelSettings | None = None  # given: sample pairs, one from this model
-    max_logprob_gap: float | None = None
-    fit: Callable[[Task], Task] | None = None  # a posted task's pictures to the model
-    template_kwargs: Mapping[str, Any] | None = None
-
-
 class Sampler:
     def __init__(self, run: Run, job: SamplerJob) -> None:
         self._run, self._job = run, job
-        self._group_size = 2 if job.reference else job.settings.num_generations
-        self._capacity = max(job.settings.max_concurrent_rollouts or 1, self._group_size)
         self._version = self._wanted = 0
         self._was_refused = False  # asking again is then in vain, until there is news
         self._idle_reason: str | None = None
-        self._external: ExternalRollouts | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
 
@@ -63,8 +36,7 @@ class Sampler:
             await self._start(stack)
             while await self._keep_informed():
                 await self._store_finished()
-                if self._external:
-                    await self._external.tend()
+                await self._rollouts.poll()
                 if await self._follow_learner():
                     await self._start_admitted()
                 await self._wait()
@@ -75,35 +47,10 @@ class Sampler:
         self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
         self._session.say("the model to load")
         self._queue = SamplingQueue(self._session, job.staleness_budget, job.order)
-        tokenizer = Tokenizer(
-            model_folder(job.model),
-            trust_remote_code=job.model.trust_remote_code,
-            template_kwargs=job.template_kwargs,
-        )
-        agent = None
-        if job.settings.is_multi_turn:
-            family = tokenizer.family
-            preparer = Preparer(family, job.model, self._run.media.put) if family else None
-            agent = await stack.enter_async_context(open_agent(job.settings, tokenizer, preparer))
-        if agent and job.settings.outside_agents:
-            self._external = ExternalRollouts(self._run, agent, job.system_prompt, job.seed)
-        self._rollouts = self._external or Rollouts(
-            tokenizer, job.settings, job.system_prompt, job.seed, agent
-        )
-        self._engine = await self._open_engine(stack, job.model)
-        self._reference = await self._open_engine(stack, job.reference) if job.reference else None
+        self._rollouts = await open_rollouts(stack, self._run, job)
+        self._engine = await job.start_engine(stack, job.model, self._run.media.get)
         self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
         stack.push_async_callback(self._cancel_running)
-
-    async def _open_engine(self, stack: AsyncExitStack, model: ModelSettings) -> Engine:
-        settings = self._job.settings
-        if self._job.reference:
-            # Recording a CUDA graph would disturb the other engine's thread.
-            shared = {"inf_mem_ratio": settings.inf_mem_ratio / 2, "cuda_graphs": False}
-            settings = settings.model_copy(update=shared)
-        engine = await start_engine(model_folder(model), model, settings, self._run.media.get)
-        stack.push_async_callback(engine.close)
-        return engine
 
     async def _keep_informed(self) -> bool:
         """Look at the store if it has news, and return whether the run goes on."""
@@ -127,8 +74,7 @@ class Sampler:
             await asyncio.to_thread(self._queue.submit, finished)
             # A group that has killed workers goes only to a sampler that holds no other.
             self._was_refused &= bool(self._running)
-            if self._external:
-                await asyncio.to_thread(self._external.host.sweep)
+            await self._rollouts.after_submit()
 
     async def _follow_learner(self) -> bool:
         """Load the wanted version if running work allows. Return whether the engine holds it."""
@@ -156,32 +102,40 @@ class Sampler:
             await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
 
     async def _start_admitted(self) -> None:
-        seated = sum(len(work.slots) for work in self._running.values())
-        free = self._capacity - seated + self._rollouts.finished_early
+        settings, group_size = self._job.settings, self._rollouts.group_size
+        occupancy = self._rollouts.occupancy
+        capacity = max(settings.max_concurrent_rollouts or 1, group_size)
+        in_flight = sum(len(work.slots) for work in self._running.values())
+        free = capacity - in_flight + occupancy.finished_early
         # Prompts are cheaper to prefill together than as each place comes free.
-        if self._was_refused or free < self._capacity // 4:
+        if self._was_refused or free < capacity // 4:
             return
-        if target := self._job.settings.target_concurrency:
-            if (room := target - self._rollouts.generating) <= 0:
+        if settings.target_concurrency:
+            if (room := settings.target_concurrency - occupancy.generating) <= 0:
                 return
-            free = min(free, max(room, self._group_size))
-        admitted = await asyncio.to_thread(self._queue.claim, self._version, free, self._group_size)
-        self._was_refused = not admitted and free >= self._group_size
+            free = min(free, max(room, group_size))
+        admitted = await asyncio.to_thread(self._queue.claim, self._version, free, group_size)
+        self._was_refused = not admitted and free >= group_size
         for work in admitted:
             self._running[asyncio.create_task(self._sample(work))] = work
 
     async def _sample(self, work: Assignment) -> list[Trajectory]:
-        if self._job.fit and has_media(work.task) and SHOWN not in work.task.columns:
-            try:
-                work = replace(work, task=await asyncio.to_thread(self._job.fit, work.task))
-            except (DataError, BadBlobError) as error:  # or the API has another blob store
-                raise UnusableTaskError(f"bad_media: {error}") from error
-            await asyncio.to_thread(self._queue.replace_task, work.lease, work.task)
-        return await self._rollouts.sample(work, self._engine, self._reference)
+        return await self._rollouts.sample(await self._with_fitted_media(work), self._engine)
+
+    async def _with_fitted_media(self, work: Assignment) -> Assignment:
+        """A posted task's files are fitted to the model by the first sampler that gets it."""
+        if not self._job.fit_media or not has_media(work.task) or SHOWN in work.task.columns:
+            return work
+        try:
+            task = await asyncio.to_thread(self._job.fit_media, work.task)
+        except (DataError, BadBlobError) as error:  # or the API has another blob store
+            raise UnusableTaskError(f"bad_media: {error}") from error
+        await asyncio.to_thread(self._queue.replace_task, work.lease, task)
+        return replace(work, task=task)
 
     def _waiting_for(self) -> str | None:
         if self._running:
-            return "outside agents" if self._external else None
+            return self._rollouts.waits_for
         self._idle_reason = self._idle_reason or self._why_idle()
         return self._idle_reason
 

@@ -10,13 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollbook_core.data.rows import BadRowError
-from rollbook_core.glimpse_settings import GlimpseSettings
 from rollbook_core.types import Grid, Pruning, Task
 from rollbook_glimpse.boxes import box_mask, boxes_of
 from rollbook_glimpse.fusers import DummyFuser
 from rollbook_glimpse.selection import Prompt, select
+from rollbook_glimpse.settings import GlimpseObjectiveSettings, GlimpseSettings
 from rollbook_glimpse.training.losses import box_metrics, loc_losses
-from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage import trajectory_format
 from tests.support.records import trajectory
 
@@ -95,7 +94,7 @@ def test_the_best_tokens_are_kept_within_the_cap(chances, cap):
     ("name", "value"), [("DiceLoss", 0.5), ("BCELoss", 0.693147), ("MaskLoss", 0.569315)]
 )
 def test_the_box_losses_have_their_worked_values(name, value):
-    settings, target = ObjectiveSettings(loc_loss_class=name), torch.tensor([1.0, 1, 0, 0])
+    settings, target = GlimpseObjectiveSettings(loc_loss_class=name), torch.tensor([1.0, 1, 0, 0])
     losses = loc_losses(torch.zeros(2, 4), target, settings)
     assert losses.tolist() == pytest.approx([value] * 2, abs=1e-6)
 

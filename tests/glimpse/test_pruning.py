@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 from rollbook_core.errors import ConfigError, ModelError
-from rollbook_core.glimpse_settings import GlimpseSettings
 from rollbook_core.types import Sampling, Task
 from rollbook_glimpse.boxes import box_mask
 from rollbook_glimpse.design import blueprint_for
 from rollbook_glimpse.passes import Opening
 from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.sampling.engine import GlimpseEngine, GlimpsePolicy
+from rollbook_glimpse.settings import GlimpseSettings
 from rollbook_sampler.engines import UnusableTaskError
 from tests.support.glimpse import SMALL, masked_logprobs, network_for, settings_for, with_glimpse
 from tests.support.vision import film, load_vlm, stock_logprobs
@@ -158,7 +158,7 @@ def test_the_glimpse_attends_and_answers_as_in_the_stock_model(studio, raw):
 @pytest.mark.parametrize("size", [(140, 84), (128, 128)])
 def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
     network = network_for(studio, selected_visual_layers=[1, 0])
-    for block in network.embedder.family.encoder_blocks(network.model):
+    for block in network.embedder.encoder.blocks(network.model):
         block.forward = lambda states, *_, **__: states  # so that a change stays in its cell
     plain = studio.preparer.image(Image.new("RGB", size, "grey"))
     [grid, *_] = grids = network.embedder.family.token_grids(plain)

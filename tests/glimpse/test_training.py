@@ -10,12 +10,12 @@ import torch
 from rollbook_core.data.names import IMAGES
 from rollbook_core.types import Sampling, Task, Trajectory, Weights
 from rollbook_glimpse.boxes import box_mask
-from rollbook_glimpse.sampling import GlimpseEngine
+from rollbook_glimpse.sampling.engine import GlimpseEngine
+from rollbook_glimpse.settings import GlimpseObjectiveSettings
 from rollbook_glimpse.training.losses import loc_losses
 from rollbook_glimpse.training.policy import GlimpsePolicy
 from rollbook_glimpse.training.trainer import GlimpseTrainer
-from rollbook_learner.objectives.selection import judge
-from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.settings import LearnerSettings
 from tests.support.glimpse import SMALL, masked_logprobs, settings_for, with_glimpse
 from tests.support.learning import assert_same, flat_gradient
@@ -30,8 +30,8 @@ class Bench:
     """A learner and an engine, and three questions about one image. The last has no box."""
 
     def __init__(self, studio, objective, glimpse=(), checkpoint=None, dtype="auto", **learner):
-        self.studio, self.objective = studio, ObjectiveSettings(**objective)
-        adapter = {"use_peft": not self.objective.imitates, "torch_dtype": dtype}
+        self.studio, self.objective = studio, GlimpseObjectiveSettings(**objective)
+        adapter = {"use_peft": self.objective.loss != "CrossEntropy", "torch_dtype": dtype}
         self.model = settings_for(studio.folder, SMALL | dict(glimpse), **adapter)
         learner = LearnerSettings(**{"max_grad_norm": None, "learning_rate": 3e-3} | learner)
         self.policy = GlimpsePolicy(self.model, learner, 0, read=studio.read, checkpoint=checkpoint)
@@ -46,7 +46,7 @@ class Bench:
             prompt = self.studio.prompt(*self.questions[number])
             engine = self.engine.for_task(task, "train", 0)
             made = await engine.generate(prompt, [1, 2, 3], sampling, [self.image])
-            origin = "given" if self.objective.imitates else "policy"
+            origin = "given" if self.objective.loss == "CrossEntropy" else "policy"
             members = [
                 Trajectory((each.row,), "", "length", sampling, 0, origin, pictures=(self.image,))
                 for each in made
@@ -56,13 +56,13 @@ class Bench:
         async def every():
             return await asyncio.gather(*map(one, range(3)))
 
-        return [judge(each, self.objective, 0, None) for each in asyncio.run(every())]
+        return [assign_advantages(each, self.objective, 0, None) for each in asyncio.run(every())]
 
     def train(self, groups):
-        return self.trainer.train(groups, 0, {0: 0, 1: 0})
+        return self.trainer.train_step(groups, 0, {0: 0, 1: 0})
 
     def gradient(self, groups):
-        self.policy.holder.optimizer.step = lambda: None
+        self.policy.engine.optimizer.step = lambda: None
         return self.train(groups), flat_gradient(self.policy.parameters.values())
 
     def publish(self, folder):

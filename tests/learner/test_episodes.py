@@ -7,7 +7,7 @@ import pytest
 
 from rollbook_core.types import Row, Span
 from rollbook_learner.examples import count_long_turns, examples_of
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from tests.support.records import group, trajectory
 
@@ -25,7 +25,7 @@ def episode(states=STATES, **changes):
 def trained(members, rewards, max_tokens=None, **objective):
     """Return each example's advantages by turn."""
     settings = ObjectiveSettings(**objective)
-    judged = judge(group(rewards, members), settings, 0, max_tokens)
+    judged = assign_advantages(group(rewards, members), settings, 0, max_tokens)
     return [
         dict(zip((each.positions // 4).tolist(), each.advantages.tolist(), strict=True))
         for each in examples_of(judged, settings, {0: 0}, max_tokens)

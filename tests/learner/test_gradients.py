@@ -10,6 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollbook_core.types import Row, Sampling, Span
+from rollbook_learner.examples import examples_of
+from rollbook_learner.objectives.algorithm import REFERENCE, LossInputs, Update
+from rollbook_learner.objectives.selection import assign_advantages
+from rollbook_learner.objectives.settings import ObjectiveSettings
 from tests.support.learning import assert_same, flat_gradient, gradient, make_groups, make_policy
 from tests.support.models import (
     FAMILIES,
@@ -272,21 +276,20 @@ def test_xpo_equals_its_formula_with_coefficients_by_epoch(policy, model, other_
 
 @pytest.mark.parametrize(("loss_type", "expected"), [("sigmoid", 0.693047), ("ipo", 24.9999)])
 def test_xpos_worked_example(loss_type, expected):
-    from rollbook_learner.examples import examples_of
-    from rollbook_learner.objectives.losses import Tokens
-    from rollbook_learner.objectives.objective import Objective, Totals
-    from rollbook_learner.objectives.selection import judge
-    from rollbook_learner.objectives.settings import ObjectiveSettings
 
     chosen = ObjectiveSettings(loss="XPO", loss_type=loss_type)
-    pair = judge(group([1, 0], [trajectory(), trajectory(origin="reference")]), chosen, 0, None)
+    pair = assign_advantages(
+        group([1, 0], [trajectory(), trajectory(origin="reference")]), chosen, 0, None
+    )
     examples = examples_of(pair, chosen, {0: 0})
     logprobs = torch.tensor([-1.0, -2.0, -4.0, -6.0], dtype=torch.float64)
-    tokens = Tokens(*[logprobs] * 5, torch.tensor([0, 0, 1, 1]))
+    tokens = LossInputs(
+        *[logprobs] * 5, torch.tensor([0, 0, 1, 1]), {REFERENCE: logprobs}, examples
+    )
 
-    share = Objective(chosen, 0, 1).share(examples, tokens, logprobs, Totals.of(examples))
+    share = chosen.algorithm.compute_loss(tokens, Update(4, 2, 0, 1))
 
-    assert share.loss.item() == pytest.approx(expected, abs=1e-6)
+    assert share.value.item() == pytest.approx(expected, abs=1e-6)
     logged = {name: value.item() for name, value in share.metrics.items()}
     assert (logged["logps/chosen"], logged["logps/rejected"], logged["objective/entropy"]) == (
         -3,

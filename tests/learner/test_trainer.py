@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollbook_core.errors import AgreementError, ConfigError, RunError
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import StepInterruptedError, Trainer
@@ -91,7 +91,7 @@ def test_under_lora_the_reference_is_the_model_with_its_adapter_off(tiny_model, 
     apart = make_policy(
         tiny_model, lora=True, reference=shutil.copytree(tiny_model, tmp_path / "copy")
     )
-    assert shared._reference is None
+    assert shared.engines == [shared.engine]
     for policy in (shared, apart):
         assert train(policy, groups, {"kl_coef": 1}, learning_rate=1e-2).metrics["kl"] < 1e-6
     (outcome, ours), (_, expected) = (gradient(p, groups, {"kl_coef": 1}) for p in (shared, apart))
@@ -192,5 +192,7 @@ def test_a_stop_request_gives_up_the_step_before_any_update(tiny_model, groups):
         policy, objective, LearnerSettings(micro_batch_tokens=1), lambda: next(answers)
     )
     with pytest.raises(StepInterruptedError):
-        trainer.train([judge(each, objective, 0, None) for each in groups], 0, {0: 1})
+        trainer.train_step(
+            [assign_advantages(each, objective, 0, None) for each in groups], 0, {0: 1}
+        )
     assert policy.updates == 0

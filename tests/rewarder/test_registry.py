@@ -6,9 +6,8 @@ import pytest
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError, ModelError
-from rollbook_rewarder.judges.rewards import JUDGE_REWARDS
 from rollbook_rewarder.scorer import task_checker
-from rollbook_rewarder.settings import JUDGES, RewarderSettings
+from rollbook_rewarder.settings import RewarderSettings
 from tests.rewarder.support import entries
 
 JUDGE = {"base_url": "http://127.0.0.1:1/v1", "model": "m"}  # never called
@@ -76,7 +75,3 @@ def test_secrets_reach_actors_but_not_the_stored_config():
     )
     assert pickle.loads(pickle.dumps(listed)) == listed
     assert "hunter2" not in repr(listed) + str([each.model_dump(mode="json") for each in listed])
-
-
-def test_the_settings_name_the_rewards_that_exist():
-    assert set(JUDGES) == set(JUDGE_REWARDS)

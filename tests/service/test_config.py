@@ -7,8 +7,8 @@ import pytest
 
 from rollbook.config import load_config
 from rollbook.config.reading import bundled_configs
+from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import Cluster
 from rollbook.preflight.hardware import fit_to_cluster, gpus_by_role
 from rollbook_core.errors import ConfigError
 
@@ -133,7 +133,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
             "objective.strict_in_bound=true objective.out_of_date_decay=1",
             "strict_in_bound is false",
         ),
-        ("objective.loss=CISPO objective.strict_in_bound=true", "which CISPO has not"),
+        ("objective.loss=CISPO objective.strict_in_bound=true", "strict_in_bound has no effect"),
         ("objective.beta=0.04", "a KL weight is kl_coef"),
         ("objective.loss=DPO objective.alpha=0.1", "alpha = 0 case"),
         ("objective.loss=XPO objective.kl_coef=0.1", "kl_coef has no effect"),

@@ -6,11 +6,11 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from rollbook_core.glimpse_settings import GlimpseSettings
 from rollbook_core.models.vision.families import family_of
 from rollbook_glimpse.checks import predictor_fingerprint
 from rollbook_glimpse.design import blueprint_for
 from rollbook_glimpse.predictor import Predictor
+from rollbook_glimpse.settings import GlimpseSettings
 from tests.support.glimpse import SMALL, settings_for
 from tests.support.vision import noise
 

@@ -142,7 +142,7 @@ def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_l
 
 def test_one_process_can_start_a_second_cluster_as_a_warm_start_does(on_ray):
     script = (
-        "from rollbook.driver.cluster import ray_cluster\n"
+        "from rollbook.launch.ray_cluster import ray_cluster\n"
         "for _ in range(2):\n"
         "    with ray_cluster() as cluster: print('nodes:', cluster.nodes)"
     )

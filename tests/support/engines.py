@@ -6,7 +6,6 @@ import threading
 import numpy as np
 import torch
 
-from rollbook_sampler.engines import start_engine
 from tests.support.models import VOCABULARY, reference_chosen
 
 TOLERANCE = 2e-4
@@ -20,7 +19,7 @@ class Driver:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.name = sampler.engine
-        self.engine = self.run(start_engine(folder, model, sampler, *read))
+        self.engine = self.run(sampler.backend.start(folder, model, sampler, *read))
 
     def submit(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)

@@ -10,7 +10,8 @@ from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Row, Span, Task
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.rollouts.agent.agent import open_agent
-from rollbook_sampler.rollouts.group import Rollouts
+from rollbook_sampler.rollouts.agent.rollouts import AgentRollouts
+from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.queues.sampling import Assignment
 from tests.support.models import EOS, load, make_tokenizer
@@ -71,11 +72,11 @@ async def player(model, **settings):
     """Yield a function that plays a group of a task on an engine."""
     sampler, tokenizer = SamplerSettings(**settings), Tokenizer(model)
     async with open_agent(sampler, tokenizer) as agent:
-        rollouts = Rollouts(tokenizer, sampler, None, 0, agent)
+        rollouts = AgentRollouts(Prompting(tokenizer, sampler), agent)
 
         async def play(engine, prompt="Go", size=1, **columns):
             work = Assignment(None, "train", Task("1", prompt, None, columns), 0, 0, range(size))
-            return await rollouts.sample(work, engine, None)
+            return await rollouts.sample(work, engine)
 
         play.agent = agent
         yield play

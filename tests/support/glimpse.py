@@ -6,15 +6,17 @@ import numpy as np
 import torch
 
 from rollbook_core.models.causal_lm import load_model
-from rollbook_core.models.settings import ModelSettings
 from rollbook_glimpse.pruned_model import GlimpseNetwork
+from rollbook_glimpse.settings import GlimpseModelSettings
 from tests.support.vision import stock_logprobs
 
 SMALL = {"attn_fuse_size": 16, "visual_cond_size": 16, "attn_fuse_num_heads": 2, "reduce_layer": 1}
 
 
 def settings_for(folder, glimpse=SMALL, **model):
-    return ModelSettings(name=str(folder), freeze_vision_modules=True, glimpse=glimpse, **model)
+    return GlimpseModelSettings(
+        name=str(folder), freeze_vision_modules=True, glimpse=glimpse, **model
+    )
 
 
 def network_for(studio, **glimpse):

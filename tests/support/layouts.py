@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Row, Sampling, Span, Trajectory
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import ParallelDims, meet
 from rollbook_learner.parallel.rendezvous import Rendezvous
@@ -83,15 +83,19 @@ def run_case(case, models, out, ranks=None):
         model,
         learner,
         0,
-        reference=ModelSettings(name=str(folder)) if objective.needs_reference else None,
+        frozen_models=dict.fromkeys(
+            objective.algorithm.frozen_models(), ModelSettings(name=str(folder))
+        ),
         checkpoint=out.parent / case.resumes.name if case.resumes and ranks else None,
         read=blobs.__getitem__,
         ranks=ranks,
     )
     trainer, before = Trainer(policy, objective, learner), case.resumes.steps if case.resumes else 0
     for step in range(before if ranks else 0, before + case.steps):
-        judged = [judge(each, objective, 0, None) for each in make_batch(case, prompts, step)]
-        outcome = trainer.train(judged, step, {0: 1})
+        judged = [
+            assign_advantages(each, objective, 0, None) for each in make_batch(case, prompts, step)
+        ]
+        outcome = trainer.train_step(judged, step, {0: 1})
     policy.save_checkpoint(out)
     return outcome, trainer.probe(*prompts[0]).logprobs
 
@@ -135,7 +139,7 @@ def launch(cases, models, out):
 
 
 @cache
-def _gang(*sizes):
+def _parallel_dims(*sizes):
     keys = ("ranks", "tp_size", "pp_size", "ep_size", "cp_size")
     return ParallelDims(LayoutSettings(**dict(zip(keys, sizes, strict=True))))
 
@@ -147,7 +151,7 @@ def _rank(rendezvous, cases, models, out, results):
     for case in cases:
         try:
             layout = LayoutSettings(**case.layout)
-            ranks = _gang(
+            ranks = _parallel_dims(
                 case.ranks, layout.tp_size, layout.pp_size, layout.ep_size, layout.cp_size
             )
             own = out / f"rank{rendezvous.rank}"
@@ -159,9 +163,9 @@ def _rank(rendezvous, cases, models, out, results):
             files = [str(f.relative_to(own / "new")) for f in own.glob("new/**/*.safetensors")]
             if Path(own, "new").exists():
                 shutil.copytree(own / "new", out / case.name, dirs_exist_ok=True)
-            all_gather_object = ranks.all_gather_object((result, files))
+            by_rank = ranks.all_gather_object((result, files))
         except Exception:
             results.put((case.name, traceback.format_exc()))
             raise
-        if ranks.leads:
-            results.put((case.name, all_gather_object))
+        if ranks.is_leader:
+            results.put((case.name, by_rank))

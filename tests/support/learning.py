@@ -5,7 +5,8 @@ import torch
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling
-from rollbook_learner.objectives.selection import judge
+from rollbook_learner.objectives.algorithm import REFERENCE
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
@@ -16,10 +17,13 @@ from tests.support.records import group, trajectory
 STALE = {0: 1}  # ages by version: what version 0 sampled is one step old
 
 
-def make_policy(folder, *, lora=False, reference=None, checkpoint=None, dtype="auto", **learner):
+def make_policy(
+    folder, *, lora=False, reference=None, frozen=None, checkpoint=None, dtype="auto", **learner
+):
     model = ModelSettings(name=str(folder), use_peft=lora, torch_dtype=dtype)
-    reference = reference and ModelSettings(name=str(reference))
-    return Policy(model, LearnerSettings(**learner), 0, reference=reference, checkpoint=checkpoint)
+    folders = {REFERENCE: reference} if reference else frozen or {}
+    frozen = {key: ModelSettings(name=str(each)) for key, each in folders.items()}
+    return Policy(model, LearnerSettings(**learner), 0, frozen_models=frozen, checkpoint=checkpoint)
 
 
 def make_groups(model, lengths, *, seed=0, noise=0.3, sampling=Sampling(256), pairs=False):  # noqa: B008
@@ -44,16 +48,16 @@ def make_groups(model, lengths, *, seed=0, noise=0.3, sampling=Sampling(256), pa
 
 def train(policy, groups, objective=None, *, ages=STALE, done=0, **learner):
     settings = ObjectiveSettings(**objective or {})
-    judged = [judge(each, settings, 0, None) for each in groups]
+    judged = [assign_advantages(each, settings, 0, None) for each in groups]
     trainer = Trainer(policy, settings, LearnerSettings(**{"max_grad_norm": None} | learner))
-    return trainer.train(judged, done, ages)
+    return trainer.train_step(judged, done, ages)
 
 
 def gradient(policy, groups, objective=None, **options):
     """Return a step's outcome and flat gradient, leaving the weights as they were."""
-    policy.holder.optimizer.step = lambda: None
+    policy.engine.optimizer.step = lambda: None
     outcome = train(policy, groups, objective, **options)
-    del policy.holder.optimizer.step
+    del policy.engine.optimizer.step
     return outcome, flat_gradient(policy.parameters.values())
 
 

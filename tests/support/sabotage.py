@@ -45,7 +45,7 @@ def kill_each_role_once():
     """The sampler with finished rollouts, and the learner two steps after its checkpoint."""
     before(SamplingQueue, "submit", once("sampler", on_call=2))
     before(ScoringQueue, "submit", once("rewarder", on_call=3))
-    before(Rank, "train", once("learner", when=lambda _, batch, done, ages: done == 5))
+    before(Rank, "train_step", once("learner", when=lambda _, batch, done, ages: done == 5))
 
 
 def train_until_all_are_killed(folder, config, overrides):
@@ -61,14 +61,14 @@ def _kill_after_step_five(group):
         if done == 5:
             os.killpg(group, signal.SIGKILL)
 
-    before(Rank, "train", fault)
+    before(Rank, "train_step", fault)
 
 
 def kill_the_second_rank_once():
     def when(rank, batch, done, ages):
         return done == 3 and rank._ranks.index == 1
 
-    before(Rank, "train", once("rank", when=when))
+    before(Rank, "train_step", once("rank", when=when))
 
 
 def freeze_the_sampler_in_a_transaction():
@@ -93,25 +93,29 @@ def crash_the_learner_at_step_three():
         if done == 2:
             raise MemoryError("out of memory")
 
-    before(Rank, "train", fault)
+    before(Rank, "train_step", fault)
 
 
 def die_on_the_second_task():
-    from rollbook_sampler.rollouts.group import Rollouts
+    from rollbook_sampler.rollouts.single import SingleTurnRollouts
 
-    before(Rollouts, "sample", lambda _, work, *__: work.task.prompt == "Task 1" and os._exit(9))
+    before(
+        SingleTurnRollouts,
+        "sample",
+        lambda _, work, *__: work.task.prompt == "Task 1" and os._exit(9),
+    )
 
 
 def fill_the_disk_at_step_three():
     save = Rank._save
 
-    def cramped(rank, write):
+    def cramped(rank, *arguments):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         if rank.policy.updates == 3:
             rank.background.submit(int).result()
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, limits[1]))
         try:
-            return save(rank, write)
+            return save(rank, *arguments)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -74,3 +74,13 @@ def _as_templates_take(call: Any) -> Any:
     rest = {key: value for key, value in call.items() if key not in ("name", "arguments")}
     inner = {key: value for key, value in function.items() if key not in ("id", "type")}
     return {"type": "function"} | rest | {"function": inner}
+
+
+def check_has_reply(task: Task) -> None:
+    if task.reply_message.get("tool_calls"):
+        return
+    if not isinstance(task.reply, str | int | float) or task.reply == "":
+        raise DataError(
+            f"{task.where}: there is no reply to imitate. End `messages` with the assistant's, "
+            "or give an `answer`."
+        )

@@ -6,7 +6,6 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rollbook_core.config import Section
-from rollbook_core.glimpse_settings import GlimpseSettings
 
 LORA_OPTIONS = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora")
 WINDOW_OPTIONS = ("slide_window", "sliding_window_length")
@@ -56,9 +55,6 @@ class ModelSettings(Section):
     fix_vit: bool = Field(False, description="Freeze the vision encoder, and train its merger.")
     feature_cache_gib: float = Field(
         0.5, ge=0, description="Memory in each worker for what the vision encoder has computed."
-    )
-    glimpse: GlimpseSettings | None = Field(
-        None, description="Prune visual tokens. Its keys are in [glimpse.md](glimpse.md)."
     )
 
     @model_validator(mode="after")

@@ -1,5 +1,1 @@
-"""The Transformers engine with visual tokens pruned part-way through prefill."""
-
-from rollbook_glimpse.sampling.engine import GlimpseEngine
-
-__all__ = ["GlimpseEngine"]
+"""The Transformers engine, with visual tokens pruned part-way through prefill."""

@@ -16,8 +16,9 @@ from rollbook_glimpse.design import predictor_in
 from rollbook_glimpse.pruned_model import GlimpseNetwork
 from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
 from rollbook_glimpse.selection import select
+from rollbook_glimpse.settings import glimpse_of
 from rollbook_sampler.engines import Generation, Generator, UnusableTaskError
-from rollbook_sampler.engines.transformers import TransformersEngine
+from rollbook_sampler.engines.transformers.engine import TransformersEngine
 from rollbook_sampler.engines.transformers.policy import Policy
 
 
@@ -25,8 +26,7 @@ class GlimpsePolicy(Policy):
     network: GlimpseNetwork
 
     def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
-        assert settings.glimpse is not None
-        self.glimpse, self._read = settings.glimpse, read
+        self.glimpse, self._read = glimpse_of(settings), read
         super().__init__(folder, settings, read)
         # Version 0's, which its folder may have lost by the time a run rolls back to it.
         self._first = {k: v.clone() for k, v in self.network.predictor.state_dict().items()}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rollbook_learner.objectives.settings import ObjectiveSettings
+from rollbook_glimpse.settings import GlimpseObjectiveSettings
 
 _SMOOTHING = 1e-6
 
@@ -21,7 +21,7 @@ def bce(logits: Tensor, target: Tensor) -> Tensor:
     return by_token.mean(-1)
 
 
-def loc_losses(logits: Tensor, target: Tensor, settings: ObjectiveSettings) -> Tensor:
+def loc_losses(logits: Tensor, target: Tensor, settings: GlimpseObjectiveSettings) -> Tensor:
     """From [heads, tokens] logits to a loss for each head."""
     if settings.loc_loss_class != "MaskLoss":
         return (dice if settings.loc_loss_class == "DiceLoss" else bce)(logits, target)

@@ -45,14 +45,14 @@ class GlimpseLoader(Loader):
 
 class GlimpsePolicy(Policy):
     loader_class = GlimpseLoader
-    holder: GlimpseTrainEngine
+    engine: GlimpseTrainEngine
 
     def __init__(self, model: ModelSettings, *arguments: Any, **options: Any) -> None:
         super().__init__(model, *arguments, **options)
         self.settings = model
 
     def _save(self, folder: Path, dtype: torch.dtype) -> None:
-        self.holder.network.predictor.save(folder if self._adapted is None else folder / FOLDER)
+        self.engine.network.predictor.save(folder if self._adapted is None else folder / FOLDER)
         if self._adapted is not None:
-            tensors = {name: value.detach().cpu() for name, value in self.holder.adapter.items()}
+            tensors = {name: value.detach().cpu() for name, value in self.engine.adapter.items()}
             save_adapter(self._adapted, tensors, folder)

@@ -20,11 +20,11 @@ from rollbook_glimpse.boxes import box_mask, boxes_of
 from rollbook_glimpse.passes import Opening
 from rollbook_glimpse.pruned_model import Glimpsed
 from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.settings import GlimpseObjectiveSettings, glimpse_of
 from rollbook_glimpse.training.losses import box_metrics, loc_losses
 from rollbook_glimpse.training.policy import GlimpsePolicy
-from rollbook_learner.engines.logprobs import Pass, token_logprobs
+from rollbook_learner.engines.logprobs import PackedBatch, token_logprobs
 from rollbook_learner.examples import PLAIN, Example
-from rollbook_learner.objectives.settings import ObjectiveSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,13 +39,12 @@ class Teacher:
     def __init__(
         self,
         policy: GlimpsePolicy,
-        objective: ObjectiveSettings,
+        objective: GlimpseObjectiveSettings,
         seed: int,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        assert policy.settings.glimpse is not None
-        self._model, self._dropout = policy.settings, policy.settings.glimpse.le_dropout_prob
-        self._holder, self._network = policy.holder, policy.holder.network
+        self._model, self._dropout = policy.settings, glimpse_of(policy.settings).le_dropout_prob
+        self._engine, self._network = policy.engine, policy.engine.network
         self._objective, self._seed, self._template_kwargs = objective, seed, template_kwargs
         self._loc_weight, self._le_weight = objective.predictor_weights
 
@@ -57,11 +56,11 @@ class Teacher:
         sums, logits = Counter[str](), dict[_Lesson, Tensor]()
         rows = [[np.concatenate([each.prompt.tokens, each.answer])] for each in lessons]
         # It spans the backward pass, where gradient checkpointing runs the layers again.
-        with adapters_off(self._holder.model):
+        with adapters_off(self._engine.model):
             for members in pack(rows, budget):
                 check()
                 some = [lessons[number] for number, _ in members]
-                with self._holder.computing():
+                with self._engine.computing():
                     opening = Opening(self._network, [each.prompt for each in some])
                     answers = [each.answer for each in some if self._le_weight]
                     seen = self._network.glimpse(opening, answers, self._noise(some))
@@ -114,11 +113,11 @@ class Teacher:
             return {}
         targets = np.concatenate([lesson.answer for lesson in some])
         lines = np.arange(len(targets))
-        work = Pass(opening.tree, PLAIN, lines, targets, lines)
+        work = PackedBatch(opening.tree, PLAIN, lines, targets, lines)
         # A lesson with no answer still has the state that would predict its first token.
         pairs = zip(seen.states, some, strict=True)
         states = torch.cat([own[: len(lesson.answer)] for own, lesson in pairs])
-        logprobs, _ = token_logprobs(self._network, work, states, self._holder.chunk_size)
+        logprobs, _ = token_logprobs(self._network, work, states, self._engine.chunk_size)
         count = sum(len(lesson.answer) for lesson in every)
         return {"le_loss": -self._le_weight * logprobs.sum() / count}
 

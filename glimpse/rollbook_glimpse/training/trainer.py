@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,62 +11,88 @@ from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_glimpse.passes import Sequel
 from rollbook_glimpse.pruned_model import GlimpseNetwork, PrunedTree
 from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.settings import GlimpseObjectiveSettings
 from rollbook_glimpse.training.policy import GlimpsePolicy
 from rollbook_glimpse.training.teacher import Teacher
-from rollbook_learner.engines.logprobs import Pass
+from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.examples import Example
-from rollbook_learner.objectives.objective import Objective
-from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.packing import Part
+from rollbook_learner.job import LearnerJob
+from rollbook_learner.objectives.algorithm import REFERENCE, Loss, LossInputs, Update
+from rollbook_learner.objectives.policy_gradient import PolicyGradient, k3
+from rollbook_learner.packing import MicroBatch
+from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import MiniBatch, Trainer
 
 
 class GlimpseTrainer(Trainer):
+    policy_class = GlimpsePolicy
+    always_probes_a_picture = True  # only a picture shows whether the predictor was loaded
+
     def __init__(
         self,
         policy: GlimpsePolicy,
-        objective: ObjectiveSettings,
+        objective: GlimpseObjectiveSettings,
         settings: LearnerSettings,
         should_stop: Callable[[], bool] = lambda: False,
         seed: int = 0,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(policy, objective, settings, should_stop)
-        self._network, self._adapts = policy.holder.network, policy.settings.use_peft
+        self._network, self._adapts = policy.engine.network, policy.settings.use_peft
         teaches = any(objective.predictor_weights)
         self._teacher = Teacher(policy, objective, seed, template_kwargs) if teaches else None
         self._network.predictor.requires_grad_(teaches)
 
+    @classmethod
+    def _for_job(cls, policy: Policy, job: LearnerJob, should_stop: Callable[[], bool]) -> Self:
+        assert isinstance(policy, GlimpsePolicy)
+        assert isinstance(job.objective, GlimpseObjectiveSettings)
+        return cls(policy, job.objective, job.settings, should_stop, job.seed, job.template_kwargs)
+
     def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...] = ()) -> Probe:
-        with self._holder.autocast():
+        with self._engine.autocast():
             scores = self._network.score(tokens, pictures)
-        return Probe(tokens.tolist(), scores.tolist(), TOLERANCE[self._holder.dtype], pictures)
+        return Probe(tokens.tolist(), scores.tolist(), TOLERANCE[self._engine.dtype], pictures)
 
-    def _pack(self, examples: list[Example]) -> MiniBatch:
-        batch = super()._pack(examples)
-        for part in batch.parts if self._adapts else ():
-            [whole] = part.passes  # only pairs, which are refused, have several
-            part.passes = [_pruned(whole, part.examples, self._network)]
-        return batch
+    def _pack(self, examples: list[Example]) -> list[MicroBatch]:
+        batches = super()._pack(examples)
+        for batch in batches if self._adapts else ():
+            [whole] = batch.packed  # only pairs, which are refused, have several
+            batch.packed = [_pruned(whole, batch.examples, self._network)]
+        return batches
 
-    def _accumulate(self, batch: MiniBatch, objective: Objective) -> dict[str, float]:
-        examples = [example for part in batch.parts for example in part.examples]
+    def _accumulate_gradients(self, batch: MiniBatch) -> dict[str, float]:
+        examples = [example for each in batch.micro_batches for example in each.examples]
         if self._adapts:
-            sums = super()._accumulate(batch, objective.itemised()) | _mask_metrics(examples)
+            sums = super()._accumulate_gradients(batch) | _mask_metrics(examples)
         else:
-            self._holder.clear_gradients()
+            self._engine.clear_gradients()
             sums = {"loss": 0.0}
         if self._teacher is None:
             return sums
         taught = self._teacher.teach(examples, self._budget(examples), self._check_stop)
         return taught | sums | {"loss": sums["loss"] + taught["loss"]}
 
-    def _check_agreement(self, parts: list[Part]) -> dict[str, float]:
-        return super()._check_agreement(parts) if self._adapts else {}
+    def _compute_loss(self, inputs: LossInputs, update: Update) -> Loss:
+        """Also report the KL term and the rest of the loss apart, as the paper does."""
+        algorithm = self._algorithm
+        assert isinstance(algorithm, PolicyGradient)
+        loss, metrics = algorithm.compute_loss(inputs, update)
+        logprobs = inputs.logprobs.detach()
+        kl = k3(logprobs, inputs.frozen_logprobs.get(REFERENCE, logprobs))
+        term = update.value(algorithm.options.kl_coef) * algorithm.aggregate(
+            kl, inputs.rows, update
+        )
+        return Loss(loss, metrics | {"kd_loss": term, "reward_loss": loss.detach() - term})
+
+    def _check_agreement(self, batches: list[MicroBatch]) -> dict[str, float]:
+        return super()._check_agreement(batches) if self._adapts else {}
 
 
-def _pruned(whole: Pass, examples: Sequence[Example], network: GlimpseNetwork) -> Pass:
+def _pruned(
+    whole: PackedBatch, examples: Sequence[Example], network: GlimpseNetwork
+) -> PackedBatch:
     """Return the pass that scores the same tokens as they were sampled, under the stored masks."""
     numbers: dict[tuple[bytes, bytes], int] = {}
     prompts, survivors, tails = list[Prompt](), [], []

@@ -14,7 +14,7 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.deepspeed_config import engine_config
 from rollbook_learner.engines.local import MOMENTS
-from rollbook_learner.engines.logprobs import FILLER, Pass
+from rollbook_learner.engines.logprobs import FILLER, PackedBatch
 from rollbook_learner.engines.sharded import ShardedEngine, Unit
 from rollbook_learner.parallel.mesh import ParallelDims
 from rollbook_learner.settings import LearnerSettings
@@ -69,8 +69,8 @@ class DeepSpeedEngine(ShardedEngine):
         with torch.no_grad(), self.autocast():
             self.network = self._engine(lambda: CausalLM(self.model, self._embedder, self.device))
         # An update that changes nothing, as ZeRO has no moments to restore before its first.
-        self.run([[FILLER]], lambda *_: None, lambda: None)
-        self.update(0.0, None)
+        self.forward_backward([[FILLER]], lambda *_: None, lambda: None)
+        self.optimizer_step(0.0, None)
         self._count_steps(0)
         if self._stage < 3:  # it links the moments to the weights for its first group alone
             self._engine.optimizer._relink_hp_params_optimizer_state()
@@ -78,7 +78,7 @@ class DeepSpeedEngine(ShardedEngine):
     def clear_gradients(self) -> None:
         """The engine does, at each step."""
 
-    def update(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, rate: float, limit: float | None) -> float:
         zero = self._engine.optimizer
         zero.clip_grad = limit or 0.0
         for group in zero.param_groups:
@@ -133,7 +133,7 @@ class DeepSpeedEngine(ShardedEngine):
             self._library.zero.Init(unit, config_dict_or_path=self._config, dtype=self.dtype)
         return unit
 
-    def _forward(self, passes: list[Pass]) -> Tensor:
+    def _forward(self, passes: list[PackedBatch]) -> Tensor:
         def work() -> Tensor:
             zero = self._touch_vision()
             return self._scored(passes, [self.network.tree_states(p.tree) for p in passes], zero)

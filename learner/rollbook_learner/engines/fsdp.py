@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.vision.embedder import VisionEmbedder
-from rollbook_learner.engines.local import Take
-from rollbook_learner.engines.logprobs import Pass
+from rollbook_learner.engines.local import LossFn
+from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.engines.meta_init import refill
 from rollbook_learner.engines.sharded import ShardedEngine, Unit
 from rollbook_learner.parallel import expert, pipeline, tensor
@@ -50,12 +50,14 @@ class FsdpEngine(ShardedEngine):
             self.network = self._root(lambda: CausalLM(self.model, self._embedder, self.device))
         self._root.reshard()
 
-    def run(self, batches: Sequence[list[Pass]], take: Take, check: Callable[[], None]) -> None:
+    def forward_backward(
+        self, batches: Sequence[list[PackedBatch]], loss_fn: LossFn, check: Callable[[], None]
+    ) -> None:
         if self.ranks.pp.size == 1:
-            super().run(batches, take, check)
+            super().forward_backward(batches, loss_fn, check)
         else:
             check()  # only here are the stages at the same point
-            self._run_pipeline(batches, take)
+            self._run_pipeline(batches, loss_fn)
         self._root.reshard()  # or a later pass would use these weights, whatever came between
 
     def _split(self) -> None:
@@ -100,12 +102,12 @@ class FsdpEngine(ShardedEngine):
         self.borrowed = self.tensors.keys() - held.keys()
         self._mirrored = [n for n in self.parameters if not held.keys() >= set(self._aliases[n])]
 
-    def _forward(self, passes: list[Pass], received: Tensor | None = None) -> Tensor:
+    def _forward(self, passes: list[PackedBatch], received: Tensor | None = None) -> Tensor:
         with self.computing():
             output: Tensor = self._root(self._run_stage, passes, received)
         return output
 
-    def _run_stage(self, passes: list[Pass], received: Tensor | None) -> Tensor:
+    def _run_stage(self, passes: list[PackedBatch], received: Tensor | None) -> Tensor:
         zero, network, cp = self._touch_vision(), self.network, self.ranks.cp
         if not isinstance(network, SplitNetwork):
             return self._scored(passes, [network.tree_states(each.tree) for each in passes], zero)
@@ -116,10 +118,10 @@ class FsdpEngine(ShardedEngine):
         # Trained tokens gather at the ends of rows, so ranks share them out anew.
         return self._scored(passes, [cp.shared(cp.joined(own, 0)) for own in states], zero)
 
-    def _sizes(self, passes: list[Pass]) -> list[int]:
+    def _sizes(self, passes: list[PackedBatch]) -> list[int]:
         return [len(own_nodes(len(each.tree), self.ranks.cp)) for each in passes]
 
-    def _run_pipeline(self, batches: Sequence[list[Pass]], take: Take) -> None:
+    def _run_pipeline(self, batches: Sequence[list[PackedBatch]], loss_fn: LossFn) -> None:
         pp, trains, width = self.ranks.pp, torch.is_grad_enabled(), self.network.config.hidden_size
         is_first, is_last = pp.index == 0, pp.index == pp.size - 1
         onward, back = pipeline.Link(self.ranks.onward, 1), pipeline.Link(self.ranks.back, -1)
@@ -130,7 +132,7 @@ class FsdpEngine(ShardedEngine):
                 received = None if is_first else onward.receive(*like).requires_grad_(trains)
                 output = self._forward(batches[number], received)
                 if is_last:
-                    output = self._loss(number, output, take)
+                    output = self._loss(number, output, loss_fn)
                 else:
                     onward.send(output)
                 waiting[number] = received, output

@@ -39,13 +39,13 @@ class Loader:
         adapted = choose_trained(model, settings, family_of(folder), saved)
         if self._settings.gradient_checkpointing:
             recompute_layers(model)
-        return self._hold(model, folder, settings, dtype, self._settings.strategy), adapted
+        return self._engine_for(model, folder, settings, dtype, self._settings.strategy), adapted
 
     def frozen(self, settings: ModelSettings) -> TrainEngine:
         settings = settings.model_copy(update={"freeze_vision_modules": True})
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
         model = self._model(folder, settings, dtype).requires_grad_(False)
-        return self._hold(model, folder, settings, dtype, "fsdp")
+        return self._engine_for(model, folder, settings, dtype, "fsdp")
 
     def _model(self, folder: Path, settings: ModelSettings, dtype: torch.dtype) -> Any:
         if isinstance(self._ranks, ParallelDims):
@@ -57,7 +57,7 @@ class Loader:
             speed_up_linears(model, constant=False)
         return model
 
-    def _hold(
+    def _engine_for(
         self, model: Any, folder: Path, settings: ModelSettings, stored: torch.dtype, strategy: str
     ) -> TrainEngine:
         embedder, dtype = self._embedder(settings), compute_dtype(settings, pick_device())
@@ -71,14 +71,14 @@ class Loader:
         files = StoredWeights(folder, settings, stored)
         adapter = {n: v.detach().clone() for n, v in model.named_parameters() if ".lora_" in n}
         kind = DeepSpeedEngine if strategy == "deepspeed" else FsdpEngine
-        holder = kind(model, embedder, dtype, self._settings, self._ranks)
-        base = {n.replace(".base_layer", ""): n for n in holder.tensors if n not in adapter}
+        engine = kind(model, embedder, dtype, self._settings, self._ranks)
+        base = {n.replace(".base_layer", ""): n for n in engine.tensors if n not in adapter}
         for name, whole in files.read(base):
-            holder.assign(base[name], whole)
-        for name in filter(holder.tensors.__contains__, adapter):
-            holder.assign(name, adapter[name])
-        holder.finish_loading()
-        return holder
+            engine.assign(base[name], whole)
+        for name in filter(engine.tensors.__contains__, adapter):
+            engine.assign(name, adapter[name])
+        engine.finish_loading()
+        return engine
 
     def _embedder(self, settings: ModelSettings) -> VisionEmbedder | None:
         if (family := family_of(model_folder(settings))) is None:

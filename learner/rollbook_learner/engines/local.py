@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from rollbook_core.models.causal_lm import CausalLM, pick_device
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.activations import offloading
-from rollbook_learner.engines.logprobs import WHOLE, Pass, token_logprobs
+from rollbook_learner.engines.logprobs import WHOLE, PackedBatch, token_logprobs
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.settings import LearnerSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # Given a micro-batch's number, log-probs and entropies, it returns any loss.
-Take = Callable[[int, Tensor, Tensor], Tensor | None]
+LossFn = Callable[[int, Tensor, Tensor], Tensor | None]
 
 
 def names_by_weight(model: Any) -> dict[str, list[str]]:
@@ -59,11 +59,13 @@ class TrainEngine:
         with self.autocast(), offloading() if self.offloads else nullcontext():
             yield
 
-    def run(self, batches: Sequence[list[Pass]], take: Take, check: Callable[[], None]) -> None:
+    def forward_backward(
+        self, batches: Sequence[list[PackedBatch]], loss_fn: LossFn, check: Callable[[], None]
+    ) -> None:
         """Score micro-batches. Unless gradients are off, add those of their losses."""
         for number, passes in enumerate(batches):
             check()
-            loss = self._loss(number, self._forward(passes), take)
+            loss = self._loss(number, self._forward(passes), loss_fn)
             if torch.is_grad_enabled():
                 self._backward(loss, number == len(batches) - 1)
 
@@ -73,7 +75,7 @@ class TrainEngine:
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
 
-    def update(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, rate: float, limit: float | None) -> float:
         """Clip, and step unless the gradient is not finite. Return its norm."""
         norm = self._finish_gradients()
         if norm.isfinite():
@@ -103,13 +105,13 @@ class TrainEngine:
     def _start(self, model: Any, dtype: torch.dtype, ranks: Ranks) -> None:
         self.model, self.dtype, self.ranks, self.device = model, dtype, ranks, pick_device()
 
-    def _forward(self, passes: list[Pass]) -> Tensor:
+    def _forward(self, passes: list[PackedBatch]) -> Tensor:
         """Return log-probs above entropies, and a last column of zeros."""
         with self.computing():
             scores = [torch.stack(self._score(p, self.network.tree_states(p.tree))) for p in passes]
         return nn.functional.pad(torch.cat(scores, 1), (0, 1))
 
-    def _score(self, work: Pass, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(self, work: PackedBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         """Context-parallel ranks each score some of the tokens, and all get every result."""
         cp, network = self.ranks.cp, self.network
         if cp.size == 1:
@@ -125,9 +127,9 @@ class TrainEngine:
         logprobs, entropies = cp.total(spread)
         return logprobs, entropies
 
-    def _loss(self, number: int, scores: Tensor, take: Take) -> Tensor:
+    def _loss(self, number: int, scores: Tensor, loss_fn: LossFn) -> Tensor:
         has_tokens = scores.shape[1] > 1
-        loss = take(number, scores[0, :-1], scores[1, :-1].detach()) if has_tokens else None
+        loss = loss_fn(number, scores[0, :-1], scores[1, :-1].detach()) if has_tokens else None
         if loss is None:
             return scores[0, -1]
         # A loss that is not finite spoils the gradient, which is where every rank will notice.

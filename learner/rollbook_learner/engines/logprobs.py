@@ -14,7 +14,7 @@ from rollbook_core.models.distribution import History, cut_tokens, shape_logits
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import Ids, MediaItem, Sampling
-from rollbook_learner.examples import PLAIN, Tree
+from rollbook_learner.examples import PLAIN, Example
 from rollbook_learner.parallel.axis import Axis
 from rollbook_learner.parallel.tensor import own_tokens
 
@@ -23,7 +23,7 @@ _LINES_IN_CPU_CACHE = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
+class PackedBatch:
     """A tree, and the tokens to score in it. Other fields have an entry for each of those."""
 
     tree: PrefixTree
@@ -35,7 +35,7 @@ class Pass:
     is_filler: bool = False  # run only because the other ranks have work
 
     @classmethod
-    def of(cls, examples: Tree) -> Self:
+    def of(cls, examples: Sequence[Example]) -> Self:
         sampling = examples[0].sampling
         pictures = {each for example in examples for each in example.record.trajectory.pictures}
         tree = PrefixTree.of([example.tokens[:-1] for example in examples], list(pictures))
@@ -64,12 +64,12 @@ class Pass:
         )
 
 
-FILLER = replace(Pass.over(np.array([5, 6, 7])), is_filler=True)
+FILLER = replace(PackedBatch.over(np.array([5, 6, 7])), is_filler=True)
 
 
 def token_logprobs(
     network: CausalLM,
-    work: Pass,
+    work: PackedBatch,
     states: Tensor,
     chunk_size: int,
     vocabulary: Axis = WHOLE,
@@ -106,7 +106,7 @@ def token_logprobs(
     return logprobs, entropies
 
 
-def _with_gradient(network: CausalLM, states: Tensor, work: Pass) -> tuple[Tensor, Tensor]:
+def _with_gradient(network: CausalLM, states: Tensor, work: PackedBatch) -> tuple[Tensor, Tensor]:
     """Differentiate each line now, so that its logits need be neither kept nor made again."""
     alone, lines = states.detach().requires_grad_(), torch.arange(len(states), device=states.device)
     logprobs, entropies = _chunk(network, alone, lines, network.tensor(work.targets), work, WHOLE)
@@ -116,7 +116,12 @@ def _with_gradient(network: CausalLM, states: Tensor, work: Pass) -> tuple[Tenso
 
 
 def _chunk(
-    network: CausalLM, states: Tensor, lines: Tensor, targets: Tensor, work: Pass, vocabulary: Axis
+    network: CausalLM,
+    states: Tensor,
+    lines: Tensor,
+    targets: Tensor,
+    work: PackedBatch,
+    vocabulary: Axis,
 ) -> tuple[Tensor, Tensor]:
     sampling, logits = work.sampling, network.head(states)
     if vocabulary.size > 1 and not (sampling.truncates or sampling.penalises):
@@ -168,7 +173,7 @@ def _from_parts(
     return chosen - normaliser[lines], entropy[lines]
 
 
-def _histories(examples: Tree) -> list[History]:
+def _histories(examples: Sequence[Example]) -> list[History]:
     return [
         History(example.tokens[:start], example.tokens[start:position])
         for example in examples

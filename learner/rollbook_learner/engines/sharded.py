@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.local import TrainEngine, names_by_weight
-from rollbook_learner.engines.logprobs import Pass
+from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.parallel.mesh import ParallelDims
 
 
@@ -67,7 +67,7 @@ class ShardedEngine(TrainEngine):
         modules = map(self.model.get_submodule, self._vision)
         return [each for module in modules for each in module.parameters() if each.requires_grad]
 
-    def _scored(self, passes: list[Pass], states: list[Tensor], zero: Tensor) -> Tensor:
+    def _scored(self, passes: list[PackedBatch], states: list[Tensor], zero: Tensor) -> Tensor:
         """Return log-probs above entropies, and a last column of zeros that all else hangs on."""
         columns = []
         for each, its_states in zip(passes, states, strict=True):

@@ -1,1 +1,7 @@
-"""What is learnt from a group: advantages, which records count, and the losses."""
+"""What is learnt from a group of rollouts.
+
+An `Algorithm` (algorithm.py) says which models score the tokens, how rewards become advantages,
+and what the loss is. Each family has one file, with its config keys beside its loss, and
+settings.py registers them. The driver imports these files to check a config, so none of them
+imports torch at its top: the losses use tensors' own methods.
+"""

@@ -57,9 +57,9 @@ class Estimator:
         if learner.strategy == "deepspeed":
             self._zero = users_config(learner)["zero_optimization"]
 
-    def estimate(self, tokens: int, has_reference: bool) -> Estimate:
-        """`tokens` are those of a micro-batch. A reference is a second model, not the base."""
-        stages = [self._stage(n, tokens, has_reference) for n in range(self._learner.pp_size)]
+    def estimate(self, tokens: int, frozen_models: int) -> Estimate:
+        """`tokens` are those of a micro-batch. A frozen model counts as the policy's size."""
+        stages = [self._stage(n, tokens, frozen_models) for n in range(self._learner.pp_size)]
         memory = max(stages, key=lambda parts: sum(parts.values()))
         offloads = {"optimizer": "offload_optimizer", "gradients": "offload_optimizer"}
         offloads["weights"] = "offload_param"
@@ -94,14 +94,14 @@ class Estimator:
             weight.numel(), weight.requires_grad, layer, frozenset(stages), split, sharers
         )
 
-    def _stage(self, stage: int, tokens: int, has_reference: bool) -> dict[str, float]:
+    def _stage(self, stage: int, tokens: int, frozen_models: int) -> dict[str, float]:
         weights = [weight for weight in self._weights if stage in weight.stages]
         kept = [self._kept(weight) for weight in weights]
         parts = ("weights", "gradients", "optimizer")
         memory = {name: sum(each[place] for each in kept) for place, name in enumerate(parts)}
         frozen = sum(w.size / w.split / w.sharers for w in weights) * self._width
         return memory | {
-            "reference": frozen * has_reference,
+            "reference": frozen * frozen_models,
             "weights in use": self._in_use(weights),
             "activations": self._activations(stage, tokens),
             "logits": self._logits(tokens) * (stage == self._learner.pp_size - 1),

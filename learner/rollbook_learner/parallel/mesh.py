@@ -14,7 +14,7 @@ from rollbook_learner.parallel.settings import LayoutSettings
 
 T = TypeVar("T")
 # Ranks wait as long as sampling or an upload takes. It is the driver that notices a lost one.
-_PATIENCE = timedelta(days=30)
+_NO_TIMEOUT = timedelta(days=30)
 _STARTING = timedelta(minutes=30)
 
 
@@ -45,12 +45,16 @@ class Ranks:
     stage = Axis()  # those that hold the same layers
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.index == 0
 
     def broadcast_object(self, value: T) -> T:
         """Return the leader's value."""
         return value
+
+    def receive_object(self) -> Any:
+        """On any other rank, return what the leader broadcasts next."""
+        return self.broadcast_object(None)
 
     def all_gather_object(self, value: T, *, in_background: bool = False) -> list[T]:
         return [value]
@@ -82,8 +86,8 @@ class ParallelDims(Ranks):
         if pp > 1:
             self._open_links()
         self.ends = self._axis(places[sorted({0, pp - 1})], 0)
-        self._talk: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._background: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._talk: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        self._background: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
 
     def broadcast_object(self, value: T) -> T:
         box = [value]

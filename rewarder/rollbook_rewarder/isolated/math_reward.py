@@ -22,7 +22,7 @@ from rollbook_rewarder.rules.extraction.quantities import (
 from rollbook_rewarder.rules.extraction.restatement import asked_expressions, without_restatements
 from rollbook_rewarder.rules.extraction.statements import statements, without_fonts
 from rollbook_rewarder.rules.extraction.units import leading_unit
-from rollbook_rewarder.rules.text import read_schema, read_texts
+from rollbook_rewarder.rules.references import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
 
 # As products of variables, "listen" would equal "silent".

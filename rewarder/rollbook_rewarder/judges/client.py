@@ -9,7 +9,9 @@ from functools import cached_property, partial
 
 from cachetools import LRUCache
 
+from rollbook_core.errors import ConfigError
 from rollbook_core.models.replies import after_reasoning
+from rollbook_core.net.chat_api.agent_config import agent_settings, read_agent
 from rollbook_core.net.chat_api.client import ChatClient, NoReplyError
 from rollbook_core.net.chat_api.model import AttemptError, Content
 from rollbook_core.redaction import hide
@@ -73,3 +75,12 @@ class Judge:
         except NoReplyError as error:
             advice = "" if isinstance(content, str) else _IF_NO_VISION
             return Failure(f"the judge gave no verdict{advice}. {error}")
+
+
+def read_scorer_agent(path: str) -> tuple[JudgeSettings, str | None]:
+    """Return the judge and its prompt template."""
+    where = f"rewarder.agent_config_path: {path}"
+    agent = read_agent(path, "scorer_agent", where)
+    if not isinstance(template := agent.pop("judge_prompt_template", None), str | None):
+        raise ConfigError(f"{where}: scorer_agent.judge_prompt_template must be text.")
+    return agent_settings(JudgeSettings, agent, "scorer_agent", where), template

@@ -16,7 +16,7 @@ from rollbook_rewarder.judges import prompts
 from rollbook_rewarder.judges.client import Images, Judge
 from rollbook_rewarder.reward import Failure, Outcome, Reference, Request, Reward, version_of
 from rollbook_rewarder.rules.answers import precision_match
-from rollbook_rewarder.rules.text import read_schema, read_texts
+from rollbook_rewarder.rules.references import read_schema, read_texts
 from rollbook_rewarder.settings import RewardSettings
 
 _REVISION = 2  # raise it with any change in what a judge is shown

@@ -27,7 +27,7 @@ from rollbook_rewarder.rules.extraction.statements import (
     without_fonts,
 )
 from rollbook_rewarder.rules.extraction.units import CURRENCIES, is_unit, leading_unit
-from rollbook_rewarder.rules.text import given_answers, malformed, read_schema, read_texts
+from rollbook_rewarder.rules.references import given_answers, malformed, read_schema, read_texts
 
 _TRUTH = {"true": "yes", "false": "no"}
 _QUOTES = str.maketrans("‘’“”«»", '\'\'""""')

@@ -19,7 +19,7 @@ from rollbook_rewarder.rules.extraction.statements import (
     statements,
     without_fonts,
 )
-from rollbook_rewarder.rules.text import given_answers, last_question, malformed, read_schema
+from rollbook_rewarder.rules.references import given_answers, last_question, malformed, read_schema
 
 _PASSAGE = 4000  # characters read at each end of a reply that marks no answer
 # Latin letters only, so that a letter is still alone amid Chinese.

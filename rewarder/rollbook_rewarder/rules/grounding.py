@@ -11,7 +11,7 @@ from rollbook_core.models.replies import data_in, final_answer, parse_json
 from rollbook_core.types import Task
 from rollbook_rewarder.reward import NOT_APPLICABLE, NotApplicable
 from rollbook_rewarder.rules.extraction.statements import first_sentence, statements
-from rollbook_rewarder.rules.text import as_number, malformed, read_numbers, show
+from rollbook_rewarder.rules.references import as_number, malformed, read_numbers, show
 
 _BOX = re.compile(r"\[(\d++), *+(\d++), *+(\d++), *+(\d++)\]")
 _LISTED = re.compile(r"\d\][\s,]*(?:(?:or|and)(?: maybe)?\s+)?\Z")

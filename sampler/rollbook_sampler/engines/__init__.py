@@ -1,14 +1,23 @@
-"""One token-in, token-out interface over the inference engines."""
+"""One token-in, token-out interface over the inference engines.
 
+An `Engine` samples and scores token ids, and changes policy version while requests run. A
+`Backend` is what the config knows of an engine before torch is imported: its name, its keys and
+how to start it. registry.py lists the backends.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from rollbook_core.config import Section
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Split, Stop, Task, Weights
-from rollbook_sampler.settings import SamplerSettings
+
+if TYPE_CHECKING:
+    from rollbook_sampler.settings import SamplerSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,19 +75,24 @@ class Engine(Generator, Protocol):
     async def close(self) -> None: ...
 
 
-async def start_engine(
-    folder: Path, model: ModelSettings, sampler: SamplerSettings, read: Read = no_blobs
-) -> Engine:
-    """`read` fetches a picture's blob."""
-    if model.glimpse:
-        from rollbook_glimpse.sampling import GlimpseEngine
+class Backend(ABC):
+    name: str  # as `sampler.engine` gives it
+    title: str  # as people write it
+    package: str | None = None  # an extra of Rollbook's that it needs
+    options: type[Section] = Section  # the keys of `sampler` that it reads and others may not
 
-        return GlimpseEngine(folder, model, read=read)
-    if sampler.engine == "vllm":
-        from rollbook_sampler.engines.vllm import VllmEngine
+    def why_unsuitable(self, *, has_gpu: bool) -> str | None:
+        """Return why `engine: auto` must pass it over here, or None if it may be chosen."""
+        return None
 
-        return await VllmEngine.start(folder, model, sampler, read)
-    from rollbook_sampler.engines.transformers import TransformersEngine
-
-    cache_bytes, graphs = sampler.prefix_cache_bytes, sampler.cuda_graphs
-    return TransformersEngine(folder, model, cache_bytes, read, cuda_graphs=graphs)
+    @abstractmethod
+    async def start(
+        self,
+        folder: Path,
+        model: ModelSettings,
+        sampler: "SamplerSettings",
+        read: Read = no_blobs,
+        *,
+        alone: bool = True,
+    ) -> Engine:
+        """`read` fetches a picture's blob. Unless `alone`, a second engine shares the process."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollbook.api.limits import MAX_TASK_CHARACTERS
 from rollbook.api.task_bodies import NewTask
+from rollbook.config.extension import extension_of
 from rollbook.runs import with_own_blobs
 from rollbook_core.data.media import fingerprint
 from rollbook_core.data.names import IMAGES, VIDEOS
@@ -18,17 +19,17 @@ from rollbook_core.errors import ConflictError, did_you_mean
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.sources import Source
 from rollbook_core.types import Message, Task
-from rollbook_glimpse.boxes import boxes_of
+from rollbook_rewarder.judges.rewards import JUDGE_REWARDS
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules import RULES
-from rollbook_rewarder.rules.text import read_schema, read_texts
+from rollbook_rewarder.rules.references import read_schema, read_texts
 from rollbook_rewarder.scorer import names_of
-from rollbook_rewarder.settings import JUDGES, RewardSettings
+from rollbook_rewarder.settings import RewardSettings
 from rollbook_storage.queues.posted_tasks import Posting
 from rollbook_storage.store import Run
 
 _as_json = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
-_COMPARE_TEXTS = {"math", *JUDGES} - {"pairwise"}
+_COMPARE_TEXTS = {"math", *JUDGE_REWARDS} - {"pairwise"}
 
 
 class Intake:
@@ -45,8 +46,7 @@ class Intake:
         self._run, self._sees = run, bool(row.identity.get("family"))
         self._rewards = [RewardSettings.model_construct(**each) for each in row.config["rewards"]]
         self._names = [names_of(each) for each in self._rewards]
-        self._prunes = row.config["model"].get("glimpse") is not None
-        self._imitates = bool(row.config["objective"].get("le_weight"))
+        self._record, self._extension = row.config, extension_of(row.config["model"])
         self._media: set[str] = set()
 
     def postings(self, tasks: Sequence[NewTask], *, in_bulk: bool) -> list[Posting]:
@@ -76,8 +76,8 @@ class Intake:
         if len(content) > MAX_TASK_CHARACTERS:
             raise BadRowError(f"apart from media it is over {MAX_TASK_CHARACTERS:,} characters")
         self._check_rewards(task)
-        if self._prunes:
-            self._check_for_the_predictor(task)
+        if self._extension:
+            self._extension.check_posted_task(self._record, task)
         digest = new.idempotency_key and hashlib.sha256(content.encode()).hexdigest()[:32]
         return Posting(task, new.priority, new.idempotency_key, digest)
 
@@ -110,11 +110,6 @@ class Intake:
             applies |= reference is not NOT_APPLICABLE and settings.weight != 0
         if not applies:
             raise BadRowError("no reward with a weight applies to it")
-
-    def _check_for_the_predictor(self, task: Task) -> None:
-        boxes_of(task)
-        if self._imitates and (not isinstance(task.reply, str | int | float) or task.reply == ""):
-            raise BadRowError("objective.le_weight needs an `answer` that is text or a number")
 
     def _chosen(self, names: Any) -> list[str] | None:
         if names is None:

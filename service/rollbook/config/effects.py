@@ -7,15 +7,13 @@ works, and what it keeps.
 from pathlib import Path
 from typing import Any
 
+from rollbook.config.extension import EXTENSIONS
 from rollbook_learner.parallel.settings import LayoutSettings
-from rollbook_sampler.settings import VLLM_OPTIONS
+from rollbook_sampler.engines.registry import EngineSettings
 
 Record = dict[str, Any]
 
-SAMPLER_HARDWARE = (
-    *("replicas", "engine", "max_concurrent_rollouts", "prefix_cache_gib", "cuda_graphs"),
-    *VLLM_OPTIONS,
-)
+SAMPLER_HARDWARE = ("replicas", "max_concurrent_rollouts", *EngineSettings.model_fields)
 _NOT_TRAINING = {
     "model": {"feature_cache_gib"},
     "data": {"eval", "max_eval_tasks", "eval_image_folders", "eval_split", "wait_for_tasks"},
@@ -58,7 +56,7 @@ def evaluation_settings(record: Record) -> Record:
     settings = {key: sampler[key] for key in _SHAPE_ROLLOUTS}
     if sampler["eval_temperature"] is not None:
         settings["temperature"] = sampler["eval_temperature"]
-    settings["glimpse"] = _shareable(record["model"]["glimpse"])
+    settings |= {each.key: _shareable(record["model"].get(each.key)) for each in EXTENSIONS}
     return {k: v for k, v in settings.items() if v is not None and v is not False and v != []}
 
 

@@ -5,13 +5,17 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from rollbook.config.extension import (
+    Extension,
+    RunModelSettings,
+    RunObjectiveSettings,
+    extension_of,
+)
 from rollbook.config.variables import Key, Template, locate, recorded, remember_secrets
 from rollbook_core.config import Section
 from rollbook_core.data import source_of
 from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Split
-from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_sampler.settings import SamplerSettings
@@ -98,13 +102,13 @@ class WarmStartSettings(Section):
 
 class Config(Section):
     run: RunSettings
-    model: ModelSettings
+    model: RunModelSettings
     data: RunDataSettings
     store: StoreSettings = StoreSettings()
     sampler: SamplerSettings = SamplerSettings()
     rewards: list[RewardSettings] = []  # noqa: RUF012 - Pydantic copies it
     rewarder: RewarderSettings = RewarderSettings()
-    objective: ObjectiveSettings = ObjectiveSettings()
+    objective: RunObjectiveSettings = RunObjectiveSettings()
     learner: LearnerSettings = LearnerSettings()
     warm_start: WarmStartSettings | None = None
     _templates: dict[Key, Template] = PrivateAttr({})  # where they were written
@@ -121,6 +125,10 @@ class Config(Section):
     @property
     def trains_on_stored(self) -> bool:
         return self.data.train.startswith(RUN_PREFIX)
+
+    @property
+    def extension(self) -> Extension | None:
+        return extension_of(dict(self.model))
 
     def data_for(self, split: Split) -> DataSettings:
         """Return how a split is read. A warm start, which never samples, has its own file."""
@@ -203,11 +211,11 @@ class Config(Section):
                 self._idle("data", sorted(others), "data.train is a task file or data.eval is set")
         if self.samples:
             return
-        if objective.compares_pairs:
+        if objective.algorithm.trains_on_pairs:
             raise ValueError(
                 f"{objective.loss} samples its pairs: sampler.enable_sampling is false."
             )
-        if objective.reads_rewards and not self.trains_on_stored:
+        if objective.algorithm.reads_rewards and not self.trains_on_stored:
             raise ValueError(
                 "With sampling off, a task file has no rewards to compare. Set objective.loss to "
                 "CrossEntropy with no advantage filter, or data.train to run:NAME."
@@ -231,14 +239,14 @@ class Config(Section):
         size, objective = self.sampler.num_generations, self.objective
         if any(reward.name == "pairwise" for reward in self.rewards):
             self._idle("objective", ["missing_eos_penalty"], "scores rank the pair, not a judge")
-        if objective.compares_pairs and size != 2:
+        if objective.algorithm.trains_on_pairs and size != 2:
             self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
-        if self.samples and size == 1 and objective.reads_rewards:
+        if self.samples and size == 1 and objective.algorithm.reads_rewards:
             raise ValueError("sampler.num_generations must be at least 2: advantages compare them.")
-        if not (objective.reads_rewards or objective.compares_pairs):
+        if not objective.algorithm.reads_rewards:
             self._idle("data", ["skip_flat_after"], "the objective compares rewards")
         most = self.sampler.max_concurrent_rollouts
-        if self.samples and most and most < (2 if objective.compares_pairs else size):
+        if self.samples and most and most < (2 if objective.algorithm.trains_on_pairs else size):
             raise ValueError("sampler.max_concurrent_rollouts must hold at least one whole group.")
 
     def _check_replay(self) -> None:
@@ -274,12 +282,12 @@ class Config(Section):
                 "rewards has `environment`, but sampler.environment is not set, "
                 "nor sampler.outside_agents."
             )
-        if self.objective.compares_pairs and self.sampler.new_context != "disabled":
+        if self.objective.algorithm.trains_on_pairs and self.sampler.new_context != "disabled":
             raise ValueError(
                 f"sampler.new_context splits an episode into rows, and {self.objective.loss} "
                 "compares whole sequences. Remove it, or choose another objective.loss."
             )
-        if self.objective.compares_pairs:
+        if self.objective.algorithm.trains_on_pairs:
             self._idle(
                 "sampler",
                 ["history_tools", "outside_agents"],

@@ -1,6 +1,5 @@
 """Trying what a config needs of this machine, without starting a run or making a store."""
 
-import importlib.util
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,13 +12,14 @@ import psutil
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.doctor import Note
-from rollbook.driver.opening import require_package
+from rollbook.driver.opening import require_packages
 from rollbook.driver.training import check_inputs
 from rollbook.output.terminal import size
 from rollbook.preflight import layout
+from rollbook.preflight.hardware import faster_engines
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
 from rollbook_core.net.chat_api.settings import Endpoint
-from rollbook_rewarder.judges.agent_config import read_scorer_agent
+from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
 
@@ -47,15 +47,10 @@ class Examination:
                 yield Note("problem", topic, str(error))
 
     def _packages(self) -> Iterator[tuple[Any, str]]:
-        config = self._config
-        if config.sampler.engine == "vllm":
-            require_package("vllm", "sampler.engine: vllm")
-        if config.learner.strategy == "deepspeed":
-            require_package("deepspeed", "learner.strategy: deepspeed")
+        require_packages(self._config)
         yield "ok", "All that it needs are installed."
-        is_slow = config.sampler.engine == "auto" and not importlib.util.find_spec("vllm")
-        if is_slow and layout.has_gpu():
-            yield "note", "vLLM would sample faster here: make setup EXTRAS=vllm"
+        if (advice := faster_engines(self._config)) and layout.has_gpu():
+            yield from (("note", each) for each in advice)
 
     def _inputs(self) -> Iterator[tuple[Any, str]]:
         inputs = check_inputs(self._config)

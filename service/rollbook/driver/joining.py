@@ -9,13 +9,12 @@ from dataclasses import replace
 from rollbook.config import Config
 from rollbook.config.effects import SAMPLER_HARDWARE
 from rollbook.driver import warm_start
-from rollbook.driver.training import reference_of
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import ray_cluster
+from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.supervision import stop_on_signal
 from rollbook.launch.worker_group import WorkerGroup
 from rollbook.preflight.identity import changes_since
-from rollbook.preflight.start_model import recorded_model
+from rollbook.preflight.start_model import pinned_frozen_models, recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
 from rollbook_storage.queries import reports
 from rollbook_storage.runs.lifecycle import Past
@@ -42,8 +41,9 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
         _check_blobs(run)
         if not (roles := [each for each in plan.roles if each == role]):
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
-        with ray_cluster() as cluster, stop_on_signal() as stop:
-            worker_group = WorkerGroup(plan, roles, cluster, registry, say)
+        launcher = chosen_launcher()
+        with launcher.connect() as cluster, stop_on_signal() as stop:
+            worker_group = WorkerGroup(plan, roles, launcher, cluster, registry, say)
             try:
                 say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
                 _work(worker_group, run, stop)
@@ -105,4 +105,4 @@ def _plan(config: Config, run: Run) -> Plan:
         )
     source = recorded_model(run).model_dump(include={"name", "revision"})
     plan = Plan(config, config.run.folder, config.model.model_copy(update=source))
-    return replace(plan, reference=reference_of(config, plan.model))
+    return replace(plan, frozen_models=pinned_frozen_models(config, plan.model))

@@ -36,10 +36,7 @@ def open_as_driver(
     config: Config, train_digest: str | None, reward_versions: dict[str, str]
 ) -> Iterator[Opened]:
     """Take charge of the config's run, unless the config contradicts it."""
-    if config.sampler.engine == "vllm":
-        require_package("vllm", "sampler.engine: vllm")
-    if config.learner.strategy == "deepspeed":
-        require_package("deepspeed", "learner.strategy: deepspeed")
+    require_packages(config)
     if not config.model.name.startswith(RUN_PREFIX):
         check_learner(config, config.model)
     # Before the store is made, so that a misspelt model leaves nothing behind.
@@ -68,6 +65,14 @@ def open_as_driver(
                 lifecycle.forget_tasks()
             _empty_scratch(run)
             yield Opened(run, lifecycle, past, model, past.identity | identity)
+
+
+def require_packages(config: Config) -> None:
+    """Those of the engine and of the learner's strategy."""
+    if package := config.sampler.backend.package:
+        require_package(package, f"sampler.engine: {config.sampler.engine}")
+    if config.learner.strategy == "deepspeed":
+        require_package("deepspeed", "learner.strategy: deepspeed")
 
 
 def require_package(package: str, needed_by: str) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rollbook.config import Config
+from rollbook.config.extension import EXTENSIONS
 from rollbook.driver import warm_start
 from rollbook.driver.opening import Opened, open_as_driver, require_package
 from rollbook.driver.result import Result
@@ -17,10 +18,10 @@ from rollbook.preflight.agent import environment_checker, find_tools
 from rollbook.preflight.datasets import Dataset
 from rollbook.preflight.identity import changes_since, training_changes
 from rollbook.preflight.model_options import check_against_tasks
-from rollbook.preflight.start_model import pinned, vocabulary_fingerprint
-from rollbook_core.errors import ConfigError, ModelError, RunError
-from rollbook_core.models.hub import model_folder
-from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
+from rollbook.preflight.start_model import pinned_frozen_models
+from rollbook_core.errors import ConfigError, RunError
+from rollbook_core.models.conversations import check_has_reply
+from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins.loading import is_plugin, load_function
 from rollbook_core.types import Task
 from rollbook_rewarder.scorer import task_checker
@@ -46,7 +47,7 @@ def train(config: Config) -> Result:
         if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
             unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})
             first = first.model_copy(update={"data": unsplit})
-        demonstrations = datasets.survey(first, "train", offline_data.check_has_reply)
+        demonstrations = datasets.survey(first, "train", check_has_reply)
         if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
             return result
         warm_start.forget_result(config)
@@ -59,14 +60,14 @@ def _train(config: Config, inputs: _Inputs) -> Result:
         open_as_driver(config, digest, inputs.reward_versions) as opened,
         Display(opened.run, config) as display,
     ):
-        reference = reference_of(config, opened.model)
-        contents = comparable.content_versions(config, reference)
+        frozen_models = pinned_frozen_models(config, opened.model)
+        contents = comparable.content_versions(config, frozen_models)
         opened = replace(opened, identity=opened.identity | {"versions": contents})
         curve = evals.curve_of(opened.run)
         changes, checkpoint = _changes_that_need_a_step(config, opened), _checkpoint(opened)
         if changes and checkpoint.step >= config.learner.max_steps:
             raise _nothing_to_train(config, "reached learner.max_steps", changes)
-        plan = _store_inputs(config, opened, inputs, reference, display.say)
+        plan = _store_inputs(config, opened, inputs, frozen_models, display.say)
         display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
@@ -128,11 +129,10 @@ def check_inputs(config: Config) -> _Inputs:
     can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
     can_play: list[Callable[[Task], None]] = [can_score] if can_score else []
     can_play.append(environment_checker(config))
-    checks = can_play if config.samples else [offline_data.check_has_reply]
+    checks = can_play if config.samples else [check_has_reply]
     training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
     held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
-    if not config.data.wait_for_tasks:  # else those to come may have what the options act on
-        check_against_tasks(config, training, held_out)
+    check_against_tasks(config, training, held_out)
     return _Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
 
 
@@ -140,7 +140,7 @@ def _store_inputs(
     config: Config,
     opened: Opened,
     inputs: _Inputs,
-    reference: ModelSettings | None,
+    frozen_models: dict[str, ModelSettings],
     say: datasets.Say,
 ) -> Plan:
     training, held_out = inputs.training, inputs.held_out
@@ -152,25 +152,7 @@ def _store_inputs(
     else:
         offline_id = offline_data.store_chat_file(run, config, model, training, inputs.tools, say)
     eval_id = datasets.store(run, config, model, held_out, say) if held_out else None
-    return Plan(config, config.run.folder, model, reference, eval_id, offline_id)
-
-
-def reference_of(config: Config, model: ModelSettings) -> ModelSettings | None:
-    if not config.objective.needs_reference:
-        return None
-    same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
-    reference = ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
-    if (name := config.objective.reference_model) is None:
-        return reference
-    try:
-        reference = pinned(reference.model_copy(update={"name": name, "revision": None}))
-    except ModelError as error:
-        raise ModelError(str(error).replace("model.name", "objective.reference_model")) from error
-    if len({vocabulary_fingerprint(model_folder(each)) for each in (model, reference)}) > 1:
-        raise ConfigError(
-            f"objective.reference_model: {name} has another tokenizer than the policy."
-        )
-    return reference
+    return Plan(config, config.run.folder, model, frozen_models, eval_id, offline_id)
 
 
 def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
@@ -186,7 +168,8 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     )
     if not is_over:
         opened.lifecycle.reopen_leftovers()
-    if any(change.startswith(("sampler.max_prompt_tokens", "model.glimpse")) for change in changes):
+    decide_what_fits = ("sampler.max_prompt_tokens", *(f"model.{each.key}" for each in EXTENSIONS))
+    if any(change.startswith(decide_what_fits) for change in changes):
         opened.lifecycle.retry_skipped_tasks()
     if past.has_trajectories:
         display.describe_resume(past.step, checkpoint.step, changes, is_over)

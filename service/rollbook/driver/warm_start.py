@@ -4,12 +4,12 @@ import shutil
 from contextlib import suppress
 
 from rollbook.config import Config
+from rollbook.config.extension import RunObjectiveSettings
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.preflight.start_model import own_copy, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError, StoreError
 from rollbook_core.models.hub import model_folder
-from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queries import reports
 from rollbook_storage.store import Store
 
@@ -23,7 +23,7 @@ def supervised_part(config: Config) -> Config:
         "run": config.run.model_copy(update=run),
         "data": config.data.model_copy(update={"epochs": None, "shuffle": True}),
         "sampler": config.sampler.model_copy(update={"enable_sampling": False}),
-        "objective": ObjectiveSettings(loss="CrossEntropy"),
+        "objective": RunObjectiveSettings(loss="CrossEntropy"),
         "learner": config.learner.model_copy(update=plain | steps),
     }
     return config.model_copy(update=changed)

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from rollbook.config.effects import Record, training_settings, without_folders
+from rollbook.config.extension import EXTENSIONS, extension_of
 from rollbook.output.terminal import number
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.redaction import without_keys
@@ -19,10 +20,8 @@ from rollbook_storage.runs.configs import Stretch
 from rollbook_storage.store import Run
 from rollbook_storage.weights.versions import Version
 
-_KINDS = {
-    "model": "A fine-tune of",
-    "adapter": "A LoRA adapter for",
-    "predictor": "A predictor of the image tokens to keep (GlimpsePrune) for",
+_OPENINGS = {"model": "A fine-tune of", "adapter": "A LoRA adapter for"} | {
+    extension.weights: extension.card_opening for extension in EXTENSIONS
 }
 
 
@@ -34,14 +33,14 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     start = base.name if on_hub else Path(config["model"]["name"]).name
     sees = row.identity["family"] is not None
     header = {
-        "library_name": {"adapter": "peft", "predictor": "rollbook"}.get(kind, "transformers"),
+        "library_name": {"adapter": "peft", "model": "transformers"}.get(kind, "rollbook"),
         "pipeline_tag": "image-text-to-text" if sees else "text-generation",
         "tags": ["rollbook", loss.lower()],
     } | ({"base_model": base.name} if on_hub else {})
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
-        f"{_KINDS[kind]} `{start}`, trained with Rollbook for {version.step} steps, "
+        f"{_OPENINGS[kind]} `{start}`, trained with Rollbook for {version.step} steps, "
         f"most recently with {loss}. The base model's licence applies.",
         *_usage(config, kind, sees),
         "## Held-out reward",
@@ -59,13 +58,13 @@ def _usage(config: Record, kind: str, sees: bool) -> Iterator[str]:
     loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
     if kind == "adapter" and not sees:
         loader = ("peft", "AutoPeftModelForCausalLM")
-    if kind != "predictor":
+    if kind in ("model", "adapter"):
         yield (
             f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
             f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
         )
-    if config["model"].get("glimpse"):
-        yield "To prune visual tokens, give this folder as `model.glimpse.load_new_modules`."
+    if extension := extension_of(config["model"]):
+        yield extension.card_usage
 
 
 def _held_out(run: Run, step: int) -> Iterator[str]:

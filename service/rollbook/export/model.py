@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+from rollbook.config.extension import extension_of
 from rollbook.export import writing
 from rollbook.export.card import model_card
 from rollbook.preflight.start_model import fingerprints, recorded_model
@@ -11,10 +12,9 @@ from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
-from rollbook_glimpse import design
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
-from rollbook_storage.weights import versions
+from rollbook_storage.weights import transport, versions
 
 _FROM_BASE = (
     "*token*",
@@ -50,20 +50,25 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
         for name, digest in (version.checkpoint or {}).items()
         if name.startswith(_IN_CHECKPOINT)
     }
-    is_adapter, is_predictor = version.kind == "lora" and not merge, design.WEIGHTS in version.files
-    if is_predictor and merge:
-        raise ConfigError(
-            f"Run {run.name} trained only a predictor, so it has no model to merge. Export it as "
-            "it is, and name its folder as model.glimpse.load_new_modules."
-        )
+    kind = "adapter" if version.kind == "lora" and not merge else "model"
+    extension = extension_of(run.row().config["model"])
+    if extension and version.kind != "lora":  # which leaves the model itself frozen
+        kind = extension.weights
+        if merge:
+            raise ConfigError(
+                f"Run {run.name} trained only a {kind}, so it has no model to merge. Export it as "
+                f"it is. {extension.card_usage}"
+            )
     _refuse_changed_base(run, base, merges=version.kind == "lora" and merge)
-    kind = "predictor" if is_predictor else "adapter" if is_adapter else "model"
     with writing(out) as folder, versions.scratch_folder(run) as fetched:
-        run.blobs.get_folder(masters or version.files, fetched)
+        if masters:
+            run.blobs.get_folder(masters, fetched)
+        else:
+            transport.receive(run.blobs, version.files, fetched)
         if version.kind == "lora" and merge:
             _merge(base, fetched, folder)
-            if (predictor := fetched / design.FOLDER).is_dir():
-                shutil.copytree(predictor, folder / design.FOLDER, copy_function=shutil.copyfile)
+            for added in filter(Path.is_dir, fetched.iterdir()):  # an extension's weights
+                shutil.copytree(added, folder / added.name, copy_function=shutil.copyfile)
         else:
             shutil.copytree(fetched, folder, copy_function=shutil.copyfile)
             folder.chmod(0o755)
@@ -72,7 +77,7 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
                 if file.is_file():
                     shutil.copyfile(file, folder / file.name)
         _write_image_sizes(run, base, folder)
-        if is_adapter:
+        if kind == "adapter":
             _name_base(folder / "adapter_config.json", base)
         (folder / "README.md").write_text(model_card(run, version, base, kind), "utf-8")
     return f"the {kind} of step {version.step}"

@@ -1,15 +1,17 @@
-"""What runs inside a Ray actor: set the process up, then run one plain worker."""
+"""What runs inside each launched process: set the process up, then run one plain worker."""
 
 import gc
 import os
 import socket
 import tempfile
 import traceback
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_core.redaction import hidden_in_output, hide
@@ -23,8 +25,14 @@ class Placement:
     environment: dict[str, str]
     directory: str | None  # the driver's, so that relative paths mean the same
     board: str | None  # names the file through which workers on a CPU share its cores
-    seat: int
-    seats: int
+    slot: int  # on that board
+    slots: int
+
+
+def new_core_board(cluster: Cluster) -> str | None:
+    """Name a board, unless there are GPUs or the user has set the number of threads."""
+    shares_cores = not cluster.gpus and "OMP_NUM_THREADS" not in os.environ
+    return f"rollbook-cores-{uuid.uuid4().hex}" if shares_cores else None
 
 
 class WorkerActor:
@@ -34,15 +42,15 @@ class WorkerActor:
         """Answered on a thread of its own, so that silence means a frozen process."""
         return socket.gethostname(), os.getpid()
 
-    def listen(self, host: str | None = None) -> tuple[str, int]:
+    def listen(self, host: str) -> tuple[str, int]:
         """As rank 0, return the address at which the learner's ranks are to meet."""
-        if host is None:
-            from ray.util import get_node_ip_address
-
-            host = get_node_ip_address()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         return host, self._listener.getsockname()[1]
+
+    def stop_listening(self) -> None:
+        if self._listener:
+            self._listener.close()
 
     def run(
         self,
@@ -56,7 +64,9 @@ class WorkerActor:
         os.environ.update(placement.environment)
         if placement.directory and Path(placement.directory).is_dir():
             os.chdir(placement.directory)
-        board = Path(tempfile.gettempdir(), placement.board) if placement.board else None
+        board = None
+        if placement.board and role != "rewarder":
+            board = Path(tempfile.gettempdir(), placement.board)
         rendezvous = Rendezvous(*leader, rank, self._listener) if leader else None
         if leader:
             _choose_interface(leader[0])
@@ -72,7 +82,7 @@ class WorkerActor:
                 if board:
                     from rollbook_core.cpu_sharing import share_cores
 
-                    share_cores(board, placement.seat, placement.seats, _cores_of_this_node())
+                    share_cores(board, placement.slot, placement.slots, self._cores())
                 return worker.run()
         except RollbookError as error:
             return error.with_traceback(None)
@@ -85,6 +95,14 @@ class WorkerActor:
         finally:
             if board:
                 board.unlink(missing_ok=True)
+
+    def _cores(self) -> int:
+        physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        return (
+            min(physical, len(os.sched_getaffinity(0)))
+            if hasattr(os, "sched_getaffinity")
+            else physical
+        )
 
     def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
         """A benchmark overrides this to time a worker from inside."""
@@ -102,12 +120,3 @@ def _choose_interface(leader: str) -> None:
         if own in [each.address for each in addresses]:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
-
-
-def _cores_of_this_node() -> int:
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    allowed = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else allowed
-    return max(1, int(min(allowed, usable, psutil.cpu_count(logical=False) or allowed)))

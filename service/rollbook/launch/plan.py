@@ -7,6 +7,7 @@ from typing import Protocol
 from rollbook.config import Config
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
+from rollbook_learner.objectives.algorithm import REFERENCE
 from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder
@@ -23,7 +24,7 @@ class Plan:
     config: Config
     run_dir: Path
     model: ModelSettings  # pinned
-    reference: ModelSettings | None = None
+    frozen_models: dict[str, ModelSettings] = field(default_factory=dict)  # pinned too
     eval_dataset_id: int | None = None
     offline_dataset_id: int | None = None
     trains: bool = True
@@ -46,9 +47,11 @@ class Plan:
 
     def _sampler(self, run: Run) -> Worker:
         from rollbook.preflight.media import PostedFitting
-        from rollbook_sampler.worker import Sampler, SamplerJob
+        from rollbook_sampler.job import SamplerJob
+        from rollbook_sampler.worker import Sampler
 
         config, admits = self.config, self.trains and self.config.samples
+        samples_pairs = admits and config.objective.algorithm.trains_on_pairs
         job = SamplerJob(
             self.model,
             config.sampler,
@@ -56,10 +59,11 @@ class Plan:
             task_order(config),
             self._staleness_budget() if admits else None,
             config.data.system_prompt,
-            self.reference if admits and config.objective.compares_pairs else None,
+            self.frozen_models[REFERENCE] if samples_pairs else None,
             config.learner.max_logprob_gap,
             PostedFitting(run, self.model, config.data),
             config.data.chat_template_kwargs,
+            config.extension.backend if config.extension else None,
         )
         return Sampler(run, job)
 
@@ -74,6 +78,7 @@ class Plan:
         from rollbook_learner.job import LearnerJob
         from rollbook_learner.parallel.mesh import Ranks, init_distributed
         from rollbook_learner.rank import Follower
+        from rollbook_learner.trainer import Trainer
         from rollbook_learner.worker import Learner
 
         config = self.config
@@ -85,14 +90,15 @@ class Plan:
             task_order(config),
             self._staleness_budget(),
             config.sampler.num_generations,
-            self.reference,
+            self.frozen_models,
             self.eval_dataset_id,
             self.offline_dataset_id,
             has_samplers="sampler" in self.roles,
             template_kwargs=config.data.chat_template_kwargs,
+            trainer_class=config.extension.trainer_class() if config.extension else Trainer,
         )
         ranks = init_distributed(rendezvous, config.learner) if rendezvous else Ranks()
-        return Learner(run, job, ranks) if ranks.leads else Follower(run, job, ranks)
+        return Learner(run, job, ranks) if ranks.is_leader else Follower(run, job, ranks)
 
     def _staleness_budget(self) -> StalenessBudget:
         config, replaced = self.config, self.config.learner.max_replaced_groups

@@ -9,9 +9,9 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
+from rollbook.launch.launcher import Cluster
 from rollbook_core.errors import RunError, first_line
 
 QUIET = {
@@ -29,14 +29,6 @@ _LOOPBACK = {
 # One for all of this process's private clusters, as Ray reads a token only once.
 _TOKEN = secrets.token_hex(32)
 _OBJECT_STORE_BYTES = 80 << 20  # Ray's least: everything travels through our own store
-
-
-@dataclass(frozen=True)
-class Cluster:
-    nodes: int
-    gpus: int
-    environment: dict[str, str]  # to be set in each worker before it imports anything
-    ships_files: bool = False  # whether Ray gives each worker a copy of the working directory
 
 
 @contextmanager

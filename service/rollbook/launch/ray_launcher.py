@@ -2,12 +2,13 @@
 
 import os
 import time
-import uuid
+from contextlib import AbstractContextManager
 from typing import Any
 
-from rollbook.launch.actor import Placement, WorkerActor
+from rollbook.launch.actor import Placement, WorkerActor, new_core_board
+from rollbook.launch.launcher import Cluster, CrashError
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import Cluster
+from rollbook.launch.ray_cluster import ray_cluster
 from rollbook.preflight.hardware import gpus_by_role
 from rollbook_core.errors import RollbookError
 from rollbook_storage.runs.workers import Role
@@ -16,11 +17,21 @@ from rollbook_storage.runs.workers import Role
 _CPUS_RESERVED = 0.01
 
 
-class CrashError(RollbookError):
-    """A worker was lost, in a way that another might not be."""
+class RayActor(WorkerActor):
+    def listen_on_node(self) -> tuple[str, int]:
+        from ray.util import get_node_ip_address
+
+        return self.listen(get_node_ip_address())
+
+    def _cores(self) -> int:
+        import ray
+
+        here = ray.get_runtime_context().get_node_id()
+        allowed = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
+        return max(1, min(int(allowed), super()._cores()))
 
 
-class Process:
+class RayProcess:
     """An actor that runs one worker, or one rank of the learner."""
 
     def __init__(self, actor: Any, running: Any) -> None:
@@ -63,34 +74,39 @@ class Process:
         self._answer, self._asked = self._actor.who.remote(), time.monotonic()
 
 
-class Launcher:
+class RayLauncher:
+    @staticmethod
+    def connect() -> AbstractContextManager[Cluster]:
+        return ray_cluster()
+
     def __init__(self, plan: Plan, roles: list[Role], cluster: Cluster) -> None:
         self._plan, self._cluster = plan, cluster
         self._gpus = gpus_by_role(plan.config, roles, cluster.gpus)
-        shares_cores = not cluster.gpus and "OMP_NUM_THREADS" not in os.environ
-        self._board = f"rollbook-cores-{uuid.uuid4().hex}" if shares_cores else None
+        self._board, self._processes = new_core_board(cluster), list[RayProcess]()
         self._ranks = plan.config.learner.world_size
-        self._seats = len(roles) + self._ranks
+        self._slots = len(roles) + self._ranks
         self._group: Any = None
         if "learner" in roles and plan.config.learner.is_distributed:
             self._group = self._reserve()
 
-    def launch(self, role: Role, number: int) -> list[Process]:
+    def launch(self, role: Role, number: int) -> list[RayProcess]:
         """Return no process while the learner's ranks, which choose first, have no places."""
         if self._group is not None and not self._has_places():
             return []
         if role == "learner" and self._group is not None:
-            return self._launch_ranks()
-        actor = self._actor(role, "SPREAD")
-        placement = self._placement(role, self._ranks + number)
-        return [Process(actor, actor.run.remote(role, self._plan, placement))]
+            started = self._launch_ranks()
+        else:
+            actor, placement = self._actor(role, "SPREAD"), self._placement(self._ranks + number)
+            started = [RayProcess(actor, actor.run.remote(role, self._plan, placement))]
+        self._processes += started
+        return started
 
-    def wait(self, processes: list[Process], seconds: float) -> None:
-        """Return early if one of them ends."""
+    def wait(self, seconds: float) -> None:
         import ray
 
-        if processes:
-            ray.wait([process.running for process in processes], timeout=seconds)
+        self._processes = [each for each in self._processes if not each.has_ended()]
+        if self._processes:
+            ray.wait([process.running for process in self._processes], timeout=seconds)
         else:
             time.sleep(seconds)
 
@@ -113,7 +129,7 @@ class Launcher:
 
         return bool(placement_group_table(self._group)["state"] == "CREATED")
 
-    def _launch_ranks(self) -> list[Process]:
+    def _launch_ranks(self) -> list[RayProcess]:
         from ray.util import placement_group_table
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -123,11 +139,9 @@ class Launcher:
             PlacementGroupSchedulingStrategy(self._group, n) for n in sorted(nodes, key=nodes.get)
         ]
         actors = [self._actor("learner", place) for place in places]
-        leader, plan = actors[0].listen.remote(), self._plan
+        leader, plan = actors[0].listen_on_node.remote(), self._plan
         return [
-            Process(
-                actor, actor.run.remote("learner", plan, self._placement("learner", n), n, leader)
-            )
+            RayProcess(actor, actor.run.remote("learner", plan, self._placement(n), n, leader))
             for n, actor in enumerate(actors)
         ]
 
@@ -135,12 +149,11 @@ class Launcher:
         import ray
 
         options = {"num_cpus": _CPUS_RESERVED, "num_gpus": self._gpus[role], "max_concurrency": 2}
-        return ray.remote(WorkerActor).options(**options, scheduling_strategy=where).remote()
+        return ray.remote(RayActor).options(**options, scheduling_strategy=where).remote()
 
-    def _placement(self, role: Role, seat: int) -> Placement:
+    def _placement(self, slot: int) -> Placement:
         directory = None if self._cluster.ships_files else os.getcwd()
-        board = self._board if role != "rewarder" else None
-        return Placement(self._cluster.environment, directory, board, seat, self._seats)
+        return Placement(self._cluster.environment, directory, self._board, slot, self._slots)
 
 
 def _is_ready(reference: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Running a crew until its work is done, it fails, or a signal asks it to stop."""
+"""Running a worker group until its work is done, it fails, or a signal asks it to stop."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import ray_cluster
+from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.worker_group import WorkerGroup
 from rollbook.output.progress import Display
 from rollbook_core.errors import RollbookError, StoreError, UnreachableError, first_line
@@ -65,14 +65,16 @@ def supervise(
 
     On a signal or an error, the run's status and reason say so.
     """
+    launcher = chosen_launcher()
     lifecycle.set_status("running")
     lifecycle.run.store.start_waiting()
     roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
     try:
-        with ray_cluster() as cluster, stop_on_signal() as stop:
+        with launcher.connect() as cluster, stop_on_signal() as stop:
             worker_group = WorkerGroup(
                 plan,
                 roles,
+                launcher,
                 cluster,
                 WorkerRegistry(lifecycle.run),
                 partial(display.say, style="yellow"),

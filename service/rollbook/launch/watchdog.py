@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from rollbook.launch.ray_launcher import CrashError, Process
+from rollbook.launch.launcher import CrashError, Process
 
 _PATROL_SECONDS = 1.0
 

@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from rollbook.launch.launcher import Cluster, CrashError, Launcher, Process
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import Cluster
-from rollbook.launch.ray_launcher import CrashError, Launcher, Process
 from rollbook.launch.watchdog import Watchdog
 from rollbook.preflight.hardware import fit_to_cluster
 from rollbook_core.errors import (
@@ -31,7 +30,7 @@ class _Post:
     """One sampler, one rewarder, or all the learner's ranks, which stand or fall together."""
 
     role: Role
-    processes: list[Process] = field(default_factory=list)
+    processes: Sequence[Process] = field(default_factory=list)
     is_done: bool = False
     starts_at: float = 0.0
     complains_at: float = field(default_factory=lambda: time.monotonic() + _PLACING_SECONDS)
@@ -44,6 +43,7 @@ class WorkerGroup:
         self,
         plan: Plan,
         roles: list[Role],
+        launcher: type[Launcher],
         cluster: Cluster,
         registry: WorkerRegistry,
         say: Callable[[str], None],
@@ -52,7 +52,7 @@ class WorkerGroup:
         self.ending: str | None = None  # why the learner finished, once it has
         self.error: RollbookError | None = None  # the first that no replacement would mend
         self._settings, self._registry, self._say = plan.config.run, registry, say
-        self._launcher = Launcher(self.plan, roles, cluster)
+        self._launcher = launcher(self.plan, roles, cluster)
         self._posts = [_Post(role) for role in roles]
         self._replaces = True
         self._losses: list[tuple[_Post, RollbookError, list[tuple[str, int]]]] = []
@@ -70,7 +70,7 @@ class WorkerGroup:
 
     def watch(self, seconds: float) -> None:
         """Wait up to `seconds` for a worker to end, and deal with whatever has happened."""
-        self._launcher.wait([each for each in self._processes() if not each.has_ended()], seconds)
+        self._launcher.wait(seconds)
         # All are ended before the store is written to, as any of them may hold its lock.
         for post in self._posts:
             if post.processes and (error := self._inspect(post)):

@@ -13,13 +13,14 @@ from rich.text import Text
 from rollbook.config import Config
 from rollbook.output.terminal import duration, number, printable, shorten
 from rollbook.output.trackers import Trackers
+from rollbook.preflight.hardware import faster_engines
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.reports import Line, Progress
 from rollbook_storage.store import Run
 
 if TYPE_CHECKING:
+    from rollbook.launch.launcher import Cluster
     from rollbook.launch.plan import Plan
-    from rollbook.launch.ray_cluster import Cluster
     from rollbook.preflight.datasets import Dataset
 
 _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
@@ -100,7 +101,7 @@ class Display:
     def announce(self, plan: "Plan", cluster: "Cluster") -> None:
         config, parts = plan.config, []
         if plan.trains:
-            without_lora = "the predictor's" if config.model.glimpse else "all"
+            without_lora = f"the {config.extension.weights}'s" if config.extension else "all"
             trained = "LoRA" if config.model.use_peft else without_lora
             parts.append(f"{config.objective.loss} on {trained} weights")
             if config.learner.is_distributed:
@@ -109,13 +110,9 @@ class Display:
             parts.append(f"{samplers} {config.sampler.engine} sampler{'s' * (samplers > 1)}")
         hardware = f"{cluster.gpus} GPU{'s' * (cluster.gpus > 1)}" if cluster.gpus else "CPU"
         self.say(f"Starting {' and '.join(parts)}, on {hardware}")
-        if (
-            cluster.gpus
-            and samplers
-            and self._config.sampler.engine == "auto"
-            and config.sampler.engine != "vllm"
-        ):
-            self.say("vLLM would sample faster here: make setup EXTRAS=vllm", "yellow")
+        if cluster.gpus and samplers:
+            for advice in faster_engines(self._config):
+                self.say(advice, "yellow")
         self._step = reports.progress(self._run).step
         if self._console.is_terminal:
             self._live.start()

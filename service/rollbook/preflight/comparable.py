@@ -62,7 +62,7 @@ def trained_before(config: Config, opened: Opened) -> held_out.Trained | None:
     return None
 
 
-def content_versions(config: Config, reference: ModelSettings | None) -> dict[str, str]:
+def content_versions(config: Config, frozen_models: dict[str, ModelSettings]) -> dict[str, str]:
     """Return a version for each setting that names a file on which the weights depend."""
     objective, sampler = config.objective, config.sampler
     named = {
@@ -74,8 +74,9 @@ def content_versions(config: Config, reference: ModelSettings | None) -> dict[st
     found = {
         key: [source_fingerprint(n) for n in names if is_plugin(n)] for key, names in named.items()
     }
-    if reference and objective.reference_model:
-        found["objective.reference_model"] = [weights_fingerprint(model_folder(reference))]
+    for key, name in objective.algorithm.frozen_models().items():
+        if name is not None:
+            found[f"objective.{key}"] = [weights_fingerprint(model_folder(frozen_models[key]))]
     return {key: version_of(each) for key, each in found.items() if each}
 
 

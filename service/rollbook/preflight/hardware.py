@@ -1,15 +1,14 @@
 """Fitting a plan to the cluster that will run it."""
 
-import importlib.util
 import math
 from dataclasses import replace
 from pathlib import Path
 
 from rollbook.config import Config
+from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import Cluster
 from rollbook_core.errors import ConfigError
-from rollbook_sampler.settings import VLLM_OPTIONS
+from rollbook_sampler.engines import Backend
 from rollbook_storage.runs.workers import Role
 
 # More than half of a GPU, so that Ray never puts two ranks on one.
@@ -33,20 +32,37 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
         )
     if plan.trains and config.learner.activation_offloading and not cluster.gpus:
         raise ConfigError("learner.activation_offloading has no effect without a GPU. Remove it.")
-    has_vllm = importlib.util.find_spec("vllm") is not None and not config.model.glimpse
-    sampler = config.sampler.for_hardware(has_gpu=cluster.gpus > 0, has_vllm=has_vllm)
-    if sampler.engine != "vllm" and (idle := sampler.changed(VLLM_OPTIONS)):
-        lack = "vLLM is not installed" if cluster.gpus else "there is no GPU here"
-        raise ConfigError(f"sampler.{idle[0]} is for vLLM, but {lack}.")
-    is_plain = not (config.model.glimpse or config.objective.compares_pairs)
-    has_graphs = cluster.gpus and sampler.engine == "transformers" and is_plain
+    has_gpu = cluster.gpus > 0
+    backend = _backend(config, has_gpu)
+    is_alone = not config.objective.algorithm.trains_on_pairs
+    has_graphs = has_gpu and is_alone and "cuda_graphs" in backend.options.model_fields
     samples_here = "sampler" not in config.run.joined_roles
-    if samples_here and not has_graphs and sampler.changed(["cuda_graphs"]):
+    if samples_here and not has_graphs and config.sampler.changed(["cuda_graphs"]):
         raise ConfigError(
-            "sampler.cuda_graphs is for the Transformers engine on a GPU, without model.glimpse, "
-            "XPO or DPO. Remove it."
+            "sampler.cuda_graphs is for the plain Transformers engine on a GPU, without XPO or "
+            "DPO. Remove it."
         )
+    sampler = config.sampler.for_hardware(backend=backend, has_gpu=has_gpu)
     return replace(plan, config=config.model_copy(update={"sampler": sampler}))
+
+
+def faster_engines(config: Config) -> list[str]:
+    """Return advice on each engine that `auto` would use on a GPU, were it installed."""
+    passed_over = {} if config.extension else config.sampler.passed_over(has_gpu=True)
+    return [
+        f"{backend.title} would sample faster here: make setup EXTRAS={backend.package}"
+        for backend in passed_over
+        if backend.package
+    ]
+
+
+def _backend(config: Config, has_gpu: bool) -> Backend:
+    if config.extension:
+        return config.extension.backend
+    for backend, reason in config.sampler.passed_over(has_gpu=has_gpu).items():
+        if idle := config.sampler.changed(backend.options.model_fields):
+            raise ConfigError(f"sampler.{idle[0]} is for {backend.title}, but {reason}.")
+    return config.sampler.backend_for_hardware(has_gpu=has_gpu)
 
 
 def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, float]:

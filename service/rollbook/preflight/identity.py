@@ -6,6 +6,7 @@ from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.effects import flatten, training_settings
+from rollbook.config.extension import EXTENSIONS
 from rollbook.preflight.agent import environment_reads
 from rollbook.preflight.start_model import fingerprints
 from rollbook_core.data.settings import CLIP_OPTIONS
@@ -13,9 +14,9 @@ from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
 from rollbook_core.models.vision.families import family_name
-from rollbook_glimpse.checks import predictor_fingerprint
 from rollbook_storage.runs.lifecycle import Past
 
+_EXTENSIONS = {f"model.{extension.key}": extension for extension in EXTENSIONS}
 # Stored rollouts mean what they do only under these...
 _ONCE_SAMPLED = (
     "model.name",
@@ -30,7 +31,7 @@ _ONCE_SAMPLED = (
     "data.chat_template_kwargs",
     "sampler.environment",
     "warm_start",
-    "model.glimpse",
+    *_EXTENSIONS,
     *(f"model.{key}" for key in ("min_pixels", "max_pixels", *WINDOW_OPTIONS)),
     *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
 )
@@ -59,7 +60,10 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "model.revision": model.revision,
         "family": family_name(folder),
         "environment_reads": environment_reads(config),
-        "model.glimpse": predictor_fingerprint(model),
+        **{
+            key: each.fingerprint(model) if each is config.extension else None
+            for key, each in _EXTENSIONS.items()
+        },
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
         # It is part of the reward. Its folder is left out, as that moves with the config.
@@ -116,8 +120,8 @@ def _changes(before: dict[str, Any], now: dict[str, Any], keys: list[str]) -> li
 
 
 def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
-    if key == "model.glimpse":
-        return "model.glimpse does not give the predictor that the run began with"
+    if key in _EXTENSIONS:
+        return f"{key} does not give the {_EXTENSIONS[key].weights} that the run began with"
     if key == "vocabulary":
         return "model.name has another tokenizer than the run began with"
     if key == "model.chat":

@@ -23,14 +23,13 @@ def check_learner(config: Config, model: ModelSettings) -> None:
     check_layout(learner, model, own := model_config(model))
     if learner.output_router_logits and not count_experts(own):
         raise ConfigError("learner.output_router_logits has no effect: this model has no experts.")
-    if learner.is_distributed and (name := config.objective.reference_model):
-        reference = ModelSettings(name=name, trust_remote_code=model.trust_remote_code)
-        try:
-            check_layout(learner, reference, model_config(reference))
-        except (ConfigError, ModelError) as error:
-            raise ConfigError(
-                f"objective.reference_model is spread like the policy: {error}"
-            ) from None
+    for key, name in config.objective.algorithm.frozen_models().items():
+        if name and learner.is_distributed:
+            frozen = ModelSettings(name=name, trust_remote_code=model.trust_remote_code)
+            try:
+                check_layout(learner, frozen, model_config(frozen))
+            except (ConfigError, ModelError) as error:
+                raise ConfigError(f"objective.{key} is spread like the policy: {error}") from None
 
 
 def estimate(config: Config, *, on_gpu: bool) -> "Estimate":
@@ -41,19 +40,22 @@ def estimate(config: Config, *, on_gpu: bool) -> "Estimate":
 
     model, objective = config.model, config.objective
     dtype = compute_dtype(model, torch.device("cuda" if on_gpu else "cpu"))
-    apart = objective.needs_reference and bool(objective.reference_model or not model.use_peft)
+    # Under LoRA the starting model is there already, beneath the adapter.
+    apart = [
+        name for name in objective.algorithm.frozen_models().values() if name or not model.use_peft
+    ]
     estimator = Estimator(model_config(model), model, config.learner, dtype)
-    return estimator.estimate(micro_batch_tokens(config, on_gpu=on_gpu), apart)
+    return estimator.estimate(micro_batch_tokens(config, on_gpu=on_gpu), len(apart))
 
 
 def micro_batch_tokens(config: Config, *, on_gpu: bool) -> int:
     """Return the most that the config allows. An unlimited prompt is taken to be short."""
-    from rollbook_learner.packing import tokens_in_a_pass
+    from rollbook_learner.packing import token_budget
 
     sampler, learner = config.sampler, config.learner
     row = (sampler.max_prompt_tokens or 0) + sampler.max_new_tokens
     row = min(row, learner.max_tokens or row)
-    return max(row, tokens_in_a_pass(learner, "cuda" if on_gpu else "cpu", row))
+    return max(row, token_budget(learner, "cuda" if on_gpu else "cpu", row))
 
 
 def has_gpu() -> bool:

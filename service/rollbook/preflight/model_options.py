@@ -1,19 +1,27 @@
 """Refusing options that this model, or these tasks, would give nothing to act on."""
 
 from rollbook.config import Config
-from rollbook.driver.idle import refuse_idle
+from rollbook.config.extension import EXTENSIONS
 from rollbook.preflight.datasets import Dataset
+from rollbook_core.config import refuse_idle
+from rollbook_core.data import read_tasks
 from rollbook_core.data.settings import CLIP_OPTIONS
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import VISION_OPTIONS, ModelSettings
 from rollbook_core.models.sliding_window import can_slide
 from rollbook_core.models.vision.families import NAMES, family_of
-from rollbook_glimpse import checks
+
+
+def check_extensions(config: Config) -> None:
+    for extension in EXTENSIONS:
+        extension.check_config(config)
 
 
 def check_against_model(config: Config, model: ModelSettings) -> None:
-    checks.check_against_model(config, model)
+    check_extensions(config)
+    if config.extension:
+        config.extension.check_against_model(config, model)
     if model.slide_window:
         from transformers import AutoConfig
 
@@ -38,8 +46,14 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
 
 
 def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
-    checks.check_against_tasks(config, *datasets)
+    check_extensions(config)
     has = {feature for dataset in datasets if dataset for feature in dataset.features}
+    is_all = not config.data.wait_for_tasks  # else those to come may have what the options act on
+    if config.extension and config.data.train:
+        train = read_tasks(config.data, "train", config.run.seed, clamps_boxes=False)
+        config.extension.check_against_tasks(config, train, has if is_all else None)
+    if not is_all:
+        return
     if "video" not in has:
         refuse_idle("data", config.data, CLIP_OPTIONS, "a task has a video")
     elif "image" not in has and not config.sampler.is_multi_turn:

@@ -21,16 +21,6 @@ from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
 
 
-def check_has_reply(task: Task) -> None:
-    if task.reply_message.get("tool_calls"):
-        return
-    if not isinstance(task.reply, str | int | float) or task.reply == "":
-        raise DataError(
-            f"{task.where}: there is no reply to imitate. End `messages` with the assistant's, "
-            "or give an `answer`."
-        )
-
-
 def store_chat_file(
     run: Run,
     config: Config,

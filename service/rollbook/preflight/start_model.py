@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from rollbook_core.errors import ConfigError
+from rollbook.config import Config
+from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_storage.store import Run
@@ -21,6 +22,26 @@ def pinned(model: ModelSettings) -> ModelSettings:
     folder = model_folder(model)
     is_local = Path(model.name).expanduser().exists()
     return model.model_copy(update={"name": str(folder)} if is_local else {"revision": folder.name})
+
+
+def pinned_frozen_models(config: Config, model: ModelSettings) -> dict[str, ModelSettings]:
+    """Return the models that the algorithm scores by, by the key that names each."""
+    same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
+    start = ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
+    return {
+        key: start if name is None else _pinned_like(start, f"objective.{key}", name)
+        for key, name in config.objective.algorithm.frozen_models().items()
+    }
+
+
+def _pinned_like(start: ModelSettings, key: str, name: str) -> ModelSettings:
+    try:
+        other = pinned(start.model_copy(update={"name": name, "revision": None}))
+    except ModelError as error:
+        raise ModelError(str(error).replace("model.name", key)) from error
+    if vocabulary_fingerprint(model_folder(other)) != vocabulary_fingerprint(model_folder(start)):
+        raise ConfigError(f"{key}: {name} has another tokenizer than the policy.")
+    return other
 
 
 def own_copy(run_dir: Path, run_name: str, model_name: str) -> Path:

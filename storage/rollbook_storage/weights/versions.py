@@ -20,6 +20,7 @@ from rollbook_storage.db.notifications import announce
 from rollbook_storage.db.schema import UNSCORED, evals, groups, versions, workers
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
+from rollbook_storage.weights import transport
 
 _STEPS = sa.select(versions.c.version, versions.c.step).where(
     versions.c.run_id == sa.bindparam("run"),
@@ -127,7 +128,7 @@ def fetch_weights(run: Run, version: Version, folder: Path) -> Weights | None:
     if version.kind is None:
         return None
     assert version.files is not None, "only a pinned or newest version may be fetched"
-    run.blobs.get_folder(version.files, folder)
+    transport.receive(run.blobs, version.files, folder)
     return Weights(version.kind, folder)
 
 

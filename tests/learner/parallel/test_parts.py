@@ -18,7 +18,7 @@ from rollbook_learner.engines.deepspeed_config import engine_config
 from rollbook_learner.engines.meta_init import StoredWeights
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.packing import deal
+from rollbook_learner.packing import micro_batches_of_rank
 from rollbook_learner.parallel.axis import Axis
 from rollbook_learner.settings import LearnerSettings
 from tests.support.learning import assert_same, gradient, make_groups, make_policy
@@ -42,8 +42,10 @@ def dealt(lengths, budget, replicas, whole_groups=False):
     for number, sizes in enumerate(lengths):
         rows = [trajectory([number + 5] * 4, [place + 5] * n) for place, n in enumerate(sizes)]
         examples += examples_of(group([0.0] * len(rows), rows, number=number), settings, {0: 0})
-    gang = [SimpleNamespace(replica=Axis(n, replicas), pp=Axis()) for n in range(replicas)]
-    return examples, [deal(examples, budget, ranks, whole_groups) for ranks in gang]
+    every_rank = [SimpleNamespace(replica=Axis(n, replicas), pp=Axis()) for n in range(replicas)]
+    return examples, [
+        micro_batches_of_rank(examples, budget, ranks, whole_groups) for ranks in every_rank
+    ]
 
 
 @given(
@@ -56,13 +58,13 @@ def test_each_row_is_dealt_once_and_ranks_keep_in_step(lengths, budget, replicas
     examples, by_rank = dealt(lengths, budget, replicas, whole_groups)
     given_out = [example for parts in by_rank for part in parts for example in part.examples]
     assert sorted(map(id, given_out)) == sorted(map(id, examples))
-    assert len({tuple(len(part.passes) for part in parts) for parts in by_rank}) == 1
+    assert len({tuple(len(part.packed) for part in parts) for parts in by_rank}) == 1
 
 
 def test_ranks_get_about_as_many_tokens_however_long_the_rows():
     lengths = np.random.default_rng(0).lognormal(4, 1, (16, 8)).astype(int).clip(1, 500).tolist()
     for budget in (1000, 100_000):
-        tokens = [sum(part.nodes for part in parts) for parts in dealt(lengths, budget, 4)[1]]
+        tokens = [sum(part.num_tokens for part in parts) for parts in dealt(lengths, budget, 4)[1]]
         assert max(tokens) < 1.15 * np.mean(tokens)
 
 

@@ -18,7 +18,6 @@ import torch
 from rollbook_core.errors import ConfigError, ModelError, RunError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
-from rollbook_sampler.engines import start_engine
 from rollbook_sampler.engines.vllm.arguments import engine_arguments, longest_sequence
 from rollbook_sampler.settings import SamplerSettings
 from tests.support.engines import (
@@ -425,18 +424,17 @@ def test_vllm_listens_on_loopback_alone(drivers):
 def test_vllm_names_a_bad_argument_before_it_starts(base, arguments, message):
     sampler = SamplerSettings(engine="vllm", vllm_args=arguments)
     with pytest.raises(ConfigError, match=message):
-        asyncio.run(start_engine(base, ModelSettings(name=str(base)), sampler))
+        asyncio.run(sampler.backend.start(base, ModelSettings(name=str(base)), sampler))
 
 
 OWNER = """
 import asyncio, pathlib, sys
 from rollbook_core.settings import ModelSettings
-from rollbook_sampler.engines import start_engine
 from rollbook_sampler.settings import SamplerSettings
 
 async def main(folder):
     model, sampler = ModelSettings(name=folder), SamplerSettings(engine="vllm")
-    engine = await start_engine(pathlib.Path(folder), model, sampler)
+    engine = await sampler.backend.start(pathlib.Path(folder), model, sampler)
     print(engine._scratch.name, flush=True)
     sys.stdin.read()
 

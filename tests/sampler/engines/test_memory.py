@@ -10,8 +10,9 @@ from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.types import Task, Trajectory
+from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_sampler.worker import Sampler, SamplerJob
+from rollbook_sampler.worker import Sampler
 from rollbook_storage.queries import reports
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
-from rollbook_sampler.engines.transformers import TransformersEngine
 from rollbook_sampler.engines.transformers.batch import Batch
+from rollbook_sampler.engines.transformers.engine import TransformersEngine
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache

@@ -14,10 +14,11 @@ from rollbook_core.models.vision.placeholders import runs_of
 from rollbook_core.types import Row, Sampling, Span, Task, Weights
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
-from rollbook_sampler.engines import Generation
+from rollbook_sampler.engines import Generation, UnusableTaskError
 from rollbook_sampler.rollouts.agent import loop
 from rollbook_sampler.rollouts.agent.agent import open_agent
-from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
+from rollbook_sampler.rollouts.agent.rollouts import AgentRollouts
+from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage import trajectory_format
 from rollbook_storage.queues.sampling import Assignment
@@ -162,10 +163,8 @@ def play(rig, tmp_path, replies, **settings):
             "1", "Compare <image> with the view", None, {SHOWN: [asdict(studio.image(60, 90))]}
         )
         async with open_agent(sampler, studio.tokenizer, studio.preparer) as agent:
-            rollouts = Rollouts(studio.tokenizer, sampler, None, 0, agent)
-            return await rollouts.sample(
-                Assignment(None, "train", task, 0, 0, range(1)), Steered(), None
-            )
+            rollouts = AgentRollouts(Prompting(studio.tokenizer, sampler), agent)
+            return await rollouts.sample(Assignment(None, "train", task, 0, 0, range(1)), Steered())
 
     return rig.driver.run(scenario())[0]
 

@@ -7,9 +7,11 @@ import pytest
 from rollbook.api.chat_bodies import ChatRequest
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Sampling, Task
+from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.rollouts.agent.agent import open_agent
 from rollbook_sampler.rollouts.external.replies import Replier
-from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
+from rollbook_sampler.rollouts.prompting import Prompting
+from rollbook_sampler.rollouts.single import SingleTurnRollouts
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.queues.external.hosting import Exchange
 from rollbook_storage.queues.sampling import Assignment
@@ -28,9 +30,9 @@ def tools(name):
 
 
 def sample(model, engine, prompt="Go", columns=None, **settings):
-    rollouts = Rollouts(Tokenizer(model), SamplerSettings(**settings), None, 0)
+    rollouts = SingleTurnRollouts(Prompting(Tokenizer(model), SamplerSettings(**settings)))
     work = Assignment(None, "train", Task("1", prompt, None, columns or {}), 0, 0, range(1))
-    return asyncio.run(rollouts.sample(work, engine, None))[0]
+    return asyncio.run(rollouts.sample(work, engine))[0]
 
 
 @pytest.fixture(params=["single turn", "episode"])

@@ -12,7 +12,7 @@ from rollbook.api import episodes as routes
 from rollbook.launch.plan import Plan
 from rollbook_core.data.names import IMAGES
 from rollbook_core.types import Task
-from rollbook_sampler import worker
+from rollbook_sampler.job import SamplerJob
 from rollbook_storage.db.schema import episodes, exchanges, versions
 from rollbook_storage.queues.groups import load_groups
 from rollbook_storage.queues.posted_tasks import Posting, post_tasks
@@ -62,7 +62,7 @@ class Stage:
             return engine
 
         engine, sampler = Engine(*replies), self._plan.worker("sampler", self.run)
-        self._monkeypatch.setattr(worker, "start_engine", start_engine)
+        self._monkeypatch.setattr(SamplerJob, "start_engine", start_engine)
         with ThreadPoolExecutor(1) as thread:
             working = thread.submit(sampler.run)
             try:

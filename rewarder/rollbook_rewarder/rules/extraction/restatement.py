@@ -12,7 +12,7 @@ from rollbook_core.types import Task
 from rollbook_rewarder.rules.extraction.numerals import parse_number
 from rollbook_rewarder.rules.extraction.passages import math_spans
 from rollbook_rewarder.rules.extraction.quantities import EQUALS, LONGEST_PASSAGE, Quantity
-from rollbook_rewarder.rules.text import last_question
+from rollbook_rewarder.rules.references import last_question
 
 _ASKS = re.compile(
     r"(?i)\A|\b(?:what(?: is|'s| does)|how much is|compute|calculate|evaluate|simplify|solve|find"

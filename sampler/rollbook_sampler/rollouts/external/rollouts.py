@@ -2,16 +2,20 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from typing import Self
 
 from rollbook_core.models.conversations import tools_of
 from rollbook_core.models.vision.media_tags import pictures_in
-from rollbook_core.types import Ids, MediaItem, Message, Sampling, Trajectory, derive_seed
-from rollbook_sampler.engines import Engine, Generation
+from rollbook_core.types import Ids, MediaItem, Sampling, Trajectory, derive_seed
+from rollbook_sampler.engines import Engine, Generation, UnusableTaskError
+from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.agent.agent import Agent
+from rollbook_sampler.rollouts.agent.rollouts import AgentRollouts
 from rollbook_sampler.rollouts.external.assembly import assemble
 from rollbook_sampler.rollouts.external.replies import RefusedError, Replier
-from rollbook_sampler.rollouts.group import Rollouts, UnusableTaskError
+from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_storage.queues.external import ExchangeKey
 from rollbook_storage.queues.external.hosting import Host, Outlook
 from rollbook_storage.queues.leases import Lease
@@ -30,29 +34,37 @@ class _Hosted:
     outlooks: asyncio.Queue[Outlook] = field(default_factory=asyncio.Queue)
 
 
-class ExternalRollouts(Rollouts):
-    def __init__(self, run: Run, agent: Agent, system_prompt: str | None, seed: int) -> None:
-        settings = agent.settings
-        super().__init__(agent.chat.tokenizer, settings, system_prompt, seed, agent)
-        self.host = Host(run, settings.episode_timeout, settings.turns)
+class ExternalRollouts(AgentRollouts):
+    waits_for = "outside agents"
+    host: Host
+
+    def __init__(self, prompting: Prompting, agent: Agent) -> None:
+        super().__init__(prompting, agent)
         self._hosted: dict[Lease, _Hosted] = {}
 
-    async def tend(self) -> None:
-        """Look at the store once for all groups. Call it whenever the store may have changed."""
+    @classmethod
+    def applies(cls, job: SamplerJob) -> bool:
+        return job.settings.outside_agents
+
+    @classmethod
+    async def open(cls, stack: AsyncExitStack, run: Run, job: SamplerJob) -> Self:
+        rollouts = await super().open(stack, run, job)
+        rollouts.host = Host(run, job.settings.episode_timeout, job.settings.turns)
+        return rollouts
+
+    async def poll(self) -> None:
+        """Look at the store once for all groups."""
         if hosted := dict(self._hosted):
             outlook = await asyncio.to_thread(self.host.look, hosted)
             for group in hosted.values():
                 group.outlooks.put_nowait(outlook)
 
-    async def _episodes(
-        self,
-        agent: Agent,
-        engine: Engine,
-        work: Assignment,
-        messages: list[Message],
-        seeds: list[int],
-    ) -> list[Trajectory]:
-        shown = pictures_in(messages)
+    async def after_submit(self) -> None:
+        await asyncio.to_thread(self.host.sweep)
+
+    async def sample(self, work: Assignment, engine: Engine) -> list[Trajectory]:
+        agent, messages, prompt = self._opening(work.task)
+        seeds, shown = [self._prompting.seed(work, n) for n in work.slots], pictures_in(messages)
         if any(picture.times for picture in shown):
             raise UnusableTaskError("bad_prompt: a chat request cannot hold a video")
         if not (ids := await asyncio.to_thread(self.host.offer, work.lease, work.slots)):
@@ -65,10 +77,10 @@ class ExternalRollouts(Rollouts):
             del self._hosted[work.lease]
         if not is_held:
             return []  # the store would refuse them
-        prompt, sampling = self._prompt(work.task, messages).ids, self._sampling_for(work)
+        sampling = self._prompting.sampling(work)
         return [
             assemble(
-                await asyncio.to_thread(self.host.transcript, i), prompt, shown, sampling, seed
+                await asyncio.to_thread(self.host.transcript, i), prompt.ids, shown, sampling, seed
             )
             for i, seed in group.seeds.items()
         ]
@@ -98,12 +110,12 @@ class ExternalRollouts(Rollouts):
         seed = derive_seed(group.seeds[episode_id], number)
 
         async def generate(prompt: Ids, how: Sampling, pictures: Sequence[MediaItem]) -> Generation:
-            fitted = self._fitted(how, prompt)
+            fitted = self._prompting.fitted(how, prompt)
             return (await self._generate(group.engine, prompt, [seed], fitted, pictures))[0]
 
         past = (await asyncio.to_thread(self.host.transcript, episode_id)).exchanges
         replier = Replier(
-            group.agent, self._sampling_for(group.work), generate, tools_of(group.work.task)
+            group.agent, self._prompting.sampling(group.work), generate, tools_of(group.work.task)
         )
         try:
             reply, record = await replier.reply(request, number, past)

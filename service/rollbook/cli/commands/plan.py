@@ -23,8 +23,10 @@ def run(arguments: argparse.Namespace) -> int:
     config, on_gpu = load_config(arguments.config, arguments.overrides), arguments.device == "gpu"
     if config.model.name.startswith(RUN_PREFIX):
         raise ConfigError("model.name names a run. To plan, name the model that it began with.")
-    if config.model.glimpse:
-        raise ConfigError("model.glimpse trains in one process, and its memory cannot be planned.")
+    if config.extension:
+        raise ConfigError(
+            f"model.{config.extension.key} trains in one process, and its memory cannot be planned."
+        )
     layout.check_learner(config, config.model)
     facts = asdict(layout.estimate(config, on_gpu=on_gpu))
     facts["micro_batch_tokens"] = layout.micro_batch_tokens(config, on_gpu=on_gpu)

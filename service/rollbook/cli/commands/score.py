@@ -13,7 +13,7 @@ from rollbook_core.data import read_rows
 from rollbook_core.data.completions import CompletionReader
 from rollbook_core.errors import ConfigError, DataError, RunError
 from rollbook_rewarder.rescore import Mean
-from rollbook_rewarder.rows import describe, score_rows
+from rollbook_rewarder.score_file import describe, score_rows
 from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 

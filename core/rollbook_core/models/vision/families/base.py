@@ -92,18 +92,6 @@ class Family(ABC):
     def merge(self, model: Any, states: "Tensor") -> "Tensor":
         """Return [levels, tokens, width]: embeddings, then what is added to the first layers."""
 
-    @property
-    @abstractmethod
-    def window_side(self) -> int:
-        """Tokens along the edge of a square within which the encoder attends."""
-
-    @abstractmethod
-    def encoder_blocks(self, model: Any) -> Any: ...
-
-    @abstractmethod
-    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
-        """Return the mean of a block's output over each of an image's tokens, in their order."""
-
     @abstractmethod
     def decoder(self, model: Any) -> Any: ...
 

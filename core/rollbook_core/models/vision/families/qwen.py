@@ -103,20 +103,6 @@ class Qwen25(Family):
         pairs = zip(self._merger_modules(model), by_patch, strict=True)
         return torch.stack([merger(level) for merger, level in pairs])
 
-    @property
-    def window_side(self) -> int:
-        return int(self.config.vision_config.window_size // self._cell)
-
-    def encoder_blocks(self, model: Any) -> Any:
-        return model.model.visual.blocks
-
-    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
-        merged = self.config.vision_config.spatial_merge_size
-        rows, columns = (pixels["image_grid_thw"][0, 1:] // merged).tolist()
-        down, across = np.indices((rows, columns)).reshape(2, -1) // self.window_side
-        # The blocks hold the tokens window by window.
-        return output.unflatten(0, (-1, merged**2)).mean(1)[np.lexsort((across, down)).argsort()]
-
     def decoder(self, model: Any) -> Any:
         return model.model.language_model
 

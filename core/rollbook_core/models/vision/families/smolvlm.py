@@ -103,17 +103,6 @@ class SmolVlm(Family):
         features: Tensor = model.model.connector(states)
         return features.flatten(0, 1)[None]
 
-    @property
-    def window_side(self) -> int:
-        return self._side
-
-    def encoder_blocks(self, model: Any) -> Any:
-        return model.model.vision_model.encoder.layers
-
-    def by_token(self, output: "Tensor", pixels: dict[str, "Tensor"]) -> "Tensor":
-        edge = self._side, self.config.scale_factor
-        return output.unflatten(1, (*edge, *edge)).mean((2, 4)).flatten(0, 2)
-
     def decoder(self, model: Any) -> Any:
         return model.model.text_model
 

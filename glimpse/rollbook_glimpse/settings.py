@@ -1,15 +1,19 @@
-"""The keys of `model.glimpse`."""
+"""The keys of `model.glimpse`, and those that it adds to `objective`."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.config import Section
+from rollbook_core.models.settings import ModelSettings
+from rollbook_learner.objectives.settings import ObjectiveSettings
 
 Layers = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1, max_length=256)]
 Anchor = Literal["tl", "tr", "bl", "br"]
 FOR_TRAINING_ROLLOUTS = ("gen_mask_usage_ratio", "gen_mask_max_ratio", "max_seq_length")
 SELECTION = ("reduce_threshold", "min_remain_num", "anchor_positions")
+_MASK_LOSS = ("loc_dice_weight", "loc_bce_weight")
+BOX_LOSS_OPTIONS = ("loc_loss_class", *_MASK_LOSS)
 _OF_A_LEARNT_FUSER = (
     *("attn_fuse_size", "attn_fuse_num_heads", "attn_fuse_hidden_act", "attn_fuse_global"),
     *("selected_visual_layers", "visual_cond_size", "deep_supervision", "use_attention_logits"),
@@ -79,3 +83,45 @@ class GlimpseSettings(Design):
             unless = "load_new_modules is unset: a saved predictor has its own"
             self.refuse_idle(Design.model_fields, unless)
         return self
+
+
+class GlimpseModelSettings(ModelSettings):
+    glimpse: GlimpseSettings | None = Field(
+        None, description="Prune visual tokens. Its keys are in [glimpse.md](glimpse.md)."
+    )
+
+
+class GlimpseObjectiveSettings(ObjectiveSettings):
+    loc_weight: float | None = Field(
+        None, ge=0, description="Pruning: of the box loss. Unset: 1 for CrossEntropy, else 0."
+    )
+    le_weight: float | None = Field(
+        None, ge=0, description="Pruning: of the answer loss. Unset: likewise."
+    )
+    loc_loss_class: Literal["MaskLoss", "DiceLoss", "BCELoss"] = Field(
+        "MaskLoss", description="Pruning: the box loss. `MaskLoss` adds the other two."
+    )
+    loc_dice_weight: float = Field(1.0, ge=0, description="Pruning: Dice's weight in `MaskLoss`.")
+    loc_bce_weight: float = Field(0.1, ge=0, description="Pruning: BCE's weight in `MaskLoss`.")
+
+    @property
+    def predictor_weights(self) -> tuple[float, float]:
+        """Those of the box loss and of the answer loss."""
+        default = 1.0 if self.loss == "CrossEntropy" else 0.0
+        loc, le = (default if each is None else each for each in (self.loc_weight, self.le_weight))
+        return loc, le
+
+    @model_validator(mode="after")
+    def _has_a_box_loss(self) -> Self:
+        if not (self.loc_dice_weight or self.loc_bce_weight):
+            raise ValueError("loc_dice_weight and loc_bce_weight are both 0. Set loc_weight to 0.")
+        if self.loc_loss_class != "MaskLoss":
+            self.refuse_idle(_MASK_LOSS, "loc_loss_class is MaskLoss")
+        return self
+
+
+def glimpse_of(model: ModelSettings) -> GlimpseSettings:
+    """Return `model.glimpse`, in code that runs only when it is set."""
+    assert isinstance(model, GlimpseModelSettings)
+    assert model.glimpse is not None
+    return model.glimpse

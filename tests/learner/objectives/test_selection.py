@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollbook_core.errors import RunError
 from rollbook_core.types import Row, Span
 from rollbook_learner.examples import examples_of
-from rollbook_learner.objectives.selection import judge, rollouts_to_resample
+from rollbook_learner.objectives.selection import assign_advantages, rollouts_to_resample
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.schedules import Schedule, learning_rate, value_at
 from rollbook_learner.settings import LearnerSettings
@@ -19,7 +19,7 @@ CUT = trajectory(ending="length")
 
 
 def judged(rewards, trajectories=None, *, seed=0, max_tokens=None, **options):
-    return judge(
+    return assign_advantages(
         group(rewards, trajectories), ObjectiveSettings(**options), seed, max_tokens
     ).records
 
@@ -151,7 +151,9 @@ def test_a_faulty_turn_is_never_encouraged_and_stays_as_context():
     turns = trajectory(rows=(Row(np.arange(12, dtype=np.int32), spans),))
     settings = ObjectiveSettings(advantage_estimator="mean")
 
-    good, bad = examples_of(judge(group([1, 0], [turns] * 2), settings, 0, None), settings, {0: 0})
+    good, bad = examples_of(
+        assign_advantages(group([1, 0], [turns] * 2), settings, 0, None), settings, {0: 0}
+    )
 
     assert (good.positions.tolist(), good.advantages.tolist()) == ([2, 8], [0.5, 0.5])
     assert (bad.positions.tolist(), bad.advantages.tolist()) == ([2, 4, 8], [-0.5] * 3)
@@ -162,7 +164,9 @@ def test_a_rollout_that_forks_into_three_rows_counts_once_in_the_baseline():
     forked = trajectory(rows=trajectory().rows * 3)
     settings = ObjectiveSettings(advantage_estimator="mean")
     found = examples_of(
-        judge(group([1, 0], [forked, trajectory()]), settings, 0, None), settings, {0: 0}
+        assign_advantages(group([1, 0], [forked, trajectory()]), settings, 0, None),
+        settings,
+        {0: 0},
     )
     assert [example.advantages[0] for example in found] == [0.5, 0.5, 0.5, -0.5]
 
@@ -193,9 +197,11 @@ def test_resampling_is_bounded():
 
 
 def test_judging_again_forgets_the_earlier_verdict():
-    first = judge(group([1, 1]), ObjectiveSettings(), 0, None)
+    first = assign_advantages(group([1, 1]), ObjectiveSettings(), 0, None)
     rescored = replace(first, records=[first.records[0], replace(first.records[1], reward=0)])
-    assert [r.left_out for r in judge(rescored, ObjectiveSettings(), 0, None).records] == [None] * 2
+    assert [
+        r.left_out for r in assign_advantages(rescored, ObjectiveSettings(), 0, None).records
+    ] == [None] * 2
 
 
 def test_a_users_advantage_function(tmp_path):

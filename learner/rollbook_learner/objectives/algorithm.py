@@ -1,0 +1,133 @@
+"""The interface between the trainer and an algorithm."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, get_type_hints
+
+from pydantic import Field
+
+from rollbook_core.config import Section
+from rollbook_learner.schedules import Schedule, value_at
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rollbook_learner.examples import Example
+    from rollbook_storage.queues.groups import Record
+
+REFERENCE = "reference_model"
+
+
+class Options(Section):
+    """The keys of `objective` that every algorithm reads."""
+
+    min_reward_spread: float = Field(0.0, ge=0, description="Leave out groups flatter than this.")
+    drop_zero_advantage: bool | None = Field(
+        None, description="Leave out advantages of 0. Unset: yes, except CrossEntropy, XPO, DPO."
+    )
+    max_trained_count: int = Field(1, ge=1, description="Steps that may train on a group.")
+    retrained_interval: int = Field(1, ge=1, description="Steps between a group's uses.")
+
+
+class ReferenceOptions(Options):
+    reference_model: str | None = Field(
+        None, description="For KL, XPO and DPO. Unset: the model that the run began with."
+    )
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """A micro-batch. Each tensor has one entry for each trained token, with no padding."""
+
+    logprobs: Tensor  # the policy's, and the only ones with a gradient
+    proximal_logprobs: Tensor  # those that the ratio is clipped around
+    behaviour_logprobs: Tensor  # the sampler's
+    advantages: Tensor
+    ages: Tensor  # steps since the token was sampled
+    rows: Tensor  # its row's place in `examples`; a row is never split
+    frozen_logprobs: Mapping[str, Tensor] = field(default_factory=dict)  # as `frozen_models`
+    examples: Sequence[Example] = ()
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(int(self.rows.max()) + 1).index_add(0, self.rows, values)
+
+
+@dataclass(frozen=True)
+class Update:
+    """The optimizer update that a micro-batch is part of, counted over all ranks."""
+
+    num_tokens: int
+    num_rows: int
+    step: int  # how many steps came before
+    max_steps: int
+
+    def value(self, coefficient: float | Schedule | list[float], epoch: int = 0) -> float:
+        """Return the present value of an option that may follow a schedule."""
+        return value_at(coefficient, self.step, self.max_steps, epoch)
+
+
+class Loss(NamedTuple):
+    """A micro-batch's part of its update's loss and metrics. The trainer adds the parts up."""
+
+    value: Tensor
+    metrics: dict[str, Tensor]
+
+
+class Algorithm(ABC):
+    """A subclass annotates `options` with the class of the keys that it reads.
+
+    A config that sets any other key of `objective` is refused.
+    """
+
+    options: Options
+    # A group is one rollout of the policy and one of the reference model. The two share a
+    # micro-batch, and are trained on together or not at all.
+    trains_on_pairs: ClassVar[bool] = False
+    # Whether log-probs come from the distribution that was sampled, or from the plain softmax.
+    applies_sampling_settings: ClassVar[bool] = True
+    drops_zero_advantage_by_default: ClassVar[bool] = True
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.name, self.options = name, options
+
+    @classmethod
+    def option_keys(cls) -> list[str]:
+        return list(get_type_hints(cls)["options"].model_fields)
+
+    def check_options(self) -> None:  # noqa: B027 - most have nothing to add
+        """Raise ValueError for a combination of its own options that makes no sense."""
+
+    def frozen_models(self) -> dict[str, str | None]:
+        """Return the other models that score each token, by the key that names each.
+
+        None is the model that the run began with.
+        """
+        return {}
+
+    @property
+    def reads_rewards(self) -> bool:
+        return True
+
+    @property
+    def drops_zero_advantage(self) -> bool:
+        chosen = self.options.drop_zero_advantage
+        return self.drops_zero_advantage_by_default if chosen is None else chosen
+
+    def imitates(self, record: Record) -> bool:
+        """Whether all of a record's tokens are made likelier, whatever their turn's advantage.
+
+        Its malformed and repeated turns are then left out.
+        """
+        return False
+
+    @abstractmethod
+    def assign_advantages(self, records: list[Record], rng: Random) -> list[Record]:
+        """Give each scored record of a group an `advantage`, or a reason why it is `left_out`."""
+
+    @abstractmethod
+    def compute_loss(self, inputs: LossInputs, update: Update) -> Loss:
+        """Divide by the update's totals, so that the parts add up alike however it is split."""

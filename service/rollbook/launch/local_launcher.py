@@ -1,0 +1,153 @@
+"""Starting workers as processes on this machine's CPU, without Ray.
+
+They are forked from a server that has imported torch once, so they start quickly.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from multiprocessing.connection import Connection, wait
+from types import ModuleType
+
+import psutil
+
+from rollbook.launch.actor import Placement, WorkerActor, new_core_board
+from rollbook.launch.launcher import Cluster, CrashError
+from rollbook.launch.plan import Plan
+from rollbook.launch.ray_cluster import QUIET
+from rollbook_core.errors import RollbookError
+from rollbook_storage.runs.workers import Role
+
+PRELOADED = [
+    "rollbook_learner.worker",
+    "rollbook_rewarder.worker",
+    "rollbook_sampler.worker",
+    "rollbook_sampler.engines.transformers.engine",
+    __name__,
+]
+Outcome = str | RollbookError | None
+
+
+class LocalProcess:
+    def __init__(self, work: Callable[[], Outcome], *, lingers: bool) -> None:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, work, lingers))
+        with _main_module_hidden():
+            self._process.start()
+        theirs.close()
+        assert self._process.pid is not None
+        self.identity: tuple[str, int] | None = socket.gethostname(), self._process.pid
+        self._killing, self._last_awake = threading.Lock(), time.monotonic()
+        self._outcomes: list[Outcome] = []
+
+    def has_ended(self) -> bool:
+        return bool(self._outcomes) or self.pipe.poll()
+
+    def outcome(self) -> Outcome:
+        if not self._outcomes:
+            try:
+                self._outcomes.append(self.pipe.recv())
+            except EOFError:
+                self._outcomes.append(CrashError("its process died, perhaps for lack of memory"))
+        return self._outcomes[0]
+
+    def silence(self) -> float:
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
+                return time.monotonic() - self._last_awake
+        self._last_awake = time.monotonic()
+        return 0
+
+    def kill(self) -> None:
+        with self._killing:  # only one thread may reap it
+            self._process.kill()
+            self._process.join()
+
+
+class LocalLauncher:
+    @staticmethod
+    @contextmanager
+    def connect() -> Iterator[Cluster]:
+        # The fork server has the environment of this process's first run.
+        environment = dict(os.environ) | QUIET | {"CUDA_VISIBLE_DEVICES": ""}
+        yield Cluster(nodes=1, gpus=0, environment=environment)
+
+    def __init__(self, plan: Plan, roles: list[Role], cluster: Cluster) -> None:
+        self._plan, self._cluster, self._board = plan, cluster, new_core_board(cluster)
+        self._ranks = plan.config.learner.world_size
+        self._slots = self._ranks + len(roles)
+        self._processes: list[LocalProcess] = []
+
+    def launch(self, role: Role, number: int) -> list[LocalProcess]:
+        if role != "learner" or not self._plan.config.learner.is_distributed:
+            return [self._start(self.new_actor(), role, self._ranks + number)]
+        actors = [self.new_actor() for _ in range(self._ranks)]
+        leader = actors[0].listen("127.0.0.1")
+        try:
+            return [self._start(each, role, n, n, leader) for n, each in enumerate(actors)]
+        finally:
+            actors[0].stop_listening()  # rank 0 has its own copy of the socket
+
+    def wait(self, seconds: float) -> None:
+        self._processes = [each for each in self._processes if not each.has_ended()]
+        wait([each.pipe for each in self._processes], min(seconds, 0.1))
+
+    def close(self) -> None:
+        pass
+
+    def new_actor(self) -> WorkerActor:
+        return WorkerActor()
+
+    def _start(
+        self,
+        actor: WorkerActor,
+        role: Role,
+        slot: int,
+        rank: int = 0,
+        leader: tuple[str, int] | None = None,
+    ) -> LocalProcess:
+        placement = Placement(
+            self._cluster.environment, os.getcwd(), self._board, slot, self._slots
+        )
+        work = partial(actor.run, role, self._plan, placement, rank, leader)
+        self._processes.append(LocalProcess(work, lingers=leader is not None))
+        return self._processes[-1]
+
+
+def _serve(pipe: Connection, work: Callable[[], Outcome], lingers: bool) -> None:
+    # A terminal signals its whole process group, and it is the driver that stops a run.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    orphaned = threading.Thread(target=_exit_with_driver, args=(pipe,), daemon=True)
+    orphaned.start()
+    try:
+        pipe.send(work())
+    except Exception as error:  # noqa: BLE001 - the driver decides what a crash means
+        pipe.send(CrashError(f"it crashed with {error!r}\n{traceback.format_exc()}"))
+    if lingers:  # until it is killed, so that the other ranks lose no connection
+        orphaned.join()
+
+
+def _exit_with_driver(pipe: Connection) -> None:
+    pipe.poll(None)  # the driver never writes, so this returns when its end is closed
+    os._exit(1)
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """Or multiprocessing would run the user's script again in each worker."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main

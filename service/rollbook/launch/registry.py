@@ -1,0 +1,16 @@
+"""The registry of launchers. The environment chooses one, as it chooses the Ray cluster."""
+
+import os
+
+from rollbook.launch.launcher import Launcher
+from rollbook.launch.local_launcher import LocalLauncher
+from rollbook.launch.ray_launcher import RayLauncher
+from rollbook_core.errors import ConfigError
+
+LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLauncher}
+
+
+def chosen_launcher() -> type[Launcher]:
+    if (name := os.environ.get("ROLLBOOK_LAUNCHER") or "ray") not in LAUNCHERS:
+        raise ConfigError(f"ROLLBOOK_LAUNCHER is {name!r}. Set it to {' or '.join(LAUNCHERS)}.")
+    return LAUNCHERS[name]
