@@ -153,9 +153,8 @@ def hold_out(
             ]
             skip_tasks(db, repeats)
             too_late = tasks.update().values(skip_reason=TRAINED_ON)
-            for some in batched(
-                _trained_on(db, dataset_id, _trained(db, run, config), start), _ROWS_AT_ONCE
-            ):
+            trained_on = _trained_on(db, dataset_id, _trained(db, run, config), start)
+            for some in batched(trained_on, _ROWS_AT_ONCE):
                 db.execute(too_late.where(tasks.c.id.in_(some)))
         return Overlap(
             *_count(db, _is_training(run), HELD_OUT),

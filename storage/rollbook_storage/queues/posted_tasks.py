@@ -62,21 +62,21 @@ def post_tasks(run: Run, postings: Sequence[Posting], max_waiting: int) -> list[
         known = _known_keys(db, dataset.id, {key for key in keys if key})
         digests = {key: row.digest for key, row in known.items()}
         new: dict[int, TaskRow] = {}
-        for place, (key, posting) in enumerate(zip(keys, postings, strict=True)):
+        for index, (key, posting) in enumerate(zip(keys, postings, strict=True)):
             if not key or key not in digests:
-                new[place] = _row(posting, key, dataset.posted + len(new))
+                new[index] = _row(posting, key, dataset.posted + len(new))
             if key and digests.setdefault(key, posting.digest) != posting.digest:
                 raise ConflictError(f"The idempotency key {key!r} was used for another task.")
         _check_capacity(db, run, dataset.posted, len(new), max_waiting)
         ids = dict(zip(new, _insert(db, run, dataset, list(new.values())), strict=True))
         with _planned_afresh(db):
             held = are_held_out(db, run, [posting.task for posting in postings])
-        skip_tasks(db, [task_id for place, task_id in ids.items() if held[place]])
+        skip_tasks(db, [task_id for index, task_id in ids.items() if held[index]])
     by_key = {key: row.id for key, row in known.items()}
-    by_key |= {keys[place]: task_id for place, task_id in ids.items()}
+    by_key |= {keys[index]: task_id for index, task_id in ids.items()}
     return [
-        Receipt(ids.get(place) or by_key[key], created=place in ids, held_out=held[place])
-        for place, key in enumerate(keys)
+        Receipt(ids.get(index) or by_key[key], created=index in ids, held_out=held[index])
+        for index, key in enumerate(keys)
     ]
 
 

@@ -46,7 +46,7 @@ class Assignment:
     task: Task
     position: int  # of the task in its data set
     epoch: int
-    slots: range  # the places in the group of the rollouts to sample
+    slots: range  # the indices in the group of the rollouts to sample
 
 
 class SamplingQueue:

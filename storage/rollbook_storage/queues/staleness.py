@@ -93,9 +93,8 @@ class StalenessBudget:
     ) -> bool:
         """Whether each fresh group that this step skips has a slot in time in a later step."""
         taken_ids = {group.id for group in taken}
-        deadlines = [
-            self._deadline(group.policy_step) for group in fresh if group.id not in taken_ids
-        ]
+        skipped = [group for group in fresh if group.id not in taken_ids]
+        deadlines = [self._deadline(group.policy_step) for group in skipped]
         free = self._free_slots(admitted, done, max(deadlines))
         for older_groups, deadline in enumerate(deadlines):
             slots_in_time = sum(free[1 : max(0, deadline - done)])  # free[0] is this step's

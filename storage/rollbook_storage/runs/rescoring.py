@@ -36,10 +36,10 @@ class StoredGroup:
 
     @property
     def scorable(self) -> list[int]:
-        """The places of all records but those that were set aside without being scored."""
+        """The indices of all records but those that were set aside without being scored."""
         return [
-            place
-            for place, record in enumerate(self.group.records)
+            index
+            for index, record in enumerate(self.group.records)
             if record.reward is not None or record.left_out in (None, NO_SCORE)
         ]
 
@@ -136,11 +136,11 @@ class Rescoring:
         self._reopened: list[int] = []
 
     def stage(self, stored: StoredGroup, verdicts: Mapping[int, Verdict]) -> None:
-        """Keep a group's new verdicts, given by place, without changing what counts."""
+        """Keep a group's new verdicts, by record index, without changing what counts."""
         records = stored.group.records
         changed = False
-        for place, verdict in verdicts.items():
-            record = records[place]
+        for index, verdict in verdicts.items():
+            record = records[index]
             self._stage_scores(stored, record, verdict.scores)
             left_out = self._left_out(stored, record, verdict.reward)
             if (verdict.reward, left_out) != (record.reward, record.left_out):

@@ -82,7 +82,7 @@ class Host:
         """Expire the episodes whose agents fell silent, and return what there is to do."""
         mine = episodes.c.run_id == self._run.id
         is_open = episodes.c.status == "open"
-        # Only of these groups: the others' episodes are for whoever takes them over to judge.
+        # Only of these groups: the others' episodes are for whoever takes them over to expire.
         leased = episodes.c.group_id.in_([lease.group_id for lease in leases])
         timed_out = mine, leased, _HAS_TIMED_OUT
         unanswered = sa.select(*exchanges.c["episode_id", "number"]).join(episodes)
