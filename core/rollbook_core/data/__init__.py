@@ -1,13 +1,18 @@
-"""Reading tasks from files and data sets."""
+"""Reading tasks from files and data sets.
+
+`read_tasks` is the way in. `sources` expands what the config names, `formats` reads rows from each
+file, and `schemas` turns a row into a prompt, an answer and columns for the rewards. `reader` runs
+those steps for a split, with `mixture` for a YAML list of sources. Tasks that are posted to a run
+(`posted`) and rows with completions to score (`completions`) go through the same schemas.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from rollbook_core.data.arrange import carve, in_order
 from rollbook_core.data.formats import read_rows
 from rollbook_core.data.media import has_media
-from rollbook_core.data.reader import Findings, Reader
+from rollbook_core.data.reader import Findings, Reader, sorted_by_column, validation_filter
 from rollbook_core.data.settings import DataSettings
 from rollbook_core.types import Split, Task
 
@@ -34,19 +39,21 @@ def read_tasks(
 ) -> Iterator[Task]:
     """Stream a split's tasks, the same ones on every call. A bad row raises DataError.
 
-    As the stream is read, `skipped` gains the rows left out, by reason. A carved-out validation
-    split adds none, because its rows are counted with the training split. Without
+    As the stream is read, `skipped` gains the rows left out, by reason. A split held out by
+    `val_split_ratio` adds none, because its rows are counted with the training split. Without
     `clamps_boxes`, a mixture's boxes show how far they reach beyond their images.
     """
     assert source_of(data, split) is not None
-    is_carved = split == "eval" and data.eval is None
-    counts = Counter[str]() if skipped is None or is_carved else skipped
+    is_val_split = split == "eval" and data.eval is None
+    counts = Counter[str]() if skipped is None or is_val_split else skipped
     tasks = Reader(
-        data, "train" if is_carved else split, seed, counts, findings or Findings(), clamps_boxes
+        data, "train" if is_val_split else split, seed, counts, findings or Findings(), clamps_boxes
     ).tasks()
     if data.val_split_ratio:
-        in_split = carve(Reader(data, "train", seed).tasks(), data.val_split_ratio, seed, split)
+        in_split = validation_filter(
+            Reader(data, "train", seed).tasks(), data.val_split_ratio, seed, split
+        )
         tasks = filter(in_split, tasks)
     if split == "eval":
         return islice(tasks, data.max_eval_tasks)
-    return in_order(tasks, data.order_by) if data.order_by else tasks
+    return sorted_by_column(tasks, data.order_by) if data.order_by else tasks

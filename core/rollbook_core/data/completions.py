@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
 from rollbook_core.data.formats import open_rows
-from rollbook_core.data.media import Folder
+from rollbook_core.data.media import MediaFolder
 from rollbook_core.data.rows import BadRowError, Fields, Rows, brief, fold
 from rollbook_core.data.schemas import drafts_of
 from rollbook_core.data.schemas.chat import content_of, maybe_chat, role_of
-from rollbook_core.data.schemas.context import Context
+from rollbook_core.data.schemas.context import FileContext
 from rollbook_core.data.schemas.numbering import Numbering
 from rollbook_core.data.schemas.record import ColumnMap, Record, mapped_columns
 from rollbook_core.data.settings import DataSettings
@@ -26,9 +25,11 @@ class CompletionReader:
         rest = tuple(pair for pair in mapping if pair not in self._own)
         self._taken = {fold(name) for name in mapped_columns(rest)}
         beside = os.path.dirname(source)
-        images, videos = (Folder(kind, None, beside, check=False) for kind in ("image", "video"))
-        self._context = Context(
-            rest, images, videos, only_scored=True, numbering=numbering or Numbering()
+        images, videos = (
+            MediaFolder(kind, None, beside, check=False) for kind in ("image", "video")
+        )
+        self._context = FileContext(
+            rest, images, videos, for_scoring=True, numbering=numbering or Numbering()
         )
         self._is_answer_mapped = "answer" in dict(rest)
 
@@ -68,7 +69,7 @@ def _with_metadata(mapping: ColumnMap, columns: tuple[str, ...]) -> ColumnMap:
     return (*mapping, ("metadata", columns)) if columns else mapping
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     try:
         chat = maybe_chat(value)
     except BadRowError:  # a model may write anything

@@ -4,13 +4,12 @@ import hashlib
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from rollbook_core.data.names import IMAGES, VIDEOS
 from rollbook_core.data.rows import BadRowError, brief
 from rollbook_core.types import Task
 
-SHOWN_MEDIA = "a model is given only text, images and videos"
+SUPPORTED_MEDIA = "a model is given only text, images and videos"
 _NOT_FILES = ("data:", "http://", "https://")
 _OPTIONS = {"image": "data.image_folders", "video": "data.video_folder"}
 _PIECES, _PIECE_BYTES = 256, 2**16
@@ -61,7 +60,7 @@ def locate(name: str, beside: str) -> str:
 
 
 @dataclass(frozen=True)
-class Folder:
+class MediaFolder:
     """Where one kind of media is for one task file."""
 
     kind: str
@@ -69,7 +68,7 @@ class Folder:
     beside: str
     check: bool
 
-    def resolve(self, reference: Any, *, check: bool = True) -> str:
+    def resolve(self, reference: object, *, check: bool = True) -> str:
         """Return an absolute path, or the URL that the row gave."""
         if isinstance(reference, dict):  # as Hugging Face, verl and OpenAI wrap it
             keys = ("bytes", "path", self.kind, "url")

@@ -1,25 +1,22 @@
 """Tasks that are posted, not read from a file. Their columns act as a row's would."""
 
-from typing import Any
-
 from rollbook_core.data.rows import BadRowError, ColumnError, Fields
 from rollbook_core.data.schemas.attachments import other_media
-from rollbook_core.data.schemas.chat import Attached, read_messages
+from rollbook_core.data.schemas.chat import MessageMedia, read_messages
 from rollbook_core.data.schemas.context import Prompt
-from rollbook_core.data.schemas.general import lettered
 from rollbook_core.data.schemas.numbering import Numbering
 from rollbook_core.data.schemas.options import read_template_options, refuse_unusable
-from rollbook_core.data.schemas.prompts import framed, with_prefill
-from rollbook_core.data.schemas.question import with_passages
+from rollbook_core.data.schemas.prompts import with_framing, with_prefill
+from rollbook_core.data.schemas.question import with_choices, with_passages
 from rollbook_core.data.schemas.record import Record
 from rollbook_core.types import Message, Task
 
 _SEND_MEDIA = "send them in `images` or `videos`"
 
 
-def posted_task(key: str, prompt: Prompt, answer: Any, columns: Fields) -> Task:
+def posted_task(key: str, prompt: Prompt, answer: object, columns: Fields) -> Task:
     """Return the task with its whole prompt, or raise BadRowError. No file is looked at."""
-    attached = Attached()
+    attached = MessageMedia()
     prompt = prompt if isinstance(prompt, str) else _chat(prompt, attached)
     record = Record(dict(columns), ())
     # Rewards ask for a posted column by the name that it was sent under.
@@ -29,12 +26,12 @@ def posted_task(key: str, prompt: Prompt, answer: Any, columns: Fields) -> Task:
         refuse_unusable(record)
         origin = None if answer is None else "answer"
         prompt, _ = with_passages(prompt, record, answer)
-        prompt, _, _, answer = lettered(prompt, record, origin, answer, Numbering())
-        prompt = framed(prompt, record, attached)
+        prompt, _, _, answer = with_choices(prompt, record, origin, answer, Numbering())
+        prompt = with_framing(prompt, record, attached)
         named = [name for role in ("images", "videos") for name, _ in record.filled(role)]
         named += [name for each in other_media(record, None).values() for name in each]
     except ColumnError as error:
-        raise error.with_way_out("rename it") from None
+        raise error.with_advice("rename it") from None
     if named:
         raise BadRowError(f"the column `{named[0]}` holds media", f"{_SEND_MEDIA}, or rename it")
     if any(attached.images) or any(attached.videos):
@@ -43,7 +40,7 @@ def posted_task(key: str, prompt: Prompt, answer: Any, columns: Fields) -> Task:
     return Task(key, prompt, answer, {as_sent.get(n, n): v for n, v in record.fields.items()})
 
 
-def _chat(given: list[Message], attached: Attached) -> list[Message]:
+def _chat(given: list[Message], attached: MessageMedia) -> list[Message]:
     messages = read_messages(given, attached)
     if not any(each["role"] == "user" and each["content"].strip() for each in messages):
         raise BadRowError("the chat has no message from the user")

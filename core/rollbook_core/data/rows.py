@@ -26,17 +26,17 @@ class ColumnError(BadRowError):
 
     def __init__(self, column: str, problem: str, cause: str) -> None:
         self.problem, self._cause = problem, cause.rstrip(".")
-        way_out = f"set data.columns.metadata to [{column}]"
-        super().__init__(f"`{column}` {problem}", self._detail(way_out))
+        advice = f"set data.columns.metadata to [{column}]"
+        super().__init__(f"`{column}` {problem}", self._detail(advice))
 
-    def with_way_out(self, way_out: str) -> BadRowError:
-        return BadRowError(self.reason, self._detail(way_out))
+    def with_advice(self, advice: str) -> BadRowError:
+        return BadRowError(self.reason, self._detail(advice))
 
-    def _detail(self, way_out: str) -> str:
-        return f"{self._cause}. If the column is only for rewards, {way_out}"
+    def _detail(self, advice: str) -> str:
+        return f"{self._cause}. If the column is only for rewards, {advice}"
 
 
-class Declared(dict[str, Any]):
+class DeclaredMedia(dict[str, Any]):
     """The `bytes` and `path` of what its file declares to be an image, audio or the like."""
 
     kind = "image"
@@ -80,6 +80,6 @@ def fold(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,26 +1,17 @@
 """The `data` section of the config."""
 
 import io
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
 
 from rollbook_core.config import Section
-from rollbook_core.data.formats import is_dataset
 from rollbook_core.data.names import SEVERAL_COLUMNS, Role
 from rollbook_core.data.schemas.numbering import Reading
-from rollbook_core.data.sources import is_mixture, split_list
+from rollbook_core.data.sources import SOURCE_KINDS, split_list
 from rollbook_core.models.settings import check_template_kwargs
 
-_FOR_FILES = [
-    "columns",
-    "choice_answers",
-    "encoding",
-    "skip_bad_rows",
-    "check_media",
-    "image_folders",
-]
-_FOR_VIDEO_FILES = ["video_folder", "preprocessed_data_path", "prompt_type"]
+Columns = dict[Role, str | tuple[str, ...] | None]
 CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_min_pixels"]
 
 
@@ -48,7 +39,7 @@ class DataSettings(Section):
     epochs: int | None = Field(
         None, ge=1, description="Passes over the tasks. Unset: until `learner.max_steps`."
     )
-    columns: dict[Role, str | tuple[str, ...] | None] = Field(
+    columns: Columns = Field(
         default_factory=dict, description="The column for each part of a task, if not detected."
     )
     choice_answers: Reading | None = Field(
@@ -89,9 +80,10 @@ class DataSettings(Section):
 
     @field_validator("train", "eval", "image_folders", "eval_image_folders", mode="before")
     @classmethod
-    def _join_lists(cls, value: Any) -> Any:
-        is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        return ":".join(value) if is_list else value
+    def _join_lists(cls, value: object) -> object:
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return ":".join(value)
+        return value
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -101,7 +93,7 @@ class DataSettings(Section):
 
     @field_validator("columns")
     @classmethod
-    def _lists_suit_their_parts(cls, columns: dict[Role, Any]) -> dict[Role, Any]:
+    def _lists_suit_their_parts(cls, columns: Columns) -> Columns:
         for role, listed in columns.items():
             if isinstance(listed, tuple) and role not in SEVERAL_COLUMNS:
                 raise ValueError(
@@ -133,17 +125,13 @@ class DataSettings(Section):
     @model_validator(mode="after")
     def _options_suit_the_sources(self) -> Self:
         train, held_out = split_list(self.train), split_list(self.eval or "")
-        if all(source == "builtin:arithmetic" for source in train + held_out):
-            self.refuse_idle(_FOR_FILES + _FOR_VIDEO_FILES, "tasks come from files")
-        if not any(map(is_mixture, train + held_out)):
-            self.refuse_idle(["sampling_seed"], "train or eval is a mixture YAML")
-        for sources, name, keys in (
-            (train + held_out, "train or eval", ["hf_config", "hf_revision"]),
-            (train, "train", ["train_split"]),
-            (held_out, "eval", ["eval_split"]),
-        ):
-            if not any(map(is_dataset, sources)):
-                self.refuse_idle(keys, f"{name} is a Hugging Face data set (hf:...)")
+        by_split = {"train": train, "eval": held_out, "train or eval": train + held_out}
+        for kind in SOURCE_KINDS:
+            for option in kind.options:
+                prefix = option.partition("_")[0]
+                split = prefix if prefix in by_split else "train or eval"
+                if not any(map(kind.matches, by_split[split])):
+                    self.refuse_idle([option], kind.condition.format(split=split))
         for sources, key, folders in (
             (train, "image_folders", self.image_folders),
             (held_out, "eval_image_folders", self.eval_image_folders or self.image_folders),

@@ -1,11 +1,17 @@
-"""How the config names sources: lists, patterns and mixtures."""
+"""What `data.train` and `data.eval` may name: files, lists, patterns, mixtures and data sets."""
 
 import glob
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
-from rollbook_core.errors import DataError
+from rollbook_core.errors import DataError, did_you_mean
 
+HUB = "hf:"
+ARITHMETIC = "builtin:arithmetic"  # the one source that is no file
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*")
 _ITEM = re.compile(r"(?:hf:|builtin:)?[^:]+")
 
 
@@ -30,3 +36,54 @@ def expand(source: str) -> list[str]:
 
 def is_mixture(source: str) -> bool:
     return source.lower().endswith((".yaml", ".yml"))
+
+
+def is_dataset(source: str) -> bool:
+    """Only the prefix leads to the network, so a mistyped file name never does."""
+    return source.startswith(HUB) or os.path.isdir(os.path.expanduser(source))
+
+
+def existing_file(source: str) -> Path:
+    path = os.path.expanduser(source)
+    if os.path.isfile(path):
+        return Path(path)
+    if os.path.exists(path):
+        raise DataError(f"{source}: is not a regular file. It is read twice, so save it first.")
+    folder, name = os.path.split(path)
+    try:
+        hint = did_you_mean(name, os.listdir(folder or "."))
+    except (OSError, ValueError):
+        hint = ""
+    if not hint and _HUB_ID.fullmatch(source):
+        hint = f" For a Hugging Face data set, write {HUB}{source}."
+    raise DataError(f"{source}: there is no such file.{hint}")
+
+
+@dataclass(frozen=True)
+class SourceKind:
+    """A kind of source, with the options of `data` that only it reads.
+
+    An option named train_* or eval_* is read only by a source of that split.
+    """
+
+    matches: Callable[[str], bool]
+    options: tuple[str, ...]
+    condition: str  # completes "has no effect unless"
+
+
+SOURCE_KINDS = (
+    SourceKind(
+        lambda source: source != ARITHMETIC,
+        (
+            *("columns", "choice_answers", "encoding", "skip_bad_rows", "check_media"),
+            *("image_folders", "video_folder", "preprocessed_data_path", "prompt_type"),
+        ),
+        "tasks come from files",
+    ),
+    SourceKind(is_mixture, ("sampling_seed",), "{split} is a mixture YAML"),
+    SourceKind(
+        is_dataset,
+        ("hf_config", "hf_revision", "train_split", "eval_split"),
+        "{split} is a Hugging Face data set (hf:...)",
+    ),
+)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from rollbook_core.data import DataSettings, source_of
-from rollbook_core.data.arrange import carve
+from rollbook_core.data.reader import validation_filter
 from rollbook_core.errors import DataError
 from rollbook_core.types import Task
 from rollbook_storage.db import schema
@@ -32,7 +32,7 @@ def test_the_validation_split_follows_the_seed(write, read):
 def test_no_prompt_is_in_both_splits_and_neither_is_empty(numbers, ratio, seed):
     tasks = [Task(str(key), f"q{n}") for key, n in enumerate([0, 1, *numbers])]
     trained, held_out = (
-        {task.prompt for task in filter(carve(tasks, ratio, seed, split), tasks)}
+        {task.prompt for task in filter(validation_filter(tasks, ratio, seed, split), tasks)}
         for split in ("train", "eval")
     )
     assert trained

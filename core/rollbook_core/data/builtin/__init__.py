@@ -1,4 +1,8 @@
-"""Small data sets with images and video, written once to the user's cache in their real layouts."""
+"""The tasks that `builtin:NAME` names, so that the recipes run without a download.
+
+`arithmetic` is computed as it is read. The others have images or video. Each is written once to the
+user's cache, in the schema of the data that it stands in for, and is then read like any file.
+"""
 
 import importlib
 import os

@@ -1,13 +1,13 @@
-"""Videos in which coloured squares come and go, in Time-R1's list layout, the easiest first."""
+"""Videos in which coloured squares come and go, in Time-R1's list schema, the easiest first."""
 
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 import av
 from PIL import Image, ImageDraw
 
+from rollbook_core.data.rows import Fields
 from rollbook_core.types import Split
 
 _COLOURS = ("red", "green", "blue", "yellow")
@@ -15,12 +15,13 @@ _SIZE, _RATE, _SECONDS = (160, 120), 5, 8
 
 
 def write(folder: Path, split: Split) -> None:
-    chance, rows = random.Random(split), list[dict[str, Any]]()
+    rng = random.Random(split)
+    rows: list[Fields] = []
     for number in range(16 if split == "train" else 4):
-        first, second = chance.sample(_COLOURS, 2)
-        change = chance.randint(2, _SECONDS - 2)
+        first, second = rng.sample(_COLOURS, 2)
+        change = rng.randint(2, _SECONDS - 2)
         _film(folder / f"{number}.mp4", [first] * change + [second] * (_SECONDS - change))
-        video: dict[str, Any] = {"video": f"{number}.mp4", "duration": _SECONDS}
+        video: Fields = {"video": f"{number}.mp4", "duration": _SECONDS}
         rows += [
             video | {"sentence": f"A {first} square moves.", "timestamp": [0, change]},
             # Cropped, so its times count from the second at which the crop starts.
@@ -43,7 +44,7 @@ def write(folder: Path, split: Split) -> None:
     (folder / "tasks.json").write_text(json.dumps(rows, indent=1))
 
 
-def _reply(row: dict[str, Any]) -> str:
+def _reply(row: Fields) -> str:
     """What a warm start imitates."""
     if "timestamp" not in row:
         return f"<think>I observe the start.</think><answer>{row['answer']}</answer>"

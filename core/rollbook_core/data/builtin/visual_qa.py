@@ -3,10 +3,10 @@
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageDraw
 
+from rollbook_core.data.rows import Fields
 from rollbook_core.types import Split
 
 _COLOURS = ("red", "green", "blue", "yellow", "purple", "orange")
@@ -37,12 +37,12 @@ _WORDS = {
 
 
 def write(folder: Path, split: Split) -> None:
-    chance, images = random.Random(split), folder / "cot" / "shapes"
+    rng, images = random.Random(split), folder / "cot" / "shapes"
     images.mkdir(parents=True)
-    files: dict[str, list[dict[str, Any]]] = {"colours": [], "boxes": []}
+    files: dict[str, list[Fields]] = {"colours": [], "boxes": []}
     for number in range(32 if split == "train" else 8):
-        shape, colour, box = _draw(images / f"{number}.png", chance)
-        row: dict[str, Any] = {"image": f"{number}.png", "dataset": "shapes", "bboxs": [box]}
+        shape, colour, box = _draw(images / f"{number}.png", rng)
+        row: Fields = {"image": f"{number}.png", "dataset": "shapes", "bboxs": [box]}
         files["colours"].append(
             row | {"question": f"What colour is the {shape}?", "answer": colour}
         )
@@ -61,16 +61,16 @@ def write(folder: Path, split: Split) -> None:
     (folder / "tasks.yaml").write_text(_MIXTURE)
 
 
-def _draw(path: Path, chance: random.Random) -> tuple[str, str, list[int]]:
+def _draw(path: Path, rng: random.Random) -> tuple[str, str, list[int]]:
     """Draw a circle and a square side by side, and describe one of them."""
     image, drawn = Image.new("RGB", (_WIDTH, _HEIGHT), "white"), []
-    pen, shapes = ImageDraw.Draw(image), chance.sample(["circle", "square"], 2)
-    for half, (shape, colour) in enumerate(zip(shapes, chance.sample(_COLOURS, 2), strict=True)):
-        side = chance.randint(40, 100)
-        left = half * _WIDTH // 2 + chance.randrange(_WIDTH // 2 - side)
-        top = chance.randrange(_HEIGHT - side)
+    draw, shapes = ImageDraw.Draw(image), rng.sample(["circle", "square"], 2)
+    for half, (shape, colour) in enumerate(zip(shapes, rng.sample(_COLOURS, 2), strict=True)):
+        side = rng.randint(40, 100)
+        left = half * _WIDTH // 2 + rng.randrange(_WIDTH // 2 - side)
+        top = rng.randrange(_HEIGHT - side)
         box = [left, top, left + side, top + side]
-        (pen.ellipse if shape == "circle" else pen.rectangle)(box, colour)
+        (draw.ellipse if shape == "circle" else draw.rectangle)(box, colour)
         drawn.append((shape, colour, box))
     image.save(path)
-    return chance.choice(drawn)
+    return rng.choice(drawn)

@@ -12,14 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollbook_core.data.formats import json_rows, table
-from rollbook_core.data.formats.arrow import Part, open_dataset, read_arrow, read_parquet
+from rollbook_core.data.formats.arrow import (
+    DatasetSelection,
+    open_dataset,
+    read_arrow,
+    read_parquet,
+)
 from rollbook_core.data.formats.text import BLANK, TextFile, undecodable
 from rollbook_core.data.names import KNOWN
 from rollbook_core.data.rows import BadRowError, Fields, Rows
-from rollbook_core.errors import DataError, did_you_mean
+from rollbook_core.data.sources import HUB, existing_file, is_dataset
+from rollbook_core.errors import DataError
 
-HUB = "hf:"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*")
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _ARROW_SUFFIXES = (".arrow", ".feather", ".ipc")
 _LFS_POINTER = b"version https://git-lfs"
@@ -40,14 +44,14 @@ def open_rows(
     *,
     encoding: str | None = None,
     known: Collection[str] = KNOWN,
-    part: Part | None = None,
+    selection: DatasetSelection | None = None,
 ) -> tuple[str, Rows]:
     """Return a source's format, in words, and its rows. `known` names help to find a header."""
     location = os.path.expanduser(source.removeprefix(HUB))
     if is_dataset(source):
         if not os.path.isdir(location) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location):
             raise DataError(f"{source}: is neither a folder nor a hub id such as hf:openai/gsm8k.")
-        split, rows = open_dataset(source, location, part or Part())
+        split, rows = open_dataset(source, location, selection or DatasetSelection())
         return f"Hugging Face data set ({split})", rows
     path = existing_file(source)
     _refuse_lfs_pointer(source, path)
@@ -74,27 +78,6 @@ def _open_text(file: TextFile, known: Collection[str]) -> tuple[str, Rows]:
     if (header := table.find_header(file, known)) is None:
         return "CSV", iter(())
     return table.DELIMITERS[header.delimiter], table.read_table(file, header, known)
-
-
-def is_dataset(source: str) -> bool:
-    """Only the prefix leads to the network, so a mistyped file name never does."""
-    return source.startswith(HUB) or os.path.isdir(os.path.expanduser(source))
-
-
-def existing_file(source: str) -> Path:
-    path = os.path.expanduser(source)
-    if os.path.isfile(path):
-        return Path(path)
-    if os.path.exists(path):
-        raise DataError(f"{source}: is not a regular file. It is read twice, so save it first.")
-    folder, name = os.path.split(path)
-    try:
-        hint = did_you_mean(name, os.listdir(folder or "."))
-    except (OSError, ValueError):
-        hint = ""
-    if not hint and _HUB_ID.fullmatch(source):
-        hint = f" For a Hugging Face data set, write {HUB}{source}."
-    raise DataError(f"{source}: there is no such file.{hint}")
 
 
 def _refuse_lfs_pointer(source: str, path: Path) -> None:

@@ -15,7 +15,7 @@ from rollbook_core.data.rows import MAX_ROW_CHARS, BadRowError, Fields, Rows, fo
 from rollbook_core.errors import DataError
 
 DELIMITERS = {",": "CSV", ";": "CSV (semicolons)", "\t": "TSV", "|": "CSV (bars)"}
-_ROWS_SURVEYED = 50
+_ROWS_SEARCHED = 50
 _NAME = re.compile(r"[^,;\t|\n]{1,64}")
 _WORDS = re.compile(r"[^\W\d][\w.-]*(?: [^\W\d][\w.-]*)?")
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
@@ -37,6 +37,7 @@ def find_header(file: TextFile, known: Collection[str]) -> Header | None:
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     start = file.start(2**18)
+    # A row with known names beats any other. Then several columns beat one, and the highest wins.
     candidates: list[tuple[tuple[int, int, int, int], Header]] = []
     for delimiter in DELIMITERS:
         rows = _first_rows(start, delimiter)
@@ -45,7 +46,7 @@ def find_header(file: TextFile, known: Collection[str]) -> Header | None:
             rank = (1, _width(header) > 1, -header.line, _width(header))
             candidates.append((rank, header))
         else:  # the first of the widest
-            candidates += [((0, len(_plausible(row)), -row.line, 0), row) for row in rows]
+            candidates += [((0, len(_possible_names(row)), -row.line, 0), row) for row in rows]
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 
@@ -53,16 +54,16 @@ def _first_rows(start: str, delimiter: str) -> list[Header]:
     reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
     rows = []
     with suppress(csv.Error):
-        for cells in islice(filter(any, reader), _ROWS_SURVEYED):
+        for cells in islice(filter(any, reader), _ROWS_SEARCHED):
             rows.append(Header(delimiter, reader.line_num, [cell.strip(BLANK) for cell in cells]))
     return rows
 
 
 def _first_with_known_names(rows: list[Header], known: Collection[str]) -> int | None:
     """A title may hold one known name too, but not a prompt's in a row as wide as the table."""
-    doubtful = []
+    maybe_titles = []
     for place, row in enumerate(rows):
-        hits = {fold(name) for name in _plausible(row)}.intersection(known)
+        hits = {fold(name) for name in _possible_names(row)}.intersection(known)
         if len(hits) > 1:
             return place
         # A lone letter is a name only in company: `a` is also a common answer.
@@ -71,8 +72,8 @@ def _first_with_known_names(rows: list[Header], known: Collection[str]) -> int |
             is_prompt = hits <= PROMPT_NAMES or hits.isdisjoint(KNOWN)  # or mapped by the user
             if is_prompt and _width(row) >= below:
                 return place
-            doubtful.append(place)
-    return doubtful[0] if doubtful else None
+            maybe_titles.append(place)
+    return maybe_titles[0] if maybe_titles else None
 
 
 def _top_of_table(rows: list[Header], place: int, lines: list[str]) -> Header:
@@ -95,7 +96,7 @@ def _top_of_table(rows: list[Header], place: int, lines: list[str]) -> Header:
     return header
 
 
-def _plausible(row: Header) -> list[str]:
+def _possible_names(row: Header) -> list[str]:
     return [name for name in row.names if _NAME.fullmatch(name)]
 
 
@@ -179,14 +180,14 @@ def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | 
             except csv.Error as error:
                 if len(record) > 1:  # it swallowed other rows, so skipping it would miscount
                     raise _unclosed(error).at(f"{file.name}, line {number}") from None
-                if (repaired := _loosely(record[0], header.delimiter)) is None:
+                if (repaired := _parse_loose_quotes(record[0], header.delimiter)) is None:
                     yield number, _unclosed(error)
                     continue
                 cells = repaired
             yield number, [cell.strip(BLANK) for cell in cells]
 
 
-def _loosely(line: str, delimiter: str) -> list[str] | None:
+def _parse_loose_quotes(line: str, delimiter: str) -> list[str] | None:
     """Read a line whose quotes break the rules in a way that has only one meaning."""
     tight = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line.rstrip(BLANK))
     with suppress(csv.Error):

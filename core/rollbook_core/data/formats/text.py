@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from rollbook_core.data.rows import MAX_ROW_CHARS, BadRowError
 from rollbook_core.errors import DataError, first_line
@@ -19,7 +19,7 @@ from rollbook_core.errors import DataError, first_line
 # Besides white space: the marks that joined files keep, and DOS's end-of-file character.
 BLANK = " \t\n\r\f\v\xa0\ufeff\u200b\x1a"
 
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS: dict[str, Callable[..., object]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 

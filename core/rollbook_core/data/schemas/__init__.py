@@ -1,23 +1,35 @@
-"""Turning a row into tasks. Each row shows its own layout, so a file may mix them."""
+"""Turning a row into tasks, whichever schema it has: GSM8K, TRL, verl, ShareGPT and many others.
+
+Each row shows its own schema, so a file may mix them. `record` first gives each column a role by
+its name. The steps in this module then take what they need from the record: the answer (`answers`),
+the prompt (`prompts`, `chat`), its passages and choices (`question`, `choices`, `numbering`), and
+its media (`attachments`). The columns that are left go to the reward functions. A column that would
+change the prompt, the reference or the loss is used, or the row is refused with its name.
+"""
+
+import re
 
 from rollbook_core.data.names import IMAGES, VIDEOS
-from rollbook_core.data.rows import Fields
-from rollbook_core.data.schemas import grounding, options
-from rollbook_core.data.schemas.chat import Attached
-from rollbook_core.data.schemas.context import Context, Draft
-from rollbook_core.data.schemas.general import general_draft
-from rollbook_core.data.schemas.prompts import FRAMING, framed
+from rollbook_core.data.rows import BadRowError, ColumnError, Fields, brief
+from rollbook_core.data.schemas import grounding, options, question
+from rollbook_core.data.schemas.answers import VERL, answer_of, fallback_answer
+from rollbook_core.data.schemas.attachments import attach, may_have_media
+from rollbook_core.data.schemas.chat import MessageMedia, maybe_chat, read_messages, role_of
+from rollbook_core.data.schemas.context import FileContext, TaskDraft
+from rollbook_core.data.schemas.prompts import FRAMING, prompt_of, reply_of, with_framing
 from rollbook_core.data.schemas.record import Record
-from rollbook_core.data.schemas.values import function_names, number
+from rollbook_core.data.schemas.values import contains, function_names, number
+
+_SWIFT_SLOT = re.compile("<bbox>|<ref-object>")  # in ms-swift's grounding rows
 
 _GROUNDING = frozenset(("sentence", "sentences"))
-_TIDIED = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
+_REWARD_ROLES = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
 # The columns in which rewards and samplers look for each part.
-_COLUMNS = {role: role for role in _TIDIED} | {"images": IMAGES, "videos": VIDEOS}
-_ACTING = frozenset((*_COLUMNS.values(), "tools", options.KWARGS))
+_COLUMNS = {role: role for role in _REWARD_ROLES} | {"images": IMAGES, "videos": VIDEOS}
+_RESERVED_COLUMNS = frozenset((*_COLUMNS.values(), "tools", options.KWARGS))
 
 
-def drafts_of(row: Fields, context: Context) -> list[Draft]:
+def drafts_of(row: Fields, context: FileContext) -> list[TaskDraft]:
     """Return a row's tasks, or raise BadRowError. The row is used up."""
     record = Record(row, context.mapping)
     key = None if (given := record.get("id")) is None else str(given)
@@ -27,38 +39,97 @@ def drafts_of(row: Fields, context: Context) -> list[Draft]:
         if name in record.fields and not any(name in names for names in record.roles.values()):
             record.fields[f"original_{name}"] = record.fields.pop(name)
     if "metadata" in record.roles:
-        for name in _ACTING.intersection(record.roles["metadata"]):
+        for name in _RESERVED_COLUMNS.intersection(record.roles["metadata"]):
             record.fields[f"original_{name}"] = record.fields.pop(name)
     if not options.ROLES.isdisjoint(record.roles):
         options.read_template_options(record)
-        if not context.only_scored:  # there they only record how the completion was made
+        if not context.for_scoring:  # there they only record how the completion was made
             options.refuse_unusable(record)
-    if not _TIDIED.isdisjoint(record.roles):
-        _tidy(record)
+    if not _REWARD_ROLES.isdisjoint(record.roles):
+        _normalise_reward_columns(record)
     if not _GROUNDING.isdisjoint(record.roles) and record.name("prompt") is None:
         if record.name("sentences") and "timestamps" in record.roles:
-            return _framed(grounding.keyed_drafts(record, key, context), record)
+            return _each_with_framing(grounding.keyed_drafts(record, key, context), record)
         if "sentence" in record.roles and "timestamp" in record.roles:
-            return _framed([grounding.listed_draft(record, key, context)], record)
-    draft = general_draft(record, key, context)
+            return _each_with_framing([grounding.listed_draft(record, key, context)], record)
+    draft = _prompt_draft(record, key, context)
     for name in ("prompt", "answer"):  # a column that lost its role must not shadow the winner
         if (value := draft.columns.pop(name, None)) is not None:
             draft.columns[f"original_{name}"] = value
     return [draft]
 
 
-def _framed(drafts: list[Draft], record: Record) -> list[Draft]:
+def _prompt_draft(record: Record, key: str | None, context: FileContext) -> TaskDraft:
+    """Read a row that has a prompt, as plain columns or as a chat."""
+    attached = MessageMedia()
+    origin, answer = answer_of(record)
+    source, prompt, reply = prompt_of(record, attached, context, answer)
+    if reply is not None and "completion" in record.roles.get("completion", ()):
+        _refuse_second_reply(record, reply)
+    if reply is None and "completion" in record.roles:
+        reply = _completion(record)
+        origin = origin or (None if reply is None else "completion")
+    if answer is None and reply is None:
+        origin, answer = fallback_answer(record)
+    elif answer is None:
+        origin, answer = origin or "last reply", reply
+        if "label" in record.roles and str(record.get("label")).lower() == "false":
+            raise options.unwanted_reply("label")  # KTO's rows
+    elif reply is not None:
+        record.fields["reference_completion"] = reply
+    if "objects" in record.fields and _SWIFT_SLOT.search(f"{prompt}{reply}"):
+        raise ColumnError("objects", "is not filled in", "write its boxes and names into the text")
+    ends_in_list = False
+    # verl's prompt is final, and its reward expects the reference as it was written.
+    if not question.ROLES.isdisjoint(record.roles) and not str(origin).endswith(VERL):
+        prompt, added = question.with_passages(prompt, record, answer)
+        prompt, listed, origin, answer = question.with_choices(
+            prompt, record, origin, answer, context.numbering
+        )
+        source, ends_in_list = " + ".join([source, *added, *listed]), bool(listed)
+    if not FRAMING.isdisjoint(record.roles):
+        prompt = with_framing(prompt, record, attached, ends_in_list=ends_in_list)
+    if attached.images or attached.videos or may_have_media(record):
+        prompt = attach(prompt, record, attached, context)
+    schema = f"prompt from {source}, " + (f"answer from {origin}" if origin else "no answer")
+    return TaskDraft(schema, key, prompt, answer, record.fields, ends_in_list)
+
+
+def _refuse_second_reply(record: Record, reply: object) -> None:
+    written = record.fields["completion"]
+    if isinstance(written, str) and not contains(str(reply), written):
+        detail = "to have the chat's last message continued, name the chat `prompt`"
+        raise ColumnError("completion", "differs from the reply that ends the chat", detail)
+
+
+def _completion(record: Record) -> object:
+    name = record.name("completion")
+    if name is None:
+        record.take("completion")
+        return None
+    value = maybe_chat(record.fields.pop(name) if name == "completion" else record.fields[name])
+    if not (isinstance(value, list) and value and role_of(value[0])):
+        return value
+    messages = read_messages(value, MessageMedia())
+    if [message["role"] for message in messages] != ["assistant"]:
+        raise BadRowError("the completion is not one assistant message", brief(value))
+    return reply_of(messages[0], record)
+
+
+def _each_with_framing(drafts: list[TaskDraft], record: Record) -> list[TaskDraft]:
     """Give the tasks of one row its system prompt and the like."""
     if FRAMING.isdisjoint(record.roles):
         return drafts
     framed_drafts = []
     for draft in drafts:
         record.fields = draft.columns
-        framed_drafts.append(draft._replace(prompt=framed(draft.prompt, record, Attached())))
+        framed_drafts.append(
+            draft._replace(prompt=with_framing(draft.prompt, record, MessageMedia()))
+        )
     return framed_drafts
 
 
-def _tidy(record: Record) -> None:
+def _normalise_reward_columns(record: Record) -> None:
     """Put the columns that reward functions read under the names, and in the types, they expect."""
     if (chosen := record.take("score_funcs")) and (names := function_names(chosen)):
         record.fields["score_funcs"] = names

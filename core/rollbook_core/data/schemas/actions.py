@@ -33,7 +33,7 @@ def read_action(action: dict[str, Any]) -> Action:
     return Action(kind, text=text)
 
 
-def folded(value: Any) -> str | None:
+def folded(value: object) -> str | None:
     return str(value).strip().lower() if type(value) in (str, int, float) else None
 
 

@@ -12,12 +12,12 @@ _FINAL_NUMBER = re.compile(r"\s*(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*")
 _COUNT_OF = re.compile(r"(-?[\d.,/]+) \([^\d()]+\)")  # ASDiv's "9 (apples)"
 
 
-def _verl_truth(reward_model: Any) -> Any:
+def _verl_truth(reward_model: object) -> object:
     verl = structured(reward_model)
     return verl.get("ground_truth") if isinstance(verl, dict) else None
 
 
-def answer_of(record: Record) -> tuple[str | None, Any]:
+def answer_of(record: Record) -> tuple[str | None, object]:
     """Return where the answer is, and the answer.
 
     A column of another name stays too, as reward functions written for TRL ask for it by name.
@@ -58,7 +58,7 @@ def _is_rejected(record: Record) -> bool:
     return is_candidate and truth(record.get("label")) is False
 
 
-def last_resort(record: Record) -> tuple[str | None, Any]:
+def fallback_answer(record: Record) -> tuple[str | None, object]:
     """Return a `label`, a `gold` or the like, or else an `a` that no plainer column is beside."""
     name = record.name("label")
     if name is None and "answer" not in record.roles:
@@ -110,5 +110,5 @@ def _accepted(name: str, answer: Any) -> list[Any] | None:
     return distinct
 
 
-def _all_have(items: list[Any], key: str) -> bool:
+def _all_have(items: list[object], key: str) -> bool:
     return bool(items) and all(isinstance(item, dict) and key in item for item in items)

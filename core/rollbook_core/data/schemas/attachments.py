@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rollbook_core.data.media import SHOWN_MEDIA, Folder, fingerprint, is_missing
+from rollbook_core.data.media import SUPPORTED_MEDIA, MediaFolder, fingerprint, is_missing
 from rollbook_core.data.names import IMAGES, VIDEOS
-from rollbook_core.data.rows import BadRowError, ColumnError, Declared, fold
-from rollbook_core.data.schemas.chat import Attached
-from rollbook_core.data.schemas.context import Context, Prompt
+from rollbook_core.data.rows import BadRowError, ColumnError, DeclaredMedia, fold
+from rollbook_core.data.schemas.chat import MessageMedia
+from rollbook_core.data.schemas.context import FileContext, Prompt
 from rollbook_core.data.schemas.question import NUMBERED_IMAGE, text_of
 from rollbook_core.data.schemas.record import Record, is_empty
 from rollbook_core.data.schemas.values import structured
+
+ByColumn = dict[str, list[object]]  # media as the row wrote them: paths, URLs or objects
 
 _TYPES = mimetypes.MimeTypes()  # Python's own table, so that every machine reads a file alike
 _SUFFIXES = {"webp": "image", "mkv": "video", "flac": "audio", "ogg": "audio", "m4a": "audio"}
@@ -23,7 +25,7 @@ _GENERIC = re.compile(
     r"(?:decoded|raw|original|orig|image|img|picture|pic|photo|video|media|file|name|path|url|link|bytes|data"
     r"|base64|b64|id|jpe?g|png|webp|s)+"
 )
-_NOT_ASKED = re.compile(
+_NOT_PART_OF_PROMPT = re.compile(
     "answer|solution|target|label|mask|output|explanation|rationale|edited|thumbnail|preview|^gt"
     "|^original(?:image|video)paths"
 )
@@ -32,7 +34,7 @@ _CONTAINERS = (dict, list)
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".PNG", ".JPG", ".JPEG")
 
 
-def attach(prompt: Prompt, record: Record, attached: Attached, context: Context) -> Prompt:
+def attach(prompt: Prompt, record: Record, attached: MessageMedia, context: FileContext) -> Prompt:
     """Put the paths in `image_paths` and `video_paths`. Return the prompt, with plain markers."""
     others = other_media(record, context)
     if not (others["image"] or attached.images or record.name("images") or record.name("videos")):
@@ -62,13 +64,13 @@ def may_have_media(record: Record) -> bool:
     return any(isinstance(v, _CONTAINERS) or _looks_like_picture(v) for v in record.fields.values())
 
 
-def _looks_like_picture(value: Any) -> bool:
+def _looks_like_picture(value: object) -> bool:
     return isinstance(value, str) and (
         value.endswith(_PICTURE_SUFFIXES) or value.startswith("data:image/")
     )
 
 
-def _pictures_by_value(record: Record, context: Context) -> dict[str, list[Any]]:
+def _pictures_by_value(record: Record, context: FileContext) -> ByColumn:
     """Under a name such as `scan` or `frames`, a picture counts only if it is there to be shown."""
     if "images" in record.mapped:
         return {}
@@ -79,38 +81,40 @@ def _pictures_by_value(record: Record, context: Context) -> dict[str, list[Any]]
         if not items or not all(map(_looks_like_picture, items)):
             continue
         paths = [context.images.resolve(item, check=False) for item in items]
-        is_here = not any(is_missing(path) or path.startswith("http") for path in paths)
-        if is_here and name not in used and not _NOT_ASKED.search(fold(name)):
+        exists = not any(is_missing(path) or path.startswith("http") for path in paths)
+        if exists and name not in used and not _NOT_PART_OF_PROMPT.search(fold(name)):
             found[name] = items
     return found
 
 
-def other_media(record: Record, context: Context | None) -> dict[str, dict[str, list[Any]]]:
+def other_media(record: Record, context: FileContext | None) -> dict[str, ByColumn]:
     """Return, by kind and by column, the media outside `images` and `videos`.
 
     Without a context the task came from no file, and no path in it is looked at.
     """
-    found: dict[str, dict[str, list[Any]]] = {"image": {}, "video": {}}
+    found: dict[str, ByColumn] = {"image": {}, "video": {}}
     roles = record.roles
     known = {name for role in ("images", "videos", "metadata") for name in roles.get(role, ())}
     for name, value in record.fields.items():
         if name in known or is_empty(value):
             continue
-        media: list[tuple[str | None, Any]] = [(each.kind, each) for each in _declared(value)]
+        media: list[tuple[str | None, object]] = [(each.kind, each) for each in _declared(value)]
         if not media and name in roles.get("files", ()):
             listed = structured(value)
             items = listed if isinstance(listed, list) else [listed]
             media = [(_kind_of(item, name, context), item) for item in items]
-        for kind, item in media if media and not _NOT_ASKED.search(fold(name)) else ():
+        if not media or _NOT_PART_OF_PROMPT.search(fold(name)):
+            continue
+        for kind, item in media:
             if kind in found and f"{kind}s" not in record.mapped:
                 found[kind].setdefault(name, []).append(item)
-            elif kind and kind not in found and not (context and context.only_scored):
-                raise ColumnError(name, f"holds {kind}", SHOWN_MEDIA)
+            elif kind and kind not in found and not (context and context.for_scoring):
+                raise ColumnError(name, f"holds {kind}", SUPPORTED_MEDIA)
     return found
 
 
-def _declared(value: Any) -> Iterator[Declared]:
-    if isinstance(value, Declared):
+def _declared(value: object) -> Iterator[DeclaredMedia]:
+    if isinstance(value, DeclaredMedia):
         yield value
     elif isinstance(value, _CONTAINERS):
         for item in value.values() if isinstance(value, dict) else value:
@@ -118,7 +122,7 @@ def _declared(value: Any) -> Iterator[Declared]:
                 yield from _declared(item)
 
 
-def _kind_of(item: Any, column: str, context: Context | None) -> str | None:
+def _kind_of(item: object, column: str, context: FileContext | None) -> str | None:
     """Tell a picture from a `file_name` of `main.py`, or a `figure` of 3."""
     if isinstance(item, dict):
         item = next((item[key] for key in ("path", "url", "bytes") if item.get(key)), None)
@@ -140,7 +144,7 @@ def _kind_of(item: Any, column: str, context: Context | None) -> str | None:
     return None
 
 
-def _as_reference(item: Any) -> Any:
+def _as_reference(item: object) -> Any:
     """VLMEvalKit's tables hold a picture as bare base64."""
     if isinstance(item, str) and "." not in item:
         for start, media_type in _BASE64.items():
@@ -153,8 +157,8 @@ def _place_numbered(
     prompt: Prompt,
     record: Record,
     numbered: dict[int, str],
-    others: dict[str, list[Any]],
-    attached: Attached,
+    others: ByColumn,
+    attached: MessageMedia,
 ) -> Prompt:
     """Show MMMU's `image_2` wherever the text says `<image 2>`."""
 
@@ -176,10 +180,10 @@ def _place_numbered(
 
 
 def _paths(
-    record: Record, in_parts: list[Any], others: dict[str, list[Any]], folder: Folder
+    record: Record, in_parts: list[object], others: ByColumn, folder: MediaFolder
 ) -> list[str]:
     role = f"{folder.kind}s"
-    references: list[Any] = []
+    references: list[object] = []
     while record.name(role) is not None:
         value = structured(record.take(role))
         if role in record.mapped or not references:
@@ -199,24 +203,24 @@ def _paths(
 
 def _with_others(
     record: Record,
-    references: list[Any],
-    in_parts: list[Any],
-    others: dict[str, list[Any]],
-    folder: Folder,
-) -> list[Any]:
+    references: list[object],
+    in_parts: list[object],
+    others: ByColumn,
+    folder: MediaFolder,
+) -> list[object]:
     """Add the pictures of the other columns, unless they only repeat one that the row has."""
 
-    def path_of(reference: Any) -> str:
+    def path_of(reference: object) -> str:
         return folder.resolve(_as_reference(reference), check=False)
 
-    def is_here(reference: Any) -> bool:
+    def exists(reference: object) -> bool:
         return not is_missing(path := path_of(reference)) and not path.startswith("http")
 
     has_usual = bool(references or any(in_parts))
     for name in sorted(others, key=lambda name: not _GENERIC.fullmatch(fold(name))):
         items, shown = others[name], [*filter(None, in_parts), *references]
         if shown and _GENERIC.fullmatch(fold(name)):
-            if any(in_parts) or all(map(is_here, references)) or not all(map(is_here, items)):
+            if any(in_parts) or all(map(exists, references)) or not all(map(exists, items)):
                 continue
             references = items  # MathVista's `image` names a file that `decoded_image` holds
         elif has_usual and all(path_of(item).startswith("http") for item in items):
@@ -230,7 +234,7 @@ def _with_others(
     return references
 
 
-def _without(value: Any, media: list[Any]) -> Any:
+def _without(value: object, media: list[object]) -> Any:
     if value in media:
         return None
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollbook_core.data.rows import BadRowError, brief
+from rollbook_core.data.rows import BadRowError, Fields, brief
 from rollbook_core.data.schemas.values import structured, truth
 from rollbook_core.types import Message
 
@@ -33,15 +33,15 @@ _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from|value|weigh
 
 
 @dataclass
-class Attached:
+class MessageMedia:
     """The media that content parts name. None stands for the next one in the row's column."""
 
-    images: list[Any] = field(default_factory=list)
-    videos: list[Any] = field(default_factory=list)
-    crop: dict[str, Any] = field(default_factory=dict)
+    images: list[object] = field(default_factory=list)
+    videos: list[object] = field(default_factory=list)
+    crop: Fields = field(default_factory=dict)
 
 
-def maybe_chat(value: Any) -> Any:
+def maybe_chat(value: object) -> object:
     """Return the messages that text spells, as in a table's cell; else `value`."""
     if not isinstance(value, str) or not _CHAT_AS_TEXT.match(value):
         return value
@@ -50,7 +50,7 @@ def maybe_chat(value: Any) -> Any:
     return parsed
 
 
-def read_messages(value: Any, attached: Attached) -> list[Message]:
+def read_messages(value: object, attached: MessageMedia) -> list[Message]:
     items = maybe_chat(value)
     if not isinstance(items, list) or not items:
         raise BadRowError("the prompt is neither text nor a list of messages", brief(value))
@@ -58,46 +58,46 @@ def read_messages(value: Any, attached: Attached) -> list[Message]:
     for item in items:
         message = _message(item, attached)
         # ms-swift gives each call of a turn a message of its own.
-        if _spoken_by(item) == "tool_call" and messages and messages[-1]["role"] == "assistant":
+        if _written_role(item) == "tool_call" and messages and messages[-1]["role"] == "assistant":
             turn = messages[-1]
-            turn |= (
-                message | turn | {"tool_calls": turn.get("tool_calls", []) + message["tool_calls"]}
-            )
+            calls = turn.get("tool_calls", []) + message["tool_calls"]
+            turn |= message | turn  # it gains the keys that it lacks
+            turn["tool_calls"] = calls
         else:
             messages.append(message)
     return messages
 
 
-def role_of(message: Any) -> str | None:
-    return _ROLES.get(_spoken_by(message)) if isinstance(message, dict) else None
+def role_of(message: object) -> str | None:
+    return _ROLES.get(_written_role(message)) if isinstance(message, dict) else None
 
 
-def content_of(message: dict[str, Any]) -> Any:
+def content_of(message: Message) -> object:
     lowered = _lowered(message)
     return lowered.get(_content_key(lowered))
 
 
-def is_only_context(reply: dict[str, Any]) -> bool:
+def is_only_context(reply: Message) -> bool:
     """Return whether a reply, as it was written, is to be left out of the loss."""
     keys = {key: value for key, value in _lowered(reply).items() if value is not None}
     _read_weight("assistant", keys)
     return truth(keys.get("weight")) is False
 
 
-def _spoken_by(message: dict[str, Any]) -> str:
+def _written_role(message: Message) -> str:
     lowered = _lowered(message)
     return str(lowered.get("role") or lowered.get("from")).strip().lower()
 
 
-def _content_key(lowered: dict[str, Any]) -> str:
+def _content_key(lowered: Message) -> str:
     return next((key for key in _CONTENT_KEYS if lowered.get(key) is not None), "content")
 
 
-def _lowered(message: dict[str, Any]) -> dict[str, Any]:
+def _lowered(message: Message) -> Message:
     return {key.strip().lower(): value for key, value in message.items()}
 
 
-def _message(item: Any, attached: Attached) -> Message:
+def _message(item: Any, attached: MessageMedia) -> Message:
     if (role := role_of(item)) is None:
         detail = f"expected system, user, assistant or tool in {brief(item)}"
         raise BadRowError("a message has no known role", detail)
@@ -107,7 +107,7 @@ def _message(item: Any, attached: Attached) -> Message:
     rest = {key: value for key, value in rest.items() if key not in ("role", "from", "value")}
     if unusable := next((key for key in _UNUSABLE if rest.get(key)), None):
         raise BadRowError(f"a message has `{unusable}`, which cannot be used", "remove it")
-    if _spoken_by(item) in ("function_call", "tool_call"):  # ShareGPT and ms-swift
+    if _written_role(item) in ("function_call", "tool_call"):  # ShareGPT and ms-swift
         content, rest["tool_calls"] = "", content or rest.get("tool_calls")
         if not rest["tool_calls"]:
             raise BadRowError("a tool call is empty", brief(item))
@@ -129,7 +129,7 @@ def _message(item: Any, attached: Attached) -> Message:
     return {"role": role, "content": content if "<image>" in content else markers + content, **rest}
 
 
-def _own_images(rest: dict[str, Any], attached: Attached) -> str:
+def _own_images(rest: Message, attached: MessageMedia) -> str:
     """Take the pictures that stand beside a message's text, as Ollama has them."""
     key = next((key for key in ("images", "image", "image_url") if rest.get(key)), None)
     given = rest.pop(key) if key else []
@@ -138,7 +138,7 @@ def _own_images(rest: dict[str, Any], attached: Attached) -> str:
     return "<image>" * len(images)
 
 
-def _read_weight(role: str, rest: dict[str, Any]) -> None:
+def _read_weight(role: str, rest: Message) -> None:
     """Bring each way of leaving a reply out of the loss to `weight: 0`."""
     if role == "assistant" and "mask" in rest:
         raise BadRowError("a reply's `mask` could mean either", "write `weight: 0` or `weight: 1`")
@@ -164,7 +164,7 @@ def _are_parts(content: Any) -> bool:
     return bool(content) and all(re.search("text|image|video", kind) for kind in kinds)
 
 
-def _part(part: Any, attached: Attached, rest: dict[str, Any]) -> str:
+def _part(part: object, attached: MessageMedia, rest: Message) -> str:
     """Return a part's text. Its media go to `attached`, and its reasoning or call to `rest`."""
     if isinstance(part, str):
         return part
@@ -192,14 +192,14 @@ def _part(part: Any, attached: Attached, rest: dict[str, Any]) -> str:
     raise BadRowError("a message part is not text, an image or a video", brief(part))
 
 
-def _reference(part: dict[str, Any], medium: str) -> Any:
+def _reference(part: Fields, medium: str) -> Any:
     if isinstance(source := part.get("source"), dict) and source.get("data"):  # Anthropic's
         return f"data:{source.get('media_type', '')};base64,{source['data']}"
     keys = (medium, f"{medium}_url", "url", "path", "value", "source", "base64")
     return next((part[key] for key in keys if part.get(key)), None)
 
 
-def _read_options(part: dict[str, Any], medium: str, attached: Attached) -> None:
+def _read_options(part: Fields, medium: str, attached: MessageMedia) -> None:
     """qwen-vl-utils lets each part choose its crop and its sizes."""
     if size := next((key for key in _SIZES if part.get(key) is not None), None):
         detail = f"`{size}`. Remove it: sizes and frame rates are set for the whole run"

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollbook_core.data.names import ALIASES
 from rollbook_core.data.rows import ColumnError, brief, fold
-from rollbook_core.data.schemas.record import Record, is_empty, right_marks
+from rollbook_core.data.schemas.record import Record, correct_flags, is_empty
 from rollbook_core.data.schemas.values import structured
 from rollbook_core.types import derive_seed
 
@@ -26,31 +26,31 @@ class Choices:
     columns: tuple[str, ...]  # one for all, or one for each
     texts: list[str]
     labels: list[str] | None = None  # the file's own, which its answer may use
-    right: int | None = None  # if the choices themselves say
+    correct: int | None = None  # if the choices themselves say
     are_text: bool = True  # false if the file has them as numbers
 
 
-def choices_of(record: Record, answer: Any) -> Choices | None:
+def choices_of(record: Record, answer: object) -> Choices | None:
     found = None
     is_mapped = "choices" in record.mapped
-    if listed := [c for c in record.filled("choices") if is_mapped or _is_offered(*c, answer)]:
+    if listed := [c for c in record.filled("choices") if is_mapped or _holds_choices(*c, answer)]:
         found = _in_one_column(*listed[0])
         scores = structured(record.get("choice_scores"))
         is_scored = isinstance(scores, list) and all(score in (0, 1) for score in scores)
-        if found and is_scored and found.right is None and len(scores) == len(found.texts):
+        if found and is_scored and found.correct is None and len(scores) == len(found.texts):
             found = _scored(found.columns[0], found.texts, scores)
     elif "choice_columns" in record.roles:
         found = _in_several_columns(record, answer)
     elif (wrong := _distractors(record)) and isinstance(answer, str | int | float):
         lists = (value if isinstance(value, list) else [value] for value in _parsed(wrong))
         items = [answer, *(item for each in lists for item in each)]
-        found = _shuffled(replace(_listed(wrong[0][0], items), right=0))
+        found = _shuffled(replace(_listed(wrong[0][0], items), correct=0))
     if found and len(found.texts) > len(ascii_uppercase):
         raise ColumnError(found.columns[0], "has more choices than letters", str(len(found.texts)))
     return found
 
 
-def _is_offered(name: str, value: Any, answer: Any) -> bool:
+def _holds_choices(name: str, value: object, answer: object) -> bool:
     """`multiple_choice` may also be a flag, `candidates` other models' replies, and
     `alternatives` other spellings of the answer."""
     if fold(name) in _SURELY_CHOICES:
@@ -65,18 +65,18 @@ def _is_offered(name: str, value: Any, answer: Any) -> bool:
     return not fold(name).startswith("candidate") or is_key or answer in list(listed)
 
 
-def _distractors(record: Record) -> list[tuple[str, Any]]:
+def _distractors(record: Record) -> list[tuple[str, object]]:
     """Beside a plain `answer`, wrong answers are kept for rewards, and not to choose from."""
     has_pair = "correctanswer" in map(fold, record.roles.get("answer", ()))
     wrong = record.filled("distractors")
     return [(name, value) for name, value in wrong if has_pair or "distractor" in fold(name)]
 
 
-def _parsed(columns: list[tuple[str, Any]]) -> list[Any]:
+def _parsed(columns: list[tuple[str, object]]) -> list[object]:
     return [structured(value) if fold(name).endswith("s") else value for name, value in columns]
 
 
-def _in_one_column(name: str, written: Any) -> Choices | None:
+def _in_one_column(name: str, written: object) -> Choices | None:
     value = structured(written)
     if isinstance(value, str):
         value = _split(value)
@@ -90,7 +90,7 @@ def _in_one_column(name: str, written: Any) -> Choices | None:
         texts, labels = (
             [_first(item, keys) for item in value] for keys in (_TEXT_KEYS, _LABEL_KEYS)
         )
-        if marks := right_marks(value):
+        if marks := correct_flags(value):
             return _scored(name, texts, marks)
         return _listed(name, texts, None if None in labels else labels)
     return _listed(name, value)
@@ -120,13 +120,13 @@ def _in_object(name: str, value: dict[str, Any]) -> Choices | None:
     return _listed(name, list(value.values()), [fold(key) for key in value])
 
 
-def _scored(name: str, texts: list[Any], scores: Any) -> Choices:
+def _scored(name: str, texts: list[Any], scores: object) -> Choices:
     if not isinstance(scores, list) or len(scores) != len(texts) or scores.count(1) != 1:
         raise ColumnError(name, "does not mark exactly one choice as right", brief(scores))
-    return _shuffled(replace(_listed(name, texts), right=scores.index(1)))
+    return _shuffled(replace(_listed(name, texts), correct=scores.index(1)))
 
 
-def _in_several_columns(record: Record, answer: Any) -> Choices | None:
+def _in_several_columns(record: Record, answer: object) -> Choices | None:
     names = list(record.roles["choice_columns"])
     while names and is_empty(record.fields.get(names[-1])):  # this question has fewer
         names.pop()
@@ -137,7 +137,7 @@ def _in_several_columns(record: Record, answer: Any) -> Choices | None:
     return replace(_listed(names[0], values), columns=tuple(names))
 
 
-def _are_choices(names: list[str], values: list[Any], answer: Any, is_mapped: bool) -> bool:
+def _are_choices(names: list[str], values: list[Any], answer: object, is_mapped: bool) -> bool:
     """`a` and `b` may as well be a sum's operands, and `answer_1` or `sol1` someone's answer."""
     said, first = str(answer).strip(), fold(names[0])
     if is_mapped or first.startswith(("opt", "choice", "ending", "mc", "opa")):
@@ -157,7 +157,7 @@ def _are_choices(names: list[str], values: list[Any], answer: Any, is_mapped: bo
     return names[0].isupper() and len(names) > (2 if said in texts else 3)
 
 
-def _listed(name: str, items: list[Any], labels: Any = None) -> Choices:
+def _listed(name: str, items: list[Any], labels: object = None) -> Choices:
     if not all(isinstance(item, str | int | float) for item in items):
         raise ColumnError(name, "holds a choice that is not text", brief(items))
     if labels is not None and (not isinstance(labels, list) or len(labels) != len(items)):
@@ -174,8 +174,8 @@ def _shuffled(choices: Choices) -> Choices:
     """Such files list the right choice first. The order depends on the choices alone."""
     order = list(range(len(choices.texts)))
     random.Random(derive_seed("choices", choices.texts)).shuffle(order)
-    texts = [choices.texts[place] for place in order]
-    return replace(choices, texts=texts, right=order.index(choices.right or 0))
+    texts = [choices.texts[index] for index in order]
+    return replace(choices, texts=texts, correct=order.index(choices.correct or 0))
 
 
 def _first(item: dict[str, Any], keys: tuple[str, ...]) -> Any:

@@ -1,9 +1,9 @@
-"""What layouts are told, and what they hand back."""
+"""What a schema is told about the file, and the draft of a task that it hands back."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rollbook_core.data.media import Folder
+from rollbook_core.data.media import MediaFolder
 from rollbook_core.data.rows import Fields
 from rollbook_core.data.schemas.numbering import Numbering
 from rollbook_core.data.schemas.record import ColumnMap
@@ -13,24 +13,26 @@ Prompt = str | list[Message]
 
 
 @dataclass(frozen=True)
-class Context:
+class FileContext:
+    """What holds for all the rows of one file."""
+
     mapping: ColumnMap
-    images: Folder
-    videos: Folder
+    images: MediaFolder
+    videos: MediaFolder
     frame_cache: str | None = None
     prompt_type: str = "v1"
-    only_scored: bool = False  # its completion is written already, so it may even lack a prompt
+    for_scoring: bool = False  # its completion is written already, so it may even lack a prompt
     clamps_boxes: bool = True
     numbering: Numbering = field(default_factory=Numbering)
     cached_videos: dict[str, str] = field(default_factory=dict)  # by their folders in the cache
 
 
-class Draft(NamedTuple):
+class TaskDraft(NamedTuple):
     """A task that may still lack its key."""
 
-    layout: str
+    schema: str  # in words, for the summary that `rollbook tasks` prints
     key: str | None
     prompt: Prompt
-    answer: Any
+    answer: object
     columns: Fields
-    ends_in_list: bool = False  # of choices, which the layout added
+    ends_in_list: bool = False  # of choices, which the schema added

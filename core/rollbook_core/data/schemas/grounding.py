@@ -1,12 +1,11 @@
 """Temporal grounding: Charades annotations, keyed by video or listed by sentence."""
 
 import os
-from typing import Any
 
 from rollbook_core.data.media import is_missing
 from rollbook_core.data.names import VIDEOS
 from rollbook_core.data.rows import BadRowError, Fields, brief
-from rollbook_core.data.schemas.context import Context, Draft
+from rollbook_core.data.schemas.context import FileContext, TaskDraft
 from rollbook_core.data.schemas.record import Record
 from rollbook_core.data.schemas.values import number, numbers, structured
 
@@ -26,7 +25,7 @@ _INSTRUCTIONS = {
 }
 
 
-def keyed_drafts(record: Record, key: str | None, context: Context) -> list[Draft]:
+def keyed_drafts(record: Record, key: str | None, context: FileContext) -> list[TaskDraft]:
     spans, sentences = structured(record.take("timestamps")), structured(record.take("sentences"))
     if not (isinstance(spans, list) and isinstance(sentences, list)):
         raise BadRowError("`timestamps` and `sentences` are not both lists")
@@ -41,20 +40,20 @@ def keyed_drafts(record: Record, key: str | None, context: Context) -> list[Draf
     ]
 
 
-def listed_draft(record: Record, key: str | None, context: Context) -> Draft:
+def listed_draft(record: Record, key: str | None, context: FileContext) -> TaskDraft:
     span, sentence = record.take("timestamp"), record.take("sentence")
     columns = _columns(record, record.take("videos"), context)
     return _draft("Charades (list)", key, span, sentence, columns, context)
 
 
-def _video_named(key: str | None, context: Context) -> str | None:
+def _video_named(key: str | None, context: FileContext) -> str | None:
     if key is None:
         return None
     names = [key + suffix for suffix in _SUFFIXES]
     return next((name for name in names if not is_missing(context.videos.path(name))), names[0])
 
 
-def _columns(record: Record, video: Any, context: Context) -> Fields:
+def _columns(record: Record, video: object, context: FileContext) -> Fields:
     if (given := record.take("duration")) is None:
         raise BadRowError("the row has no `duration`")
     duration = number(given, "duration")
@@ -84,8 +83,13 @@ def _cache_of(video: str, root: str, owners: dict[str, str]) -> str | None:
 
 
 def _draft(
-    layout: str, key: str | None, span: Any, sentence: Any, columns: Fields, context: Context
-) -> Draft:
+    schema: str,
+    key: str | None,
+    span: object,
+    sentence: object,
+    columns: Fields,
+    context: FileContext,
+) -> TaskDraft:
     start, end = numbers(span, 2, "timestamp")
     # Published annotations often run a little past `duration`, so that is allowed.
     if not 0 <= start < end:
@@ -94,4 +98,4 @@ def _draft(
     if not event:
         raise BadRowError("the sentence is empty or not text", brief(sentence))
     prompt = f"{_QUESTION.format(event)} {_INSTRUCTIONS[context.prompt_type]}"
-    return Draft(layout, key, prompt, [start, end], columns | {"question": event})
+    return TaskDraft(schema, key, prompt, [start, end], columns | {"question": event})

@@ -2,30 +2,21 @@
 
 from typing import Any
 
-from rollbook_core.data.media import SHOWN_MEDIA
+from rollbook_core.data.media import SUPPORTED_MEDIA
 from rollbook_core.data.rows import BadRowError, ColumnError, brief, fold
 from rollbook_core.data.schemas.record import Record
 from rollbook_core.data.schemas.values import as_float, structured, truth
 from rollbook_core.models.settings import check_template_kwargs
 
 KWARGS = "chat_template_kwargs"
-ROLES = frozenset(("tools", KWARGS, "template_variables", "context"))
-ROLES |= {
-    "sampling",
-    "weights",
-    "masks",
-    "preference",
-    "verdict",
-    "audio",
-    "step_labels",
-    "request",
-}
+ROLES = frozenset(("tools", KWARGS, "template_variables", "context", "sampling", "weights"))
+ROLES |= {"masks", "preference", "verdict", "audio", "step_labels", "request"}
 _VARIABLES = {"enablethinking": "enable_thinking", "reasoningeffort": "reasoning_effort"}
-_HOTTEST = 2  # no API samples above it, so a higher `temperature` is the task's own subject
+_MAX_TEMPERATURE = 2  # no API samples above it, so a higher `temperature` is the task's own subject
 
 
-def tool_schemas(value: Any) -> list[dict[str, Any]]:
-    """Return a `tools` column in OpenAI's layout. The column itself stays as it was written."""
+def tool_schemas(value: object) -> list[dict[str, Any]]:
+    """Return a `tools` column in OpenAI's format. The column itself stays as it was written."""
     listed = structured(value) or []
     if isinstance(listed, str) and not listed.strip():
         return []
@@ -92,7 +83,7 @@ def _gather_template_kwargs(record: Record) -> None:
         record.fields[KWARGS] = kwargs | own
 
 
-def _are_documents(value: Any) -> bool:
+def _are_documents(value: object) -> bool:
     listed = structured(value)
     return isinstance(listed, list) and bool(listed) and all(isinstance(d, dict) for d in listed)
 
@@ -110,7 +101,8 @@ def refuse_unusable(record: Record) -> None:
         if fold(name) != "trainoninputs" or truth(value):
             detail = "give a message `weight: 0` to leave it out of the loss"
             raise ColumnError(name, "would choose the tokens to train on", detail)
-    for name, _ in record.filled("step_labels") if "completions" in record.fields else ():
+    if "completions" in record.fields and (labels := record.filled("step_labels")):
+        name = labels[0][0]
         raise ColumnError(name, "grades the steps in `completions`", "such data is not read")
     for name, _ in record.filled("request"):
         detail = f"set data.columns.prompt to {name}.input"
@@ -124,17 +116,17 @@ def refuse_unusable(record: Record) -> None:
             raise unwanted_reply(name)
     for name, value in record.filled("audio"):
         if truth(value) is not False:
-            raise ColumnError(name, "holds audio", SHOWN_MEDIA)
+            raise ColumnError(name, "holds audio", SUPPORTED_MEDIA)
 
 
 def unwanted_reply(column: str) -> ColumnError:
     return ColumnError(column, "marks the reply as one not to learn", "leave such rows out")
 
 
-def _sets_sampling(name: str, value: Any) -> bool:
+def _sets_sampling(name: str, value: object) -> bool:
     if name == "temperature":
         degrees = as_float(value)
-        return degrees is not None and 0 <= degrees <= _HOTTEST
+        return degrees is not None and 0 <= degrees <= _MAX_TEMPERATURE
     if name == "stop":  # also the end of a range
         return as_float(value) is None
     return (name, value) != ("toolchoice", "auto")

@@ -1,28 +1,43 @@
 """Finding a row's prompt among its columns and chats, and the turns that come before it."""
 
-from typing import Any, NamedTuple
+import re
+from typing import NamedTuple
 
 from rollbook_core.data.names import ALIASES
 from rollbook_core.data.rows import BadRowError, ColumnError, brief
-from rollbook_core.data.schemas import choices, vlm_r1
-from rollbook_core.data.schemas.chat import Attached, content_of, maybe_chat, read_messages, role_of
-from rollbook_core.data.schemas.context import Context, Prompt
-from rollbook_core.data.schemas.question import surrounded, text_of
+from rollbook_core.data.schemas import choices
+from rollbook_core.data.schemas.actions import read_action
+from rollbook_core.data.schemas.chat import (
+    MessageMedia,
+    content_of,
+    is_only_context,
+    maybe_chat,
+    read_messages,
+    role_of,
+)
+from rollbook_core.data.schemas.context import FileContext, Prompt
+from rollbook_core.data.schemas.question import text_of, with_paragraphs
 from rollbook_core.data.schemas.record import Record, is_empty
 from rollbook_core.data.schemas.values import contains, fill, structured, truth
 from rollbook_core.types import REASONING_FIELDS, Message
 
+VLM_R1_INSTRUCTION = "Reply with the final answer only, inside <answer> </answer> tags."
+_TAGGED = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
+
+# The columns that go around a prompt.
 FRAMING = frozenset(("query_prompt", "system_prompt", "history", "prefill"))
 _PREFILL_FLAGS = ("prefix", "partial")  # as Mistral, DeepSeek and Kimi mark one
 
 
-class Asked(NamedTuple):
+class FoundPrompt(NamedTuple):
     source: str  # in words
     prompt: Prompt
-    reply: Any = None  # what ends the chat
+    reply: object = None  # what ends the chat
 
 
-def prompt_of(record: Record, attached: Attached, context: Context, answer: Any) -> Asked:
+def prompt_of(
+    record: Record, attached: MessageMedia, context: FileContext, answer: object
+) -> FoundPrompt:
     name = record.name("prompt")
     chat = record.name("messages") if "messages" in record.roles else None
     if chat and (name is None or _chat_wins(record, name, chat, has_answer=answer is not None)):
@@ -30,8 +45,8 @@ def prompt_of(record: Record, attached: Attached, context: Context, answer: Any)
     if name is None and not choices.ROLES.isdisjoint(record.roles):
         name = record.name("stem") or record.name("sentence")
     if name is None:
-        if context.only_scored:
-            return Asked("nowhere", "")
+        if context.for_scoring:
+            return FoundPrompt("nowhere", "")
         raise _no_prompt(record)
     value = maybe_chat(record.fields.pop(name))
     if isinstance(value, dict) and isinstance(value.get("stem"), str) and "choices" in value:
@@ -40,15 +55,15 @@ def prompt_of(record: Record, attached: Attached, context: Context, answer: Any)
     if isinstance(value, str):
         if name == "instruction" or len(record.roles.get("prompt", ())) > 1:
             return _joined(record, name, value)
-        return Asked(name, value)
+        return FoundPrompt(name, value)
     if not isinstance(value, list):
         detail = f"`{name}` is {brief(value)}. Name the text in data.columns.prompt"
         raise BadRowError("the prompt is neither text nor a list of messages", detail)
-    if exchange := vlm_r1.read_exchange(value, has_images=bool(record.get("images"))):
+    if exchange := _vlm_r1_exchange(value, has_images=bool(record.get("images"))):
         record.fields["question"] = exchange[0]
         if isinstance(exchange[1], str):  # to be imitated as the instruction asks
             record.fields.setdefault("reference_completion", f"<answer>{exchange[1]}</answer>")
-        return Asked(f"{name} (VLM-R1)", f"{exchange[0]}\n{vlm_r1.INSTRUCTION}", exchange[1])
+        return FoundPrompt(f"{name} (VLM-R1)", f"{exchange[0]}\n{VLM_R1_INSTRUCTION}", exchange[1])
     messages, reply = read_messages(value, attached), None
     if messages[-1]["role"] == "assistant":
         if _is_prefill(record, name, messages[-1], has_answer=answer is not None):
@@ -59,7 +74,36 @@ def prompt_of(record: Record, attached: Attached, context: Context, answer: Any)
                 messages[-1].setdefault("weight", 1)  # or it would pass for a prefill
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
         raise BadRowError("the chat has no message from the user")
-    return Asked(name, messages, reply)
+    return FoundPrompt(name, messages, reply)
+
+
+def _vlm_r1_exchange(messages: object, *, has_images: bool) -> tuple[str, object] | None:
+    """Return a VLM-R1 conversation's question and reference, or None for an ordinary chat."""
+    if not isinstance(messages, list) or list(map(role_of, messages)) != ["user", "assistant"]:
+        return None
+    if is_only_context(messages[1]):
+        return None
+    question, reference = map(content_of, messages)
+    if not isinstance(question, str) or "value" not in map(str.lower, messages[1]):
+        return None
+    if isinstance(reference, str):
+        tagged = _TAGGED.fullmatch(reference.strip())
+        text = (tagged[1] if tagged else reference).strip()
+        is_object = text.startswith("{")
+        if not ((has_images and (tagged or is_object)) or (is_object and "action_type" in text)):
+            return None
+        reference = structured(text)
+        if is_object and isinstance(reference, str):
+            raise BadRowError("the reference is not valid JSON", brief(text))
+    elif not isinstance(reference, dict | list):
+        return None
+    if isinstance(reference, dict) and "action_type" in reference:
+        # Parquet gives every action the keys of all the others, as nulls.
+        reference = {key: value for key, value in reference.items() if value is not None}
+        read_action(reference)
+    if not (question := question.replace("<image>", "").strip()):
+        raise BadRowError("the prompt is empty")
+    return question, reference
 
 
 def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -> bool:
@@ -71,10 +115,14 @@ def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -
         isinstance(content_of(m), dict) for m in chat if role_of(m) == "assistant"
     ):
         return True  # the latter is VLM-R1's
-    attached, is_replied = Attached(), role_of(chat[-1]) == "assistant"
+    attached, is_replied = MessageMedia(), role_of(chat[-1]) == "assistant"
     turns = [each["content"] for each in read_messages(chat, attached)]
     turns = turns[:-1] if is_replied else turns
-    own = read_messages(asked, Attached()) if isinstance(asked, list) else [{"content": str(asked)}]
+    own = (
+        read_messages(asked, MessageMedia())
+        if isinstance(asked, list)
+        else [{"content": str(asked)}]
+    )
     adds_nothing = all(contains(text_of(own), turn) for turn in turns)
     has_media = any([*attached.images, *attached.videos])
     if adds_nothing and not has_media and (has_answer or not is_replied):
@@ -87,7 +135,7 @@ def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -
     )
 
 
-def _joined(record: Record, name: str, text: str) -> Asked:
+def _joined(record: Record, name: str, text: str) -> FoundPrompt:
     """Join the columns that each hold a part of the question."""
     fields, used = record.fields, [name]
     if name == "instruction" and "input" not in record.roles.get("metadata", ()):
@@ -98,7 +146,9 @@ def _joined(record: Record, name: str, text: str) -> Asked:
             text = f"{text}\n\n{fields['input']}"
     for other, part in record.filled("prompt"):
         if other == "input" and name != "instruction" and _is_operand(part):
-            text, used = f"{text}\n\n{part}" if str(part) not in text else text, [*used, other]
+            if str(part) not in text:
+                text = f"{text}\n\n{part}"
+            used.append(other)
             continue
         # `content` is read as a passage, and `q` may be an operand.
         if (
@@ -119,10 +169,10 @@ def _joined(record: Record, name: str, text: str) -> Asked:
         # A lone word is a name. A `query` beside a question is the SQL that answers it.
         elif other in ("instruction", "problem") and (len(part.split()) > 1 or not part.isascii()):
             text, used = f"{part}\n\n{text}", [other, *used]
-    return Asked(" + ".join(used), text)
+    return FoundPrompt(" + ".join(used), text)
 
 
-def _is_operand(value: Any) -> bool:
+def _is_operand(value: object) -> bool:
     return all(
         type(item) in (int, float) for item in (value if isinstance(value, list) else [value])
     )
@@ -160,8 +210,8 @@ def reply_of(message: Message, record: Record) -> str | None:
     return str(message["content"])
 
 
-def framed(
-    prompt: Prompt, record: Record, attached: Attached, *, ends_in_list: bool = False
+def with_framing(
+    prompt: Prompt, record: Record, attached: MessageMedia, *, ends_in_list: bool = False
 ) -> Prompt:
     """Add the row's template, earlier turns, system prompt and prefill."""
     template, system = record.take("query_prompt"), record.take("system_prompt")
@@ -177,7 +227,8 @@ def framed(
         first = next(message for message in messages if message["role"] == "user")
         record.fields["question"] = first["content"]
         first["content"] = fill(template, first["content"], ends_in_list=ends_in_list)
-    for name, history in record.filled("history")[:1]:
+    if histories := record.filled("history"):
+        name, history = histories[0]
         messages = _after_history(messages, name, structured(history), attached)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
@@ -192,12 +243,12 @@ def framed(
 
 
 def _after_history(
-    messages: list[Message], name: str, history: Any, attached: Attached
+    messages: list[Message], name: str, history: object, attached: MessageMedia
 ) -> list[Message]:
     asked = text_of(messages)
     if isinstance(history, str):  # a transcript, or a patient's
         if not contains(asked, history):
-            surrounded(messages, [history], [])
+            with_paragraphs(messages, [history], [])
         return messages
     if not isinstance(history, list) or not all(isinstance(t, dict | list) for t in history):
         raise ColumnError(name, "is not a list of messages or of pairs", brief(history))
@@ -207,7 +258,7 @@ def _after_history(
             for pair in history
             for role, content in zip(("user", "assistant"), pair, strict=True)
         ]
-    its_own = Attached()
+    its_own = MessageMedia()
     try:
         earlier = read_messages(history, its_own)
     except BadRowError as error:

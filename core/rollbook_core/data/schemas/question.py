@@ -3,12 +3,12 @@
 import json
 import re
 from string import ascii_uppercase
-from typing import Any
 
 from rollbook_core.data.rows import ColumnError, brief, fold
 from rollbook_core.data.schemas import choices
+from rollbook_core.data.schemas.chat import last_user_message
 from rollbook_core.data.schemas.context import Prompt
-from rollbook_core.data.schemas.numbering import Key, Numbering, key_among
+from rollbook_core.data.schemas.numbering import AnswerKey, Numbering, key_among
 from rollbook_core.data.schemas.record import Record, is_empty
 from rollbook_core.data.schemas.values import contains, structured
 
@@ -39,16 +39,16 @@ def text_of(prompt: Prompt) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(each["content"] for each in prompt)
 
 
-def surrounded(prompt: Prompt, before: list[str], after: list[str]) -> Prompt:
+def with_paragraphs(prompt: Prompt, before: list[str], after: list[str]) -> Prompt:
     """Return the prompt with paragraphs around the user's last words."""
     if isinstance(prompt, str):
         return "\n\n".join(filter(None, [*before, prompt, *after]))
-    last = next(message for message in reversed(prompt) if message["role"] == "user")
-    last["content"] = surrounded(last["content"], before, after)
+    last = last_user_message(prompt)
+    last["content"] = with_paragraphs(last["content"], before, after)
     return prompt
 
 
-def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, list[str]]:
+def with_passages(prompt: Prompt, record: Record, answer: object) -> tuple[Prompt, list[str]]:
     """Return the prompt, and the columns that were added to it."""
     asked, is_mapped = text_of(prompt), "context" in record.mapped
     # A `text` that holds the question is the whole exchange, written out with its answer.
@@ -57,8 +57,10 @@ def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, 
     columns += [
         (name, text) for name, text in loose if isinstance(text, str) and not _repeats(text, asked)
     ]
-    columns += _subject_matter(record, asked) if answer is not None else []
-    columns += record.filled("hint") if _has_hint(record) else []
+    if answer is not None:
+        columns += _subject_matter(record, asked)
+    if _has_hint(record):
+        columns += record.filled("hint")
     code = record.filled("starter_code")
     shown: dict[str, list[str]] = {}
     for name, value in columns + code:
@@ -74,10 +76,10 @@ def with_passages(prompt: Prompt, record: Record, answer: Any) -> tuple[Prompt, 
     after = [each for name, _ in code for each in shown.get(name, ())]
     if isinstance(prompt, str) and before and before[-1].endswith(prompt):
         prompt = ""  # the passage ends by asking it
-    return surrounded(prompt, before, after), list(shown)
+    return with_paragraphs(prompt, before, after), list(shown)
 
 
-def _is_tag(name: str, value: Any) -> bool:
+def _is_tag(name: str, value: object) -> bool:
     """`paragraph: 3` says where the question is from, and `scenario: retail` what kind it is."""
     if isinstance(value, str):
         return fold(name) in _OFTEN_TAGS and bool(_TAG.fullmatch(value.strip()))
@@ -113,7 +115,7 @@ def _has_hint(record: Record) -> bool:
     return is_illustrated and not choices.ROLES.isdisjoint(record.roles)
 
 
-def _passages(name: str, written: Any, *, is_mapped: bool) -> list[tuple[str, str]]:
+def _passages(name: str, written: object, *, is_mapped: bool) -> list[tuple[str, str]]:
     """Return each passage's title, which may be empty, and its text."""
     value = structured(written)
     found = _table(value) if fold(name) == "table" else _titled(value)
@@ -127,7 +129,7 @@ def _passages(name: str, written: Any, *, is_mapped: bool) -> list[tuple[str, st
     return [(title, body.strip("\n").rstrip()) for title, body in found if body.strip()]
 
 
-def _table(value: Any) -> list[tuple[str, str]] | None:
+def _table(value: object) -> list[tuple[str, str]] | None:
     if isinstance(value, dict) and isinstance(value.get("rows"), list):
         value = [value.get("header") or [], *value["rows"]]
     if not isinstance(value, list) or not all(isinstance(row, list) for row in value):
@@ -135,7 +137,7 @@ def _table(value: Any) -> list[tuple[str, str]] | None:
     return [("", "\n".join(" | ".join(map(str, row)) for row in value))]
 
 
-def _titled(value: Any, title: Any = None) -> list[tuple[str, str]] | None:
+def _titled(value: object, title: object = None) -> list[tuple[str, str]] | None:
     if is_empty(value):
         return []
     if isinstance(value, str) or (title is None and isinstance(value, int | float)):
@@ -162,33 +164,55 @@ def _titled(value: Any, title: Any = None) -> list[tuple[str, str]] | None:
 
 
 def with_choices(
-    prompt: Prompt, record: Record, answer: Key | None, numbering: Numbering
-) -> tuple[Prompt, list[str], Key | None]:
+    prompt: Prompt, record: Record, origin: str | None, answer: object, numbering: Numbering
+) -> tuple[Prompt, list[str], str | None, object]:
+    """Return the prompt with its choices, their columns, where the answer is, and the answer."""
+    given = None if origin is None else AnswerKey(origin, answer)
+    prompt, listed, letter = _list_choices(prompt, record, given, numbering)
+    # A written reply is imitated, so it stays as it is.
+    if letter is None or str(letter.value) == str(answer) or origin == "last reply":
+        return prompt, listed, origin, answer
+    if origin == "answer":
+        record.fields["answer"] = answer
+    elif origin == "completion" and not str(answer).isdecimal():
+        record.fields["reference_completion"] = answer
+    return prompt, listed, None if letter.value is None else letter.column, letter.value
+
+
+def _list_choices(
+    prompt: Prompt, record: Record, answer: AnswerKey | None, numbering: Numbering
+) -> tuple[Prompt, list[str], AnswerKey | None]:
     """Return the prompt, the columns added to it, and the right choice's letter if it has one."""
-    keys = [*filter(None, [answer]), *(Key(*column) for column in record.filled("choice_key"))]
+    keys = [
+        *filter(None, [answer]),
+        *(AnswerKey(*column) for column in record.filled("choice_key")),
+    ]
     if (found := choices.choices_of(record, keys[0].value if keys else None)) is None:
         return prompt, [], None
     asked = text_of(prompt)
     labels = _labels_in(asked, found.texts)
     named = found.texts.index(answer.value) if answer and answer.value in found.texts else None
     if named is None:
-        keys += [Key(*column) for column in record.filled("label")]
-    place, origin, is_withheld = found.right, found.columns[0], False
-    if place is None and (key := key_among(keys, found)):
+        keys += [AnswerKey(*column) for column in record.filled("label")]
+    index, origin, is_withheld = found.correct, found.columns[0], False
+    if index is None and (key := key_among(keys, found)):
         is_withheld = str(key.value) == "-1" and "-1" not in found.texts  # as in test splits
         if named is not None and key is not answer:
-            place, origin = named, key.column
+            index, origin = named, key.column
         elif not is_withheld:
-            place, how = numbering.place(key, found, labels[0] if labels else "")
+            index, how = numbering.index_of(key, found, labels[0] if labels else "")
             origin = key.column + how
-    if place is None and labels and answer and "letter" in asked:
-        place, origin = named, answer.column  # MathVista asks for one, but its answer is the text
-    letter = None if place is None else Key(origin, (labels or ascii_uppercase)[place])
-    letter = Key(origin, None) if is_withheld and place is None else letter
+    if index is None and labels and answer and "letter" in asked:
+        index, origin = named, answer.column  # MathVista asks for one, but its answer is the text
+    letter = None
+    if index is not None:
+        letter = AnswerKey(origin, (labels or ascii_uppercase)[index])
+    elif is_withheld:
+        letter = AnswerKey(origin, None)
     if labels or (letter is None and all(contains(asked, text) for text in found.texts)):
         return prompt, [], letter
     lines = (f"{mark}. {text}" for mark, text in zip(ascii_uppercase, found.texts, strict=False))
-    return surrounded(prompt, [], ["\n".join(lines)]), [", ".join(found.columns)], letter
+    return with_paragraphs(prompt, [], ["\n".join(lines)]), [", ".join(found.columns)], letter
 
 
 def _labels_in(prompt: str, texts: list[str]) -> list[str] | None:
@@ -196,17 +220,16 @@ def _labels_in(prompt: str, texts: list[str]) -> list[str] | None:
     prompt, *texts = (NUMBERED_IMAGE.sub("<image>", text) for text in (prompt, *texts))
     labels: dict[int, str] = {}
     # The longest first, as `red` also begins `red and blue`.
-    for place, text in sorted(enumerate(texts), key=lambda pair: -len(pair[1])):
+    for index, text in sorted(enumerate(texts), key=lambda pair: -len(pair[1])):
         marks = (_LABEL_BEFORE.search(prompt[max(at - 8, 0) : at]) for at in _starts(prompt, text))
-        free = {(mark[1] or mark[2] or mark[3]).upper() for mark in marks if mark} - set(
-            labels.values()
-        )
+        free = {(mark[1] or mark[2] or mark[3]).upper() for mark in marks if mark}
+        free -= set(labels.values())
         free &= {*ascii_uppercase[: len(texts)], *map(str, range(len(texts) + 1))}
         if not free:
             return None
-        usual = ascii_uppercase[place]
-        labels[place] = usual if usual in free else max(free)
-    return [labels[place] for place in range(len(texts))]
+        usual = ascii_uppercase[index]
+        labels[index] = usual if usual in free else max(free)
+    return [labels[index] for index in range(len(texts))]
 
 
 def _starts(prompt: str, text: str) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from itertools import count, takewhile
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollbook_core.data.names import ALIASES, PATTERNS, SPELLINGS
 from rollbook_core.data.rows import BadRowError, Fields, fold
@@ -15,7 +15,7 @@ from rollbook_core.errors import did_you_mean
 ColumnMap = tuple[tuple[str, str | tuple[str, ...] | None], ...]
 
 # Mapping a part turns off the other ways of finding it.
-_SETTLES = {
+_DISABLED_BY_MAPPING = {
     "prompt": ("messages", "sentence", "sentences", "stem", "request"),
     "answer": (
         *("terse_answer", "loose_answer", "answer_aliases", "completion", "label"),
@@ -36,28 +36,29 @@ _FILE_WORD = re.compile(
 
 
 class Record:
-    """Layouts `take` what they use. What is left in `fields` becomes the task's columns."""
+    """Schemas `take` what they use. What is left in `fields` becomes the task's columns."""
 
     __slots__ = ("fields", "mapped", "roles")
 
     def __init__(self, row: Fields, mapping: ColumnMap) -> None:
-        names, self.roles, nested, self.mapped = _plan(tuple(row), mapping)
+        names, self.roles, nested, self.mapped = _assign_roles(tuple(row), mapping)
         self.fields = dict(zip(names, row.values(), strict=True)) if names else row
         for path, column in nested:
             self.fields[path] = _descend(self.fields[column], path)
-        if "pointers" in self.roles and self._offers_answers():
+        if "pointers" in self.roles and self._answers_are_choices():
             others = [name for name in self.roles["answer"] if name != "answers"]
             self.roles = self.roles | {"choices": ["answers"], "answer": others}
 
-    def _offers_answers(self) -> bool:
+    def _answers_are_choices(self) -> bool:
         """In ReClor and in quizzes, `answers` are the choices, and another column picks one."""
         listed = structured(self.fields["answers"])
         if not isinstance(listed, list) or not all(isinstance(text, str) for text in listed):
-            return isinstance(listed, list) and right_marks(listed) is not None
+            return isinstance(listed, list) and correct_flags(listed) is not None
         for name, value in self.filled("pointers"):
             is_key = _LETTER_OR_INDEX.fullmatch(str(value)) and str(value) not in listed
             # Beside two accepted answers, a `label` is more likely to be a class.
-            if (is_key or fold(name) == "correctanswer") and len(listed) > 1 + (name == "label"):
+            min_choices = 3 if name == "label" else 2
+            if (is_key or fold(name) == "correctanswer") and len(listed) >= min_choices:
                 return True
         return False
 
@@ -86,7 +87,7 @@ class Record:
         return None if name is None else value
 
 
-def right_marks(items: list[Any]) -> list[bool] | None:
+def correct_flags(items: list[Any]) -> list[bool] | None:
     """Return which choices are right, if each is an object that says so."""
     for key in ("correct", "is_correct", "isCorrect"):
         if len(items) > 1 and all(isinstance(item, dict) and key in item for item in items):
@@ -102,7 +103,7 @@ def _listed(columns: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (columns,) if isinstance(columns, str) else columns or ()
 
 
-def is_empty(value: Any) -> bool:
+def is_empty(value: object) -> bool:
     """A table writes an empty list as text, and Parquet a missing object as one of nulls."""
     if isinstance(value, str):
         return value.strip() in ("", "[]", "{}")
@@ -111,29 +112,29 @@ def is_empty(value: Any) -> bool:
     return value is None or value == []
 
 
-@lru_cache(maxsize=256)
-def _plan(
-    keys: tuple[str, ...], mapping: ColumnMap
-) -> tuple[list[str] | None, dict[str, list[str]], list[tuple[str, str]], frozenset[str]]:
-    """Return the columns' new names (None if unchanged), each role's columns, dotted paths, and
-    the roles that the user mapped.
+class _ColumnRoles(NamedTuple):
+    names: list[str] | None  # the columns in their usual spellings; None if they have them already
+    roles: dict[str, list[str]]  # each role's columns, best first
+    nested: list[tuple[str, str]]  # each dotted path, with the column that holds it
+    mapped: frozenset[str]  # the roles that the user mapped
 
-    Rows of one file mostly share their keys, so this runs once a file.
-    """
+
+@lru_cache(maxsize=256)  # rows of one file mostly share their keys
+def _assign_roles(keys: tuple[str, ...], mapping: ColumnMap) -> _ColumnRoles:
     names = _respell(keys)
-    roles, nested = _mapped(keys, names, mapping)
+    roles, nested = _mapped_roles(keys, names, mapping)
     mapped = {role for role, _ in mapping} | roles.keys()
-    settled = mapped.union(*(_SETTLES.get(role, ()) for role in mapped))
+    disabled = mapped.union(*(_DISABLED_BY_MAPPING.get(role, ()) for role in mapped))
     taken = {column for columns in roles.values() for column in columns}
     if {"a", "b"} <= {fold(name) for name in names}:
-        settled.add("terse_answer")  # the first of several options
-    for role, present in _detected([name for name in names if name not in taken]).items():
-        if present and role not in settled:
+        disabled.add("terse_answer")  # the first of several options
+    for role, present in _detected_roles([name for name in names if name not in taken]).items():
+        if present and role not in disabled:
             roles[role] = present
-    return (None if names == list(keys) else names), roles, nested, frozenset(mapped)
+    return _ColumnRoles(None if names == list(keys) else names, roles, nested, frozenset(mapped))
 
 
-def _mapped(
+def _mapped_roles(
     keys: tuple[str, ...], names: list[str], mapping: ColumnMap
 ) -> tuple[dict[str, list[str]], list[tuple[str, str]]]:
     roles: dict[str, list[str]] = {}
@@ -159,7 +160,7 @@ def _mapped(
     return roles, nested
 
 
-def _detected(names: list[str]) -> dict[str, list[str]]:
+def _detected_roles(names: list[str]) -> dict[str, list[str]]:
     by_fold = {fold(name): name for name in reversed(names)}
     found = {
         role: [
@@ -210,7 +211,7 @@ def _find(wanted: str, keys: tuple[str, ...], names: list[str]) -> str | None:
     return next(alike, None)
 
 
-def _descend(value: Any, path: str) -> Any:
+def _descend(value: object, path: str) -> Any:
     for step in path.split(".")[1:]:
         if isinstance(value, Mapping) and step in value:
             value = value[step]

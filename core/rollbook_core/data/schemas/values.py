@@ -15,7 +15,7 @@ _SWITCHES = dict.fromkeys(("true", "yes", "1", "1.0"), True)
 _SWITCHES |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 
 
-def structured(value: Any) -> Any:
+def structured(value: object) -> Any:
     """Return the list or object that text spells; else `value`.
 
     Cells come in two notations, which no one parser reads exactly: JSON, and the Python literals
@@ -52,7 +52,7 @@ def as_float(value: Any) -> float | None:
     return parsed if math.isfinite(parsed) else None
 
 
-def truth(value: Any) -> bool | None:
+def truth(value: object) -> bool | None:
     """Read a switch as JSON, a table or a spreadsheet writes it. None if it is no switch."""
     return (
         _SWITCHES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
@@ -65,21 +65,21 @@ def contains(whole: str, part: str) -> bool:
     return not part or f" {part} " in f" {whole} "
 
 
-def number(value: Any, name: str) -> float:
+def number(value: object, name: str) -> float:
     if (parsed := as_float(value)) is None:
         hint = ". Write it as 1234.5" if isinstance(value, str) and "," in value else ""
         raise BadRowError(f"`{name}` is not a number", brief(value) + hint)
     return parsed
 
 
-def numbers(value: Any, count: int, name: str) -> list[float]:
+def numbers(value: object, count: int, name: str) -> list[float]:
     items = structured(value)
     if not isinstance(items, list) or len(items) != count:
         raise BadRowError(f"`{name}` is not a list of {count} numbers", brief(value))
     return [number(item, name) for item in items]
 
 
-def function_names(value: Any) -> list[str]:
+def function_names(value: object) -> list[str]:
     names = structured(value)
     if isinstance(names, str):
         names = re.split(r"[,;]", names)

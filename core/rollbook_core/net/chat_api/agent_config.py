@@ -45,7 +45,7 @@ def agent_settings(kind: type[Settings], agent: dict[str, Any], name: str, where
         raise ConfigError(f"{where}: {key}: {why}.") from None
 
 
-def _expand(value: Any, where: str) -> Any:
+def _expand(value: object, where: str) -> object:
     def look_up(found: re.Match[str]) -> str:
         if found[1] not in os.environ:
             raise ConfigError(f"{where} uses ${{{found[1]}}}, which is not set.")

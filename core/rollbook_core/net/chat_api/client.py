@@ -40,7 +40,7 @@ class ChatClient:
                         reply = await model.reply(prompt, seconds)
                     return read(reply)
                 except AttemptError as error:
-                    if attempt == self._settings.max_retries or not error.may_pass:
+                    if attempt == self._settings.max_retries or not error.retryable:
                         causes.append(f"{model.name}, attempt {attempt}: {error}")
                         break
                 # Jitter keeps requests that failed together from returning together.

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, urlsplit
 
 from rollbook_core.errors import first_line
@@ -14,16 +14,19 @@ from rollbook_core.net.chat_api.addresses import is_loopback
 from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_core.redaction import hide
 
+if TYPE_CHECKING:
+    import httpx2
+
 Content = str | list[dict[str, Any]]  # of a message: text, or parts with images
 
 LONGEST_WAIT_SECONDS = 300
-_PASSING_STATUSES = (408, 409, 425, 429)
+_RETRYABLE_STATUSES = (408, 409, 425, 429)
 
 
 class AttemptError(Exception):
-    def __init__(self, cause: str, *, may_pass: bool = True) -> None:
+    def __init__(self, cause: str, *, retryable: bool = True) -> None:
         super().__init__(cause)
-        self.may_pass = may_pass
+        self.retryable = retryable
 
 
 class ChatModel:
@@ -32,7 +35,7 @@ class ChatModel:
 
         self.name = f"{endpoint.model} at {endpoint.base_url}"
         self._endpoint, self._body = endpoint, {"temperature": 0} | extra_body
-        self._is_temperature_ours = "temperature" not in extra_body
+        self._uses_default_temperature = "temperature" not in extra_body
         self._key = endpoint.api_key.get_secret_value() if endpoint.api_key else None
         self._not_before = 0.0
         # Nothing is taken from OPENAI_* variables, which are meant for one particular host.
@@ -89,30 +92,32 @@ class ChatModel:
             raise AttemptError(f"the reply was cut short: {hide(text)[:120]!r}")
         return text
 
-    def _without_refused(self, body: dict[str, Any], response: Any) -> dict[str, Any]:
+    def _without_refused(self, body: dict[str, Any], response: "httpx2.Response") -> dict[str, Any]:
         """Reasoning models take no temperature, and know `max_tokens` by another name."""
-        said, body = response.text.lower() if response.status_code in (400, 422) else "", dict(body)
+        if response.status_code not in (400, 422):
+            return body
+        said, body = response.text.lower(), dict(body)
         if "max_tokens" in body and "max_completion_tokens" in said and "support" in said:
             body.setdefault("max_completion_tokens", body.pop("max_tokens"))
-        elif self._is_temperature_ours and "temperature" in said:
+        elif self._uses_default_temperature and "temperature" in said:
             body.pop("temperature", None)
         return body
 
-    def _refusal(self, response: Any) -> AttemptError:
+    def _refusal(self, response: "httpx2.Response") -> AttemptError:
         status, wait = response.status_code, _retry_after(response.headers)
         cause = f"HTTP {status}: {' '.join(hide(self._hide(response.text)).split())[:200]}"
         if wait > LONGEST_WAIT_SECONDS:
-            return AttemptError(f"{cause} (asked to wait {wait:.0f} s)", may_pass=False)
+            return AttemptError(f"{cause} (asked to wait {wait:.0f} s)", retryable=False)
         # The pause is the server's wish, so it holds for every request to it.
         self._not_before = max(self._not_before, time.monotonic() + wait)
-        return AttemptError(cause, may_pass=status >= 500 or status in _PASSING_STATUSES)
+        return AttemptError(cause, retryable=status >= 500 or status in _RETRYABLE_STATUSES)
 
     def _hide(self, text: str) -> str:
         # A dummy key such as "1" or "x" is no secret, and hiding it would garble verdicts.
         return text.replace(self._key, "***") if self._key and len(self._key) > 4 else text
 
 
-def _text_of(content: Any) -> str:
+def _text_of(content: object) -> str:
     """Some reasoning models reply with a list of parts, in which thoughts are not `text`."""
     if isinstance(content, list):
         return "".join(part["text"] for part in content if part["type"] == "text")

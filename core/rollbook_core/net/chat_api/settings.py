@@ -1,4 +1,4 @@
-"""Which models to ask, and how patiently."""
+"""Which models to ask, and how often to retry."""
 
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -57,7 +57,7 @@ class ChatSettings(Discreet):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_one_model(cls, value: Any) -> Any:
+    def _from_one_model(cls, value: object) -> object:
         if not isinstance(value, dict) or "models" in value:
             return value
         one = {key: each for key, each in value.items() if key in Endpoint.model_fields}

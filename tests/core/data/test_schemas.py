@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rollbook_core.data import has_media
-from rollbook_core.data.schemas.vlm_r1 import INSTRUCTION
+from rollbook_core.data.schemas.prompts import VLM_R1_INSTRUCTION
 from rollbook_core.errors import DataError
 
 SYSTEM = {"role": "system", "content": "s"}
@@ -46,12 +46,12 @@ def exchange(question, reference, **more):
             None,
         ),
         (exchange("x", "<answer>y</answer>"), [USER], "<answer>y</answer>"),
-        (exchange("x", CLICK), f"x\n{INSTRUCTION}", CLICK),
+        (exchange("x", CLICK), f"x\n{VLM_R1_INSTRUCTION}", CLICK),
         ({"question": "x", "system_prompt": "s"}, [SYSTEM, USER], None),
         ({"question": "x", "query_prompt": r"\boxed{} {query}!"}, r"\boxed{} x!", None),
     ],
 )
-def test_layouts_are_detected(write, read, row, prompt, answer):
+def test_schemas_are_detected(write, read, row, prompt, answer):
     (task,) = read(write([row]))
     assert (task.prompt, task.answer, has_media(task)) == (prompt, answer, False)
     assert not {"prompt", "answer", "completion"} & task.columns.keys()
@@ -109,7 +109,7 @@ def test_vlm_r1_files_pair_with_their_image_folders(tmp_path, write, read, form)
     tasks = read(f"{first}:{second}", image_folders=f"{tmp_path}/one:{tmp_path}/two")
     assert [task.columns["image_paths"] for task in tasks] == [images[:2], images[2:]]
     assert [task.key for task in tasks] == ["a/1", "b/1"]
-    assert (tasks[0].prompt, tasks[0].answer) == (f"x\n{INSTRUCTION}", CLICK)
+    assert (tasks[0].prompt, tasks[0].answer) == (f"x\n{VLM_R1_INSTRUCTION}", CLICK)
 
 
 def test_media_inside_messages_is_never_lost(write, read):
