@@ -68,8 +68,7 @@ def load_json(
         value = json_decoder(allow_duplicate_keys, parse_constant).decode(text)
     except RecursionError:
         raise TooDeepError(max_depth) from None
-    # Counting brackets is far cheaper than walking the value, and clears most texts.
-    if text.count("[") + text.count("{") > max_depth and is_too_deep(value, max_depth):
+    if may_be_too_deep(text, max_depth) and is_too_deep(value, max_depth):
         raise TooDeepError(max_depth)
     return value
 
@@ -96,15 +95,20 @@ def is_too_deep(value: object, max_depth: int = MAX_DEPTH) -> bool:
     level = [value] if isinstance(value, _CONTAINERS) else []
     for _ in range(max_depth):
         if not level:
-            break
+            return False
         groups = (each.values() if isinstance(each, dict) else each for each in level)
         level = [item for group in groups for item in group if isinstance(item, _CONTAINERS)]
     return bool(level)
 
 
+def may_be_too_deep(text: str, max_depth: int = MAX_DEPTH) -> bool:
+    """Counting brackets is far cheaper than walking the value, and clears most JSON."""
+    return text.count("[") + text.count("{") > max_depth
+
+
 def is_too_deep_json(text: str, max_depth: int = MAX_DEPTH) -> bool:
     """Check text that other code will parse. Any other fault in it is left to that code."""
-    if text.count("[") + text.count("{") <= max_depth:
+    if not may_be_too_deep(text, max_depth):
         return False
     try:
         load_json(text, max_depth=max_depth, allow_duplicate_keys=True)

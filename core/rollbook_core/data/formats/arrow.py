@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 Decoder = Callable[[Any], Any]
 _MEDIA = {"Image": "image", "Video": "video", "Audio": "audio", "Pdf": "a document"}
 _MEDIA |= dict.fromkeys(("Nifti", "Mesh"), "a 3-D model")
-
 _TOOL_COLUMNS = {"tool_calls", "function_call", "tools", "functions"}
 _BATCH_ROWS = 256  # small, as rows may hold images
 

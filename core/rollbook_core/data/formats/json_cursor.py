@@ -15,6 +15,7 @@ from rollbook_core.data.rows import MAX_ROW_CHARS, bad_json, json_constant, too_
 from rollbook_core.errors import DataError
 from rollbook_core.parsing import MAX_DEPTH, DuplicateKeyError, TooDeepError, json_decoder
 
+_DECODER = json_decoder(parse_constant=json_constant)
 _CHUNK = 2**16
 _CONTENT = re.compile(f"[^{BLANK}]")
 _COMMENT_MARKS = "/#`"  # begins a comment or a Markdown fence, which ends with its line
@@ -43,7 +44,7 @@ class JsonCursor:
         """Return the next value and its text. One that repeats a key comes as a BadRowError."""
         self.peek()
         try:
-            value, end = self._decode(json_decoder(parse_constant=json_constant))
+            value, end = self._decode(_DECODER)
         except DuplicateKeyError as error:
             # Its end must still be found, so that the rows after it can be read.
             value, end = bad_json(error), self._decode(json_decoder(allow_duplicate_keys=True))[1]

@@ -16,7 +16,7 @@ from rollbook_core.data.rows import (
     too_long,
 )
 from rollbook_core.errors import DataError
-from rollbook_core.parsing import MAX_DEPTH, TooDeepError, is_too_deep, load_json
+from rollbook_core.parsing import MAX_DEPTH, TooDeepError, is_too_deep, load_json, may_be_too_deep
 
 _COMMENT = ("#", "//", "```")
 _WRAPPERS = {"data", "rows", "records", "tasks", "examples", "items", "instances", "samples"}
@@ -120,6 +120,6 @@ def _next_row(cursor: JsonCursor) -> Fields | BadRowError:
         return BadRowError("the row is not a JSON object", brief(value))
     if len(text) > MAX_ROW_CHARS:
         return too_long()
-    if is_too_deep(value):
+    if may_be_too_deep(text) and is_too_deep(value):
         return bad_json(TooDeepError(MAX_DEPTH))
     return undecodable(text) or value

@@ -21,7 +21,6 @@ from rollbook_core.data.schemas.record import Record
 from rollbook_core.data.schemas.values import contains, function_names, number
 
 _SWIFT_SLOT = re.compile("<bbox>|<ref-object>")  # in ms-swift's grounding rows
-
 _GROUNDING = frozenset(("sentence", "sentences"))
 _REWARD_ROLES = frozenset(("score_funcs", "duration", "task_type", "answer_schema"))
 # The columns in which rewards and samplers look for each part.
