@@ -29,9 +29,9 @@ test-cluster:  ## Run the tests that start many processes: layouts, Ray nodes, f
 
 test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
 	@scripts/vllm-cpu-env
-	.venv-vllm/bin/pytest -m vllm tests/sampler/engines/test_contract.py tests/sampler/engines/test_vision.py \
-		tests/sampler/rollouts/test_on_engines.py tests/sampler/tool_parsers/test_against_vllm.py \
-		tests/service/test_on_ray.py $(ARGS)
+	.venv-vllm/bin/pytest -m vllm tests/sampler/engines/test_vllm.py tests/sampler/rollouts/test_on_engines.py \
+		tests/sampler/engines/test_contract.py tests/sampler/engines/test_vision.py \
+		tests/sampler/tool_parsers/test_against_vllm.py tests/service/test_on_ray.py $(ARGS)
 
 docs: setup  ## Rewrite the option tables in docs/reference/config.md from the code
 	$(BIN)/python scripts/config_reference.py

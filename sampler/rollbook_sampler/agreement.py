@@ -1,4 +1,9 @@
-"""Loading a version, and proving on the learner's probe that it was loaded."""
+"""Loading a version, and checking that the engine now computes what the learner does.
+
+The learner publishes a probe with a version: some tokens, and its own log-probs of them. The engine
+scores the same tokens after loading. If the two differ by more than rounding explains, the run
+stops, as training on such rollouts would be off-policy in a way that nothing else would show.
+"""
 
 import numpy as np
 
@@ -15,19 +20,19 @@ class CheckedLoader:
     def __init__(self, engine: Engine, model: ModelSettings, max_gap: float | None) -> None:
         self._engine, self._max_gap = engine, max_gap
         self._own_tolerance = TOLERANCE[compute_dtype(model, pick_device())]
-        self._last_answer: tuple[Ids, tuple[MediaItem, ...], Floats] | None = None
+        self._last_scored: tuple[Ids, tuple[MediaItem, ...], Floats] | None = None
 
     async def load(self, version: Version, weights: Weights | None) -> float | None:
         """Update the engine, and return its gap to the learner if the version has a probe."""
         if version.probe is None:
             await self._engine.update(version.number, weights)
-            self._last_answer = None
+            self._last_scored = None
             return None
-        question = np.array(version.probe.tokens), version.probe.pictures
-        before = self._last_answer or (*question, await self._engine.score(*question))
+        inputs = np.array(version.probe.tokens), version.probe.pictures
+        before = self._last_scored or (*inputs, await self._engine.score(*inputs))
         await self._engine.update(version.number, weights)
-        self._last_answer = *question, await self._engine.score(*question)
-        gap = mean_gap(self._last_answer[-1], np.array(version.probe.logprobs))
+        self._last_scored = *inputs, await self._engine.score(*inputs)
+        gap = mean_gap(self._last_scored[-1], np.array(version.probe.logprobs))
         # A resumed run may compute in another precision than the one that made the probe.
         tolerance = self._max_gap or max(version.probe.tolerance, self._own_tolerance)
         if not gap <= tolerance:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
@@ -26,7 +25,7 @@ class SamplerJob:
     reference: ModelSettings | None = None  # if set, each pair has one rollout from this model
     max_logprob_gap: float | None = None
     fit_media: Callable[[Task], Task] | None = None  # a posted task's pictures, to the model
-    template_kwargs: Mapping[str, Any] | None = None
+    template_kwargs: Mapping[str, object] | None = None
     backend: Backend | None = None  # in place of the one that the settings name
 
     async def start_engine(self, stack: AsyncExitStack, model: ModelSettings, read: Read) -> Engine:

@@ -1,4 +1,10 @@
-"""The sampler: follows the learner's versions, and samples the work that the store admits."""
+"""The sampler's loop: follow the learner's versions, and sample the work that the store admits.
+
+Each pass stores the groups that have finished, loads a newer version if there is one, claims as
+much new work as fits, and then sleeps until a group finishes or the store changes. Every claimed
+group is an asyncio task, so they all share the engine's batch. The store decides how far the
+sampler may run ahead of the learner, by refusing claims.
+"""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -22,7 +28,7 @@ from rollbook_storage.weights import versions
 class Sampler:
     def __init__(self, run: Run, job: SamplerJob) -> None:
         self._run, self._job = run, job
-        self._version = self._wanted = 0
+        self._version = self._wanted_version = 0
         self._was_refused = False  # asking again is then in vain, until there is news
         self._idle_reason: str | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
@@ -34,7 +40,7 @@ class Sampler:
     async def serve(self) -> None:
         async with AsyncExitStack() as stack:
             await self._start(stack)
-            while await self._keep_informed():
+            while await self._check_store():
                 await self._store_finished()
                 await self._rollouts.poll()
                 if await self._follow_learner():
@@ -52,13 +58,13 @@ class Sampler:
         self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
         stack.push_async_callback(self._cancel_running)
 
-    async def _keep_informed(self) -> bool:
+    async def _check_store(self) -> bool:
         """Look at the store if it has news, and return whether the run goes on."""
         if not self._session.has_news():
             return True
         if await asyncio.to_thread(self._session.should_stop):
             return False
-        self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
+        self._wanted_version = await asyncio.to_thread(versions.wanted_version, self._run)
         self._was_refused, self._idle_reason = False, None
         return True
 
@@ -73,18 +79,19 @@ class Sampler:
         if finished:
             await asyncio.to_thread(self._queue.submit, finished)
             # A group that has killed workers goes only to a sampler that holds no other.
-            self._was_refused &= bool(self._running)
+            if not self._running:
+                self._was_refused = False
             await self._rollouts.after_submit()
 
     async def _follow_learner(self) -> bool:
         """Load the wanted version if running work allows. Return whether the engine holds it."""
-        while self._wanted != self._version:
-            if not self._may_switch_to(self._wanted):
+        while self._wanted_version != self._version:
+            if not self._may_switch_to(self._wanted_version):
                 return False
             version = await asyncio.to_thread(versions.pin_wanted_version, self._session)
             if self._may_switch_to(version.number):
                 await self._load(version)
-            self._wanted = await asyncio.to_thread(versions.wanted_version, self._run)
+            self._wanted_version = await asyncio.to_thread(versions.wanted_version, self._run)
         return True
 
     def _may_switch_to(self, version: int) -> bool:

@@ -4,11 +4,20 @@ import asyncio
 import threading
 
 import numpy as np
+import pytest
 import torch
 
+from rollbook_sampler.engines.registry import BACKENDS
 from tests.support.models import VOCABULARY, reference_chosen
 
 TOLERANCE = 2e-4
+MAX_PROMPT_TOKENS, MAX_NEW_TOKENS = 100, 300  # of the engines that tests share
+LORA_RANK = 6  # not one of vLLM's sizes
+# Every registered engine's name, as a parameter. vLLM's tests run in an environment of their own.
+ENGINES = [
+    pytest.param(backend.name, marks=[pytest.mark.vllm] if backend.package == "vllm" else [])
+    for backend in BACKENDS
+]
 
 
 class Driver:
@@ -18,7 +27,6 @@ class Driver:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self.name = sampler.engine
         self.engine = self.run(sampler.backend.start(folder, model, sampler, *read))
 
     def submit(self, coroutine):
@@ -49,6 +57,20 @@ async def more_tokens(engine, count):
     async with asyncio.timeout(60):
         while engine.sampled_tokens < goal:
             await asyncio.sleep(0.001)
+
+
+def sample_across_updates(driver, publish, prompt, sampling):
+    """Three times, start a rollout and load the next version under it. Return the rollouts."""
+
+    async def scenario(engine):
+        groups = []
+        for version in (1, 2, 3):
+            groups.append(asyncio.create_task(engine.generate(prompt, [version], sampling)))
+            await more_tokens(engine, 8 * version)
+            await publish(engine, version)
+        return await asyncio.gather(*groups)
+
+    return [generation for [generation] in driver.run(scenario(driver.engine))]
 
 
 def make_prompt(length, seed=0):

@@ -59,9 +59,8 @@ class Scripted:
         self.seeds += seeds
         if isinstance(reply, Exception):
             raise reply
-        tokens = ([*ids(reply), EOS] if isinstance(reply, str) else reply)[
-            : sampling.max_new_tokens
-        ]
+        whole = [*ids(reply), EOS] if isinstance(reply, str) else reply
+        tokens = whole[: sampling.max_new_tokens]
         span = Span(len(prompt), 0, np.full(len(tokens), -1, np.float32))
         row = Row(np.array([*prompt, *tokens], np.int32), (span,))
         return [Generation(row, "stop" if tokens[-1] in sampling.stop_token_ids else "length")]

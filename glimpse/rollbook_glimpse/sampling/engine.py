@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.models.settings import ModelSettings
@@ -21,6 +21,9 @@ from rollbook_sampler.engines import Generation, Generator, UnusableTaskError
 from rollbook_sampler.engines.transformers.engine import TransformersEngine
 from rollbook_sampler.engines.transformers.policy import Policy
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class GlimpsePolicy(Policy):
     network: GlimpseNetwork
@@ -29,7 +32,9 @@ class GlimpsePolicy(Policy):
         self.glimpse, self._read = glimpse_of(settings), read
         super().__init__(folder, settings, read)
         # Version 0's, which its folder may have lost by the time a run rolls back to it.
-        self._first = {k: v.clone() for k, v in self.network.predictor.state_dict().items()}
+        self._first_predictor = {
+            k: v.clone() for k, v in self.network.predictor.state_dict().items()
+        }
 
     def load(self, version: int, weights: Weights | None) -> None:
         # A version holds no model: only a predictor, with or without an adapter.
@@ -37,9 +42,9 @@ class GlimpsePolicy(Policy):
         if weights:
             self.network.predictor.load(predictor_in(weights.folder))
         else:
-            self.network.predictor.load_state_dict(self._first)
+            self.network.predictor.load_state_dict(self._first_predictor)
 
-    def _network_for(self, model: Any) -> GlimpseNetwork:
+    def _network_for(self, model: "PreTrainedModel") -> GlimpseNetwork:
         return GlimpseNetwork.around(model, self._base, self._settings, self._read)
 
 
@@ -56,8 +61,10 @@ class GlimpseEngine(TransformersEngine):
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
-        masking = _Masking(self, self._policy, [], self._policy.glimpse.max_remain_ratio, None)
-        return await masking.generate(prompt, seeds, sampling, pictures)
+        generator = _MaskedGenerator(
+            self, self._policy, [], self._policy.glimpse.max_remain_ratio, None
+        )
+        return await generator.generate(prompt, seeds, sampling, pictures)
 
     def for_task(self, task: Task, split: Split, seed: int) -> Generator:
         if split == "eval":
@@ -68,11 +75,11 @@ class GlimpseEngine(TransformersEngine):
             raise UnusableTaskError(f"bad_prompt: {error}") from None
         predicts = random.Random(seed).random() < settings.gen_mask_usage_ratio
         limits = settings.gen_mask_max_ratio, settings.max_seq_length
-        return _Masking(self, self._policy, [] if predicts else boxes, *limits)
+        return _MaskedGenerator(self, self._policy, [] if predicts else boxes, *limits)
 
 
 @dataclass(frozen=True)
-class _Masking:
+class _MaskedGenerator:
     engine: GlimpseEngine
     policy: GlimpsePolicy
     boxes: Sequence[Box]  # with none, the predictor chooses

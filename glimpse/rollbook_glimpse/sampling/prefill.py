@@ -79,7 +79,8 @@ class PrunedDecoder(SharedDecoder):
         tails = [(number, reply) for number, (_, replies) in enumerate(groups) for reply in replies]
         sequel = Sequel.of(survivors, tails)
         walk = network.pruned(opening or Opening(network, prompts), sequel)
-        entries, slots = torch.stack(list(walk.entries.values())), dict[int, int]()
+        entries = torch.stack(list(walk.entries.values()))
+        slots: dict[int, int] = {}  # of each request's prompt
         for (number, _), path in zip(tails, sequel.tree.paths, strict=True):
             nodes, split, prompt = network.tensor(path), len(survivors[number]), prompts[number]
             if number not in slots:

@@ -1,4 +1,8 @@
-"""What every kind of rollout starts from: a task's messages, sampling settings and seeds."""
+"""What every kind of rollout starts from: a task's messages, sampling settings and seeds.
+
+A prompt may hold a hint, which begins with `<EXPERIENCE>`. With `remove_experience` the sampler
+sees it and the learner does not, so a rollout also encodes its prompt without the hints.
+"""
 
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -8,7 +12,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.models.vision.media_tags import prompt_of
-from rollbook_core.types import Ids, Message, Sampling, Task, as_messages, derive_seed
+from rollbook_core.types import HINT_TAG, Ids, Message, Sampling, Task, as_messages, derive_seed
 from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.settings import SamplerSettings
@@ -72,3 +76,17 @@ class Prompting:
     def seed(self, work: Assignment, slot: int | str) -> int:
         """From the task's place in the data, so that sampling it again gives the same rollouts."""
         return derive_seed(self._seed, work.split, work.position, work.epoch, slot)
+
+
+def hints_in(messages: list[Message]) -> list[str]:
+    """Return the tag and all after it, from each message up to the user's first."""
+    roles = [message["role"] for message in messages]
+    opening = messages[: roles.index("user") + 1] if "user" in roles else messages
+    parts = (message["content"].partition(HINT_TAG) for message in opening)
+    return [tag + rest for _, tag, rest in parts if tag]
+
+
+def without_hints(hints: list[str], messages: list[Message]) -> list[Message]:
+    for hint in sorted(hints, key=len, reverse=True):
+        messages = [each | {"content": each["content"].replace(hint, "")} for each in messages]
+    return messages

@@ -11,8 +11,7 @@ from rollbook_core.types import Message, Task, Trajectory, Unhinted
 from rollbook_sampler.engines import Engine, Generator, ReadsTasks
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.base import Rollouts
-from rollbook_sampler.rollouts.hints import hints_in, without
-from rollbook_sampler.rollouts.prompting import Prompting
+from rollbook_sampler.rollouts.prompting import Prompting, hints_in, without_hints
 from rollbook_storage.queues.sampling import Assignment
 from rollbook_storage.store import Run
 
@@ -34,24 +33,28 @@ class SingleTurnRollouts(Rollouts):
         prompting, task = self._prompting, work.task
         messages = prompting.messages(task)
         prompt = prompting.checked(lambda: self._encode(task, messages))
-        sampling, unhinted = prompting.fitted(prompting.sampling(work), prompt.ids), None
+        sampling = prompting.fitted(prompting.sampling(work), prompt.ids)
+        unhinted = None
         if prompting.settings.remove_experience and (hints := hints_in(messages)):
-            unhinted = Unhinted(len(prompt.ids), self._encode(task, without(hints, messages)).ids)
+            unhinted = Unhinted(
+                len(prompt.ids), self._encode(task, without_hints(hints, messages)).ids
+            )
         generator: Generator = engine
         if isinstance(engine, ReadsTasks):
             generator = engine.for_task(task, work.split, prompting.seed(work, "task"))
 
-        seeds, pictures = [prompting.seed(work, slot) for slot in work.slots], pictures_in(messages)
+        seeds = [prompting.seed(work, slot) for slot in work.slots]
+        pictures = pictures_in(messages)
         generations = await self._generate(generator, prompt.ids, seeds, sampling, pictures)
         trajectories = []
-        for seed, made in zip(seeds, generations, strict=True):
-            reply = made.row.tokens[len(prompt.ids) :]
-            if made.ending == "stop":
+        for seed, generation in zip(seeds, generations, strict=True):
+            reply = generation.row.tokens[len(prompt.ids) :]
+            if generation.ending == "stop":
                 reply = self._tokenizer.without_stop(reply)
-            row = replace(made.row, unhinted=unhinted)
+            row = replace(generation.row, unhinted=unhinted)
             text = self._tokenizer.completion(prompt.lead, reply)
             trajectories.append(
-                Trajectory((row,), text, made.ending, sampling, seed, pictures=pictures)
+                Trajectory((row,), text, generation.ending, sampling, seed, pictures=pictures)
             )
         return trajectories
 

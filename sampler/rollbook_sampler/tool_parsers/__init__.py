@@ -1,21 +1,27 @@
-"""The ways in which models write tool calls."""
+"""The formats in which models write tool calls, and the registry of them.
 
-from typing import Literal
+A format reads calls out of a reply, and writes calls as a model would. base.py has the interface,
+and reading.py the pieces that formats share. A reply is untrusted text, so reading takes linear
+time, evaluates nothing, and returns a bad call with an error for the model instead of raising.
+
+To add a format, subclass `CallFormat` in a file of its own and list it in `FORMATS`. The config
+then accepts its name, chat templates are tried against it, and the contract test covers it.
+"""
+
+from typing import TYPE_CHECKING, Literal
 
 from rollbook_core.errors import ConfigError
-from rollbook_sampler.tool_parsers.call import Call
-from rollbook_sampler.tool_parsers.format import CallFormat
+from rollbook_sampler.tool_parsers.base import Call, CallFormat
+from rollbook_sampler.tool_parsers.deepseek_kimi import DeepSeekV3, KimiK2
 from rollbook_sampler.tool_parsers.llama import Llama3
 from rollbook_sampler.tool_parsers.mistral import Mistral
 from rollbook_sampler.tool_parsers.pythonic import Pythonic
 from rollbook_sampler.tool_parsers.qwen import Qwen
-from rollbook_sampler.tool_parsers.sections import DeepSeekV3, KimiK2
 
-__all__ = ["Call", "CallFormat", "FormatName", "call_format"]
+__all__ = ["DEFAULT_FORMAT", "FORMATS", "Call", "CallFormat", "FormatName", "call_format"]
 
-FormatName = Literal["qwen", "qwen25", "mistral", "llama3", "deepseekv3", "pythonic", "kimi_k2"]
-
-_FORMATS: dict[FormatName, CallFormat] = {
+# With `tool_call_parser` unset, a model gets the first that can read its chat template's calls.
+FORMATS: dict[str, CallFormat] = {
     "qwen": Qwen(),
     "qwen25": Qwen(),
     "mistral": Mistral(),
@@ -24,9 +30,15 @@ _FORMATS: dict[FormatName, CallFormat] = {
     "pythonic": Pythonic(),
     "kimi_k2": KimiK2(),
 }
+DEFAULT_FORMAT = "qwen25"  # if none can
+
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[*FORMATS]  # the values that the config accepts
 
 
 def call_format(name: FormatName) -> CallFormat:
-    if name not in _FORMATS:
-        raise ConfigError(f"{name!r} is not a tool-call format. Use one of {', '.join(_FORMATS)}.")
-    return _FORMATS[name]
+    if name not in FORMATS:
+        raise ConfigError(f"{name!r} is not a tool-call format. Use one of {', '.join(FORMATS)}.")
+    return FORMATS[name]

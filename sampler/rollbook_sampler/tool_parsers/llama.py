@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.brackets import end_of_bracket
-from rollbook_sampler.tool_parsers.call import Call, malformed_call
-from rollbook_sampler.tool_parsers.format import CallFormat, pieces_after
-from rollbook_sampler.tool_parsers.json_calls import call_from_object, decode
-from rollbook_sampler.tool_parsers.limits import MalformedError
+from rollbook_sampler.tool_parsers.base import Call, CallFormat, MalformedError, malformed_call
+from rollbook_sampler.tool_parsers.reading import (
+    call_from_object,
+    decode,
+    end_of_bracket,
+    pieces_after,
+)
 
 _TAG = "<|python_tag|>"
 _OBJECT = re.compile(r"""\{\s*+["'][^"'{]++["']\s*+:""")
@@ -19,16 +21,16 @@ _ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
 class Llama3(CallFormat):
     markers = (_TAG,)
 
-    def _read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str) -> Iterator[Call]:
         yield from _read_objects(text.partition(_TAG)[0], announced=False)
         for piece in pieces_after(_TAG, text):
             if not _OBJECT.search(piece):
                 yield malformed_call('A call must be a JSON object with "name" and "parameters".')
             yield from _read_objects(piece, announced=True)
 
-    def _write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         objects = ({"name": call.name, "parameters": call.arguments} for call in calls)
-        return _TAG + "; ".join(map(self._json, objects))
+        return _TAG + "; ".join(map(self.to_json, objects))
 
 
 def _read_objects(text: str, *, announced: bool) -> Iterator[Call]:
@@ -50,6 +52,7 @@ def _read_object(text: str, start: int, *, announced: bool) -> tuple[Call | None
         end = end_of_bracket(text, start)
         if announced or _has_call_keys(text, start, end):
             value = decode(text[start:end])
+            assert isinstance(value, dict)  # it begins with a brace
             key = "arguments" if "arguments" in value else "parameters"
             if announced or {"name", key} <= value.keys():
                 return call_from_object(value, key), end

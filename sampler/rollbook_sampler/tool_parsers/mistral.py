@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.brackets import end_of_bracket
-from rollbook_sampler.tool_parsers.call import Call, malformed_call
-from rollbook_sampler.tool_parsers.format import CallFormat, pieces_after
-from rollbook_sampler.tool_parsers.json_calls import call_from_object, call_with, decode
-from rollbook_sampler.tool_parsers.limits import MalformedError
+from rollbook_sampler.tool_parsers.base import Call, CallFormat, MalformedError, malformed_call
+from rollbook_sampler.tool_parsers.reading import (
+    call_from_object,
+    call_with,
+    decode,
+    end_of_bracket,
+    pieces_after,
+)
 
 _MARKER = "[TOOL_CALLS]"
 _NAMED = re.compile(r"([^\s\[{]++)(?:\[CALL_ID\](\w++))?(?:\[ARGS\])?\s*+(?=\{)")
@@ -17,19 +20,19 @@ _SHAPE = 'Calls must be a JSON list of objects with "name" and "arguments".'
 class Mistral(CallFormat):
     markers = (_MARKER,)
 
-    def _read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str) -> Iterator[Call]:
         for piece in pieces_after(_MARKER, text):
             try:
                 yield from _read_piece(piece.lstrip())
             except MalformedError as error:
                 yield malformed_call(error)
 
-    def _write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         objects = [
             {"name": call.name, "arguments": call.arguments} | ({"id": call.id} if call.id else {})
             for call in calls
         ]
-        return f"{_MARKER} {self._json(objects)}"
+        return f"{_MARKER} {self.to_json(objects)}"
 
 
 def _read_piece(piece: str) -> Iterator[Call]:

@@ -1,60 +1,103 @@
-"""Pythonic: a list of Python calls, `[add(a=1), now()]`."""
+"""Pythonic: a list of Python calls, `[add(a=1), now()]`.
 
+The format has no marker, so the first task is to tell a call from prose that looks like one. The
+arguments are then read as literals from Python's syntax tree, and nothing is evaluated. Tools are
+described as Python signatures, which a small model reads more easily than JSON schemas.
+"""
+
+import ast
+import json
 import re
+import threading
+import warnings
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
 
 from rollbook_core.errors import DataError
-from rollbook_sampler.tool_parsers.brackets import PYTHON, end_of_bracket
-from rollbook_sampler.tool_parsers.call import Call, checked_call, malformed_call
-from rollbook_sampler.tool_parsers.format import CallFormat, Schema
-from rollbook_sampler.tool_parsers.limits import MAX_CHARACTERS, Allowance, MalformedError
-from rollbook_sampler.tool_parsers.literals import NAME, read_keywords
-from rollbook_sampler.tool_parsers.signatures import signature
+from rollbook_sampler.tool_parsers.base import (
+    MAX_CHARACTERS,
+    Call,
+    CallFormat,
+    MalformedError,
+    Schema,
+    checked_call,
+    malformed_call,
+)
+from rollbook_sampler.tool_parsers.reading import (
+    PYTHON,
+    PYTHON_TEXT,
+    CharacterBudget,
+    end_of_bracket,
+)
+
+# Tools and their arguments have names that Python refuses, such as `get-sum` and `from`.
+_NAME = r"[\w$@][\w$@.:/-]*+"
+_KEYWORD = re.compile(
+    rf"{PYTHON_TEXT} | (?<![^\s(,])(?P<name>{_NAME})\s*+=(?!=) | (?P<template>\b[fF][rR]?['\"])",
+    re.X | re.S,
+)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+_NOT_LITERAL = "Each argument must be a literal: a quoted string, number, list, dict or boolean."
+_WARNING_FILTERS = threading.Lock()  # they are global, and `catch_warnings` swaps them
 
 # Prose has `[f(x)]` too. It is a call if it is alone on its lines, or if its first argument is a
 # keyword, a string or absent.
 _LIST = re.compile(
-    rf"""(?<![A-Za-z0-9_]) \[ (?=\s*+ {NAME} \( \s*+ (?:{NAME}\s*+=(?!=) | ["')]))
-    | (?P<doubtful> ^[ \t]*+ \[ (?=\s*+ {NAME} \( (?!\s*+ (?:{NAME}\s*+=(?!=) | ["')]))) )""",
+    rf"""(?<![A-Za-z0-9_]) \[ (?=\s*+ {_NAME} \( \s*+ (?:{_NAME}\s*+=(?!=) | ["')]))
+    | (?P<doubtful> ^[ \t]*+ \[ (?=\s*+ {_NAME} \( (?!\s*+ (?:{_NAME}\s*+=(?!=) | ["')]))) )""",
     re.X | re.M,
 )
-_CALL = re.compile(rf"\s*+({NAME})\s*+(?=\()")
+_CALL = re.compile(rf"\s*+({_NAME})\s*+(?=\()")
 _AFTER_CALL = re.compile(r"\s*+(?:(?P<last>,?\s*+\])|,)")
 _LINK_OR_COMPREHENSION = re.compile(r"\]\(|\s++for\s")
 _ALONE = re.compile(r"\s*+(?:,|\Z|\][ \t\r]*+$)", re.M)
 _SHAPE = "Calls must be written as [tool_name(argument=value), ...]."
 
 
-class Pythonic(CallFormat):
-    def _read(self, text: str) -> Iterator[Call]:
-        allowance, end = Allowance(MAX_CHARACTERS), 0
-        while found := _LIST.search(text, end):
-            end = yield from _read_list(text, found, allowance)
+_TYPES = {
+    "string": "str",
+    "integer": "int",
+    "number": "float",
+    "boolean": "bool",
+    "array": "list",
+    "object": "dict",
+    "null": "None",
+}
 
-    def _write(self, calls: Sequence[Call]) -> str:
+
+class Pythonic(CallFormat):
+    def read(self, text: str) -> Iterator[Call]:
+        budget, end = CharacterBudget(MAX_CHARACTERS), 0
+        while found := _LIST.search(text, end):
+            end = yield from _read_list(text, found, budget)
+
+    def write(self, calls: Sequence[Call]) -> str:
         for name in (name for call in calls for name in (call.name, *call.arguments)):
-            if not re.fullmatch(NAME, name):
+            if not re.fullmatch(_NAME, name):
                 raise DataError(f"{name!r} cannot be a name in a pythonic call.")
         return f"[{', '.join(map(self._write_call, calls))}]"
 
     def _write_call(self, call: Call) -> str:
-        arguments = (f"{name}={self._literal(value)}" for name, value in call.arguments.items())
+        arguments = (f"{name}={self._write_value(value)}" for name, value in call.arguments.items())
         return f"{call.name}({', '.join(arguments)})"
 
-    def _literal(self, value: Any) -> str:
+    def _write_value(self, value: object) -> str:
         if isinstance(value, dict):
-            pairs = (f"{self._literal(key)}: {self._literal(each)}" for key, each in value.items())
+            pairs = (
+                f"{self._write_value(key)}: {self._write_value(each)}"
+                for key, each in value.items()
+            )
             return f"{{{', '.join(pairs)}}}"
         if isinstance(value, list):
-            return f"[{', '.join(map(self._literal, value))}]"
-        return self._json(value) if isinstance(value, str) else repr(value)
+            return f"[{', '.join(map(self._write_value, value))}]"
+        return self.to_json(value) if isinstance(value, str) else repr(value)
 
-    def _describe(self, function: Schema) -> str:
-        return signature(function)
+    def describe(self, function: Schema) -> str:
+        return _signature(function)
 
 
-def _read_list(text: str, found: re.Match[str], allowance: Allowance) -> Generator[Call, None, int]:
+def _read_list(
+    text: str, found: re.Match[str], budget: CharacterBudget
+) -> Generator[Call, None, int]:
     """Yield the calls of the list that `found` opens, and return where reading stopped."""
     position = found.end()
     while call := _CALL.match(text, position):
@@ -68,7 +111,7 @@ def _read_list(text: str, found: re.Match[str], allowance: Allowance) -> Generat
         if not (after := _AFTER_CALL.match(text, end)):
             yield malformed_call(_SHAPE, call[1])
             return end
-        yield _read_call(call[1], text[call.end() : end], allowance)
+        yield _read_call(call[1], text[call.end() : end], budget)
         position = after.end()
         if after["last"]:
             return position
@@ -83,10 +126,104 @@ def _is_prose(text: str, end: int, *, doubtful: bool) -> bool:
     return doubtful and not _ALONE.match(text, end)
 
 
-def _read_call(name: str, source: str, allowance: Allowance) -> Call:
-    if not allowance.covers(source):
+def _read_call(name: str, source: str, budget: CharacterBudget) -> Call:
+    if not budget.spend(source):
         return malformed_call(f"The calls are longer than {MAX_CHARACTERS} characters.", name)
     try:
-        return checked_call(name, read_keywords(source))
+        return checked_call(name, _read_keywords(source))
     except MalformedError as error:
         return malformed_call(error, name)
+
+
+def _read_keywords(source: str) -> dict[str, object]:
+    """Read `(a=1, b="x")`, whose size and depth `end_of_bracket` has checked."""
+    names: list[str] = []
+
+    def rename(token: re.Match[str]) -> str:
+        if token["template"]:  # the one construct that `ast` parses in quadratic time
+            raise MalformedError(_NOT_LITERAL)
+        if not token["name"]:
+            return token[0]
+        names.append(token["name"])
+        return "_="
+
+    call = _parse("f" + _KEYWORD.sub(rename, source))
+    if not isinstance(call, ast.Call) or call.args or any(k.arg != "_" for k in call.keywords):
+        raise MalformedError("Each argument must be written as name=value.")
+    values = [_value(keyword.value) for keyword in call.keywords]
+    if len(set(names)) != len(values):
+        raise MalformedError("An argument is given twice.")
+    return dict(zip(names, values, strict=False))
+
+
+def _parse(source: str) -> ast.expr:
+    try:
+        with _WARNING_FILTERS, warnings.catch_warnings(action="ignore"):  # such as for "\d"
+            return ast.parse(source, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two: long chains
+        raise MalformedError("The arguments are not valid Python. Write name=value.") from None
+
+
+def _value(node: ast.expr | None) -> object:
+    match node:
+        case ast.Constant(value=str() | int() | float() | None as value):
+            return value
+        case ast.Name(id=word) if word in _JSON_WORDS:
+            return _JSON_WORDS[word]
+        case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, ast.Constant(int() | float() as number)):
+            return -number if isinstance(sign, ast.USub) else +number
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_value(item) for item in items]
+        case ast.Dict(keys=keys, values=values):
+            return {_key(key): _value(each) for key, each in zip(keys, values, strict=True)}
+    raise MalformedError(_NOT_LITERAL)
+
+
+def _key(node: ast.expr | None) -> object:
+    if isinstance(key := _value(node), list | dict):
+        raise MalformedError("The keys of a dict must be strings.")
+    return key
+
+
+def _signature(function: Schema) -> str:
+    parameters = function.get("parameters") or {}
+    required = parameters.get("required") or ()
+    properties = {
+        name: schema if isinstance(schema, dict) else {}  # `true` is a schema too
+        for name, schema in (parameters.get("properties") or {}).items()
+    }
+    arguments = (_argument(name, schema, name in required) for name, schema in properties.items())
+    notes = [function.get("description") or ""]
+    notes += [f"({n}: {s['description']})" for n, s in properties.items() if s.get("description")]
+    about = " ".join(" ".join(notes).split())
+    return f"{function['name']}({', '.join(arguments)})" + (f": {about}" if about else "")
+
+
+def _argument(name: str, schema: Schema, required: bool) -> str:
+    text = f"{name}: {kind}" if (kind := _type(schema)) else name
+    if required:
+        return text
+    return f"{text} = {_literal(schema['default']) if 'default' in schema else '...'}"
+
+
+def _type(schema: object) -> str:
+    """Return a JSON schema as a Python type, or "" if it names none."""
+    if not isinstance(schema, dict):
+        return ""
+    if choices := schema.get("enum"):
+        return " | ".join(map(_literal, choices))
+    kind = schema.get("type")
+    if isinstance(kind, list):
+        return " | ".join(_type(schema | {"type": each}) for each in kind)
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return " | ".join(_type(each) or "Any" for each in options)
+    if kind == "array" and (items := _type(schema.get("items"))):
+        return f"list[{items}]"
+    if fields := schema.get("properties"):
+        pairs = (f"{_literal(name)}: {_type(each) or 'Any'}" for name, each in fields.items())
+        return f"{{{', '.join(pairs)}}}"
+    return _TYPES.get(str(kind), "")
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)

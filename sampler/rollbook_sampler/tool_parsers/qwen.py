@@ -5,17 +5,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rollbook_core.models.replies import first_block
-from rollbook_sampler.tool_parsers.brackets import JSON_COMMENT, end_of_bracket
-from rollbook_sampler.tool_parsers.call import Call, checked_call, malformed_call
-from rollbook_sampler.tool_parsers.format import CallFormat, pieces_after
-from rollbook_sampler.tool_parsers.json_calls import call_from_object, decode
-from rollbook_sampler.tool_parsers.limits import (
+from rollbook_sampler.tool_parsers.base import (
     MAX_CHARACTERS,
-    MAX_JSON5_CHARACTERS,
-    Allowance,
+    Call,
+    CallFormat,
     MalformedError,
+    checked_call,
+    malformed_call,
+)
+from rollbook_sampler.tool_parsers.reading import (
+    JSON_COMMENT,
+    CharacterBudget,
+    call_from_object,
+    decode,
+    end_of_bracket,
+    pieces_after,
 )
 
+MAX_JSON5_CHARACTERS = 4_000  # in a reply: json5 is thousands of times slower than json
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _UP_TO_OBJECT = re.compile(rf"(?:\s++ | {JSON_COMMENT})*+ [^{{]*+ (?=\{{)", re.X)
 _ANOTHER_CALL = re.compile(r"""[\s,;]*+\{\s*+["']?(?:name|arguments)\b""")
@@ -24,24 +31,24 @@ _ANOTHER_CALL = re.compile(r"""[\s,;]*+\{\s*+["']?(?:name|arguments)\b""")
 class Qwen(CallFormat):
     markers = (_OPEN, _CLOSE)
 
-    def _read(self, text: str) -> Iterator[Call]:
-        allowance = Allowance(MAX_JSON5_CHARACTERS)
+    def read(self, text: str) -> Iterator[Call]:
+        budget = CharacterBudget(MAX_JSON5_CHARACTERS)
         for piece in pieces_after(_OPEN, text):
             try:
-                yield from _read_block(piece.partition(_CLOSE)[0], allowance)
+                yield from _read_block(piece.partition(_CLOSE)[0], budget)
             except MalformedError as error:
                 yield malformed_call(error)
 
-    def _write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         objects = ({"name": call.name, "arguments": call.arguments} for call in calls)
-        return "\n".join(f"{_OPEN}\n{self._json(each)}\n{_CLOSE}" for each in objects)
+        return "\n".join(f"{_OPEN}\n{self.to_json(each)}\n{_CLOSE}" for each in objects)
 
 
-def _read_block(block: str, allowance: Allowance) -> Iterator[Call]:
+def _read_block(block: str, budget: CharacterBudget) -> Iterator[Call]:
     if not (lead := _UP_TO_OBJECT.match(block)):
         raise MalformedError('A call must be a JSON object with "name" and "arguments".')
     end = end_of_bracket(block, lead.end())
-    call = call_from_object(decode(block[lead.end() : end], allowance))
+    call = call_from_object(decode(block[lead.end() : end], budget))
     yield _with_code(call, block[end:])
     if _ANOTHER_CALL.match(block, end):
         raise MalformedError("Each call needs a block of its own.")

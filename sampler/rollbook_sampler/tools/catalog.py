@@ -1,14 +1,17 @@
-"""Which tools the model is shown, and under which names."""
+"""Which tools the model is shown, and under which names.
+
+A tool keeps the name that its source gave it, unless `rename_tools` changes it or two sources use
+the same one. Then each becomes `server__name`. The config's patterns match any of these names.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_sampler.tools.settings import ToolSettings
-from rollbook_sampler.tools.tool import Tool
+from rollbook_sampler.tools.tool import JsonSchema, Tool
 
 HISTORY_ARGUMENT = "messages"
 
@@ -54,18 +57,19 @@ class Catalog:
     def check_settings(self) -> None:
         """Refuse a pattern or name that fits no tool: a typo in a deny list would deny nothing."""
         settings, shown = self._settings, list(self.tools.values())
-        for key, tools in [("allow_tools", self._all), ("deny_tools", self._all)]:
-            for pattern in getattr(settings, key):
-                if not any(self._matches(tool, [pattern]) for tool in tools):
-                    raise _no_match(key, pattern, tools)
+        self._check_patterns("allow_tools", settings.allow_tools, self._all)
+        self._check_patterns("deny_tools", settings.deny_tools, self._all)
         if self._all and not shown:
             raise ConfigError("sampler.allow_tools and sampler.deny_tools leave no tool to call.")
-        for pattern in settings.history_tools:
-            if not any(self._matches(tool, [pattern]) for tool in shown):
-                raise _no_match("history_tools", pattern, shown)
+        self._check_patterns("history_tools", settings.history_tools, shown)
         for name in settings.rename_tools:
             if not any(name in (tool.name, _prefixed(tool)) for tool in shown):
                 raise _no_match("rename_tools", name, shown)
+
+    def _check_patterns(self, key: str, patterns: list[str], tools: Sequence[Tool]) -> None:
+        for pattern in patterns:
+            if not any(self._matches(tool, [pattern]) for tool in tools):
+                raise _no_match(key, pattern, tools)
 
     def _is_allowed(self, tool: Tool) -> bool:
         allow, deny = self._settings.allow_tools or ["*"], self._settings.deny_tools
@@ -85,7 +89,7 @@ class Catalog:
             for name in (prefixed if "__" in pattern else names)
         )
 
-    def _schema(self, name: str, tool: Tool) -> dict[str, Any]:
+    def _schema(self, name: str, tool: Tool) -> JsonSchema:
         parameters = {key: value for key, value in tool.parameters.items() if key != "$schema"}
         # Chat templates walk the properties without asking whether there are any.
         parameters["properties"] = dict(parameters.get("properties") or {})

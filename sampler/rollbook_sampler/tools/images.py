@@ -6,7 +6,7 @@ import zlib
 
 from PIL import Image
 
-from rollbook_sampler.tools.results import ToolImage
+from rollbook_sampler.tools.tool import ToolImage
 
 MAX_IMAGES = 8
 MAX_IMAGE_BYTES = 8 * 2**20
@@ -16,14 +16,14 @@ _PNG_MARK = b"\x89PNG\r\n\x1a\n"
 
 
 def decode_image(mime_type: str, encoded: str) -> ToolImage:
-    """Bad base64 gives an empty image, which `sound_images` leaves out with a note."""
+    """Bad base64 gives an empty image, which `valid_images` leaves out with a note."""
     try:
         return ToolImage(mime_type, base64.b64decode(encoded))
     except ValueError:
         return ToolImage(mime_type, b"")
 
 
-def sound_images(images: tuple[ToolImage, ...]) -> tuple[tuple[ToolImage, ...], list[str]]:
+def valid_images(images: tuple[ToolImage, ...]) -> tuple[tuple[ToolImage, ...], list[str]]:
     """Return the images that a model can be shown, and notes on the others."""
     kept, notes = [], []
     for number, image in enumerate(images[:MAX_IMAGES], 1):

@@ -1,6 +1,6 @@
 """The keys of the `sampler` section that say which tools an agent has."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
@@ -11,15 +11,14 @@ from rollbook_core.plugins.loading import is_plugin
 Text = Annotated[str, Field(min_length=1)]
 
 ALL_SERVERS = "all"
-_OPTIONS_OF_ANY_TOOL = (
-    "allow_tools",
-    "deny_tools",
-    "deny_arguments",
-    "rename_tools",
-    "history_tools",
-    "tool_timeout",
-    "max_tool_result_chars",
-)
+
+
+class Variant(NamedTuple):
+    """Something that a run may or may not use, and the keys that it reads."""
+
+    is_used: bool
+    reads: tuple[str, ...]
+    needs: str  # what turns it on. It follows "has no effect unless" in an error
 
 
 def is_http_url(url: str) -> bool:
@@ -80,17 +79,34 @@ class ToolSettings(Section):
     def has_manager(self) -> bool:
         return (self.mcp_manager_url or "").rstrip("/").endswith("/mcpapi")
 
-    def refuse_idle_tool_options(self, *, has_environment: bool) -> None:
-        """Refuse the options that act on any tool, an environment's too, if there is none."""
-        if not (self.has_tools or has_environment):
-            unless = "mcp_servers, mcp_manager_url, tools or an environment is set"
-            self.refuse_idle([*_OPTIONS_OF_ANY_TOOL, "tool_connections"], unless)
+    def refuse_unread(self, *variants: Variant) -> None:
+        """Refuse a key of these variants that is set, but that none of those in use reads."""
+        read = {key for variant in variants if variant.is_used for key in variant.reads}
+        for variant in variants:
+            self.refuse_idle([key for key in variant.reads if key not in read], variant.needs)
+
+    def any_tool(self, *, has_environment: bool) -> Variant:
+        """An environment's methods are tools too, and the same options act on them."""
+        return Variant(
+            self.has_tools or has_environment,
+            reads=(
+                "allow_tools",
+                "deny_tools",
+                "deny_arguments",
+                "rename_tools",
+                "history_tools",
+                "tool_timeout",
+                "max_tool_result_chars",
+                "tool_connections",
+            ),
+            needs="mcp_servers, mcp_manager_url, tools or an environment is set",
+        )
 
     @field_validator(
         "tools", "allow_tools", "deny_tools", "deny_arguments", "history_tools", mode="before"
     )
     @classmethod
-    def _one_name_or_many(cls, value: Any) -> Any:
+    def _one_name_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @field_validator("tools")
@@ -127,12 +143,18 @@ class ToolSettings(Section):
 
     @model_validator(mode="after")
     def _server_options_have_a_server(self) -> Self:
-        if not self.mcp_manager_url:
-            self.refuse_idle(["mcp_auth_token"], "mcp_manager_url is set")
-        if not (self.mcp_servers or self.has_manager):
-            unless = "mcp_servers is set or mcp_manager_url ends in /mcpapi"
-            self.refuse_idle(["mcp_server_name"], unless)
-        if not self.mcp_servers or self.tool_connections == "shared":
-            unless = "mcp_servers is set and tool_connections is per_rollout"
-            self.refuse_idle(["max_tool_processes"], unless)
+        server_at_a_url = Variant(
+            bool(self.mcp_manager_url), reads=("mcp_auth_token",), needs="mcp_manager_url is set"
+        )
+        named_servers = Variant(
+            bool(self.mcp_servers) or self.has_manager,
+            reads=("mcp_server_name",),
+            needs="mcp_servers is set or mcp_manager_url ends in /mcpapi",
+        )
+        processes_per_rollout = Variant(
+            bool(self.mcp_servers) and self.tool_connections == "per_rollout",
+            reads=("max_tool_processes",),
+            needs="mcp_servers is set and tool_connections is per_rollout",
+        )
+        self.refuse_unread(server_at_a_url, named_servers, processes_per_rollout)
         return self

@@ -1,13 +1,58 @@
-"""What every source of tools provides: a description, and a reply or an error."""
+"""The types that all tools share: a tool's description, its output, and how a call fails."""
 
+import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rollbook_core.errors import RollbookError
-from rollbook_sampler.tools.results import FailureKind, ToolImage
+from rollbook_core.types import Message
+
+if TYPE_CHECKING:
+    from rollbook_sampler.tools.mcp import Server
+    from rollbook_sampler.tools.mcp.manager import Manager
+    from rollbook_sampler.tools.python.functions import Function
 
 START_SECONDS = 60.0  # for a server to start or accept a connection, and again to list its tools
 MAX_REPLY_BYTES = 64 * 2**20  # of a manager's reply, or of one event from an HTTP server
+
+Arguments = dict[str, object]
+JsonSchema = dict[str, Any]
+FailureKind = Literal["formaterror", "toolfailed"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    server: str  # the prefix of its name, should that clash
+    name: str  # as its server knows it
+    description: str
+    parameters: JsonSchema
+    source: "Server | Manager | Function" = field(compare=False)  # what runs it
+
+
+@dataclass(frozen=True)
+class ToolImage:
+    mime_type: str
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ToolOutput:
+    """What a tool returned, before it is bounded and its secrets are hidden."""
+
+    text: str
+    images: tuple[ToolImage, ...] = ()
+    structured: object = None  # what an MCP server sent beside the text
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What a call gives back to the episode."""
+
+    content: str  # what the model is shown
+    images: tuple[ToolImage, ...] = ()
+    failure: FailureKind | None = None
+    messages: list[Message] | None = None  # a history tool's replacement for the history
+    chosen_tools: list[str] | None = None  # and for the tool list, by the names that are shown
 
 
 class ToolServerError(RollbookError):
@@ -26,17 +71,14 @@ def timed_out(seconds: float) -> CallError:
     return CallError("timeout", f"The tool gave no answer in {seconds:g} s.")
 
 
-@dataclass(frozen=True)
-class Tool:
-    server: str  # the prefix of its name, should that clash
-    name: str  # as its server knows it
-    description: str
-    parameters: dict[str, Any]
-    source: Any = field(compare=False)  # what runs it: a server, the manager or a function
+def failed(kind: FailureKind, error: str, detail: str) -> ToolResult:
+    return ToolResult(json_text({"error": error, "detail": detail}), failure=kind)
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    images: tuple[ToolImage, ...] = ()
-    structured: Any = None  # what an MCP server sent beside the text
+def json_text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_text(value: object) -> str:
+    """Return text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json_text(value)

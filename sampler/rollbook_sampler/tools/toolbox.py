@@ -1,35 +1,49 @@
-"""A sampler's tools: found once at the start, and lent to each episode."""
+"""A sampler's tools: listed once at the start, and lent to each episode.
+
+With `tool_connections: shared`, all episodes call through the connections that listed the tools.
+By default each rollout has its own connections, cookies and copies of the user's modules, so that
+none sees another's state. These are made at the rollout's first call, and closed when it ends.
+"""
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins.loading import load_function
 from rollbook_core.redaction import remember_secret
 from rollbook_sampler.tools.catalog import Catalog
+from rollbook_sampler.tools.mcp import HttpServer, Server, StdioServer
+from rollbook_sampler.tools.mcp.libraries import hidden_in_library_logs
 from rollbook_sampler.tools.mcp.manager import Manager
-from rollbook_sampler.tools.mcp.redaction import hidden_in_library_logs
 from rollbook_sampler.tools.mcp.server_file import read_server_file
-from rollbook_sampler.tools.mcp.servers import HttpServer, Server
 from rollbook_sampler.tools.python.functions import Function
 from rollbook_sampler.tools.python.module_copies import ModuleCopies
-from rollbook_sampler.tools.session import Session
+from rollbook_sampler.tools.python.threads import call_off_the_loop
+from rollbook_sampler.tools.session import ToolSession
 from rollbook_sampler.tools.settings import ALL_SERVERS, ToolSettings
-from rollbook_sampler.tools.sources import Connections, OwnSources, call_shared
-from rollbook_sampler.tools.tool import Tool
+from rollbook_sampler.tools.tool import (
+    START_SECONDS,
+    Arguments,
+    CallError,
+    JsonSchema,
+    Tool,
+    ToolOutput,
+)
 
 if TYPE_CHECKING:
     from rollbook_sampler.tools.mcp.connection import Connection
 
-_PROCESSES_PER_CORE, _MOST_PROCESSES = 8, 64
+_PROCESSES_PER_CORE, _MAX_PROCESSES = 8, 64
 _URL_SERVER = "mcp"  # the name of a server given by `mcp_manager_url`
 _SLOW_COPY_SECONDS = 1.0
+
+Connections = dict[Server, "Connection"]
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +73,8 @@ class Toolbox:
         self._server_names, self._servers = self._find_servers()
         remember_secret(token)
         self._functions: dict[Function, str] = {}
-        usual = min(_PROCESSES_PER_CORE * (os.cpu_count() or 1), _MOST_PROCESSES)
-        self._processes = asyncio.Semaphore(settings.max_tool_processes or usual)
+        default = min(_PROCESSES_PER_CORE * (os.cpu_count() or 1), _MAX_PROCESSES)
+        self._processes = asyncio.Semaphore(settings.max_tool_processes or default)
         # The newest protocol has no sessions, by which an HTTP server tells rollouts apart.
         self._with_sessions: set[Server] = {
             server
@@ -74,7 +88,7 @@ class Toolbox:
         self._connections: set[Connection] = set()  # all that may still be open
 
     @property
-    def schemas(self) -> list[dict[str, Any]]:
+    def schemas(self) -> list[JsonSchema]:
         return self._catalog.schemas
 
     def new_modules(self) -> ModuleCopies | None:
@@ -83,18 +97,18 @@ class Toolbox:
 
     @asynccontextmanager
     async def session(
-        self, functions: Iterable[Callable[..., Any]] = (), modules: ModuleCopies | None = None
-    ) -> AsyncIterator[Session]:
+        self, functions: Iterable[Callable[..., object]] = (), modules: ModuleCopies | None = None
+    ) -> AsyncIterator[ToolSession]:
         """Lend the tools to one episode, with `functions` as further tools of its own."""
         settings = self._settings
         own = [Function(each, settings.tool_timeout).as_tool("env") for each in functions]
         catalog = Catalog(self._tools + own, settings) if own else self._catalog
         self._check(catalog)
         if self._shared is not None:
-            yield Session(catalog, partial(call_shared, self._shared), settings)
+            yield ToolSession(catalog, partial(_call_shared, self._shared), settings)
             return
         connections = self._new_connections()
-        sources = OwnSources(
+        sources = _RolloutSources(
             connections,
             self._functions,
             modules or ModuleCopies(),
@@ -102,7 +116,7 @@ class Toolbox:
             settings.tool_timeout,
         )
         try:
-            yield Session(catalog, sources.call, settings)
+            yield ToolSession(catalog, sources.call, settings)
         finally:
             try:
                 await self._close(connections.values())
@@ -206,3 +220,62 @@ def try_copying(setting: str, names: list[str]) -> None:
             ) from error
         if (seconds := time.monotonic() - began) > _SLOW_COPY_SECONDS:
             logger.warning("Each rollout takes %.0f s to load %s. %s", seconds, name, advice)
+
+
+async def _call_shared(connections: Connections, tool: Tool, arguments: Arguments) -> ToolOutput:
+    if isinstance(tool.source, Manager | Function):
+        return await tool.source.call(tool, arguments)
+    return await connections[tool.source].call(tool, arguments)
+
+
+class _RolloutSources:
+    """What runs one rollout's calls. None of it is ever used by another rollout."""
+
+    def __init__(
+        self,
+        connections: Connections,
+        functions: Mapping[Function, str],
+        modules: ModuleCopies,
+        processes: asyncio.Semaphore,
+        timeout: float,
+    ) -> None:
+        self._functions, self._processes, self._timeout = functions, processes, timeout
+        self._sources: dict[object, Connection | Manager | Function] = dict(connections.items())
+        self._modules = modules
+        self._lock = asyncio.Lock()
+        self._has_permit = False
+
+    async def call(self, tool: Tool, arguments: Arguments) -> ToolOutput:
+        async with self._lock:
+            source = await self._own(tool.source)
+        return await source.call(tool, arguments)
+
+    async def close(self) -> None:
+        """Call this once the connections are closed."""
+        if self._has_permit:
+            self._processes.release()
+        for source in self._sources.values():
+            if isinstance(source, Manager):
+                await source.close()
+
+    async def _own(self, source: Server | Manager | Function) -> "Connection | Manager | Function":
+        # One permit covers all of a rollout's servers, so none holds one and waits for another.
+        if isinstance(source, StdioServer) and not self._has_permit:
+            self._has_permit = await self._processes.acquire()
+        if source not in self._sources:
+            if isinstance(source, Manager):
+                self._sources[source] = source.with_own_cookies()
+            elif isinstance(source, Function):
+                self._sources[source] = await self._copy(source)
+        return self._sources[source]
+
+    async def _copy(self, function: Function) -> Function:
+        if (name := self._functions.get(function)) is None:
+            return function  # a method of the rollout's own environment
+        try:
+            async with asyncio.timeout(max(START_SECONDS, self._timeout)):
+                copy = await call_off_the_loop(partial(self._modules.function, name))
+        except (Exception, SystemExit) as error:  # it is the user's code
+            raise CallError("tool failed", f"Loading {name} again raised {error!r}.") from error
+        assert callable(copy)
+        return Function(copy, self._timeout)

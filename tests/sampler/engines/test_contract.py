@@ -1,52 +1,38 @@
-"""What every engine promises. vLLM's own cases are here too, because an engine is slow to start."""
+"""What every engine promises. A backend is tested here as soon as it is in the registry."""
 
 import asyncio
-import ipaddress
-import json
-import os
-import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 
-from rollbook_core.errors import ConfigError, ModelError, RunError
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Sampling, Weights
-from rollbook_sampler.engines.vllm.arguments import engine_arguments, longest_sequence
-from rollbook_sampler.settings import SamplerSettings
+from rollbook_core.errors import RunError
+from rollbook_core.types import Sampling
 from tests.support.engines import (
+    ENGINES,
+    MAX_NEW_TOKENS,
+    MAX_PROMPT_TOKENS,
     TOLERANCE,
-    Driver,
     assert_matches,
     make_prompt,
     more_tokens,
     reply_of,
+    sample_across_updates,
     versions_of,
 )
 from tests.support.models import (
     EOS,
     VOCABULARY,
     load,
-    make_adapter,
-    make_model,
     make_tokenizer,
     reference_chosen,
     reference_logprobs,
 )
 
-ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)]
 PROMPT = make_prompt(70)  # longer than two of vLLM's cache blocks
 PLAIN = Sampling(12)
-LONG = Sampling(300)
-MAX_PROMPT_TOKENS = 100
-RANK = 6  # not one of vLLM's sizes
-HIDDEN_EOS = list(range(2, 160))
+LONG = Sampling(MAX_NEW_TOKENS)
 SETTINGS = {
     "cool": {"temperature": 0.6},
     "hot": {"temperature": 1.3},
@@ -71,40 +57,8 @@ SETTINGS = {
 
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """A model with tied embeddings, whose generation config would change every result."""
-    folder = make_model(tmp_path_factory.mktemp("base"))
-    hidden = {"do_sample": True, "temperature": 0.1, "top_k": 2, "repetition_penalty": 3.0}
-    hidden |= {"max_new_tokens": 3, "eos_token_id": HIDDEN_EOS}
-    (folder / "generation_config.json").write_text(json.dumps(hidden))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def reference(base):
-    return load(base)
-
-
-@pytest.fixture(scope="module")
-def drivers(base):
-    """Start each kind of engine once, and hand it out holding the model as named."""
-    started = {}
-
-    def get(name, kind, *, shared=True):
-        if (name, kind) not in started:
-            lora = {"use_peft": True, "lora_r": RANK} if kind == "lora" else {}
-            sampler = SamplerSettings(
-                engine=name,
-                max_prompt_tokens=MAX_PROMPT_TOKENS,
-                max_new_tokens=LONG.max_new_tokens,
-            )
-            started[name, kind] = Driver(base, ModelSettings(name=str(base), **lora), sampler)
-        started[name, kind].update(0, None)
-        return started[name, kind] if shared else started.pop((name, kind))
-
-    yield get
-    for driver in started.values():
-        driver.close()
+def reference(engine_model):
+    return load(engine_model)
 
 
 @pytest.fixture(params=ENGINES)
@@ -117,56 +71,14 @@ def driver(drivers, name):
     return drivers(name, "full")
 
 
-@pytest.fixture(params=["full", "lora"])
-def kind(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def saved(base, tmp_path_factory):
-    """For each kind, the folders of versions 1 to 3 and the references of versions 0 to 3."""
-    root = tmp_path_factory.mktemp("versions")
-    full = {v: make_model(root / f"full{v}", seed=v) for v in (1, 2, 3)}
-    lora = {v: make_adapter(root / f"lora{v}", base, seed=v, rank=RANK) for v in (1, 2, 3)}
-    return {
-        "full": (full, {0: load(base)} | {v: load(folder) for v, folder in full.items()}),
-        "lora": (lora, {0: load(base)} | {v: load(base, folder) for v, folder in lora.items()}),
-    }
-
-
-@pytest.fixture
-def models(saved, kind):
-    return saved[kind][1]
-
-
-@pytest.fixture
-def publish(saved, kind, tmp_path):
-    """Load a version, always from one path, which is deleted as soon as the engine allows."""
-
-    async def publish(engine, version):
-        folder = shutil.copytree(saved[kind][0][version], tmp_path / "weights")
-        await engine.update(version, Weights(kind, folder))
-        shutil.rmtree(folder)
-
-    return publish
-
-
-@pytest.mark.parametrize("setting", SETTINGS)
-def test_logprobs_are_those_of_the_distribution_asked_for(driver, reference, setting):
-    sampling = Sampling(20, **SETTINGS[setting])
-    generations = driver.generate(PROMPT, [1, 2, 2**63 - 1], sampling)
-    assert len(generations) == 3
-    for generation in generations:
-        assert_matches(generation, PROMPT, sampling, {0: reference})
-
-
-def test_requests_with_different_settings_share_a_batch(driver, reference):
+def test_requests_in_one_batch_each_get_the_distribution_that_they_ask_for(driver, reference):
     requests = [
-        (make_prompt(5 + 7 * i, i), Sampling(6 + i, top_logprobs=i % 3, **changes))
+        (make_prompt(5 + 7 * i, i), Sampling(12 + i, top_logprobs=i % 3, **changes))
         for i, changes in enumerate(SETTINGS.values())
     ]
-    running = [driver.submit(driver.engine.generate(p, [1, 2], s)) for p, s in requests]
+    running = [driver.submit(driver.engine.generate(p, [1, 2**63 - 1], s)) for p, s in requests]
     for (prompt, sampling), future in zip(requests, running, strict=True):
+        assert len(future.result()) == 2
         for generation in future.result():
             assert_matches(generation, prompt, sampling, {0: reference})
             [span] = generation.row.spans
@@ -290,37 +202,23 @@ def test_after_each_update_the_same_prompt_gives_a_fresh_models_logprobs(
     check(9, models[0])
 
 
-@pytest.mark.parametrize(
-    "penalties",
-    [{"repetition_penalty": 1.3}, {"presence_penalty": 0.5, "frequency_penalty": 0.3}],
-    ids=["repetition", "counts"],
-)
 def test_updates_in_flight_label_each_token_with_the_version_that_drew_it(
-    drivers, name, kind, models, publish, penalties
+    drivers, name, kind, models, publish
 ):
-    # vLLM goes on sampling in its own process while the test prepares an update.
-    budget = LONG.max_new_tokens if name == "vllm" else 60
-    driver, sampling = drivers(name, kind), Sampling(budget, top_logprobs=2, **penalties)
+    # An engine in a process of its own goes on sampling while the test prepares an update.
+    budget = 60 if name == "transformers" else MAX_NEW_TOKENS
+    sampling = Sampling(budget, top_logprobs=2, repetition_penalty=1.3)
+    if kind == "full":  # with these, a rollout may instead finish on the adapter that it began with
+        sampling = replace(sampling, presence_penalty=0.5, frequency_penalty=0.3)
 
-    async def scenario(engine):
-        groups = []
-        for version in (1, 2, 3):
-            groups.append(asyncio.create_task(engine.generate(PROMPT, [version], sampling)))
-            await more_tokens(engine, 8 * version)
-            await publish(engine, version)
-        return await asyncio.gather(*groups)
-
-    generations = [generation for [generation] in driver.run(scenario(driver.engine))]
+    generations = sample_across_updates(drivers(name, kind), publish, PROMPT, sampling)
     for generation in generations:
         assert (generation.ending, generation.row.sampled_tokens) == ("length", budget)
         assert versions_of(generation) == sorted(set(versions_of(generation)))
         assert all(len(span.top_ids) == len(span.logprobs) for span in generation.row.spans)
         assert_matches(generation, PROMPT, sampling, models)
-    if (name, kind) == ("vllm", "lora") and sampling.frequency_penalty:
-        assert [versions_of(generation) for generation in generations] == [[0], [1], [2]]
-    else:
-        assert versions_of(generations[0])[0] == 0
-        assert len(versions_of(generations[0])) >= 3
+    assert versions_of(generations[0])[0] == 0
+    assert len(versions_of(generations[0])) >= 3
 
 
 @torch.no_grad()
@@ -351,167 +249,14 @@ def test_cancelling_frees_the_rows_and_spares_other_requests(driver, reference):
     before = driver.engine.sampled_tokens
     driver.generate(PROMPT, [1], PLAIN)
     assert driver.engine.sampled_tokens - before == PLAIN.max_new_tokens
-    if driver.name == "vllm":
-        assert not driver.engine._llm.output_processor.has_unfinished_requests()
 
 
-@pytest.mark.vllm
-def test_vllm_prefills_a_groups_prompt_once(drivers, monkeypatch):
-    driver, cached = drivers("vllm", "full"), {}
-    generate = driver.engine._llm.generate
-
-    async def spy(*arguments, **options):
-        async for output in generate(*arguments, **options):
-            cached[output.request_id] = output.num_cached_tokens
-            yield output
-
-    monkeypatch.setattr(driver.engine._llm, "generate", spy)
-    driver.generate(PROMPT, range(4), PLAIN)
-    assert sorted(cached.values()) == [0, 64, 64, 64]
-
-
-@pytest.mark.vllm
-@pytest.mark.parametrize("kind", ["lora"])
-def test_vllm_keeps_no_old_adapters_and_survives_a_bad_one(drivers, publish, models, tmp_path):
-    driver = drivers("vllm", "lora")
-    for version in (1, 2, 3):
-        driver.run(publish(driver.engine, version))
-    with pytest.raises(ModelError, match="could not load"):
-        driver.update(4, Weights("lora", tmp_path))
-    assert len(driver.run(driver.engine._llm.list_loras())) == 1
-    assert len(os.listdir(driver.engine._scratch.name)) == 1
-    [generation] = driver.generate(PROMPT, [1], PLAIN)
-    assert_matches(generation, PROMPT, PLAIN, {3: models[3]})
-
-
-@pytest.mark.vllm
-def test_vllm_reloads_experts_and_stops_after_a_failed_reload(tmp_path):
-    base, newer = (make_model(tmp_path / str(seed), "qwen3_moe", seed=seed) for seed in (0, 1))
-    driver = Driver(base, ModelSettings(name=str(base)), SamplerSettings(engine="vllm"))
-    try:
-        driver.update(1, Weights("full", newer))
-        [generation] = driver.generate(PROMPT, [1], PLAIN)
-        assert_matches(generation, PROMPT, PLAIN, {1: load(newer)})
-
-        unfinished = driver.submit(driver.engine.generate(PROMPT, [1], LONG))
-        driver.run(more_tokens(driver.engine, 1))
-        with pytest.raises(ModelError, match="could not load"):
-            driver.update(2, Weights("full", tmp_path))
-        with pytest.raises(RunError, match="was closed"):
-            unfinished.result(timeout=60)
-    finally:
-        driver.close()
-
-
-@pytest.mark.vllm
-def test_vllm_listens_on_loopback_alone(drivers):
-    drivers("vllm", "full")
-    processes = [psutil.Process(), *engine_processes(psutil.Process())]
-    assert len(processes) > 1
-    addresses = {each.laddr.ip for process in processes for each in process.net_connections()}
-    assert all(ipaddress.ip_address(a.removeprefix("::ffff:")).is_loopback for a in addresses)
-
-
-@pytest.mark.vllm
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({"enforce_eagre": True}, "vllm_args.enforce_eagre .* Did you mean enforce_eager"),
-        ({"worker_extension_cls": "mine"}, "vllm_args.worker_extension_cls is set by Rollbook"),
-        ({"max_num_seqs": -1}, "max_num_seqs"),
-    ],
-)
-def test_vllm_names_a_bad_argument_before_it_starts(base, arguments, message):
-    sampler = SamplerSettings(engine="vllm", vllm_args=arguments)
-    with pytest.raises(ConfigError, match=message):
-        asyncio.run(sampler.backend.start(base, ModelSettings(name=str(base)), sampler))
-
-
-OWNER = """
-import asyncio, pathlib, sys
-from rollbook_core.settings import ModelSettings
-from rollbook_sampler.settings import SamplerSettings
-
-async def main(folder):
-    model, sampler = ModelSettings(name=folder), SamplerSettings(engine="vllm")
-    engine = await sampler.backend.start(pathlib.Path(folder), model, sampler)
-    print(engine._scratch.name, flush=True)
-    sys.stdin.read()
-
-asyncio.run(main(sys.argv[1]))
-"""
-
-
-@pytest.mark.vllm
-def test_vllm_dies_with_its_owner(base):
-    command = [sys.executable, "-c", OWNER, str(base)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
-        scratch = Path(owner.stdout.readline().decode().strip())
-        assert scratch.is_absolute()
-        assert scratch.is_dir()
-        children = engine_processes(psutil.Process(owner.pid))
-        assert children
-        owner.kill()
-    psutil.wait_procs(children, timeout=20)
-    assert not [child for child in children if is_alive(child)]
-    assert not scratch.exists()
-
-
-def test_vllm_on_a_gpu_gets_its_layout_and_none_of_the_cpu_settings(tiny_model):
-    model = ModelSettings(name="m", use_peft=True, lora_r=24)
-    sampler = SamplerSettings(
-        inf_tp_size=4, inf_ep_size=4, inf_mem_ratio=0.7, vllm_args={"max_loras": 3}
-    )
-    arguments = engine_arguments(tiny_model, model, sampler, on_cpu=False)
-    expected = {
-        "dtype": "bfloat16",
-        "tensor_parallel_size": 4,
-        "enable_expert_parallel": True,
-        "gpu_memory_utilization": 0.7,
-        "max_lora_rank": 32,
-        "max_loras": 3,
-    }
-    assert {key: arguments[key] for key in expected} == expected
-    assert not arguments.keys() & {"enforce_eager", "block_size", "kv_cache_memory_bytes"}
-
-
-@pytest.mark.parametrize("changes", [{"lora_r": 513}, {"torch_dtype": "float32"}])
-def test_vllm_refuses_an_adapter_that_it_cannot_serve(tiny_model, changes):
-    model = ModelSettings(name="m", use_peft=True, **changes)
-    with pytest.raises(ConfigError, match=f"model.{next(iter(changes))}"):
-        engine_arguments(tiny_model, model, SamplerSettings(), on_cpu=False)
-
-
-def test_vllm_on_a_cpu_refuses_expert_parallelism(tiny_model):
-    sampler = SamplerSettings(inf_tp_size=2, inf_ep_size=2)
-    with pytest.raises(ConfigError, match="inf_ep_size"):
-        engine_arguments(tiny_model, ModelSettings(name="m"), sampler, on_cpu=True)
-
-
-def test_vllm_reserves_no_more_context_than_the_run_or_the_model_has():
-    sampler = SamplerSettings(max_prompt_tokens=100, max_new_tokens=50)
-    assert [longest_sequence(sampler, context) for context in (4096, 128)] == [151, 128]
-
-
-def test_closing_fails_unfinished_requests_and_leaves_no_process(drivers, name):
-    driver = drivers(name, "full", shared=False)
-    before = engine_processes(psutil.Process())
+def test_closing_fails_unfinished_requests(drivers, name, kind):
+    """It comes last, as it ends the shared engines."""
+    driver = drivers(name, kind, shared=False)
     unfinished = driver.submit(driver.engine.generate(PROMPT, [1], LONG))
     driver.run(more_tokens(driver.engine, 1))
     driver.run(driver.engine.close())
     with pytest.raises(RunError, match="was closed"):
         unfinished.result(timeout=60)
-    assert len(before) - len(engine_processes(psutil.Process())) == (name == "vllm")
     driver.close()
-
-
-def engine_processes(parent):
-    children = parent.children(recursive=True)
-    return [child for child in children if is_alive(child) and "VLLM" in child.name()]
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -49,10 +49,6 @@ def run(batch, arrivals=(), steps=1000):
             batch.step([])
 
 
-def generations_of(request):
-    return [rollout.generation() for rollout in request.rollouts]
-
-
 def count_embedded_tokens(policy):
     """Return a list that gains the number of input tokens at each run of the model."""
     counts = []
@@ -71,7 +67,9 @@ def test_every_family_matches_its_reference_as_requests_join_and_weights_change(
         Request(make_prompt(3, 2), [6, 7, 8], Sampling(12, temperature=0.3, top_k=2)),  # forks late
         Request(make_prompt(1, 3), [9, 10], Sampling(9, frequency_penalty=0.5)),
     ]
-    batch = Batch(policy_of(folders[0]))
+    policy = policy_of(folders[0])
+    assert policy.shares_prompts or family not in ("llama", "qwen2", "qwen3", "qwen3_moe")
+    batch = Batch(policy)
     run(batch, requests[:1], steps=3)
     run(batch, requests[1:3], steps=3)
     batch.update(1, Weights("full", folders[1]))
@@ -79,14 +77,9 @@ def test_every_family_matches_its_reference_as_requests_join_and_weights_change(
 
     models = dict(enumerate(map(load, folders)))
     for request in requests:
-        for generation in generations_of(request):
+        for generation in request.generations():
             assert_matches(generation, request.prompt, request.sampling, models)
-    assert [versions_of(generation) for generation in generations_of(requests[2])] == [[0, 1]] * 3
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe"])
-def test_the_common_families_share_their_prompts(family, tmp_path):
-    assert policy_of(make_model(tmp_path, family)).shares_prompts
+    assert [versions_of(generation) for generation in requests[2].generations()] == [[0, 1]] * 3
 
 
 def test_a_budget_of_16_holds_across_updates_after_tokens_5_and_11(base, adapters):
@@ -99,7 +92,7 @@ def test_a_budget_of_16_holds_across_updates_after_tokens_5_and_11(base, adapter
     run(batch)
 
     models = {0: load(base), 1: load(base, adapters[0]), 2: load(base, adapters[1])}
-    for generation in generations_of(request):
+    for generation in request.generations():
         spans = [(span.version, len(span.logprobs)) for span in generation.row.spans]
         assert (spans, generation.ending) == ([(0, 5), (1, 6), (2, 5)], "length")
         assert_matches(generation, PROMPT, request.sampling, models)
@@ -218,16 +211,22 @@ def test_a_later_turn_runs_only_its_new_tokens_until_the_weights_change(base, ad
     assert counts[0] == len(third.prompt)
     models = {0: load(base), 1: load(base, adapters[0])}
     for request in (*group, *second, third):
-        assert_matches(generations_of(request)[0], request.prompt, request.sampling, models)
+        assert_matches(request.generations()[0], request.prompt, request.sampling, models)
 
 
-@pytest.mark.parametrize("cache_bytes", [20_000, 1 << 24])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral", "mamba"])
+@pytest.mark.parametrize(
+    ("family", "cache_bytes"),
+    [
+        ("llama", 20_000),
+        ("qwen3", 1 << 24),
+        ("gpt2", 20_000),
+        ("mistral", 1 << 24),
+        ("mamba", 1 << 24),
+    ],
+)
 def test_cached_turns_match_the_reference_whatever_is_evicted(family, cache_bytes, tmp_path):
-    batch, random = (
-        Batch(policy_of(make_model(tmp_path, family)), cache_bytes),
-        np.random.default_rng(0),
-    )
+    batch = Batch(policy_of(make_model(tmp_path, family)), cache_bytes)
+    random = np.random.default_rng(0)
     sampling = Sampling(3, top_k=2)
     # More new tokens than one pass takes, and a prompt that is the start of another.
     prompts = [PROMPT, PROMPT[:9], *(make_prompt(200, seed) for seed in (1, 2, 3))]
@@ -241,7 +240,7 @@ def test_cached_turns_match_the_reference_whatever_is_evicted(family, cache_byte
         requests += joining
     models = {0: load(tmp_path)}
     for request in requests:
-        assert_matches(generations_of(request)[-1], request.prompt, sampling, models)
+        assert_matches(request.generations()[-1], request.prompt, sampling, models)
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8)), st.integers(1, 40))

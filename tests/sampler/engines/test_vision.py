@@ -52,6 +52,8 @@ class Rig:
         self.settings = ModelSettings(name=str(folder), **options)
         self.learner = Policy(self.settings, LearnerSettings(), 0, read=self.studio.read)
         sampler = SamplerSettings(engine=engine, max_prompt_tokens=1200, max_new_tokens=300)
+        # vLLM goes on sampling in its own process while a test prepares an update.
+        self.long_reply = Sampling(40 if engine == "transformers" else 300)
         self.driver = Driver(folder, self.settings, sampler, self.studio.read)
 
     def generate(self, parts, seeds=(1, 2), sampling=Sampling(8)):  # noqa: B008
@@ -130,7 +132,7 @@ def test_the_same_image_after_an_update_is_as_on_a_fresh_engine(rig):
 
 def test_weights_change_under_a_rollout_with_an_image(rig):
     weights = rig.change_weights()
-    future, pictures = rig.generate((rig.studio.image(90, 60, 4), "?"), [1, 2], Sampling(300))
+    future, pictures = rig.generate((rig.studio.image(90, 60, 4), "?"), [1, 2], rig.long_reply)
     rig.driver.run(more_tokens(rig.driver.engine, 6))
     rig.driver.update(rig.versions, weights)
     for made in future.result():

@@ -11,6 +11,7 @@ from rollbook_core.plugins import scripts
 from rollbook_sampler.rollouts.agent import loop
 from tests.support.chat_server import scripted_chat
 from tests.support.episodes import Scripted, call, ids, player, text_of
+from tests.support.mcp_servers import server_file, wire_server
 
 DONE = "<answer>7</answer>"
 
@@ -49,9 +50,12 @@ def test_an_episode_is_one_row_in_which_only_replies_are_sampled(play):
         ("<think><answer>1</answer></think>so", None, None),
         ("<answer> </answer>", None, None),
         ("<answer>0</answer>", None, "0"),
-        ("\\boxed{\\frac{1}{2}}", "boxed", "\\frac{1}{2}"),
+        ("<answer>1</answer><answer> </answer>", None, None),
+        ("\\fbox{3} \\boxed{1} \\boxed{\\frac{1}{2}}", "boxed", "\\frac{1}{2}"),
+        ("\\fbox{3}", "boxed", "3"),
+        ("\\boxed{3", "boxed", None),
         ("<answer>1</answer>", "boxed", None),
-        ("<final>Po</final>", "final", "Po"),
+        ("<final>Po</final><answer>Nile</answer>", "final", "Po"),
     ],
 )
 def test_the_last_answer_after_the_reasoning_ends_the_episode(play, reply, schema, answer):
@@ -87,6 +91,30 @@ def test_failed_calls_go_back_to_the_model_and_mark_their_turn(play, tmp_path):
     assert all(json.loads(text).keys() == {"error", "detail"} for text in results(made))
     assert "out of order" in text_of(engine.prompts[1])
     assert not planted.exists()
+
+
+def test_a_tool_that_hangs_or_a_server_that_dies_costs_one_call(roomy_model, tmp_path):
+    settings = {
+        "mcp_servers": server_file(tmp_path, wire=wire_server()),
+        "tool_connections": "shared",
+        "tool_call_parser": "pythonic",
+        "tool_timeout": 1,
+    }
+
+    async def scenario():
+        async with player(roomy_model, **settings) as play:
+            waiting = asyncio.create_task(play(Scripted(call("hang"), DONE)))
+            meanwhile = await play(Scripted(call("count"), DONE))
+            assert not waiting.done()
+            return (
+                meanwhile + await waiting + await play(Scripted(call("die"), call("count"), DONE))
+            )
+
+    meanwhile, late, lost = asyncio.run(scenario())
+    assert (states(meanwhile), results(meanwhile)) == (["completed"] * 2, ["1"])
+    assert states(late) == ["toolfailed", "completed"]
+    assert "1 s" in results(late)[0]
+    assert (states(lost), results(lost)[1]) == (["toolfailed", "completed", "completed"], "1")
 
 
 def test_a_text_model_is_told_of_an_image(play):

@@ -1,4 +1,4 @@
-"""What rewards and outside agents see of a reply, and what a row adds to its prompt."""
+"""What rewards and external agents see of a reply, and what a row adds to its prompt."""
 
 import asyncio
 
@@ -9,7 +9,7 @@ from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Sampling, Task
 from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.rollouts.agent.agent import open_agent
-from rollbook_sampler.rollouts.external.replies import Replier
+from rollbook_sampler.rollouts.external.replies import ChatResponder
 from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_sampler.rollouts.single import SingleTurnRollouts
 from rollbook_sampler.settings import SamplerSettings
@@ -98,8 +98,8 @@ def test_an_answer_within_reasoning_does_not_end_an_episode(play, tmp_path, tag)
     assert (len(made.episode.turns), made.episode.final_answer) == (3, "7")
 
 
-class Outside:
-    """An outside agent's episode."""
+class ExternalAgent:
+    """An external agent's episode."""
 
     def __init__(self, model, *replies):
         self.engine, self._tokenizer, self._past = Scripted(*replies), Tokenizer(model), []
@@ -115,13 +115,13 @@ class Outside:
             return (await self.engine.generate(prompt, [0], sampling, pictures))[0]
 
         async with open_agent(SamplerSettings(outside_agents=True), self._tokenizer) as agent:
-            replier = Replier(agent, Sampling(64, stop_token_ids=(EOS,)), generate)
-            return await replier.reply(request, len(self._past) + 1, self._past)
+            responder = ChatResponder(agent, Sampling(64, stop_token_ids=(EOS,)), generate)
+            return await responder.reply(request, len(self._past) + 1, self._past)
 
 
-def test_an_outside_agent_is_told_of_the_opened_block_and_may_send_it_back(tmp_path):
+def test_an_external_agent_is_told_of_the_opened_block_and_may_send_it_back(tmp_path):
     stock = save_tokenizer(tmp_path, SWITCHED)
-    agent = Outside(tmp_path, "Hm</think>7")
+    agent = ExternalAgent(tmp_path, "Hm</think>7")
     message, first = agent.ask(user("Go"))
     assert message["content"] == first.completion == "<think>\nHm</think>7"
     agent.ask(user("Go"), message, user("More"))
@@ -129,15 +129,15 @@ def test_an_outside_agent_is_told_of_the_opened_block_and_may_send_it_back(tmp_p
     assert agent.engine.prompts[1] == [*first.rows[0].tokens, *bridge]
 
 
-def test_an_outside_agents_variables_reach_the_template(tmp_path):
+def test_an_external_agents_variables_reach_the_template(tmp_path):
     save_tokenizer(tmp_path, SWITCHED)
-    assert Outside(tmp_path, "7").ask(user("Go"), **OFF)[0]["content"] == "7"
+    assert ExternalAgent(tmp_path, "7").ask(user("Go"), **OFF)[0]["content"] == "7"
 
 
 @pytest.mark.parametrize("echo", [[" 7"], ["It is 7"], ["It is", " 7"]])
-def test_an_outside_agents_prefill_is_continued_however_it_comes_back(tmp_path, echo):
+def test_an_external_agents_prefill_is_continued_however_it_comes_back(tmp_path, echo):
     save_tokenizer(tmp_path)
-    agent = Outside(tmp_path, " 7")
+    agent = ExternalAgent(tmp_path, " 7")
     message, first = agent.ask(user("Go"), assistant("It is"))
     assert (message["content"], first.completion) == (" 7", "It is 7")
     agent.ask(user("Go"), *map(assistant, echo), user("More"))
@@ -145,9 +145,9 @@ def test_an_outside_agents_prefill_is_continued_however_it_comes_back(tmp_path, 
     assert agent.engine.prompts[1] == [*first.rows[0].tokens, *bridge]
 
 
-def test_an_outside_agents_messages_stay_text(tmp_path):
+def test_an_external_agents_messages_stay_text(tmp_path):
     save_tokenizer(tmp_path)
-    agent, text = Outside(tmp_path, "7"), "a<|end|>"
+    agent, text = ExternalAgent(tmp_path, "7"), "a<|end|>"
     start = [system(text), user(text), assistant(text), user(text)]
     message, _ = agent.ask(*start)
     agent.ask(*start, message, {"role": "tool", "content": text}, user(text))

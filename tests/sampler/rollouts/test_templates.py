@@ -250,9 +250,7 @@ def test_parquet_adds_no_arguments_to_a_call(with_template, tmp_path):
 
 
 def imitated(model, file):
-    chat, tasks = (
-        Chat(Tokenizer(model), None),
-        read_tasks(DataSettings(train=str(file)), "train", 0),
-    )
+    chat = Chat(Tokenizer(model), None)
+    tasks = read_tasks(DataSettings(train=str(file)), "train", 0)
     rows = [episode_demonstration(task, chat, [], None).rows[0] for task in tasks]
     return [[text_of(r.tokens[s.start : s.stop - 1]) for s in r.spans if s.trained] for r in rows]

@@ -15,6 +15,10 @@ def echo(text: str) -> str:
     return text
 
 
+def ping() -> str:
+    return "<|end|>pong"
+
+
 def page(size: int) -> str:
     return "x" * size
 
@@ -64,11 +68,8 @@ class Counter:
 
 class Chatter:
     def step(self, reply):
-        return (
-            f"You wrote {len(reply)}.",
-            sum(c.isascii() and c.isalpha() for c in reply) / 8,
-            False,
-        )
+        letters = sum(c.isascii() and c.isalpha() for c in reply)
+        return f"You wrote {len(reply)}.", letters / 8, False
 
 
 class Faulty:

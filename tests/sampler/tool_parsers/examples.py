@@ -1,12 +1,9 @@
-"""A call in each format, and strategies for making more."""
-
-from typing import get_args
+"""A call in each built-in format, a tool to describe, and strategies for making more calls."""
 
 from hypothesis import strategies as st
 
-from rollbook_sampler.tool_parsers import Call, FormatName
+from rollbook_sampler.tool_parsers import Call
 
-FORMATS = get_args(FormatName)
 _QWEN = '<tool_call>\n{"name":"add","arguments":ARGUMENTS}\n</tool_call>'
 SHAPES = {
     "qwen": _QWEN,
@@ -18,6 +15,20 @@ SHAPES = {
     "pythonic": "[add(ARGUMENTS)]",
     "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.add:0"
     "<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|><|tool_calls_section_end|>",
+}
+SEARCH = {
+    "name": "search",
+    "description": "Search\n  the web.",
+    "parameters": {
+        "properties": {
+            "words": {"type": "array", "items": {"type": "string"}, "description": "All of them."},
+            "order": {"enum": ["new", "old"], "default": "new"},
+            "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+            "near": {"type": "object", "properties": {"x": {"type": ["number", "null"]}}},
+            "extra": True,
+        },
+        "required": ["words"],
+    },
 }
 
 

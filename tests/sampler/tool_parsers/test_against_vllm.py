@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from rollbook_sampler.tool_parsers import Call, call_format
-from tests.sampler.tool_parsers.examples import FORMATS, call_lists, plain, written
+from tests.sampler.tool_parsers.examples import SHAPES, call_lists, plain, written
 
 pytestmark = [
     pytest.mark.vllm,
@@ -17,7 +17,6 @@ pytestmark = [
 ]
 THEIR_NAMES = {
     "qwen": "hermes",
-    "qwen25": "hermes",
     "llama3": "llama3_json",
     "deepseekv3": "deepseek_v3",
 }
@@ -25,7 +24,7 @@ NAMES = st.sampled_from(["add", "get_time", "search2", "query"])
 TEXTS = st.text("ab é😀\n\"'\\{}[](),:;=", max_size=8)
 
 
-@pytest.fixture(scope="module", params=FORMATS)
+@pytest.fixture(scope="module", params=[name for name in SHAPES if name != "qwen25"])
 def pair(request):
     """A format's name, and vLLM's parser of it as a function from text to calls."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")

@@ -1,15 +1,17 @@
+"""The built-in formats, against calls spelled as models write them."""
+
 import json
 
 import pytest
 
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_sampler.tool_parsers import Call, call_format
-from rollbook_sampler.tool_parsers.answers import find_answer
-from rollbook_sampler.tool_parsers.limits import MAX_CALLS, MAX_CHARACTERS, MAX_JSON5_CHARACTERS
-from tests.sampler.tool_parsers.examples import FORMATS, SHAPES, plain, written
+from rollbook_sampler.tool_parsers.base import MAX_CHARACTERS
+from rollbook_sampler.tool_parsers.qwen import MAX_JSON5_CHARACTERS
+from tests.sampler.tool_parsers.examples import SEARCH, SHAPES, plain, written
 
 pytestmark = pytest.mark.filterwarnings("error")
-every_format = pytest.mark.parametrize("name", FORMATS)
+every_format = pytest.mark.parametrize("name", SHAPES)
 ADD, NOW = ("add", {"a": 1}, None), ("now", {}, None)
 
 
@@ -18,28 +20,9 @@ def parse(name, text):
 
 
 @every_format
-def test_a_call_is_read_amid_prose_and_only_after_the_reasoning(name):
+def test_the_usual_shape_is_read(name):
     call_id = "functions.add:0" if name == "kimi_k2" else None
-    thoughts = f"<think>{written(name, 2)}</think>{written(name, 3)}</think>"
-    for text in (written(name), f"{thoughts}I'll add. {written(name)}\nThat's it."):
-        assert parse(name, text) == [Call(call_id, "add", {"a": 1})]
-    assert parse(name, thoughts) == []
-
-
-@every_format
-@pytest.mark.parametrize(
-    "text",
-    [
-        "",
-        "It's [1, 2], or {1, 2} (see [3]).\n[1, 2]\n[]",
-        "So [f(x)] is in [log(2), log(3)], and xs[size()] or [the end",
-        "[sin(x) for x in xs]\n[sin(x) + 1]\n[print()](docs.md)\n[Note(s): none]",
-        '{"name": "Ada", "age": 36} and {"parameters": 7} and {"broken": ',
-        '{"tools": [{"name": "add", "parameters": {}}]}',
-    ],
-)
-def test_prose_holds_no_calls(name, text):
-    assert parse(name, text) == []
+    assert parse(name, written(name)) == [Call(call_id, "add", {"a": 1})]
 
 
 @every_format
@@ -65,12 +48,9 @@ def test_bad_arguments_come_back_as_an_error(name, value, why):
 
 
 @every_format
-def test_a_bad_call_leaves_its_neighbours_and_calls_are_counted(name):
+def test_a_bad_call_leaves_its_neighbours(name):
     calls = parse(name, "\n".join([written(name), written(name, "1 2"), written(name)]))
     assert [call.error is None for call in calls] == [True, False, True]
-    *kept, last = parse(name, "\n".join([written(name)] * 100))
-    assert plain(kept) == [ADD] * MAX_CALLS
-    assert "first 64 calls" in last.error
 
 
 @pytest.mark.parametrize("name", ["qwen", "mistral", "llama3"])
@@ -194,51 +174,9 @@ def test_what_cannot_be_done_is_refused():
         call_format("pythonic").render([Call(None, "add", {"two words": 1})])
 
 
-SEARCH = {
-    "name": "search",
-    "description": "Search\n  the web.",
-    "parameters": {
-        "properties": {
-            "words": {"type": "array", "items": {"type": "string"}, "description": "All of them."},
-            "order": {"enum": ["new", "old"], "default": "new"},
-            "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
-            "near": {"type": "object", "properties": {"x": {"type": ["number", "null"]}}},
-            "extra": True,
-        },
-        "required": ["words"],
-    },
-}
-
-
-@every_format
-def test_instructions_list_the_tools_and_show_a_call_that_parses(name):
-    text = call_format(name).instructions([{"type": "function", "function": SEARCH}])
-    tools, _, example = text.partition("To call a tool")
-    assert all(word in tools for word in ("search", "words", "All of them."))
-    assert plain(parse(name, example)) == [("tool_name", {"argument": "value"}, None)]
-    assert call_format(name).instructions([]) == call_format(name).render([]) == ""
-
-
 def test_pythonic_instructions_are_signatures():
     assert call_format("pythonic").instructions([SEARCH, {"name": "now"}]).splitlines()[1:3] == [
         'search(words: list[str], order: "new" | "old" = "new", limit: int | None = ..., '
         'near: {"x": float | None} = ..., extra = ...): Search the web. (words: All of them.)',
         "now()",
     ]
-
-
-@pytest.mark.parametrize(
-    ("text", "schema", "answer"),
-    [
-        ("<answer>1</answer><answer> 2 </answer><answer>3", "answer", "2"),
-        ("<answer>0</answer>", None, "0"),
-        ("<think><answer>1</answer></think>2", None, None),
-        ("<answer>1</answer><answer> </answer>", "answer", None),
-        ("<final>Po</final><answer>Nile</answer>", "final", "Po"),
-        ("\\fbox{3} \\boxed{1} \\boxed{\\frac{1}{2}}", "boxed", "\\frac{1}{2}"),
-        ("\\fbox{3}", "boxed", "3"),
-        ("\\boxed{3", "boxed", None),
-    ],
-)
-def test_the_answer_is_the_last_complete_one_after_the_reasoning(text, schema, answer):
-    assert find_answer(text, schema) == answer

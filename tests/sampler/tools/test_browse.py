@@ -8,12 +8,13 @@ import pytest
 
 from rollbook_core.errors import ConfigError
 from rollbook_sampler.tools.browse import (
+    MAX_PAGES,
+    SEPARATOR,
     BrowseAgent,
     BrowseSettings,
     SummaryError,
     read_browse_agent,
 )
-from rollbook_sampler.tools.browse.pages import MAX_PAGES, SEPARATOR
 from tests.support.chat_server import chat_reply, scripted_chat
 
 PAGE = "Turin lies on the Po, below the Alps."
@@ -107,10 +108,10 @@ def test_without_status_pages_are_only_cut_and_resets_are_still_summarised(chat)
 
 
 def test_pages_are_summarised_together_and_a_failure_costs_only_its_own(chat):
-    rendezvous = threading.Barrier(3, timeout=30)
+    all_asked = threading.Barrier(3, timeout=30)
 
     def script(body):
-        rendezvous.wait()
+        all_asked.wait()
         [page] = fields(body["messages"][0]["content"], "Page")
         return (400, {}, "") if page == "two" else page.upper()
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.redaction import remember_variable
-from rollbook_sampler.tools.python.signatures import signature_of
+from rollbook_sampler.tools.python.functions import signature_of
 from rollbook_sampler.tools.settings import ToolSettings
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.sampler.tools.support import answer, call, episode, error_of, names, start

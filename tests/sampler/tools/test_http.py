@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
 from rollbook_core.errors import RollbookError
-from rollbook_sampler.tools.results import ToolImage
 from rollbook_sampler.tools.settings import ToolSettings
+from rollbook_sampler.tools.tool import ToolImage
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.sampler.tools.support import SECRET, answer, call, episode, error_of, png, start
 from tests.support.mcp_servers import serve_app, server_file

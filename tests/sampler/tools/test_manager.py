@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 
 from rollbook_core.errors import ConfigError, RollbookError
 from rollbook_sampler.tools.mcp import manager as manager_module
-from rollbook_sampler.tools.results import ToolImage
+from rollbook_sampler.tools.tool import ToolImage
 from tests.sampler.tools.support import SECRET, answer, call, episode, error_of, png, start
 from tests.support.mcp_servers import serve_app
 from tests.support.servers import free_port

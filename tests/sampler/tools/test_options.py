@@ -117,10 +117,3 @@ def test_bad_settings_are_refused_without_their_secrets(options, message):
     with pytest.raises(ValidationError, match=message) as raised:
         ToolSettings(**options)
     assert SECRET not in str(raised.value)
-
-
-def test_options_for_any_tool_need_a_tool_or_an_environment():
-    settings = ToolSettings(tool_timeout=1)
-    settings.refuse_idle_tool_options(has_environment=True)
-    with pytest.raises(ValueError, match="tool_timeout has no effect"):
-        settings.refuse_idle_tool_options(has_environment=False)

@@ -13,10 +13,9 @@ import pytest
 
 from rollbook_core.errors import ConfigError, RollbookError
 from rollbook_sampler.tools import images
-from rollbook_sampler.tools.mcp import link
-from rollbook_sampler.tools.mcp.servers import StdioServer
-from rollbook_sampler.tools.results import ToolImage
+from rollbook_sampler.tools.mcp import StdioServer, link
 from rollbook_sampler.tools.settings import ToolSettings
+from rollbook_sampler.tools.tool import ToolImage
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.sampler.tools.support import (
     SECRET,
@@ -176,13 +175,6 @@ asyncio.run(main())
         server, child = sampler.stdout.readline().split()
         sampler.kill()
     assert await has_ended(server, child)
-
-
-@pytest.mark.parametrize(("connections", "counts"), [("shared", "123"), ("per_rollout", "112")])
-async def test_rollouts_share_a_servers_state_or_have_their_own(wire, connections, counts):
-    settings = ToolSettings(mcp_servers=wire, tool_connections=connections)
-    async with open_toolbox(settings) as toolbox, toolbox.session() as a, toolbox.session() as b:
-        assert [await answer(session, "count") for session in (a, b, a)] == list(counts)
 
 
 async def test_a_rollouts_connection_opens_lazily_and_closes_with_it(wire):

@@ -1,8 +1,9 @@
 """The Transformers engine, and its config keys: any causal LM, on a CPU or a GPU.
 
-It batches continuously (batch.py). A group's prompt is prefilled once, as a prefix tree, and its
-keys and values are shared by the group's replies (shared_decoder.py). The driver imports this
-file, so it imports nothing heavy.
+engine.py takes requests, and batch.py steps them all a token at a time, on the model that policy.py
+holds. requests.py draws the tokens. A decoder keeps the keys and values: shared_decoder.py holds a
+group's prompt once, and native_decoder.py serves the architectures that cannot share. The driver
+imports this file, so it imports nothing heavy.
 """
 
 from pathlib import Path

@@ -1,4 +1,15 @@
-"""Continuous batching: requests join between any two tokens, and finished rows leave at once."""
+"""Continuous batching: requests join between any two tokens, and finished rows leave at once.
+
+Each step draws one token for every running rollout. Rollouts that have drawn the same tokens so far
+form a branch, and take one row of the batch. A branch forks when its rollouts draw different
+tokens. New requests are prefilled in the same step, and their rows are appended.
+
+Rows that one decoder can run together form a lane. Usually there is a single lane for everything.
+If the model needs its own kind of cache, each request has a lane to itself.
+
+When the weights change, every cache is dropped. Running requests then join again as if they were
+new, with their replies so far, so each token comes from a single version.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -38,10 +49,12 @@ class Lane:
         self.branches: list[Branch] = []
 
     def step(self, arrivals: list[Request]) -> list[Tensor]:
+        """Return the states for every row's next token, in parts that follow `branches`."""
         return self._advance() + self._add(arrivals)
 
     def _advance(self) -> list[Tensor]:
-        forks: dict[tuple[int, int], Branch] = {}
+        """Feed each row its last token. Ended rollouts leave, and the others may fork."""
+        forks: dict[tuple[int, int], Branch] = {}  # by parent row and token
         for row, branch in enumerate(self.branches):
             if ended := next((rollout for rollout in branch if rollout.ending), None):
                 self.decoder.remember(row, np.concatenate([ended.request.prompt, ended.reply[:-1]]))
@@ -63,7 +76,8 @@ class Lane:
                 if not rollout.ending:
                     by_reply.setdefault(rollout.reply.tobytes(), []).append(rollout)
         groups = []
-        for branches in (list(by_reply.values()) for by_reply in by_prompt.values()):
+        for by_reply in by_prompt.values():
+            branches = list(by_reply.values())
             self.branches += branches
             groups.append((branches[0][0].request.prompt, [each[0].reply for each in branches]))
         pictures = list(dict.fromkeys(each for request in arrivals for each in request.pictures))
@@ -89,7 +103,8 @@ class Batch:
         for key, lane in list(self._lanes.items()):
             states = lane.step(joining.get(key, []))
             self._draw(lane.branches, states)
-            if not lane.branches and not (key is None and self._recorder):
+            has_recordings = key is None and self._recorder is not None
+            if not lane.branches and not has_recordings:
                 del self._lanes[key]
         finished = [request for request in self.requests if request.finished]
         self.requests = [r for r in self.requests if not r.finished and not r.cancelled]

@@ -1,9 +1,14 @@
-"""One new token in every row, attending to its group's prompt and then to its own reply.
+"""One decode step: a new token in every row attends to its group's prompt and to its own reply.
+
+Prompts and replies are in separate pools, so attention has two parts, joined before the softmax.
+For the prompt's part, the queries of a group's rows are gathered side by side. The prompt's keys
+and values are then read once for the group, not once for each row.
 
 A step reads nothing back from the device, and its inputs are one tensor. So it can be recorded once
 for a shape, and replayed.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +22,19 @@ from rollbook_core.models.prefix_tree import Indices
 class Shape(NamedTuple):
     rows: int
     prompts: int
-    seats: int  # the most rows that one prompt has
+    group_size: int  # the most rows that one prompt has
     prompt_length: int
     reply_length: int
 
     def rounded_up(self) -> "Shape":
         """To powers of two, then to multiples of 256: few shapes, and little memory wasted."""
-        sizes = map(max, self, (1, 1, 1, 64, 64))
-        return Shape(*(min(1 << (size - 1).bit_length(), size + -size % 256) for size in sizes))
+        sizes = map(max, self, Shape(1, 1, 1, prompt_length=64, reply_length=64))
+        return Shape(*map(_round_up, sizes))
+
+
+def _round_up(size: int) -> int:
+    power_of_two = 1 << (size - 1).bit_length()
+    return min(power_of_two, math.ceil(size / 256) * 256)
 
 
 class Rows(NamedTuple):
@@ -43,12 +53,12 @@ class Rows(NamedTuple):
 
     def as_inputs(self, shape: Shape) -> Tensor:
         """Rows that only fill the shape are zeros, and write to slots that nothing uses."""
-        # A row's seat is its rank among its prompt's rows.
-        seats = np.tril(self.prompts[:, None] == self.prompts, -1).sum(-1)
-        seated = np.zeros((shape.prompts, shape.seats), np.int64)
-        seated[self.prompts, seats] = np.arange(len(seats))
-        columns = np.pad(np.stack([*self, seats]), ((0, 0), (0, shape.rows - len(seats))))
-        return torch.from_numpy(np.concatenate([columns.ravel(), seated.ravel()]))
+        # A row's rank is the number of earlier rows that have its prompt.
+        ranks = np.tril(self.prompts[:, None] == self.prompts, -1).sum(-1)
+        group_rows = np.zeros((shape.prompts, shape.group_size), np.int64)
+        group_rows[self.prompts, ranks] = np.arange(len(ranks))
+        columns = np.pad(np.stack([*self, ranks]), ((0, 0), (0, shape.rows - len(ranks))))
+        return torch.from_numpy(np.concatenate([columns.ravel(), group_rows.ravel()]))
 
 
 def decode(network: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
@@ -57,23 +67,26 @@ def decode(network: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) 
     The pools' views are [layers, 2, slots, heads, positions, width], of the inputs' shape.
     """
     end = (len(Rows._fields) + 1) * replies.shape[2]
-    columns, seated = inputs[:end].view(-1, replies.shape[2]), inputs[end:]
-    attention = _Attention(prompts, replies, columns[2:], seated.view(prompts.shape[2], -1))
+    columns, group_rows = inputs[:end].view(-1, replies.shape[2]), inputs[end:]
+    attention = _Attention(prompts, replies, columns[2:], group_rows.view(prompts.shape[2], -1))
     return network.attended_states({"tokens": columns[:1], "position_ids": columns[1:2]}, attention)
 
 
 class _Attention:
-    def __init__(self, prompts: Tensor, replies: Tensor, columns: Tensor, seated: Tensor) -> None:
-        groups, prompt_lengths, self._offsets, seats = columns
+    def __init__(
+        self, prompts: Tensor, replies: Tensor, columns: Tensor, group_rows: Tensor
+    ) -> None:
+        groups, prompt_lengths, self._offsets, ranks = columns
         self._layers = zip(prompts, replies, strict=True)
-        rows, heads, self._seats = len(groups), replies.shape[3], seated.shape[1]
-        self._rows, head = (torch.arange(size, device=seats.device) for size in (rows, heads))
-        # Between [rows, heads] and [prompts, heads, seats], both flattened.
-        self._to_seats = (seated[:, None] * heads + head[:, None]).flatten()
-        self._to_rows = ((groups[:, None] * heads + head) * self._seats + seats[:, None]).flatten()
+        heads, group_size, device = replies.shape[3], group_rows.shape[1], columns.device
+        self._rows = torch.arange(len(groups), device=device)
+        head = torch.arange(heads, device=device)
+        # Between [rows, heads] and [prompts, heads, group size], both flattened.
+        self._to_groups = (group_rows[:, None] * heads + head[:, None]).flatten()
+        self._to_rows = ((groups[:, None] * heads + head) * group_size + ranks[:, None]).flatten()
         hidden = [
-            torch.arange(prompts.shape[-2], device=seats.device) >= prompt_lengths[:, None],
-            torch.arange(replies.shape[-2], device=seats.device) > self._offsets[:, None],
+            torch.arange(prompts.shape[-2], device=device) >= prompt_lengths[:, None],
+            torch.arange(replies.shape[-2], device=device) > self._offsets[:, None],
         ]
         self._mask = (~torch.cat(hidden, dim=-1)).float().log()[:, None, None]
 
@@ -94,7 +107,7 @@ class _Attention:
     def _times_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
         """Multiply each row by its group's matrix, reading that matrix once for the group."""
         rows, heads, queries, width = by_row.shape
-        seated = by_row.flatten(0, 1).index_select(0, self._to_seats)
-        product = seated.view(len(by_group), heads, -1, width) @ by_group
-        by_seat = product.view(-1, queries, product.shape[-1])
-        return by_seat.index_select(0, self._to_rows).unflatten(0, (rows, heads))
+        grouped = by_row.flatten(0, 1).index_select(0, self._to_groups)
+        product = grouped.view(len(by_group), heads, -1, width) @ by_group
+        by_rank = product.view(-1, queries, product.shape[-1])
+        return by_rank.index_select(0, self._to_rows).unflatten(0, (rows, heads))

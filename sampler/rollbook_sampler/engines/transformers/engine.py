@@ -1,11 +1,15 @@
-"""The engine's async face. All model work happens on one thread, a token at a time."""
+"""The async interface of the Transformers engine.
+
+All model work happens on one thread, a step of the batch at a time. So the event loop stays free,
+and an update or a score runs between two steps without any lock.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
 
@@ -20,6 +24,7 @@ from rollbook_sampler.engines.transformers.graphs import CudaRecorder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -104,9 +109,9 @@ class TransformersEngine:
             if not future.done():
                 future.set_exception(error)
 
-    async def _on_thread(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _on_thread(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         def call() -> T:
             with torch.inference_mode(), busy():
-                return function(*arguments)
+                return function(*args, **kwargs)
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, call)

@@ -1,4 +1,13 @@
-"""Replaying decode steps as CUDA graphs: launching kernels is most of a small model's time."""
+"""Replaying decode steps as CUDA graphs: launching kernels is most of a small model's time.
+
+A graph repeats the same kernels on the same memory, so it serves one shape of batch. Shapes are
+rounded up so that they recur, and one is recorded on its third use. A replay copies the step's
+inputs into the recorded tensor and launches the graph.
+
+A graph runs no Python, so it is wrong for a model whose code depends on its inputs' values. The
+first replay of each recording is therefore compared with a plain step, and graphs are given up if
+they differ. Recordings are also dropped when a pool of keys and values grows, as it then moves.
+"""
 
 import logging
 from collections import Counter
@@ -25,7 +34,7 @@ class CudaRecorder:
         self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def __call__(self, step: Step) -> Step:
-        self._rehearse(step)
+        self._warm_up(step)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
             result = step()
@@ -36,7 +45,7 @@ class CudaRecorder:
 
         return replay
 
-    def _rehearse(self, step: Step) -> None:
+    def _warm_up(self, step: Step) -> None:
         """Refuse a model that waits for the GPU now, as a failed capture can spoil the stream."""
         self._stream.wait_stream(torch.cuda.current_stream())
         before = torch.cuda.get_sync_debug_mode()
@@ -65,7 +74,7 @@ class Graphs:
         self.is_usable = True
 
     def decode(self, shape: Shape, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
-        self._follow_pools(prompts, replies)
+        self._reset_if_moved(prompts, replies)
         step = partial(decode, self._network, prompts, replies)
         if recording := self._recordings.get(shape):
             recording.inputs.copy_(inputs)
@@ -79,7 +88,7 @@ class Graphs:
                 self._give_up(first_line(error))
         return step(inputs)
 
-    def _follow_pools(self, *pools: Tensor) -> None:
+    def _reset_if_moved(self, *pools: Tensor) -> None:
         """A pool that has grown has moved, and recordings would write where it was."""
         if (addresses := [(each.data_ptr(), each.stride()) for each in pools]) != self._addresses:
             self._addresses, self._record = addresses, self._make_recorder()

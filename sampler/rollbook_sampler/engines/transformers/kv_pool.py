@@ -1,4 +1,8 @@
-"""Keys and values of many sequences, in one tensor whose used slots have no gaps."""
+"""Keys and values of many sequences, in one tensor whose used slots have no gaps.
+
+Attention can then read the first slots as a plain view, with no gathering. The price is a copy when
+a sequence forks or when one from the end fills a freed slot.
+"""
 
 import torch
 from torch import Tensor
@@ -43,10 +47,8 @@ class KvPool:
         free = (slot for slot in range(count) if slot not in staying)
         slots, lengths = [], [0] * count
         for place, source in enumerate(sources):
-            slot, length = (
-                source if staying.get(source) == place else next(free),
-                self.lengths[source],
-            )
+            slot = source if staying.get(source) == place else next(free)
+            length = self.lengths[source]
             if slot != source:
                 self._data[:, :, slot, :, :length] = self._data[:, :, source, :, :length]
             slots.append(slot)

@@ -1,7 +1,6 @@
 """Decoding one request with the model's own cache: slower, and right for any architecture."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -44,9 +43,9 @@ class NativeDecoder:
 
     def clear(self) -> None:
         self._tokens, self._shift = torch.zeros(0), 0
-        self._cache: dict[str, Any] = {}
+        self._cache: dict[str, Cache] = {}
 
-    def _run(self, tokens: Tensor | None, **inputs: Any) -> Tensor:
+    def _run(self, tokens: Tensor | None, **inputs: Tensor) -> Tensor:
         states, output = self._network.body(tokens, use_cache=True, **self._cache, **inputs)
         # The argument that takes a cache is named like the output that returns it.
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,12 +17,16 @@ from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Floats, Ids, MediaItem, Weights
 from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 
+if TYPE_CHECKING:
+    from peft import PeftModel
+    from transformers import PreTrainedModel
+
 
 class Policy:
     network: CausalLM
     shares_prompts: bool
     _holds_base: bool
-    _adapted: Any
+    _adapted: "PeftModel | None"
 
     def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
         self._base, self._settings = folder, settings
@@ -69,7 +73,7 @@ class Policy:
         self.shares_prompts = can_share_prompts(self.network)
         self._holds_base = folder == self._base
 
-    def _network_for(self, model: Any) -> CausalLM:
+    def _network_for(self, model: "PreTrainedModel") -> CausalLM:
         return CausalLM(model, self._embedder)
 
     def _load_adapter(self, folder: Path) -> None:

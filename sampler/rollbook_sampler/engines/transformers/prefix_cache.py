@@ -1,4 +1,13 @@
-"""Keys and values of earlier requests, so that a later turn runs only its new tokens."""
+"""Keys and values of earlier requests, so that a later turn runs only its new tokens.
+
+The cache is a radix tree: each node holds a run of tokens, and a path from a root spells a sequence
+that was run. Adding a sequence that leaves a node part-way splits that node, so a shared prefix is
+stored once.
+
+When the cache is full, the least recently used node goes. It must be a leaf, as a node is of no use
+without its ancestors. Using a path therefore marks its nodes from the leaf upwards, which keeps
+every parent newer than its children.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable

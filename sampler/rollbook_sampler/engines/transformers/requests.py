@@ -1,7 +1,12 @@
-"""Requests in flight, and drawing their next tokens."""
+"""Requests in flight, and drawing their next tokens.
+
+Each rollout has its own stream of random numbers, and a token is drawn by inverting the cumulative
+distribution at the stream's next number. So a seed gives the same reply whatever else is in the
+batch, and rollouts that share a row of logits can still draw different tokens.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
@@ -37,6 +42,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Draw:
+    """One sampled token."""
+
     token: int
     logprob: float
     version: int
@@ -47,7 +54,6 @@ class Draw:
 class Rollout:
     def __init__(self, request: Request, seed: int) -> None:
         self.request = request
-        # A stream of its own, so that its tokens do not depend on what else is in the batch.
         self.random = np.random.default_rng(seed)
         self.draws: list[Draw] = []
 
@@ -65,23 +71,19 @@ class Rollout:
     def generation(self) -> Generation:
         assert self.ending is not None
         spans, start = [], len(self.request.prompt)
-        has_top = self.request.sampling.top_logprobs > 0
-        for version, run in groupby(self.draws, key=lambda draw: draw.version):
-            draws = list(run)
-            spans.append(
-                Span(
-                    start,
-                    version,
-                    np.array([draw.logprob for draw in draws], np.float32),
-                    top_ids=np.array([d.top_ids for d in draws], np.int32) if has_top else None,
-                    top_logprobs=(
-                        np.array([d.top_logprobs for d in draws], np.float32) if has_top else None
-                    ),
-                )
-            )
-            start += len(draws)
+        for _, draws in groupby(self.draws, key=lambda draw: draw.version):
+            spans.append(self._span(start, list(draws)))
+            start = spans[-1].stop
         tokens = np.concatenate([self.request.prompt, self.reply])
         return Generation(Row(tokens, tuple(spans)), self.ending)
+
+    def _span(self, start: int, draws: list[Draw]) -> Span:
+        span = Span(start, draws[0].version, np.array([d.logprob for d in draws], np.float32))
+        if not self.request.sampling.top_logprobs:
+            return span
+        top_ids = np.array([draw.top_ids for draw in draws], np.int32)
+        top_logprobs = np.array([draw.top_logprobs for draw in draws], np.float32)
+        return replace(span, top_ids=top_ids, top_logprobs=top_logprobs)
 
 
 # Rollouts of one request that have drawn the same tokens so far, and so share one batch row.
@@ -144,6 +146,6 @@ def _locate(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
     ends = masses.cumsum(-1, dtype=torch.float64)
     total = ends[..., -1:]
     # Strictly below the total, so that rounding can never select an entry of probability 0.
-    points = (shares * total).minimum(total.nextafter(total * 0))
+    points = (shares * total).minimum(total.nextafter(torch.zeros_like(total)))
     found = torch.searchsorted(ends, points, right=True)
     return found, (1 - (ends.gather(-1, found) - points) / masses.gather(-1, found)).clamp(min=0)

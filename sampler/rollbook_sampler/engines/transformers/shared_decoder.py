@@ -1,23 +1,28 @@
 """Decoding many requests together, with each prompt's keys and values held and read once.
 
 The model runs as it is, on one flat row and with no cache of its own. Its attention layers call
-back here, and this module keeps the cache.
+back here, and this module keeps the cache in two pools: a slot for each prompt, and a slot for each
+row's reply. The rows of a group point at the same prompt slot, so a fork copies only a reply.
+
+New sequences are prefilled as a prefix tree, in which a token that several share is one node. The
+nodes that the prefix cache holds are copied from it, and only the rest go through the model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollbook_core.models.causal_lm import CausalLM
-from rollbook_core.models.prefix_tree import PrefixTree, pack
+from rollbook_core.models.kernels.attention import TreeAttention
+from rollbook_core.models.prefix_tree import Indices, PrefixTree, pack
 from rollbook_core.types import Ids, MediaItem
 from rollbook_sampler.engines.transformers.decode_step import Rows, decode
 from rollbook_sampler.engines.transformers.graphs import Graphs
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
-from rollbook_sampler.engines.transformers.prefill import prefill
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 
 PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
@@ -48,16 +53,16 @@ class SharedDecoder:
         self._prompts.lengths, self._replies.lengths = [], []
         self._prompt_of: list[int] = []  # each row's slot in `_prompts`
         self._reply_of: list[int] = []  # and in `_replies`
-        self._shifts: list[int] = []  # of its positions, which pictures may use sparingly
+        self._shifts: list[int] = []  # of its positions: a picture may take fewer than its tokens
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
-        families = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
+        sequences = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
         chunk = PREFILL_TOKENS[self._network.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
-        for members in pack(families, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
-            tree = PrefixTree.of([families[group][member] for group, member in members], pictures)
-            states, entries = prefill(self._network, tree, self._cache, chunk)
+        for members in pack(sequences, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
+            tree = PrefixTree.of([sequences[group][member] for group, member in members], pictures)
+            states, entries = _prefill(self._network, tree, self._cache, chunk)
             for (group, member), path, state in zip(members, tree.paths, states, strict=True):
                 nodes, split = self._network.tensor(path), len(groups[group][0])
                 if group not in prompt_slots:
@@ -70,7 +75,7 @@ class SharedDecoder:
         shifts = [self._network.shift_after(prompt, pictures) for prompt, _ in groups]
         self._shifts += [shifts[group] for group, _ in rows]
         for row, (group, member) in enumerate(rows, len(self._reply_of) - len(rows)):
-            self.remember(row, families[group][member])
+            self.remember(row, sequences[group][member])
         return torch.stack([added[row][1] for row in rows])
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
@@ -84,9 +89,11 @@ class SharedDecoder:
         # The model runs in slot order, so that attention reads the pool in place.
         by_row = np.array([tokens, self._prompt_of, self._shifts])
         latest, slots, shifts = by_row[:, np.argsort(self._reply_of)]
-        before, since = np.array(self._prompts.lengths)[slots], np.array(self._replies.lengths)
+        prompt_lengths = np.array(self._prompts.lengths)[slots]
+        reply_lengths = np.array(self._replies.lengths)
         self._replies.extend()
-        rows = Rows(latest, before + since + shifts, slots, before, since)
+        positions = prompt_lengths + reply_lengths + shifts
+        rows = Rows(latest, positions, slots, prompt_lengths, reply_lengths)
         return self._decode(rows)[self._reply_of]
 
     def _decode(self, rows: Rows) -> Tensor:
@@ -107,3 +114,49 @@ class SharedDecoder:
         reply = self._replies.entries(self._reply_of[row])
         skipped = max(0, start - prompt.shape[-2])
         return torch.cat([prompt[..., start:, :], reply[..., skipped:, :]], dim=-2)
+
+
+def _prefill(
+    network: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int
+) -> tuple[Tensor, Tensor]:
+    """Return each sequence's last state, and the [layers, 2, heads, nodes, width] entries."""
+    entries, is_new = None, np.ones(len(tree), bool)
+    for nodes, piece in _cached_pieces(tree, cache):
+        if is_new[nodes].any():
+            if entries is None:
+                entries = piece.new_zeros(*piece.shape[:3], len(tree), piece.shape[-1])
+            entries[..., network.tensor(nodes), :] = piece
+            is_new[nodes] = False
+    last = [path[-1] for path in tree.paths]
+    is_new[last] = True  # their states are needed, and the cache has none
+    new = np.flatnonzero(is_new)
+    layers = [] if entries is None else list(entries)
+    size = max(chunk, *map(len, tree.paths))
+    # In depth-first order, a chunk attends only to itself and to what came before it.
+    states = [
+        _run_nodes(network, tree, new[i : i + size], layers) for i in range(0, len(new), size)
+    ]
+    wanted = network.tensor(np.searchsorted(new, last))
+    return torch.cat(states)[wanted], torch.stack(layers) if entries is None else entries
+
+
+def _cached_pieces(tree: PrefixTree, cache: PrefixCache) -> Iterator[tuple[Indices, Tensor]]:
+    for path in tree.paths:
+        for piece in cache.find(tree.tokens[path]):
+            nodes, path = np.split(path, [piece.shape[-2]])
+            yield nodes, piece
+
+
+def _run_nodes(network: CausalLM, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:
+    """Return these nodes' states, and write their keys and values into `layers`."""
+    attention, places = TreeAttention(tree, network.device, nodes), network.tensor(nodes)
+    numbers = count()
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+        if (number := next(numbers)) == len(layers):
+            layers.append(key.new_zeros(2, key.shape[1], len(tree), key.shape[3]))
+        layer = layers[number]
+        layer[:, :, places] = torch.cat([key, value])
+        return attention(query, layer[:1], layer[1:], scaling)
+
+    return network.attended_states(network.inputs(tree, nodes[None]), attend)

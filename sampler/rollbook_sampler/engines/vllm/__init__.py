@@ -1,5 +1,9 @@
 """The vLLM engine, and its config keys.
 
+launch.py starts vLLM with the arguments from arguments.py, and engine.py drives it. requests.py
+translates prompts and replies, and weights.py loads versions. worker.py and cpu_backend.py run
+inside vLLM's own processes.
+
 The driver imports this file, so it imports nothing heavy. vLLM itself is imported only once
 `launch` has set the variables that it reads.
 """

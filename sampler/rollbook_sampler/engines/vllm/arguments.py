@@ -3,25 +3,28 @@
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.sliding_window import with_window
 from rollbook_core.models.vision.families import family_of
-from rollbook_core.types import Sampling
 from rollbook_sampler.settings import SamplerSettings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_OWN = ("worker_extension_cls", "trust_remote_code", "max_lora_rank", "mm_device_do_normalize")
+_RESERVED_ARGS = (
+    "worker_extension_cls",
+    "trust_remote_code",
+    "max_lora_rank",
+    "mm_device_do_normalize",
+)
 
 
 def engine_arguments(
     folder: Path, model: ModelSettings, sampler: SamplerSettings, *, on_cpu: bool
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """Return the fields of `AsyncEngineArgs`. Prefix caching is on wherever a model allows it."""
     half = model.torch_dtype == "bfloat16" or (model.torch_dtype == "auto" and not on_cpu)
-    arguments: dict[str, Any] = {
+    arguments: dict[str, object] = {
         "model": str(folder),
         "dtype": "bfloat16" if half else "float32",
         "trust_remote_code": model.trust_remote_code,
@@ -69,7 +72,7 @@ def serves_adapter(folder: Path, model: ModelSettings) -> bool:
 
 def check_vllm_args(sampler: SamplerSettings, known: Collection[str]) -> None:
     for key in sampler.vllm_args:
-        if key in _OWN:
+        if key in _RESERVED_ARGS:
             raise ConfigError(f"sampler.vllm_args.{key} is set by Rollbook. Remove it.")
         if key not in known:
             raise ConfigError(
@@ -83,33 +86,6 @@ def longest_sequence(sampler: SamplerSettings, context: int) -> int:
         return context
     # vLLM scores a sequence only as a prompt, which must leave room for one more token.
     return min(context, sampler.max_prompt_tokens + sampler.max_new_tokens + 1)
-
-
-def sampling_params(sampling: Sampling, seed: int) -> Any:
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-    return SamplingParams(
-        seed=seed,
-        max_tokens=sampling.max_new_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        min_p=sampling.min_p,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-        stop_token_ids=list(sampling.stop_token_ids),
-        ignore_eos=True,
-        logprobs=sampling.top_logprobs,
-        detokenize=False,
-        output_kind=RequestOutputKind.DELTA,
-    )
-
-
-def scoring_params() -> Any:
-    from vllm.sampling_params import SamplingParams
-
-    return SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
 
 
 def _lora_rank(model: ModelSettings) -> int:

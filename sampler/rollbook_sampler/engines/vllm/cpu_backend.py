@@ -1,7 +1,5 @@
 """Corrections to vLLM's CPU backend, which otherwise gives wrong log-probs or crashes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from vllm import _custom_ops
@@ -35,7 +33,9 @@ def _skip_an_unadapted_head() -> None:
     """Its adapter has a slot for each request, and crashes on a scored prompt's many logits."""
     add = punica_cpu.PunicaWrapperCPU.add_lora_logits
 
-    def unless_zero(wrapper: Any, y: Tensor, x: Tensor, a: Tensor, *rest: Any, **more: Any) -> None:
+    def unless_zero(
+        wrapper: object, y: Tensor, x: Tensor, a: Tensor, *rest: object, **more: object
+    ) -> None:
         if a.any():
             add(wrapper, y, x, a, *rest, **more)
 
@@ -46,7 +46,7 @@ def _pack_experts_on_reload() -> None:
     """The kernel reads packed weights, but vLLM packs them only when it first makes the kernel."""
     process = UnquantizedFusedMoEMethod.process_weights_after_loading
 
-    def as_if_new(method: Any, layer: Any) -> None:
+    def as_if_new(method: UnquantizedFusedMoEMethod, layer: torch.nn.Module) -> None:
         method.moe_kernel = None
         process(method, layer)
 

@@ -1,4 +1,9 @@
-"""The engine interface over vLLM's `AsyncLLM`, with one vLLM request for each rollout."""
+"""The engine interface over vLLM's `AsyncLLM`, with one vLLM request for each rollout.
+
+A running request keeps the adapter that it began with. So when a newer adapter is loaded, the
+rollout's request is aborted, and another continues from its tokens so far. Whole models need none
+of this: they change under the request, and vLLM reports which version drew each token.
+"""
 
 import asyncio
 import itertools
@@ -7,7 +12,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -15,27 +20,41 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
 from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights, derive_seed
 from rollbook_sampler.engines import Generation
-from rollbook_sampler.engines.vllm.arguments import sampling_params, scoring_params, serves_adapter
+from rollbook_sampler.engines.vllm.arguments import serves_adapter
 from rollbook_sampler.engines.vllm.launch import launch, shut_down
-from rollbook_sampler.engines.vllm.prompts import Prompts
-from rollbook_sampler.engines.vllm.reply import Reply
-from rollbook_sampler.engines.vllm.versions import (
-    Adapters,
-    MergedAdapters,
+from rollbook_sampler.engines.vllm.requests import (
+    PromptBuilder,
+    Reply,
+    VllmPrompt,
+    sampling_params,
+    scoring_params,
+)
+from rollbook_sampler.engines.vllm.weights import (
+    FullLoader,
+    LoraLoader,
+    MergedLoraLoader,
     Target,
-    Versions,
-    WholeModels,
+    WeightLoader,
 )
 from rollbook_sampler.settings import SamplerSettings
+
+if TYPE_CHECKING:
+    from vllm.outputs import RequestOutput
+    from vllm.sampling_params import SamplingParams
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 
 class VllmEngine:
     def __init__(
-        self, llm: Any, versions: Versions, prompts: Prompts, scratch: TemporaryDirectory[str]
+        self,
+        llm: "AsyncLLM",
+        loader: WeightLoader,
+        prompts: PromptBuilder,
+        scratch: TemporaryDirectory[str],
     ) -> None:
-        self._llm, self._versions, self._prompts, self._scratch = llm, versions, prompts, scratch
+        self._llm, self._loader, self._prompts, self._scratch = llm, loader, prompts, scratch
         self._request_ids = itertools.count()
-        self._steady = asyncio.Lock()  # held while the version changes, or must not
+        self._version_lock = asyncio.Lock()  # held while the version changes, or must not
         self.sampled_tokens = 0
 
     @classmethod
@@ -44,13 +63,13 @@ class VllmEngine:
     ) -> Self:
         scratch = TemporaryDirectory(prefix="rollbook-adapters-")
         llm = await asyncio.to_thread(launch, folder, model, sampler, Path(scratch.name))
-        versions: Versions = WholeModels(llm, folder)
+        loader: WeightLoader = FullLoader(llm, folder)
         if serves_adapter(folder, model):
-            versions = Adapters(llm, Path(scratch.name))
+            loader = LoraLoader(llm, Path(scratch.name))
         elif model.use_peft:
-            versions = MergedAdapters(llm, folder, model, Path(scratch.name))
-        await versions.load(0, None)
-        return cls(llm, versions, Prompts(folder, read), scratch)
+            loader = MergedLoraLoader(llm, folder, model, Path(scratch.name))
+        await loader.load(0, None)
+        return cls(llm, loader, PromptBuilder(folder, read), scratch)
 
     async def generate(
         self,
@@ -78,8 +97,8 @@ class VllmEngine:
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         prompt = await self._prompt(tokens, pictures)
         async with (
-            self._steady,
-            self._request(self._versions.current, prompt, scoring_params()) as outputs,
+            self._version_lock,
+            self._request(self._loader.current, prompt, scoring_params()) as outputs,
         ):
             [*_, last] = [output async for output in outputs]
         lines = zip(prompt["prompt_token_ids"][1:], last.prompt_logprobs[1:], strict=True)
@@ -90,22 +109,22 @@ class VllmEngine:
         self._scratch.cleanup()
 
     async def _update(self, version: int, weights: Weights | None) -> None:
-        async with self._steady:
-            await self._versions.load(version, weights)
+        async with self._version_lock:
+            await self._loader.load(version, weights)
 
-    async def _prompt(self, tokens: Ids, pictures: Sequence[MediaItem]) -> dict[str, Any]:
+    async def _prompt(self, tokens: Ids, pictures: Sequence[MediaItem]) -> VllmPrompt:
         if not pictures:
             return self._prompts.build(tokens, pictures)
         return await asyncio.to_thread(self._prompts.build, tokens, pictures)
 
-    async def _roll_out(self, reply: Reply, opening: dict[str, Any], seed: int) -> Generation:
+    async def _roll_out(self, reply: Reply, opening: VllmPrompt, seed: int) -> Generation:
         while not reply.ending:
             await self._continue(reply, opening, seed)
         return reply.generation()
 
-    async def _continue(self, reply: Reply, opening: dict[str, Any], seed: int) -> None:
+    async def _continue(self, reply: Reply, opening: VllmPrompt, seed: int) -> None:
         """Sample until the reply ends, or there is a newer adapter for it to move to."""
-        target, sampling, drawn = self._versions.current, reply.sampling, len(reply.tokens)
+        target, sampling, drawn = self._loader.current, reply.sampling, len(reply.tokens)
         # Moving makes the reply so far part of the prompt, which these penalties do not count.
         can_move = not (sampling.presence_penalty or sampling.frequency_penalty)
         # Hashed: a continuation must not replay the same noise, and torch's CPU generator
@@ -117,15 +136,15 @@ class VllmEngine:
         prompt = opening | {"prompt_token_ids": opening["prompt_token_ids"] + reply.tokens}
         async with self._request(target, prompt, params) as outputs:
             async for output in outputs:
-                if can_move and target is not self._versions.current:
+                if can_move and target is not self._loader.current:
                     return
                 reply.extend(output.outputs[0], target.version)
                 self.sampled_tokens += len(output.outputs[0].token_ids)
 
     @asynccontextmanager
     async def _request(
-        self, target: Target, prompt: dict[str, Any], params: Any
-    ) -> AsyncIterator[Any]:
+        self, target: Target, prompt: VllmPrompt, params: "SamplingParams"
+    ) -> AsyncIterator[AsyncIterator["RequestOutput"]]:
         """Yield a request's stream of outputs. Leaving early aborts it."""
         name = str(next(self._request_ids))
         outputs = self._llm.generate(prompt, params, name, lora_request=target.adapter)

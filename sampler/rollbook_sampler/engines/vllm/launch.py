@@ -7,7 +7,7 @@ import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
@@ -19,6 +19,10 @@ from rollbook_sampler.engines.vllm.arguments import (
     longest_sequence,
 )
 from rollbook_sampler.settings import SamplerSettings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 OWNER_VARIABLE = "ROLLBOOK_ENGINE_OWNER"
 SCRATCH_VARIABLE = "ROLLBOOK_ENGINE_SCRATCH"
@@ -38,8 +42,10 @@ _DEFAULTS = {"VLLM_LOGGING_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
 _CPU_DEFAULTS = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
-def launch(folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch: Path) -> Any:
-    """Return a running `AsyncLLM`. This blocks until the model is loaded."""
+def launch(
+    folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch: Path
+) -> "AsyncLLM":
+    """Start vLLM. This blocks until the model is loaded."""
     if find_spec("vllm") is None:
         raise ConfigError(
             "sampler.engine: vLLM is not installed. Install Rollbook with its `vllm` extra, "
@@ -63,13 +69,13 @@ def launch(folder: Path, model: ModelSettings, sampler: SamplerSettings, scratch
         ) from error
 
 
-async def shut_down(llm: Any) -> None:
+async def shut_down(llm: "AsyncLLM") -> None:
     # vLLM itself would leave unfinished requests waiting for ever.
     llm.output_processor.propagate_error(RunError("The vLLM engine was closed."))
     await asyncio.to_thread(_stop_processes, llm)
 
 
-def _stop_processes(llm: Any) -> None:
+def _stop_processes(llm: "AsyncLLM") -> None:
     llm.shutdown()
     # It kills a process that is slow to stop, but does not wait for it to free its memory.
     for process in llm.engine_core.resources.engine_manager.processes:
@@ -78,7 +84,7 @@ def _stop_processes(llm: Any) -> None:
     llm.shutdown = lambda: None
 
 
-def _engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> Any:
+def _engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> "VllmConfig":
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.platforms import current_platform
 

@@ -12,7 +12,7 @@ from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.tools.browse import BrowseAgent, read_browse_agent
 from rollbook_sampler.tools.toolbox import Toolbox, open_toolbox
 
-_USUAL_MARGIN = 1024
+_DEFAULT_MARGIN = 1024
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,18 @@ class Agent:
     @property
     def context_limit(self) -> int | None:
         """The longest prompt of any turn."""
-        model = self.chat.tokenizer.context_length
-        return min(
-            filter(None, [self.settings.max_prompt_tokens, model and model - 1]), default=None
-        )
+        limits = [self.settings.max_prompt_tokens]
+        if context_length := self.chat.tokenizer.context_length:
+            limits.append(context_length - 1)  # a reply needs room for one token
+        return min(filter(None, limits), default=None)
 
     def is_full(self, tokens: int) -> bool:
         """Whether a context of this length leaves too little room for another turn."""
         if (limit := self.context_limit) is None:
             return False
-        margin = self.settings.context_margin
-        return tokens > limit - (min(_USUAL_MARGIN, limit // 4) if margin is None else margin)
+        if (margin := self.settings.context_margin) is None:
+            margin = min(_DEFAULT_MARGIN, limit // 4)
+        return tokens > limit - margin
 
 
 @asynccontextmanager

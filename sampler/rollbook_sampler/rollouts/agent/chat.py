@@ -1,16 +1,23 @@
 """The ids that a chat template puts around a model's replies.
 
-A reply is never rendered: its ids are the sampled ones. So the template is asked only for what
-comes before the first reply and between two, and it cannot drop or respell what the model wrote.
+A reply is never rendered again: its ids are the sampled ones. Rendering the whole conversation each
+turn could drop earlier reasoning or split a word into other tokens, and the learner would then
+train on ids that the model never drew.
+
+So the template is asked only for the opening, before the first reply, and for the bridge between
+one reply and the next. To get a bridge, it renders a short conversation in which a dummy reply
+holds a mark, and what follows the mark is encoded.
+
+Templates differ in what they can show: tools, calls, results, a system message. `Chat` finds out by
+rendering probes, and writes as plain text whatever the template would leave out.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from itertools import product, takewhile
-from typing import Any, Self, get_args
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -20,12 +27,15 @@ from rollbook_core.models.control_tokens import CUT
 from rollbook_core.models.replies import after_reasoning
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.models.vision.media_tags import readable
+from rollbook_core.parsing import load_json
 from rollbook_core.types import Ids, Message, Schemas
-from rollbook_sampler.tool_parsers import Call, FormatName, call_format
+from rollbook_sampler.tool_parsers import DEFAULT_FORMAT, FORMATS, Call, FormatName, call_format
 
-_TRIAL_CALL = Call("call00001", "trial_tool", {"a": 1})
-_TRIAL_RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "trial_tool", "content": MARK}
-_TRIAL_TOOL = {
+T = TypeVar("T")
+
+_PROBE_CALL = Call("call00001", "trial_tool", {"a": 1})
+_PROBE_RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "trial_tool", "content": MARK}
+_PROBE_TOOL = {
     "type": "function",
     "function": {
         "name": MARK,
@@ -40,23 +50,23 @@ class Chat:
         if tokenizer.template is None:
             raise ConfigError("model.name: multi-turn rollouts need a model with a chat template.")
         self.tokenizer, self._template = tokenizer, tokenizer.template
-        fitting = self._formats_of_the_template()
-        self.calls = call_format(parser or next(iter(fitting), "qwen25"))
+        fitting = self._detect_formats()
+        self.calls = call_format(parser or next(iter(fitting), DEFAULT_FORMAT))
         # A template that lists tools also says how to call them, which must be what is parsed.
         self._writes_calls = bool(fitting) and parser in (None, *fitting)
-        knows_tools = self._shows([QUESTION], [_TRIAL_TOOL])
+        knows_tools = self._shows([QUESTION], [_PROBE_TOOL])
         self._lists_tools = self._writes_calls and knows_tools
-        called = [QUESTION, _calling([replace(_TRIAL_CALL, name=MARK)]), QUESTION]
+        called = [QUESTION, _calling([replace(_PROBE_CALL, name=MARK)]), QUESTION]
         # The template has tools and calls of its own, in a format that Rollbook cannot parse.
         self.has_unread_format = knows_tools and not fitting and self._shows(called)
         self._has_system_role = self._shows([{"role": "system", "content": MARK}, QUESTION])
         if not self._shows([QUESTION, MARKED_REPLY, QUESTION]):
             raise ConfigError("model.name: its chat template leaves out earlier replies.")
         self._results_follow_calls = self._shows_results_after_calls()
-        plain = [QUESTION, MARKED_REPLY | {"content": "."}, _TRIAL_RESULT]
+        plain = [QUESTION, MARKED_REPLY | {"content": "."}, _PROBE_RESULT]
         self._has_tool_role = self._results_follow_calls or self._shows(plain)
 
-    def with_kwargs(self, kwargs: Mapping[str, Any] | None) -> Self:
+    def with_kwargs(self, kwargs: Mapping[str, object] | None) -> Self:
         """Return the chat of one task or request, whose template also gets these variables."""
         other = copy(self)
         other.tokenizer = self.tokenizer.with_kwargs(kwargs)
@@ -67,13 +77,14 @@ class Chat:
         """Return the prompt of the first reply."""
         return self.tokenizer.prompt_of_quoted(*self._for_the_template(messages, tools), prefill)
 
-    def said(self, reply: str) -> str:
+    def without_reasoning(self, reply: str) -> str:
         """Return what follows a reply's reasoning: nothing, if that never ended."""
         return after_reasoning(after_leading_reasoning(reply))
 
-    def quoted(self, value: Any) -> Any:
+    def quoted(self, value: T) -> T:
         """Return a tool's or an environment's text, in which no token of markup is found."""
-        return self.tokenizer.controls.quote(value, "tool")
+        quoted: T = self.tokenizer.controls.quote(value, "tool")
+        return quoted
 
     def between(
         self,
@@ -85,7 +96,7 @@ class Chat:
     ) -> Prompt:
         """Return the ids from the end of a reply, through these messages, to the next reply."""
         bridge = self._bridge(earlier, tools, responses, prefill)
-        closing, tokenizer = self._closing(bridge.ids), self.tokenizer
+        closing, tokenizer = self._closing_length(bridge.ids), self.tokenizer
         if not closing or len(tokenizer.without_eos(reply)) == len(reply):
             return bridge
         # The template's stop token follows one that it would never end a reply with.
@@ -101,7 +112,7 @@ class Chat:
         prefill: str = "",
     ) -> Ids:
         """Return the ids that the model should sample to say this, through its stop token."""
-        said = self._as_the_template_can([message])
+        said = self._adapted_to_template([message])
         try:
             before, listed = self._outline(earlier, tools)
             reply = self.tokenizer.encode_reply([*before, *said], listed, prefill)
@@ -111,23 +122,24 @@ class Chat:
             return reply
         # Some templates close a turn with another token when more is to come.
         ids = self._bridge(earlier, tools, responses, "").ids
-        return np.append(reply[:-1], ids[end - 1]) if (end := self._closing(ids)) else reply
+        return np.append(reply[:-1], ids[end - 1]) if (end := self._closing_length(ids)) else reply
 
     def _bridge(
         self, earlier: Sequence[Message], tools: Schemas, responses: list[Message], prefill: str
     ) -> Prompt:
         """Return what the template writes after a reply's text and calls."""
         before, listed = self._outline(earlier, tools)
-        after = self._as_the_template_can(responses)
+        after = self._adapted_to_template(responses)
         if any(each["role"] == "user" for each in after):
             listed = ()  # Mistral would move them to this message, and so show them twice
         prefill = self.tokenizer.controls.quote(prefill, "assistant")
         # A template may refuse what a model did: two calls at once, or two replies in a row.
-        *preferred, last = product((before, [QUESTION]), self._stand_ins(after, MARK))
-        for opening, reply in preferred:
+        choices = product((before, [QUESTION]), self._dummy_replies(after, MARK))
+        *preferred, simplest = ([*opening, reply] for opening, reply in choices)
+        for marked in preferred:
             with suppress(DataError):
-                return self._after_mark([*opening, reply], after, listed, prefill)
-        return self._after_mark([*last[0], last[1]], after, listed, prefill)
+                return self._after_mark(marked, after, listed, prefill)
+        return self._after_mark(simplest, after, listed, prefill)
 
     def _after_mark(
         self, marked: list[Message], after: list[Message], tools: Schemas = (), prefill: str = ""
@@ -143,7 +155,7 @@ class Chat:
             ids = ids[np.isin(ids, self.tokenizer.eos_token_ids).argmax() :]
         return Prompt(ids, lead.replace(CUT, ""))
 
-    def _closing(self, bridge: Ids) -> int:
+    def _closing_length(self, bridge: Ids) -> int:
         """Count the ids with which a bridge closes the reply, through its stop token."""
         tokenizer = self.tokenizer
         for place, token in enumerate(bridge[:4].tolist()):
@@ -158,19 +170,14 @@ class Chat:
 
         What a template writes next can depend on a switch in the prompt, or on a count of turns.
         """
-        brief = [
-            {"role": "assistant", "content": "."}
-            if each["role"] == "assistant"
-            else each | {"content": "." if each["role"] == "tool" else readable(each["content"])}
-            for each in earlier
-        ]
+        brief = list(map(_shortened, earlier))
         outline, tools = self._for_the_template(brief or [QUESTION], tools)
         for place, message in enumerate(outline):
             if message["role"] == "assistant":
-                outline[place] = self._stand_ins(outline[place + 1 :], ".")[0]
+                outline[place] = self._dummy_replies(outline[place + 1 :], ".")[0]
         return outline, tools
 
-    def _stand_ins(self, responses: Sequence[Message], text: str) -> list[Message]:
+    def _dummy_replies(self, responses: Sequence[Message], text: str) -> list[Message]:
         """Return replies that these messages could answer, the most like the real one first."""
         plain = {"role": "assistant", "content": text}
         results = list(takewhile(lambda each: each["role"] == "tool", responses))
@@ -182,13 +189,13 @@ class Chat:
     def _for_the_template(
         self, messages: list[Message], tools: Schemas
     ) -> tuple[list[Message], Schemas]:
-        messages = self._as_the_template_can(messages)
+        messages = self._adapted_to_template(messages)
         tools = self.tokenizer.controls.quote(tools, "user")
         if tools and not self._lists_tools:
-            return self._instructed(messages, self.calls.instructions(tools)), ()
+            return self._with_instructions(messages, self.calls.instructions(tools)), ()
         return messages, tools
 
-    def _as_the_template_can(self, messages: list[Message]) -> list[Message]:
+    def _adapted_to_template(self, messages: list[Message]) -> list[Message]:
         """Quote messages, and spell calls and results as text where the template has no way to."""
         plain: list[Message] = []
         quoted = self.tokenizer.quoted(messages)
@@ -207,7 +214,7 @@ class Chat:
             plain.append(message)
         return plain
 
-    def _instructed(self, messages: list[Message], instructions: str) -> list[Message]:
+    def _with_instructions(self, messages: list[Message], instructions: str) -> list[Message]:
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{instructions}".strip()}, *rest]
@@ -216,15 +223,16 @@ class Chat:
         return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
     def _shows(self, messages: list[Message], tools: Schemas = ()) -> bool:
+        """Whether the mark that these hold survives rendering."""
         with suppress(DataError):
             return MARK in self._template.render(messages, tools)
         return False
 
     def _shows_results_after_calls(self) -> bool:
         """Whether a stop token comes between a call and its result, where a bridge can begin."""
-        asked = [QUESTION, _calling([replace(_TRIAL_CALL, arguments={"a": MARK})])]
+        asked = [QUESTION, _calling([replace(_PROBE_CALL, arguments={"a": MARK})])]
         try:
-            _, found, rest = self._template.render([*asked, _TRIAL_RESULT]).partition(MARK)
+            _, found, rest = self._template.render([*asked, _PROBE_RESULT]).partition(MARK)
         except DataError:
             return False
         gap, shown, _ = rest.partition(MARK)
@@ -233,18 +241,18 @@ class Chat:
         can_end = self._writes_calls or self.tokenizer.controls.turn_end in stops
         return bool(found and shown and len(stops) and can_end)
 
-    def _formats_of_the_template(self) -> list[FormatName]:
+    def _detect_formats(self) -> list[FormatName]:
         """Return the formats that read a call as the template writes it."""
         try:
-            ids = self.tokenizer.encode_reply([QUESTION, _calling([_TRIAL_CALL])])
+            ids = self.tokenizer.encode_reply([QUESTION, _calling([_PROBE_CALL])])
         except DataError:
             return []
         text = self.tokenizer.decode(ids[:-1], keep_special=True)
-        wanted = [(_TRIAL_CALL.name, _TRIAL_CALL.arguments)]
+        wanted = [(_PROBE_CALL.name, _PROBE_CALL.arguments)]
         return [
             name
-            for name in get_args(FormatName)
-            if [(call.name, call.arguments) for call in call_format(name).parse(text)] == wanted
+            for name, each in FORMATS.items()
+            if [(call.name, call.arguments) for call in each.parse(text)] == wanted
         ]
 
 
@@ -253,19 +261,27 @@ def calls_of(message: Message) -> list[Call]:
     try:
         functions = [(c.get("id"), c.get("function", c)) for c in message.get("tool_calls") or ()]
         return [Call(i, str(f["name"]), _as_object(f.get("arguments"))) for i, f in functions]
-    except (AttributeError, KeyError, TypeError, ValueError, RecursionError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise DataError(
             "each of `tool_calls` needs a `name`, and `arguments` as an object"
         ) from None
 
 
-def _as_object(arguments: Any) -> dict[str, Any]:
-    return dict(json.loads(arguments) if isinstance(arguments, str) else arguments or {})
+def _shortened(message: Message) -> Message:
+    if message["role"] == "assistant":
+        return {"role": "assistant", "content": "."}
+    return message | {"content": "." if message["role"] == "tool" else readable(message["content"])}
 
 
-def _as_tool_call(call: Call) -> dict[str, Any]:
+def _as_object(arguments: str | Mapping[str, object] | None) -> dict[str, object]:
+    if isinstance(arguments, str):
+        return dict(load_json(arguments, allow_duplicate_keys=True))
+    return dict(arguments or {})
+
+
+def _as_tool_call(call: Call) -> dict[str, object]:
     function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id or _TRIAL_CALL.id, "type": "function", "function": function}
+    return {"id": call.id or _PROBE_CALL.id, "type": "function", "function": function}
 
 
 def _calling(calls: Sequence[Call]) -> Message:

@@ -1,8 +1,15 @@
-"""What a model sees in an episode, as ids, and the rows that record it."""
+"""What a model sees in an episode, as ids, and the rows that record it.
+
+The context grows by appending the sampled ids of a reply, and then the template's bridge to the
+next reply. Text is never turned back into ids. So each turn's prompt begins with the previous
+turn's ids exactly, the prefix cache can serve it, and the learner trains on the episode as one row.
+
+A rewrite, such as a summary or a new list of tools, builds the context again. The replies that stay
+keep their sampled ids. The context then no longer continues the last row, so a new row begins.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -11,9 +18,9 @@ from rollbook_core.models.prefix_tree import shared_length
 from rollbook_core.models.vision.media_tags import pictures_in, readable
 from rollbook_core.types import Ids, MediaItem, Message, Row, Schemas, Span, Unhinted
 from rollbook_sampler.rollouts.agent.chat import Chat
-from rollbook_sampler.rollouts.hints import without
+from rollbook_sampler.rollouts.prompting import without_hints
 
-_MESSAGES_SPARED, _MOST_MESSAGES_DISCARDED = 10, 15
+_MESSAGES_KEPT, _MAX_MESSAGES_DISCARDED = 10, 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,10 +38,7 @@ class _Exchange:
 
 
 class Context:
-    """Grows by appending ids. A rewrite rebuilds it from the ids of the replies that stay.
-
-    `lead` is the start of the next reply that `tokens` already hold.
-    """
+    """`tokens` are the next prompt, and `lead` is the start of the reply that they hold."""
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class Context:
     def tool_names(self) -> list[str]:
         return [tool["function"]["name"] for tool in self.tools]
 
-    def times_said(self, text: str) -> int:
+    def count_repeats(self, text: str) -> int:
         return sum(exchange.text.strip() == text.strip() for exchange in self._exchanges)
 
     def record(self, reply: Ids, spans: Sequence[Span]) -> None:
@@ -86,7 +90,7 @@ class Context:
             for each in self._exchanges
         ]
         left = len(self.prompt) + sum(len(each.messages) for each in exchanges)
-        for _ in range(min(_MOST_MESSAGES_DISCARDED, left - _MESSAGES_SPARED)):
+        for _ in range(min(_MAX_MESSAGES_DISCARDED, left - _MESSAGES_KEPT)):
             if exchanges and (last := exchanges.pop()).responses:
                 exchanges.append(replace(last, responses=last.responses[:-1]))
         self._rebuild(exchanges)
@@ -106,16 +110,16 @@ class Context:
         if roles[:1] in ([], ["assistant"]):
             raise DataError("a tool replaced the history by one that has no prompt")
         start = _shared_messages(as_text(self.prompt), messages)
-        first_reply = start + [*roles[start:], "assistant"].index("assistant")
+        replies = (i for i in range(start, len(roles)) if roles[i] == "assistant")
+        first_reply = next(replies, len(roles))
         exchanges: list[_Exchange] = []
         for message in messages[first_reply:]:
             if message["role"] == "assistant":
                 text = message["content"]
                 exchanges.append(replace(sampled.get(text, _Exchange(text, None)), responses=()))
             else:
-                exchanges[-1] = replace(
-                    exchanges[-1], responses=(*exchanges[-1].responses, message)
-                )
+                last = exchanges.pop()
+                exchanges.append(replace(last, responses=(*last.responses, message)))
         self.prompt = [*self.prompt[:start], *map(self._chat.quoted, messages[start:first_reply])]
         self._rebuild(exchanges)
 
@@ -123,7 +127,7 @@ class Context:
         chat, reply = self._chat, exchange.ids
         if reply is None:
             reply = chat.tokenizer.encode_text(exchange.text.removeprefix(self.lead))
-        responses = chat.quoted(exchange.responses)
+        responses = chat.quoted(list(exchange.responses))
         bridge = chat.between(reply, responses, self.messages, self.tools)
         self.tokens: Ids = np.concatenate([self.tokens, reply, bridge.ids])
         self.lead: str = bridge.lead
@@ -135,7 +139,7 @@ class Context:
         self._exchanges: list[_Exchange] = []
         opening = self._chat.opening(self.prompt, self.tools, prefill)
         self.tokens, self.lead, self._unhinted = opening.ids, opening.lead, None
-        if (plain := without(self._hints, self.prompt)) != self.prompt:
+        if (plain := without_hints(self._hints, self.prompt)) != self.prompt:
             unhinted = self._chat.opening(plain, self.tools, prefill)
             self._unhinted = Unhinted(len(self.tokens), unhinted.ids)
         for exchange in exchanges:
@@ -147,7 +151,7 @@ def as_text(messages: list[Message]) -> list[Message]:
     return [each | {"content": readable(each["content"])} for each in messages]
 
 
-def _text_of(content: str | list[Any] | None) -> str:
+def _text_of(content: str | list[object] | None) -> str:
     if isinstance(content, list):
         return "".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in content)
     return content or ""

@@ -17,7 +17,7 @@ from rollbook_core.types import (
 )
 from rollbook_sampler.rollouts.agent.chat import Chat, calls_of
 from rollbook_sampler.rollouts.agent.context import Context
-from rollbook_sampler.tools.results import json_text
+from rollbook_sampler.tools.tool import json_text
 
 
 def uses_tools(task: Task) -> bool:
@@ -58,22 +58,21 @@ def _add_turn(
 ) -> Turn:
     calls = calls_of(reply)
     results = [each for each in responses if each["role"] == "tool"]
-    said = [each for each in responses if each["role"] != "tool"]
+    others = [each for each in responses if each["role"] != "tool"]
     # Templates may insist on the name and the id, which files often leave out.
     names = [call.name for call in calls] + [""] * len(results)
     results = [
         {"name": name, "tool_call_id": "call00001"} | result
         for name, result in zip(names, results, strict=False)
     ]
-    ids = chat.written_reply(reply, results + said, context.messages, context.tools, prefill)
+    ids = chat.written_reply(reply, results + others, context.messages, context.tools, prefill)
     span = written_span(reply, len(context.tokens), len(ids), number)
     text = chat.tokenizer.decode_after(context.lead, chat.tokenizer.without_eos(ids))
     context.record(ids, [span])
-    context.append(text, ids, results + said)
+    context.append(text, ids, results + others)
     made = tuple(
         ToolCall(call.id or "", call.name, json_text(call.arguments), readable(result["content"]))
         for call, result in zip(calls, results, strict=False)
     )
-    return Turn(
-        text, span.state, made, readable("\n".join(each["content"] for each in said)) or None
-    )
+    observation = readable("\n".join(each["content"] for each in others))
+    return Turn(text, span.state, made, observation or None)

@@ -1,11 +1,16 @@
-"""A user's environment: a plain class, of which each episode gets an instance."""
+"""A user's environment: a plain class, of which each episode gets an instance.
+
+`reset`, `step`, `get_reward` and `close` are hooks that the loop calls, and every other public
+method is a tool. Each hook has a deadline, and what it returns is checked. A hook that fails ends
+its episode without a score, and leaves the other episodes running.
+"""
 
 import asyncio
 import inspect
 import logging
 import math
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.conversations import tools_of
@@ -28,7 +33,7 @@ class EnvironmentClass:
     def __init__(self, name: str, timeout: float) -> None:
         self.name, self.timeout = name, timeout
         try:
-            self.make: Callable[..., Any] = load_function(name)
+            self.make = load_function(name)
         except ConfigError as error:
             raise ConfigError(f"sampler.environment: {error}") from error
         if not inspect.isclass(self.make):
@@ -38,9 +43,9 @@ class EnvironmentClass:
                 f"sampler.environment: {name} is made without arguments, but takes "
                 f"`{needed[0]}`. Take a task's columns in `reset`."
             )
-        methods = [key for key, _ in inspect.getmembers(self.make, _is_method)]
-        self.hooks = {key for key in methods if key in _HOOKS}
-        self.tools = [key for key in methods if key not in _HOOKS and not key.startswith("_")]
+        self._methods = dict(inspect.getmembers(self.make, _is_method))
+        self.hooks = {key for key in self._methods if key in _HOOKS}
+        self.tools = [key for key in self._methods if key not in _HOOKS and not key.startswith("_")]
         if not self.tools and "step" not in self.hooks:
             raise ConfigError(
                 f"sampler.environment: {name} has neither `step` nor a public method to be a tool."
@@ -55,13 +60,13 @@ class EnvironmentClass:
         """The parts of a task that `reset` takes, or None if it takes them all."""
         if "reset" not in self.hooks:
             return []
-        parameters = inspect.signature(self.make.reset).parameters.values()  # type: ignore[attr-defined]
+        parameters = inspect.signature(self._methods["reset"]).parameters.values()
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         return None if takes_all else [each.name for each in parameters if each.name != "self"]
 
     def missing_for(self, task: Task) -> list[str]:
         """Return what `reset` asks for and the task lacks."""
-        asked = _required(self.make.reset)[1:] if "reset" in self.hooks else []  # type: ignore[attr-defined]
+        asked = _required(self._methods["reset"])[1:] if "reset" in self.hooks else []
         return [name for name in asked if name not in _offered(task, 0)]
 
 
@@ -82,18 +87,20 @@ def tools_to_show(task: Task, offered: Schemas, environment: EnvironmentClass | 
 
 class Environment:
     def __init__(self, kind: EnvironmentClass) -> None:
-        self._kind, self._instance = kind, None
+        self._kind = kind
+        self._instance: object = None
         self.steps = "step" in kind.hooks
         self.reward: float | None = None
 
     @property
-    def tools(self) -> list[Callable[..., Any]]:
-        return [getattr(self._instance, name) for name in self._kind.tools]
+    def tools(self) -> list[Callable[..., object]]:
+        return [self._method(name) for name in self._kind.tools]
 
     async def make(self, modules: ModuleCopies | None = None) -> None:
-        make = self._kind.make
+        make: object = self._kind.make
         if modules:
             make = await self._guarded("__init__", lambda: modules.function(self._kind.name))
+        assert callable(make)
         self._instance = await self._guarded("__init__", make)
 
     async def reset(self, task: Task, seed: int) -> str | None:
@@ -110,14 +117,16 @@ class Environment:
         """Return the observation, and whether the episode is over."""
         match await self._guarded("step", lambda: self._method("step")(reply)):
             case (str() | None as observation, reward, done):
-                self._pay("step", reward)
+                self._add_reward("step", reward)
                 return observation, bool(done)
             case other:
                 raise self._failure("step", f"returned {other!r:.80}, not (text, reward, done)")
 
-    async def settle(self) -> None:
+    async def add_final_reward(self) -> None:
         if "get_reward" in self._kind.hooks:
-            self._pay("get_reward", await self._guarded("get_reward", self._method("get_reward")))
+            self._add_reward(
+                "get_reward", await self._guarded("get_reward", self._method("get_reward"))
+            )
 
     async def close(self) -> None:
         """A failure here is only logged, as the episode itself is whole."""
@@ -127,7 +136,7 @@ class Environment:
         except EnvironmentFailedError as error:
             logger.warning("%s", error)
 
-    def _pay(self, hook: str, reward: Any) -> None:
+    def _add_reward(self, hook: str, reward: object) -> None:
         if reward is None:
             return
         try:
@@ -138,10 +147,11 @@ class Environment:
             raise self._failure(hook, f"gave the reward {reward!r:.80}, which is not a number")
         self.reward = (self.reward or 0.0) + value
 
-    def _method(self, name: str) -> Any:
-        return getattr(self._instance, name)
+    def _method(self, name: str) -> Callable[..., object]:
+        method: Callable[..., object] = getattr(self._instance, name)
+        return method
 
-    async def _guarded(self, hook: str, function: Callable[[], Any]) -> Any:
+    async def _guarded(self, hook: str, function: Callable[[], object]) -> object:
         try:
             async with asyncio.timeout(self._kind.timeout) as deadline:
                 return await call_off_the_loop(function)
@@ -154,15 +164,15 @@ class Environment:
         return EnvironmentFailedError(hide(f"{self._kind.name}.{hook} {cause}"))
 
 
-def _is_method(member: Any) -> bool:
+def _is_method(member: object) -> bool:
     return inspect.isroutine(member) and callable(member)  # a cached property is not callable
 
 
-def _offered(task: Task, seed: int) -> dict[str, Any]:
+def _offered(task: Task, seed: int) -> dict[str, object]:
     return {"seed": seed, **task.columns, "prompt": task.prompt, "answer": task.answer}
 
 
-def _required(function: Callable[..., Any]) -> list[str]:
+def _required(function: Callable[..., object]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     named = (p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
     return [p.name for p in named if p.default is p.empty]

@@ -1,4 +1,10 @@
-"""One episode: replies, tool calls and context resets, until one of its endings."""
+"""The agent loop: one episode, from its first prompt to one of its endings.
+
+In each turn the model replies. An answer ends the episode. Otherwise the reply's calls are run, or
+the environment takes a step, and what comes back is appended to the context. A context that is full
+or repeats itself is then reset, if the config says how, or else ends the episode. A failure of the
+engine, the environment or the summariser ends it too, as `failed_error`.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,8 +12,10 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
+from rollbook_core.data.schemas.chat import last_user_message
 from rollbook_core.errors import DataError, first_line
 from rollbook_core.models.conversations import split_prefill
+from rollbook_core.models.replies import final_answer
 from rollbook_core.models.vision.media_tags import pictures_in, readable
 from rollbook_core.types import (
     Ending,
@@ -30,9 +38,8 @@ from rollbook_sampler.rollouts.agent.environment import (
     EnvironmentFailedError,
     tools_to_show,
 )
-from rollbook_sampler.rollouts.agent.turn import Caller, OpenTurn
-from rollbook_sampler.rollouts.hints import hints_in
-from rollbook_sampler.tool_parsers.answers import find_answer
+from rollbook_sampler.rollouts.agent.turn import PendingTurn, ToolRunner
+from rollbook_sampler.rollouts.prompting import hints_in
 from rollbook_sampler.tools.browse import SummaryError
 from rollbook_sampler.tools.python.threads import one_thread
 
@@ -45,7 +52,7 @@ class _GenerationFailedError(Exception):
     pass
 
 
-class Loop:
+class AgentLoop:
     def __init__(
         self,
         agent: Agent,
@@ -58,7 +65,7 @@ class Loop:
         self._prompt, self._prefill = split_prefill(prompt)
         self._generate, self._sampling = generate, sampling
         self._environment = Environment(agent.environment) if agent.environment else None
-        self._steps = bool(self._environment and self._environment.steps)
+        self._has_step = bool(self._environment and self._environment.steps)
         self._context: Context | None = None
         self._turns: list[Turn] = []
         self._answer: str | None = None
@@ -73,7 +80,7 @@ class Loop:
                 self._context = await self._begin(stack, group_seed)
                 ending = await self._play(self._context, seed)
                 if self._environment:
-                    await self._environment.settle()
+                    await self._environment.add_final_reward()
         except (_GenerationFailedError, EnvironmentFailedError, SummaryError, DataError) as cause:
             ending, error = "failed_error", str(cause)
         return self._trajectory(ending, error, seed)
@@ -91,7 +98,7 @@ class Loop:
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
         session = self._agent.toolbox.session(environment.tools if environment else (), modules)
         opened = await stack.enter_async_context(session)
-        self._caller = Caller(opened, self._agent, self._question)
+        self._tools = ToolRunner(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []
         tools = tools_to_show(self._task, opened.schemas, self._agent.environment)
         return Context(chat, prompt, tools, hints, self._prefill)
@@ -105,48 +112,57 @@ class Loop:
                 ending = await self._respond(context, turn)
             finally:
                 self._record(context, turn, number)
-            if ending := ending or await self._go_on(context, turn, number):
+            if ending is None:
+                ending = await self._prepare_next_turn(context, turn, number)
+            if ending is not None:
                 return ending
         return "turns_limit_error"
 
-    async def _reply(self, context: Context, seed: int) -> OpenTurn:
+    async def _reply(self, context: Context, seed: int) -> PendingTurn:
         made = await _with_retries(partial(self._generate, context.tokens, seed, context.pictures))
         ids, tokenizer = made.row.tokens[len(context.tokens) :], self._agent.chat.tokenizer
         text = tokenizer.decode_after(context.lead, tokenizer.without_eos(ids))
         self._completion = tokenizer.completion(context.lead, tokenizer.without_eos(ids))
-        return OpenTurn(ids, made.row.spans, text, {"failed"} if made.ending == "length" else set())
+        turn = PendingTurn(ids, made.row.spans, text)
+        if made.ending == "length":
+            turn.states.add("failed")
+        return turn
 
-    async def _respond(self, context: Context, turn: OpenTurn) -> Ending | None:
+    async def _respond(self, context: Context, turn: PendingTurn) -> Ending | None:
         """Take the answer, or run the calls, or let the environment act."""
-        settings, said = self._settings, self._agent.chat.said(turn.text)
-        if not self._steps and (answer := find_answer(said, self._answer_schema)):
+        settings, reply = self._settings, self._agent.chat.without_reasoning(turn.text)
+        if not self._has_step and (answer := final_answer(reply, self._answer_schema)):
             self._answer = answer
             return "answered"
-        can_call = context.tools and self._caller.schemas
-        if can_call and (calls := self._agent.chat.calls.parse(said)):
-            await self._caller.run(calls, context, turn)
-        elif self._environment and self._steps:
+        can_call = context.tools and self._tools.schemas
+        if can_call and (calls := self._agent.chat.calls.parse(reply)):
+            await self._tools.run(calls, context, turn)
+        elif self._environment and self._has_step:
             turn.observation, is_over = await self._environment.step(turn.text)
+            if is_over:
+                return "done"
             # In a game, the same move twice is no mistake unless the config says so.
-            if is_over or settings.repetition_early_stop_times <= 0:
-                return "done" if is_over else None
-        elif settings.end_on_plain_reply and not turn.marks:
-            self._answer = said.strip()
+            if settings.repetition_early_stop_times <= 0:
+                return None
+        elif settings.end_on_plain_reply and not turn.states:
+            self._answer = reply.strip()
             return "answered"
-        if context.times_said(turn.text):
-            turn.marks.add("repeaterror")
+        if context.count_repeats(turn.text):
+            turn.states.add("repeaterror")
         return None
 
-    def _record(self, context: Context, turn: OpenTurn, number: int) -> None:
+    def _record(self, context: Context, turn: PendingTurn, number: int) -> None:
         spans = [replace(span, state=turn.state, turn=number) for span in turn.spans]
         context.record(turn.ids, spans)
         self._turns.append(Turn(turn.text, turn.state, tuple(turn.calls), turn.observation))
 
-    async def _go_on(self, context: Context, turn: OpenTurn, number: int) -> Ending | None:
+    async def _prepare_next_turn(
+        self, context: Context, turn: PendingTurn, number: int
+    ) -> Ending | None:
         """Make the next turn's context, unless repetition or length ends the episode."""
         settings = self._settings
         context.append(turn.text, turn.ids, turn.responses)
-        repeats = 0 < settings.repetition_early_stop_times <= context.times_said(turn.text)
+        repeats = 0 < settings.repetition_early_stop_times <= context.count_repeats(turn.text)
         if repeats and not settings.enable_repetition_compress:
             return "repetition_error"
         self._apply_rewrites(context, turn)
@@ -157,10 +173,10 @@ class Loop:
             await self._reset(context)
         return "length_limit_error" if self._agent.is_full(len(context.tokens)) else None
 
-    def _apply_rewrites(self, context: Context, turn: OpenTurn) -> None:
+    def _apply_rewrites(self, context: Context, turn: PendingTurn) -> None:
         for result in turn.results:
             if (chosen := result.chosen_tools) is not None:
-                schemas = self._caller.schemas
+                schemas = self._tools.schemas
                 context.replace_tools([s for s in schemas if s["function"]["name"] in chosen])
                 self._note_rewrite("chosen_tools")
             if result.messages is not None:
@@ -181,8 +197,8 @@ class Loop:
 
     @property
     def _question(self) -> str:
-        asked = (each["content"] for each in reversed(self._prompt) if each["role"] == "user")
-        return str(self._task.columns.get("question") or readable(next(asked, "")))
+        asked = last_user_message(self._prompt)["content"]
+        return str(self._task.columns.get("question") or readable(asked))
 
     @property
     def _answer_schema(self) -> str:
@@ -193,7 +209,7 @@ class Loop:
             rows = tuple(context.rows)
         else:
             rows = (Row(self._agent.chat.opening(self._prompt, [], self._prefill).ids, ()),)
-        needs_tags = not (self._steps or self._settings.end_on_plain_reply)
+        needs_tags = not (self._has_step or self._settings.end_on_plain_reply)
         episode = Episode(
             tuple(self._turns),
             self._answer,

@@ -13,7 +13,7 @@ from rollbook_core.types import Ids, MediaItem, Message, Task, Trajectory
 from rollbook_sampler.engines import Engine, Generation
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.agent.agent import Agent, open_agent
-from rollbook_sampler.rollouts.agent.loop import Loop
+from rollbook_sampler.rollouts.agent.loop import AgentLoop
 from rollbook_sampler.rollouts.base import Rollouts
 from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_storage.queues.sampling import Assignment
@@ -50,7 +50,7 @@ class AgentRollouts(Rollouts):
 
         async def play(slot: int) -> Trajectory:
             nonlocal finished
-            loop = Loop(agent, work.task, messages, generate, sampling)
+            loop = AgentLoop(agent, work.task, messages, generate, sampling)
             trajectory = await loop.run(prompting.seed(work, slot), environment_seed)
             finished += 1
             self.occupancy.finished_early += 1

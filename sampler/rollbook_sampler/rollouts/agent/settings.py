@@ -6,13 +6,9 @@ from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_sampler.tool_parsers import FormatName
-from rollbook_sampler.tools.settings import ToolSettings
+from rollbook_sampler.tools.settings import ToolSettings, Variant
 
-_USUAL_TURNS = 25
-_OF_THE_LOOP = (
-    *("end_on_plain_reply", "repetition_early_stop_times", "new_context", "context_margin"),
-    *("agent_config_path", "environment"),
-)
+_DEFAULT_MAX_TURNS = 25
 
 
 class EpisodeSettings(ToolSettings):
@@ -57,12 +53,12 @@ class EpisodeSettings(ToolSettings):
 
     @property
     def is_multi_turn(self) -> bool:
-        has_others = self.has_tools or self.environment or self.outside_agents
-        return bool(has_others or (self.max_turns or 1) > 1)
+        is_agentic = self.has_tools or bool(self.environment) or self.outside_agents
+        return is_agentic or (self.max_turns or 1) > 1
 
     @property
     def turns(self) -> int:
-        return self.max_turns or _USUAL_TURNS
+        return self.max_turns or _DEFAULT_MAX_TURNS
 
     @field_validator("environment")
     @classmethod
@@ -72,27 +68,61 @@ class EpisodeSettings(ToolSettings):
         return name
 
     @model_validator(mode="after")
-    def _episode_options_act(self) -> Self:
-        self.refuse_idle_tool_options(has_environment=bool(self.environment))
-        if self.outside_agents:
-            self.refuse_idle(_OF_THE_LOOP, "outside_agents is false: an agent runs its own loop")
-            if self.has_tools:
-                raise ValueError("outside_agents bring their own tools. Remove those named here.")
-        else:
-            self.refuse_idle(["episode_timeout"], "outside_agents is true")
-        if not self.is_multi_turn:
-            own = EpisodeSettings.model_fields.keys() - ToolSettings.model_fields.keys()
-            unless = "there are tools or an environment, or max_turns is above 1"
-            self.refuse_idle(sorted(own - {"max_turns"}), unless)
-        if not (self.has_tools or self.environment or self.outside_agents):
-            self.refuse_idle(["tool_call_parser", "end_on_plain_reply"], "there are tools")
+    def _each_option_is_read(self) -> Self:
+        self.refuse_unread(self.any_tool(has_environment=bool(self.environment)))
+        self.refuse_unread(self._agent_loop(), self._external_agents())
+        can_call = self.has_tools or bool(self.environment)
+        tool_calls = Variant(
+            can_call or self.outside_agents,
+            reads=("tool_call_parser", "end_on_plain_reply"),
+            needs="there are tools",
+        )
+        resets_on_repetition = Variant(
+            self.repetition_early_stop_times > 0 and self.new_context != "disabled",
+            reads=("enable_repetition_compress",),
+            needs="repetition_early_stop_times and new_context are set",
+        )
+        summaries = Variant(
+            can_call or self.new_context == "discard_all",
+            reads=("agent_config_path",),
+            needs="there are tools or new_context is discard_all",
+        )
+        self.refuse_unread(tool_calls, resets_on_repetition, summaries)
+        return self
+
+    @model_validator(mode="after")
+    def _episode_options_agree(self) -> Self:
+        if self.outside_agents and self.has_tools:
+            raise ValueError("outside_agents bring their own tools. Remove those named here.")
         if self.repetition_early_stop_times == 1:
             raise ValueError("repetition_early_stop_times counts the reply itself, so 1 ends all.")
-        if self.repetition_early_stop_times <= 0 or self.new_context == "disabled":
-            unless = "repetition_early_stop_times and new_context are set"
-            self.refuse_idle(["enable_repetition_compress"], unless)
         if self.new_context == "discard_all" and not self.agent_config_path:
             raise ValueError("new_context: discard_all needs agent_config_path, for its summaries.")
-        if not (self.has_tools or self.environment or self.new_context == "discard_all"):
-            self.refuse_idle(["agent_config_path"], "there are tools or new_context is discard_all")
         return self
+
+    def _agent_loop(self) -> Variant:
+        if self.outside_agents:
+            needs = "outside_agents is false: an agent runs its own loop"
+        else:
+            needs = "there are tools or an environment, or max_turns is above 1"
+        return Variant(
+            self.is_multi_turn and not self.outside_agents,
+            reads=(
+                "environment",
+                "tool_call_parser",
+                "end_on_plain_reply",
+                "repetition_early_stop_times",
+                "enable_repetition_compress",
+                "new_context",
+                "context_margin",
+                "agent_config_path",
+            ),
+            needs=needs,
+        )
+
+    def _external_agents(self) -> Variant:
+        return Variant(
+            self.outside_agents,
+            reads=("episode_timeout", "tool_call_parser"),
+            needs="outside_agents is true",
+        )

@@ -1,1 +1,7 @@
-"""Episodes that outside programs play, through chat requests that arrive in the store."""
+"""Episodes that external agents play: programs that run their own loop over the chat API.
+
+The sampler never speaks to an agent. It offers episodes in the store, the REST API leaves each chat
+request there, and the sampler stores the reply (rollouts.py). replies.py samples one reply, from a
+prompt that history.py builds out of the request's messages. When the episode is over, assembly.py
+joins its exchanges into one trajectory.
+"""

@@ -1,4 +1,9 @@
-"""Making one trajectory of an episode's exchanges."""
+"""Making one trajectory of the requests and replies of an external agent's episode.
+
+A request whose ids begin with those of the last one goes on in the same row. If the agent changed
+its history, a new row begins. The sampler ran no tools, so the results of a reply's calls are read
+from the later request in which the agent sent them back.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,39 +25,41 @@ from rollbook_storage.queues.external.hosting import Exchange, Transcript
 
 
 def assemble(
-    transcript: Transcript, prompt: Ids, shown: tuple[MediaItem, ...], sampling: Sampling, seed: int
+    transcript: Transcript,
+    prompt: Ids,
+    task_pictures: tuple[MediaItem, ...],
+    sampling: Sampling,
+    seed: int,
 ) -> Trajectory:
     """The task's own prompt and pictures are recorded only if nothing was sampled."""
     exchanges = transcript.exchanges
     rows, turns = _rows_and_turns(exchanges)
-    said = next((each.record.completion for each in reversed(exchanges) if each.delivered), None)
-    if transcript.status == "finished" and said is not None:
-        episode = Episode(tuple(turns), said.strip(), reward=transcript.reward)
+    answer = next((each.record.completion for each in reversed(exchanges) if each.delivered), None)
+    if transcript.status == "finished" and answer is not None:
+        episode = Episode(tuple(turns), answer.strip(), reward=transcript.reward)
     else:
         error = f"{transcript.status}: {transcript.reason or 'its replies are no longer stored'}"
         episode = Episode(tuple(turns), error=error)
     pictures = tuple(dict.fromkeys(p for each in exchanges for p in each.record.pictures))
     return Trajectory(
         tuple(rows) or (Row(prompt, ()),),
-        said or "",
+        answer or "",
         "failed_error" if episode.error else "done",
         sampling,
         seed,
         episode=episode,
-        pictures=pictures if rows else shown,
+        pictures=pictures if rows else task_pictures,
     )
 
 
 def _rows_and_turns(exchanges: Sequence[Exchange]) -> tuple[list[Row], list[Turn]]:
-    """A request that only adds to the last one goes on in its row. Any other starts a row."""
     rows: list[Row] = []
     turns: list[Turn] = []
     for number, exchange in enumerate(exchanges, 1):
         row, turn = exchange.record.rows[0], _turn(exchange, exchanges[number:])
         spans = tuple(replace(span, state=turn.state, turn=number) for span in row.spans)
-        if rows and shared_length(rows[-1].tokens, row.tokens[: spans[0].start]) == len(
-            rows[-1].tokens
-        ):
+        prompt = row.tokens[: spans[0].start]
+        if rows and shared_length(rows[-1].tokens, prompt) == len(rows[-1].tokens):
             spans = rows.pop().spans + spans
         elif rows:
             turns[-1] = replace(turns[-1], rewrite="messages")
@@ -72,8 +79,8 @@ def _turn(exchange: Exchange, later: Sequence[Exchange]) -> Turn:
         ToolCall(call["id"], **call["function"], result=results.get(call["id"], ""))
         for call in exchange.reply["message"].get("tool_calls", ())
     )
-    told = "\n".join(each["content"] for each in responses if each["role"] != "tool")
-    return replace(turn, calls=calls, observation=told or None)
+    observation = "\n".join(each["content"] for each in responses if each["role"] != "tool")
+    return replace(turn, calls=calls, observation=observation or None)
 
 
 def _responses(exchange: Exchange, later: Sequence[Exchange]) -> Iterator[list[Message]]:
@@ -88,6 +95,6 @@ def _responses(exchange: Exchange, later: Sequence[Exchange]) -> Iterator[list[M
 
 
 def _readable(content: str | list[dict[str, str]]) -> str:
-    return (
-        content if isinstance(content, str) else "".join(p.get("text", "[image]") for p in content)
-    )
+    if isinstance(content, str):
+        return content
+    return "".join(part.get("text", "[image]") for part in content)

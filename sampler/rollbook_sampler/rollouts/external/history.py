@@ -1,12 +1,15 @@
-"""From the messages that an agent sends back to the ids that the model sees.
+"""From the messages that an external agent sends back to the ids that the model sees.
 
-A message that repeats one of the episode's replies stands for that reply's sampled ids. Anything
-else is context, however it came about, and is never trained on.
+An agent sends its whole history as text with every request. Encoding that text again could give
+other ids than the model sampled. So each assistant message is compared with the replies that this
+episode was given, by its text and its calls. One that matches is an echo, and stands for that
+reply's sampled ids. The template supplies only what lies between the echoes.
+
+Anything else, such as a reply that the agent has edited, is context and is never trained on.
 """
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from rollbook_core.models.conversations import split_prefill
 from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.types import Ids, Message, Schemas
 from rollbook_sampler.rollouts.agent.chat import Chat, calls_of
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queues.external.hosting import Exchange
 
 
@@ -27,7 +31,9 @@ def prompt_for(
         raise DataError("the first message may not be the assistant's")
     messages = _with_tool_names(messages)
     echoes = {i: found for i, each in enumerate(messages) if (found := echoed(each, past))}
-    tokens, reply, start, prefill = np.empty(0, np.int32), None, 0, ""
+    tokens = np.empty(0, np.int32)
+    reply, start, prefill = None, 0, ""
+    # Each pass adds the messages up to the next echo, and then that echo's sampled ids.
     for stop in [*echoes, len(messages)]:
         part = messages[start:stop]
         if stop in echoes:
@@ -52,10 +58,10 @@ def echoed(message: Message, past: Sequence[Exchange]) -> list[Exchange]:
     """Return the exchanges whose reply this message repeats."""
     if message["role"] != "assistant":
         return []
-    text, calls = _gist(message)
+    text, calls = _text_and_calls(message)
 
-    def is_repeated(reply: dict[str, Any]) -> bool:
-        said, made = _gist(reply["message"])
+    def is_repeated(reply: JsonObject) -> bool:
+        said, made = _text_and_calls(reply["message"])
         whole = (reply.get("prefill", "") + (reply["message"]["content"] or "")).strip()
         # Many agents send calls back without the words that came before them.
         return made == calls and (text in (said, whole) or bool(calls and not text))
@@ -77,7 +83,7 @@ def _likeliest(exchanges: list[Exchange], context: Ids) -> Ids:
     return row.tokens[row.spans[0].start :]
 
 
-def _gist(message: Message) -> tuple[str, str]:
+def _text_and_calls(message: Message) -> tuple[str, str]:
     calls = [(call.name, call.arguments) for call in calls_of(message)]
     return (message["content"] or "").strip(), json.dumps(calls, sort_keys=True) if calls else ""
 

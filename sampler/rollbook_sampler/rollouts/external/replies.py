@@ -4,7 +4,6 @@ import asyncio
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import DataError, first_line
@@ -29,21 +28,24 @@ from rollbook_sampler.engines import Generation
 from rollbook_sampler.rollouts.agent.agent import Agent
 from rollbook_sampler.rollouts.external.history import prompt_for
 from rollbook_sampler.tool_parsers import Call
-from rollbook_sampler.tools.results import json_text
+from rollbook_sampler.tools.tool import json_text
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queues.external.hosting import Exchange
 
 Generate = Callable[[Ids, Sampling, Sequence[MediaItem]], Awaitable[Generation]]
-Request = dict[str, Any]  # messages, tools, reads_calls, max_tokens, stop, template_kwargs
+Request = JsonObject  # messages, tools, reads_calls, max_tokens, stop, template_kwargs
 
-_MOST_CHARACTERS_PER_TOKEN = 32  # so that a huge prompt is refused without being encoded
+_MAX_CHARACTERS_PER_TOKEN = 32  # so that a huge prompt is refused without being encoded
 
 
 class RefusedError(Exception):
+    """The request cannot be answered. `reply` is the error as OpenAI's API would give it."""
+
     def __init__(self, code: str, message: str) -> None:
         self.reply = {"error": {"type": "invalid_request_error", "code": code, "message": message}}
 
 
-class Replier:
+class ChatResponder:
     def __init__(
         self, agent: Agent, sampling: Sampling, generate: Generate, tools: Schemas = ()
     ) -> None:
@@ -54,12 +56,13 @@ class Replier:
 
     async def reply(
         self, request: Request, number: int, past: Sequence[Exchange]
-    ) -> tuple[dict[str, Any], Trajectory]:
+    ) -> tuple[JsonObject, Trajectory]:
         """Return the reply for the agent, and its record. May raise RefusedError."""
-        messages = [await self._with_spots(each) for each in request["messages"]]
-        (prompt, prefill), pictures = self._prompt(request, messages, past), pictures_in(messages)
-        most = min(filter(None, [self._sampling.max_new_tokens, request["max_tokens"]]))
-        sampling, lead = replace(self._sampling, max_new_tokens=most), prompt.lead
+        messages = [await self._with_media_tags(each) for each in request["messages"]]
+        prompt, prefill = self._prompt(request, messages, past)
+        pictures, lead = pictures_in(messages), prompt.lead
+        max_new_tokens = min(filter(None, [self._sampling.max_new_tokens, request["max_tokens"]]))
+        sampling = replace(self._sampling, max_new_tokens=max_new_tokens)
         made = await self._generate(prompt.ids, sampling, pictures)
         row, is_whole = self._up_to_stop(made, request["stop"])
         ids = self._tokenizer.without_eos(row.tokens[len(prompt.ids) :])
@@ -68,32 +71,33 @@ class Replier:
             for decode in (self._tokenizer.decode_after, self._tokenizer.completion)
         )
         reads_calls = request["reads_calls"] and is_whole
-        calls = self._chat.calls.parse(self._chat.said(text)) if reads_calls else []
+        calls = self._chat.calls.parse(self._chat.without_reasoning(text)) if reads_calls else []
         state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
         # An agent knows its own prefill, but not of a block that the template opened.
-        told = text.removeprefix(lead) if prefill else text
-        message = self._message(told, calls if state == "completed" else [], number)
-        ending = "tool_calls" if "tool_calls" in message else "stop" if is_whole else "length"
+        content = text.removeprefix(lead) if prefill else text
+        message = self._message(content, calls if state == "completed" else [], number)
+        ending = "stop" if is_whole else "length"
         reply = {
             "message": message,
-            "finish_reason": ending,
+            "finish_reason": "tool_calls" if "tool_calls" in message else ending,
             "prompt_tokens": len(prompt.ids),
             "completion_tokens": row.sampled_tokens,
             "policy_version": row.spans[0].version,
-            **({"prefill": prefill} if prefill else {}),
         }
+        if prefill:
+            reply["prefill"] = prefill
         episode = Episode((Turn(text, state),))
         return reply, Trajectory(
             (row,), completion, made.ending, self._sampling, 0, "policy", episode, pictures
         )
 
-    async def _with_spots(self, message: Message) -> Message:
+    async def _with_media_tags(self, message: Message) -> Message:
         if isinstance(content := message["content"], str):
             return message
-        parts = [p["text"] if "text" in p else await self._shown(p["image"]) for p in content]
+        parts = [p["text"] if "text" in p else await self._image_tag(p["image"]) for p in content]
         return message | {"content": "".join(parts)}
 
-    async def _shown(self, url: str) -> str:
+    async def _image_tag(self, url: str) -> str:
         if (preparer := self._agent.preparer) is None:
             raise RefusedError("invalid_image", "This run's model cannot be shown images.")
         try:
@@ -108,10 +112,8 @@ class Replier:
         limit, tools = self._agent.context_limit, request["tools"] or self._tools
         kwargs = request.get("template_kwargs")
         too_long = RefusedError("context_length_exceeded", f"The prompt is over {limit} tokens.")
-        if (
-            limit
-            and len(str([messages, tools, kwargs])) > (limit + 1024) * _MOST_CHARACTERS_PER_TOKEN
-        ):
+        characters = len(str([messages, tools, kwargs]))
+        if limit and characters > (limit + 1024) * _MAX_CHARACTERS_PER_TOKEN:
             raise too_long
         try:
             prompt, prefill = prompt_for(self._chat.with_kwargs(kwargs), messages, tools, past)
@@ -156,11 +158,15 @@ class Replier:
         return {"role": "assistant", "content": content, "tool_calls": made}
 
 
-def _before(text: str, marks: Sequence[str]) -> str:
-    return text[: min((text.index(mark) for mark in marks if mark in text), default=len(text))]
+def _before(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
 
 
 def _cut(span: Span, end: int) -> Span:
-    arrays = {name: getattr(span, name) for name in ("logprobs", "top_ids", "top_logprobs")}
-    kept: dict[str, Any] = {k: v[: end - span.start] for k, v in arrays.items() if v is not None}
-    return replace(span, **kept)
+    length = end - span.start
+    return replace(
+        span,
+        logprobs=span.logprobs[:length],
+        top_ids=None if span.top_ids is None else span.top_ids[:length],
+        top_logprobs=None if span.top_logprobs is None else span.top_logprobs[:length],
+    )

@@ -1,4 +1,4 @@
-"""Rollouts that outside programs play: this side offers the episodes and supplies the replies."""
+"""Offering episodes to external agents, and answering their requests until each is over."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.agent.agent import Agent
 from rollbook_sampler.rollouts.agent.rollouts import AgentRollouts
 from rollbook_sampler.rollouts.external.assembly import assemble
-from rollbook_sampler.rollouts.external.replies import RefusedError, Replier
+from rollbook_sampler.rollouts.external.replies import ChatResponder, RefusedError
 from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_storage.queues.external import ExchangeKey
 from rollbook_storage.queues.external.hosting import Host, Outlook
@@ -24,7 +24,7 @@ from rollbook_storage.store import Run
 
 
 @dataclass
-class _Hosted:
+class _HostedGroup:
     """A leased group. Each look at the store is passed to it through its queue."""
 
     agent: Agent
@@ -40,7 +40,7 @@ class ExternalRollouts(AgentRollouts):
 
     def __init__(self, prompting: Prompting, agent: Agent) -> None:
         super().__init__(prompting, agent)
-        self._hosted: dict[Lease, _Hosted] = {}
+        self._hosted: dict[Lease, _HostedGroup] = {}
 
     @classmethod
     def applies(cls, job: SamplerJob) -> bool:
@@ -64,12 +64,13 @@ class ExternalRollouts(AgentRollouts):
 
     async def sample(self, work: Assignment, engine: Engine) -> list[Trajectory]:
         agent, messages, prompt = self._opening(work.task)
-        seeds, shown = [self._prompting.seed(work, n) for n in work.slots], pictures_in(messages)
-        if any(picture.times for picture in shown):
+        seeds = [self._prompting.seed(work, slot) for slot in work.slots]
+        task_pictures = pictures_in(messages)
+        if any(picture.times for picture in task_pictures):
             raise UnusableTaskError("bad_prompt: a chat request cannot hold a video")
         if not (ids := await asyncio.to_thread(self.host.offer, work.lease, work.slots)):
             return []
-        group = _Hosted(agent, engine, work, dict(zip(ids, seeds, strict=True)))
+        group = _HostedGroup(agent, engine, work, dict(zip(ids, seeds, strict=True)))
         self._hosted[work.lease] = group
         try:
             is_held = await self._serve(group)
@@ -78,14 +79,13 @@ class ExternalRollouts(AgentRollouts):
         if not is_held:
             return []  # the store would refuse them
         sampling = self._prompting.sampling(work)
-        return [
-            assemble(
-                await asyncio.to_thread(self.host.transcript, i), prompt.ids, shown, sampling, seed
-            )
-            for i, seed in group.seeds.items()
-        ]
+        trajectories = []
+        for episode_id, seed in group.seeds.items():
+            transcript = await asyncio.to_thread(self.host.transcript, episode_id)
+            trajectories.append(assemble(transcript, prompt.ids, task_pictures, sampling, seed))
+        return trajectories
 
-    async def _serve(self, group: _Hosted) -> bool:
+    async def _serve(self, group: _HostedGroup) -> bool:
         """Answer requests until every episode is over. Return False if the lease is lost first."""
         replying: dict[ExchangeKey, asyncio.Task[None]] = {}
         try:
@@ -103,7 +103,7 @@ class ExternalRollouts(AgentRollouts):
                 task.cancel()
             await asyncio.gather(*replying.values(), return_exceptions=True)
 
-    async def _answer(self, group: _Hosted, key: ExchangeKey) -> None:
+    async def _answer(self, group: _HostedGroup, key: ExchangeKey) -> None:
         episode_id, number = key
         if (request := await asyncio.to_thread(self.host.request, key)) is None:
             return
@@ -114,11 +114,11 @@ class ExternalRollouts(AgentRollouts):
             return (await self._generate(group.engine, prompt, [seed], fitted, pictures))[0]
 
         past = (await asyncio.to_thread(self.host.transcript, episode_id)).exchanges
-        replier = Replier(
+        responder = ChatResponder(
             group.agent, self._prompting.sampling(group.work), generate, tools_of(group.work.task)
         )
         try:
-            reply, record = await replier.reply(request, number, past)
+            reply, record = await responder.reply(request, number, past)
         except RefusedError as refusal:
             reply, record = refusal.reply, None
         await asyncio.to_thread(self.host.answer, group.work.lease, key, reply, record)

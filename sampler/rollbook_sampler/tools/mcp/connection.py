@@ -3,21 +3,22 @@
 import asyncio
 import logging
 from contextlib import suppress
-from typing import Any
 
-from mcp import Client
+from mcp import Client, types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from rollbook_core.redaction import hide
-from rollbook_sampler.tools.mcp.content import read_result
+from rollbook_sampler.tools.images import decode_image
+from rollbook_sampler.tools.mcp import Server
 from rollbook_sampler.tools.mcp.link import Link, NotConnectedError, describe
-from rollbook_sampler.tools.mcp.servers import Server
 from rollbook_sampler.tools.tool import (
     START_SECONDS,
+    Arguments,
     CallError,
-    Reply,
     Tool,
+    ToolOutput,
     ToolServerError,
+    json_text,
     timed_out,
 )
 
@@ -51,9 +52,9 @@ class Connection:
             problem = f"it did not list its tools in {START_SECONDS:g} s"
         except (MCPError, ValueError) as error:
             problem = f"cannot list its tools: {describe(error)}"
-        raise ToolServerError(self._story(link, problem))
+        raise ToolServerError(self._error_message(link, problem))
 
-    async def call(self, tool: Tool, arguments: dict[str, Any]) -> Reply:
+    async def call(self, tool: Tool, arguments: Arguments) -> ToolOutput:
         return await self._call(tool.name, arguments, may_resend=True)
 
     def end(self) -> list[asyncio.Task[None]]:
@@ -76,25 +77,23 @@ class Connection:
 
     async def _list_pages(self, client: Client) -> list[Tool]:
         tools: dict[str, Tool] = {}
-        cursor = None
+        server, cursor = self._server, None
         for _ in range(MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
             for each in page.tools:
-                description, schema = each.description or "", each.input_schema
-                tools[each.name] = Tool(
-                    self._server.name, each.name, description, schema, self._server
-                )
+                about, schema = each.description or "", each.input_schema
+                tools[each.name] = Tool(server.name, each.name, about, schema, server)
             if not (cursor := page.next_cursor):
                 return [tools[name] for name in sorted(tools)]
         raise ValueError(f"the list has more than {MAX_PAGES} pages")
 
-    async def _call(self, name: str, arguments: dict[str, Any], *, may_resend: bool) -> Reply:
+    async def _call(self, name: str, arguments: Arguments, *, may_resend: bool) -> ToolOutput:
         if self._probe and not self._probe.done():
             await asyncio.wait([self._probe])
         link = self._current()
         try:
             async with link.borrow() as client, asyncio.timeout(self._timeout):
-                return read_result(await client.call_tool(name, arguments))
+                return _read_result(await client.call_tool(name, arguments))
         except TimeoutError:
             if link is self._link and (self._probe is None or self._probe.done()):
                 self._probe = asyncio.create_task(self._retire_if_stuck(link))
@@ -103,7 +102,7 @@ class Connection:
             self._report(link, describe(error))
             raise CallError("server unavailable", describe(error)) from None
         except MCPError as error:
-            if not (link.is_forgotten and may_resend):
+            if not (link.session_expired and may_resend):
                 raise CallError("tool failed", error.message) from None
         return await self._call(name, arguments, may_resend=False)
 
@@ -122,10 +121,36 @@ class Connection:
     def _report(self, link: Link, problem: str) -> None:
         if link is not self._reported:  # once, not for every call that was in flight
             self._reported = link
-            logger.warning("%s", self._story(link, f"{problem}. The next call connects again"))
+            logger.warning(
+                "%s", self._error_message(link, f"{problem}. The next call connects again")
+            )
 
-    def _story(self, link: Link, problem: str) -> str:
+    def _error_message(self, link: Link, problem: str) -> str:
         lines = hide(link.stderr).strip().splitlines()[-10:]
         tail = "".join(f"\n  {line[:300]}" for line in lines)
-        story = hide(f"{self._server}: {problem.rstrip('.')}.")
-        return f"{story} Its stderr ends:{tail}" if tail else story
+        message = hide(f"{self._server}: {problem.rstrip('.')}.")
+        return f"{message} Its stderr ends:{tail}" if tail else message
+
+
+def _read_result(result: types.CallToolResult) -> ToolOutput:
+    """Turn the blocks of a result into text and images."""
+    texts, images = [], []
+    for block in result.content:
+        part = block.resource if isinstance(block, types.EmbeddedResource) else block
+        if isinstance(part, types.TextContent | types.TextResourceContents):
+            texts.append(part.text)
+        elif isinstance(part, types.ImageContent):
+            images.append(decode_image(part.mime_type, part.data))
+        elif isinstance(part, types.ResourceLink):
+            texts.append(f"[{part.name}]({part.uri})")
+        elif isinstance(part, types.BlobResourceContents) and "image/" in (part.mime_type or ""):
+            images.append(decode_image(part.mime_type or "", part.blob))
+        else:
+            texts.append(f"[{part.mime_type or 'binary'} content left out]")
+    text, structured = "\n".join(texts), result.structured_content
+    # Servers repeat a structured result as text, so it is shown only when they have not.
+    if not text and structured is not None:
+        text = json_text(structured)
+    if result.is_error:
+        raise CallError("tool failed", text)
+    return ToolOutput(text, tuple(images), structured)

@@ -8,7 +8,7 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 import httpx2
@@ -19,16 +19,22 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import UNSUPPORTED_PROTOCOL_VERSION
 
 from rollbook_core.errors import first_line
-from rollbook_sampler.tools.mcp.http_client import new_client
+from rollbook_sampler.tools.mcp import HttpServer, Server, StdioServer
+from rollbook_sampler.tools.mcp.libraries import new_client
 from rollbook_sampler.tools.mcp.process import ServerProcess
-from rollbook_sampler.tools.mcp.servers import HttpServer, Server, StdioServer
 from rollbook_sampler.tools.tool import MAX_REPLY_BYTES, START_SECONDS
+
+if TYPE_CHECKING:
+    from mcp.client._transport import ReadStream, TransportStreams
+    from mcp.shared.message import SessionMessage
+
+    _Incoming = ReadStream[SessionMessage | Exception]
 
 _CLOSE_SECONDS = 5.0
 
 
 class NotConnectedError(Exception):
-    pass
+    """The handshake failed, or the link was closed before it."""
 
 
 class Link:
@@ -37,15 +43,15 @@ class Link:
         self.refuses_version = False
         self._mode = "legacy" if with_session else "auto"
         self.is_usable = True  # whether it takes new calls
-        self.is_forgotten = False  # the server no longer knows it, and runs none of its calls
+        self.session_expired = False  # if so, the server has run none of its latest calls
         self._process = ServerProcess(server) if isinstance(server, StdioServer) else None
         self._client: Client | None = None
         self._problem = "the connection was closed"
         self._refusal: str | None = None
         self._borrowers = 0
-        self._settled, self._ending = asyncio.Event(), asyncio.Event()
+        self._handshake_over, self._ending = asyncio.Event(), asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
-        self.task = asyncio.create_task(self._live())
+        self.task = asyncio.create_task(self._run())
 
     @property
     def stderr(self) -> str:
@@ -55,7 +61,7 @@ class Link:
     async def borrow(self) -> AsyncIterator[Client]:
         self._borrowers += 1
         try:
-            await self._settled.wait()
+            await self._handshake_over.wait()
             if self._client is None:
                 raise NotConnectedError(self._problem)
             yield self._client
@@ -77,7 +83,7 @@ class Link:
             self._ending.set()
             self._scope.deadline = anyio.current_time() + (_CLOSE_SECONDS if self._client else 0)
 
-    async def _live(self) -> None:
+    async def _run(self) -> None:
         try:
             with self._scope:
                 # Checking results against their schemas would cost each connection a listing.
@@ -86,19 +92,19 @@ class Link:
                 )
                 async with client:
                     self._scope.deadline, self._client = math.inf, client
-                    self._settled.set()
+                    self._handshake_over.set()
                     await self._ending.wait()
             if self._scope.cancelled_caught and not self._ending.is_set():
                 self._problem = f"it gave no answer in {START_SECONDS:g} s"
         except Exception as error:  # noqa: BLE001 - the SDK lets every transport's errors through
             self._problem = self._refusal or describe(error)
-            cause = _first_of(error)
+            cause = _first_error(error)
             self.refuses_version = (
                 isinstance(cause, MCPError) and cause.code == UNSUPPORTED_PROTOCOL_VERSION
             )
         finally:
             self.is_usable = False
-            self._settled.set()
+            self._handshake_over.set()
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -108,10 +114,10 @@ class Link:
             else:
                 assert self._process is not None
                 read, write = await stack.enter_async_context(self._process.streams())
-            yield _Watched(read, self._hung_up), write
+            yield _WatchedStream(read, self._on_disconnect), write
 
-    async def _open_http(self, server: HttpServer, stack: AsyncExitStack) -> Any:
-        def make_client(*_: Any, **__: Any) -> httpx2.AsyncClient:
+    async def _open_http(self, server: HttpServer, stack: AsyncExitStack) -> "TransportStreams":
+        def make_client(*_: object, **__: object) -> httpx2.AsyncClient:
             client = new_client(server.url, server.headers)
             client.event_hooks["response"].append(self._note_refusal)
             return client
@@ -134,29 +140,29 @@ class Link:
         status, request = response.status_code, response.request
         self._refusal = f"HTTP {status} {response.reason_phrase}" if status >= 400 else None
         has_id = request.method == "POST" and "mcp-session-id" in request.headers
-        # The protocol asks for 404 here, but many servers send 400.
-        if has_id and (
-            status == 404 or (status == 400 and b"session" in (await response.aread()).lower())
-        ):
-            self.is_forgotten = True
+        if not has_id or status not in (400, 404):
+            return
+        # For an unknown session the protocol asks for 404, but many servers send 400.
+        if status == 404 or b"session" in (await response.aread()).lower():
+            self.session_expired = True
             self.retire()
 
-    def _hung_up(self) -> None:
+    def _on_disconnect(self) -> None:
         self.is_usable = False
         if self._client:  # before that, the handshake fails by itself and says why
             self.end()
 
 
-class _Watched:
+class _WatchedStream:
     """A read stream that tells when it has ended, which the SDK's client does not."""
 
-    def __init__(self, stream: Any, on_end: Callable[[], None]) -> None:
+    def __init__(self, stream: "_Incoming", on_end: Callable[[], None]) -> None:
         self._stream, self._on_end = stream, on_end
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
-    def __aiter__(self) -> Any:
+    def __aiter__(self) -> "_Incoming":
         return aiter(self._stream)
 
     async def __aenter__(self) -> Self:
@@ -169,12 +175,12 @@ class _Watched:
 
 def describe(error: BaseException) -> str:
     """Return the first line of the error that started it all."""
-    error = _first_of(error)
+    error = _first_error(error)
     cause = error.__cause__
     return first_line(cause if isinstance(cause, httpx2.RequestError) else error)
 
 
-def _first_of(error: BaseException) -> BaseException:
+def _first_error(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error

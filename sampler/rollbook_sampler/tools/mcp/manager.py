@@ -1,7 +1,6 @@
 """An MCP manager: one HTTP service that fronts many servers under `/mcpapi`."""
 
 import asyncio
-import json
 import re
 from typing import Any
 from urllib.parse import quote
@@ -9,20 +8,24 @@ from urllib.parse import quote
 import httpx2
 
 from rollbook_core.errors import first_line
+from rollbook_core.parsing import load_json
 from rollbook_core.redaction import hide
 from rollbook_sampler.tools.images import decode_image
-from rollbook_sampler.tools.mcp.http_client import new_client
-from rollbook_sampler.tools.results import json_text
+from rollbook_sampler.tools.mcp.libraries import new_client
 from rollbook_sampler.tools.settings import ALL_SERVERS
 from rollbook_sampler.tools.tool import (
     MAX_REPLY_BYTES,
     START_SECONDS,
+    Arguments,
     CallError,
-    Reply,
     Tool,
+    ToolOutput,
     ToolServerError,
+    as_text,
     timed_out,
 )
+
+_Body = dict[str, Any]  # the JSON object of a reply
 
 RETRY_DELAYS = (1.0, 1.5, 2.25)
 # Code that ran out of time once will do so again, and may have had effects.
@@ -32,8 +35,8 @@ _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,")
 
 
 class _StatusError(CallError):
-    def __init__(self, status: int, detail: Any) -> None:
-        super().__init__(f"HTTP {status}", _as_text(detail))
+    def __init__(self, status: int, detail: object) -> None:
+        super().__init__(f"HTTP {status}", as_text(detail))
         self.status = status
 
 
@@ -66,13 +69,13 @@ class Manager:
             problem = "its reply is not a list of servers or tools"
         raise ToolServerError(f"MCP manager at {self._url}: {problem}.")
 
-    async def call(self, tool: Tool, arguments: dict[str, Any]) -> Reply:
+    async def call(self, tool: Tool, arguments: Arguments) -> ToolOutput:
         target = f"{tool.server}.{tool.name}" if self.servers else tool.name
         route, may_repeat = f"tool/{quote(target, safe='')}", tool.name != _CODE_TOOL
         body = await self._request(route, arguments, self._timeout, retry_timeouts=may_repeat)
         if body.get("status") == "error":
             keys = ("detail", "error", "message", "content")
-            raise CallError("tool failed", _as_text(next((body[k] for k in keys if k in body), "")))
+            raise CallError("tool failed", as_text(next((body[k] for k in keys if k in body), "")))
         if "content" not in body:
             raise CallError("tool failed", "The manager's reply has no content.")
         return _read_content(body["content"])
@@ -103,25 +106,30 @@ class Manager:
         return sorted(tools, key=lambda tool: tool.name)
 
     async def _request(
-        self, route: str, arguments: Any, seconds: float, *, retry_timeouts: bool = True
-    ) -> dict[str, Any]:
+        self,
+        route: str,
+        arguments: Arguments | None,
+        seconds: float,
+        *,
+        retry_timeouts: bool = True,
+    ) -> _Body:
         delays = iter(RETRY_DELAYS)
         while True:
             try:
                 async with asyncio.timeout(seconds):
                     return await self._attempt(route, arguments)
             except TimeoutError:
-                failure, may_pass = timed_out(seconds), retry_timeouts
+                failure, may_retry = timed_out(seconds), retry_timeouts
             except httpx2.RequestError as error:
-                failure, may_pass = CallError("server unavailable", first_line(error)), True
+                failure, may_retry = CallError("server unavailable", first_line(error)), True
             except _StatusError as error:
                 failure = error
-                may_pass = error.status >= 500 and not _CODE_TIMEOUT.search(error.detail)
-            if not may_pass or (delay := next(delays, None)) is None:
+                may_retry = error.status >= 500 and not _CODE_TIMEOUT.search(error.detail)
+            if not may_retry or (delay := next(delays, None)) is None:
                 raise failure
             await asyncio.sleep(delay)
 
-    async def _attempt(self, route: str, arguments: Any) -> dict[str, Any]:
+    async def _attempt(self, route: str, arguments: Arguments | None) -> _Body:
         method, data = "GET" if arguments is None else "POST", bytearray()
         async with self._client.stream(method, f"{self._url}/{route}", json=arguments) as response:
             async for chunk in response.aiter_bytes():
@@ -137,17 +145,14 @@ class Manager:
         if not isinstance(body, dict):
             raise CallError("bad reply", "The manager's reply is not a JSON object.")
         # Some managers send their failures with HTTP 200.
-        if (
-            isinstance(status := body.get("status_code"), int)
-            and status >= 400
-            and "detail" in body
-        ):
+        status = body.get("status_code")
+        if isinstance(status, int) and status >= 400 and "detail" in body:
             raise _StatusError(status, body["detail"])
         return body
 
 
-def _read_content(content: Any) -> Reply:
-    if _is_parts(content):
+def _read_content(content: object) -> ToolOutput:
+    if isinstance(content, list) and content and all(map(_is_part, content)):
         texts = [part["text"] for part in content if part["type"] == "text"]
         urls = [part["image_url"]["url"] for part in content if part["type"] == "image_url"]
         # An image at any other URL would have to be fetched, from a host the config never named.
@@ -156,40 +161,33 @@ def _read_content(content: Any) -> Reply:
         content = "\n".join(texts + links)
         if inline:
             images = (decode_image(found[1], found.string[found.end() :]) for found in inline)
-            return Reply(content, tuple(images))
+            return ToolOutput(content, tuple(images))
     value = _decoded(content) if isinstance(content, str) else content
     if value == {}:
         raise CallError("tool failed", "The tool returned nothing.")
     if isinstance(value, dict) and "error" in value:
         rest = {key: each for key, each in value.items() if key != "error"}
         detail = rest["detail"] if rest.keys() == {"detail"} else rest or ""
-        raise CallError(_as_text(value["error"]), _as_text(detail))
+        raise CallError(as_text(value["error"]), as_text(detail))
     is_json_text = value is not content
-    return Reply(
-        _as_text(content if is_json_text or isinstance(value, dict) else {"result": value})
-    )
+    if is_json_text or isinstance(value, dict):
+        return ToolOutput(as_text(content))
+    return ToolOutput(as_text({"result": value}))
 
 
-def _is_parts(content: Any) -> bool:
-    def is_part(part: Any) -> bool:
-        match part:
-            case {"type": "text", "text": str()} | {
-                "type": "image_url",
-                "image_url": {"url": str()},
-            }:
-                return True
-        return False
-
-    return isinstance(content, list) and bool(content) and all(map(is_part, content))
+def _is_part(part: object) -> bool:
+    """Whether this is text or an image, as in the content of an OpenAI message."""
+    match part:
+        case {"type": "text", "text": str()}:
+            return True
+        case {"type": "image_url", "image_url": {"url": str()}}:
+            return True
+    return False
 
 
-def _decoded(text: str) -> Any:
+def _decoded(text: str) -> object:
     """Return the value of JSON text, and any other text itself."""
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return load_json(text, allow_duplicate_keys=True)
+    except ValueError:
         return text
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json_text(value)

@@ -1,4 +1,8 @@
-"""A stdio server's process: starting it, keeping its last words, and leaving nothing behind."""
+"""A stdio server's process: starting it, keeping the end of its stderr, and ending all of it.
+
+A server may start children, so it is its whole process group that is killed. A small shell
+process does that if the sampler itself is killed first.
+"""
 
 import asyncio
 import os
@@ -9,12 +13,15 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import anyio
 from mcp.client.stdio import StdioServerParameters, stdio_client
 
-from rollbook_sampler.tools.mcp.servers import StdioServer
+from rollbook_sampler.tools.mcp import StdioServer
+
+if TYPE_CHECKING:
+    from mcp.client._transport import TransportStreams
 
 _KEPT_BYTES = 2**14
 _POLL_SECONDS = 0.25
@@ -38,7 +45,7 @@ class ServerProcess:
         return self._stderr.decode(errors="replace")
 
     @asynccontextmanager
-    async def streams(self) -> AsyncIterator[Any]:
+    async def streams(self) -> AsyncIterator["TransportStreams"]:
         parameters, loop = self._parameters(), asyncio.get_running_loop()
         reading, writing = os.pipe()
         os.set_blocking(reading, False)

@@ -1,17 +1,25 @@
-"""One server of an `mcpServers` file: its keys, its variables and its secrets."""
+"""Reading the `mcpServers` file in which editors and other MCP clients list their servers.
+
+The clients differ in where the list is and in what they call its keys, and all of these are read.
+A server is checked, and its `${VARIABLES}` expanded, only if the run uses it. Values that look like
+secrets are remembered so that logs can hide them, and errors name a key but never quote its value.
+"""
 
 import os
 import re
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 from urllib.parse import unquote
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.json_file import read_json
 from rollbook_core.redaction import remember_secret, remember_variable
-from rollbook_sampler.tools.mcp.servers import HttpServer, Server, StdioServer
+from rollbook_sampler.tools.mcp import HttpServer, Server, StdioServer
 from rollbook_sampler.tools.settings import is_http_url
+
+_SECTIONS = ("mcpServers", "servers", "mcp.servers")
+_EXAMPLE = '{"mcpServers": {"NAME": {"command": "python", "args": ["server.py"]}}}'
 
 _STDIO_KEYS = ("command", "args", "env", "cwd")
 _HTTP_KEYS = ("url", "headers")
@@ -30,12 +38,42 @@ _SECRET_IN_TEXT = re.compile(
 )
 
 
-class Entry:
-    def __init__(self, name: str, values: Any, folder: Path, where: str) -> None:
+def read_server_file(path: str) -> dict[str, "ServerEntry"]:
+    """Return the entries that are not disabled. `ServerEntry.server` checks and expands one."""
+    where, file = f"sampler.mcp_servers: {path}", Path(path).expanduser().absolute()
+    # Numbers become arguments and variables, so they keep their spelling: 3.10 is not 3.1.
+    content = read_json(file, where, _EXAMPLE, parse_float=str)
+    found = {key: value for key in _SECTIONS if (value := _look_up(content, key)) is not None}
+    if not found:
+        raise ConfigError(f"{where} has no `mcpServers` object. Write it as {_EXAMPLE}.")
+    if len(found) > 1:
+        raise ConfigError(f"{where} has both `{'` and `'.join(found)}`. Keep one.")
+    ((section, servers),) = found.items()
+    if not isinstance(servers, dict):
+        raise ConfigError(f"{where}: {section} must be an object, as in {_EXAMPLE}.")
+    entries = [
+        ServerEntry(name, values, file.parent, f"{where}: {section}.{name}")
+        for name, values in servers.items()
+    ]
+    if not (enabled := {entry.name: entry for entry in entries if entry.is_enabled()}):
+        raise ConfigError(f"{where}: {section} has no server that is enabled.")
+    return enabled
+
+
+def _look_up(content: object, dotted: str) -> object:
+    for key in dotted.split("."):
+        content = content.get(key) if isinstance(content, dict) else None
+    return content
+
+
+class ServerEntry:
+    """One server as the file has it. `where` begins its error messages."""
+
+    def __init__(self, name: str, values: object, folder: Path, where: str) -> None:
         if not isinstance(values, dict):
             raise ConfigError(f"{where} must be an object with a `command` or a `url`.")
         self.name, self._folder, self._where = name, folder, where
-        self._values: dict[str, Any] = {
+        self._values: dict[str, object] = {
             _SYNONYMS.get(key) or key: value
             for key, value in values.items()
             if value not in (None, "", [], {})
@@ -58,9 +96,8 @@ class Entry:
         if kind is None:
             self._fail("type", "must be stdio, http or sse")
         if (kind == "stdio") != (implied == "stdio"):
-            self._fail(
-                "type", f"is {kind}, which needs a {'url' if kind != 'stdio' else 'command'}"
-            )
+            needed = "command" if kind == "stdio" else "url"
+            self._fail("type", f"is {kind}, which needs a {needed}")
         for key in _HTTP_KEYS if kind == "stdio" else _STDIO_KEYS:
             if key in self._values:
                 self._fail(key, f"has no effect on a server of type {kind}. Remove it")
@@ -108,7 +145,7 @@ class Entry:
                 self._note_secret(name, table[name])
         return table
 
-    def _text(self, key: str, value: Any) -> str:
+    def _text(self, key: str, value: object) -> str:
         if not isinstance(value, str | int):
             self._fail(key, "must be text")
         written = str(value).lower() if isinstance(value, bool) else str(value)
@@ -142,35 +179,3 @@ class Entry:
 
     def _fail(self, key: str, problem: str) -> NoReturn:
         raise ConfigError(f"{self._where}.{key} {problem}.")
-
-
-_SECTIONS = ("mcpServers", "servers", "mcp.servers")
-_EXAMPLE = '{"mcpServers": {"NAME": {"command": "python", "args": ["server.py"]}}}'
-
-
-def read_server_file(path: str) -> dict[str, Entry]:
-    """Return the entries that are not disabled. `Entry.server` checks and expands one."""
-    where, file = f"sampler.mcp_servers: {path}", Path(path).expanduser().absolute()
-    # Numbers become arguments and variables, so they keep their spelling: 3.10 is not 3.1.
-    content = read_json(file, where, _EXAMPLE, parse_float=str)
-    found = {key: value for key in _SECTIONS if (value := _look_up(content, key)) is not None}
-    if not found:
-        raise ConfigError(f"{where} has no `mcpServers` object. Write it as {_EXAMPLE}.")
-    if len(found) > 1:
-        raise ConfigError(f"{where} has both `{'` and `'.join(found)}`. Keep one.")
-    ((section, servers),) = found.items()
-    if not isinstance(servers, dict):
-        raise ConfigError(f"{where}: {section} must be an object, as in {_EXAMPLE}.")
-    entries = [
-        Entry(name, values, file.parent, f"{where}: {section}.{name}")
-        for name, values in servers.items()
-    ]
-    if not (enabled := {entry.name: entry for entry in entries if entry.is_enabled()}):
-        raise ConfigError(f"{where}: {section} has no server that is enabled.")
-    return enabled
-
-
-def _look_up(content: Any, dotted: str) -> Any:
-    for key in dotted.split("."):
-        content = content.get(key) if isinstance(content, dict) else None
-    return content

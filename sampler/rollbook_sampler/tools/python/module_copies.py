@@ -12,15 +12,19 @@ from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
 
 from rollbook_core.plugins import scripts
 from rollbook_core.plugins.loading import load_module, up_to_a_run
 from rollbook_core.plugins.sources import is_in_project
 
-_OURS = {
-    *("rollbook", "rollbook_core", "rollbook_storage"),
-    *("rollbook_sampler", "rollbook_rewarder", "rollbook_learner"),
+_ROLLBOOK_PACKAGES = {
+    "rollbook",
+    "rollbook_core",
+    "rollbook_storage",
+    "rollbook_sampler",
+    "rollbook_rewarder",
+    "rollbook_learner",
+    "rollbook_glimpse",
 }
 
 
@@ -33,24 +37,22 @@ class ModuleCopies:
             __spec__=importlib.__spec__,
             import_module=self._import_module,
         )
-        self._from_script: dict[str, Callable[..., Any]] = {}
+        self._from_script: dict[str, Callable[..., object]] = {}
 
-    def function(self, name: str) -> Callable[..., Any]:
+    def function(self, name: str) -> Callable[..., object]:
         """Return a copy of `file.py:function` or `module:function`, which has been loaded."""
         if (script := scripts.current()) and name in script.names:
             self._from_script = self._from_script or script.new_functions()
             return self._from_script[name]
         module, attribute = load_module(name), name.rpartition(":")[2]
-        function: Callable[..., Any] = getattr(self._copy_of_named(module), attribute)
+        function: Callable[..., object] = getattr(self._copy_of_named(module), attribute)
         return function
 
     def _copy_of_named(self, module: ModuleType) -> ModuleType:
         """A package may import its own modules, and so has to be copied first."""
-        return (
-            self._copy_with_parents(module.__name__)
-            if _is_copied(module.__name__)
-            else self._copy(module)
-        )
+        if _is_copied(module.__name__):
+            return self._copy_with_parents(module.__name__)
+        return self._copy(module)
 
     def _copy(self, module: ModuleType) -> ModuleType:
         if (copy := self._copies.get(module.__name__)) is not None:
@@ -74,13 +76,13 @@ class ModuleCopies:
     def _import(
         self,
         name: str,
-        globals: Mapping[str, Any] | None = None,
-        locals: Mapping[str, Any] | None = None,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
         shared = builtins.__import__(name, globals, locals, fromlist or (), level)
-        package = (globals or {}).get("__package__")
+        package = str((globals or {}).get("__package__") or "")
         name = importlib.util.resolve_name("." * level + name, package)
         top = name.partition(".")[0]
         if not _is_copied(name):
@@ -92,10 +94,8 @@ class ModuleCopies:
         return copy if fromlist else self._copy_with_parents(top)
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
-        shared, name = (
-            importlib.import_module(name, package),
-            importlib.util.resolve_name(name, package),
-        )
+        shared = importlib.import_module(name, package)
+        name = importlib.util.resolve_name(name, package)
         return self._copy_with_parents(name) if _is_copied(name) else shared
 
     def _copy_with_parents(self, name: str) -> ModuleType:
@@ -115,7 +115,7 @@ def _code_of(module: ModuleType) -> CodeType | None:
 
 def _is_copied(name: str) -> bool:
     top = name.partition(".")[0]
-    return top not in _OURS and _is_users(sys.modules[top])
+    return top not in _ROLLBOOK_PACKAGES and _is_users(sys.modules[top])
 
 
 @cache

@@ -9,19 +9,21 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
-_Outcome = tuple[Any, BaseException | None]
+_Outcome = tuple[object, BaseException | None]
 _own: contextvars.ContextVar["_Thread | None"] = contextvars.ContextVar("thread", default=None)
 
 
 class _Thread:
-    """A pool's threads are joined at exit and are few, so a stuck tool would block both."""
+    """A daemon thread that is abandoned if a call is stuck in it.
+
+    A thread pool would not do: stuck tools would use up its threads, and block Python's exit.
+    """
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
 
-    async def call(self, work: Callable[[], Any]) -> _Outcome:
+    async def call(self, work: Callable[[], object]) -> _Outcome:
         outcome: Future[_Outcome] = Future()
         outcome.set_running_or_notify_cancel()
 
@@ -53,7 +55,7 @@ def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
         job()
 
 
-async def call_off_the_loop(function: Callable[[], Any]) -> Any:
+async def call_off_the_loop(function: Callable[[], object]) -> object:
     if inspect.iscoroutinefunction(function):
         return await function()
     value, error = await _on_a_thread(function)
@@ -73,7 +75,7 @@ def one_thread() -> Iterator[None]:
         thread.end()
 
 
-async def _on_a_thread(work: Callable[[], Any]) -> _Outcome:
+async def _on_a_thread(work: Callable[[], object]) -> _Outcome:
     if thread := _own.get():
         return await thread.call(work)
     with one_thread():

@@ -4,17 +4,16 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.call import Call, malformed_call
-from rollbook_sampler.tool_parsers.format import CallFormat, pieces_after
-from rollbook_sampler.tool_parsers.json_calls import call_with
+from rollbook_sampler.tool_parsers.base import Call, CallFormat, malformed_call
+from rollbook_sampler.tool_parsers.reading import call_with, pieces_after
 
 
-class _Sections(CallFormat):
+class _SectionFormat(CallFormat):
     """`markers` open the section and a call, divide the call, and close the call and section."""
 
-    _between = ""
+    _call_separator = ""
 
-    def _read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str) -> Iterator[Call]:
         section, begin, divider, end, _ = self.markers
         if section in text and begin not in text:
             yield malformed_call("The section of tool calls holds no call.")
@@ -28,10 +27,12 @@ class _Sections(CallFormat):
             else:
                 yield self._read_call(head.strip(), body.strip())
 
-    def _write(self, calls: Sequence[Call]) -> str:
+    def write(self, calls: Sequence[Call]) -> str:
         section, begin, divider, end, section_end = self.markers
         parts = (divider.join(self._write_call(call, index)) for index, call in enumerate(calls))
-        return section + self._between.join(begin + part + end for part in parts) + section_end
+        return (
+            section + self._call_separator.join(begin + part + end for part in parts) + section_end
+        )
 
     @abstractmethod
     def _read_call(self, head: str, body: str) -> Call: ...
@@ -40,7 +41,7 @@ class _Sections(CallFormat):
     def _write_call(self, call: Call, index: int) -> tuple[str, str]: ...
 
 
-class DeepSeekV3(_Sections):
+class DeepSeekV3(_SectionFormat):
     markers = (
         "<｜tool▁calls▁begin｜>",
         "<｜tool▁call▁begin｜>",
@@ -48,7 +49,7 @@ class DeepSeekV3(_Sections):
         "<｜tool▁call▁end｜>",
         "<｜tool▁calls▁end｜>",
     )
-    _between = "\n"
+    _call_separator = "\n"
 
     def _read_call(self, head: str, body: str) -> Call:
         name, fenced, rest = body.partition("```")
@@ -58,10 +59,10 @@ class DeepSeekV3(_Sections):
         return call_with(name, rest.removeprefix("json").removesuffix("```"))
 
     def _write_call(self, call: Call, index: int) -> tuple[str, str]:
-        return "function", f"{call.name}\n```json\n{self._json(call.arguments)}\n```"
+        return "function", f"{call.name}\n```json\n{self.to_json(call.arguments)}\n```"
 
 
-class KimiK2(_Sections):
+class KimiK2(_SectionFormat):
     markers = (
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|>",
@@ -80,4 +81,4 @@ class KimiK2(_Sections):
         # The id is the only place for the name, so an id of another shape cannot be kept.
         found = self._ID.fullmatch(call.id or "")
         call_id = found[0] if found and found[1] == call.name else f"functions.{call.name}:{index}"
-        return call_id, self._json(call.arguments)
+        return call_id, self.to_json(call.arguments)

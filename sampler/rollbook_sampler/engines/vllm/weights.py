@@ -1,4 +1,9 @@
-"""The two ways of changing policy version under running requests."""
+"""Changing the policy version in vLLM while requests run.
+
+A whole model is copied over the old weights during a pause. A LoRA adapter is added beside the old
+one, which is removed once no request uses it. An adapter that vLLM cannot serve is first merged
+into the base model, and then loaded as a whole model.
+"""
 
 import asyncio
 import itertools
@@ -6,7 +11,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.lora import save_merged
@@ -14,26 +19,30 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Weights
 from rollbook_sampler.engines.vllm.launch import shut_down
 
+if TYPE_CHECKING:
+    from vllm.lora.request import LoRARequest
+    from vllm.v1.engine.async_llm import AsyncLLM
+
 
 @dataclass(eq=False)
 class Target:
     """What a request is sent to. With no version of its own, vLLM reports each token's."""
 
     version: int | None = None
-    adapter: Any = None
+    adapter: "LoRARequest | None" = None
     requests: int = 0
 
 
-class Versions(Protocol):
+class WeightLoader(Protocol):
     current: Target
 
     async def load(self, version: int, weights: Weights | None) -> None: ...
 
 
-class WholeModels:
+class FullLoader:
     """Overwrites the weights between two steps. Running requests then rebuild their caches."""
 
-    def __init__(self, llm: Any, base: Path) -> None:
+    def __init__(self, llm: "AsyncLLM", base: Path) -> None:
         self._llm, self._base = llm, base
         self._holds_base = True
         self.current = Target()
@@ -57,10 +66,10 @@ class WholeModels:
             raise ModelError(f"vLLM could not load {folder}: {first_line(error)}") from error
 
 
-class MergedAdapters(WholeModels):
+class MergedLoraLoader(FullLoader):
     """For adapters that vLLM cannot serve: each is merged on the CPU, and loaded whole."""
 
-    def __init__(self, llm: Any, base: Path, model: ModelSettings, scratch: Path) -> None:
+    def __init__(self, llm: "AsyncLLM", base: Path, model: ModelSettings, scratch: Path) -> None:
         super().__init__(llm, base)
         self._model, self._scratch = model, scratch
 
@@ -75,10 +84,10 @@ class MergedAdapters(WholeModels):
             await super().load(version, weights)
 
 
-class Adapters:
+class LoraLoader:
     """Gives each adapter a new id and name, which are what vLLM's caches go by."""
 
-    def __init__(self, llm: Any, scratch: Path) -> None:
+    def __init__(self, llm: "AsyncLLM", scratch: Path) -> None:
         self._llm, self._scratch = llm, scratch
         self._ids = itertools.count(1)
         self._retired: list[Target] = []
@@ -93,7 +102,7 @@ class Adapters:
         self.current = Target(version, adapter)
         await self._drop_unused()
 
-    async def _add(self, folder: Path) -> Any:
+    async def _add(self, folder: Path) -> "LoRARequest":
         from vllm.lora.request import LoRARequest
 
         number = next(self._ids)
@@ -110,6 +119,7 @@ class Adapters:
 
     async def _drop_unused(self) -> None:
         for target in [target for target in self._retired if not target.requests]:
+            assert target.adapter is not None
             self._retired.remove(target)
             await self._llm.remove_lora(target.adapter.lora_int_id)
             shutil.rmtree(target.adapter.lora_path)

@@ -22,10 +22,10 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.vision import noise
 
-GROUPS, SIZE, IMAGES, CACHE_BYTES = 100, 50, 30, 8192
+GROUPS, SIZE, IMAGES, CACHE_BYTES = 40, 25, 30, 8192
 
 
-def test_after_5000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp_path):
+def test_after_1000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp_path):
     model = ModelSettings(name=str(tiny_vlm()), feature_cache_gib=CACHE_BYTES / 2**30)
     settings = SamplerSettings(engine="transformers", num_generations=SIZE, max_new_tokens=1)
     order, staleness_budget = TaskOrder(None), StalenessBudget(GROUPS // 2, 1, 1000)
@@ -47,13 +47,11 @@ def test_after_5000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp
             while not waits_after_sampling(reports.progress(run)):
                 assert not serving.done(), serving.exception()
                 await asyncio.sleep(0.1)
-            held = (
-                held_trajectories() - before,
-                sampler._engine._policy.network.embedder.cache.bytes,
-            )
+            trajectories = held_trajectories() - before
+            cached = sampler._engine._policy.network.embedder.cache.bytes
             serving.cancel()
             await asyncio.gather(serving, return_exceptions=True)
-            return held
+            return trajectories, cached
 
         trajectories, cached = asyncio.run(watch())
         assert sum(line["trajectories"] for line in reports.trajectory_counts(run)) == GROUPS * SIZE

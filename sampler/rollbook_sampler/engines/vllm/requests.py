@@ -1,0 +1,167 @@
+"""A request as vLLM takes it, and its stream of outputs as a row.
+
+Prompts go in past vLLM's own preprocessing. So it sees the very pixels and ids that the learner
+does, and never has to find placeholders among tokens that the model has sampled.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from rollbook_core.models.vision.families import family_of
+from rollbook_core.models.vision.images import Read, from_png
+from rollbook_core.models.vision.placeholders import to_model_ids
+from rollbook_core.types import Ids, MediaItem, Row, Sampling, Span, Stop
+from rollbook_sampler.engines import Generation
+
+if TYPE_CHECKING:
+    from vllm.logprobs import Logprob
+    from vllm.multimodal.inputs import MultiModalKwargsItem
+    from vllm.outputs import CompletionOutput
+    from vllm.sampling_params import SamplingParams
+
+VllmPrompt = dict[str, Any]  # `prompt_token_ids`, and vLLM's `mm_` keys if there are pictures
+
+# These have a line for each patch or tile. All other inputs have one line for the picture.
+_FLAT = ("pixel_values", "pixel_values_videos", "pixel_attention_mask")
+
+
+def sampling_params(sampling: Sampling, seed: int) -> "SamplingParams":
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        seed=seed,
+        max_tokens=sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        stop_token_ids=list(sampling.stop_token_ids),
+        ignore_eos=True,
+        logprobs=sampling.top_logprobs,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def scoring_params() -> "SamplingParams":
+    from vllm.sampling_params import SamplingParams
+
+    return SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+
+
+class PromptBuilder:
+    def __init__(self, folder: Path, read: Read) -> None:
+        self._family, self._read = family_of(folder), read
+
+    def build(self, tokens: Ids, pictures: Sequence[MediaItem]) -> VllmPrompt:
+        prompt = {"prompt_token_ids": to_model_ids(tokens, pictures).tolist()}
+        if not (tokens < 0).any():
+            return prompt
+        from vllm.inputs import mm_input
+        from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+        assert self._family is not None
+        items, hashes, ranges = (defaultdict[str, list[object]](list) for _ in range(3))
+        for picture in {each.mark: each for each in pictures}.values():
+            if not len(places := np.flatnonzero(tokens == picture.mark)):
+                continue
+            kind = self._family.part_type(picture)
+            parts = [self._item(pixels, kind) for pixels in self._parts(picture, kind)]
+            length = self._family.count_tokens(picture) // len(parts)
+            showings = places.reshape(-1, length).tolist()
+            for showing, (number, item) in zip(showings, cycle(enumerate(parts))):
+                # A clip with timestamps is looked for from the token that opens it.
+                start = showing[0] - 1 if "timestamps" in item else showing[0]
+                stop = showing[-1] + 1
+                is_embed = torch.tensor(tokens[start:stop] < 0)
+                items[kind].append(item)
+                hashes[kind].append(f"{picture.mark}/{number}")
+                ranges[kind].append(PlaceholderRange(start, stop - start, is_embed))
+        kwargs = MultiModalKwargsItems(items)
+        return dict(mm_input(prompt["prompt_token_ids"], kwargs, dict(hashes), dict(ranges)))
+
+    def _parts(self, picture: MediaItem, kind: str) -> list[dict[str, torch.Tensor]]:
+        """A clip shown as images goes frame by frame: vLLM's cache has room for one image."""
+        assert self._family is not None
+        frames = from_png(self._read(picture.digest), picture.size)
+        parts = np.split(frames, len(frames) if kind == "image" else 1)
+        return [self._family.pixels(picture, part) for part in parts]
+
+    @staticmethod
+    def _item(pixels: dict[str, torch.Tensor], kind: str) -> "MultiModalKwargsItem":
+        from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems
+
+        fields = {
+            name: MultiModalFieldConfig.flat_from_sizes(kind, torch.tensor([len(value)]))
+            if name in _FLAT
+            else MultiModalFieldConfig.batched(kind, keep_on_cpu=True)
+            for name, value in pixels.items()
+        }
+        return MultiModalKwargsItems.from_hf_inputs(pixels, fields)[kind][0]
+
+
+class Reply:
+    """One rollout's tokens so far. It takes several requests if it moves to a newer adapter."""
+
+    def __init__(self, prompt: Ids, sampling: Sampling) -> None:
+        self.prompt, self.sampling = prompt, sampling
+        self.tokens: list[int] = []
+        self.ending: Stop | None = None
+        self._logprobs: list[float] = []
+        self._top_ids: list[list[int]] = []
+        self._top_logprobs: list[list[float]] = []
+        self._starts: dict[int, int] = {}  # where each span starts, and its version
+
+    def extend(self, output: "CompletionOutput", version: int | None) -> None:
+        """Add new tokens. With no `version`, the last output lists the version of each."""
+        if version is not None and version != next(reversed(self._starts.values()), None):
+            self._starts[len(self.tokens)] = version
+        for token, candidates in zip(output.token_ids, output.logprobs or (), strict=True):
+            self._append(token, candidates)
+        if output.finish_reason is None:
+            return
+        if output.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with reason {output.finish_reason!r}")
+        self.ending = output.finish_reason
+        if version is None:
+            self._starts = {span.start: int(span.version) for span in output.weight_versions}
+
+    def generation(self) -> Generation:
+        assert self.ending is not None
+        stops = [*list(self._starts)[1:], len(self.tokens)]
+        spans = tuple(map(self._span, self._starts, stops))
+        tokens = np.concatenate([self.prompt, np.array(self.tokens, np.int32)])
+        return Generation(Row(tokens, spans), self.ending)
+
+    def _append(self, token: int, candidates: dict[int, "Logprob"]) -> None:
+        logprob = candidates[token].logprob
+        if not math.isfinite(logprob):
+            raise FloatingPointError("the model's logits are not finite")
+        self.tokens.append(token)
+        self._logprobs.append(logprob)
+        if width := self.sampling.top_logprobs:
+            # The sampled token is listed as one extra when it is not among the best.
+            best = [id_ for id_ in candidates if id_ != token or len(candidates) == width]
+            best.sort(key=lambda id_: candidates[id_].rank)
+            self._top_ids.append(best)
+            self._top_logprobs.append([candidates[id_].logprob for id_ in best])
+
+    def _span(self, start: int, stop: int) -> Span:
+        has_top = self.sampling.top_logprobs > 0
+        return Span(
+            len(self.prompt) + start,
+            self._starts[start],
+            np.array(self._logprobs[start:stop], np.float32),
+            top_ids=np.array(self._top_ids[start:stop], np.int32) if has_top else None,
+            top_logprobs=np.array(self._top_logprobs[start:stop], np.float32) if has_top else None,
+        )
