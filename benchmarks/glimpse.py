@@ -33,7 +33,7 @@ from rollbook_glimpse.sampling.engine import GlimpsePolicy
 from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
 from rollbook_glimpse.selection import Prompt, select
 from rollbook_glimpse.settings import GlimpseModelSettings, GlimpseSettings
-from rollbook_glimpse.training.losses import box_metrics
+from rollbook_glimpse.training.objective import box_metrics
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.requests import Request
 
@@ -46,14 +46,14 @@ Row = dict[str, Any]
 
 def draw(folder: Path, split: str, images: int) -> list[Row]:
     """Each picture has a card in each quarter, and a question about each card."""
-    chance, rows, font = random.Random(split), [], ImageFont.load_default(34)
+    draws, rows, font = random.Random(split), [], ImageFont.load_default(34)
     for number in range(images):
         image, name = Image.new("RGB", (SIDE, SIDE), "white"), f"{split}-{number}.png"
         pen, half = ImageDraw.Draw(image), SIDE // 2
-        for place, label in enumerate(chance.sample(LABELS, 4)):
-            left = place % 2 * half + chance.randint(4, half - CARD[0] - 6)
-            top = place // 2 * half + chance.randint(4, half - CARD[1] - 6)
-            box, answer = [left, top, left + CARD[0], top + CARD[1]], chance.randint(1000, 9999)
+        for place, label in enumerate(draws.sample(LABELS, 4)):
+            left = place % 2 * half + draws.randint(4, half - CARD[0] - 6)
+            top = place // 2 * half + draws.randint(4, half - CARD[1] - 6)
+            box, answer = [left, top, left + CARD[0], top + CARD[1]], draws.randint(1000, 9999)
             pen.rectangle(box, outline="black", width=2)
             centre = left + CARD[0] / 2, top + CARD[1] / 2
             pen.text(centre, f"{label}\n{answer}", "black", font, "mm", align="center")
@@ -95,14 +95,12 @@ class Examiner:
 
     def prompts(self, image: Image.Image, questions: list[str], tiles: int) -> list[Prompt]:
         """Encode the picture too, so that later times are the decoder's alone."""
-        network, sized = self.policy.network, {"max_pixels": tiles * SIDE**2}
-        preparer = Preparer(
-            network.embedder.family, self._model.model_copy(update=sized), self._put
-        )
+        lm, sized = self.policy.network, {"max_pixels": tiles * SIDE**2}
+        preparer = Preparer(lm.embedder.family, self._model.model_copy(update=sized), self._put)
         picture = preparer.image(image)
         encoded = (self.tokenizer.encode_prompt(media_tag(picture) + each) for each in questions)
-        prompts = [network.prompt(tokens, [picture]) for tokens in encoded]
-        network.embedder.view(network.model, *prompts[0].images[0])
+        prompts = [lm.prompt(tokens, [picture]) for tokens in encoded]
+        lm.embedder.image_features(lm.model, *prompts[0].images[0])
         return prompts
 
     def predicted(self, prompt: Prompt) -> Callable[..., Mask]:
@@ -131,14 +129,16 @@ def accuracy(examiner: Examiner, folder: Path, rows: list[Row]) -> None:
     print(f"Encoder: {(time.process_time() - began) / len(rows) * len(LABELS):.2f} s a picture")
     greedy = Sampling(8, 0, stop_token_ids=tuple(examiner.tokenizer.eos_token_ids))
 
-    def report(name: str, requests: Sequence[Request], kept: Callable[[], Any]) -> None:
+    def report(
+        name: str, requests: Sequence[Request], kept: Callable[[], list[Mask] | float]
+    ) -> None:
         costs = [examiner.run(requests[n : n + 16]) for n in range(0, len(rows), 16)]
         replies = [examiner.tokenizer.decode(each.rollouts[0].reply) for each in requests]
         right = sum(row["answer"] in reply for row, reply in zip(rows, replies, strict=True))
         scores = f"{np.mean(kept()):.1%} | {right / len(rows):.1%} ({right})"
         print(f"| {name} | {scores} | {cost(np.sum(costs, 0) / len(rows))} |", flush=True)
 
-    def pruned(name: str, masks: Sequence[Any]) -> list[Mask]:
+    def pruned(name: str, masks: Sequence[Mask | Callable[..., Mask]]) -> list[Mask]:
         pairs = zip(prompts, masks, strict=True)
         requests = [PrunedRequest(prompt, [0], greedy, mask) for prompt, mask in pairs]
 
@@ -166,7 +166,8 @@ def high_resolution(examiner: Examiner, image: Image.Image, question: str) -> No
         "None": lambda: Request(prompt.tokens, seeds, sampling, prompt.pictures),
         "Predicted": lambda: PrunedRequest(prompt, seeds, sampling, choose),
     }
-    print(f"{len(prompt.places)} image tokens, 8 replies of 32, median of 3\n| Mask | {COSTS} |")
+    count = len(prompt.image_positions)
+    print(f"{count} image tokens, 8 replies of 32, median of 3\n| Mask | {COSTS} |")
     runs = [[examiner.run([make()]) for make in makers.values()] for _ in range(3)]
     for name, median in zip(makers, np.median(runs, 0), strict=True):
         print(f"| {name} | {cost(median)} |")

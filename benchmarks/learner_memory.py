@@ -10,12 +10,12 @@ import multiprocessing
 import os
 import re
 import socket
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from rollbook.config import load_config
+from rollbook.config import Config, load_config
 from rollbook.preflight.layout import estimate
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import init_distributed
@@ -32,7 +32,7 @@ def resident() -> int:
     return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(config: Any, rendezvous: Rendezvous, results: Any) -> None:
+def measure(config: Config, rendezvous: Rendezvous, results: SimpleQueue) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     ranks = init_distributed(rendezvous, config.learner) if config.learner.is_distributed else None
@@ -59,15 +59,11 @@ def main() -> None:
         config, results = load_config("quickstart", words), context.SimpleQueue()
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = listener.getsockname()
-            rendezvous_points = [
-                Rendezvous(*address, n, None if n else listener) for n in range(count)
-            ]
-            ranks = [
-                context.Process(target=measure, args=(config, m, results))
-                for m in rendezvous_points
-            ]
-            for rank in ranks:
-                rank.start()
+            ranks = []
+            for rank in range(count):
+                rendezvous = Rendezvous(*address, rank, listener if rank == 0 else None)
+                ranks.append(context.Process(target=measure, args=(config, rendezvous, results)))
+                ranks[-1].start()
             loaded, held = map(max, zip(*(results.get() for _ in ranks), strict=True))
         for rank in ranks:
             rank.join()

@@ -56,11 +56,8 @@ def main() -> None:
     trainer = Trainer(learner, OBJECTIVE, settings)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        trainer.train_step(
-            sample(sampler, Workload(1, 4, (), "steps_train.jsonl"), arguments.data, scratch),
-            0,
-            {0: 0},
-        )
+        warm_up = sample(sampler, Workload(1, 4, (), "steps_train.jsonl"), arguments.data, scratch)
+        trainer.train_step(warm_up, 0, {0: 0})
         for name in arguments.workloads:
             learner.save_weights(scratch / "adapter")
             sampler.load(0, Weights("lora", scratch / "adapter"))
@@ -83,11 +80,8 @@ def sample(policy: engine_policy.Policy, work: Workload, data: Path, scratch: Pa
     groups = []
     for number, request in enumerate(requests):
         made = [Trajectory((g.row,), "", g.ending, sampling, 0) for g in request.generations()]
-        groups.append(
-            assign_advantages(
-                group(list(map(float, seeds)), made, number=number), OBJECTIVE, 0, None
-            )
-        )
+        scored = group(list(map(float, seeds)), made, number=number)
+        groups.append(assign_advantages(scored, OBJECTIVE, 0, None))
     return groups
 
 

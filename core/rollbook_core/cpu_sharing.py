@@ -21,7 +21,7 @@ _GRACE_SECONDS = 0.05
 _LONGEST_SECONDS = 60.0
 
 
-class _Board:
+class _BusyFlags:
     """Until when each worker is busy, in a small file that all of them map."""
 
     def __init__(self, path: Path, slot: int, slots: int, cores: int) -> None:
@@ -40,13 +40,13 @@ class _Board:
         return max(1, self._cores // max(1, working))
 
 
-_board: _Board | None = None
+_flags: _BusyFlags | None = None
 
 
 def share_cores(path: Path, slot: int, slots: int, cores: int) -> None:
     """Join the workers that share `cores` through the file at `path`."""
-    global _board
-    _board = _Board(path, slot, slots, cores)
+    global _flags
+    _flags = _BusyFlags(path, slot, slots, cores)
 
 
 @contextmanager
@@ -56,8 +56,8 @@ def busy() -> Iterator[None]:
     try:
         yield
     finally:
-        if _board is not None:
-            _board.flag(_GRACE_SECONDS)
+        if _flags is not None:
+            _flags.flag(_GRACE_SECONDS)
 
 
 def rebalance_between_layers(model: torch.nn.Module) -> None:
@@ -65,7 +65,7 @@ def rebalance_between_layers(model: torch.nn.Module) -> None:
 
     def after_layer(_module: object, _inputs: object, output: object) -> None:
         _rebalance()
-        if _board is not None and isinstance(output, torch.Tensor) and output.requires_grad:
+        if _flags is not None and isinstance(output, torch.Tensor) and output.requires_grad:
             output.register_hook(lambda _grad: _rebalance())
 
     for module in model.modules():
@@ -74,7 +74,7 @@ def rebalance_between_layers(model: torch.nn.Module) -> None:
 
 
 def _rebalance() -> None:
-    if _board is not None:
-        _board.flag(_LONGEST_SECONDS)
-        if (share := _board.share()) != torch.get_num_threads():
+    if _flags is not None:
+        _flags.flag(_LONGEST_SECONDS)
+        if (share := _flags.share()) != torch.get_num_threads():
             torch.set_num_threads(share)

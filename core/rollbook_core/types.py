@@ -1,4 +1,9 @@
-"""The records that flow from sampler to rewarder to learner."""
+"""The records that flow from sampler to rewarder to learner.
+
+A `Task` is a prompt with what is needed to score it, and a `Trajectory` is one rollout of it. A
+trajectory's `Row` has the very token ids that the model saw, and each `Span` of the row has the
+log-probs and the policy version of tokens that were sampled. The rewarder adds a `Verdict`.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -33,7 +38,7 @@ TurnState = Literal[
     "completed", "toolfailed", "formaterror", "repeaterror", "failed", "cancelled", "dropped"
 ]
 Origin = Literal["policy", "reference", "given"]
-Ids = NDArray[np.signedinteger]  # 32 bits, or 64 if some are a picture's mark
+Ids = NDArray[np.signedinteger]  # 32 bits, or 64 if some are a MediaItem's placeholder id
 Floats = NDArray[np.float32]
 
 NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
@@ -53,7 +58,7 @@ class Task:
     source: str = field(default="", compare=False)  # its own file, as the user named it
 
     @property
-    def reply(self) -> Any:
+    def reply(self) -> Any:  # an answer may be any JSON value
         """What to imitate: the written reply or the worked solution, else the answer."""
         written = (self.columns.get(name) for name in ("reference_completion", "solution"))
         return next((text for text in written if text and isinstance(text, str)), self.answer)
@@ -73,7 +78,7 @@ class MediaItem:
     digest: str  # of its blob: a PNG, with a clip's frames one below another
     size: tuple[int, int]  # width, height
     original_size: tuple[int, int]
-    token_id: int  # the model's placeholder for it
+    token_id: int  # the model's placeholder token for it
     times: tuple[float, ...] = ()  # of a clip's frames, in seconds
 
     @classmethod
@@ -84,10 +89,11 @@ class MediaItem:
 
     @cached_property
     def mark(self) -> int:
-        """The negative id that stands for its placeholders in memory.
+        """The negative id that takes the place of its placeholder tokens in memory.
 
-        So nothing that shares equal prefixes can take one picture for another, and a placeholder
-        that the model samples is an ordinary token.
+        The model has one placeholder token for all images. With an id of its own for each, nothing
+        that shares equal prefixes can take one picture for another, and a placeholder token that
+        the model happens to sample stays an ordinary token.
         """
         return -1 - derive_seed(self.digest, self.times)
 
@@ -121,7 +127,7 @@ class Span:
     """Consecutive tokens of a row that one policy version sampled.
 
     `logprobs` are those of the distribution the tokens were really drawn from, after penalties,
-    temperature and truncation. `top_ids` and `top_logprobs` have a line per token, best first.
+    temperature and truncation. `top_ids` and `top_logprobs` are [tokens, k], best first.
     """
 
     start: int
@@ -155,7 +161,7 @@ class Unhinted:
 
 @dataclass(frozen=True)
 class Grid:
-    """Tokens that cover an image. They come line by line, or so within and among square tiles."""
+    """Tokens that cover an image. They are in row-major order, within and among any tiles."""
 
     digest: str  # of the picture
     columns: int
@@ -183,7 +189,7 @@ class Pruning:
     source: Literal["boxes", "predictor"]
 
     def described(self) -> dict[str, Any]:
-        """For readers outside: each grid with its kept cells, numbered line by line."""
+        """For readers outside: each grid with its kept cells, numbered in row-major order."""
         masks, grids = np.split(self.kept, np.cumsum([len(grid) for grid in self.grids])), []
         for grid, mask in zip(self.grids, masks, strict=False):
             kept = sorted((grid.cells()[mask] @ (grid.columns, 1)).tolist())
@@ -273,7 +279,7 @@ class Trajectory:
     seed: int
     origin: Origin = "policy"
     episode: Episode | None = None
-    pictures: tuple[MediaItem, ...] = ()  # those whose marks its rows may hold
+    pictures: tuple[MediaItem, ...] = ()  # those whose placeholder ids its rows may hold
 
     @property
     def versions(self) -> set[int]:

@@ -115,8 +115,10 @@ def _count_images(config: Config, train: Iterable[Task]) -> tuple[int, int]:
             raise error.at(task.where) from None
         if config.objective.predictor_weights[1]:
             check_has_reply(task)
-        boxed += has_boxes
-        bare += not has_boxes and bool(task.columns.get(IMAGES))
+        if has_boxes:
+            boxed += 1
+        elif task.columns.get(IMAGES):
+            bare += 1
     return boxed, bare
 
 

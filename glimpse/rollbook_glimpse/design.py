@@ -21,7 +21,7 @@ _VISUAL_LAYERS = 4
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """Those of a model that a predictor depends on."""
 
     layers: int
@@ -39,11 +39,11 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PredictorConfig:
     """A design with its layers settled for a model."""
 
     design: Design
-    sizes: Sizes
+    sizes: ModelSizes
     reduce_layer: int
     selected_layers: list[int]
     le_layers: list[int]
@@ -59,16 +59,16 @@ class Blueprint:
         (folder / CONFIG).write_text(text + "\n")
 
 
-def blueprint_for(settings: GlimpseSettings, family: Family | None) -> Blueprint:
+def blueprint_for(settings: GlimpseSettings, family: Family | None) -> PredictorConfig:
     if family is None or family.name not in FAMILIES:
         raise ConfigError(f"model.glimpse needs a {' or a '.join(FAMILIES)} model.")
-    sizes, saved = Sizes.of(family), saved_folder(settings)
+    sizes, saved = ModelSizes.of(family), saved_folder(settings)
     design = _read_design(saved / CONFIG, sizes) if saved else settings
     published = math.ceil(2 * sizes.layers / 3) - 1
     reduce_layer = published if design.reduce_layer is None else design.reduce_layer
     depth = sizes.visual_layers
     spread = range(depth - 1, -1, -max(1, depth // _VISUAL_LAYERS))[:_VISUAL_LAYERS]
-    found = Blueprint(
+    found = PredictorConfig(
         design,
         sizes,
         reduce_layer,
@@ -109,7 +109,7 @@ def saved_folder(settings: GlimpseSettings) -> Path | None:
     )
 
 
-def _read_design(file: Path, sizes: Sizes) -> Design:
+def _read_design(file: Path, sizes: ModelSizes) -> Design:
     where = f"{_KEY}: {file}"
     if not isinstance(values := read_json(file, where, '{"reduce_layer": 18}'), dict):
         raise ConfigError(f"{where} must hold an object.")

@@ -6,15 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from rollbook_glimpse.design import Blueprint
+from rollbook_glimpse.design import PredictorConfig
 from rollbook_glimpse.settings import Design
 
 EPSILON = 1e-6
 _ROTARY_BASE = 10_000.0
 
 
-class View(NamedTuple):
-    """An image, with a line for each token."""
+class ImageFeatures(NamedTuple):
+    """An image, with a row for each token."""
 
     blocks: Sequence[Tensor]  # the chosen encoder blocks' outputs
     cells: Tensor  # row and column
@@ -24,7 +24,7 @@ class View(NamedTuple):
 class Fuser(nn.Module):
     """AttnFuserV1, or without the encoder's blocks AttnFuserV2."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: PredictorConfig) -> None:
         super().__init__()
         design, sizes, depth = blueprint.design, blueprint.sizes, blueprint.selected_visual_layers
         width, self._design = design.attn_fuse_size, design
@@ -38,24 +38,24 @@ class Fuser(nn.Module):
         supervised = len(depth) if design.deep_supervision else 1
         self.heads = nn.ModuleList(nn.Linear(width, 1) for _ in range(supervised))
 
-    def forward(self, attention: Tensor, view: View) -> Tensor:
+    def forward(self, attention: Tensor, image: ImageFeatures) -> Tensor:
         """From [tokens, layers × heads] to [supervised heads, tokens]. The last one selects."""
         same_window = (
-            None if self._design.attn_fuse_global else view.windows[:, None] == view.windows
+            None if self._design.attn_fuse_global else image.windows[:, None] == image.windows
         )
         states, outputs = self.entry(attention), []
         for number, block in enumerate(self.blocks):
-            beside = [self.conditions[number](view.blocks[number])] if self.conditions else []
-            outputs.append(states := block(states, beside, view.cells, same_window))
+            conditions = [self.conditions[number](image.blocks[number])] if self.conditions else []
+            outputs.append(states := block(states, conditions, image.cells, same_window))
         pairs = zip(self.heads, outputs[-len(self.heads) :], strict=True)
         return torch.stack([head(output)[:, 0] for head, output in pairs])
 
 
 class DummyFuser(nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: PredictorConfig) -> None:
         super().__init__()
 
-    def forward(self, attention: Tensor, view: View) -> Tensor:
+    def forward(self, attention: Tensor, image: ImageFeatures) -> Tensor:
         # Softmax and exp differ by a factor, which the scaling removes.
         weights = attention.mean(-1).softmax(-1)
         spread = (weights.max() - weights.min()).clamp(min=torch.finfo(weights.dtype).tiny)
@@ -75,10 +75,10 @@ class _Block(nn.Module):
         self.down = nn.Linear(2 * width, width)
 
     def forward(
-        self, states: Tensor, beside: list[Tensor], cells: Tensor, visible: Tensor | None
+        self, states: Tensor, conditions: list[Tensor], cells: Tensor, visible: Tensor | None
     ) -> Tensor:
         normed = self.attention_norm(states)
-        joint = torch.cat([normed, *beside], -1)
+        joint = torch.cat([normed, *conditions], -1)
         query, key, value = (
             each.unflatten(-1, (self._heads, -1)).transpose(0, 1)[None]
             for each in (self.query(joint), self.key(joint), self.value(normed))
@@ -95,7 +95,7 @@ class _Block(nn.Module):
 def _rotated(vectors: Tensor, cells: Tensor) -> Tensor:
     """Turn half of each vector's pairs by its row, and half by its column."""
     pairs = vectors.shape[-1] // 4
-    speeds = _ROTARY_BASE ** -(torch.arange(pairs, device=cells.device) / pairs)
-    angles = (cells[..., None] * speeds).flatten(1)
+    frequencies = _ROTARY_BASE ** -(torch.arange(pairs, device=cells.device) / pairs)
+    angles = (cells[..., None] * frequencies).flatten(1)
     cos, sin, (first, second) = angles.cos(), angles.sin(), vectors.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

@@ -2,13 +2,12 @@
 
 import pickle
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rollbook_core.errors import ModelError, first_line
-from rollbook_glimpse.design import WEIGHTS, Blueprint
+from rollbook_glimpse.design import WEIGHTS, PredictorConfig
 from rollbook_glimpse.fusers import EPSILON, DummyFuser, Fuser
 
 _MODULES = ("attn_fuser", "le_proj", "le_norm")
@@ -18,7 +17,7 @@ _EMBEDDINGS = "learnable_embeddings"
 class Predictor(nn.Module):
     """It is kept and run in float32, whatever the model's precision."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: PredictorConfig) -> None:
         super().__init__()
         self.blueprint, design, width = blueprint, blueprint.design, blueprint.sizes.hidden_size
         is_dummy = design.attn_fuse_type == "AttnFuserDummy"
@@ -44,7 +43,7 @@ class Predictor(nn.Module):
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.blueprint.save(folder)
-        tensors: dict[str, Any] = {
+        tensors: dict[str, Tensor | dict[str, Tensor]] = {
             name: {key: value.cpu() for key, value in getattr(self, name).state_dict().items()}
             for name in _MODULES
         }
@@ -59,13 +58,13 @@ class Predictor(nn.Module):
             flat = {f"{name}.{k}": v for name in _MODULES for k, v in saved[name].items()}
             flat[_EMBEDDINGS] = saved[_EMBEDDINGS]
             shapes = {(name, value.shape) for name, value in flat.items()}
-            spoilt = [name for name, value in flat.items() if not value.isfinite().all()]
+            not_finite = [name for name, value in flat.items() if not value.isfinite().all()]
         except pickle.UnpicklingError:
             raise ModelError(f"{file} is not a predictor: it is no file of tensors.") from None
         except Exception as error:  # noqa: BLE001 - a damaged file makes torch raise almost any
             raise ModelError(f"{file} is not a predictor: {first_line(error)}") from None
         if differing := sorted(shapes ^ {(k, v.shape) for k, v in self.state_dict().items()}):
             raise ModelError(f"{file} does not fit its config or the model, at {differing[0][0]}.")
-        if spoilt:
-            raise ModelError(f"{file} has numbers that are not finite, in {spoilt[0]}.")
+        if not_finite:
+            raise ModelError(f"{file} has numbers that are not finite, in {not_finite[0]}.")
         self.load_state_dict(flat)

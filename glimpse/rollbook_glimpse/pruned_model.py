@@ -1,13 +1,19 @@
-"""The one pruned computation, which sampling, the policy and the reference all use."""
+"""The one pruned computation, which sampling, the policy and the reference all use.
+
+`glimpse` runs the glimpse tokens after each prompt, and gives a logit for each image token.
+`pruned` runs replies after the tokens that were kept. A prompt's own tokens see the whole image up
+to `reduce_layer`, and only the kept tokens after it. A reply never sees a pruned token.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from rollbook_core.errors import ModelError
 from rollbook_core.models.causal_lm import CausalLM
@@ -19,7 +25,7 @@ from rollbook_core.models.vision.images import Read
 from rollbook_core.types import Floats, Ids, MediaItem
 from rollbook_glimpse.design import blueprint_for, saved_folder
 from rollbook_glimpse.embedder import GlimpseEmbedder
-from rollbook_glimpse.passes import Continuation, Opening, Sequel, Walk
+from rollbook_glimpse.passes import ContinuationForward, LayerwiseForward, Opening, Sequel
 from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.selection import Prompt
 from rollbook_glimpse.settings import glimpse_of
@@ -30,10 +36,10 @@ class PrunedTree(PrefixTree):
     """The tree of what is left of some rows, with what it takes to compute it."""
 
     prompts: Sequence[Prompt]
-    sequel: Sequel
+    continuation: Sequel
 
 
-class Glimpsed(NamedTuple):
+class GlimpseOutput(NamedTuple):
     logits: list[Tensor]  # for each prompt, [supervised heads, image tokens]
     states: list[Tensor]  # for each answer, those that predict its tokens
 
@@ -43,17 +49,19 @@ class GlimpseNetwork(CausalLM):
 
     embedder: GlimpseEmbedder
 
-    def __init__(self, model: Any, embedder: GlimpseEmbedder, predictor: Predictor) -> None:
+    def __init__(
+        self, model: PreTrainedModel, embedder: GlimpseEmbedder, predictor: Predictor
+    ) -> None:
         super().__init__(model, embedder)
         self.predictor, self.blueprint = predictor.to(self.device), predictor.blueprint
         slides = "sliding_attention" in (getattr(self.config, "layer_types", None) or ())
-        if slides or not (self.takes_callback and self._splits):
+        if slides or not (self.takes_callback and self._has_separate_head):
             raise ModelError("model.glimpse needs a decoder with full attention in every layer.")
 
     @classmethod
     def around(
         cls,
-        model: Any,
+        model: PreTrainedModel,
         folder: Path,
         settings: ModelSettings,
         read: Read,
@@ -74,85 +82,92 @@ class GlimpseNetwork(CausalLM):
 
     def tree_states(self, tree: PrefixTree) -> Tensor:
         if isinstance(tree, PrunedTree):
-            return self.pruned(Opening(self, tree.prompts), tree.sequel).states
+            return self.pruned(Opening(self, tree.prompts), tree.continuation).states
         return super().tree_states(tree)
 
-    def pruned(self, opening: Opening, sequel: Sequel) -> Walk:
-        """Return the sequel's last states, and its keys and values in every layer."""
-        replies, split = Continuation(opening, sequel, self._embed), self.blueprint.reduce_layer + 1
+    def pruned(self, prompt_pass: Opening, continuation: Sequel) -> LayerwiseForward:
+        """Return the continuation's last states, and its keys and values in every layer."""
+        replies = ContinuationForward(prompt_pass, continuation, self._embed)
+        split = self.blueprint.reduce_layer + 1
         for layer in range(split):
-            replies.through(layer)
-        walk = replies.with_survivors()
+            replies.run_layer(layer)
+        forward = replies.with_survivors()
         for layer in range(split, self.blueprint.sizes.layers):
-            walk.through(layer)
-        walk.states = self._decoder.norm(walk.states)
-        return walk
+            forward.run_layer(layer)
+        forward.states = self._decoder.norm(forward.states)
+        return forward
 
     def glimpse(
-        self, opening: Opening, answers: Sequence[Ids] = (), noise: Tensor | None = None
-    ) -> Glimpsed:
+        self, prompt_pass: Opening, answers: Sequence[Ids] = (), dropout_mask: Tensor | None = None
+    ) -> GlimpseOutput:
         """Run glimpse tokens after each prompt, and any answers after those, with nothing pruned.
 
-        `noise` is dropout's factor for each prompt's [le_layers, le_length, width] tokens.
+        `dropout_mask` scales each prompt's [le_layers, le_length, width] glimpse tokens.
         """
-        plan, prompts = self.blueprint, opening.prompts
-        length = plan.design.le_length
+        blueprint, prompts = self.blueprint, prompt_pass.prompts
+        length = blueprint.design.le_length
         fed = [answer[:-1] for answer in answers] or [np.zeros(0, np.int64)] * len(prompts)
         tails = [(number, np.pad(ids, (length, 0))) for number, ids in enumerate(fed)]
-        sequel = Sequel.of([prompt.survivors(None) for prompt in prompts], tails)
-        tail = Continuation(opening, sequel, self._embed)
-        paths = list(zip(prompts, sequel.tree.paths, strict=True))
-        lines = [np.searchsorted(tail.new, path[len(each.tokens) :]) for each, path in paths]
-        glimpses, walk = self.tensor(np.concatenate([own[:length] for own in lines])), tail.walk
+        continuation = Sequel.of([prompt.survivors(None) for prompt in prompts], tails)
+        tail = ContinuationForward(prompt_pass, continuation, self._embed)
+        paths = list(zip(prompts, continuation.tree.paths, strict=True))
+        rows = [np.searchsorted(tail.new, path[len(each.tokens) :]) for each, path in paths]
+        glimpses = self.tensor(np.concatenate([own[:length] for own in rows]))
+        forward = tail.forward
         with self._in_float32():
             tokens = self.predictor.embeddings().expand(len(prompts), -1, -1, -1)
-        tokens = (tokens if noise is None else tokens * noise).transpose(0, 1).flatten(1, 2)
-        by_layer = dict(zip(plan.le_layers, tokens.to(walk.states.dtype), strict=True))
-        walk.states = walk.states.index_fill(0, glimpses, 0)
-        for layer in range(plan.sizes.layers if answers else max(plan.selected_layers) + 1):
+        if dropout_mask is not None:
+            tokens = tokens * dropout_mask
+        tokens = tokens.transpose(0, 1).flatten(1, 2)
+        by_layer = dict(zip(blueprint.le_layers, tokens.to(forward.states.dtype), strict=True))
+        forward.states = forward.states.index_fill(0, glimpses, 0)
+        depth = blueprint.sizes.layers if answers else max(blueprint.selected_layers) + 1
+        for layer in range(depth):
             if layer in by_layer:
-                walk.states = walk.states.index_add(0, glimpses, by_layer[layer].to(walk.states))
-            tail.through(layer, watch=layer in plan.selected_layers)
+                added = by_layer[layer].to(forward.states)
+                forward.states = forward.states.index_add(0, glimpses, added)
+            tail.run_layer(layer, keep_queries=layer in blueprint.selected_layers)
         logits = [
-            self._logits(prompt, walk, own[length - 1], path[: len(prompt.tokens) + length])
-            for (prompt, path), own in zip(paths, lines, strict=True)
+            self._logits(prompt, forward, own[length - 1], path[: len(prompt.tokens) + length])
+            for (prompt, path), own in zip(paths, rows, strict=True)
         ]
-        states = self._decoder.norm(walk.states)
-        return Glimpsed(logits, [states[own[length - 1 :]] for own in lines] if answers else [])
+        states = self._decoder.norm(forward.states)
+        return GlimpseOutput(logits, [states[own[length - 1 :]] for own in rows] if answers else [])
 
     @torch.no_grad()
     def chances(self, prompts: Sequence[Prompt]) -> tuple[list[Floats], Opening | None]:
-        """Return each image token's chance of being needed, and the opening if it can go on."""
+        """Return each image token's keep probability, and the prompts' pass if it can go on."""
         with adapters_off(self.model) as has_adapter:
-            opening = Opening(self, prompts)
-            logits = self.glimpse(opening).logits
-        chances = [each[-1].sigmoid().cpu().numpy() for each in logits]
-        return chances, None if has_adapter else opening
+            prompt_pass = Opening(self, prompts)
+            logits = self.glimpse(prompt_pass).logits
+        keep_probs = [each[-1].sigmoid().cpu().numpy() for each in logits]
+        return keep_probs, None if has_adapter else prompt_pass
 
     @torch.no_grad()
     def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
-        """An image token scores its chance of being kept, so that probes check the predictor."""
+        """An image token scores its keep probability, so that probes check the predictor."""
         scores, prompt = super().score(tokens, pictures), self.prompt(tokens, pictures)
         if prompt.images:
-            [chances], _ = self.chances([prompt])
-            scores[prompt.places - 1] = np.log(chances.clip(min=1e-30))
+            [keep_probs], _ = self.chances([prompt])
+            scores[prompt.image_positions - 1] = np.log(keep_probs.clip(min=1e-30))
         return scores
 
-    def _logits(self, prompt: Prompt, walk: Walk, line: int, visible: Ids) -> Tensor:
-        """`line` is that of the last glimpse token, which sees the `visible` nodes."""
+    def _logits(self, prompt: Prompt, forward: LayerwiseForward, row: int, visible: Ids) -> Tensor:
+        """`row` is that of the last glimpse token, which sees the `visible` nodes."""
         if not prompt.images:
             return torch.zeros((1, 0), device=self.device)
         with self._in_float32():
             by_head = []
             for layer in self.blueprint.selected_layers:
-                keys = walk.entries[layer][0][:, self.tensor(visible)].float()
-                query = walk.queries[layer][:, line].float().unflatten(0, (len(keys), -1))
+                keys = forward.entries[layer][0][:, self.tensor(visible)].float()
+                query = forward.queries[layer][:, row].float().unflatten(0, (len(keys), -1))
                 by_head.append((query @ keys.mT).flatten(0, 1))
             scores = torch.cat(by_head)
             scores = scores if self.blueprint.design.use_attention_logits else scores.log_softmax(1)
-            views = [self.embedder.view(self.model, *image) for image in prompt.images]
-            maps = scores.T[self.tensor(prompt.places)].split([len(v.cells) for v in views])
-            return torch.cat(list(map(self.predictor.attn_fuser, maps, views)), 1)
+            images = [self.embedder.image_features(self.model, *each) for each in prompt.images]
+            counts = [len(image.cells) for image in images]
+            maps = scores.T[self.tensor(prompt.image_positions)].split(counts)
+            return torch.cat(list(map(self.predictor.attn_fuser, maps, images)), 1)
 
     def _embed(self, tokens: Ids) -> Tensor:
         embeddings: Tensor = self.model.get_input_embeddings()(self.tensor(tokens))

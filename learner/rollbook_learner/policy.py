@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -44,9 +44,12 @@ class Policy:
         self.kind: Literal["full", "lora"] = "lora" if model.use_peft else "full"
         self.ranks = ranks or Ranks()
         self.updates = 0
+        self.settings = model
         torch.manual_seed(seed)
         loader = self.loader_class(learner, self.ranks, read)
-        self.engine, self._adapted = loader.trainable(model, checkpoint and checkpoint / _WEIGHTS)
+        self.engine, self._peft_model = loader.trainable(
+            model, checkpoint and checkpoint / _WEIGHTS
+        )
         self.engine.make_optimizer(learner)
         if checkpoint is not None:
             restore_optimizer(self.engine, checkpoint)
@@ -59,10 +62,10 @@ class Policy:
 
     @property
     def network(self) -> CausalLM:
-        return self.engine.network
+        return self.engine.lm
 
     @property
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, torch.Tensor]:
         return self.engine.parameters
 
     @property
@@ -70,12 +73,12 @@ class Policy:
         return [self.engine, *self._frozen.values()]
 
     def tree_budget(self, wanted: int) -> int:
-        return min(engine.network.tree_budget(wanted) for engine in self.engines)
+        return min(engine.lm.tree_budget(wanted) for engine in self.engines)
 
-    def optimizer_step(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         """Step along the gradient unless it is not finite, and return its norm."""
         self.updates += 1  # first, so that weights left half updated are never taken for whole
-        norm = self.engine.optimizer_step(rate, limit)
+        norm = self.engine.optimizer_step(learning_rate, max_norm)
         if not math.isfinite(norm):
             self.updates -= 1
         return norm
@@ -98,7 +101,7 @@ class Policy:
         write_optimizer(self.engine, folder)
 
     def _save(self, folder: Path, dtype: torch.dtype) -> None:
-        if self._adapted is None:
+        if self._peft_model is None:
             write_model(self.engine, folder, dtype)
         else:
-            write_adapter(self.engine, self._adapted, folder)
+            write_adapter(self.engine, self._peft_model, folder)

@@ -1,4 +1,8 @@
-"""Choosing the few tokens by which samplers check each version."""
+"""Choosing the few tokens by which samplers check each version.
+
+The learner publishes its log-probs of these tokens with the weights. A sampler that has loaded the
+version scores the same tokens, and stops if it gets other values.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -25,12 +29,12 @@ class Probes:
         """Return the end of a real row, or a small picture where vision weights may change."""
         trains_vision = trajectory.pictures and not self._model.freeze_vision_modules
         if trains_vision or self._always_a_picture:
-            return self._test_card
+            return self._test_image
         tokens = trajectory.rows[0].tokens
         return tokens[tokens >= 0][-_TOKENS:], ()
 
     @cached_property
-    def _test_card(self) -> tuple[Ids, tuple[MediaItem, ...]]:
+    def _test_image(self) -> tuple[Ids, tuple[MediaItem, ...]]:
         """Always the same, so that an engine's stale cache of its features shows too."""
         model = self._model
         tokenizer = Tokenizer(model_folder(model), trust_remote_code=model.trust_remote_code)

@@ -1,7 +1,7 @@
 """Values that change over a run. Each is a function of the step, so a resume needs no state."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
@@ -37,7 +37,7 @@ class Schedule(Section):
         return max(self.min, self.max * math.pow(max(self.min, 1e-9) / self.max, progress))
 
 
-def _form(value: Any) -> str:
+def _form(value: object) -> str:
     if isinstance(value, dict | Schedule):
         return "<schedule>"
     return "<list>" if isinstance(value, list) else "<number>"

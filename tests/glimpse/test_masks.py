@@ -15,7 +15,7 @@ from rollbook_glimpse.boxes import box_mask, boxes_of
 from rollbook_glimpse.fusers import DummyFuser
 from rollbook_glimpse.selection import Prompt, select
 from rollbook_glimpse.settings import GlimpseObjectiveSettings, GlimpseSettings
-from rollbook_glimpse.training.losses import box_metrics, loc_losses
+from rollbook_glimpse.training.objective import box_metrics, loc_losses
 from rollbook_storage import trajectory_format
 from tests.support.records import trajectory
 
@@ -114,10 +114,8 @@ def test_the_dummy_fusers_values_are_chances_and_not_logits():
 
 @given(st.lists(st.booleans(), min_size=1, max_size=30))
 def test_a_mask_is_stored_with_its_row_and_other_rows_are_stored_as_before(bits):
-    plain, mask = (
-        trajectory([1, 2], [3]),
-        Pruning(np.array(bits), (Grid("d", len(bits), 1),), "boxes"),
-    )
+    plain = trajectory([1, 2], [3])
+    mask = Pruning(np.array(bits), (Grid("d", len(bits), 1),), "boxes")
     pruned = replace(plain, rows=(replace(plain.rows[0], pruning=mask),))
     found = trajectory_format.decode(trajectory_format.encode(pruned)).rows[0].pruning
     assert (found.kept.tolist(), found.grids, found.source) == (bits, mask.grids, "boxes")

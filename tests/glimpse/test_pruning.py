@@ -18,7 +18,7 @@ from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.sampling.engine import GlimpseEngine, GlimpsePolicy
 from rollbook_glimpse.settings import GlimpseSettings
 from rollbook_sampler.engines import UnusableTaskError
-from tests.support.glimpse import SMALL, masked_logprobs, network_for, settings_for, with_glimpse
+from tests.support.glimpse import SMALL, lm_for, masked_logprobs, settings_for, with_glimpse
 from tests.support.vision import film, load_vlm, stock_logprobs
 
 REVERSED = {"bboxes": [[1, 1, 0, 0]]}
@@ -136,37 +136,39 @@ def test_a_training_group_takes_its_mask_and_its_length_as_the_options_say(qwen)
 @pytest.mark.parametrize("raw", [False, True])
 def test_the_glimpse_attends_and_answers_as_in_the_stock_model(studio, raw):
     design = {"le_layers": [0, 1, 3], "le_length": 2, "selected_layers": [1, 0]}
-    network, maps = network_for(studio, **design, use_attention_logits=raw), []
-    network.predictor.attn_fuser.register_forward_pre_hook(lambda _, given: maps.append(given[0]))
+    lm, maps = lm_for(studio, **design, use_attention_logits=raw), []
+    lm.predictor.attn_fuser.register_forward_pre_hook(lambda _, given: maps.append(given[0]))
     image, answers = studio.image(130, 100), [np.array([50, 60, 70]), np.array([80])]
     questions = [[image, "Why?"], [image, "Who, then?"]]
-    prompts = [network.prompt(studio.prompt(*parts), [image]) for parts in questions]
-    seen = network.glimpse(Opening(network, prompts), answers)
-    tokens, model = network.predictor.embeddings(), load_vlm(studio.folder)
+    prompts = [lm.prompt(studio.prompt(*parts), [image]) for parts in questions]
+    seen = lm.glimpse(Opening(lm, prompts), answers)
+    tokens, model = lm.predictor.embeddings(), load_vlm(studio.folder)
     for parts, prompt, answer, ours, states in zip(
         questions, prompts, answers, maps, seen.states, strict=True
     ):
         stock = with_glimpse(model, studio.stock_inputs(*parts), tokens, [0, 1, 3], answer)
         last = len(prompt.tokens) + 1
-        theirs = torch.cat([stock.attentions[n][0, :, last, prompt.places] for n in (1, 0)]).T.log()
+        theirs = torch.cat(
+            [stock.attentions[n][0, :, last, prompt.image_positions] for n in (1, 0)]
+        ).T.log()
         # Raw scores differ from log-probs by a constant for each head.
         assert torch.allclose(ours, theirs, atol=1e-3) != raw
         assert torch.allclose(ours - ours[0], theirs - theirs[0], atol=1e-3)
-        assert torch.allclose(network.head(states), stock.logits[0, last:-1], atol=1e-3)
+        assert torch.allclose(lm.head(states), stock.logits[0, last:-1], atol=1e-3)
 
 
 @pytest.mark.parametrize("size", [(140, 84), (128, 128)])
 def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
-    network = network_for(studio, selected_visual_layers=[1, 0])
-    for block in network.embedder.encoder.blocks(network.model):
+    lm = lm_for(studio, selected_visual_layers=[1, 0])
+    for block in lm.embedder.encoder.blocks(lm.model):
         block.forward = lambda states, *_, **__: states  # so that a change stays in its cell
     plain = studio.preparer.image(Image.new("RGB", size, "grey"))
-    [grid, *_] = grids = network.embedder.family.token_grids(plain)
+    [grid, *_] = grids = lm.embedder.family.token_grids(plain)
     box = [2.3 / grid.columns, 1.3 / grid.rows, 2.7 / grid.columns, 1.7 / grid.rows]
     spotted = Image.new("RGB", size, "grey")
     spotted.paste("red", [round(edge * size[n % 2]) for n, edge in enumerate(box)])
     views = [
-        network.embedder.view(network.model, p, grids)
+        lm.embedder.image_features(lm.model, p, grids)
         for p in (plain, studio.preparer.image(spotted))
     ]
     change = (views[0].blocks[0] - views[1].blocks[0]).norm(dim=-1)
@@ -176,9 +178,9 @@ def test_each_token_is_given_the_encoder_states_of_its_own_cell(studio, size):
 
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_the_fuser_sees_a_window_or_the_whole_image_and_only_relative_places(qwen, everywhere):
-    network, image = network_for(qwen, attn_fuse_global=everywhere), qwen.image(140, 84)
-    view = network.embedder.view(network.model, image, qwen.tokenizer.family.token_grids(image))
-    fuser, attention = network.predictor.attn_fuser, torch.randn(15, 4)
+    lm, image = lm_for(qwen, attn_fuse_global=everywhere), qwen.image(140, 84)
+    view = lm.embedder.image_features(lm.model, image, qwen.tokenizer.family.token_grids(image))
+    fuser, attention = lm.predictor.attn_fuser, torch.randn(15, 4)
     logits = fuser(attention, view)
     changed = (fuser(attention.index_fill(0, torch.tensor(0), 3), view) != logits).nonzero()[:, 1]
     assert changed.tolist() == ([*range(15)] if everywhere else [0, 1, 5, 6])
@@ -208,17 +210,17 @@ def test_the_default_design_is_the_published_one(qwen):
     ],
 )
 def test_a_predictor_is_saved_and_loaded_apart_from_its_model(qwen, tmp_path, design):
-    def network(glimpse):
+    def lm(glimpse):
         return GlimpsePolicy(qwen.folder, settings_for(qwen.folder, glimpse), qwen.read).network
 
-    first, image = network(design), qwen.image(130, 100)
+    first, image = lm(design), qwen.image(130, 100)
     prompts = [first.prompt(qwen.prompt(image, "Why?"), [image])]
     [untrained], _ = first.chances(prompts)
     first.predictor.learnable_embeddings.normal_()
     first.predictor.save(tmp_path)
     keys = set(torch.load(tmp_path / "new_modules_gp.pt"))
     assert keys == {"attn_fuser", "learnable_embeddings", "le_proj", "le_norm"}
-    [loaded], _ = network({"load_new_modules": str(tmp_path)}).chances(prompts)
+    [loaded], _ = lm({"load_new_modules": str(tmp_path)}).chances(prompts)
     assert loaded.tolist() == first.chances(prompts)[0][0].tolist() != untrained.tolist()
 
 

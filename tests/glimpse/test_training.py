@@ -12,7 +12,7 @@ from rollbook_core.types import Sampling, Task, Trajectory, Weights
 from rollbook_glimpse.boxes import box_mask
 from rollbook_glimpse.sampling.engine import GlimpseEngine
 from rollbook_glimpse.settings import GlimpseObjectiveSettings
-from rollbook_glimpse.training.losses import loc_losses
+from rollbook_glimpse.training.objective import loc_losses
 from rollbook_glimpse.training.policy import GlimpsePolicy
 from rollbook_glimpse.training.trainer import GlimpseTrainer
 from rollbook_learner.objectives.selection import assign_advantages
@@ -104,19 +104,19 @@ def test_the_predictors_gradient_is_that_of_its_losses_on_the_stock_model(studio
     groups = [replace(each, records=each.records[:1]) for each in bench.sample()]
     outcome, ours = bench.gradient(groups)
 
-    network, model, loc, le = bench.policy.network, load_vlm(studio.folder), 0, 0
-    network.predictor.zero_grad()
+    lm, model, loc, le = bench.policy.network, load_vlm(studio.folder), 0, 0
+    lm.predictor.zero_grad()
     for parts, each, boxes in zip(bench.questions, groups, BOXES, strict=True):
         answer = each.records[0].trajectory.rows[0].tokens[-4:]
-        prompt = network.prompt(studio.prompt(*parts), [bench.image])
-        last, tokens = len(prompt.tokens), network.predictor.embeddings()
+        prompt = lm.prompt(studio.prompt(*parts), [bench.image])
+        last, tokens = len(prompt.tokens), lm.predictor.embeddings()
         stock = with_glimpse(model, studio.stock_inputs(*parts), tokens, range(4), answer)
         le += torch.nn.functional.cross_entropy(stock.logits[0, last:-1], torch.tensor(answer)) / 3
         if boxes:
-            attention = stock.attentions[1][0, :, last, prompt.places].T.log()
-            view = network.embedder.view(network.model, *prompt.images[0])
+            attention = stock.attentions[1][0, :, last, prompt.image_positions].T.log()
+            view = lm.embedder.image_features(lm.model, *prompt.images[0])
             target = torch.tensor(box_mask(boxes, prompt.grids)).float()
-            logits = network.predictor.attn_fuser(attention, view)
+            logits = lm.predictor.attn_fuser(attention, view)
             loc += loc_losses(logits, target, bench.objective) / 2
     (loss := 2 * loc.sum() + 0.5 * le).backward()
     assert_same(ours, flat_gradient(bench.policy.parameters.values()), 1e-3)

@@ -25,10 +25,10 @@ def episode(states=STATES, **changes):
 def trained(members, rewards, max_tokens=None, **objective):
     """Return each example's advantages by turn."""
     settings = ObjectiveSettings(**objective)
-    judged = assign_advantages(group(rewards, members), settings, 0, max_tokens)
+    scored = assign_advantages(group(rewards, members), settings, 0, max_tokens)
     return [
         dict(zip((each.positions // 4).tolist(), each.advantages.tolist(), strict=True))
-        for each in examples_of(judged, settings, {0: 0}, max_tokens)
+        for each in examples_of(scored, settings, {0: 0}, max_tokens)
     ]
 
 

@@ -153,9 +153,9 @@ def test_the_ratio_is_one_on_equal_weights_under_any_sampling_settings(policy, m
         tokens, logprobs = [10, 11, 12], []
         for _ in range(12):
             with torch.no_grad():
-                line = reference_logprobs(model, [*tokens, 0], 3, sampling)[-1]
-            tokens.append(int(torch.multinomial(line.exp(), 1)))
-            logprobs.append(float(line[tokens[-1]]))
+                row = reference_logprobs(model, [*tokens, 0], 3, sampling)[-1]
+            tokens.append(int(torch.multinomial(row.exp(), 1)))
+            logprobs.append(float(row[tokens[-1]]))
         members.append(trajectory(tokens[:3], tokens[3:], logprobs=logprobs, sampling=sampling))
     groups = [group([1.0, 0.0, 0.3, 0.9], members)]
 
@@ -262,10 +262,8 @@ def test_xpo_equals_its_formula_with_coefficients_by_epoch(policy, model, other_
         dpo = (
             (delta - 1 / (2 * beta)) ** 2 if loss_type == "ipo" else -(beta * delta).sigmoid().log()
         )
-        total, accuracy = (
-            total + (dpo + alpha * logprobs_of(model, other).sum()) / 3,
-            accuracy + (delta > 0) / 3,
-        )
+        total = total + (dpo + alpha * logprobs_of(model, other).sum()) / 3
+        accuracy = accuracy + (delta > 0) / 3
     model.zero_grad()
     total.backward()
     assert_same(ours, flat_gradient(model.parameters()))

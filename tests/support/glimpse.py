@@ -19,7 +19,7 @@ def settings_for(folder, glimpse=SMALL, **model):
     )
 
 
-def network_for(studio, **glimpse):
+def lm_for(studio, **glimpse):
     settings = settings_for(studio.folder, SMALL | glimpse)
     model = load_model(studio.folder, settings, torch.float32, torch.device("cpu"))
     return GlimpseNetwork.around(model.requires_grad_(False), studio.folder, settings, studio.read)

@@ -1,5 +1,6 @@
 """Running many training cases in one launch of real ranks, and each in one process too."""
 
+import gc
 import os
 import shutil
 import socket
@@ -16,7 +17,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Row, Sampling, Span, Trajectory
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.parallel.mesh import ParallelDims, meet
+from rollbook_learner.parallel.mesh import ParallelDims, init_process_group
 from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_learner.policy import Policy
@@ -77,7 +78,9 @@ def run_case(case, models, out, ranks=None):
     model = ModelSettings(name=str(folder), **case.model)
     objective = ObjectiveSettings(**case.objective)
     options = {"learning_rate": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.05}
-    options |= {"micro_batch_tokens": 48, "loss_seq_chunk_size": 16}
+    # Time goes by the number of micro-batches. These budgets leave each of two replicas a few.
+    has_replicas = LayoutSettings(**case.layout).replicas > 1
+    options |= {"micro_batch_tokens": 48 if has_replicas else 80, "loss_seq_chunk_size": 16}
     learner = LearnerSettings(**options | case.learner | (case.layout if ranks else {}))
     policy = Policy(
         model,
@@ -92,10 +95,9 @@ def run_case(case, models, out, ranks=None):
     )
     trainer, before = Trainer(policy, objective, learner), case.resumes.steps if case.resumes else 0
     for step in range(before if ranks else 0, before + case.steps):
-        judged = [
-            assign_advantages(each, objective, 0, None) for each in make_batch(case, prompts, step)
-        ]
-        outcome = trainer.train_step(judged, step, {0: 1})
+        groups = make_batch(case, prompts, step)
+        batch = [assign_advantages(each, objective, 0, None) for each in groups]
+        outcome = trainer.train_step(batch, step, {0: 1})
     policy.save_checkpoint(out)
     return outcome, trainer.probe(*prompts[0]).logprobs
 
@@ -109,17 +111,12 @@ def launch(cases, models, out):
     size, results = cases[0].ranks, context.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-        rendezvous_points = [
-            Rendezvous("127.0.0.1", port, n, None if n else listener) for n in range(size)
-        ]
-        processes = [
-            context.Process(
-                target=_rank, args=(rendezvous, cases, models, out, results), daemon=True
-            )
-            for rendezvous in rendezvous_points
-        ]
-        for process in processes:
-            process.start()
+        processes = []
+        for rank in range(size):
+            rendezvous = Rendezvous("127.0.0.1", port, rank, listener if rank == 0 else None)
+            arguments = rendezvous, cases, models, out, results
+            processes.append(context.Process(target=_rank, args=arguments, daemon=True))
+            processes[-1].start()
     found = {}
     try:
         while len(found) < len(cases):
@@ -147,8 +144,9 @@ def _parallel_dims(*sizes):
 def _rank(rendezvous, cases, models, out, results):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    meet(rendezvous, cases[0].ranks)
+    init_process_group(rendezvous, cases[0].ranks)
     for case in cases:
+        gc.freeze()  # DeepSpeed collects garbage as it starts, which would walk every module
         try:
             layout = LayoutSettings(**case.layout)
             ranks = _parallel_dims(

@@ -48,9 +48,9 @@ def make_groups(model, lengths, *, seed=0, noise=0.3, sampling=Sampling(256), pa
 
 def train(policy, groups, objective=None, *, ages=STALE, done=0, **learner):
     settings = ObjectiveSettings(**objective or {})
-    judged = [assign_advantages(each, settings, 0, None) for each in groups]
+    batch = [assign_advantages(each, settings, 0, None) for each in groups]
     trainer = Trainer(policy, settings, LearnerSettings(**{"max_grad_norm": None} | learner))
-    return trainer.train_step(judged, done, ages)
+    return trainer.train_step(batch, done, ages)
 
 
 def gradient(policy, groups, objective=None, **options):

@@ -106,16 +106,16 @@ def reference_logprobs(model, tokens, start, sampling):
     if sampling.top_p < 1:
         warpers.append(transformers.TopPLogitsWarper(sampling.top_p))
     repetition = transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))
-    lines = []
+    rows = []
     for position in range(start, ids.shape[1]):
         # Unique, because the processor's backward would count a repeated id twice.
-        line = repetition(ids[0, :position].unique()[None], logits[position - 1 : position])
-        counts = ids[0, start:position].bincount(minlength=line.shape[-1])
-        line = line - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+        row = repetition(ids[0, :position].unique()[None], logits[position - 1 : position])
+        counts = ids[0, start:position].bincount(minlength=row.shape[-1])
+        row = row - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
         for warper in warpers:
-            line = warper(ids[:, :position], line)
-        lines.append(line.log_softmax(-1))
-    return torch.cat(lines)
+            row = warper(ids[:, :position], row)
+        rows.append(row.log_softmax(-1))
+    return torch.cat(rows)
 
 
 def reference_chosen(model, tokens, start, sampling):

@@ -14,12 +14,14 @@ from tokenizers import pre_tokenizers
 from rollbook_core.data import DataSettings
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.models.vision import families
 from rollbook_core.models.vision.images import from_png
 from rollbook_core.models.vision.media_tags import media_tag
 from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.models.vision.sources import Source
 
-FAMILIES = ["qwen2_5_vl", "qwen3_vl", "idefics3"]
+# Tests run over the registry, so a new family needs only an entry in `_TINY_MODELS`.
+FAMILIES = [family.model_types[0] for family in families.FAMILIES]
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<image>"] + [
@@ -43,7 +45,7 @@ _SMOL_TEMPLATE = (
 
 def make_vlm(folder, family="qwen2_5_vl", *, seed=0, **changes):
     torch.manual_seed(seed)
-    extra = _SMOL_TOKENS if family == "idefics3" else _QWEN_TOKENS
+    extra, configure = _TINY_MODELS[family]
     words = [*_SPECIAL, *extra, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = transformers.Qwen2Tokenizer(
         vocab={word: i for i, word in enumerate(words)},
@@ -55,7 +57,7 @@ def make_vlm(folder, family="qwen2_5_vl", *, seed=0, **changes):
     text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     text |= {"max_position_embeddings": 2048, "initializer_range": 0.1}
     text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | changes
-    config, processor = (_smolvlm if family == "idefics3" else _qwen)(family, text, tokenizer)
+    config, processor = configure(family, text, tokenizer)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
@@ -99,6 +101,14 @@ def _smolvlm(family, text, tokenizer):
         size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
     )
     return config, transformers.Idefics3Processor(images, tokenizer, 4, _SMOL_TEMPLATE)
+
+
+# By model type: its added tokens, and what makes its config and its processor.
+_TINY_MODELS = {
+    "qwen2_5_vl": (_QWEN_TOKENS, _qwen),
+    "qwen3_vl": (_QWEN_TOKENS, _qwen),
+    "idefics3": (_SMOL_TOKENS, _smolvlm),
+}
 
 
 def noise(width, height, seed=0):

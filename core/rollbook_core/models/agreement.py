@@ -9,7 +9,9 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 ADVICE = "If the gap is expected, raise learner.max_logprob_gap."
 
 
-def mean_gap(left: NDArray[np.floating], right: NDArray[np.floating], spare: float = 0) -> float:
-    """Return the mean absolute difference, leaving out the largest `spare` share."""
+def mean_gap(
+    left: NDArray[np.floating], right: NDArray[np.floating], ignored_share: float = 0
+) -> float:
+    """Return the mean absolute difference, leaving out that share of the largest."""
     gaps = np.sort(np.abs(left - right))
-    return float(gaps[: max(1, int(len(gaps) * (1 - spare)))].mean())
+    return float(gaps[: max(1, int(len(gaps) * (1 - ignored_share)))].mean())

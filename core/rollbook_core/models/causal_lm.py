@@ -1,22 +1,30 @@
-"""A causal language model, split into a body and a head so that logits are made only on demand."""
+"""Loading a Transformers model, and running it on prefix trees.
+
+`CausalLM` splits the model into a body, which makes hidden states, and a head, which makes logits
+from only those states that the caller asks for. Not every architecture allows that split, or lets
+sequences share a prefix. So each is tried on a few tokens at the start and compared with the
+model's own forward pass, and a model that fails is run in the plain way.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.kernels import attention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.sliding_window import with_window
-from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import Floats, Ids, MediaItem
@@ -34,7 +42,7 @@ def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if on_gpu or settings.torch_dtype == "bfloat16" else torch.float32
 
 
-def load_config(folder: Path, settings: ModelSettings) -> Any:
+def load_config(folder: Path, settings: ModelSettings) -> PreTrainedConfig:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with _explaining_errors(settings):
@@ -43,14 +51,15 @@ def load_config(folder: Path, settings: ModelSettings) -> Any:
     return with_window(config, settings.sliding_window_length) if settings.slide_window else config
 
 
-def model_class(model_type: str) -> Any:
-    sees = model_type in BY_MODEL_TYPE
-    return getattr(transformers, "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
+def model_class(model_type: str) -> "type[transformers.AutoModelForCausalLM]":
+    if model_type in BY_MODEL_TYPE:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def load_model(
     folder: Path, settings: ModelSettings, dtype: torch.dtype, device: torch.device
-) -> Any:
+) -> PreTrainedModel:
     """Load a model with dropout off, refusing one whose files leave any weight random."""
     config = load_config(folder, settings)
     options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
@@ -77,10 +86,13 @@ def _explaining_errors(settings: ModelSettings) -> Iterator[None]:
 
 
 class CausalLM:
-    """Runs a model on prefix trees. What the architecture allows is tried, not assumed."""
+    """A model, with its vision embedder if it has one."""
 
     def __init__(
-        self, model: Any, embedder: VisionEmbedder | None = None, device: Any = None
+        self,
+        model: PreTrainedModel,
+        embedder: VisionEmbedder | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.model, self.embedder = model, embedder
         self._decoder = embedder.family.decoder(model) if embedder else model.base_model
@@ -89,33 +101,33 @@ class CausalLM:
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
         self.takes_callback = False  # whether its attention layers call `rollbook_attention`
-        self._find_abilities()
+        self._detect_capabilities()
 
     def tree_budget(self, wanted: int) -> int:
         """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
         # Our mask replaces the model's, so it is right only where no window would have acted.
-        return min(wanted, self._window or wanted) if self._shares else 0
+        return min(wanted, self._window or wanted) if self._shares_prefixes else 0
 
-    def body(self, tokens: Tensor | None, **arguments: Any) -> tuple[Tensor, Any]:
+    def body(self, tokens: Tensor | None, **arguments: object) -> tuple[Tensor, ModelOutput]:
         """Return the states that `head` turns into logits, and the model's whole output."""
-        if self._splits:
+        if self._has_separate_head:
             output = self._decoder(input_ids=tokens, **arguments)
             return output.last_hidden_state, output
         output = self.model(input_ids=tokens, **arguments)
         return output.logits, output
 
     def head(self, states: Tensor) -> Tensor:
-        if not self._splits:
+        if not self._has_separate_head:
             return states
         logits: Tensor = self.model.get_output_embeddings()(states)
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (
-            getattr(self.config, "logits_scaling", None) or 1
-        )
+        factor = getattr(self.config, "logit_scale", None) or 1
+        divisor = getattr(self.config, "logits_scaling", None) or 1
+        scale = factor / divisor
         return logits if scale == 1 else logits * scale
 
-    def inputs(self, tree: PrefixTree, nodes: Indices) -> dict[str, Any]:
+    def inputs(self, tree: PrefixTree, nodes: Indices) -> ModelInputs:
         """Return `body`'s arguments for [rows, length] nodes of a tree."""
         if self.embedder and tree.pictures:
             return self.embedder.inputs(self.model, tree, nodes)
@@ -123,14 +135,15 @@ class CausalLM:
         return {"tokens": tokens, "position_ids": positions}
 
     def shift_after(self, tokens: Ids, pictures: Sequence[MediaItem]) -> int:
-        """Return how far the positions of later tokens are from their places."""
+        """Return what to add to a later token's index to get its position id."""
         return self.embedder.shift_after(tokens, pictures) if self.embedder and pictures else 0
 
     def tree_states(self, tree: PrefixTree) -> Tensor:
         """Return [nodes, width] states, each as if its sequence had been run alone."""
         return self.states_from(self.inputs(tree, np.arange(len(tree))[None]), tree)
 
-    def states_from(self, inputs: dict[str, Any], tree: PrefixTree) -> Tensor:
+    def states_from(self, inputs: ModelInputs, tree: PrefixTree) -> Tensor:
+        """Return a tree's states from `inputs`, by the best attention that the model allows."""
         if self.takes_callback and len(tree) <= (self._window or len(tree)):
             return self.attended_states(inputs, attention.for_tree(tree, self.device))
         if not tree.is_chain:
@@ -139,7 +152,7 @@ class CausalLM:
             del inputs["position_ids"]  # some architectures take none
         return self.body(**inputs, use_cache=False)[0][0]
 
-    def attended_states(self, inputs: dict[str, Any], attend: attention.Attend) -> Tensor:
+    def attended_states(self, inputs: ModelInputs, attend: attention.Attend) -> Tensor:
         """Run one flat row, with `attend` in place of the model's attention."""
         # Any 4-D mask stops the model from building its own.
         unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
@@ -154,17 +167,17 @@ class CausalLM:
         chosen = logits.log_softmax(-1).gather(-1, targets[:, None])
         return chosen[:, 0].cpu().numpy()
 
-    def tensor(self, indices: Any) -> Tensor:
+    def tensor(self, indices: ArrayLike) -> Tensor:
         return torch.tensor(indices, dtype=torch.long, device=self.device)
 
     def agrees(self, left: Tensor, right: Tensor) -> bool:
         """Whether two ways of computing the same values differ by rounding alone."""
-        noise = 1e-4 if self.model.dtype == torch.float32 else 5e-2
-        return left.shape == right.shape and bool((left - right).norm() <= noise * right.norm())
+        tolerance = 1e-4 if self.model.dtype == torch.float32 else 5e-2
+        return left.shape == right.shape and bool((left - right).norm() <= tolerance * right.norm())
 
-    def _find_abilities(self) -> None:
-        self._splits = self._head_can_run_alone()
-        self._shares = self._can_share_prefixes()
+    def _detect_capabilities(self) -> None:
+        self._has_separate_head = self._head_can_run_alone()
+        self._shares_prefixes = self._can_share_prefixes()
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)
@@ -179,7 +192,7 @@ class CausalLM:
             return False
         tokens = self.tensor([[5, 6, 7]])
         expected = self.model(input_ids=tokens, use_cache=False).logits
-        self._splits = True
+        self._has_separate_head = True
         try:
             return self.agrees(self.head(self.body(tokens, use_cache=False)[0]), expected)
         except (AttributeError, RuntimeError):

@@ -1,8 +1,10 @@
 """What a model's chat template writes around messages, as text.
 
-Templates are programs, and declare nothing. So whatever Rollbook needs to know of one, it learns
-by rendering a conversation in which `MARK` stands for the part in question. All text that comes
-here is already quoted (see `control_tokens.py`).
+Templates are Jinja programs, and declare nothing. So whatever Rollbook needs to know of one, it
+learns by rendering a conversation in which a random sentinel, `MARK`, stands for the part in
+question, and reading what surrounds the sentinel. In the same way it finds a part that a template
+drops: changing that part leaves the output as it was. All text that comes here is already quoted
+(see control_tokens.py).
 """
 
 import re
@@ -11,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from os.path import commonprefix
-from typing import Any
 
 from jinja2 import Environment, TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -26,17 +27,16 @@ from rollbook_core.types import REASONING_FIELDS, Message, Schemas
 MARK = f"mark{secrets.token_hex(12)}"
 QUESTION: Message = {"role": "user", "content": "?"}
 MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
-_OPENING, _CLOSING = (
-    "|".join(map(re.escape, t)) for t in (REASONING_TAGS, REASONING_TAGS.values())
-)
+_OPENING = "|".join(map(re.escape, REASONING_TAGS))
+_CLOSING = "|".join(map(re.escape, REASONING_TAGS.values()))
 REASONING_TAG = re.compile(f"{_OPENING}|({_CLOSING})")  # the group marks a closing tag
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
     inner: PreTrainedTokenizerBase
-    spelling: PlaceholderExpander | None = None  # for a model that is shown pictures
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    expander: PlaceholderExpander | None = None  # for a model that is shown pictures
+    kwargs: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def source(self) -> str:
@@ -60,7 +60,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        given = self.spelling.for_template(messages) if self.spelling else messages
+        given = self.expander.for_template(messages) if self.expander else messages
         try:
             text = self.inner.apply_chat_template(
                 given,
@@ -81,7 +81,7 @@ class ChatTemplate:
                     continue_final_message=continue_final_message,
                 )
             raise DataError(f"the model's chat template refuses it: {first_line(error)}") from error
-        return self.spelling.with_media_tags(str(text), messages) if self.spelling else str(text)
+        return self.expander.with_media_tags(str(text), messages) if self.expander else str(text)
 
     def prompt(self, messages: list[Message], tools: Schemas, prefill: str) -> tuple[str, str]:
         """Return the text after which the model goes on, and how much of the reply that holds."""
@@ -123,11 +123,12 @@ class ChatTemplate:
 
     def refuse_omissions(self, messages: list[Message], tools: Schemas, text: str) -> None:
         """Raise DataError if part of a conversation has no effect on the prompt made of it."""
-        plain, trials = None, [(self, *change) for change in _changes(messages, tools, text)]
+        plain = None
+        perturbed = [(self, *change) for change in _perturbations(messages, tools, text)]
         if self.kwargs.get("documents"):
             others = {name: value for name, value in self.kwargs.items() if name != "documents"}
-            trials.append((replace(self, kwargs=others), "the `documents`", messages, tools))
-        for template, part, changed, changed_tools in trials:
+            perturbed.append((replace(self, kwargs=others), "the `documents`", messages, tools))
+        for template, part, changed, changed_tools in perturbed:
             plain = plain or self.render(messages, tools)
             try:
                 is_omitted = template.render(changed, changed_tools) == plain
@@ -150,7 +151,7 @@ class ChatTemplate:
     def _continued(
         self, messages: list[Message], tools: Schemas, prefill: str
     ) -> tuple[str, str] | None:
-        """Let the template write the prefill, unless it would respell or drop its reasoning."""
+        """Let the template write the prefill, unless it would rewrite or drop its reasoning."""
         whole = [*messages, {"role": "assistant", "content": prefill}]
         try:
             text = self.render(
@@ -206,7 +207,7 @@ def _after_opened(opened: str, content: str) -> str:
     return _without_opening(opened, content)
 
 
-def _changes(
+def _perturbations(
     messages: list[Message], tools: Schemas, text: str
 ) -> Iterator[tuple[str, list[Message], Schemas]]:
     """Yield each part that `text` may lack, and the conversation with that part changed."""
@@ -216,12 +217,12 @@ def _changes(
         bare = [{k: v for k, v in each.items() if k != "tool_calls"} for each in messages]
         yield "`tool_calls`", bare, tools
     roles = [each["role"] for each in messages]
-    for place, message in enumerate(messages):
+    for index, message in enumerate(messages):
         content = MEDIA_TAG.sub("", message["content"]).strip()
         # Earlier reasoning is dropped by design. A short text may be in the prompt by chance.
-        is_first = roles.index(message["role"]) == place
+        is_first = roles.index(message["role"]) == index
         is_doubtful = content not in text or (len(content) < 20 and is_first and len(roles) > 1)
         if content and is_doubtful and message["role"] != "assistant":
             marked = message | {"content": MARK + message["content"]}
-            changed = [*messages[:place], marked, *messages[place + 1 :]]
+            changed = [*messages[:index], marked, *messages[index + 1 :]]
             yield f"a `{message['role']}` message", changed, tools

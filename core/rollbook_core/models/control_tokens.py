@@ -1,7 +1,14 @@
-"""Which of a model's tokens steer a conversation, and how text is kept from spelling them.
+"""Which of a model's tokens steer a conversation, and how text is kept from becoming them.
 
-To quote text is to put `CUT` after the first character of each such token in it. The template
-carries the cut along like any other letters, and the two sides of it are encoded apart.
+A tokenizer turns the characters `<|im_end|>` into the control token wherever they occur, so a task
+or a tool's result could end its turn and forge the next. To prevent that, text is *quoted* before
+the chat template sees it: a random string, `CUT`, goes after the first character of each control
+token in it. The template carries the string along like any other letters. The tokenizer then splits
+there and encodes the two sides apart, so they come out as ordinary tokens.
+
+How much is quoted depends on the author. The assistant may not write the tokens that frame a turn,
+a user may not write any special token either, and a tool may write no markup at all. Which tokens
+frame a turn is found by rendering trial conversations, and by reading the model's configs.
 """
 
 import json
@@ -30,7 +37,7 @@ CUT = f"cut{secrets.token_hex(12)}"
 # Who wrote a text: the model's side of a chat, the side that asks, or a tool.
 Author = Literal["assistant", "user", "tool"]
 
-_MARKED_QUESTION: Message = {"role": "user", "content": MARK}
+_SENTINEL_QUESTION: Message = {"role": "user", "content": MARK}
 _MARKUP = re.compile(r"[<\[◁].*[>\]▷]")  # as opposed to a word or spaces added to the vocabulary
 _PLAIN_TAG = re.compile(r"</?\w+>")
 _CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]")
@@ -54,18 +61,12 @@ class ControlTokens:
         self._framing = markup - reply_tags
 
         configs = _configs(folder)
-        written = self._closers()
+        written = self._turn_end_tokens()
         declared = _declared_stops(folder, configs, inner)
         self.stop_ids = tuple(sorted({*declared, *(self._ids[token] for token in written)}))
         # What ends a reply where the template writes nothing after it.
-        self.turn_end: int | None = next(
-            (
-                i
-                for i in [*map(self._ids.get, written), inner.eos_token_id, *declared]
-                if i is not None
-            ),
-            None,
-        )
+        candidates = [*map(self._ids.get, written), inner.eos_token_id, *declared]
+        self.turn_end: int | None = next((i for i in candidates if i is not None), None)
         self.closer_ids = self._stops_that_close_a_reply()
 
         # A tag such as `</code>` may stop sampling, and is still part of the reply.
@@ -89,7 +90,7 @@ class ControlTokens:
         }
 
     def quote(self, value: Any, author: Author) -> Any:
-        """Return text, or JSON that holds some, with the tokens cut that `author` may not write."""
+        """Break, in text or in any JSON value, the tokens that `author` may not write."""
         if isinstance(value, dict):
             return {self.quote(k, author): self.quote(v, author) for k, v in value.items()}
         if isinstance(value, list | tuple):
@@ -102,13 +103,13 @@ class ControlTokens:
         quoted: Message = self.quote(message, author)
         return quoted
 
-    def _closers(self) -> list[str]:
+    def _turn_end_tokens(self) -> list[str]:
         """Return the tokens with which the template ends a reply that is the last, or is not."""
         prompt = self._rendered([QUESTION], add_generation_prompt=True)
         last = self._rendered([QUESTION, MARKED_REPLY])
         earlier = self._rendered([QUESTION, MARKED_REPLY, QUESTION])
-        after_user = self._run_after_mark(self._rendered([_MARKED_QUESTION]))[:1]
-        runs = [self._run_after_mark(last), self._run_after_mark(earlier)]
+        after_user = self._tokens_after_sentinel(self._rendered([_SENTINEL_QUESTION]))[:1]
+        runs = [self._tokens_after_sentinel(last), self._tokens_after_sentinel(earlier)]
         header = last.partition(MARK)[0].removeprefix(prompt) if last.startswith(prompt) else ""
         if self._framing_in(header):
             # The model writes headers itself, as for channels, so a reply has several messages.
@@ -118,7 +119,7 @@ class ControlTokens:
 
     def _stops_that_close_a_reply(self) -> frozenset[int]:
         """None do where a reply ends with the next speaker's token, such as GLM's `<|user|>`."""
-        run = self._run_after_mark(self._rendered([QUESTION, MARKED_REPLY]))
+        run = self._tokens_after_sentinel(self._rendered([QUESTION, MARKED_REPLY]))
         stops = [token for token in run if self._ids[token] in self.stop_ids]
         if not (stops and self._template):
             return frozenset()
@@ -129,7 +130,7 @@ class ControlTokens:
         """Return the tokens between turns, those of any role's message, and those of results."""
         if self._template is None:
             return set(), set(), set()
-        if not (chat := self._rendered([_MARKED_QUESTION, MARKED_REPLY, QUESTION])):
+        if not (chat := self._rendered([_SENTINEL_QUESTION, MARKED_REPLY, QUESTION])):
             return set(), set(), self._framing_in(self._template.source)
         function = {"name": "a", "arguments": {}}
         call = {"id": "call00001", "type": "function", "function": function}
@@ -155,8 +156,8 @@ class ControlTokens:
     def _framing_in(self, text: str) -> set[str]:
         return self._framing.intersection(self._markup.findall(text))
 
-    def _run_after_mark(self, text: str) -> list[str]:
-        """Return the framing tokens that follow the mark before any word does."""
+    def _tokens_after_sentinel(self, text: str) -> list[str]:
+        """Return the framing tokens that follow the sentinel before any word does."""
         rest, run = text.partition(MARK)[2], []
         while found := self._markup.match(rest := rest.lstrip()):
             run.append(found[0])
@@ -178,23 +179,23 @@ def _starts_of(tokens: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(starts) or "(?!)")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _configs(folder: Path) -> list[dict[str, Any]]:
     """Read config.json as it is, since a config class would fill in another model's ids."""
-    config = _read(folder / "config.json")
+    config = _read_config(folder / "config.json")
     nested = (config.get(key) for key in ("text_config", "llm_config", "language_config"))
     return [config, *(each for each in nested if isinstance(each, dict))]
 
 
-def _ids_in(value: Any) -> list[int]:
+def _ids_in(value: object) -> list[int]:
     values = value if isinstance(value, list) else [value]
     return [each for each in values if isinstance(each, int) and each >= 0]
 
 
-def _token_ids_named_in(config: dict[str, Any]) -> Iterator[int]:
+def _token_ids_named_in(config: dict[str, object]) -> Iterator[int]:
     for key, value in config.items():
         if re.fullmatch(r"(bos|pad|image|video|audio|vision)\w*_token_(id|index)", key):
             yield from _ids_in(value)
@@ -203,7 +204,7 @@ def _token_ids_named_in(config: dict[str, Any]) -> Iterator[int]:
 def _declared_stops(
     folder: Path, configs: list[dict[str, Any]], inner: PreTrainedTokenizerBase
 ) -> list[int]:
-    generation, added = _read(folder / "generation_config.json"), inner.get_added_vocab()
+    generation, added = _read_config(folder / "generation_config.json"), inner.get_added_vocab()
     stops = _ids_in(generation.get("eos_token_id"))
     older = [i for config in configs for i in _ids_in(config.get("eos_token_id"))]
     # Beside a generation config, an ordinary token in config.json is left over from another model.

@@ -8,6 +8,7 @@ from rollbook_core.data.rows import BadRowError
 from rollbook_core.data.schemas.options import tool_schemas
 from rollbook_core.data.schemas.values import truth
 from rollbook_core.errors import DataError
+from rollbook_core.parsing import load_json
 from rollbook_core.types import REASONING_FIELDS, Message, Schemas, Task
 
 
@@ -47,7 +48,7 @@ def with_object_arguments(message: Message) -> Message:
     """Templates take a call as OpenAI lays it out, but its arguments as an object, not as text."""
     if not isinstance(calls := message.get("tool_calls"), list):
         return message
-    return message | {"tool_calls": list(map(_as_templates_take, calls))}
+    return message | {"tool_calls": list(map(_with_parsed_arguments, calls))}
 
 
 def with_text_arguments(message: Message) -> Message:
@@ -65,12 +66,12 @@ def _with_json_text(call: Any) -> Any:
     return call
 
 
-def _as_templates_take(call: Any) -> Any:
+def _with_parsed_arguments(call: object) -> object:
     if not (isinstance(call, dict) and isinstance(function := call.get("function", call), dict)):
         return call
     if isinstance(arguments := function.get("arguments"), str):
-        with suppress(ValueError, RecursionError):
-            function = function | {"arguments": json.loads(arguments)}
+        with suppress(ValueError):
+            function = function | {"arguments": load_json(arguments, allow_duplicate_keys=True)}
     rest = {key: value for key, value in call.items() if key not in ("name", "arguments")}
     inner = {key: value for key, value in function.items() if key not in ("id", "type")}
     return {"type": "function"} | rest | {"function": inner}

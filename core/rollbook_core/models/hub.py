@@ -120,10 +120,9 @@ def _what_is_missing(folder: Path) -> str | None:
             return "it is an adapter; merge it into its base model (rollbook export --merge)"
         return "it has no config.json"
     try:
-        for file in filter(
-            Path.exists, (folder / "config.json", folder / "generation_config.json")
-        ):
-            json.loads(file.read_bytes())
+        for file in (folder / "config.json", folder / "generation_config.json"):
+            if file.exists():
+                json.loads(file.read_bytes())
         shards = _weight_files(folder)
     except (ValueError, KeyError) as error:
         return (

@@ -4,12 +4,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import peft
 import torch
+from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
+from transformers import PreTrainedModel
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_model
@@ -18,7 +19,9 @@ from rollbook_core.models.settings import ModelSettings
 _WEIGHTS = "adapter_model.safetensors"
 
 
-def attach_new_adapter(model: Any, settings: ModelSettings, frozen: str | None = None) -> Any:
+def attach_new_adapter(
+    model: PreTrainedModel, settings: ModelSettings, frozen: str | None = None
+) -> PeftModel:
     """Adapt `model` in place, but not modules that match `frozen`. Return PEFT's wrapper."""
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -32,23 +35,23 @@ def attach_new_adapter(model: Any, settings: ModelSettings, frozen: str | None =
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT sets by itself
-            adapted = peft.get_peft_model(model, config)
+            peft_model = peft.get_peft_model(model, config)
     except ValueError as error:
         raise ModelError(f"model.lora_target_modules: {first_line(error)}") from error
-    return adapted.eval()
+    return peft_model.eval()
 
 
-def attach_saved_adapter(model: Any, folder: Path, *, trainable: bool) -> Any:
+def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> PeftModel:
     config = peft.LoraConfig.from_pretrained(str(folder))
     config.inference_mode, config.base_model_name_or_path = not trainable, None
-    adapted = peft.get_peft_model(model, config)
-    load_adapter_weights(adapted, folder)
-    return adapted.eval()
+    peft_model = peft.get_peft_model(model, config)
+    load_adapter_weights(peft_model, folder)
+    return peft_model.eval()
 
 
 @torch.no_grad()
-def load_adapter_weights(adapted: Any, folder: Path) -> None:
-    saved, own = load_file(folder / _WEIGHTS), _adapter_tensors(adapted)
+def load_adapter_weights(peft_model: PeftModel, folder: Path) -> None:
+    saved, own = load_file(folder / _WEIGHTS), _adapter_tensors(peft_model)
     shapes = [{(name, value.shape) for name, value in each.items()} for each in (saved, own)]
     if differing := sorted(shapes[0] ^ shapes[1]):
         raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0][0]}.")
@@ -56,15 +59,15 @@ def load_adapter_weights(adapted: Any, folder: Path) -> None:
         value.copy_(saved[name])
 
 
-def save_adapter(adapted: Any, tensors: dict[str, torch.Tensor], folder: Path) -> None:
+def save_adapter(peft_model: PeftModel, tensors: dict[str, torch.Tensor], folder: Path) -> None:
     """`tensors` are named as in the model beneath PEFT's wrapper."""
-    adapted.peft_config["default"].save_pretrained(str(folder))
+    peft_model.peft_config["default"].save_pretrained(str(folder))
     named = {_saved_name(f"base_model.model.{name}"): value for name, value in tensors.items()}
     save_file(named, folder / _WEIGHTS, metadata={"format": "pt"})
 
 
 @contextmanager
-def adapters_off(model: Any) -> Iterator[bool]:
+def adapters_off(model: PreTrainedModel) -> Iterator[bool]:
     """Run the model beneath its adapter, and yield whether it has one."""
     # PEFT's own switch also freezes the adapter, which FSDP and DeepSpeed would remember.
     layers = [each for each in model.modules() if isinstance(each, BaseTunerLayer)]
@@ -84,13 +87,13 @@ def save_merged(
     attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
 
 
-def _adapter_tensors(adapted: Any) -> dict[str, torch.Tensor]:
+def _adapter_tensors(peft_model: PeftModel) -> dict[str, torch.Tensor]:
     """Return the adapter's own tensors by their saved names.
 
     PEFT's functions for this take a third of a second on a small model, skip names they do not
     know, and can ask the hub about the base model.
     """
-    named = adapted.named_parameters()
+    named = peft_model.named_parameters()
     return {_saved_name(name): value.detach() for name, value in named if ".lora_" in name}
 
 

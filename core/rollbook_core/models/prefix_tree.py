@@ -1,4 +1,17 @@
-"""Sequences laid out in one row so that each shared prefix appears once."""
+"""Sequences packed into one row in which each shared prefix appears once.
+
+The rollouts of a group begin with the same prompt, so running them apart would repeat most of the
+work. Here they form a trie, whose nodes are listed in depth-first order. For "abc" and "abde":
+
+    node       0  1  2  3  4
+    tokens     a  b  c  d  e
+    positions  0  1  2  2  3
+    ends       5  5  3  5  5    the node after the last one of its subtree
+
+A node's subtree is a contiguous range, so node i attends to node j exactly if j <= i < ends[j].
+With that mask and these position ids, each node gets the state that it would have in its own
+sequence, and the gradients of all the sequences add up in the nodes that they share.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,21 +27,22 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class PrefixTree:
-    """A trie in depth-first order: node i may attend to node j exactly if j <= i < ends[j]."""
+    """`tokens`, `positions` and `ends` have an entry for each node."""
 
     tokens: Indices
     positions: Indices
     ends: Indices
     paths: list[Indices]  # for each sequence, the node that holds each of its tokens
-    pictures: Sequence[MediaItem] = ()  # those whose marks are among the tokens
+    pictures: Sequence[MediaItem] = ()  # those whose placeholder ids are among the tokens
 
     @classmethod
     def of(cls, sequences: Sequence[Ids], pictures: Sequence[MediaItem] = ()) -> Self:
-        room = sum(len(sequence) for sequence in sequences)
-        tokens, positions, ends = (np.zeros(room, np.int64) for _ in range(3))
+        """In sorted order, a sequence shares no more with any earlier one than with the last."""
+        capacity = sum(len(sequence) for sequence in sequences)
+        tokens, positions, ends = (np.zeros(capacity, np.int64) for _ in range(3))
         paths = [np.zeros(0, np.int64)] * len(sequences)
         path, size = np.zeros(0, np.int64), 0
-        for index in sorted(range(len(sequences)), key=lambda i: _order(sequences[i])):
+        for index in sorted(range(len(sequences)), key=lambda i: _sort_key(sequences[i])):
             sequence = sequences[index]
             shared = shared_length(tokens[path], sequence)
             added = np.arange(size, size + len(sequence) - shared)
@@ -46,21 +60,21 @@ class PrefixTree:
         return bool(self.positions[-1] == len(self) - 1)
 
 
-def pack(families: Sequence[Sequence[Ids]], budget: int) -> list[list[tuple[int, int]]]:
-    """Split sequences into trees of at most `budget` nodes, as (family, member) indices.
+def pack(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[tuple[int, int]]]:
+    """Split sequences into trees of at most `budget` nodes, as (group, member) indices.
 
-    A family is cut only if it alone exceeds the budget, and a longer sequence gets a tree to
+    A group is cut only if it alone exceeds the budget, and a longer sequence gets a tree to
     itself. A budget of 0 keeps every sequence apart.
     """
     packs: list[list[tuple[int, int]]] = []
     size, last = 0, np.zeros(0, np.int32)
-    occupied = [index for index, family in enumerate(families) if family]
-    for index in sorted(occupied, key=lambda i: min(map(_order, families[i]))):
-        members = sorted(enumerate(families[index]), key=lambda pair: _order(pair[1]))
-        whole = _growth(last, [sequence for _, sequence in members])
-        for place, (member, sequence) in enumerate(members):
+    occupied = [index for index, group in enumerate(groups) if group]
+    for index in sorted(occupied, key=lambda i: min(map(_sort_key, groups[i]))):
+        members = sorted(enumerate(groups[index]), key=lambda pair: _sort_key(pair[1]))
+        group_growth = _growth(last, [sequence for _, sequence in members])
+        for number, (member, sequence) in enumerate(members):
             growth = _growth(last, [sequence])
-            if not packs or size + (whole if place == 0 else growth) > budget:
+            if not packs or size + (group_growth if number == 0 else growth) > budget:
                 packs.append([])
                 size, growth = 0, len(sequence)
             packs[-1].append((index, member))
@@ -80,5 +94,5 @@ def _growth(last: Ids, sequences: list[Ids]) -> int:
     return sum(len(after) - shared_length(before, after) for before, after in pairs)
 
 
-def _order(sequence: Ids) -> bytes:
+def _sort_key(sequence: Ids) -> bytes:
     return sequence.astype(">u8").tobytes()

@@ -1,10 +1,11 @@
 """Finding the answer in a model's reply, in linear time."""
 
-import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from rollbook_core.parsing import load_json
 
 _BRACE = re.compile(r"\\.|[{}]")
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?: ?\{| (\w+)(?=\$|\.?\s|\.?\Z))")
@@ -39,9 +40,10 @@ def last_block(text: str, tag: str) -> str | None:
 
 
 def parse_json(text: str) -> Any:
+    """Return None for text that is not JSON."""
     try:
-        return json.loads(text, strict=False)  # models write real line breaks in strings
-    except (ValueError, RecursionError):
+        return load_json(text, allow_duplicate_keys=True)
+    except ValueError:
         return None
 
 
@@ -107,4 +109,6 @@ def final_answer(completion: str, schema: str | None) -> str:
     """Return the answer in the form that `schema` demands; without one, tags are optional."""
     text, is_cut_off = outside_reasoning(completion)
     found = last_boxed(text) if schema == "boxed" else last_block(text, schema or "answer")
-    return (found if found is not None else "" if schema or is_cut_off else text).strip()
+    if found is not None:
+        return found.strip()
+    return "" if schema or is_cut_off else text.strip()

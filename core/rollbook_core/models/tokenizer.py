@@ -1,11 +1,16 @@
-"""Messages to ids for prompts, and ids to text for rewards. Sampled ids are never encoded again."""
+"""Messages to ids for prompts, and ids to text for rewards. Sampled ids are never encoded again.
+
+A prompt is made in three steps. Its messages are quoted (control_tokens.py), the chat template
+renders them (chat_template.py), and the text is encoded, with any media tags expanded on the way
+(vision/placeholders.py).
+"""
 
 import json
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer
@@ -17,6 +22,7 @@ from rollbook_core.models.conversations import split_prefill, with_object_argume
 from rollbook_core.models.settings import check_template_kwargs
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.placeholders import PlaceholderExpander
+from rollbook_core.parsing import replace_surrogates
 from rollbook_core.types import Ids, Message, Schemas, as_messages
 
 _ANCHOR_CHARACTERS = 64  # more than any control token has
@@ -39,7 +45,7 @@ class Tokenizer:
         folder: Path,
         *,
         trust_remote_code: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         try:
             self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -50,13 +56,13 @@ class Tokenizer:
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
         self.family = family_of(folder)
-        self._spelling = PlaceholderExpander(self.family, CUT) if self.family else None
+        self._expander = PlaceholderExpander(self.family, CUT) if self.family else None
         if self.family:
             self._inner.chat_template = _processors_template(folder) or self._inner.chat_template
             if self._inner.chat_template is None:
                 raise ModelError(f"model.name: {folder} has no chat template to place images by.")
         has_template = self._inner.chat_template is not None
-        self.template = ChatTemplate(self._inner, self._spelling) if has_template else None
+        self.template = ChatTemplate(self._inner, self._expander) if has_template else None
         self.controls = ControlTokens(folder, self._inner, self.template)
         self.eos_token_ids = self.controls.stop_ids
         try:
@@ -64,7 +70,7 @@ class Tokenizer:
         except DataError as error:
             raise ConfigError(f"data.{error}") from None
 
-    def with_kwargs(self, kwargs: Mapping[str, Any] | None) -> Self:
+    def with_kwargs(self, kwargs: Mapping[str, object] | None) -> Self:
         """Return a tokenizer whose template also gets these variables, which win over its own."""
         if not kwargs:
             return self
@@ -93,7 +99,7 @@ class Tokenizer:
 
     def prompt_of_quoted(self, messages: list[Message], tools: Schemas, prefill: str) -> Prompt:
         assert self.template is not None
-        text, lead = self.template.prompt(messages, tools, self._own_words(prefill))
+        text, lead = self.template.prompt(messages, tools, self._quote_as_assistant(prefill))
         self.template.refuse_omissions(messages, tools, text)
         return Prompt(self.encode_rendered(text), lead.replace(CUT, ""))
 
@@ -108,11 +114,9 @@ class Tokenizer:
         After a prefill the message holds the rest of the reply, or all of it.
         """
         messages, tools = self.quoted(messages), self.controls.quote(tools, "user")
-        prefill = self._own_words(prefill)
-        prompt, text = (
-            prefill,
-            messages[-1]["content"].removeprefix(prefill) or messages[-1]["content"],
-        )
+        prefill = self._quote_as_assistant(prefill)
+        content = messages[-1]["content"]
+        prompt, text = prefill, content.removeprefix(prefill) or content
         if self.template:
             prompt, lead = self.template.prompt(messages[:-1], tools, prefill)
             if prefill:
@@ -138,9 +142,8 @@ class Tokenizer:
         self.template.refuse_omissions(asked, (), text)
         # A template may take all before a second `</think>` for reasoning too.
         head, closed, rest = last["content"].partition("</think>")
-        said = (
-            rest if closed and "<think>" not in head else after_leading_reasoning(last["content"])
-        )
+        opened_by_prompt = closed and "<think>" not in head
+        said = rest if opened_by_prompt else after_leading_reasoning(last["content"])
         if said.strip() not in text:
             raise DataError("the model's chat template leaves out part of the reply")
         return self.encode_rendered(text)
@@ -156,10 +159,10 @@ class Tokenizer:
 
     def encode_rendered(self, text: str, *, after: str = "") -> Ids:
         """Encode a template's output, which starts a sequence unless it comes `after` text."""
-        if self._spelling is None:
+        if self._expander is None:
             return self._encode_pieces(text, after)
-        text, pictures = self._spelling.expand_placeholders(text)
-        return self._spelling.marked(self._encode_pieces(text, after), pictures)
+        text, pictures = self._expander.expand(text)
+        return self._expander.with_placeholder_ids(self._encode_pieces(text, after), pictures)
 
     def completion(self, lead: str, reply: Ids) -> str:
         """Return a whole reply for rewards: with its tags, but no token that only frames a turn."""
@@ -196,7 +199,7 @@ class Tokenizer:
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
 
-    def _own_words(self, text: str) -> str:
+    def _quote_as_assistant(self, text: str) -> str:
         return str(self.controls.quote(text, "assistant"))
 
     def _bare_prompt(self, messages: list[Message], tools: Schemas, prefill: str) -> Prompt:
@@ -205,7 +208,7 @@ class Tokenizer:
             part = "the `tools`" if tools else "`tool_calls`"
             raise DataError(f"the model has no chat template by which to show {part}")
         texts = [each["content"] for each in self.quoted(messages)]
-        text = "\n\n".join([*texts, self._own_words(prefill)] if prefill else texts)
+        text = "\n\n".join([*texts, self._quote_as_assistant(prefill)] if prefill else texts)
         # Keep the BOS that the tokenizer would add, but not an EOS, which would end the text.
         wrapped, bare = self._encode("a", add_special_tokens=True), self._encode("a")
         start = wrapped[: wrapped.tolist().index(bare[0])] if len(bare) else bare
@@ -226,13 +229,12 @@ class Tokenizer:
         return self._encode(text)
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> Ids:
-        # JSON can spell half a surrogate pair, which no tokenizer accepts.
-        text = text.encode("utf-8", "replace").decode()
+        text = replace_surrogates(text)
         ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, np.int32)
 
 
-def _is_switch(value: Any) -> bool:
+def _is_switch(value: object) -> bool:
     return isinstance(value, str) and value.lower() in ("true", "false")
 
 

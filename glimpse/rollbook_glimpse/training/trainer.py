@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from rollbook_glimpse.passes import Sequel
 from rollbook_glimpse.pruned_model import GlimpseNetwork, PrunedTree
 from rollbook_glimpse.selection import Prompt
 from rollbook_glimpse.settings import GlimpseObjectiveSettings
+from rollbook_glimpse.training.objective import PredictorObjective
 from rollbook_glimpse.training.policy import GlimpsePolicy
-from rollbook_glimpse.training.teacher import Teacher
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.examples import Example
 from rollbook_learner.job import LearnerJob
@@ -36,13 +36,15 @@ class GlimpseTrainer(Trainer):
         settings: LearnerSettings,
         should_stop: Callable[[], bool] = lambda: False,
         seed: int = 0,
-        template_kwargs: Mapping[str, Any] | None = None,
+        template_kwargs: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(policy, objective, settings, should_stop)
-        self._network, self._adapts = policy.engine.network, policy.settings.use_peft
-        teaches = any(objective.predictor_weights)
-        self._teacher = Teacher(policy, objective, seed, template_kwargs) if teaches else None
-        self._network.predictor.requires_grad_(teaches)
+        self._lm, self._trains_adapter = policy.engine.lm, policy.settings.use_peft
+        trains_predictor = any(objective.predictor_weights)
+        self._predictor_objective = None
+        if trains_predictor:
+            self._predictor_objective = PredictorObjective(policy, objective, seed, template_kwargs)
+        self._lm.predictor.requires_grad_(trains_predictor)
 
     @classmethod
     def _for_job(cls, policy: Policy, job: LearnerJob, should_stop: Callable[[], bool]) -> Self:
@@ -52,27 +54,29 @@ class GlimpseTrainer(Trainer):
 
     def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...] = ()) -> Probe:
         with self._engine.autocast():
-            scores = self._network.score(tokens, pictures)
+            scores = self._lm.score(tokens, pictures)
         return Probe(tokens.tolist(), scores.tolist(), TOLERANCE[self._engine.dtype], pictures)
 
     def _pack(self, examples: list[Example]) -> list[MicroBatch]:
         batches = super()._pack(examples)
-        for batch in batches if self._adapts else ():
+        for batch in batches if self._trains_adapter else ():
             [whole] = batch.packed  # only pairs, which are refused, have several
-            batch.packed = [_pruned(whole, batch.examples, self._network)]
+            batch.packed = [_pruned(whole, batch.examples, self._lm)]
         return batches
 
     def _accumulate_gradients(self, batch: MiniBatch) -> dict[str, float]:
         examples = [example for each in batch.micro_batches for example in each.examples]
-        if self._adapts:
+        if self._trains_adapter:
             sums = super()._accumulate_gradients(batch) | _mask_metrics(examples)
         else:
             self._engine.clear_gradients()
             sums = {"loss": 0.0}
-        if self._teacher is None:
+        if self._predictor_objective is None:
             return sums
-        taught = self._teacher.teach(examples, self._budget(examples), self._check_stop)
-        return taught | sums | {"loss": sums["loss"] + taught["loss"]}
+        predictor_metrics = self._predictor_objective.accumulate_gradients(
+            examples, self._budget(examples), self._check_stop
+        )
+        return predictor_metrics | sums | {"loss": sums["loss"] + predictor_metrics["loss"]}
 
     def _compute_loss(self, inputs: LossInputs, update: Update) -> Loss:
         """Also report the KL term and the rest of the loss apart, as the paper does."""
@@ -81,24 +85,21 @@ class GlimpseTrainer(Trainer):
         loss, metrics = algorithm.compute_loss(inputs, update)
         logprobs = inputs.logprobs.detach()
         kl = k3(logprobs, inputs.frozen_logprobs.get(REFERENCE, logprobs))
-        term = update.value(algorithm.options.kl_coef) * algorithm.aggregate(
-            kl, inputs.rows, update
-        )
+        kl_coef = update.value(algorithm.options.kl_coef)
+        term = kl_coef * algorithm.aggregate(kl, inputs.rows, update)
         return Loss(loss, metrics | {"kd_loss": term, "reward_loss": loss.detach() - term})
 
     def _check_agreement(self, batches: list[MicroBatch]) -> dict[str, float]:
-        return super()._check_agreement(batches) if self._adapts else {}
+        return super()._check_agreement(batches) if self._trains_adapter else {}
 
 
-def _pruned(
-    whole: PackedBatch, examples: Sequence[Example], network: GlimpseNetwork
-) -> PackedBatch:
-    """Return the pass that scores the same tokens as they were sampled, under the stored masks."""
+def _pruned(whole: PackedBatch, examples: Sequence[Example], lm: GlimpseNetwork) -> PackedBatch:
+    """Return the batch that scores the same tokens as they were sampled, under the stored masks."""
     numbers: dict[tuple[bytes, bytes], int] = {}
     prompts, survivors, tails = list[Prompt](), [], []
     for example in examples:
         trajectory, start = example.record.trajectory, example.turn_starts[0]
-        prompt = network.prompt(example.tokens[:start], trajectory.pictures)
+        prompt = lm.prompt(example.tokens[:start], trajectory.pictures)
         pruning = trajectory.rows[0].pruning
         left = prompt.survivors(pruning.kept if pruning else None)
         if (key := (prompt.tokens.tobytes(), left.tobytes())) not in numbers:
@@ -106,12 +107,12 @@ def _pruned(
             prompts.append(prompt)
             survivors.append(left)
         tails.append((numbers[key], example.tokens[start:-1]))
-    sequel = Sequel.of(survivors, tails)
-    pairs = zip(examples, sequel.tree.paths, strict=True)
+    continuation = Sequel.of(survivors, tails)
+    pairs = zip(examples, continuation.tree.paths, strict=True)
     # Counted from the row's end, which pruning leaves alone.
     nodes = np.concatenate([path[each.positions - len(each.tokens)] for each, path in pairs])
-    tree = PrunedTree(**vars(sequel.tree), prompts=prompts, sequel=sequel)
-    return replace(whole, tree=tree, nodes=nodes, sites=nodes)
+    tree = PrunedTree(**vars(continuation.tree), prompts=prompts, continuation=continuation)
+    return replace(whole, tree=tree, nodes=nodes, logit_keys=nodes)
 
 
 def _mask_metrics(examples: list[Example]) -> dict[str, float]:

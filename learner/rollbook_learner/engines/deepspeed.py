@@ -1,13 +1,19 @@
-"""A model held by DeepSpeed's ZeRO."""
+"""The train engine on DeepSpeed's ZeRO, at stage 1, 2 or 3.
+
+DeepSpeed is given the weights, grouped into sharding units, and not the model. It partitions them,
+reduces their gradients and steps PyTorch's AdamW, while the forward pass stays the same as in any
+other engine.
+"""
 
 import logging
 import os
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rollbook_core.errors import ConfigError, first_line
 from rollbook_core.models.causal_lm import CausalLM
@@ -15,38 +21,38 @@ from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.deepspeed_config import engine_config
 from rollbook_learner.engines.local import MOMENTS
 from rollbook_learner.engines.logprobs import FILLER, PackedBatch
-from rollbook_learner.engines.sharded import ShardedEngine, Unit
+from rollbook_learner.engines.sharded import ShardedEngine, ShardingUnit
 from rollbook_learner.parallel.mesh import ParallelDims
 from rollbook_learner.settings import LearnerSettings
 
-_LARGEST_BUCKET = 1 << 27  # numbers
+_MAX_BUCKET_NUMEL = 1 << 27
 
 
 class DeepSpeedEngine(ShardedEngine):
     def __init__(
         self,
-        model: Any,
+        model: PreTrainedModel,
         embedder: VisionEmbedder | None,
         dtype: torch.dtype,
         settings: LearnerSettings,
         ranks: ParallelDims,
     ) -> None:
-        super().__init__(model, embedder, dtype, ranks)
-        self._settings, self._library = settings, _import_deepspeed(self.device)
+        super().__init__(model, embedder, dtype, settings, ranks)
+        self._deepspeed = _import_deepspeed(self.device)
         self._config = engine_config(settings, bfloat16=dtype == torch.bfloat16)
         zero, trained = self._config["zero_optimization"], model.num_parameters(only_trainable=True)
         self._stage = zero["stage"]
         # Its default takes 2 GB in each backward pass, however little is trained.
-        zero.setdefault("reduce_bucket_size", min(trained, _LARGEST_BUCKET))
+        zero.setdefault("reduce_bucket_size", min(trained, _MAX_BUCKET_NUMEL))
         self.tensors = {
             n: v for n, v in model.state_dict(keep_vars=True).items() if n in self._aliases
         }
         self._shapes = {name: value.shape for name, value in self.tensors.items()}
         self._steps = 0
         try:
-            self._library.init_distributed(torch.distributed.get_backend(), verbose=False)
+            self._deepspeed.init_distributed(torch.distributed.get_backend(), verbose=False)
             self.optimizer = self._adamw(settings)
-            self._engine = self._library.initialize(
+            self._engine = self._deepspeed.initialize(
                 model=self._units(), optimizer=self.optimizer, config=self._config
             )[0]
         except (AssertionError, ValueError) as error:
@@ -56,59 +62,61 @@ class DeepSpeedEngine(ShardedEngine):
             ) from error
 
     def make_optimizer(self, settings: LearnerSettings) -> None:
-        """The engine was built around one."""
+        """DeepSpeed was initialised with one."""
 
-    def assign(self, name: str, whole: Tensor) -> None:
-        weight, whole = self.tensors[name], whole.to(self.device)
-        with self._library.zero.GatheredParameters([weight], modifier_rank=0):
-            weight.detach().copy_(whole)
+    def load_tensor(self, name: str, full: Tensor) -> None:
+        weight, full = self.tensors[name], full.to(self.device)
+        with self._deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
+            weight.detach().copy_(full)
         if weight.requires_grad:
-            self._set(weight, whole.float(), "fp32_param")
+            self._set_state(weight, full.float(), "fp32_param")
 
     def finish_loading(self) -> None:
         with torch.no_grad(), self.autocast():
-            self.network = self._engine(lambda: CausalLM(self.model, self._embedder, self.device))
+            self.lm = self._engine(lambda: CausalLM(self.model, self._embedder, self.device))
         # An update that changes nothing, as ZeRO has no moments to restore before its first.
         self.forward_backward([[FILLER]], lambda *_: None, lambda: None)
         self.optimizer_step(0.0, None)
-        self._count_steps(0)
+        self._set_step_count(0)
         if self._stage < 3:  # it links the moments to the weights for its first group alone
             self._engine.optimizer._relink_hp_params_optimizer_state()
 
     def clear_gradients(self) -> None:
-        """The engine does, at each step."""
+        """DeepSpeed does, at each step."""
 
-    def optimizer_step(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         zero = self._engine.optimizer
-        zero.clip_grad = limit or 0.0
+        zero.clip_grad = max_norm or 0.0
         for group in zero.param_groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate
         self._engine.step()
         if zero.overflow:
             return torch.nan
         self._steps += 1
         return float(self._engine.get_global_grad_norm())
 
-    def size_of(self, name: str) -> int:
+    def numel(self, name: str) -> int:
         return self._shapes[name].numel()
 
-    def whole(self, name: str) -> Tensor:
+    def full_tensor(self, name: str) -> Tensor:
         weight = self.tensors[name]
         if weight.requires_grad:
-            return self._library.utils.safe_get_full_fp32_param(weight)
-        with self._library.zero.GatheredParameters([weight]):
+            return self._deepspeed.utils.safe_get_full_fp32_param(weight)
+        with self._deepspeed.zero.GatheredParameters([weight]):
             return weight.detach().clone()
 
-    def moments(self, name: str) -> dict[str, Tensor]:
-        get = partial(self._library.utils.safe_get_full_optimizer_state, self.tensors[name])
+    def optimizer_state(self, name: str) -> dict[str, Tensor]:
+        get = partial(self._deepspeed.utils.safe_get_full_optimizer_state, self.tensors[name])
         return {"step": torch.tensor(float(self._steps))} | {key: get(key) for key in MOMENTS}
 
-    def assign_moments(self, name: str, moments: dict[str, Tensor]) -> None:
-        self._count_steps(max(self._steps, int(moments["step"])))
+    def load_optimizer_state(self, name: str, moments: dict[str, Tensor]) -> None:
+        self._set_step_count(max(self._steps, int(moments["step"])))
         for key in MOMENTS:
-            self._set(self.tensors[name], moments[key].to(self.device), "optimizer_state", key)
+            self._set_state(
+                self.tensors[name], moments[key].to(self.device), "optimizer_state", key
+            )
 
-    def _units(self) -> Unit:
+    def _units(self) -> ShardingUnit:
         """Show DeepSpeed the weights without their modules.
 
         It would hook each module, and expect every rank to call them equally often. It would
@@ -124,44 +132,44 @@ class DeepSpeedEngine(ShardedEngine):
             value.data = value.to(self.device)
         return root
 
-    def _unit(self, weights: Iterable[nn.Parameter]) -> Unit:
-        unit = Unit()
+    def _unit(self, weights: Iterable[nn.Parameter]) -> ShardingUnit:
+        unit = ShardingUnit()
         for number, weight in enumerate(weights):
             weight.data = torch.zeros(weight.shape, dtype=self.dtype, device=self.device)
             unit.register_parameter(f"weight{number}", weight)
         if self._stage == 3:  # at once, so that no rank ever has the whole model
-            self._library.zero.Init(unit, config_dict_or_path=self._config, dtype=self.dtype)
+            self._deepspeed.zero.Init(unit, config_dict_or_path=self._config, dtype=self.dtype)
         return unit
 
-    def _forward(self, passes: list[PackedBatch]) -> Tensor:
-        def work() -> Tensor:
-            zero = self._touch_vision()
-            return self._scored(passes, [self.network.tree_states(p.tree) for p in passes], zero)
+    def _forward(self, packed: list[PackedBatch]) -> Tensor:
+        def run() -> Tensor:
+            zero = self._zero_from_vision()
+            return self._score_all(packed, [self.lm.tree_states(p.tree) for p in packed], zero)
 
         with self.computing():
-            output: Tensor = self._engine(work)
+            output: Tensor = self._engine(run)
         return output
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(loss * self.ranks.size)  # it averages, and our losses are shares
 
-    def _set(self, weight: Tensor, whole: Tensor, what: str, *key: str) -> None:
+    def _set_state(self, weight: Tensor, full: Tensor, what: str, *key: str) -> None:
         if self._stage < 3:
-            getattr(self._library.utils, f"safe_set_full_{what}")(weight, whole, *key)
+            getattr(self._deepspeed.utils, f"safe_set_full_{what}")(weight, full, *key)
             return
         # Its setter for whole tensors fails on a size that the ranks do not divide.
-        padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.size))
+        padded = nn.functional.pad(full.flatten(), (0, -full.numel() % self.ranks.size))
         part = padded.chunk(self.ranks.size)[self.ranks.index]
-        getattr(self._library.utils, f"safe_set_local_{what}")(weight, part, *key)
+        getattr(self._deepspeed.utils, f"safe_set_local_{what}")(weight, part, *key)
 
-    def _count_steps(self, steps: int) -> None:
+    def _set_step_count(self, steps: int) -> None:
         self._steps = steps
         for state in self.optimizer.state.values():
             state["step"].fill_(steps)
 
 
-def _import_deepspeed(device: torch.device) -> Any:
+def _import_deepspeed(device: torch.device) -> ModuleType:
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = "0"  # each rank sees one GPU
     os.environ["RANK"] = str(torch.distributed.get_rank())

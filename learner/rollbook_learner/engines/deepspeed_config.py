@@ -1,11 +1,13 @@
 """DeepSpeed's config, from the `learner` section or from a user's JSON file."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.json_file import read_json
-from rollbook_learner.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from rollbook_learner.settings import LearnerSettings
 
 _BATCH = "learner.groups_per_step and learner.micro_batch_tokens"
 # Keys whose values are Rollbook's to choose, and what sets each.
@@ -28,7 +30,7 @@ _PASSED_ON = (
 _CHANGE_THE_RESULT = ("zero_quantized", "zeropp_loco", "zenflow", "mics_")
 
 
-def engine_config(settings: LearnerSettings, *, bfloat16: bool) -> dict[str, Any]:
+def engine_config(settings: "LearnerSettings", *, bfloat16: bool) -> dict[str, Any]:
     given = users_config(settings)
     zero = given["zero_optimization"]
     # For stage 1 this would select another optimizer, with no guard against a bad gradient.
@@ -44,7 +46,7 @@ def engine_config(settings: LearnerSettings, *, bfloat16: bool) -> dict[str, Any
     }
 
 
-def users_config(settings: LearnerSettings) -> dict[str, Any]:
+def users_config(settings: "LearnerSettings") -> dict[str, Any]:
     """Return what the user has chosen, with "auto" values left to DeepSpeed's defaults."""
     if settings.deepspeed is None:
         offloads = settings.changed(["offload_optimizer", "offload_param"])
@@ -71,7 +73,7 @@ def users_config(settings: LearnerSettings) -> dict[str, Any]:
     return {key: value for key, value in content.items() if key in _PASSED_ON}
 
 
-def _leaves_it_to_us(key: str, value: Any, settings: LearnerSettings) -> bool:
+def _leaves_it_to_us(key: str, value: object, settings: "LearnerSettings") -> bool:
     if not isinstance(value, dict):
         return key == "gradient_clipping" and value == (settings.max_grad_norm or 0)
     if key in ("bf16", "fp16"):

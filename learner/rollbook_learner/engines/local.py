@@ -1,29 +1,35 @@
-"""A model as one process holds it: running it, updating it, and reading its tensors.
+"""The base of every train engine, and the engine that has the whole model in one process.
 
-FSDP and DeepSpeed subclass this. There every rank must make the same calls in the same order.
+`TrainEngine` is written for a model that is not sharded. The sharded engines override the steps
+that differ, and there every rank must make the same calls in the same order.
+
+A forward pass returns *scores*, a [2, tokens + 1] tensor of log-probs above entropies. The last
+column is zero, but under sharding it is attached to the graph. A rank whose micro-batch has no
+trained token takes that zero for its loss, and so still joins in the backward pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rollbook_core.models.causal_lm import CausalLM, pick_device
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.activations import offloading
-from rollbook_learner.engines.logprobs import WHOLE, PackedBatch, token_logprobs
+from rollbook_learner.engines.logprobs import UNSPLIT, PackedBatch, token_logprobs
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.settings import LearnerSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-# Given a micro-batch's number, log-probs and entropies, it returns any loss.
+# Given a micro-batch's number, log-probs and entropies, it returns the loss, if there is one.
 LossFn = Callable[[int, Tensor, Tensor], Tensor | None]
 
 
-def names_by_weight(model: Any) -> dict[str, list[str]]:
+def tensor_aliases(model: PreTrainedModel) -> dict[str, list[str]]:
     """Return every name of each stored tensor, by its first. Tied weights have two."""
     found: dict[int, list[str]] = {}
     for name, value in model.state_dict(keep_vars=True).items():
@@ -32,26 +38,22 @@ def names_by_weight(model: Any) -> dict[str, list[str]]:
 
 
 class TrainEngine:
+    lm: CausalLM
     tensors: dict[str, Tensor]  # what a saved model has, each under one name
-    borrowed: Any = frozenset[str]()  # copies of tensors that another stage saves
-    vocabulary = WHOLE
+    tied_copies: Set[str] = frozenset()  # tensors that another pipeline stage saves
+    vocab_group = UNSPLIT  # the ranks that split the vocabulary
     chunk_size, offloads = 512, False
     _head_is_frozen = False  # and whole, in this process
 
-    def __init__(self, model: Any, embedder: VisionEmbedder | None, dtype: torch.dtype) -> None:
-        self._start(model, dtype, Ranks())
-        self.network = CausalLM(model, embedder)
-        stored = model.state_dict(keep_vars=True)
-        self.tensors = {name: stored[name] for name in names_by_weight(model)}
-        if isinstance(head := model.get_output_embeddings(), nn.Linear):
-            self._head_is_frozen = not any(each.requires_grad for each in head.parameters())
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, ranks: Ranks) -> None:
+        self.model, self.dtype, self.ranks, self.device = model, dtype, ranks, pick_device()
 
     @property
-    def parameters(self) -> dict[str, Any]:
+    def parameters(self) -> dict[str, Tensor]:
         """Those that are trained."""
         return {name: value for name, value in self.tensors.items() if value.requires_grad}
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     @contextmanager
@@ -60,12 +62,12 @@ class TrainEngine:
             yield
 
     def forward_backward(
-        self, batches: Sequence[list[PackedBatch]], loss_fn: LossFn, check: Callable[[], None]
+        self, batches: Sequence[list[PackedBatch]], loss_fn: LossFn, check_stop: Callable[[], None]
     ) -> None:
         """Score micro-batches. Unless gradients are off, add those of their losses."""
-        for number, passes in enumerate(batches):
-            check()
-            loss = self._loss(number, self._forward(passes), loss_fn)
+        for number, packed in enumerate(batches):
+            check_stop()
+            loss = self._loss(number, self._forward(packed), loss_fn)
             if torch.is_grad_enabled():
                 self._backward(loss, number == len(batches) - 1)
 
@@ -75,56 +77,54 @@ class TrainEngine:
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
 
-    def optimizer_step(self, rate: float, limit: float | None) -> float:
+    def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         """Clip, and step unless the gradient is not finite. Return its norm."""
         norm = self._finish_gradients()
         if norm.isfinite():
-            if limit is not None and norm > limit:
+            if max_norm is not None and norm > max_norm:
                 for _, gradient in self._gradients():
-                    gradient.mul_(limit / (norm + 1e-6))
+                    gradient.mul_(max_norm / (norm + 1e-6))
             for group in self.optimizer.param_groups:
-                group["lr"] = rate
+                group["lr"] = learning_rate
             self.optimizer.step()
         return norm.item()
 
-    def size_of(self, name: str) -> int:
+    def numel(self, name: str) -> int:
         return self.tensors[name].numel()
 
-    def whole(self, name: str) -> Tensor:
-        return self._whole_of(name, self.tensors[name].detach())
+    def full_tensor(self, name: str) -> Tensor:
+        """Return a tensor whole, gathering it if it is sharded."""
+        return self._gather(name, self.tensors[name].detach())
 
-    def moments(self, name: str) -> dict[str, Tensor]:
+    def optimizer_state(self, name: str) -> dict[str, Tensor]:
         state = self.optimizer.state.get(self.tensors[name], {})
-        return {k: self._whole_of(name, v) if k in MOMENTS else v for k, v in state.items()}
+        return {k: self._gather(name, v) if k in MOMENTS else v for k, v in state.items()}
 
-    def assign_moments(self, name: str, moments: dict[str, Tensor]) -> None:
-        state = {key: self._part_of(name, moments[key]) for key in MOMENTS}
+    def load_optimizer_state(self, name: str, moments: dict[str, Tensor]) -> None:
+        state = {key: self._local_shard(name, moments[key]) for key in MOMENTS}
         step = moments["step"].to(self.device, copy=True)
         self.optimizer.state[self.tensors[name]] = state | {"step": step}
 
-    def _start(self, model: Any, dtype: torch.dtype, ranks: Ranks) -> None:
-        self.model, self.dtype, self.ranks, self.device = model, dtype, ranks, pick_device()
-
-    def _forward(self, passes: list[PackedBatch]) -> Tensor:
-        """Return log-probs above entropies, and a last column of zeros."""
+    def _forward(self, packed: list[PackedBatch]) -> Tensor:
+        """Return a micro-batch's scores."""
         with self.computing():
-            scores = [torch.stack(self._score(p, self.network.tree_states(p.tree))) for p in passes]
+            scores = [torch.stack(self._score(p, self.lm.tree_states(p.tree))) for p in packed]
         return nn.functional.pad(torch.cat(scores, 1), (0, 1))
 
-    def _score(self, work: PackedBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(self, batch: PackedBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         """Context-parallel ranks each score some of the tokens, and all get every result."""
-        cp, network = self.ranks.cp, self.network
+        cp, lm, chunk_size = self.ranks.cp, self.lm, self.chunk_size
         if cp.size == 1:
-            size, is_frozen = self.chunk_size, self._head_is_frozen
             return token_logprobs(
-                network, work, states, size, self.vocabulary, head_is_frozen=is_frozen
+                lm, batch, states, chunk_size, self.vocab_group, head_is_frozen=self._head_is_frozen
             )
-        own = np.unique(work.sites, return_inverse=True)[1] % cp.size == cp.index
-        places = np.flatnonzero(own) if own.any() else np.zeros(1, np.int64)
-        found = token_logprobs(network, work.only(places), states, self.chunk_size, self.vocabulary)
-        spread = torch.zeros((2, len(own)), device=self.device)
-        spread = spread.index_add(1, network.tensor(places), torch.stack(found) * bool(own.any()))
-        logprobs, entropies = cp.total(spread)
+        is_ours = np.unique(batch.logit_keys, return_inverse=True)[1] % cp.size == cp.index
+        # A rank with no token scores the first and discards it, to keep the same graph.
+        indices, weight = (np.flatnonzero(is_ours), 1) if is_ours.any() else (np.array([0]), 0)
+        own = token_logprobs(lm, batch.select(indices), states, chunk_size, self.vocab_group)
+        scores = torch.zeros((2, len(is_ours)), device=self.device)
+        scores = scores.index_add(1, lm.tensor(indices), weight * torch.stack(own))
+        logprobs, entropies = cp.all_reduce(scores)
         return logprobs, entropies
 
     def _loss(self, number: int, scores: Tensor, loss_fn: LossFn) -> Tensor:
@@ -145,25 +145,38 @@ class TrainEngine:
             yield name, weight.grad
 
     def _finish_gradients(self) -> Tensor:
+        """Complete the gradients, and return their norm."""
         return nn.utils.get_total_norm([gradient for _, gradient in self._gradients()])
 
     def _adamw(self, settings: LearnerSettings) -> torch.optim.AdamW:
-        groups: dict[Any, dict[str, Any]] = {}
+        groups: dict[Hashable, dict[str, Any]] = {}
         for weight in self.parameters.values():
             decay = settings.weight_decay if weight.ndim > 1 else 0.0
-            group = {"params": [], "weight_decay": decay}
-            groups.setdefault((decay, self._kind(weight)), group)["params"].append(weight)
+            key = decay, self._optimizer_group_key(weight)
+            groups.setdefault(key, {"params": [], "weight_decay": decay})["params"].append(weight)
         betas = settings.adam_beta1, settings.adam_beta2
         listed = [*groups.values()] or [{"params": []}]  # a stage may have nothing to train
         return torch.optim.AdamW(
             listed, settings.learning_rate, betas, settings.adam_epsilon, fused=True
         )
 
-    def _kind(self, weight: nn.Parameter) -> Any:
+    def _optimizer_group_key(self, weight: Tensor) -> Hashable:
         return None
 
-    def _whole_of(self, name: str, part: Tensor) -> Tensor:
+    def _gather(self, name: str, part: Tensor) -> Tensor:
         return part
 
-    def _part_of(self, name: str, whole: Tensor) -> Tensor:
-        return whole.to(self.device, copy=True)
+    def _local_shard(self, name: str, full: Tensor) -> Tensor:
+        return full.to(self.device, copy=True)
+
+
+class LocalEngine(TrainEngine):
+    def __init__(
+        self, model: PreTrainedModel, embedder: VisionEmbedder | None, dtype: torch.dtype
+    ) -> None:
+        super().__init__(model, dtype, Ranks())
+        self.lm = CausalLM(model, embedder)
+        state = model.state_dict(keep_vars=True)
+        self.tensors = {name: state[name] for name in tensor_aliases(model)}
+        if isinstance(head := model.get_output_embeddings(), nn.Linear):
+            self._head_is_frozen = not any(each.requires_grad for each in head.parameters())

@@ -1,4 +1,16 @@
-"""Log-probs of chosen tokens in a tree, with logits made a chunk at a time."""
+"""Log-probs of the trained tokens in a prefix tree, with logits made a chunk at a time.
+
+Logits are the largest tensor of a step, at tokens × vocabulary. So they are made only at nodes that
+predict a trained token, once for all the tokens that are drawn from the same distribution, and in
+chunks of `loss_seq_chunk_size` rows. Each chunk is reduced to log-probs and entropies at once, and
+its logits are dropped. The backward pass then gets by without them in one of two ways:
+
+- Usually the chunk is checkpointed, and its logits are made again.
+- If the head is frozen, as under LoRA, the gradient of each log-prob with respect to its hidden
+  state is taken straight away. It is as small as the state, and the logits are made only once.
+
+Below, `rows` gives each token's row in a chunk's logits.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,11 +27,11 @@ from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import Ids, MediaItem, Sampling
 from rollbook_learner.examples import PLAIN, Example
-from rollbook_learner.parallel.axis import Axis
-from rollbook_learner.parallel.tensor import own_tokens
+from rollbook_learner.parallel.collectives import ParallelGroup
+from rollbook_learner.parallel.tensor import local_token_ids
 
-WHOLE = Axis()
-_LINES_IN_CPU_CACHE = 64
+UNSPLIT = ParallelGroup()
+_ROWS_IN_CPU_CACHE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +42,7 @@ class PackedBatch:
     sampling: Sampling
     nodes: Indices  # that predict them
     targets: Ids
-    sites: Indices  # equal for tokens that are drawn from one line of logits
+    logit_keys: Indices  # equal for tokens that are drawn from the same row of logits
     histories: list[History] = field(default_factory=list)
     is_filler: bool = False  # run only because the other ranks have work
 
@@ -54,13 +66,13 @@ class PackedBatch:
         nodes, tree = np.arange(len(tokens) - 1), PrefixTree.of([tokens[:-1]], pictures)
         return cls(tree, PLAIN, nodes, to_model_ids(tokens, pictures)[1:], nodes)
 
-    def only(self, places: Indices) -> Self:
+    def select(self, indices: Indices) -> Self:
         return replace(
             self,
-            nodes=self.nodes[places],
-            targets=self.targets[places],
-            sites=self.sites[places],
-            histories=[self.histories[place] for place in places] if self.histories else [],
+            nodes=self.nodes[indices],
+            targets=self.targets[indices],
+            logit_keys=self.logit_keys[indices],
+            histories=[self.histories[index] for index in indices] if self.histories else [],
         )
 
 
@@ -68,109 +80,118 @@ FILLER = replace(PackedBatch.over(np.array([5, 6, 7])), is_filler=True)
 
 
 def token_logprobs(
-    network: CausalLM,
-    work: PackedBatch,
+    lm: CausalLM,
+    batch: PackedBatch,
     states: Tensor,
     chunk_size: int,
-    vocabulary: Axis = WHOLE,
+    vocab_group: ParallelGroup = UNSPLIT,
     *,
     head_is_frozen: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the log-prob and the entropy at each of a pass's tokens."""
-    is_at_once = head_is_frozen and states.requires_grad
-    labels = work.sites
-    if is_at_once:  # which needs a line of logits for each different token
-        labels = labels * (int(work.targets.max()) + 1) + work.targets
-        if network.device.type == "cpu":
-            chunk_size = min(chunk_size, _LINES_IN_CPU_CACHE)
-    _, firsts, sites = np.unique(labels, return_index=True, return_inverse=True)
-    by_site = np.argsort(sites, kind="stable")
-    chunks = np.split(
-        by_site, np.searchsorted(sites[by_site], range(chunk_size, len(firsts), chunk_size))
-    )
-    by_chunk = states[network.tensor(work.nodes[firsts])].split(chunk_size)
+    """Return the log-prob and the entropy at each of a batch's tokens, from its tree's states."""
+    eager_gradient = head_is_frozen and states.requires_grad
+    keys = batch.logit_keys
+    if eager_gradient:  # which needs a row of logits for each different target
+        keys = keys * (int(batch.targets.max()) + 1) + batch.targets
+        if lm.device.type == "cpu":
+            chunk_size = min(chunk_size, _ROWS_IN_CPU_CACHE)
+    _, first_tokens, row_of_token = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(row_of_token, kind="stable")
+    later_starts = range(chunk_size, len(first_tokens), chunk_size)
+    token_chunks = np.split(order, np.searchsorted(row_of_token[order], later_starts))
+    state_chunks = states[lm.tensor(batch.nodes[first_tokens])].split(chunk_size)
     results = []
-    for number, (members, own) in enumerate(zip(chunks, by_chunk, strict=True)):
-        lines = work.only(firsts[number * chunk_size : (number + 1) * chunk_size])
-        places = network.tensor(sites[members] - number * chunk_size)
-        arguments = network, own, places, network.tensor(work.targets[members]), lines, vocabulary
-        if is_at_once:
-            results.append(tuple(each[places] for each in _with_gradient(network, own, lines)))
+    for number, (tokens, chunk_states) in enumerate(zip(token_chunks, state_chunks, strict=True)):
+        start = number * chunk_size
+        chunk = batch.select(first_tokens[start : start + chunk_size])
+        rows, targets = lm.tensor(row_of_token[tokens] - start), lm.tensor(batch.targets[tokens])
+        arguments = lm, chunk_states, rows, targets, chunk, vocab_group
+        if eager_gradient:
+            logprobs, entropies = _chunk_with_eager_gradient(lm, chunk_states, chunk)
+            results.append((logprobs[rows], entropies[rows]))
         # The last chunk's backward comes first, so only the others need their logits made again.
-        elif torch.is_grad_enabled() and number < len(chunks) - 1:
-            results.append(checkpoint(_chunk, *arguments, use_reentrant=False))
+        elif torch.is_grad_enabled() and number < len(token_chunks) - 1:
+            results.append(checkpoint(_chunk_logprobs, *arguments, use_reentrant=False))
         else:
-            results.append(_chunk(*arguments))
-    restore = network.tensor(np.argsort(by_site))
+            results.append(_chunk_logprobs(*arguments))
+    restore = lm.tensor(np.argsort(order))
     logprobs, entropies = (torch.cat(parts)[restore] for parts in zip(*results, strict=True))
     return logprobs, entropies
 
 
-def _with_gradient(network: CausalLM, states: Tensor, work: PackedBatch) -> tuple[Tensor, Tensor]:
-    """Differentiate each line now, so that its logits need be neither kept nor made again."""
-    alone, lines = states.detach().requires_grad_(), torch.arange(len(states), device=states.device)
-    logprobs, entropies = _chunk(network, alone, lines, network.tensor(work.targets), work, WHOLE)
-    with torch.autocast(states.device.type, enabled=False):
-        [slopes] = torch.autograd.grad(logprobs.sum(), alone)
-    return logprobs.detach() + ((states - states.detach()) * slopes).sum(-1), entropies
-
-
-def _chunk(
-    network: CausalLM,
-    states: Tensor,
-    lines: Tensor,
-    targets: Tensor,
-    work: PackedBatch,
-    vocabulary: Axis,
+def _chunk_with_eager_gradient(
+    lm: CausalLM, states: Tensor, batch: PackedBatch
 ) -> tuple[Tensor, Tensor]:
-    sampling, logits = work.sampling, network.head(states)
-    if vocabulary.size > 1 and not (sampling.truncates or sampling.penalises):
-        return _from_parts(shape_logits(logits, sampling, []), lines, targets, vocabulary)
-    logits = shape_logits(vocabulary.joined(logits, 1), sampling, work.histories)
+    """Differentiate each row now, so that its logits need be neither kept nor made again."""
+    detached = states.detach().requires_grad_()
+    rows = torch.arange(len(states), device=states.device)
+    logprobs, entropies = _chunk_logprobs(
+        lm, detached, rows, lm.tensor(batch.targets), batch, UNSPLIT
+    )
+    with torch.autocast(states.device.type, enabled=False):
+        [gradients] = torch.autograd.grad(logprobs.sum(), detached)
+    # The second term is zero, and has that gradient.
+    return logprobs.detach() + ((states - states.detach()) * gradients).sum(-1), entropies
+
+
+def _chunk_logprobs(
+    lm: CausalLM,
+    states: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    batch: PackedBatch,
+    vocab_group: ParallelGroup,
+) -> tuple[Tensor, Tensor]:
+    sampling, logits = batch.sampling, lm.head(states)
+    if vocab_group.size > 1 and not (sampling.truncates or sampling.penalises):
+        return _vocab_parallel_logprobs(
+            shape_logits(logits, sampling, []), rows, targets, vocab_group
+        )
+    logits = shape_logits(vocab_group.all_gather(logits, 1), sampling, batch.histories)
     if sampling.truncates:
         cut = cut_tokens(logits, sampling)
         kept = logits.masked_fill(cut, -torch.inf)
-        normaliser, chosen = kept.logsumexp(-1)[lines], logits[lines, targets]
+        normaliser, chosen = kept.logsumexp(-1)[rows], logits[rows, targets]
         # A sampled token that newer weights would cut is let back in, so it stays finite.
-        chosen = chosen - torch.where(cut[lines, targets], normaliser.logaddexp(chosen), normaliser)
+        chosen = chosen - torch.where(cut[rows, targets], normaliser.logaddexp(chosen), normaliser)
         entropy = torch.special.entr(kept.detach().softmax(-1)).sum(-1)
     else:
-        chosen, entropy = _Chosen.apply(logits, lines, targets)
-    return chosen, entropy[lines]
+        chosen, entropy = _FusedLogprobs.apply(logits, rows, targets)
+    return chosen, entropy[rows]
 
 
-class _Chosen(torch.autograd.Function):
+class _FusedLogprobs(torch.autograd.Function):
     """Some of a log-softmax and its entropies, in fewer passes over the vocabulary."""
 
     @staticmethod
-    def forward(context: Any, logits: Tensor, lines: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         shifted = logits - logits.amax(-1, keepdim=True)
         weights = shifted.exp()
         totals = weights.sum(-1)
-        chosen = shifted[lines, targets] - totals.log()[lines]
+        chosen = shifted[rows, targets] - totals.log()[rows]
         entropy = totals.log() - shifted.mul_(weights).nansum(-1) / totals
-        context.save_for_backward(weights, totals, lines, targets)
-        context.mark_non_differentiable(entropy)
+        ctx.save_for_backward(weights, totals, rows, targets)
+        ctx.mark_non_differentiable(entropy)
         return chosen, entropy
 
     @staticmethod
-    def backward(context: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        weights, totals, lines, targets = context.saved_tensors
-        by_line = torch.zeros_like(totals).index_add_(0, lines, grad)
-        result = weights * (-by_line / totals)[:, None]
-        return result.index_put_((lines, targets), grad, accumulate=True), None, None
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        weights, totals, rows, targets = ctx.saved_tensors
+        by_row = torch.zeros_like(totals).index_add_(0, rows, grad)
+        result = weights * (-by_row / totals)[:, None]
+        return result.index_put_((rows, targets), grad, accumulate=True), None, None
 
 
-def _from_parts(
-    logits: Tensor, lines: Tensor, targets: Tensor, vocabulary: Axis
+def _vocab_parallel_logprobs(
+    logits: Tensor, rows: Tensor, targets: Tensor, vocab_group: ParallelGroup
 ) -> tuple[Tensor, Tensor]:
-    """Each rank has some columns of the logits, and only numbers for each line travel."""
-    normaliser = vocabulary.joined(logits.logsumexp(-1, keepdim=True), 1).logsumexp(-1)
-    places, inside = own_tokens(targets, logits.shape[1], vocabulary)
-    chosen = vocabulary.total(logits[lines, places].where(inside, 0))
+    """Each rank has some columns of the logits, and only a few numbers for each row travel."""
+    normaliser = vocab_group.all_gather(logits.logsumexp(-1, keepdim=True), 1).logsumexp(-1)
+    indices, inside = local_token_ids(targets, logits.shape[1], vocab_group)
+    chosen = vocab_group.all_reduce(logits[rows, indices].where(inside, 0))
     logprobs = logits.detach() - normaliser.detach()[:, None]
-    entropy = vocabulary.reduce(-logprobs.exp().mul_(logprobs).nansum(-1))
-    return chosen - normaliser[lines], entropy[lines]
+    entropy = vocab_group.all_reduce_in_place(-logprobs.exp().mul_(logprobs).nansum(-1))
+    return chosen - normaliser[rows], entropy[rows]
 
 
 def _histories(examples: Sequence[Example]) -> list[History]:

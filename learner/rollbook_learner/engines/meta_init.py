@@ -1,23 +1,32 @@
-"""A model without its weights, and reading them into it a few at a time."""
+"""Meta init: building a model without its weights, and reading them in a layer at a time.
+
+No rank can hold a large model whole, even for a moment. So the modules are built with no storage
+behind their parameters, any adapter is attached, and the engine shards them and allocates only its
+own parts. `StoredWeights` then reads the files one layer after another, and each rank keeps its
+part of each tensor. It reads through a second model on the meta device, so that Transformers still
+applies its own conversions, such as renaming keys and stacking experts.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_config, model_class
 from rollbook_core.models.settings import ModelSettings
-from rollbook_learner.checkpoint import bundles
-from rollbook_learner.engines.local import names_by_weight
+from rollbook_learner.checkpoint import group_by_layer
+from rollbook_learner.engines.local import tensor_aliases
 
 
-def meta_model(config: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
+def meta_model(
+    config: PreTrainedConfig, settings: ModelSettings, dtype: torch.dtype
+) -> PreTrainedModel:
     from accelerate import init_empty_weights
 
     with init_empty_weights(include_buffers=False):
@@ -28,15 +37,17 @@ def meta_model(config: Any, settings: ModelSettings, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def unloaded_model(folder: Path, settings: ModelSettings, dtype: torch.dtype) -> Any:
+def model_without_weights(
+    folder: Path, settings: ModelSettings, dtype: torch.dtype
+) -> PreTrainedModel:
     """Each weight is one number on the CPU, so an adapter can be attached as to the real ones."""
     model = meta_model(load_config(folder, settings), settings, dtype)
     for weight in model.parameters():
-        refill(weight, torch.zeros((), dtype=weight.dtype).expand(weight.shape))
+        replace_data(weight, torch.zeros((), dtype=weight.dtype).expand(weight.shape))
     return model
 
 
-def refill(weight: nn.Parameter, content: Tensor) -> None:
+def replace_data(weight: nn.Parameter, content: Tensor) -> None:
     """Change a parameter in place, so that tied ones stay tied."""
     torch.utils.swap_tensors(weight, nn.Parameter(content, weight.requires_grad))
 
@@ -49,7 +60,7 @@ class StoredWeights:
 
         self._folder = folder
         self._model = meta_model(load_config(folder, settings), settings, dtype)
-        self._names = names_by_weight(self._model)
+        self._names = tensor_aliases(self._model)
         self._conversions = get_model_conversion_mapping(self._model)
         self._keys = self._find_keys()
         if missing := [name for name in self._names if not self._stored_as(name)]:
@@ -57,7 +68,7 @@ class StoredWeights:
 
     def read(self, wanted: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """Yield whole tensors, holding no more than a layer at once."""
-        for names in bundles(dict.fromkeys(wanted, 1), 1):
+        for names in group_by_layer(dict.fromkeys(wanted, 1), 1):
             stored = {name: self._stored_as(name) for name in names}
             self._load([key for alias in stored.values() for key in self._keys[alias]])
             loaded = self._model.state_dict()
@@ -94,12 +105,12 @@ class StoredWeights:
         with ExitStack() as stack:
             files = {file: stack.enter_context(self._open(file)) for file in dict(keys)}
             slices = {key: files[file].get_slice(key) for file, key in keys}
-            how = LoadStateDictConfig(weight_mapping=self._conversions, dtype=self._model.dtype)
-            report, _ = convert_and_load_state_dict_in_model(self._model, slices, how)
+            options = LoadStateDictConfig(weight_mapping=self._conversions, dtype=self._model.dtype)
+            report, _ = convert_and_load_state_dict_in_model(self._model, slices, options)
         if wrong := [*(each[0] for each in report.mismatched_keys), *report.conversion_errors]:
             raise ModelError(f"model.name: {wrong[0]} in {self._folder} does not fit its config.")
 
-    def _open(self, file: Path) -> Any:
+    def _open(self, file: Path) -> safe_open:
         try:
             return safe_open(file, "pt")
         except (OSError, SafetensorError) as error:

@@ -1,49 +1,61 @@
-"""What FSDP and DeepSpeed have in common: every rank must run the same modules in one order."""
+"""What FSDP and DeepSpeed have in common: every rank must run the same modules in one order.
+
+Running a sharded module gathers its weights from all ranks, so a rank that skipped one would leave
+the others waiting. But ranks differ in how many pictures they encode and how many chunks of logits
+they make. So each decoder layer is a unit that is gathered by itself, and everything else is one
+root unit, which stays gathered for a whole micro-batch.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from rollbook_core.models.vision.embedder import VisionEmbedder
-from rollbook_learner.engines.local import TrainEngine, names_by_weight
+from rollbook_learner.engines.local import TrainEngine, tensor_aliases
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.parallel.mesh import ParallelDims
+from rollbook_learner.settings import LearnerSettings
+
+T = TypeVar("T")
 
 
-class Unit(nn.Module):
+class ShardingUnit(nn.Module):
     """Weights that are gathered together, for as long as a function runs."""
 
-    def forward(self, work: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return work(*arguments, **options)
+    def forward(self, function: Callable[..., T], *arguments: object, **options: object) -> T:
+        return function(*arguments, **options)
 
 
 class ShardedEngine(TrainEngine):
-    """Each decoder layer is a unit, and all else is one that lasts for a whole micro-batch.
-
-    So ranks may differ in how many pictures they encode, and how many chunks of logits they make.
-    """
+    """It is given a model without weights. Call `load_tensor` for each, then `finish_loading`."""
 
     ranks: ParallelDims
 
     def __init__(
-        self, model: Any, embedder: VisionEmbedder | None, dtype: torch.dtype, ranks: ParallelDims
+        self,
+        model: PreTrainedModel,
+        embedder: VisionEmbedder | None,
+        dtype: torch.dtype,
+        settings: LearnerSettings,
+        ranks: ParallelDims,
     ) -> None:
-        self._aliases = names_by_weight(model)
-        self._embedder, self._decoder = (
-            embedder,
-            embedder.family.decoder(model) if embedder else model.base_model,
-        )
-        tower = embedder.family.tower if embedder else "(?!)"
-        self._vision = [name for name, _ in model.named_modules() if re.fullmatch(tower, name)]
-        self._start(model, dtype, ranks)
+        super().__init__(model, dtype, ranks)
+        self._settings, self._embedder, self._aliases = settings, embedder, tensor_aliases(model)
+        self._decoder = embedder.family.decoder(model) if embedder else model.base_model
+        self._vision_modules = [
+            name
+            for name, _ in model.named_modules()
+            if embedder and re.fullmatch(embedder.family.tower, name)
+        ]
         if self._trained_vision():
             # Or the backward pass would stop sooner on a rank that has no picture.
             model.get_input_embeddings().register_forward_hook(_ask_for_gradient)
 
-    def assign(self, name: str, whole: Tensor) -> None:
+    def load_tensor(self, name: str, full: Tensor) -> None:
         """Keep this rank's part of a tensor."""
         raise NotImplementedError
 
@@ -55,7 +67,7 @@ class ShardedEngine(TrainEngine):
         lists = (each for each in self._decoder.children() if isinstance(each, nn.ModuleList))
         return [layer for each in lists for layer in each if any(True for _ in layer.parameters())]
 
-    def _touch_vision(self) -> Tensor:
+    def _zero_from_vision(self) -> Tensor:
         """Return a zero that gives vision weights a gradient, on a rank with no picture too.
 
         Made first, it is last in the backward pass, so those gradients come in a fixed order.
@@ -64,13 +76,13 @@ class ShardedEngine(TrainEngine):
         return sum((0 * weight.flatten()[:1].float() for weight in self._trained_vision()), zero)
 
     def _trained_vision(self) -> list[Tensor]:
-        modules = map(self.model.get_submodule, self._vision)
+        modules = map(self.model.get_submodule, self._vision_modules)
         return [each for module in modules for each in module.parameters() if each.requires_grad]
 
-    def _scored(self, passes: list[PackedBatch], states: list[Tensor], zero: Tensor) -> Tensor:
-        """Return log-probs above entropies, and a last column of zeros that all else hangs on."""
+    def _score_all(self, packed: list[PackedBatch], states: list[Tensor], zero: Tensor) -> Tensor:
+        """Return a micro-batch's scores. Fillers reach the loss only through the last column."""
         columns = []
-        for each, its_states in zip(passes, states, strict=True):
+        for each, its_states in zip(packed, states, strict=True):
             scores = torch.stack(self._score(each, its_states))
             if each.is_filler:
                 zero = zero + 0 * scores.sum()
@@ -79,6 +91,6 @@ class ShardedEngine(TrainEngine):
         return torch.cat([*columns, zero.expand(2, 1)], 1)
 
 
-def _ask_for_gradient(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> None:
+def _ask_for_gradient(_module: nn.Module, _inputs: object, embeddings: Tensor) -> None:
     if torch.is_grad_enabled():
         embeddings.requires_grad_()

@@ -1,11 +1,15 @@
 """Whether a layout fits a model, judged from its config alone."""
 
 import itertools
-from typing import Any
+import math
+from typing import TYPE_CHECKING
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_learner.parallel.settings import SPLITS, LayoutSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # Those whose layers we know how to split. FSDP and DeepSpeed alone take any model.
 SPLITTABLE = ("llama", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl", "qwen3_vl", "idefics3")
@@ -13,7 +17,7 @@ _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _SUGGESTIONS = 6
 
 
-def check_layout(layout: LayoutSettings, model: ModelSettings, config: Any) -> None:
+def check_layout(layout: LayoutSettings, model: ModelSettings, config: "PreTrainedConfig") -> None:
     """Refuse a layout that this model cannot have, and name some that it can."""
     if layout.is_distributed and model.use_dora:
         raise ConfigError("model.use_dora needs a learner of one rank, without DeepSpeed.")
@@ -24,12 +28,14 @@ def check_layout(layout: LayoutSettings, model: ModelSettings, config: Any) -> N
     raise ConfigError(f"learner.{problem}. These layouts would work: {listed}.")
 
 
-def count_experts(config: Any) -> int:
+def count_experts(config: "PreTrainedConfig") -> int:
     text = config.get_text_config()
     return int(getattr(text, "num_experts", 0) or getattr(text, "num_local_experts", 0) or 0)
 
 
-def _problem(layout: LayoutSettings, model: ModelSettings, config: Any) -> str | None:
+def _problem(
+    layout: LayoutSettings, model: ModelSettings, config: "PreTrainedConfig"
+) -> str | None:
     if not layout.splits_model:
         return None
     if config.model_type not in SPLITTABLE:
@@ -40,7 +46,7 @@ def _problem(layout: LayoutSettings, model: ModelSettings, config: Any) -> str |
     return _uneven(layout, config) or _unsupported(layout, model, config)
 
 
-def _uneven(layout: LayoutSettings, config: Any) -> str | None:
+def _uneven(layout: LayoutSettings, config: "PreTrainedConfig") -> str | None:
     text, experts = config.get_text_config(), count_experts(config)
     tp, pp, ep, cp = (getattr(layout, key) for key in SPLITS)
     if ep > 1 and not experts:
@@ -48,10 +54,10 @@ def _uneven(layout: LayoutSettings, config: Any) -> str | None:
     divisions = [
         ("tp_size", tp, text.num_key_value_heads, "key-value heads"),
         ("tp_size", tp, text.intermediate_size, "MLP columns"),
-        ("cp_size" + " × tp_size" * (tp > 1), cp * tp, text.num_attention_heads, "heads"),
+        ("cp_size × tp_size" if tp > 1 else "cp_size", cp * tp, text.num_attention_heads, "heads"),
         ("pp_size", pp, text.num_hidden_layers, "layers"),
         ("ep_size", ep, experts, "experts"),
-        ("tp_size" + " × ep_size" * (ep > 1), ep * tp, experts, "experts"),
+        ("tp_size × ep_size" if ep > 1 else "tp_size", ep * tp, experts, "experts"),
     ]
     for keys, size, count, things in divisions:
         if count % size:
@@ -59,13 +65,15 @@ def _uneven(layout: LayoutSettings, config: Any) -> str | None:
     return None
 
 
-def _unsupported(layout: LayoutSettings, model: ModelSettings, config: Any) -> str | None:
+def _unsupported(
+    layout: LayoutSettings, model: ModelSettings, config: "PreTrainedConfig"
+) -> str | None:
     text = config.get_text_config()
     if layout.cp_size > 1 and getattr(text, "sliding_window", None):
         return "cp_size does not combine with sliding-window attention"
-    deep = len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
-    if deep > text.num_hidden_layers // layout.pp_size:
-        return f"pp_size leaves the first stage fewer than the {deep} layers that see pictures"
+    deepstack = len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
+    if deepstack > text.num_hidden_layers // layout.pp_size:
+        return f"pp_size leaves the first stage fewer than the {deepstack} layers that see pictures"
     if not model.use_peft:
         return None
     names = model.lora_target_modules
@@ -86,9 +94,9 @@ def _layouts_like(layout: LayoutSettings) -> list[LayoutSettings]:
     ranks, wanted = layout.world_size, [getattr(layout, key) for key in SPLITS]
     divisors = [number for number in range(1, min(ranks, 64) + 1) if ranks % number == 0]
     every = itertools.product(divisors, repeat=len(SPLITS))
-    whole = [sizes for sizes in every if ranks % (sizes[0] * sizes[1] * sizes[2] * sizes[3]) == 0]
-    whole.sort(key=lambda sizes: sum(a != b for a, b in zip(sizes, wanted, strict=True)))
+    possible = [sizes for sizes in every if ranks % math.prod(sizes) == 0]
+    possible.sort(key=lambda sizes: sum(a != b for a, b in zip(sizes, wanted, strict=True)))
     return [
         layout.model_copy(update={"ranks": ranks, **dict(zip(SPLITS, sizes, strict=True))})
-        for sizes in whole
+        for sizes in possible
     ]

@@ -1,24 +1,28 @@
-"""Where this process is among the learner's ranks, and the messages that they pass."""
+"""Where this process is among the learner's ranks, and the messages that they pass.
+
+`ParallelDims` lays the ranks out as a grid with one dimension for each kind of parallelism, and
+gives this rank its group along each. `Ranks` is the same interface for a single process.
+"""
 
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rollbook_core.models.causal_lm import pick_device
-from rollbook_learner.parallel.axis import Axis
+from rollbook_learner.parallel.collectives import ParallelGroup
 from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_learner.parallel.settings import LayoutSettings
 
 T = TypeVar("T")
 # Ranks wait as long as sampling or an upload takes. It is the driver that notices a lost one.
 _NO_TIMEOUT = timedelta(days=30)
-_STARTING = timedelta(minutes=30)
+_START_TIMEOUT = timedelta(minutes=30)
 
 
-def meet(rendezvous: Rendezvous, world_size: int) -> None:
+def init_process_group(rendezvous: Rendezvous, world_size: int) -> None:
     # Given no socket, the store would listen on every interface.
     descriptor = rendezvous.listener.detach() if rendezvous.listener else None
     store = dist.TCPStore(
@@ -26,13 +30,13 @@ def meet(rendezvous: Rendezvous, world_size: int) -> None:
         rendezvous.port,
         world_size,
         is_master=rendezvous.rank == 0,
-        timeout=_STARTING,
+        timeout=_START_TIMEOUT,
         master_listen_fd=descriptor,
         use_libuv=False,
     )
     backend = "cpu:gloo,cuda:nccl" if pick_device().type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=rendezvous.rank, world_size=world_size, timeout=_STARTING
+        backend, store=store, rank=rendezvous.rank, world_size=world_size, timeout=_START_TIMEOUT
     )
 
 
@@ -40,9 +44,9 @@ class Ranks:
     """One process, which has nobody to talk to."""
 
     index, size = 0, 1
-    pp = tp = cp = ep = Axis()
-    replica = Axis()  # the ranks that run different micro-batches
-    stage = Axis()  # those that hold the same layers
+    pp = tp = cp = ep = ParallelGroup()
+    replica = ParallelGroup()  # the ranks that run different micro-batches
+    stage = ParallelGroup()  # those that hold the same layers
 
     @property
     def is_leader(self) -> bool:
@@ -62,7 +66,8 @@ class Ranks:
     def collect(self, value: T) -> list[T]:
         """Return a value for each replica, from a rank that has seen its log-probs."""
         reports = self.pp.index == self.pp.size - 1 and self.tp.index == self.cp.index == 0
-        return [each for found in self.all_gather_object([value] * reports) for each in found]
+        gathered = self.all_gather_object([value] if reports else [])
+        return [each for found in gathered for each in found]
 
 
 class ParallelDims(Ranks):
@@ -74,51 +79,67 @@ class ParallelDims(Ranks):
         ep, tp = layout.ep_size, layout.tp_size
         self.dense_mesh = _mesh(pp=pp, shard=dp * cp * ep, tp=tp)
         self.expert_mesh = _mesh(pp=pp, expert_shard=dp * cp, experts=ep * tp)
-        places = torch.arange(self.size).view(pp, dp, cp, ep, tp)
-        self.pp, self.tp = Axis.of(self.dense_mesh["pp"]), Axis.of(self.dense_mesh["tp"])
-        self.experts = Axis.of(self.expert_mesh["experts"])
-        self.cp, self.ep = self._axis(places, 2), self._axis(places, 3)
-        _, in_dp, _, in_ep, _ = (places == self.index).nonzero()[0].tolist()
-        self.replica = Axis(in_dp * ep + in_ep, dp * ep)
-        self.stage = Axis(self.index % (self.size // pp), self.size // pp)
+        grid = torch.arange(self.size).view(pp, dp, cp, ep, tp)
+        self.pp = ParallelGroup.of(self.dense_mesh["pp"])
+        self.tp = ParallelGroup.of(self.dense_mesh["tp"])
+        self.experts = ParallelGroup.of(self.expert_mesh["experts"])
+        self.cp, self.ep = self._group_along(grid, 2), self._group_along(grid, 3)
+        _, in_dp, _, in_ep, _ = (grid == self.index).nonzero()[0].tolist()
+        self.replica = ParallelGroup(in_dp * ep + in_ep, dp * ep)
+        self.stage = ParallelGroup(self.index % (self.size // pp), self.size // pp)
         # NCCL runs a group's sends and receives in turn, so each direction has its own.
-        self.onward, self.back = self._axis(places, 0), self._axis(places, 0)
+        self.downstream, self.upstream = self._group_along(grid, 0), self._group_along(grid, 0)
         if pp > 1:
             self._open_links()
-        self.ends = self._axis(places[sorted({0, pp - 1})], 0)
-        self._talk: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
-        self._background: Any = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+        # The first and the last stage, which both hold tied embeddings.
+        self.end_stages = self._group_along(grid[sorted({0, pp - 1})], 0)
+        self._control_group = _group_for_objects()
+        self._background_group = _group_for_objects()
 
     def broadcast_object(self, value: T) -> T:
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._talk)
+        dist.broadcast_object_list(box, src=0, group=self._control_group)
         return box[0]
 
     def all_gather_object(self, value: T, *, in_background: bool = False) -> list[T]:
         values = [value] * self.size
-        dist.all_gather_object(values, value, self._background if in_background else self._talk)
+        dist.all_gather_object(
+            values, value, self._background_group if in_background else self._control_group
+        )
         return values
 
     def _open_links(self) -> None:
         """NCCL connects a pair at its first message, which blocks both, so not in mid-step."""
-        for line, direction in ((self.onward, 1), (self.back, -1)):
+        for stages, direction in ((self.downstream, 1), (self.upstream, -1)):
             token = torch.zeros(1, device=pick_device())
-            if 0 <= line.index - direction < line.size:
-                dist.recv(token, group=line.group, group_src=line.index - direction)
-            if 0 <= line.index + direction < line.size:
-                dist.send(token, group=line.group, group_dst=line.index + direction)
+            if 0 <= stages.index - direction < stages.size:
+                dist.recv(token, group=stages.process_group, group_src=stages.index - direction)
+            if 0 <= stages.index + direction < stages.size:
+                dist.send(token, group=stages.process_group, group_dst=stages.index + direction)
 
-    def _axis(self, places: torch.Tensor, dim: int) -> Axis:
-        lines = places.movedim(dim, -1).flatten(0, -2).tolist()
-        line = next((line for line in lines if self.index in line), None)
-        group = dist.new_subgroups_by_enumeration(lines)[0] if len(lines[0]) > 1 else None
-        return Axis(line.index(self.index), len(line), group) if line else Axis()
+    def _group_along(self, grid: torch.Tensor, dim: int) -> ParallelGroup:
+        """Every rank must call this, even one that is not in the grid."""
+        groups = grid.movedim(dim, -1).flatten(0, -2).tolist()
+        if len(groups[0]) == 1:
+            return ParallelGroup()
+        process_group, _ = dist.new_subgroups_by_enumeration(groups)
+        for members in groups:
+            if self.index in members:
+                assert isinstance(process_group, dist.ProcessGroup)
+                return ParallelGroup(members.index(self.index), len(members), process_group)
+        return ParallelGroup()
 
 
 def init_distributed(rendezvous: Rendezvous, layout: LayoutSettings) -> ParallelDims:
-    meet(rendezvous, layout.world_size)
+    init_process_group(rendezvous, layout.world_size)
     return ParallelDims(layout)
 
 
-def _mesh(**sizes: int) -> Any:
+def _group_for_objects() -> dist.ProcessGroup:
+    group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
+def _mesh(**sizes: int) -> DeviceMesh:
     return init_device_mesh(pick_device().type, (*sizes.values(),), mesh_dim_names=(*sizes,))

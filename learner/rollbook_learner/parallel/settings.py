@@ -6,9 +6,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rollbook_core.config import Section
+from rollbook_learner.engines.strategies import STRATEGIES, ZERO_OPTIONS, Strategy
 
 SPLITS = ("tp_size", "pp_size", "ep_size", "cp_size")
-ZERO_OPTIONS = ("zero_stage", "offload_optimizer", "offload_param")
 
 
 class LayoutSettings(Section):
@@ -37,6 +37,10 @@ class LayoutSettings(Section):
     )
 
     @property
+    def sharding(self) -> Strategy:
+        return STRATEGIES[self.strategy]
+
+    @property
     def world_size(self) -> int:
         return self.ranks or self._split_size
 
@@ -55,7 +59,7 @@ class LayoutSettings(Section):
 
     @property
     def is_distributed(self) -> bool:
-        return self.world_size > 1 or self.strategy == "deepspeed"
+        return self.world_size > 1 or self.sharding.runs_on_one_rank
 
     def describe(self) -> str:
         sizes = [f"{key}={getattr(self, key)}" for key in self.changed(SPLITS)]
@@ -67,12 +71,13 @@ class LayoutSettings(Section):
 
     @model_validator(mode="after")
     def _is_a_layout(self) -> Self:
-        if self.strategy == "fsdp":
-            self.refuse_idle([*ZERO_OPTIONS, "deepspeed"], "strategy is deepspeed")
-        elif split := self.changed(SPLITS):
+        for name, other in STRATEGIES.items():
+            if name != self.strategy:
+                self.refuse_idle(other.options, f"strategy is {name}")
+        if (split := self.changed(SPLITS)) and not self.sharding.can_split_model:
             raise ValueError(
-                f"{split[0]} does not combine with DeepSpeed. Use strategy=fsdp with it, or "
-                f"strategy=deepspeed ranks={self.world_size} without."
+                f"{split[0]} does not combine with {self.sharding.title}. Use strategy=fsdp with "
+                f"it, or strategy={self.strategy} ranks={self.world_size} without."
             )
         if self.deepspeed:
             self.refuse_idle(ZERO_OPTIONS, "deepspeed is unset, as that file decides it")

@@ -1,23 +1,33 @@
-"""Tensor parallelism: each rank has some heads, MLP columns and vocabulary of every layer."""
+"""Tensor parallelism: each rank has some heads, MLP columns and vocabulary of every layer.
+
+The projections into attention and into the MLP are split by output column, and those out of them by
+input row, so each block's parts are added up once. The embeddings and the head are split by token
+id, and logprobs.py takes log-probs from those parts without gathering the logits.
+"""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    parallelize_module,
+)
 
-from rollbook_learner.parallel.axis import Axis
+from rollbook_learner.parallel.collectives import ParallelGroup
 
 _BY_COLUMN = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _BY_ROW = ("o_proj", "down_proj")
 # Every rank has these whole but runs them on its own heads, so it gets a part of their gradient.
-SEEN_IN_PART = (".q_norm.weight", ".k_norm.weight")
+PARTIAL_GRADIENTS = (".q_norm.weight", ".k_norm.weight")
 
 
-def split_layer(layer: nn.Module, mesh: Any) -> None:
-    plan: dict[str, Any] = {}
+def split_layer(layer: nn.Module, mesh: DeviceMesh) -> None:
+    plan: dict[str, ParallelStyle] = {}
     for name, module in layer.named_modules():
         if (kind := name.rpartition(".")[2]) not in (*_BY_COLUMN, *_BY_ROW):
             continue
@@ -29,28 +39,39 @@ def split_layer(layer: nn.Module, mesh: Any) -> None:
     parallelize_module(layer, mesh, plan, src_data_rank=None)
 
 
-def split_vocabulary(embedding: Any, head: Any, mesh: Any) -> None:
+def split_vocabulary(embedding: nn.Module, head: nn.Module, mesh: DeviceMesh) -> None:
     """After this the head makes the logits of this rank's tokens alone."""
-    axis, is_tied = Axis.of(mesh), embedding.weight is head.weight
+    tp, is_tied = ParallelGroup.of(mesh), embedding.weight is head.weight
     for module in (embedding, head):
-        part = distribute_tensor(module.weight.detach(), mesh, [Shard(0)], src_data_rank=None)
-        module.weight = nn.Parameter(part, module.weight.requires_grad)
+        weight = module.get_parameter("weight")
+        part = distribute_tensor(weight.detach(), mesh, [Shard(0)], src_data_rank=None)
+        module.weight = nn.Parameter(part, weight.requires_grad)
     if is_tied:
         head.weight = embedding.weight
-    embedding.forward = partial(_embed, embedding, axis)
-    head.forward = lambda states: nn.functional.linear(axis.shared(states), head.weight.to_local())
+    embedding.forward = partial(_embed, embedding, tp)
+    head.forward = lambda states: nn.functional.linear(
+        tp.all_reduce_grad(states), _local_weight(head)
+    )
 
 
-def own_tokens(tokens: Tensor, width: int, axis: Axis) -> tuple[Tensor, Tensor]:
-    """Return the tokens' places in this rank's part of the vocabulary, and which are in it."""
-    places = tokens - axis.index * width
-    inside = (places >= 0) & (places < width)
-    return places.where(inside, 0), inside
+def local_token_ids(tokens: Tensor, width: int, tp: ParallelGroup) -> tuple[Tensor, Tensor]:
+    """Return the tokens' ids within this rank's part of the vocabulary, and which are in it."""
+    local_ids = tokens - tp.index * width
+    inside = (local_ids >= 0) & (local_ids < width)
+    return local_ids.where(inside, 0), inside
 
 
-def _embed(embedding: Any, axis: Axis, tokens: Tensor) -> Tensor:
-    weight, padding = embedding.weight.to_local(), embedding.padding_idx
-    places, inside = own_tokens(tokens, len(weight), axis)
-    is_ours = padding is not None and padding // len(weight) == axis.index
-    found = nn.functional.embedding(places, weight, padding % len(weight) if is_ours else None)
-    return axis.total(torch.where(inside[..., None], found, 0))
+def _local_weight(module: nn.Module) -> Tensor:
+    assert isinstance(module.weight, DTensor)
+    return module.weight.to_local()
+
+
+def _embed(embedding: nn.Module, tp: ParallelGroup, tokens: Tensor) -> Tensor:
+    assert isinstance(embedding, nn.Embedding)
+    weight, padding = _local_weight(embedding), embedding.padding_idx
+    local_ids, inside = local_token_ids(tokens, len(weight), tp)
+    local_padding = None
+    if padding is not None and padding // len(weight) == tp.index:
+        local_padding = padding % len(weight)
+    found = nn.functional.embedding(local_ids, weight, local_padding)
+    return tp.all_reduce(torch.where(inside[..., None], found, 0))

@@ -75,7 +75,9 @@ def test_the_faster_linear_layer_computes_what_torchs_does(constant):
 
 
 def test_busy_workers_split_the_cores_and_an_idle_one_gives_its_share_back(tmp_path):
-    first, second = (cpu_sharing._Board(tmp_path / "board", seat, 3, cores=8) for seat in (0, 1))
+    first, second = (
+        cpu_sharing._BusyFlags(tmp_path / "board", slot, 3, cores=8) for slot in (0, 1)
+    )
     first.flag(60)
     assert first.share() == 8
     second.flag(60)
@@ -86,9 +88,8 @@ def test_busy_workers_split_the_cores_and_an_idle_one_gives_its_share_back(tmp_p
 
 def test_a_prompt_is_rendered_as_transformers_renders_it(tiny_model):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hello"}]
-    expected = make_tokenizer().apply_chat_template(messages, add_generation_prompt=True)[
-        "input_ids"
-    ]
+    stock = make_tokenizer().apply_chat_template(messages, add_generation_prompt=True)
+    expected = stock["input_ids"]
     tokenizer = Tokenizer(tiny_model)
     assert tokenizer.encode_prompt("hello", "Be brief.").tolist() == expected
     assert tokenizer.encode_prompt(messages, "Ignored: it has one.").tolist() == expected

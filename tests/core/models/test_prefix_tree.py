@@ -1,9 +1,10 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollbook_core.models.kernels.attention import TreeAttention
+from rollbook_core.models.kernels.attention import FlexTreeAttention, TreeAttention, visibility
 from rollbook_core.models.prefix_tree import PrefixTree, pack
 
 # A tiny alphabet makes shared prefixes common; 256 would sort before 1 as little-endian bytes.
@@ -28,15 +29,15 @@ def test_a_tree_holds_each_prefix_once_and_a_node_sees_exactly_its_ancestors(seq
 
 
 @given(st.lists(st.lists(SEQUENCE, max_size=4), max_size=5), st.integers(0, 30))
-def test_packing_keeps_every_sequence_within_the_budget_and_families_whole(families, budget):
-    packs = pack(families, budget)
-    everyone = [(f, m) for f, family in enumerate(families) for m in range(len(family))]
+def test_packing_keeps_every_sequence_within_the_budget_and_groups_whole(groups, budget):
+    packs = pack(groups, budget)
+    everyone = [(f, m) for f, group in enumerate(groups) for m in range(len(group))]
     assert sorted(member for members in packs for member in members) == everyone
     for members in packs:
-        distinct = {tuple(families[f][m]) for f, m in members}
+        distinct = {tuple(groups[f][m]) for f, m in members}
         assert len(prefixes(distinct)) <= budget or len(distinct) == 1
-    for number, family in enumerate(families):
-        if family and len(prefixes(family)) <= budget:
+    for number, group in enumerate(groups):
+        if group and len(prefixes(group)) <= budget:
             assert sum(any(f == number for f, _ in members) for members in packs) == 1
 
 
@@ -62,3 +63,27 @@ def test_attention_in_blocks_equals_causal_attention_on_each_sequence():
             enable_gqa=True,
         )
         torch.testing.assert_close(output[:, path], alone.transpose(1, 2))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_sees_what_the_tree_allows_and_skips_the_rest():
+    random = np.random.default_rng(0)
+    prompts = [random.integers(0, 999, size) for size in (300, 128)]
+    tree = PrefixTree.of(
+        [np.append(p, random.integers(0, 999, n)) for p in prompts for n in (1, 290, 140)]
+    )
+    flex, nodes = FlexTreeAttention(tree, torch.device("cpu")), torch.arange(len(tree))
+    query, key, value = (torch.randn(1, heads, len(tree), 16) for heads in (4, 2, 2))
+    expected = TreeAttention(tree, torch.device("cpu"))(query, key, value, 0.3)
+    torch.testing.assert_close(flex(query, key, value, 0.3), expected)
+
+    # Only the compiled kernel reads the blocks, so they are checked apart.
+    spare = -len(tree) % 128
+    visible = torch.nn.functional.pad(
+        visibility(nodes, nodes, torch.tensor(tree.ends)), (0, spare) * 2
+    )
+    blocks = visible.unflatten(0, (-1, 128)).unflatten(2, (-1, 128)).transpose(1, 2).flatten(2)
+    assert flex.mask.to_dense()[0, 0].bool().equal(blocks.any(2))
+    counts, places = flex.mask.full_kv_num_blocks[0, 0], flex.mask.full_kv_indices[0, 0]
+    for row, whole in enumerate(blocks.all(2)):
+        assert places[row, : counts[row]].tolist() == whole.nonzero()[:, 0].tolist()

@@ -1,12 +1,22 @@
-"""An attention implementation for Transformers that hands each layer's work to a callback."""
+"""Attention over a prefix tree, and the hook by which a Transformers model is made to use it.
 
+This module registers an attention implementation named "rollbook". A layer that is given the
+keyword `rollbook_attention` hands its queries, keys and values to that function, and is otherwise
+plain SDPA. Tree attention, context parallelism and the sampler's KV cache all enter there.
+
+A dense mask for a tree would take nodes × nodes memory, nearly all of it for pairs that cannot see
+each other. `TreeAttention` and `FlexTreeAttention` both work in blocks and skip those pairs.
+"""
+
+import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -38,37 +48,36 @@ class TreeAttention:
         nodes = np.arange(len(tree)) if nodes is None else nodes
         self._is_chain = tree.is_chain and len(nodes) == len(tree)
         depth = int(tree.positions.max()) + 1
-        size = max(_SMALLEST_BLOCK[device.type], -(-depth // _BLOCKS_IN_A_PATH[device.type]))
+        size = max(_SMALLEST_BLOCK[device.type], math.ceil(depth / _BLOCKS_IN_A_PATH[device.type]))
         ends = torch.tensor(tree.ends, device=device)
-        seen, self._visible = [], []
-        for run in (
-            [] if self._is_chain else np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
-        ):
+        key_nodes, self._visible = [], []
+        consecutive_runs = np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
+        for run in [] if self._is_chain else consecutive_runs:
             for start in run[::size].tolist():
                 own = torch.arange(start, min(start + size, run[-1] + 1), device=device)
-                seen.append(torch.cat([(ends[:start] > start).nonzero()[:, 0], own]))
-                self._visible.append(visibility(own, seen[-1], ends))
-        self._seen = torch.cat(seen) if seen else ends[:0]
+                ancestors = (ends[:start] > start).nonzero()[:, 0]
+                key_nodes.append(torch.cat([ancestors, own]))
+                self._visible.append(visibility(own, key_nodes[-1], ends))
+        self._key_nodes = torch.cat(key_nodes) if key_nodes else ends[:0]
         self._masks: list[Tensor] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        attend = torch.nn.functional.scaled_dot_product_attention
         if query.is_cuda:  # its masked kernels lack grouped queries
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        options: dict[str, Any] = {"scale": scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        attend = partial(sdpa, scale=scale, enable_gqa=query.shape[1] != key.shape[1])
         if self._is_chain:
-            return attend(query, key, value, is_causal=True, **options).transpose(1, 2).contiguous()
+            return attend(query, key, value, is_causal=True).transpose(1, 2).contiguous()
         # Additive, or each layer would convert the masks and keep copies of its own.
         self._masks = self._masks or [mask.to(value.dtype).log() for mask in self._visible]
         heights, widths = zip(*(mask.shape for mask in self._masks), strict=True)
         keys, values = (self._gathered(each).split(widths, 2) for each in (key, value))
         blocks = zip(query.split(heights, 2), keys, values, self._masks, strict=True)
-        return torch.cat([attend(*block, **options).transpose(1, 2) for block in blocks], dim=1)
+        return torch.cat([attend(*block).transpose(1, 2) for block in blocks], dim=1)
 
     def _gathered(self, entries: Tensor) -> Tensor:
         """Nodes come first in memory, as a layer makes them, so that each is copied whole."""
-        return entries[0].transpose(0, 1).index_select(0, self._seen).transpose(0, 1)[None]
+        return entries[0].transpose(0, 1).index_select(0, self._key_nodes).transpose(0, 1)[None]
 
 
 class FlexTreeAttention:
@@ -77,15 +86,15 @@ class FlexTreeAttention:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         from torch.nn.attention.flex_attention import BlockMask
 
-        count = -(-len(tree) // _FLEX_BLOCK)
+        count = math.ceil(len(tree) / _FLEX_BLOCK)
         ends = torch.tensor(np.pad(tree.ends, (0, -len(tree) % _FLEX_BLOCK)), device=device)
         by_block, keys = ends.view(count, _FLEX_BLOCK), torch.arange(count, device=device)
         queries = keys[:, None]
-        some = (keys <= queries) & (queries * _FLEX_BLOCK < by_block.amax(1))
-        every = (keys < queries) & ((queries + 1) * _FLEX_BLOCK <= by_block.amin(1))
+        any_visible = (keys <= queries) & (queries * _FLEX_BLOCK < by_block.amax(1))
+        all_visible = (keys < queries) & ((queries + 1) * _FLEX_BLOCK <= by_block.amin(1))
         self.mask = BlockMask.from_kv_blocks(
-            *_listed(some & ~every),
-            *_listed(every),
+            *_block_lists(any_visible & ~all_visible),
+            *_block_lists(all_visible),
             BLOCK_SIZE=_FLEX_BLOCK,
             mask_mod=lambda _row, _head, query, key: (key <= query) & (query < ends[key]),
             seq_lengths=(len(tree), len(tree)),
@@ -105,14 +114,14 @@ def for_tree(tree: PrefixTree, device: torch.device) -> Attend:
     return TreeAttention(tree, device)
 
 
-def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+def _block_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Return how many blocks each row has, and their numbers first in the row."""
     order = blocks.int().argsort(dim=1, descending=True, stable=True)
     return blocks.sum(1).int()[None, None], order.int()[None, None]
 
 
 @cache
-def _flex(*, compiled: bool) -> Any:
+def _flex(*, compiled: bool) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
     return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention
@@ -124,7 +133,7 @@ def visibility(queries: Tensor, keys: Tensor, ends: Tensor) -> Tensor:
 
 
 def _forward(
-    module: Any,
+    module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -132,7 +141,7 @@ def _forward(
     *,
     rollbook_attention: Attend | None = None,
     **options: Any,
-) -> Any:
+) -> tuple[Tensor, Tensor | None]:
     if rollbook_attention is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = options.get("scaling") or query.shape[-1] ** -0.5

@@ -1,4 +1,9 @@
-"""Linear layers on the kernels that beat torch's default float32 BLAS on x86 CPUs."""
+"""Linear layers on the kernels that beat torch's default float32 BLAS on x86 CPUs.
+
+A large layer is switched to oneDNN. Weights that will not change can also be prepacked, which is to
+keep a second copy in the layout that the kernel reads fastest. If their values fit in 16 bits, that
+copy is FBGEMM's float16, while the arithmetic stays in float32.
+"""
 
 import platform
 from collections.abc import Callable, Iterator
@@ -8,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Product = Callable[[Tensor], Tensor]
+Matmul = Callable[[Tensor], Tensor]
 # Below this many weights, the call costs more than the faster kernel saves.
 _SMALLEST_WEIGHT = 1 << 16
 _TYPICAL_ROWS = 32
@@ -23,11 +28,12 @@ def speed_up_linears(model: nn.Module, *, constant: bool) -> None:
     if platform.machine() not in ("x86_64", "AMD64") or not torch.backends.mkldnn.is_available():
         return
     for module in model.modules():
-        if type(module) is nn.Linear and _suits(module.weight):
+        if type(module) is nn.Linear and _is_worth_switching(module.weight):
             module.__class__ = OneDnnLinear
             if constant and isinstance(module, OneDnnLinear):
                 weight = module.weight.detach()
-                module.packed = _in_half(weight) if _fits_half(weight) else _in_full(weight)
+                prepack = _prepack_fp16 if _fits_half(weight) else _prepack_fp32
+                module.packed = prepack(weight)
 
 
 def pack_frozen_linears(model: nn.Module) -> None:
@@ -36,13 +42,13 @@ def pack_frozen_linears(model: nn.Module) -> None:
     if sum(layer.weight.nbytes for layer in layers) <= MOST_BYTES_PACKED_TO_TRAIN:
         for layer in layers:
             if _fits_half(layer.weight):
-                layer.packed = _in_half(layer.weight)
-                layer.packed_back = _in_half(layer.weight.T)
+                layer.packed = _prepack_fp16(layer.weight)
+                layer.packed_back = _prepack_fp16(layer.weight.T)
 
 
 class OneDnnLinear(nn.Linear):
-    packed: Product | None = None
-    packed_back: Product | None = None
+    packed: Matmul | None = None
+    packed_back: Matmul | None = None
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_autocast_enabled("cpu") or not input.numel():
@@ -57,17 +63,17 @@ class OneDnnLinear(nn.Linear):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, inputs: Tensor, weight: Tensor, packed: Product | None, back: Product | None
+        ctx: Any, inputs: Tensor, weight: Tensor, packed: Matmul | None, back: Matmul | None
     ) -> Tensor:
-        context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        context.back = back
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.back = back
         return packed(inputs) if packed else _linear(inputs, weight)
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = context.saved_tensors
-        for_inputs, for_weight, *_ = context.needs_input_grad
-        back = context.back or partial(_linear, weight=weight.T)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, *_ = ctx.needs_input_grad
+        back = ctx.back or partial(_linear, weight=weight.T)
         return (
             back(grad) if for_inputs else None,
             grad.flatten(0, -2).T @ inputs.flatten(0, -2) if for_weight else None,
@@ -81,18 +87,18 @@ def _linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return output
 
 
-def _in_full(weight: Tensor) -> Product:
+def _prepack_fp32(weight: Tensor) -> Matmul:
     return partial(_linear, weight=torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS))
 
 
-def _in_half(weight: Tensor) -> Product:
+def _prepack_fp16(weight: Tensor) -> Matmul:
     """Store 16-bit weights and compute in float32. Decoding waits on memory, so this halves it."""
     operators = torch.ops.quantized
     blocks = [operators.linear_prepack_fp16(w.contiguous()) for w in weight.split(_WIDEST_BLOCK)]
-    times = operators.linear_dynamic_fp16.default
+    multiply = operators.linear_dynamic_fp16.default
     if len(blocks) == 1:
-        return lambda inputs: times(inputs, blocks[0])
-    return lambda inputs: torch.cat([times(inputs, block) for block in blocks], -1)
+        return lambda inputs: multiply(inputs, blocks[0])
+    return lambda inputs: torch.cat([multiply(inputs, block) for block in blocks], -1)
 
 
 def _fits_half(weight: Tensor) -> bool:
@@ -105,7 +111,7 @@ def _fits_half(weight: Tensor) -> bool:
 @cache
 def _has_half_kernel() -> bool:
     try:
-        return bool(_in_half(torch.ones(4, 4))(torch.ones(1, 4)).eq(4).all())
+        return bool(_prepack_fp16(torch.ones(4, 4))(torch.ones(1, 4)).eq(4).all())
     except (AttributeError, RuntimeError):  # no AVX2, or a build without FBGEMM
         return False
 
@@ -115,5 +121,5 @@ def _frozen(model: nn.Module) -> Iterator[OneDnnLinear]:
     return (layer for layer in layers if not layer.weight.requires_grad)
 
 
-def _suits(weight: Tensor) -> bool:
+def _is_worth_switching(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT

@@ -5,11 +5,14 @@ They read their sublayers' weights directly, so they are only for a model that o
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 
 def fuse_layers(model: nn.Module) -> None:
@@ -36,7 +39,7 @@ class _FusedLora(lora.Linear):
         return output.view(*inputs.shape[:-1], output.shape[-1])
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: lora.Linear) -> bool:
     return (
         list(layer.lora_A) == ["default"]
         and not layer.lora_variant  # such as DoRA
@@ -44,7 +47,7 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _normalised(layer: Any, inputs: Tensor) -> Tensor:
+def _normalised(layer: "LlamaRMSNorm", inputs: Tensor) -> Tensor:
     # CUDA's kernel needs one dtype, and the layer's own result has the wider of the two.
     # CUDA's autocast would make it float32.
     dtype = torch.promote_types(inputs.dtype, layer.weight.dtype)
@@ -53,7 +56,7 @@ def _normalised(layer: Any, inputs: Tensor) -> Tensor:
         return torch.rms_norm(inputs.to(dtype), weight.shape, weight, layer.variance_epsilon)
 
 
-def _is_usual_norm(layer: Any) -> bool:
+def _is_usual_norm(layer: nn.Module) -> bool:
     """Whether it runs Llama's very code. Others add 1 to the weight, or take a gate."""
     from transformers.models.llama.modeling_llama import LlamaRMSNorm
 

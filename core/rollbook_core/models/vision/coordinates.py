@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from rollbook_core.data.rows import BadRowError, brief
 from rollbook_core.data.schemas.values import number, numbers, structured
@@ -19,7 +18,7 @@ _NUMERAL = re.compile(r"\s*-?\d+(\.\d*)?\s*")
 _OVERHANG = 1.1  # published boxes often run a little past the edge
 
 
-def has_coordinates(answer: Any) -> bool:
+def has_coordinates(answer: object) -> bool:
     """Whether it is a box, an object with a box or a point, or a list of those."""
     value = _parsed(answer)
     if isinstance(value, dict):
@@ -33,15 +32,15 @@ def in_frame(task: Task, picture: MediaItem, frame: str) -> Task:
     """Return a task with such an answer in the `resized` or the `thousandths` frame."""
     old, new = _drawn_at(task, picture), picture.size if frame == "resized" else (1000, 1000)
 
-    def moved(digits: int | None) -> Any:
+    def moved(digits: int | None) -> object:
         def move(values: list[float]) -> list[float]:
-            shares = [value / old[place % 2] for place, value in enumerate(values)]
+            shares = [value / old[index % 2] for index, value in enumerate(values)]
             if max(shares) > _OVERHANG:
                 detail = f"{brief(values)} in {old[0]:g} by {old[1]:g}"
                 raise BadRowError("the answer lies outside the image", detail)
             # Points are whole, as a click without a box must be matched exactly.
             kept = digits if len(values) == 4 else None
-            return [round(share * new[place % 2], kept) for place, share in enumerate(shares)]
+            return [round(share * new[index % 2], kept) for index, share in enumerate(shares)]
 
         return _moved(_parsed(task.answer), move)
 
@@ -63,7 +62,7 @@ def _drawn_at(task: Task, picture: MediaItem) -> tuple[float, float]:
     return width, height
 
 
-def _moved(value: Any, move: Move) -> Any:
+def _moved(value: object, move: Move) -> object:
     if isinstance(value, list):
         if _is_box(value):
             return move(numbers(value, 4, "answer"))
@@ -71,7 +70,7 @@ def _moved(value: Any, move: Move) -> Any:
     if not isinstance(value, dict):
         return value
     counts = dict.fromkeys(_BOXES, 4) | dict.fromkeys(_POINTS, 2)
-    moved: dict[str, Any] = {
+    moved: dict[str, object] = {
         key: move(numbers(value[key], count, key))
         for key, count in counts.items()
         if value.get(key)
@@ -81,16 +80,16 @@ def _moved(value: Any, move: Move) -> Any:
     return value | moved
 
 
-def _parsed(answer: Any) -> Any:
+def _parsed(answer: object) -> object:
     return structured(data_in(answer)) if isinstance(answer, str) else answer
 
 
-def _is_box(items: list[Any]) -> bool:
+def _is_box(items: list[object]) -> bool:
     return len(items) == 4 and all(
         type(item) in (int, float) or (isinstance(item, str) and _NUMERAL.fullmatch(item))
         for item in items
     )
 
 
-def _has_x_and_y(answer: dict[str, Any]) -> bool:
+def _has_x_and_y(answer: dict[str, object]) -> bool:
     return answer.get("x") is not None and answer.get("y") is not None

@@ -1,4 +1,8 @@
-"""Pictures inside a message's text, so that whatever joins or quotes text carries them along."""
+"""Pictures inside a message's text, so that whatever joins or quotes text carries them along.
+
+A media tag is a `MediaItem` written as a string, behind a secret of this process. A message's
+content can so stay plain text, however many pictures it has. placeholders.py turns tags into ids.
+"""
 
 import json
 import re
@@ -7,11 +11,11 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from rollbook_core.errors import DataError
-from rollbook_core.types import MediaItem, Message, Task
+from rollbook_core.types import MediaItem, Message, Task, as_messages
 
 SHOWN = "shown_media"  # the column that lists a stored task's pictures, images first
 
-# Only this process knows it, so no task or tool can write a spot.
+# Only this process knows it, so no task or tool can forge a tag.
 _SECRET = secrets.token_hex(12)
 MEDIA_TAG = re.compile(f"(\ue000{_SECRET}[0-9a-f]+\ue001)")
 _MARKER = re.compile("<(image|video)>")
@@ -50,15 +54,13 @@ def prompt_of(task: Task) -> str | list[Message]:
             raise DataError(f"the prompt has more {marker[0]} markers than {marker[1]}s")
         return media_tag(waiting[marker[1]].pop(0))
 
-    prompt = task.prompt
     messages = [
-        each | {"content": _MARKER.sub(fill, each["content"])}
-        if each["role"] != "assistant"
-        else each
-        for each in ([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        each
+        if each["role"] == "assistant"
+        else each | {"content": _MARKER.sub(fill, each["content"])}
+        for each in as_messages(task.prompt, None)
     ]
+    unplaced = "".join(map(media_tag, waiting["image"] + waiting["video"]))
     first = next(each for each in messages if each["role"] == "user")
-    first["content"] = (
-        "".join(map(media_tag, waiting["image"] + waiting["video"])) + first["content"]
-    )
+    first["content"] = unplaced + first["content"]
     return messages

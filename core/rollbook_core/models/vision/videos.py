@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import av
 import numpy as np
+from av.container import InputContainer
+from av.video import VideoFrame, VideoStream
 from PIL import Image
 
 from rollbook_core.data.rows import BadRowError
@@ -67,7 +69,7 @@ def read_clip(file: BinaryIO, start: float | None, end: float | None, plan: Clip
         raise BadRowError(_UNREADABLE, str(error.strerror)) from None
 
 
-def _extent(container: Any, stream: Any) -> tuple[float, float]:
+def _extent(container: InputContainer, stream: VideoStream) -> tuple[float, float]:
     """Return the time at which a player starts, and how long the frames last from then.
 
     The end comes from the packets: headers often lie.
@@ -90,17 +92,22 @@ def _extent(container: Any, stream: Any) -> tuple[float, float]:
     return zero, last - zero
 
 
-def _is_cut_short(container: Any, stream: Any, end: float) -> bool:
+def _is_cut_short(container: InputContainer, stream: VideoStream, end: float) -> bool:
     kind = container.format.name
     if "mp4" in kind:
-        return any(entry.pos + entry.size > container.size for entry in stream.index_entries)
+        size = container.size
+        assert size is not None
+        return any(entry.pos + entry.size > size for entry in stream.index_entries)
     if kind == "avi":
+        assert stream.time_base is not None
         return bool(end < stream.frames * stream.time_base - _SECONDS_OF_SLACK)
     declared = (container.duration or 0) / av.time_base
     return "matroska" in kind and end < declared - _SECONDS_OF_SLACK
 
 
-def _on_display(container: Any, stream: Any, times: list[float]) -> Iterator[Any]:
+def _on_display(
+    container: InputContainer, stream: VideoStream, times: list[float]
+) -> Iterator[VideoFrame]:
     """Yield the frame that a player shows at each of these ascending times."""
     shown, waiting = None, times[::-1]
     for frame in _decode_from(container, stream, times[0]):
@@ -115,8 +122,11 @@ def _on_display(container: Any, stream: Any, times: list[float]) -> Iterator[Any
     yield from [shown] * len(waiting)
 
 
-def _decode_from(container: Any, stream: Any, time: float) -> Iterator[Any]:
+def _decode_from(
+    container: InputContainer, stream: VideoStream, time: float
+) -> Iterator[VideoFrame]:
     """Yield frames from one at or before `time`. In some containers a seek lands past it."""
+    assert stream.time_base is not None
     for target in (time, time - 10, -10):
         container.seek(int(target / stream.time_base), stream=stream)
         frames = (frame for frame in container.decode(stream) if frame.time is not None)
@@ -127,7 +137,7 @@ def _decode_from(container: Any, stream: Any, time: float) -> Iterator[Any]:
             return
 
 
-def _as_shown(frame: Any, stream: Any) -> Image.Image:
+def _as_shown(frame: VideoFrame, stream: VideoStream) -> Image.Image:
     """Apply the shape of its pixels, and the rotation with which phones record."""
     width = round(frame.width * (stream.sample_aspect_ratio or 1))
     refuse_oversized("video", (width, frame.height))

@@ -1,6 +1,7 @@
-"""Each adapter against its family's stock processor and model."""
+"""The contract of a model family, for each one that is registered, and what is one family's own."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -21,7 +22,7 @@ from tests.support.vision import FAMILIES, Studio, film, load_vlm, noise, stock_
 REPLY = [70, 80, 90, 100]
 
 
-def network_of(studio, keeps=None):
+def lm_of(studio, keeps=None):
     settings = ModelSettings(name=str(studio.folder))
     model = load_model(studio.folder, settings, torch.float32, torch.device("cpu"))
     return CausalLM(model, VisionEmbedder(studio.tokenizer.family, studio.read, keeps, 1))
@@ -32,7 +33,7 @@ def assert_as_stock(studio, *parts):
     prompt, inputs = studio.prompt(*parts), studio.stock_inputs(*parts)
     pictures = [part for part in parts if not isinstance(part, str)]
     assert to_model_ids(prompt, pictures).tolist() == inputs["input_ids"][0].tolist()
-    ours = network_of(studio).score(np.append(prompt, REPLY), pictures)[-len(REPLY) :]
+    ours = lm_of(studio).score(np.append(prompt, REPLY), pictures)[-len(REPLY) :]
     theirs = stock_logprobs(load_vlm(studio.folder), inputs, REPLY)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
@@ -44,13 +45,35 @@ def test_images_give_the_stock_ids_and_log_probs(tiny_vlm, family):
     assert_as_stock(studio, wide, "First, then", tall, wide, "again. Why?")
 
 
-@pytest.mark.parametrize("family", FAMILIES[:2])
-def test_a_clip_gives_the_stock_ids_and_log_probs(tiny_vlm, family, tmp_path):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_clip_has_a_feature_for_each_token_and_any_stock_log_probs(tiny_vlm, family, tmp_path):
     studio = Studio(tiny_vlm(family))
     # Wider than it is long: after longer clips, Transformers numbers text unlike Qwen and vLLM.
     clip = studio.video(film(tmp_path / "a.mp4", np.arange(20) / 10, size=(160, 64)))
     assert len(clip.times) == 4
-    assert_as_stock(studio, studio.image(60, 60), "and", clip, "When?")
+    lm = lm_of(studio)
+    assert lm.embedder._features(lm.model, clip).shape[1] == (studio.prompt(clip) < 0).sum()
+    if studio.tokenizer.family.part_type(clip) == "video":  # else its processor takes none
+        assert_as_stock(studio, studio.image(60, 60), "and", clip, "When?")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_image_keeps_to_max_pixels_and_its_grids_cover_its_tokens(tiny_vlm, family):
+    adapter = Studio(tiny_vlm(family)).tokenizer.family
+    limit = 3 * adapter.least_pixels
+    picture = Studio(tiny_vlm(family), max_pixels=limit).image(640, 300)
+    assert picture.size[0] * picture.size[1] <= limit
+    assert sum(map(len, adapter.token_grids(picture))) == adapter.count_tokens(picture)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_weight_is_of_the_tower_the_decoder_or_the_head(tiny_vlm, family):
+    lm = lm_of(Studio(tiny_vlm(family)))
+    adapter, weights = lm.embedder.family, dict(lm.model.named_parameters())
+    tower = {name for name in weights if re.match(adapter.tower, name)}
+    assert set() < {name for name in weights if re.match(adapter.mergers, name)} < tower
+    text = {*adapter.decoder(lm.model).parameters(), lm.model.get_output_embeddings().weight}
+    assert {weights[name] for name in weights.keys() - tower} == text
 
 
 @pytest.mark.parametrize("size", [(150, 60), (31, 500), (10, 10), (640, 480)])
@@ -58,7 +81,8 @@ def test_a_clip_gives_the_stock_ids_and_log_probs(tiny_vlm, family, tmp_path):
 def test_stored_pixels_are_those_of_the_stock_pipeline(tiny_vlm, family, size):
     folder, image = tiny_vlm(family), noise(*size)
     processor = transformers.AutoImageProcessor.from_pretrained(folder)
-    limits = {} if family == "idefics3" else {"min_pixels": 5000, "max_pixels": 20000}
+    # Qwen's pipeline resizes in a library of its own, before the processor.
+    limits = {"min_pixels": 5000, "max_pixels": 20000} if family.startswith("qwen") else {}
     studio = Studio(folder, **limits)
     picture = studio.preparer.image(image)
     if limits:
@@ -81,12 +105,12 @@ def test_a_tree_tells_pictures_apart_and_encodes_each_once(tiny_vlm, family):
     studio = Studio(tiny_vlm(family))
     pictures = [studio.image(60, 60, seed) for seed in range(2)]
     rows = [np.append(studio.prompt("See", p, "it"), last) for p in pictures for last in (70, 80)]
-    network, reads = network_of(studio), []
-    alone = [network.tree_states(PrefixTree.of([row], pictures)) for row in rows]
-    network.embedder._read = lambda digest: reads.append(digest) or studio.read(digest)
+    lm, reads = lm_of(studio), []
+    alone = [lm.tree_states(PrefixTree.of([row], pictures)) for row in rows]
+    lm.embedder._read = lambda digest: reads.append(digest) or studio.read(digest)
     tree = PrefixTree.of(rows, pictures)
-    together = network.tree_states(tree)
-    assert network.takes_callback
+    together = lm.tree_states(tree)
+    assert lm.takes_callback
     assert len(reads) == 2
     assert len(tree) < 2 * len(rows[0])
     assert not torch.allclose(alone[0][-1], alone[2][-1], atol=1e-3)
@@ -104,7 +128,7 @@ def test_a_placeholder_in_a_prompt_is_text(tiny_vlm, family):
     assert studio.tokenizer.decode(prompt[prompt >= 0]).count(words) == 2
 
 
-def test_marks_survive_the_stored_form(tiny_vlm):
+def test_placeholder_ids_survive_the_stored_form(tiny_vlm):
     studio = Studio(tiny_vlm("idefics3"))
     pictures = [studio.image(90, 40), studio.image(60, 60, 1)]
     # The last is a placeholder that the model has sampled.

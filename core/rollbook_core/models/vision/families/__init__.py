@@ -1,4 +1,9 @@
-"""What differs between vision-language models, in one small adapter for each family."""
+"""What differs between vision-language models, in one adapter for each family.
+
+To add a family, subclass `Family` (base.py) in a file of its own and list the class in `FAMILIES`.
+tests/core/models/vision/test_families.py then compares it with Transformers' own processor and
+model, once tests/support/vision.py can build a tiny one. A text-only model needs no adapter.
+"""
 
 import json
 from pathlib import Path
@@ -7,15 +12,12 @@ from rollbook_core.models.vision.families.base import Family
 from rollbook_core.models.vision.families.qwen import Qwen3, Qwen25
 from rollbook_core.models.vision.families.smolvlm import SmolVlm
 
-__all__ = ["BY_MODEL_TYPE", "NAMES", "Family", "family_name", "family_of"]
+__all__ = ["BY_MODEL_TYPE", "FAMILIES", "NAMES", "Family", "family_name", "family_of"]
 
-NAMES = "Qwen2.5-VL, Qwen3-VL or SmolVLM"
-BY_MODEL_TYPE: dict[str, type[Family]] = {
-    "qwen2_5_vl": Qwen25,
-    "qwen3_vl": Qwen3,
-    "qwen3_vl_moe": Qwen3,
-    "idefics3": SmolVlm,
-}
+FAMILIES: tuple[type[Family], ...] = (Qwen25, Qwen3, SmolVlm)
+
+BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
+NAMES = f"{', '.join(family.name for family in FAMILIES[:-1])} or {FAMILIES[-1].name}"
 
 
 def family_of(folder: Path) -> Family | None:

@@ -10,15 +10,24 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 
 from rollbook_core.errors import ModelError, first_line
+from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Frames, Size
 from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.image_processing_utils import BaseImageProcessor
 
 
 class Family(ABC):
+    """How a family resizes a picture, writes it as tokens, and turns it into features.
+
+    Its vision tower is an encoder followed by mergers, which project to the decoder's width.
+    """
+
     name: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]  # as in config.json
     placeholder_tokens: ClassVar[tuple[str, ...]]
     template_takes_text: ClassVar[bool]  # or only lists of parts
     has_grid_positions: ClassVar[bool]  # multimodal rotary positions
@@ -29,12 +38,19 @@ class Family(ABC):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    @classmethod
+    def frozen_modules(cls, settings: ModelSettings) -> str | None:
+        """Return a pattern that matches the whole name of each module or weight not to train."""
+        if settings.freeze_vision_modules:
+            return rf"{cls.tower}\..*"
+        return rf"(?!{cls.mergers}\.){cls.tower}\..*" if settings.fix_vit else None
+
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> "PreTrainedConfig":
         return self._load("AutoConfig")
 
     @cached_property
-    def image_processor(self) -> Any:
+    def image_processor(self) -> "BaseImageProcessor":
         return self._load("AutoImageProcessor")
 
     @property
@@ -55,7 +71,8 @@ class Family(ABC):
         """Return the size of a clip's frames."""
 
     @abstractmethod
-    def token_id(self, *, video: bool) -> int: ...
+    def token_id(self, *, video: bool) -> int:
+        """Return the id of the placeholder token."""
 
     @abstractmethod
     def part_type(self, picture: MediaItem) -> str:
@@ -66,18 +83,18 @@ class Family(ABC):
         """Return what the chat template writes for that part."""
 
     @abstractmethod
-    def spell(self, picture: MediaItem) -> str:
-        """Return the text that takes its place."""
+    def expand_placeholder(self, picture: MediaItem) -> str:
+        """Return the text that replaces it, with a placeholder token for each feature."""
 
     def count_tokens(self, picture: MediaItem) -> int:
-        return sum(map(self.spell(picture).count, self.placeholder_tokens))
+        return sum(map(self.expand_placeholder(picture).count, self.placeholder_tokens))
 
     @abstractmethod
     def token_grids(self, picture: MediaItem) -> list[Grid]:
         """Return each grid of tokens that covers an image, in the order of their tokens."""
 
     def run_positions(self, picture: MediaItem) -> NDArray[np.int64]:
-        """Return [time, row, column] offsets for a run of its placeholders."""
+        """With grid positions, return [time, row, column] offsets for a run of placeholders."""
         raise NotImplementedError
 
     @abstractmethod
@@ -85,15 +102,16 @@ class Family(ABC):
         """Return the encoder's inputs, by the names that Transformers and vLLM use."""
 
     @abstractmethod
-    def encode(self, model: Any, pixels: dict[str, "Tensor"]) -> "Tensor":
+    def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
         """Return what the encoder hands to the mergers."""
 
     @abstractmethod
-    def merge(self, model: Any, states: "Tensor") -> "Tensor":
+    def merge(self, model: "PreTrainedModel", states: "Tensor") -> "Tensor":
         """Return [levels, tokens, width]: embeddings, then what is added to the first layers."""
 
     @abstractmethod
-    def decoder(self, model: Any) -> Any: ...
+    def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
+        """Return the language model without its head."""
 
     def _load(self, loader: str) -> Any:
         import transformers

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +14,15 @@ from rollbook_core.models.vision.media_tags import kind_of
 from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
+    from transformers import BaseVideoProcessor, PreTrainedModel
 
 _MOST_CELLS_IN_A_FRAME = 768  # as in qwen-vl-utils
 
 
 class Qwen25(Family):
     name = "Qwen2.5-VL"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_5_vl",)
     placeholder_tokens = ("<|image_pad|>", "<|video_pad|>")
     template_takes_text = True
     has_grid_positions = True
@@ -28,7 +30,7 @@ class Qwen25(Family):
     mergers = r"model\.visual\.(merger|deepstack_merger_list)"
 
     @cached_property
-    def video_processor(self) -> Any:
+    def video_processor(self) -> "BaseVideoProcessor":
         return self._load("AutoVideoProcessor")
 
     @property
@@ -59,7 +61,7 @@ class Qwen25(Family):
     def placeholder(self, picture: MediaItem) -> str:
         return _wrapped(f"<|{kind_of(picture)}_pad|>")
 
-    def spell(self, picture: MediaItem) -> str:
+    def expand_placeholder(self, picture: MediaItem) -> str:
         return _wrapped(f"<|{kind_of(picture)}_pad|>" * int(np.prod(self._grid(picture))))
 
     def token_grids(self, picture: MediaItem) -> list[Grid]:
@@ -68,22 +70,22 @@ class Qwen25(Family):
 
     def run_positions(self, picture: MediaItem) -> NDArray[np.int64]:
         offsets = np.indices(self._grid(picture)).reshape(3, -1)
-        staleness_budget = self.config.vision_config.tokens_per_second
-        offsets[0] = offsets[0] * (_seconds_a_pair(picture) * staleness_budget)
+        positions_per_second = self.config.vision_config.tokens_per_second
+        offsets[0] = offsets[0] * (_seconds_a_pair(picture) * positions_per_second)
         return offsets
 
     def pixels(self, picture: MediaItem, frames: Frames) -> dict[str, "Tensor"]:
         import torch
 
-        planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
+        channels_first = torch.from_numpy(frames).permute(0, 3, 1, 2)
         options = {"do_resize": False, "return_tensors": "pt"}
         if not picture.times:
-            return dict(self.image_processor(images=list(planes), **options))
-        made = self.video_processor(videos=[planes], do_sample_frames=False, **options)
+            return dict(self.image_processor(images=list(channels_first), **options))
+        made = self.video_processor(videos=[channels_first], do_sample_frames=False, **options)
         kept = {name: made[name] for name in ("pixel_values_videos", "video_grid_thw")}
         return kept | {name: torch.tensor([value]) for name, value in self._timing(picture).items()}
 
-    def encode(self, model: Any, pixels: dict[str, "Tensor"]) -> "Tensor":
+    def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
         import torch
 
         visual, is_video = model.model.visual, "video_grid_thw" in pixels
@@ -92,18 +94,18 @@ class Qwen25(Family):
         with ExitStack() as hooks:
             # The tower then returns the mergers' inputs, in the order of their tokens.
             for merger in self._merger_modules(model):
-                hooks.enter_context(merger.register_forward_hook(_give_back_input))
+                hooks.enter_context(merger.register_forward_hook(_return_input))
             output = visual(patches.to(visual.dtype), grid_thw=grid, return_dict=True)
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
 
-    def merge(self, model: Any, states: "Tensor") -> "Tensor":
+    def merge(self, model: "PreTrainedModel", states: "Tensor") -> "Tensor":
         import torch
 
         by_patch = states.reshape(len(states), -1, self.config.vision_config.hidden_size)
         pairs = zip(self._merger_modules(model), by_patch, strict=True)
         return torch.stack([merger(level) for merger, level in pairs])
 
-    def decoder(self, model: Any) -> Any:
+    def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
         return model.model.language_model
 
     @property
@@ -124,7 +126,7 @@ class Qwen25(Family):
     def _timing(self, picture: MediaItem) -> dict[str, Any]:
         return {"second_per_grid_ts": _seconds_a_pair(picture)}
 
-    def _merger_modules(self, model: Any) -> list[Any]:
+    def _merger_modules(self, model: "PreTrainedModel") -> list["nn.Module"]:
         visual = model.model.visual
         return [visual.merger, *getattr(visual, "deepstack_merger_list", ())]
 
@@ -133,10 +135,11 @@ class Qwen3(Qwen25):
     """It is told the time in text before each pair of frames, and not by positions."""
 
     name = "Qwen3-VL"
+    model_types = ("qwen3_vl", "qwen3_vl_moe")
 
-    def spell(self, picture: MediaItem) -> str:
+    def expand_placeholder(self, picture: MediaItem) -> str:
         if not picture.times:
-            return super().spell(picture)
+            return super().expand_placeholder(picture)
         _, rows, columns = self._grid(picture)
         pair = _wrapped("<|video_pad|>" * rows * columns)
         return "".join(f"<{t:.1f} seconds>{pair}" for t in self._timing(picture)["timestamps"])
@@ -157,5 +160,5 @@ def _seconds_a_pair(picture: MediaItem) -> float:
     return round(2 * (picture.times[1] - picture.times[0]) * 1024) / 1024 if picture.times else 0
 
 
-def _give_back_input(_module: Any, inputs: tuple["Tensor"], output: "Tensor") -> "Tensor":
+def _return_input(_module: "nn.Module", inputs: tuple["Tensor"], output: "Tensor") -> "Tensor":
     return inputs[0].reshape(len(output), -1)

@@ -1,7 +1,7 @@
 """SmolVLM and Idefics3: square tiles and an overview, with a fixed number of tokens for each."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL.Image import Image
@@ -12,12 +12,14 @@ from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import PreTrainedModel
 
 _EDGE = "<fake_token_around_image>"
 
 
 class SmolVlm(Family):
     name = "SmolVLM"
+    model_types = ("idefics3",)
     placeholder_tokens = ("<image>",)
     template_takes_text = False
     has_grid_positions = False
@@ -34,10 +36,14 @@ class SmolVlm(Family):
 
         processor, shape = self.image_processor, min(image.size) / max(image.size)
         edge = self._longest_edge(shape, max_pixels)
-        planes = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
-        planes = processor.resize(planes, SizeDict(longest_edge=edge), resample=processor.resample)
-        planes = processor.resize_for_vision_encoder(planes, self._tile, processor.resample)
-        frames: Frames = planes.permute(0, 2, 3, 1).contiguous().numpy()
+        channels_first = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+        channels_first = processor.resize(
+            channels_first, SizeDict(longest_edge=edge), resample=processor.resample
+        )
+        channels_first = processor.resize_for_vision_encoder(
+            channels_first, self._tile, processor.resample
+        )
+        frames: Frames = channels_first.permute(0, 2, 3, 1).contiguous().numpy()
         return frames
 
     def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
@@ -63,7 +69,7 @@ class SmolVlm(Family):
     def placeholder(self, picture: MediaItem) -> str:
         return "<image>"
 
-    def spell(self, picture: MediaItem) -> str:
+    def expand_placeholder(self, picture: MediaItem) -> str:
         tokens = "<image>" * self._side**2
         overview = f"{_EDGE}<global-img>{tokens}{_EDGE}"
         if picture.times:  # it was not trained on video, so a clip is a series of images
@@ -83,9 +89,9 @@ class SmolVlm(Family):
     def pixels(self, picture: MediaItem, frames: Frames) -> dict[str, "Tensor"]:
         import torch
 
-        planes = list(torch.from_numpy(frames).permute(0, 3, 1, 2))
+        channels_first = list(torch.from_numpy(frames).permute(0, 3, 1, 2))
         made = self.image_processor(
-            images=[planes], do_resize=False, do_image_splitting=True, return_tensors="pt"
+            images=[channels_first], do_resize=False, do_image_splitting=True, return_tensors="pt"
         )
         tiles = made["pixel_values"][0]
         return {
@@ -94,16 +100,16 @@ class SmolVlm(Family):
             "num_patches": torch.tensor([len(tiles)]),
         }
 
-    def encode(self, model: Any, pixels: dict[str, "Tensor"]) -> "Tensor":
+    def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
         encoder = model.model.vision_model
         states: Tensor = encoder(pixels["pixel_values"].to(encoder.dtype)).last_hidden_state
         return states
 
-    def merge(self, model: Any, states: "Tensor") -> "Tensor":
+    def merge(self, model: "PreTrainedModel", states: "Tensor") -> "Tensor":
         features: Tensor = model.model.connector(states)
         return features.flatten(0, 1)[None]
 
-    def decoder(self, model: Any) -> Any:
+    def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
         return model.model.text_model
 
     @property
