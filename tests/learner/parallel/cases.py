@@ -41,30 +41,41 @@ def one_family(each):
     return families_for(each)[0]
 
 
-MATRIX = [
-    Case(family, each, objective)
-    for each in TABLE.values()
-    for family in families_for(each)
-    for objective in ({"loss": "GRPO"}, GSPO)
-]
-# Two steps, as an adapter's first matrix has no gradient while its second is zero.
-MATRIX += [
-    Case(family, each, {"kl_coef": 0.1}, lora_for(family, each), DAMPED, steps=2)
-    for each in TABLE.values()
-    for family in families_for(each)
-]
+def _cases_of(number, each):
+    """Train all of each family's weights, by both losses between them, and then an adapter.
+
+    A loss sees the same gathered log-probs in every layout. Only the way it is averaged, over
+    tokens or over rows, could go wrong with one, and that does not depend on the family.
+    """
+    families = families_for(each)
+    for family in families:
+        if family != "qwen3_moe" or len(families) == 1:
+            yield Case(family, each)
+        if family == "qwen3_moe":
+            yield Case(family, each, GSPO)
+    # Each family's adapter meets each way of splitting weights. In the rest they take turns.
+    splits_in_one_way = each["ranks"] == 2 and each.get("zero_stage", 3) == 3
+    for family in families if splits_in_one_way else [families[number % len(families)]]:
+        # Two steps, as an adapter's first matrix has no gradient while its second is zero.
+        yield Case(family, each, {"kl_coef": 0.1}, lora_for(family, each), DAMPED, steps=2)
+
+
+MATRIX = [case for number, each in enumerate(TABLE.values()) for case in _cases_of(number, each)]
 
 _RECOMPUTED = {"gradient_checkpointing": True, "activation_offloading": True}
 _USERS_FILE = str(Path(__file__).with_name("deepspeed.json"))
-_TWICE = {"mini_batches": 2, "num_iterations": 2}
 _SHAPED = {"temperature": 0.7, "top_k": 200, "repetition_penalty": 1.2, "presence_penalty": 0.3}
 OTHERS = [
     case
     for each in SINGLES.values()
     for case in (
-        Case(families_for(each)[-1], each, learner=_RECOMPUTED),
+        Case(
+            families_for(each)[-1],
+            each,
+            {"proximal": "recompute"},
+            learner=_RECOMPUTED | {"mini_batches": 2},
+        ),
         Case(one_family(each), each, {"loss": "DPO"}, learner={"micro_batch_tokens": 8}),
-        Case(one_family(each), each, {"proximal": "recompute"}, learner=_TWICE),
         Case(one_family(each), each, {"loss": "CrossEntropy"}, lengths=[[1]]),
     )
 ]
@@ -88,10 +99,11 @@ OTHERS += [
     Case("qwen3", zero(3, offload_optimizer=True, offload_param=True), steps=2),
     Case("qwen2_5_vl", {"strategy": "deepspeed", "ranks": 2, "deepspeed": _USERS_FILE}, steps=2),
     Case("qwen3", {"ranks": 4}),
-    Case("qwen3", {"pp_size": 4}),
+    Case("qwen3_deep", {"pp_size": 4}),
+    Case("qwen3_deep", layout("PP"), learner={"num_iterations": 2}),  # two layers in a stage
     Case("qwen3", {"cp_size": 4}),  # more ranks than key-value heads
     Case("qwen3_moe", {"ep_size": 4}),
-    *(Case("qwen2_5_vl", zero(stage, 4)) for stage in (1, 2, 3)),
+    *(Case("qwen2_5_vl", zero(stage, 4)) for stage in (2, 3)),
 ]
 
 _SPLIT, _ZERO = Case("qwen3", layout("TP")), Case("qwen3", zero(3))
@@ -104,8 +116,9 @@ RESUMED = [
     Case("qwen3_moe", layout("TP", "EP"), resumes=_EXPERTS),
     Case("qwen3", layout("FSDP", "TP"), model=LORA, learner=DAMPED, resumes=_ADAPTER),
 ]
-ROUNDED = [
-    Case(one_family(each), each, model=BF16 | model, learner={"learning_rate": 1e-6})
-    for each in SINGLES.values()
-    for model in ({}, ATTENTION_LORA)
+_SLOW = {"learning_rate": 1e-6}
+ROUNDED = [Case(one_family(each), each, model=BF16, learner=_SLOW) for each in SINGLES.values()]
+ROUNDED += [
+    Case("qwen3", each, model=BF16 | ATTENTION_LORA, learner=_SLOW)
+    for each in (layout("TP"), layout("PP"), zero(1), zero(3))
 ]

@@ -17,6 +17,10 @@ from tests.support.vision import Studio, make_vlm
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
 EXACT = list({case.name: case for case in (*MATRIX, *OTHERS, *RESUMED)}.values())
 SPLITTABLE = {"num_attention_heads": 4, "num_key_value_heads": 2}
+VARIANTS = {
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "qwen3_deep": ("qwen3", {"tie_word_embeddings": True, "num_hidden_layers": 4}),
+}
 
 
 def build(folder, family):
@@ -28,8 +32,8 @@ def build(folder, family):
         shown = [tuple(part for part in parts if not isinstance(part, str)) for parts in messages]
         prompts = [studio.prompt(*parts) for parts in messages]
         return folder, list(zip(prompts, shown, strict=True)), studio.blobs
-    deeper = {"tie_word_embeddings": True, "num_hidden_layers": 4} if family == "qwen3" else {}
-    make_model(folder, family, **SPLITTABLE, **deeper)
+    architecture, changes = VARIANTS.get(family, (family, {}))
+    make_model(folder, architecture, **SPLITTABLE, **changes)
     prompts: list[Ids] = [np.array([10, 11, 12, *range(30, 30 + n)]) for n in (24, 1, 6)]
     return folder, [(prompt, ()) for prompt in prompts], {}
 
@@ -43,10 +47,10 @@ def compare(request, tmp_path_factory):
     ]
     cases = list({c.name: c for case in chosen for c in (case.resumes, case) if c}.values())
     models = {name: build(out / name, name) for name in {case.family for case in cases}}
+    # DeepSpeed replaces torch's linear function for good, so it comes last.
+    ordered = sorted(cases, key=lambda case: (bool(case.resumes), "strategy" in case.layout))
     found = {}
     for size in sorted({case.ranks for case in cases}):
-        # DeepSpeed replaces torch's linear function for good, so it comes last.
-        ordered = sorted(cases, key=lambda case: (bool(case.resumes), "strategy" in case.layout))
         found |= launch([case for case in ordered if case.ranks == size], models, out)
 
     def both(case):

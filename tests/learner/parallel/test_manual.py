@@ -8,9 +8,16 @@ def test_the_support_table_says_what_is_tested():
     manual = (Path(__file__).parents[3] / "docs/reference/scaling.md").read_text()
     rows = re.findall(r"^\| (.+?) \| ([✓-]) \| ([✓-]) \| ([✓-]) \|$", manual, re.MULTILINE)
 
-    def mark(layout, family):
+    def cell(layout, family):
         cases = [case for case in MATRIX if (case.layout, case.family) == (layout, family)]
-        losses = {case.objective.get("loss") for case in cases if not case.model}
-        return "✓" if losses == {"GRPO", "GSPO"} and any(case.model for case in cases) else "-"
+        return "✓" if any(not case.model for case in cases) else "-"
 
-    assert rows == [(name, *(mark(each, f) for f in FAMILIES)) for name, each in TABLE.items()]
+    assert rows == [(name, *(cell(each, f) for f in FAMILIES)) for name, each in TABLE.items()]
+
+
+def test_every_layout_is_compared_under_both_losses_and_with_an_adapter():
+    for name, layout in TABLE.items():
+        cases = [case for case in MATRIX if case.layout == layout]
+        losses = {case.objective.get("loss", "GRPO") for case in cases if not case.model}
+        assert losses == {"GRPO", "GSPO"}, name
+        assert any(case.model.get("use_peft") for case in cases), name
