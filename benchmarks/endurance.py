@@ -14,12 +14,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import sqlalchemy as sa
 
 from rollbook_core.errors import StoreError
+from rollbook_storage.db.columns import DbRow
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support.models import make_model
@@ -41,7 +41,7 @@ def running(folder: Path, *words: str) -> Iterator[psutil.Popen]:
         driver.wait()
 
 
-def wait_for(driver: psutil.Popen, folder: Path, query: str) -> list[Any]:
+def wait_for(driver: psutil.Popen, folder: Path, query: str) -> list[DbRow]:
     while driver.poll() is None:
         with suppress(StoreError), Store(StoreSettings(), folder) as store:
             with store.database.read() as db:

@@ -24,7 +24,11 @@ import psutil
 from benchmarks.machine import family
 from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
 from benchmarks.workloads import WORKLOADS, Job
+from rollbook.launch.plan import Plan, Worker
 from rollbook.launch.ray_launcher import RayActor
+from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_storage.runs.workers import Role
+from rollbook_storage.store import Store
 
 _NOTES = "ROLLBOOK_BENCHMARK_NOTES"
 _COMMAND = """
@@ -35,8 +39,8 @@ rollbook.train(sys.argv[1], sys.argv[2:])
 
 
 class NotingActor(RayActor):
-    def _build(self, role: str, *arguments: Any) -> Any:
-        worker = super()._build(role, *arguments)
+    def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
+        worker = super()._build(role, plan, store, rendezvous)
         if role == "sampler":
             from rollbook_sampler.engines.transformers.batch import Batch
             from rollbook_sampler.engines.transformers.policy import Policy
@@ -54,7 +58,7 @@ class NotingActor(RayActor):
 def _note_calls(owner: type, name: str, role: str) -> None:
     plain = getattr(owner, name)
 
-    def noted(*arguments: Any) -> Any:
+    def noted(*arguments: object) -> object:
         began = time.thread_time()
         result = plain(*arguments)
         note = {"role": role, "call": name, "ended": time.time(), "cpu": time.thread_time() - began}
@@ -88,7 +92,8 @@ def print_shares(job: Job, steps: int) -> None:
     total, checks = spent.total(), 0.0
     for note in notes[before[0] :]:
         spent[note["role"]] -= note["cpu"]
-        checks += note["cpu"] * (note["call"] in ("score", "probe"))
+        if note["call"] in ("score", "probe"):
+            checks += note["cpu"]
     print(f"CPU seconds a step: {total / steps:.1f}. The agreement check: {checks / total:.1%}")
     print(f"Overhead: {spent.total() / total:.1%}")
     for name, seconds in spent.most_common():

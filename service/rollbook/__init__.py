@@ -1,4 +1,18 @@
-"""Rollbook's public Python API. Everything not named here is private."""
+"""Rollbook's public Python API. Everything not named in `__all__` is private.
+
+This package is the service around the workers. Each folder imports only those below it here:
+
+    cli                 the `rollbook` command
+    api, doctor         the REST API, which also serves viewer/; and diagnosis
+    driver              what `train`, `eval` and `join` do
+    export              models, adapters and rollouts as files
+    output              progress in the terminal and in trackers
+    launch              starting worker processes, and replacing lost ones
+    preflight           checking a config and its inputs before any worker starts
+    config, runs.py     the run's config; and finding a stored run without one
+
+client.py is the Python client of the REST API.
+"""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +26,7 @@ from rollbook_core.redaction import hidden_in_output
 if TYPE_CHECKING:
     from rollbook.client import ApiError, Client, Episode, NewTask, data_url
     from rollbook.config import Config
-    from rollbook.driver.result import Result
+    from rollbook.driver import Result
 
 __all__ = [
     "ApiError",

@@ -18,11 +18,13 @@ from rollbook.api import records
 from rollbook.api.episode_bodies import EpisodeState, OpenedEpisode
 from rollbook.api.task_bodies import NewTask, Receipt, StoredTask
 from rollbook_core.errors import RollbookError, first_line
+from rollbook_core.types import Message
 
 if TYPE_CHECKING:
     import openai
 
 Model = TypeVar("Model", bound=BaseModel)
+Filter = str | float | bool | None  # a query parameter. None leaves it out
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8)
 _GONE, _POLL_SECONDS = 410, 30
 
@@ -66,12 +68,11 @@ class Client:
             self._openai.close()
 
     def add_task(
-        self, prompt: str | list[dict[str, Any]], answer: Any = None, **more: Any
+        self, prompt: str | list[Message], answer: object = None, **more: object
     ) -> Receipt:
         """`more` are the other fields of a `NewTask`."""
-        return Receipt(
-            **self._call("POST", "/tasks", json=_keyed({"prompt": prompt, "answer": answer} | more))
-        )
+        task = _keyed({"prompt": prompt, "answer": answer} | more)
+        return Receipt(**self._call("POST", "/tasks", json=task))
 
     def add_tasks(
         self, tasks: Iterable[NewTask | dict[str, Any]], *, batch: int = 2000
@@ -88,28 +89,28 @@ class Client:
     def cancel_task(self, task_id: int) -> StoredTask:
         return StoredTask(**self._call("POST", f"/tasks/{task_id}/cancel"))
 
-    def tasks(self, **filters: Any) -> Iterator[StoredTask]:
+    def tasks(self, **filters: Filter) -> Iterator[StoredTask]:
         return self._pages("/tasks", StoredTask, filters)
 
     def info(self) -> records.RunDetail:
         return records.RunDetail(**self._call("GET", ""))
 
-    def steps(self, **filters: Any) -> Iterator[records.Step]:
+    def steps(self, **filters: Filter) -> Iterator[records.Step]:
         return self._pages("/steps", records.Step, filters)
 
     def evals(self) -> Iterator[records.Evaluation]:
         return self._pages("/evals", records.Evaluation, {})
 
-    def versions(self, **filters: Any) -> Iterator[records.PolicyVersion]:
+    def versions(self, **filters: Filter) -> Iterator[records.PolicyVersion]:
         return self._pages("/versions", records.PolicyVersion, filters)
 
-    def trajectories(self, **filters: Any) -> Iterator[records.TrajectorySummary]:
+    def trajectories(self, **filters: Filter) -> Iterator[records.TrajectorySummary]:
         return self._pages("/trajectories", records.TrajectorySummary, filters)
 
     def trajectory(self, trajectory_id: int) -> records.TrajectoryDetail:
         return records.TrajectoryDetail(**self._call("GET", f"/trajectories/{trajectory_id}"))
 
-    def scores(self, **filters: Any) -> Iterator[records.Score]:
+    def scores(self, **filters: Filter) -> Iterator[records.Score]:
         return self._pages("/scores", records.Score, filters)
 
     def pause(self) -> str:
@@ -144,11 +145,10 @@ class Client:
             self._openai = openai.OpenAI(base_url=self.url, api_key=self._api_key)
         return self._openai
 
-    def _pages(self, path: str, kind: type[Model], filters: dict[str, Any]) -> Iterator[Model]:
+    def _pages(self, path: str, kind: type[Model], filters: dict[str, Filter]) -> Iterator[Model]:
         """Yield every item, oldest first unless `order` says otherwise."""
-        query = {"order": "oldest", "limit": 500} | {
-            k: v for k, v in filters.items() if v is not None
-        }
+        query: dict[str, Filter] = {"order": "oldest", "limit": 500}
+        query |= {name: value for name, value in filters.items() if value is not None}
         while True:
             page = self._call("GET", path, params=query)
             yield from (kind(**item) for item in page["items"])
@@ -220,7 +220,7 @@ class Episode:
     def heartbeat(self) -> EpisodeState:
         return EpisodeState(**self._client._call("POST", f"{self._path}/heartbeat"))
 
-    def _end(self, ending: dict[str, Any]) -> EpisodeState:
+    def _end(self, ending: dict[str, float | str | None]) -> EpisodeState:
         state = EpisodeState(**self._client._call("POST", f"{self._path}/end", json=ending))
         self._has_ended = True
         return state

@@ -1,4 +1,9 @@
-"""Reaching a run without its config file: by `run:NAME`, or from a command's flags."""
+"""Finding a stored run, and its blobs, without the config file that made it.
+
+A config names another run as `run:NAME`, and commands such as `export` and `serve` know only a
+database. A run's row says where its blobs are, but a bucket's URL is stored without its secret, so
+the caller may have to supply that.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -11,6 +16,43 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
 
 WARM_START_SUFFIX = "-warm-start"  # of the run that does a run's supervised steps
+
+
+def main_run_names(store: Store) -> list[str]:
+    """Return the store's runs, less those that are only the warm start of another."""
+    names = store.run_names()
+    warm_starts = {name + WARM_START_SUFFIX for name in names}
+    return [name for name in names if name not in warm_starts]
+
+
+def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None:
+    """Point a run's store at its blobs: at `blob_url`, else where its stored config says."""
+    store, config = run.store, run.row().config
+    url = blob_url or config.get("store", {}).get("blob_url")
+    if strict and url and "***" in url:
+        raise ConfigError(f"Run {run.name} keeps its weights in {url}. Give that with --blob-url.")
+    if config and store.settings.database_url:
+        store.run_dir = Path(config["run"]["dir"])
+    store.settings = store.settings.model_copy(update={"blob_url": url})
+
+
+def with_own_blobs(run: Run) -> Run:
+    """Return the run as it is reached on a store of its own, which shares only the database.
+
+    The store's `blob_url` stands in for a recorded bucket, which was stored without its secret.
+    """
+    row, store_url = run.row(), run.store.settings.blob_url
+    recorded = row.config.get("store", {}).get("blob_url")
+    if store_url and (not row.config or "://" in (recorded or "")):
+        return run
+    store = copy.copy(run.store)
+    vars(store).pop("backend", None)  # the cached backend is for the old URL
+    own = Run(store, run.id, run.name, row.blob_prefix)
+    try:
+        locate_blobs(own, store_url if recorded else None)
+    except ConfigError as error:
+        raise StoreError(str(error)) from None
+    return own
 
 
 @contextmanager
@@ -34,39 +76,3 @@ def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
         run = store.run(names[0])
         locate_blobs(run, None, strict=False)
         yield run
-
-
-def main_run_names(store: Store) -> list[str]:
-    """Return the store's runs, less those that are only the warm start of another."""
-    names = store.run_names()
-    return [name for name in names if name not in {each + WARM_START_SUFFIX for each in names}]
-
-
-def locate_blobs(run: Run, blob_url: str | None, *, strict: bool = True) -> None:
-    """Point a run's store at its blobs: at `blob_url`, else where its stored config says."""
-    store, config = run.store, run.row().config
-    url = blob_url or config.get("store", {}).get("blob_url")
-    if strict and url and "***" in url:
-        raise ConfigError(f"Run {run.name} keeps its weights in {url}. Give that with --blob-url.")
-    if config and store.settings.database_url:
-        store.run_dir = Path(config["run"]["dir"])
-    store.settings = store.settings.model_copy(update={"blob_url": url})
-
-
-def with_own_blobs(run: Run) -> Run:
-    """Return the run as it is reached on a store of its own, which shares only the database.
-
-    The store's `blob_url` stands in for a recorded bucket, which was stored without its secret.
-    """
-    row, given = run.row(), run.store.settings.blob_url
-    recorded = row.config.get("store", {}).get("blob_url")
-    if given and (not row.config or "://" in (recorded or "")):
-        return run
-    store = copy.copy(run.store)
-    vars(store).pop("backend", None)
-    own = Run(store, run.id, run.name, row.blob_prefix)
-    try:
-        locate_blobs(own, given if recorded else None)
-    except ConfigError as error:
-        raise StoreError(str(error)) from None
-    return own

@@ -26,7 +26,7 @@ def where(store):
 
 
 def test_every_command_and_the_config_load_without_torch_or_ray():
-    modules = ", ".join(f"rollbook.cli.commands.{module}" for module, _ in COMMANDS.values())
+    modules = ", ".join(f"rollbook.cli.commands.{name.replace('-', '_')}" for name in COMMANDS)
     script = f"import sys, rollbook.driver.training, {modules}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"torch", "transformers", "ray"} & set(loaded) == set()

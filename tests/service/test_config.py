@@ -7,9 +7,9 @@ import pytest
 
 from rollbook.config import load_config
 from rollbook.config.reading import bundled_configs
+from rollbook.launch.hardware import fit_to_cluster, gpus_by_role
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
-from rollbook.preflight.hardware import fit_to_cluster, gpus_by_role
 from rollbook_core.errors import ConfigError
 
 ROOT = Path(__file__).parents[2]

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from rollbook.doctor.run import Chart, explain
+from rollbook.doctor.run import RunStats, explain
 from rollbook_storage.queries.curves import Curve, Point
 from rollbook_storage.queries.reports import Progress
 from tests.support.servers import on_store
 
 RISING = [{"reward": 0.2 + step / 50} for step in range(30)]
 TIMES = {"seconds/wait": [1.0], "seconds/train": [3.0], "seconds/publish": [0.1]}
-HEALTHY = Chart(
+HEALTHY = RunStats(
     Progress("running", None, 30, [], {"sampling": 2}),
     TIMES | {"entropy": [2.0] * 5 + [1.0] * 5, "truncated_ratio": [0.1], "reward/std": [0.5]},
     Curve([Point(1, 0, 0.5), Point(2, 30, 0.48)], [*range(200)]),
@@ -25,9 +25,9 @@ FALLEN = replace(HEALTHY.held_out, points=[Point(1, 0, 0.5), Point(2, 30, 0.3)])
 FLAT = {"split": "train", "status": "abandoned", "reason": "zero_advantage", "trajectories": 300}
 
 
-def worries(chart):
+def worries(stats):
     return {
-        note.topic: note.text for note in explain(chart) if note.level in ("warning", "problem")
+        note.topic: note.text for note in explain(stats) if note.level in ("warning", "problem")
     }
 
 
@@ -38,7 +38,11 @@ def measured(**series):
 @pytest.mark.parametrize(
     ("change", "topic", "words"),
     [
-        ({"counts": [*HEALTHY.counts, FLAT]}, "flat groups", "75% of the rollouts"),
+        (
+            {"trajectory_counts": [*HEALTHY.trajectory_counts, FLAT]},
+            "flat groups",
+            "75% of the rollouts",
+        ),
         (measured(truncated_ratio=[0.0] * 20 + [0.6] * 10), "truncation", "60% of recent"),
         (measured(entropy=[2.0] * 5 + [0.1] * 5), "entropy collapse", "from 2.00 to 0.10"),
         ({"scores": HEALTHY.scores[-4:]}, "failing reward", "judge failed on 25%"),
@@ -48,7 +52,7 @@ def measured(**series):
         ({"progress": Progress("interrupted", None, 3, [], {})}, "state", "same command resumes"),
     ],
 )
-def test_each_ailment_is_named_and_no_other(change, topic, words):
+def test_each_kind_of_trouble_is_named_and_no_other(change, topic, words):
     assert worries(HEALTHY) == {}
     found = worries(replace(HEALTHY, **change))
     assert found.keys() == {topic}
@@ -66,8 +70,8 @@ def test_each_ailment_is_named_and_no_other(change, topic, words):
 )
 def test_the_bottleneck_is_whatever_the_learner_spends_its_time_on(slow, queues, who):
     progress = replace(HEALTHY.progress, queues=queues)
-    chart = replace(HEALTHY, progress=progress, **measured(**{f"seconds/{slow}": [9.0]}))
-    [note] = [note for note in explain(chart) if note.topic == "bottleneck"]
+    stats = replace(HEALTHY, progress=progress, **measured(**{f"seconds/{slow}": [9.0]}))
+    [note] = [note for note in explain(stats) if note.topic == "bottleneck"]
     assert note.text.startswith(who)
 
 
@@ -90,7 +94,7 @@ def test_a_sound_environment_passes_and_nothing_is_made(project, store_settings)
     assert not (project.folder / "runs").exists()
 
 
-def test_one_visit_finds_every_problem_and_shows_no_secret(project):
+def test_one_call_finds_every_problem_and_shows_no_secret(project):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{closed.getsockname()[1]}"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.launch.ray_cluster import QUIET
+from rollbook.launch.launcher import NO_TELEMETRY
 from tests.support.servers import free_port
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -59,7 +59,7 @@ class RayNodes:
         # Without this file Ray asks cloud metadata addresses where it is.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         self.address, self.jobs_address = f"127.0.0.1:{port}", f"http://127.0.0.1:{self._jobs_port}"
-        self.environment = os.environ | QUIET
+        self.environment = os.environ | NO_TELEMETRY
         self.environment |= {
             "HOME": home,
             "RAY_TMPDIR": home,

@@ -8,9 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from rollbook.api import browse, control, episodes, metrics, tasks, viewer
 from rollbook.api.limits import Limits
-from rollbook.api.waiting import WaitingRoom
+from rollbook.api.long_polling import LongPolls
+from rollbook.api.routes import browse, control, episodes, metrics, tasks, viewer
 from rollbook_core import errors
 from rollbook_core.net.guard import Guard, Tokens, explain_invalid, problem
 from rollbook_storage.store import Store
@@ -41,7 +41,7 @@ def create_app(
     tokens.check_fit_for(host)
     # The stock documentation pages load scripts from a CDN.
     app = FastAPI(title="Rollbook", version=version("rollbook"), docs_url=None, redoc_url=None)
-    app.state.store, app.state.limits, app.state.waiting_room = store, limits, WaitingRoom()
+    app.state.store, app.state.limits, app.state.long_polls = store, limits, LongPolls()
     for module in (control, tasks, episodes, browse, metrics, viewer):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     _describe_tokens(app)

@@ -1,11 +1,12 @@
-"""Episodes as outside agents see them."""
+"""Episodes as external agents see them."""
 
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from rollbook.api.limits import MAX_WAIT_SECONDS
 from rollbook.api.task_bodies import Body, TaskContent
+from rollbook_core.types import Message
 
 
 class Opening(Body):
@@ -42,6 +43,6 @@ class EpisodeState(BaseModel):
 class OpenedEpisode(EpisodeState):
     base_url: str = Field(description="For an OpenAI client.")
     task: TaskContent
-    messages: list[dict[str, Any]] = Field(
+    messages: list[Message] = Field(
         description="The task as a chat to begin with: system prompt, prompt and images."
     )

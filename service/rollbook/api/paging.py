@@ -2,11 +2,13 @@
 
 import base64
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import HTTPException
 from pydantic import BaseModel, ConfigDict, Field
 
+from rollbook_core.parsing import load_json
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import pages
 
 MAX_ID, MAX_STEP, MAX_PAGE = 2**63 - 1, 2**31 - 1, 1000
@@ -28,15 +30,15 @@ class ListQuery(BaseModel):
         return pages.Paging(self.limit, self.order == "newest", after)
 
 
-def answer(page: pages.Page) -> dict[str, Any]:
+def answer(page: pages.Page) -> JsonObject:
     cursor = page.next and base64.urlsafe_b64encode(json.dumps(page.next).encode()).rstrip(b"=")
     return {"items": page.lines, "next": cursor.decode() if cursor else None}
 
 
 def _key(cursor: str, kinds: tuple[type, ...]) -> pages.Key:
     try:
-        key = json.loads(base64.urlsafe_b64decode(cursor + "=="))
-    except (ValueError, RecursionError):
+        key = load_json(base64.urlsafe_b64decode(cursor + "==").decode())
+    except ValueError:
         key = None
     fits = isinstance(key, list) and key and tuple(map(type, key)) == kinds[: len(key)]
     if fits and all(isinstance(each, str) or 0 <= each <= MAX_ID for each in key):

@@ -122,7 +122,7 @@ class TrajectorySummary(_Facts):
     completion: str = Field(description="Its start, or the part that `text` matches.")
 
 
-class MediaItem(BaseModel):
+class Picture(BaseModel):
     digest: str = Field(
         description="Its name under /pictures: a PNG, with frames one below another."
     )
@@ -148,7 +148,7 @@ class TaskShown(BaseModel):
     prompt: Any = Field(description="Text, or a list of messages.")
     answer: Any
     columns: dict[str, Any]
-    pictures: list[MediaItem]
+    pictures: list[Picture]
 
 
 class ToolCall(BaseModel):
@@ -177,9 +177,7 @@ class Rollout(_Facts):
     seed: int
     scores: list[Score]
     episode: list[Turn]
-    pictures: list[MediaItem] = Field(
-        description="All that the model saw, tools' pictures included."
-    )
+    pictures: list[Picture] = Field(description="All that the model saw, tools' pictures included.")
     pruning: Pruning | None = Field(description="Its mask, if visual tokens were pruned.")
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from rollbook.api.limits import MAX_MEDIA_PER_TASK, MAX_PRIORITY, MAX_TASKS_PER_REQUEST
 from rollbook_core.data.names import IMAGES, LENGTH_LIMITS, VIDEOS
 from rollbook_core.models.vision.media_tags import SHOWN
+from rollbook_core.types import Message
 
 DataUrl = Annotated[
     str,
@@ -26,7 +27,7 @@ class Body(BaseModel):
 
 
 class NewTask(Body):
-    prompt: Annotated[str, Field(min_length=1)] | list[dict[str, Any]] = Field(
+    prompt: Annotated[str, Field(min_length=1)] | list[Message] = Field(
         description="Text, or chat messages, of which a last one by the assistant is continued. "
         "`<image>` and `<video>` mark where pictures go."
     )
@@ -74,7 +75,7 @@ class Receipts(BaseModel):
 class TaskContent(BaseModel):
     task_id: int
     key: str
-    prompt: str | list[dict[str, Any]]
+    prompt: str | list[Message]
     answer: Any
     columns: dict[str, Any]
 

@@ -1,4 +1,9 @@
-"""The `rollbook` command. A subcommand's module is imported only when it is asked for."""
+"""The `rollbook` command.
+
+Each subcommand is a module in commands/ that is named after it, and is imported only when it is
+asked for, so that the command starts at once. options.py and listening.py hold the arguments that
+several share. A `RollbookError` becomes one line and exit status 1.
+"""
 
 import argparse
 import importlib
@@ -7,7 +12,6 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
 from rollbook.output.terminal import printable
 from rollbook_core.errors import RollbookError
@@ -15,22 +19,22 @@ from rollbook_core.redaction import hidden_in_output, hide
 
 INTERRUPTED = 130
 COMMANDS = {
-    "train": ("train", "run, or resume, the run named in a config"),
-    "join": ("join", "add samplers or rewarders to a live run"),
-    "plan": ("plan", "check a layout, and estimate its memory and traffic"),
-    "doctor": ("doctor", "check a config's environment, or explain a run"),
-    "verify": ("verify", "audit a run's rows and blobs"),
-    "eval": ("evaluate", "score a run's weights on its held-out tasks"),
-    "status": ("status", "show where a run is and what it waits for"),
-    "sql": ("sql", "run a read-only query on the store"),
-    "export": ("export", "write a run's model, adapter or trajectories"),
-    "prune": ("prune", "delete the weights, pictures or tokens of runs that are over"),
-    "add-reader": ("add_reader", "make a Postgres role that can only read the views"),
-    "tasks": ("tasks", "print the tasks found in a file"),
-    "score": ("score", "score a file of completions, with no model or database"),
-    "rescore": ("rescore", "score stored trajectories with new rewards"),
-    "serve": ("serve", "serve the REST API, the metrics and the viewer"),
-    "serve-rewards": ("reward_server", "score completions on demand over HTTP"),
+    "train": "run, or resume, the run named in a config",
+    "join": "add samplers or rewarders to a live run",
+    "plan": "check a layout, and estimate its memory and traffic",
+    "doctor": "check a config's environment, or explain a run",
+    "verify": "audit a run's rows and blobs",
+    "eval": "score a run's weights on its held-out tasks",
+    "status": "show where a run is and what it waits for",
+    "sql": "run a read-only query on the store",
+    "export": "write a run's model, adapter or trajectories",
+    "prune": "delete the weights, pictures or tokens of runs that are over",
+    "add-reader": "make a Postgres role that can only read the views",
+    "tasks": "print the tasks found in a file",
+    "score": "score a file of completions, with no model or database",
+    "rescore": "score stored trajectories with new rewards",
+    "serve": "serve the REST API, the metrics and the viewer",
+    "serve-rewards": "score completions on demand over HTTP",
 }
 
 
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _print_traceback
     try:
         command = _overview().parse_args(words[:1]).command
-        module = importlib.import_module(f"rollbook.cli.commands.{COMMANDS[command][0]}")
+        module = importlib.import_module(f"rollbook.cli.commands.{command.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"rollbook {command}", description=module.__doc__)
         module.add_arguments(parser)
         with hidden_in_output():
@@ -64,7 +68,7 @@ def _print_traceback(_kind: object, error: BaseException, _frames: object) -> No
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
         print(f"rollbook {version('rollbook')}")
@@ -77,6 +81,6 @@ def _overview() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (_, summary) in COMMANDS.items():
+    for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser

@@ -1,4 +1,10 @@
-"""The run config: a YAML file, `key=value` overrides, and the checks between sections."""
+"""The run config: a YAML file, `key=value` overrides, and the checks between sections.
+
+`load_config` reads the file (reading.py), fills in `${NAME}` (variables.py) and validates the
+result as a `Config` (schema.py). messages.py turns a failure into a sentence that names the file
+and line. Each section's own options are declared by the component that reads them. effects.py says
+which settings decide a run's weights, and extension.py registers methods that change the model.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -11,7 +11,7 @@ from rollbook.config.extension import EXTENSIONS
 from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_sampler.engines.registry import EngineSettings
 
-Record = dict[str, Any]
+StoredConfig = dict[str, Any]  # as `Config.for_the_record` returns it
 
 SAMPLER_HARDWARE = ("replicas", "max_concurrent_rollouts", *EngineSettings.model_fields)
 _NOT_TRAINING = {
@@ -35,7 +35,7 @@ _SHAPE_ROLLOUTS = (
 )
 
 
-def training_settings(record: Record) -> Record:
+def training_settings(record: StoredConfig) -> StoredConfig:
     """Return what decides the weights, without addresses and folders: it gets published."""
     settings = {"run": {"seed": record["run"]["seed"]}}
     for section in ("model", "data", "sampler", "objective", "learner", "warm_start"):
@@ -50,7 +50,7 @@ def training_settings(record: Record) -> Record:
     return dict(_shareable(settings | {"rewards": rewards, "rewarder": judge}))
 
 
-def evaluation_settings(record: Record) -> Record:
+def evaluation_settings(record: StoredConfig) -> StoredConfig:
     """Return what decides a held-out rollout, but for what may never change within a run."""
     sampler = record["sampler"]
     settings = {key: sampler[key] for key in _SHAPE_ROLLOUTS}
@@ -60,11 +60,14 @@ def evaluation_settings(record: Record) -> Record:
     return {k: v for k, v in settings.items() if v is not None and v is not False and v != []}
 
 
-def flatten(record: Record) -> Record:
-    flat: Record = {}
+def flatten(record: StoredConfig) -> StoredConfig:
+    """Return the values by dotted key, as in `learner.max_steps`."""
+    flat: StoredConfig = {}
     for section, values in record.items():
-        inside = values.items() if isinstance(values, dict) else None
-        flat |= {section: values} if inside is None else {f"{section}.{k}": v for k, v in inside}
+        if isinstance(values, dict):
+            flat |= {f"{section}.{key}": value for key, value in values.items()}
+        else:
+            flat[section] = values
     return flat
 
 

@@ -1,20 +1,22 @@
 """The config's sections, each owned by its component, and what must hold between them."""
 
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Literal, Self, get_args
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from rollbook.config.effects import StoredConfig
 from rollbook.config.extension import (
     Extension,
     RunModelSettings,
     RunObjectiveSettings,
     extension_of,
 )
-from rollbook.config.variables import Key, Template, locate, recorded, remember_secrets
+from rollbook.config.variables import Template, locate, recorded, remember_secrets
 from rollbook_core.config import Section
 from rollbook_core.data import source_of
 from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
+from rollbook_core.parsing import Key
 from rollbook_core.types import Split
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
@@ -77,7 +79,7 @@ class RunDataSettings(DataSettings):
 
     @field_validator("train", mode="before")
     @classmethod
-    def _null_is_unset(cls, value: Any) -> Any:
+    def _null_is_unset(cls, value: object) -> object:
         return "" if value is None else value
 
     @model_validator(mode="after")
@@ -148,7 +150,7 @@ class Config(Section):
         """Keep them out of this process's errors and logs. A worker calls this as it starts."""
         remember_secrets(self.model_dump(), self._templates)
 
-    def for_the_record(self) -> dict[str, Any]:
+    def for_the_record(self) -> StoredConfig:
         """Return the config as it is stored: whole, with `${NAME}` as written and keys masked."""
         values = self.model_dump(mode="json")
         for key in ("database_url", "blob_url"):
@@ -158,15 +160,16 @@ class Config(Section):
         values["run"]["dir"] = str(self.run.folder)
         return self.as_recorded(values)
 
-    def as_recorded(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def as_recorded(self, stored: StoredConfig) -> StoredConfig:
         """Mask a stored config as this one is masked, so that the two can be compared and shown.
 
-        The first release stored the values of variables, and keys among a reward's options.
+        Runs from before masking hold the values of variables, and keys among a reward's options.
+        No migration can mask those, as only this config knows which values came from variables.
         """
-        masked: dict[str, Any] = recorded(stored, self._located)
+        masked: StoredConfig = recorded(stored, self._located)
         return masked
 
-    def identity_as_recorded(self, identity: dict[str, Any]) -> dict[str, Any]:
+    def identity_as_recorded(self, identity: StoredConfig) -> StoredConfig:
         """Likewise for a stored identity, in which these are the settings that hold text."""
         masked = dict(identity)
         for key in ("data.system_prompt", "data.coordinate_frame", "model.lora_target_modules"):
@@ -177,7 +180,7 @@ class Config(Section):
 
     @field_validator("rewards", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | dict) else value
 
     @model_validator(mode="after")

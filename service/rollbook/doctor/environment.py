@@ -5,33 +5,35 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import psutil
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.doctor import Note
-from rollbook.driver.opening import require_packages
-from rollbook.driver.training import check_inputs
+from rollbook.doctor import Level, Note
+from rollbook.launch.hardware import faster_engines
 from rollbook.output.terminal import size
 from rollbook.preflight import layout
-from rollbook.preflight.hardware import faster_engines
+from rollbook.preflight.inputs import check_inputs, require_packages
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
 from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
 
+if TYPE_CHECKING:
+    from rollbook_learner.parallel.memory import Estimate
+
 _JUDGE_SECONDS = 10
 
 
-class Examination:
+class EnvironmentCheck:
     def __init__(self, config: Config) -> None:
         self._config = config
 
     def notes(self) -> Iterator[Note]:
-        """A failed check does not stop the others, so that one visit finds every problem."""
+        """A failed check does not stop the others, so that one call finds every problem."""
         checks = {
             "packages": self._packages,
             "tasks, rewards and tools": self._inputs,
@@ -46,19 +48,19 @@ class Examination:
             except RollbookError as error:
                 yield Note("problem", topic, str(error))
 
-    def _packages(self) -> Iterator[tuple[Any, str]]:
+    def _packages(self) -> Iterator[tuple[Level, str]]:
         require_packages(self._config)
         yield "ok", "All that it needs are installed."
         if (advice := faster_engines(self._config)) and layout.has_gpu():
             yield from (("note", each) for each in advice)
 
-    def _inputs(self) -> Iterator[tuple[Any, str]]:
+    def _inputs(self) -> Iterator[tuple[Level, str]]:
         inputs = check_inputs(self._config)
         counts = [dataset.size if dataset else 0 for dataset in (inputs.training, inputs.held_out)]
-        tools = f", and {len(inputs.tools)} tools" * bool(inputs.tools)
+        tools = f", and {len(inputs.tools)} tools" if inputs.tools else ""
         yield "ok", f"{counts[0]} training and {counts[1]} held-out tasks can be used{tools}."
 
-    def _model(self) -> Iterator[tuple[Any, str]]:
+    def _model(self) -> Iterator[tuple[Level, str]]:
         import torch
 
         config, learner = self._config, self._config.learner
@@ -66,7 +68,7 @@ class Examination:
             yield "note", "It is another run's result, which is checked when this run starts."
             return
         layout.check_learner(config, config.model)
-        needed = sum(self._estimate.memory.values())
+        needed: float = sum(self._estimate.memory.values())
         if layout.has_gpu():
             free, where = torch.cuda.mem_get_info()[0], "a GPU"
         else:
@@ -82,10 +84,12 @@ class Examination:
         config, weights = self._config, self._estimate.sampler_weights
         if not config.model.use_peft:
             return float(2 * weights * config.sampler.replicas)
-        packs = not config.learner.is_distributed and weights <= MOST_BYTES_PACKED_TO_TRAIN
-        return float(weights * (1.5 * config.sampler.replicas + packs))
+        copies = 1.5 * config.sampler.replicas
+        if not config.learner.is_distributed and weights <= MOST_BYTES_PACKED_TO_TRAIN:
+            copies += 1
+        return weights * copies
 
-    def _database(self) -> Iterator[tuple[Any, str]]:
+    def _database(self) -> Iterator[tuple[Level, str]]:
         config = self._config
         with suppress(NoRunError), Store(config.store, config.run.folder) as store:
             status = store.run(config.run.name).row().status
@@ -93,7 +97,7 @@ class Examination:
             return
         yield "ok", "The run will be new in it."
 
-    def _blobs(self) -> Iterator[tuple[Any, str]]:
+    def _blobs(self) -> Iterator[tuple[Level, str]]:
         config = self._config
         url = config.store.blob_url or str(config.run.folder)
         if "://" in url and not url.startswith("file://"):
@@ -110,7 +114,7 @@ class Examination:
         text = f"Weights will take about {size(needed)}, and {there} has {size(free)} free."
         yield "ok" if needed < free else "problem", text
 
-    def _judges(self) -> Iterator[tuple[Any, str]]:
+    def _judges(self) -> Iterator[tuple[Level, str]]:
         rewarder = self._config.rewarder
         judges = [rewarder.judge, *(reward.judge for reward in self._config.rewards)]
         if rewarder.agent_config_path:
@@ -120,7 +124,7 @@ class Examination:
             yield "ok", f"{endpoint.model} at {endpoint.base_url} answers."
 
     @cached_property
-    def _estimate(self) -> Any:
+    def _estimate(self) -> "Estimate":
         return layout.estimate(self._config, on_gpu=layout.has_gpu())
 
 

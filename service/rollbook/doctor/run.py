@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Self
 
 from rollbook.doctor import Note
-from rollbook.output.terminal import shorten
+from rollbook.output.terminal import counted, shorten
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.reports import Line, Progress
 from rollbook_storage.store import Run
@@ -17,14 +17,14 @@ _FLAT = ("zero_advantage", "flat_group")
 
 
 @dataclass(frozen=True)
-class Chart:
+class RunStats:
     """All that the checks look at."""
 
     progress: Progress
     metrics: dict[str, list[float]]
     held_out: curves.Curve
     steps: list[Line]
-    counts: list[Line]
+    trajectory_counts: list[Line]
     scores: list[Line]
     restarts: list[Line]
     unusable: list[Line]
@@ -46,7 +46,7 @@ class Chart:
         return fmean(self.metrics.get(name, [])[-_RECENT_STEPS:] or [0])
 
 
-def explain(chart: Chart) -> Iterator[Note]:
+def explain(stats: RunStats) -> Iterator[Note]:
     checks = (
         _state,
         _bottleneck,
@@ -55,14 +55,14 @@ def explain(chart: Chart) -> Iterator[Note]:
         _entropy,
         _rewards,
         _held_out,
-        _losses,
+        _restarts_and_unusable_tasks,
     )
     for check in checks:
-        yield from check(chart)
+        yield from check(stats)
 
 
-def _state(chart: Chart) -> Iterator[Note]:
-    now = chart.progress
+def _state(stats: RunStats) -> Iterator[Note]:
+    now = stats.progress
     text = f"It is {now.status} at step {now.step}" + (f": {now.reason}" if now.reason else "")
     if now.status == "interrupted":
         yield Note("problem", "state", f"{text}: its driver died. The same command resumes it.")
@@ -75,11 +75,11 @@ def _state(chart: Chart) -> Iterator[Note]:
         yield Note("note", "waiting", f"Just now, {'; '.join(sorted(waits))}.")
 
 
-def _bottleneck(chart: Chart) -> Iterator[Note]:
-    seconds = {part: chart.recent(f"seconds/{part}") for part in ("wait", "train", "publish")}
+def _bottleneck(stats: RunStats) -> Iterator[Note]:
+    seconds = {part: stats.recent(f"seconds/{part}") for part in ("wait", "train", "publish")}
     if not (total := sum(seconds.values())):
         return
-    queues, slowest = chart.progress.queues, max(seconds, key=seconds.__getitem__)
+    queues, slowest = stats.progress.queues, max(seconds, key=seconds.__getitem__)
     unscored = queues.get("sampled", 0) + queues.get("scoring", 0)
     if slowest == "train":
         who, advice = "The learner", "Raise learner.ranks, or learner.micro_batch_tokens."
@@ -97,8 +97,8 @@ def _bottleneck(chart: Chart) -> Iterator[Note]:
     yield Note("note", "bottleneck", text)
 
 
-def _flat_groups(chart: Chart) -> Iterator[Note]:
-    counts = [line for line in chart.counts if line["split"] == "train"]
+def _flat_groups(stats: RunStats) -> Iterator[Note]:
+    counts = [line for line in stats.trajectory_counts if line["split"] == "train"]
     flat = sum(line["trajectories"] for line in counts if line["reason"] in _FLAT)
     trained = sum(line["trajectories"] for line in counts if line["status"] == "trained")
     if flat > trained:
@@ -106,14 +106,14 @@ def _flat_groups(chart: Chart) -> Iterator[Note]:
             "warning",
             "flat groups",
             f"{flat / (flat + trained):.0%} of the rollouts taught nothing, as all in their group "
-            f"got one reward (lately {chart.recent('reward'):.2f} on average). The tasks are too "
+            f"got one reward (lately {stats.recent('reward'):.2f} on average). The tasks are too "
             "hard or too easy: change them, or raise sampler.num_generations or the temperature. "
             "Over several epochs, data.skip_flat_after stops sampling such tasks.",
         )
 
 
-def _truncation(chart: Chart) -> Iterator[Note]:
-    if (share := chart.recent("truncated_ratio")) > 0.25:
+def _truncation(stats: RunStats) -> Iterator[Note]:
+    if (share := stats.recent("truncated_ratio")) > 0.25:
         yield Note(
             "warning",
             "truncation",
@@ -122,8 +122,8 @@ def _truncation(chart: Chart) -> Iterator[Note]:
         )
 
 
-def _entropy(chart: Chart) -> Iterator[Note]:
-    series = chart.metrics.get("entropy", [])
+def _entropy(stats: RunStats) -> Iterator[Note]:
+    series = stats.metrics.get("entropy", [])
     if len(series) >= 6 and (last := fmean(series[-3:])) < 0.2 * (first := fmean(series[:3])):
         yield Note(
             "warning",
@@ -134,10 +134,10 @@ def _entropy(chart: Chart) -> Iterator[Note]:
         )
 
 
-def _rewards(chart: Chart) -> Iterator[Note]:
-    for function, count in Counter(line["function"] for line in chart.scores).items():
+def _rewards(stats: RunStats) -> Iterator[Note]:
+    for function, count in Counter(line["function"] for line in stats.scores).items():
         errors = Counter(
-            s["error"] for s in chart.scores if s["function"] == function and s["error"]
+            s["error"] for s in stats.scores if s["function"] == function and s["error"]
         )
         if (share := errors.total() / count) > 0.05:
             commonest = shorten(errors.most_common(1)[0][0], 200)
@@ -150,14 +150,14 @@ def _rewards(chart: Chart) -> Iterator[Note]:
             )
 
 
-def _held_out(chart: Chart) -> Iterator[Note]:
-    if len(points := chart.held_out.points) < 2:
+def _held_out(stats: RunStats) -> Iterator[Note]:
+    if len(points := stats.held_out.points) < 2:
         return
     best, last = max(points, key=lambda point: point.reward), points[-1]
-    since = [s["reward"] for s in chart.steps[best.step : last.step] if s["reward"] is not None]
+    since = [s["reward"] for s in stats.steps[best.step : last.step] if s["reward"] is not None]
     third = max(1, len(since) // 3)
     # One standard error of the difference, taking rewards to vary as they do in training.
-    noise = chart.recent("reward/std") * (2 / chart.held_out.tasks) ** 0.5
+    noise = stats.recent("reward/std") * (2 / stats.held_out.tasks) ** 0.5
     if since and best.reward - last.reward > noise:
         before, after = fmean(since[:third]), fmean(since[-third:])
         fell = (
@@ -173,11 +173,11 @@ def _held_out(chart: Chart) -> Iterator[Note]:
             yield Note("warning", "regression", f"{fell}, and training reward did not rise. {why}")
 
 
-def _losses(chart: Chart) -> Iterator[Note]:
-    for role, count in Counter(line["role"] for line in chart.restarts).items():
-        reason = [line["reason"] for line in chart.restarts if line["role"] == role][-1]
-        text = f"The {role} was replaced {count} time{'s' * (count > 1)}, last because {reason}."
+def _restarts_and_unusable_tasks(stats: RunStats) -> Iterator[Note]:
+    for role, count in Counter(line["role"] for line in stats.restarts).items():
+        reason = [line["reason"] for line in stats.restarts if line["role"] == role][-1]
+        text = f"The {role} was replaced {counted(count, 'time')}, last because {reason}."
         yield Note("warning", "restarts", text)
-    for line in chart.unusable:
+    for line in stats.unusable:
         text = f"{line['tasks']} {line['split']} tasks could not be used: {line['reason']}."
         yield Note("warning", "unusable tasks", text)

@@ -1,1 +1,20 @@
-"""The driver: checks a config, takes charge of its run, and supervises the workers on Ray."""
+"""The driver: the process that owns a run while `rollbook train` or `rollbook eval` works on it.
+
+It never samples, scores or trains. training.py reads as the list of its steps: check the inputs,
+open the run and become its one driver (opening.py), store the tasks, go back to the newest
+checkpoint, keep the run's scores comparable (comparable.py), and supervise the workers until they
+finish (supervision.py). evaluation.py does the same without a learner, and warm_start.py puts a
+supervised run first. joining.py adds workers to a run that another job drives.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `rollbook.train` and `rollbook.evaluate` return."""
+
+    run: str
+    finished: bool  # False if it was stopped by a signal
+    step: int
+    reward: float | None  # the mean held-out reward at that step, if it was evaluated

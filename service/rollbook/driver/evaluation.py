@@ -1,13 +1,12 @@
 """`rollbook eval`: samplers and rewarders without a learner."""
 
 from rollbook.config import Config
-from rollbook.driver import warm_start
+from rollbook.driver import Result, comparable, warm_start
 from rollbook.driver.opening import open_as_driver
-from rollbook.driver.result import Result
+from rollbook.driver.supervision import supervise
 from rollbook.launch.plan import Plan
-from rollbook.launch.supervision import supervise
 from rollbook.output.progress import Display
-from rollbook.preflight import comparable, datasets
+from rollbook.preflight import datasets
 from rollbook.preflight.agent import environment_checker, find_tools
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
@@ -24,7 +23,7 @@ def evaluate(config: Config, step: int | None) -> Result:
         part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
         config = part(config)
     can_score = task_checker(config.rewards, config.rewarder)
-    held_out = datasets.survey(config, "eval", can_score, environment_checker(config))
+    held_out = datasets.scan(config, "eval", can_score, environment_checker(config))
     tools = find_tools(config)
     with (
         open_as_driver(config, None, can_score.versions) as opened,

@@ -9,10 +9,11 @@ from dataclasses import replace
 from rollbook.config import Config
 from rollbook.config.effects import SAMPLER_HARDWARE
 from rollbook.driver import warm_start
+from rollbook.driver.supervision import stop_on_signal
 from rollbook.launch.plan import Plan
 from rollbook.launch.registry import chosen_launcher
-from rollbook.launch.supervision import stop_on_signal
 from rollbook.launch.worker_group import WorkerGroup
+from rollbook.output.terminal import counted
 from rollbook.preflight.identity import changes_since
 from rollbook.preflight.start_model import pinned_frozen_models, recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
@@ -43,22 +44,22 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
         launcher = chosen_launcher()
         with launcher.connect() as cluster, stop_on_signal() as stop:
-            worker_group = WorkerGroup(plan, roles, launcher, cluster, registry, say)
+            workers = WorkerGroup(plan, roles, launcher, cluster, registry, say)
             try:
-                say(f"Joining run {run.name} with {len(roles)} {role}{'s' * (len(roles) > 1)}.")
-                _work(worker_group, run, stop)
+                say(f"Joining run {run.name} with {counted(len(roles), role)}.")
+                _work(workers, run, stop)
             finally:
-                ended = worker_group.dismiss()
+                ended = workers.shut_down()
             registry.deregister(ended, to_blame=False)
-    if worker_group.error:
-        raise worker_group.error
+    if workers.error:
+        raise workers.error
     return not stop.is_set()
 
 
-def _work(worker_group: WorkerGroup, run: Run, stop: threading.Event) -> None:
-    while not (worker_group.is_done or worker_group.error or stop.is_set()):
+def _work(workers: WorkerGroup, run: Run, stop: threading.Event) -> None:
+    while not (workers.is_done or workers.error or stop.is_set()):
         with suppress(UnreachableError):
-            worker_group.watch(_TICK_SECONDS)
+            workers.watch(_TICK_SECONDS)
             if run.row().status not in (*LIVE, "stopping"):
                 return
 

@@ -1,21 +1,21 @@
 """The steps that `train` and `eval` share before any worker starts."""
 
-import importlib.util
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.preflight.identity import identity_of, refuse_contradictions
+from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
-from rollbook.preflight.start_model import own_copy, pinned
+from rollbook.preflight.start_model import pinned, start_model_folder
 from rollbook.runs import open_other_run
-from rollbook_core.errors import ConfigError, StoreError
+from rollbook_core.errors import StoreError
 from rollbook_core.models.settings import ModelSettings
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import Lifecycle, Past
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.runs.workers import WorkerSession
@@ -23,34 +23,37 @@ from rollbook_storage.store import Run, Store
 
 
 @dataclass(frozen=True)
-class Opened:
+class OpenedRun:
+    """A run whose driver this process now is."""
+
     run: Run
     lifecycle: Lifecycle
     past: Past
     model: ModelSettings
-    identity: dict[str, Any]
+    identity: JsonObject
 
 
 @contextmanager
 def open_as_driver(
     config: Config, train_digest: str | None, reward_versions: dict[str, str]
-) -> Iterator[Opened]:
+) -> Iterator[OpenedRun]:
     """Take charge of the config's run, unless the config contradicts it."""
     require_packages(config)
+    model = None
+    # Before the store is made, so that a misspelt model leaves nothing behind.
     if not config.model.name.startswith(RUN_PREFIX):
         check_learner(config, config.model)
-    # Before the store is made, so that a misspelt model leaves nothing behind.
-    model = None if config.model.name.startswith(RUN_PREFIX) else pinned(config.model)
-    if model:
+        model = pinned(config.model)
         check_against_model(config, model)
     with Store(config.store, config.run.folder, create=True) as store:
         store.backend.prepare()
         if model is None:
-            check_against_model(config, model := _result_of_other_run(config, store))
+            model = _result_of_other_run(config, store)
+            check_against_model(config, model)
             check_learner(config, model)
         run = store.ensure_run(config.run.name)
-        with WorkerSession(run, "driver") as member:
-            lifecycle = Lifecycle(member)
+        with WorkerSession(run, "driver") as session:
+            lifecycle = Lifecycle(session)
             past = lifecycle.take_charge()
             past = replace(
                 past,
@@ -64,23 +67,7 @@ def open_as_driver(
             if not past.has_trajectories:
                 lifecycle.forget_tasks()
             _empty_scratch(run)
-            yield Opened(run, lifecycle, past, model, past.identity | identity)
-
-
-def require_packages(config: Config) -> None:
-    """Those of the engine and of the learner's strategy."""
-    if package := config.sampler.backend.package:
-        require_package(package, f"sampler.engine: {config.sampler.engine}")
-    if config.learner.strategy == "deepspeed":
-        require_package("deepspeed", "learner.strategy: deepspeed")
-
-
-def require_package(package: str, needed_by: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise ConfigError(
-            f"{needed_by} needs {package}, which is not installed. In a clone, run "
-            f"`make setup EXTRAS={package}` or `pip install '.[{package}]'`."
-        )
+            yield OpenedRun(run, lifecycle, past, model, past.identity | identity)
 
 
 def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
@@ -88,13 +75,12 @@ def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
     from rollbook.export.model import export_model
 
     name = config.run.name
-    folder = own_copy(config.run.folder, name, config.model.name)
+    folder = start_model_folder(config.run.folder, name, config.model.name)
     if name not in store.run_names() or not store.run(name).row().config:
         shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
     if not folder.is_dir():
-        with open_other_run(
-            "model.name", config.model.name.removeprefix(RUN_PREFIX), store
-        ) as other:
+        other_name = config.model.name.removeprefix(RUN_PREFIX)
+        with open_other_run("model.name", other_name, store) as other:
             export_model(other, folder, merge=True)
     return pinned(config.model.model_copy(update={"name": str(folder)}))
 

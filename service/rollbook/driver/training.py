@@ -1,41 +1,25 @@
 """`rollbook train`, from a checked config to the closing summary."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
-from rollbook.driver import warm_start
-from rollbook.driver.opening import Opened, open_as_driver, require_package
-from rollbook.driver.result import Result
+from rollbook.driver import Result, comparable, warm_start
+from rollbook.driver.opening import OpenedRun, open_as_driver
+from rollbook.driver.supervision import Supervisor, supervise
 from rollbook.launch.plan import Plan
-from rollbook.launch.supervision import Supervisor, supervise
 from rollbook.output.progress import Display
 from rollbook.output.summary import summarise
-from rollbook.preflight import comparable, datasets, offline_data
-from rollbook.preflight.agent import environment_checker, find_tools
-from rollbook.preflight.datasets import Dataset
-from rollbook.preflight.identity import changes_since, training_changes
-from rollbook.preflight.model_options import check_against_tasks
+from rollbook.preflight import datasets, offline_data
+from rollbook.preflight.identity import changes_since, content_versions, training_changes
+from rollbook.preflight.inputs import Inputs, check_inputs
 from rollbook.preflight.start_model import pinned_frozen_models
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.models.conversations import check_has_reply
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.plugins.loading import is_plugin, load_function
-from rollbook_core.types import Task
-from rollbook_rewarder.scorer import task_checker
-from rollbook_storage.queries import reports
+from rollbook_storage.queries import curves, reports
 from rollbook_storage.queues import evals
 from rollbook_storage.weights import versions
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    training: Dataset | None
-    held_out: Dataset | None
-    tools: list[dict[str, Any]]
-    reward_versions: dict[str, str]
 
 
 def train(config: Config) -> Result:
@@ -47,24 +31,25 @@ def train(config: Config) -> Result:
         if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
             unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})
             first = first.model_copy(update={"data": unsplit})
-        demonstrations = datasets.survey(first, "train", check_has_reply)
-        if not (result := _train(first, replace(inputs, training=demonstrations))).finished:
+        demonstrations = datasets.scan(first, "train", check_has_reply)
+        result = _train(first, replace(inputs, training=demonstrations))
+        if not result.finished:
             return result
         warm_start.forget_result(config)
     return _train(warm_start.main_part(config), inputs)
 
 
-def _train(config: Config, inputs: _Inputs) -> Result:
+def _train(config: Config, inputs: Inputs) -> Result:
     digest = inputs.training.digest if inputs.training else None
     with (
         open_as_driver(config, digest, inputs.reward_versions) as opened,
         Display(opened.run, config) as display,
     ):
         frozen_models = pinned_frozen_models(config, opened.model)
-        contents = comparable.content_versions(config, frozen_models)
+        contents = content_versions(config, frozen_models)
         opened = replace(opened, identity=opened.identity | {"versions": contents})
-        curve = evals.curve_of(opened.run)
-        changes, checkpoint = _changes_that_need_a_step(config, opened), _checkpoint(opened)
+        curve, checkpoint = evals.curve_of(opened.run), _checkpoint(opened)
+        changes = _changes_that_need_a_step(config, opened)
         if changes and checkpoint.step >= config.learner.max_steps:
             raise _nothing_to_train(config, "reached learner.max_steps", changes)
         plan = _store_inputs(config, opened, inputs, frozen_models, display.say)
@@ -75,22 +60,31 @@ def _train(config: Config, inputs: _Inputs) -> Result:
         plan = _make_comparable(plan, opened, inputs, display.say)
         finished = _run(plan, opened, display)
         if finished and changes and _checkpoint(opened).number == checkpoint.number:
+            # No step was trained with the changes, so put back the record of what was.
             contents = opened.past.identity.get("versions", contents)
             opened.lifecycle.describe(opened.past.config, opened.identity | {"versions": contents})
             if curve:
                 evals.start_curve(opened.run, *curve)
             raise _nothing_to_train(config, opened.run.row().reason, changes)
-        return summarise(opened.run, config, display, finished)
+        summarise(opened.run, config, display, finished)
+        return _result(opened, finished)
 
 
-def _changes_that_need_a_step(config: Config, opened: Opened) -> list[str]:
+def _result(opened: OpenedRun, finished: bool) -> Result:
+    step = reports.progress(opened.run).step
+    evaluations = curves.on_curve(reports.evals(opened.run))
+    is_evaluated = evaluations and evaluations[-1]["step"] == step
+    return Result(
+        opened.run.name, finished, step, evaluations[-1]["reward"] if is_evaluated else None
+    )
+
+
+def _changes_that_need_a_step(config: Config, opened: OpenedRun) -> list[str]:
     """Return the settings that a result would be taken to have been trained with."""
     if not opened.past.step or (config.warm_start and not config.samples):
         return []  # a warm start that is over is passed by on the way to the run proper
-    changes, before = (
-        training_changes(config, opened.past),
-        opened.past.identity.get("versions", {}),
-    )
+    changes = training_changes(config, opened.past)
+    before = opened.past.identity.get("versions", {})
     for key, version in opened.identity["versions"].items():
         if before.get(key, version) != version:
             changes.append(f"{key} has other content")
@@ -107,7 +101,7 @@ def _nothing_to_train(config: Config, reason: str, changes: list[str]) -> Config
     )
 
 
-def _checkpoint(opened: Opened) -> versions.Version:
+def _checkpoint(opened: OpenedRun) -> versions.Version:
     with opened.run.read() as db:
         return versions.newest_checkpoint(db, opened.run)
 
@@ -119,27 +113,10 @@ def _say_what_to_serve(config: Config, display: Display) -> None:
         display.say(f"It waits for {' and '.join(names)} from: rollbook serve {where}")
 
 
-def check_inputs(config: Config) -> _Inputs:
-    """Refuse whatever can be refused without a store or a model."""
-    for name in (config.objective.loss, config.objective.advantage_estimator):
-        if is_plugin(name):
-            load_function(name)
-    for tracker in config.run.report_to:
-        require_package(tracker, "run.report_to")
-    can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
-    can_play: list[Callable[[Task], None]] = [can_score] if can_score else []
-    can_play.append(environment_checker(config))
-    checks = can_play if config.samples else [check_has_reply]
-    training = None if config.trains_on_stored else datasets.survey(config, "train", *checks)
-    held_out = datasets.survey(config, "eval", *can_play) if config.evaluates else None
-    check_against_tasks(config, training, held_out)
-    return _Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
-
-
 def _store_inputs(
     config: Config,
-    opened: Opened,
-    inputs: _Inputs,
+    opened: OpenedRun,
+    inputs: Inputs,
     frozen_models: dict[str, ModelSettings],
     say: datasets.Say,
 ) -> Plan:
@@ -155,7 +132,7 @@ def _store_inputs(
     return Plan(config, config.run.folder, model, frozen_models, eval_id, offline_id)
 
 
-def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
+def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
     """Go back to the newest checkpoint, and decide whether there is anything left to train."""
     run, past, config = opened.run, opened.past, plan.config
     checkpoint = _checkpoint(opened)
@@ -176,7 +153,7 @@ def _resume(plan: Plan, opened: Opened, display: Display) -> Plan:
     return replace(plan, trains=not is_over)
 
 
-def _make_comparable(plan: Plan, opened: Opened, inputs: _Inputs, say: datasets.Say) -> Plan:
+def _make_comparable(plan: Plan, opened: OpenedRun, inputs: Inputs, say: datasets.Say) -> Plan:
     config, dataset_id = plan.config, plan.eval_dataset_id
     has_held_out = comparable.hold_out(config, opened, dataset_id, say)
     comparable.rescore_if_changed(config, opened, say)
@@ -188,7 +165,7 @@ def _make_comparable(plan: Plan, opened: Opened, inputs: _Inputs, say: datasets.
     return plan
 
 
-def _run(plan: Plan, opened: Opened, display: Display) -> bool:
+def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
     run, lifecycle = opened.run, opened.lifecycle
     ending = opened.past.reason if opened.past.status == "finished" else None
 
@@ -198,12 +175,12 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
 
     def work(supervisor: Supervisor) -> None:
         nonlocal ending
-        supervisor.wait_while(lambda: supervisor.worker_group.has("learner"))
-        ending = supervisor.worker_group.ending or ending
+        supervisor.wait_while(lambda: supervisor.workers.has("learner"))
+        ending = supervisor.workers.ending or ending
         _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
         supervisor.wait_while(
-            lambda: supervisor.worker_group.has("sampler") and lifecycle.has_duties_left()
+            lambda: supervisor.workers.has("sampler") and lifecycle.has_duties_left()
         )
 
     if plan.config.learner.eval_on_start:
@@ -219,21 +196,23 @@ def _run(plan: Plan, opened: Opened, display: Display) -> bool:
     return True
 
 
-def _refuse_if_nothing_was_trained(opened: Opened) -> None:
+def _refuse_if_nothing_was_trained(opened: OpenedRun) -> None:
     if any(line["skip_reason"] is None for line in reports.steps(opened.run)):
         return
+    left_out = {
+        "tasks": reports.unusable_tasks(opened.run),
+        "trajectories": reports.trajectory_counts(opened.run),
+    }
     counts = [
         f"{line[kind]} {kind}: {line['reason']}"
-        for kind, report in (
-            ("tasks", reports.unusable_tasks),
-            ("trajectories", reports.trajectory_counts),
-        )
-        for line in report(opened.run)
+        for kind, lines in left_out.items()
+        for line in lines
         if line["split"] == "train" and line["reason"]
     ]
-    advice = (
-        " Where every rollout of a task gets the same reward, the tasks are too hard or too easy, "
-        "or sampler.max_new_tokens is too small."
-    )
-    is_flat = any("advantage" in count or "flat" in count for count in counts)
-    raise RunError(f"The run had nothing to train on ({'; '.join(counts)}).{advice * is_flat}")
+    message = f"The run had nothing to train on ({'; '.join(counts)})."
+    if any("advantage" in count or "flat" in count for count in counts):
+        message += (
+            " Where every rollout of a task gets the same reward, the tasks are too hard or too "
+            "easy, or sampler.max_new_tokens is too small."
+        )
+    raise RunError(message)

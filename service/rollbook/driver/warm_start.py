@@ -6,7 +6,7 @@ from contextlib import suppress
 from rollbook.config import Config
 from rollbook.config.extension import RunObjectiveSettings
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.preflight.start_model import own_copy, weights_fingerprint
+from rollbook.preflight.start_model import start_model_folder, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError, StoreError
 from rollbook_core.models.hub import model_folder
@@ -46,7 +46,7 @@ def is_over(config: Config) -> bool:
 
 def forget_result(config: Config) -> None:
     """Drop the copy of an earlier warm start's weights, as this one may end elsewhere."""
-    copy = own_copy(config.run.folder, config.run.name, main_part(config).model.name)
+    copy = start_model_folder(config.run.folder, config.run.name, main_part(config).model.name)
     shutil.rmtree(copy, ignore_errors=True)
 
 

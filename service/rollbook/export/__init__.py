@@ -1,4 +1,9 @@
-"""Taking a run's results out of the store."""
+"""Taking a run's results out of the store.
+
+model.py writes a policy version as a Hugging Face model or a PEFT adapter, with the model card of
+card.py. trajectories.py writes the rollouts as JSONL or Parquet. Both write under a temporary name
+first, so that an export is either whole or absent.
+"""
 
 import shutil
 import uuid

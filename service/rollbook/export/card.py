@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from rollbook.config.effects import Record, training_settings, without_folders
+from rollbook.config.effects import StoredConfig, training_settings, without_folders
 from rollbook.config.extension import EXTENSIONS, extension_of
 from rollbook.output.terminal import number
 from rollbook_core.models.settings import ModelSettings
@@ -31,18 +30,20 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     loss = Path(config["objective"]["loss"]).name
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
-    sees = row.identity["family"] is not None
+    has_vision = row.identity["family"] is not None
     header = {
         "library_name": {"adapter": "peft", "model": "transformers"}.get(kind, "rollbook"),
-        "pipeline_tag": "image-text-to-text" if sees else "text-generation",
+        "pipeline_tag": "image-text-to-text" if has_vision else "text-generation",
         "tags": ["rollbook", loss.lower()],
-    } | ({"base_model": base.name} if on_hub else {})
+    }
+    if on_hub:
+        header["base_model"] = base.name
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
         f"{_OPENINGS[kind]} `{start}`, trained with Rollbook for {version.step} steps, "
         f"most recently with {loss}. The base model's licence applies.",
-        *_usage(config, kind, sees),
+        *_usage(config, kind, has_vision),
         "## Held-out reward",
         *_held_out(run, version.step),
         "## Settings",
@@ -53,15 +54,18 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     return "\n\n".join(sections) + "\n"
 
 
-def _usage(config: Record, kind: str, sees: bool) -> Iterator[str]:
+def _usage(config: StoredConfig, kind: str, has_vision: bool) -> Iterator[str]:
     # Transformers loads an adapter's base model too, and PEFT has no such class for images.
-    loader = ("transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM")
-    if kind == "adapter" and not sees:
-        loader = ("peft", "AutoPeftModelForCausalLM")
+    if has_vision:
+        package, loader = "transformers", "AutoModelForImageTextToText"
+    elif kind == "adapter":
+        package, loader = "peft", "AutoPeftModelForCausalLM"
+    else:
+        package, loader = "transformers", "AutoModelForCausalLM"
     if kind in ("model", "adapter"):
         yield (
-            f"```python\nfrom {loader[0]} import {loader[1]}\n\n"
-            f'model = {loader[1]}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
+            f"```python\nfrom {package} import {loader}\n\n"
+            f'model = {loader}.from_pretrained("PATH_TO_THIS_FOLDER")\n```'
         )
     if extension := extension_of(config["model"]):
         yield extension.card_usage
@@ -76,10 +80,9 @@ def _held_out(run: Run, step: int) -> Iterator[str]:
     rows = [f"| {p.step} | {number(p.reward)} | {curve.tasks} | {data} |" for p in curve.points]
     yield "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *rows])
     yield f"Every row has the same tasks and rewards, and these settings: `{lines[0]['settings']}`."
-    # An earlier release did not keep the two apart.
-    if (held_out := curve_of(run)) and (
-        seen := count_trained_on(run, run.row().config, held_out[0])
-    ):
+    # Runs of earlier releases may have trained on their held-out tasks.
+    held_out = curve_of(run)
+    if held_out and (seen := count_trained_on(run, run.row().config, held_out[0])):
         yield f"{seen} of these tasks were also trained on."
 
 
@@ -89,7 +92,7 @@ def _settings(stretches: list[Stretch]) -> Iterator[str]:
         if distinct and distinct[-1].config == stretch.config:
             stretch = replace(stretch, first_step=distinct.pop().first_step)
         distinct.append(stretch)
-    before: Record = {}
+    before: StoredConfig = {}
     for stretch in distinct:
         first, last = stretch.first_step, stretch.last_step
         steps = f"Step {first}" if first == last else f"Steps {first} to {last}"
@@ -115,7 +118,7 @@ def _as_published(stretch: Stretch) -> Stretch:
     return replace(stretch, config=without_keys(settings))
 
 
-def _changed(before: Any, after: Any) -> Any:
+def _changed(before: object, after: object) -> object:
     if not (isinstance(before, dict) and isinstance(after, dict)):
         return after
     differing = (key for key in after | before if before.get(key) != after.get(key))

@@ -88,7 +88,7 @@ def _refuse_changed_base(run: Run, base: ModelSettings, *, merges: bool) -> None
     identity, now = run.row().identity, fingerprints(model_folder(base), merges)
     for key in now if merges else _TOKENIZER:
         if identity.get(key, now[key]) != now[key]:
-            way_out = ", or export the adapter without --merge" * (key not in _TOKENIZER)
+            way_out = "" if key in _TOKENIZER else ", or export the adapter without --merge"
             raise ConfigError(
                 f"The base model {base.name} has changed since run {run.name} trained on it: it "
                 f"has {_PARTS.get(key, 'other weights')}. Put the original back{way_out}."

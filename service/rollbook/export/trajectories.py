@@ -6,13 +6,19 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.export import writing
 from rollbook_core.models.vision.placeholders import runs_of, to_model_ids
+from rollbook_core.parsing import replace_surrogates
 from rollbook_core.types import Row, Span, Trajectory
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import reports
+from rollbook_storage.queries.pages import Line
 from rollbook_storage.store import Run
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 FORMATS = (".jsonl", ".parquet")
 _ROWS_PER_BATCH = 1000
@@ -25,7 +31,7 @@ def export_trajectories(run: Run, out: Path) -> int:
         return write(reports.all_trajectories(run), partial)
 
 
-def _write_jsonl(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Path) -> int:
+def _write_jsonl(found: Iterator[tuple[Line, Trajectory]], file: Path) -> int:
     count = 0
     with file.open("w") as stream:
         for line, trajectory in found:
@@ -35,11 +41,11 @@ def _write_jsonl(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Path)
     return count
 
 
-def _write_parquet(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Path) -> int:
+def _write_parquet(found: Iterator[tuple[Line, Trajectory]], file: Path) -> int:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    schema, count = _parquet_schema(pa), 0
+    schema, count = _parquet_schema(), 0
     with pq.ParquetWriter(file, schema) as writer:
         rows = (line | _storable(_tokens(each)) for line, each in found)
         while batch := list(islice(rows, _ROWS_PER_BATCH)):
@@ -48,34 +54,36 @@ def _write_parquet(found: Iterator[tuple[dict[str, Any], Trajectory]], file: Pat
     return count
 
 
-def _tokens(trajectory: Trajectory) -> dict[str, Any]:
+def _tokens(trajectory: Trajectory) -> JsonObject:
     rows = [_row(row, trajectory) for row in trajectory.rows]
     turns = trajectory.episode and [asdict(turn) for turn in trajectory.episode.turns]
     return {"sampling": asdict(trajectory.sampling), "rows": rows, "episode": turns}
 
 
-def _row(row: Row, trajectory: Trajectory) -> dict[str, Any]:
+def _row(row: Row, trajectory: Trajectory) -> JsonObject:
     pictures = trajectory.pictures
     media = [
         {"start": start, "length": length, **asdict(pictures[place])}
         for start, length, place in runs_of(row.tokens, pictures)
     ]
-    spans = [_span(span) for span in row.spans]
-    mask = {"pruning": row.pruning and row.pruning.described()}
     return {
         "tokens": to_model_ids(row.tokens, pictures).tolist(),
-        "spans": spans,
+        "spans": [_span(span) for span in row.spans],
         "media": media,
-    } | mask
+        "pruning": row.pruning and row.pruning.described(),
+    }
 
 
-def _storable(values: dict[str, Any]) -> dict[str, Any]:
+def _storable(values: JsonObject) -> JsonObject:
     """A tool may return half a surrogate pair, which Parquet cannot hold."""
-    text = json.dumps(values["episode"], ensure_ascii=False).encode(errors="replace")
+    text = replace_surrogates(json.dumps(values["episode"], ensure_ascii=False))
     return values | {"episode": json.loads(text)}
 
 
-def _span(span: Span) -> dict[str, Any]:
+def _span(span: Span) -> JsonObject:
+    top_logprobs = None
+    if span.top_logprobs is not None:
+        top_logprobs = [_finite(each) for each in span.top_logprobs.tolist()]
     return {
         "start": span.start,
         "version": span.version,
@@ -83,17 +91,19 @@ def _span(span: Span) -> dict[str, Any]:
         "trained": span.trained,
         "logprobs": _finite(span.logprobs.tolist()),
         "top_ids": None if span.top_ids is None else span.top_ids.tolist(),
-        "top_logprobs": None if span.top_logprobs is None else _finite(span.top_logprobs.tolist()),
+        "top_logprobs": top_logprobs,
     }
 
 
-def _finite(values: list[Any]) -> list[Any]:
+def _finite(logprobs: list[float]) -> list[float | None]:
     """JSON has no NaN and no infinity."""
-    return [_finite(v) if isinstance(v, list) else v if math.isfinite(v) else None for v in values]
+    return [each if math.isfinite(each) else None for each in logprobs]
 
 
-def _parquet_schema(pa: Any) -> Any:
-    def columns(kind: Any, names: str) -> list[tuple[str, Any]]:
+def _parquet_schema() -> "pa.Schema":
+    import pyarrow as pa
+
+    def columns(kind: pa.DataType, names: str) -> list[tuple[str, pa.DataType]]:
         return [(name, kind) for name in names.split()]
 
     ids, floats = pa.list_(pa.int32()), pa.list_(pa.float32())

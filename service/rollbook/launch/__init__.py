@@ -1,6 +1,7 @@
 """Starting a run's workers and keeping them at work.
 
-A `Plan` (plan.py) is everything that a worker needs to know. A launcher (launcher.py) starts each
-worker in a process, on Ray or on this machine. A `WorkerGroup` replaces those that are lost, and
-supervision.py runs the group until the work is done.
+A `Plan` (plan.py) is everything that a worker needs to know, and hardware.py fits it to the
+cluster. A launcher (launcher.py, chosen in registry.py) starts each worker in a process, on Ray or
+on this machine, and actor.py is what runs there. A `WorkerGroup` (worker_group.py) watches the
+processes, and replaces those that die or freeze.
 """

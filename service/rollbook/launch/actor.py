@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.launch.launcher import Cluster
+from rollbook.launch.launcher import Cluster, Outcome
 from rollbook.launch.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_core.redaction import hidden_in_output, hide
@@ -38,7 +38,7 @@ def new_core_board(cluster: Cluster) -> str | None:
 class WorkerActor:
     _listener: socket.socket | None = None
 
-    def who(self) -> tuple[str, int]:
+    def ping(self) -> tuple[str, int]:
         """Answered on a thread of its own, so that silence means a frozen process."""
         return socket.gethostname(), os.getpid()
 
@@ -59,7 +59,7 @@ class WorkerActor:
         placement: Placement,
         rank: int = 0,
         leader: tuple[str, int] | None = None,
-    ) -> str | RollbookError | None:
+    ) -> Outcome:
         """Return what the worker returns, or the error that needs no traceback."""
         os.environ.update(placement.environment)
         if placement.directory and Path(placement.directory).is_dir():
@@ -87,22 +87,20 @@ class WorkerActor:
         except RollbookError as error:
             return error.with_traceback(None)
         except Exception as error:
-            story = traceback.format_exc()
-            if hide(story) == story:
+            trace = traceback.format_exc()
+            if hide(trace) == trace:
                 raise
             # Ray keeps a failed task's traceback, and shows it on its dashboard.
-            raise RuntimeError(hide(f"{error!r}\n{story}")) from None
+            raise RuntimeError(hide(f"{error!r}\n{trace}")) from None
         finally:
             if board:
                 board.unlink(missing_ok=True)
 
     def _cores(self) -> int:
         physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-        return (
-            min(physical, len(os.sched_getaffinity(0)))
-            if hasattr(os, "sched_getaffinity")
-            else physical
-        )
+        if hasattr(os, "sched_getaffinity"):
+            return min(physical, len(os.sched_getaffinity(0)))
+        return physical
 
     def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
         """A benchmark overrides this to time a worker from inside."""
@@ -111,11 +109,10 @@ class WorkerActor:
 
 def _choose_interface(leader: str) -> None:
     """Left alone, gloo goes by the host's name, which often means loopback or the wrong network."""
-    with socket.socket(
-        socket.AF_INET6 if ":" in leader else socket.AF_INET, socket.SOCK_DGRAM
-    ) as s:
-        s.connect((leader, 9))  # sends nothing, but picks the route
-        own = s.getsockname()[0]
+    family = socket.AF_INET6 if ":" in leader else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((leader, 9))  # sends nothing, but picks the route
+        own = probe.getsockname()[0]
     for interface, addresses in psutil.net_if_addrs().items():
         if own in [each.address for each in addresses]:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -9,6 +9,15 @@ from rollbook.launch.plan import Plan
 from rollbook_core.errors import RollbookError
 from rollbook_storage.runs.workers import Role
 
+NO_TELEMETRY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",  # or `ray start` reports that reporting is off
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+Outcome = str | RollbookError | None  # what a worker returned, or its error
+
 
 class CrashError(RollbookError):
     """A worker was lost, in a way that another might not be."""
@@ -29,7 +38,7 @@ class Process(Protocol):
 
     def has_ended(self) -> bool: ...
 
-    def outcome(self) -> str | RollbookError | None:
+    def outcome(self) -> Outcome:
         """Return what the ended worker returned, its error, or a CrashError."""
 
     def silence(self) -> float:

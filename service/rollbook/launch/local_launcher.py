@@ -20,10 +20,8 @@ from types import ModuleType
 import psutil
 
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
-from rollbook.launch.launcher import Cluster, CrashError
+from rollbook.launch.launcher import NO_TELEMETRY, Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan
-from rollbook.launch.ray_cluster import QUIET
-from rollbook_core.errors import RollbookError
 from rollbook_storage.runs.workers import Role
 
 PRELOADED = [
@@ -33,7 +31,6 @@ PRELOADED = [
     "rollbook_sampler.engines.transformers.engine",
     __name__,
 ]
-Outcome = str | RollbookError | None
 
 
 class LocalProcess:
@@ -79,7 +76,7 @@ class LocalLauncher:
     @contextmanager
     def connect() -> Iterator[Cluster]:
         # The fork server has the environment of this process's first run.
-        environment = dict(os.environ) | QUIET | {"CUDA_VISIBLE_DEVICES": ""}
+        environment = dict(os.environ) | NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
         yield Cluster(nodes=1, gpus=0, environment=environment)
 
     def __init__(self, plan: Plan, roles: list[Role], cluster: Cluster) -> None:

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Protocol
 
 from rollbook.config import Config
+from rollbook.preflight.datasets import task_order
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_learner.objectives.algorithm import REFERENCE
 from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_storage.queues.staleness import StalenessBudget
-from rollbook_storage.queues.tasks import TaskOrder
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Run
 
@@ -46,7 +46,7 @@ class Plan:
         return self._sampler(run) if role == "sampler" else self._rewarder(run)
 
     def _sampler(self, run: Run) -> Worker:
-        from rollbook.preflight.media import PostedFitting
+        from rollbook.preflight.media import PostedTaskFitter
         from rollbook_sampler.job import SamplerJob
         from rollbook_sampler.worker import Sampler
 
@@ -61,7 +61,7 @@ class Plan:
             config.data.system_prompt,
             self.frozen_models[REFERENCE] if samples_pairs else None,
             config.learner.max_logprob_gap,
-            PostedFitting(run, self.model, config.data),
+            PostedTaskFitter(run, self.model, config.data),
             config.data.chat_template_kwargs,
             config.extension.backend if config.extension else None,
         )
@@ -110,9 +110,3 @@ class Plan:
             config.objective.retrained_interval,
             3 * config.learner.groups_per_step if replaced is None else replaced,
         )
-
-
-def task_order(config: Config) -> TaskOrder:
-    seed, waits = config.run.seed if config.data.shuffle else None, config.data.wait_for_tasks
-    skip_flat_after = config.data.skip_flat_after if config.samples else None
-    return TaskOrder(seed, config.data.epochs, waits and config.samples, skip_flat_after)

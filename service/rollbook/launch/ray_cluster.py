@@ -11,16 +11,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.launch.launcher import Cluster
+from rollbook.launch.launcher import NO_TELEMETRY, Cluster
 from rollbook_core.errors import RunError, first_line
 
-QUIET = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "none",  # or `ray start` reports that reporting is off
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 _LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, keeps any node on 127.0.0.1
     "VLLM_HOST_IP": "127.0.0.1",
@@ -34,13 +27,13 @@ _OBJECT_STORE_BYTES = 80 << 20  # Ray's least: everything travels through our ow
 @contextmanager
 def ray_cluster() -> Iterator[Cluster]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield _describe(QUIET)
+        yield _describe(NO_TELEMETRY)
     elif address := _running_cluster():
-        with _environment(QUIET), _connected(address=address):
-            yield _describe(QUIET)
+        with _environment(NO_TELEMETRY), _connected(address=address):
+            yield _describe(NO_TELEMETRY)
     else:
         with _private_cluster():
-            yield _describe(QUIET | {"HOME": str(Path.home())})
+            yield _describe(NO_TELEMETRY | {"HOME": str(Path.home())})
 
 
 @contextmanager
@@ -55,7 +48,7 @@ def _private_cluster() -> Iterator[None]:
         Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(_TOKEN)
         with (
-            _environment(QUIET | _LOOPBACK),
+            _environment(NO_TELEMETRY | _LOOPBACK),
             _connected(
                 {"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | _speed_settings(),
                 address="local",

@@ -3,15 +3,20 @@
 import os
 import time
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
-from rollbook.launch.launcher import Cluster, CrashError
+from rollbook.launch.hardware import gpus_by_role
+from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan
 from rollbook.launch.ray_cluster import ray_cluster
-from rollbook.preflight.hardware import gpus_by_role
-from rollbook_core.errors import RollbookError
 from rollbook_storage.runs.workers import Role
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+    from ray.util.placement_group import PlacementGroup
+    from ray.util.scheduling_strategies import SchedulingStrategyT
 
 # Workers mostly wait, and those that compute share cores among themselves.
 _CPUS_RESERVED = 0.01
@@ -34,15 +39,15 @@ class RayActor(WorkerActor):
 class RayProcess:
     """An actor that runs one worker, or one rank of the learner."""
 
-    def __init__(self, actor: Any, running: Any) -> None:
+    def __init__(self, actor: "ActorHandle", running: "ObjectRef") -> None:
         self._actor, self.running = actor, running
         self.identity: tuple[str, int] | None = None  # host and process id, once it has answered
-        self._ask()
+        self._ping()
 
     def has_ended(self) -> bool:
         return _is_ready(self.running)
 
-    def outcome(self) -> str | RollbookError | None:
+    def outcome(self) -> Outcome:
         import ray
 
         try:
@@ -56,13 +61,13 @@ class RayProcess:
         """Return for how many seconds it has not answered. One that Ray has yet to start: 0."""
         import ray
 
-        if not _is_ready(self._answer):
-            return time.monotonic() - self._asked if self.identity else 0
+        if not _is_ready(self._pong):
+            return time.monotonic() - self._pinged_at if self.identity else 0
         try:
-            self.identity = ray.get(self._answer)
+            self.identity = ray.get(self._pong)
         except ray.exceptions.RayError:
             return 0  # its outcome will tell
-        self._ask()
+        self._ping()
         return 0
 
     def kill(self) -> None:
@@ -70,8 +75,8 @@ class RayProcess:
 
         ray.kill(self._actor)
 
-    def _ask(self) -> None:
-        self._answer, self._asked = self._actor.who.remote(), time.monotonic()
+    def _ping(self) -> None:
+        self._pong, self._pinged_at = self._actor.ping.remote(), time.monotonic()
 
 
 class RayLauncher:
@@ -82,10 +87,11 @@ class RayLauncher:
     def __init__(self, plan: Plan, roles: list[Role], cluster: Cluster) -> None:
         self._plan, self._cluster = plan, cluster
         self._gpus = gpus_by_role(plan.config, roles, cluster.gpus)
-        self._board, self._processes = new_core_board(cluster), list[RayProcess]()
+        self._board = new_core_board(cluster)
+        self._processes: list[RayProcess] = []
         self._ranks = plan.config.learner.world_size
         self._slots = len(roles) + self._ranks
-        self._group: Any = None
+        self._group: PlacementGroup | None = None
         if "learner" in roles and plan.config.learner.is_distributed:
             self._group = self._reserve()
 
@@ -116,7 +122,7 @@ class RayLauncher:
 
             remove_placement_group(self._group)
 
-    def _reserve(self) -> Any:
+    def _reserve(self) -> "PlacementGroup":
         from ray.util import placement_group
 
         gpus = self._gpus["learner"]
@@ -145,7 +151,7 @@ class RayLauncher:
             for n, actor in enumerate(actors)
         ]
 
-    def _actor(self, role: Role, where: Any) -> Any:
+    def _actor(self, role: Role, where: "SchedulingStrategyT") -> "ActorHandle":
         import ray
 
         options = {"num_cpus": _CPUS_RESERVED, "num_gpus": self._gpus[role], "max_concurrency": 2}
@@ -156,7 +162,7 @@ class RayLauncher:
         return Placement(self._cluster.environment, directory, self._board, slot, self._slots)
 
 
-def _is_ready(reference: Any) -> bool:
+def _is_ready(reference: "ObjectRef") -> bool:
     import ray
 
     return bool(ray.wait([reference], timeout=0)[0])

@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -11,17 +11,16 @@ from rich.table import Table
 from rich.text import Text
 
 from rollbook.config import Config
-from rollbook.output.terminal import duration, number, printable, shorten
+from rollbook.launch.hardware import faster_engines
+from rollbook.launch.launcher import Cluster
+from rollbook.launch.plan import Plan
+from rollbook.output.terminal import counted, duration, number, printable, shorten
 from rollbook.output.trackers import Trackers
-from rollbook.preflight.hardware import faster_engines
+from rollbook.preflight.datasets import Dataset
+from rollbook_core.types import Schemas
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.reports import Line, Progress
 from rollbook_storage.store import Run
-
-if TYPE_CHECKING:
-    from rollbook.launch.launcher import Cluster
-    from rollbook.launch.plan import Plan
-    from rollbook.preflight.datasets import Dataset
 
 _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
 _QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
@@ -66,7 +65,7 @@ class Display:
     def stop(self) -> None:
         self._live.stop()
 
-    def describe_data(self, *datasets: "Dataset | None") -> None:
+    def describe_data(self, *datasets: Dataset | None) -> None:
         config = self._config
         self.say(
             f"Run {config.run.name}: {config.model.name}, in {self._run.store.database.name}",
@@ -78,7 +77,7 @@ class Display:
             for reason, count in dataset.skipped.items():
                 self.say(f"  skipped {count} rows: {reason}", "yellow")
 
-    def describe_tools(self, tools: list[dict[str, Any]]) -> None:
+    def describe_tools(self, tools: Schemas) -> None:
         if names := [tool["function"]["name"] for tool in tools]:
             self.say(f"Tools: {shorten(', '.join(names), 400)}")
 
@@ -88,17 +87,19 @@ class Display:
                 f"Training ended at step {kept}. Raise learner.max_steps to go on, "
                 "or set another run.name to start afresh."
             )
-        else:
-            lost = f" Steps {kept + 1} to {reached} had none, and are trained again." * (
-                reached > kept
-            )
+        elif reached > kept:
             self.say(
-                f"Resuming from the checkpoint of step {kept}.{lost}" if reached else "Resuming."
+                f"Resuming from the checkpoint of step {kept}. "
+                f"Steps {kept + 1} to {reached} had none, and are trained again."
             )
+        elif reached:
+            self.say(f"Resuming from the checkpoint of step {kept}.")
+        else:
+            self.say("Resuming.")
         for change in changes:
             self.say(f"  changed: {change}")
 
-    def announce(self, plan: "Plan", cluster: "Cluster") -> None:
+    def describe_workers(self, plan: Plan, cluster: Cluster) -> None:
         config, parts = plan.config, []
         if plan.trains:
             without_lora = f"the {config.extension.weights}'s" if config.extension else "all"
@@ -107,8 +108,8 @@ class Display:
             if config.learner.is_distributed:
                 parts[-1] += f" ({config.learner.strategy}, {config.learner.describe()})"
         if samplers := plan.roles.count("sampler"):
-            parts.append(f"{samplers} {config.sampler.engine} sampler{'s' * (samplers > 1)}")
-        hardware = f"{cluster.gpus} GPU{'s' * (cluster.gpus > 1)}" if cluster.gpus else "CPU"
+            parts.append(counted(samplers, f"{config.sampler.engine} sampler"))
+        hardware = counted(cluster.gpus, "GPU") if cluster.gpus else "CPU"
         self.say(f"Starting {' and '.join(parts)}, on {hardware}")
         if cluster.gpus and samplers:
             for advice in faster_engines(self._config):
@@ -192,14 +193,12 @@ class Display:
 
 
 def _activity(progress: Progress) -> str:
-    doing = {
-        f"{worker['role']} waits for {worker['waiting_for']}"
-        if worker["waiting_for"]
-        else f"{worker['role']} is busy": None
-        for worker in progress.workers
-        if worker["role"] != "driver"
-    }
+    states = []
+    for worker in progress.workers:
+        role, awaited = worker["role"], worker["waiting_for"]
+        if role != "driver":
+            states.append(f"{role} waits for {awaited}" if awaited else f"{role} is busy")
+    text = "; ".join(dict.fromkeys(states))
+    text = text or "workers are starting, or waiting for Ray to place them"
     queues = ", ".join(f"{count} {status}" for status, count in progress.queues.items())
-    return ("; ".join(doing) or "workers are starting, or waiting for Ray to place them") + (
-        f" | groups: {queues}" if queues else ""
-    )
+    return f"{text} | groups: {queues}" if queues else text

@@ -1,13 +1,11 @@
 """What `rollbook train` says at the end."""
 
-import json
 import shlex
 from collections.abc import Iterator
 
 from rollbook.config import Config
-from rollbook.driver.result import Result
 from rollbook.output.progress import Display
-from rollbook.output.terminal import duration, number, shorten
+from rollbook.output.terminal import duration, number, question, shorten
 from rollbook.runs import WARM_START_SUFFIX, main_run_names
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.reports import Line
@@ -16,22 +14,21 @@ from rollbook_storage.store import Run
 _EXAMPLES, _WIDTH = 3, 88
 
 
-def summarise(run: Run, config: Config, display: Display, finished: bool) -> Result:
+def summarise(run: Run, config: Config, display: Display, finished: bool) -> None:
     display.stop()
-    progress, evals = reports.progress(run), curves.on_curve(reports.evals(run))
+    progress = reports.progress(run)
     if not finished:
         display.say(f"Stopped at step {progress.step}. The same command resumes the run.", "bold")
-    else:
-        display.say(
-            f"\nFinished at step {progress.step} in {duration(display.elapsed)}: "
-            f"{progress.reason}.",
-            "bold",
-        )
-        is_warm_start = config.warm_start and not config.samples
-        for line in [""] if is_warm_start else _report(run, config, evals):
-            display.say(line)
-    is_evaluated = evals and evals[-1]["step"] == progress.step
-    return Result(run.name, finished, progress.step, evals[-1]["reward"] if is_evaluated else None)
+        return
+    display.say(
+        f"\nFinished at step {progress.step} in {duration(display.elapsed)}: {progress.reason}.",
+        "bold",
+    )
+    if config.warm_start and not config.samples:  # the run proper follows, and reports on both
+        display.say("")
+        return
+    for line in _report(run, config, curves.on_curve(reports.evals(run))):
+        display.say(line)
 
 
 def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
@@ -69,7 +66,7 @@ def _scores(run: Run, curve: curves.Curve, held_out: int) -> Iterator[str]:
     yield f"Held-out reward: {number(first.reward)} {before}, {number(last.reward)} after ({tasks})"
     for line in reports.before_and_after(run, first.eval_id, last.eval_id, _EXAMPLES):
         answer = f"  [{shorten(line['answer'], 20)}]" if line["answer"] else ""
-        yield f"\n  {shorten(_question(line['prompt']), _WIDTH)}{answer}"
+        yield f"\n  {shorten(question(line['prompt']), _WIDTH)}{answer}"
         for when in ("before", "after"):
             reward = number(line[f"reward_{when}"], ".2f")
             yield f"    {when:6} {reward}  {shorten(line[when], _WIDTH)}"
@@ -95,11 +92,3 @@ def _next_steps(run: Run, config: Config) -> Iterator[str]:
     which = f" --run {shlex.quote(run.name)}" if len(main_run_names(run.store)) > 1 else ""
     yield f'Query it:  rollbook sql {store} "SELECT reward, completion FROM trajectories LIMIT 5"'
     yield f"Export it: rollbook export {store}{which} my-model"
-
-
-def _question(prompt: str) -> str:
-    """Return a chat prompt's last message, or a text prompt as it is."""
-    try:
-        return str(json.loads(prompt)[-1]["content"])
-    except (ValueError, TypeError, LookupError):
-        return prompt

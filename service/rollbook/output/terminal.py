@@ -21,6 +21,26 @@ def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
+def question(prompt: str) -> str:
+    """Return a stored chat prompt's last user message, or a text prompt as it is.
+
+    A chat begins with its system prompt, which tells no two tasks apart.
+    """
+    from rollbook_core.data.schemas.chat import last_user_message
+    from rollbook_core.parsing import load_json
+
+    try:
+        messages = load_json(prompt) if prompt.startswith("[{") else []
+        content = last_user_message(messages)["content"]
+    except (ValueError, KeyError, TypeError):
+        return prompt
+    return content if content and isinstance(content, str) else prompt
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def number(value: float | None, form: str = ".3f") -> str:
     return "-" if value is None else format(value, form)
 
@@ -45,8 +65,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _cell(value: object) -> str:
     if value is None:
         return "NULL"
-    return (
-        format(value, ".6g")
-        if isinstance(value, float) and abs(value) < 1e6
-        else printable(str(value))
-    )
+    if isinstance(value, float) and abs(value) < 1e6:
+        return format(value, ".6g")
+    return printable(str(value))

@@ -5,11 +5,15 @@ import json
 import os
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, first_line
 from rollbook_storage.queries.curves import Curve
+
+if TYPE_CHECKING:
+    from tensorboard.summary import Writer
+    from wandb import Run as WandbRun
 
 
 class Trackers:
@@ -39,8 +43,12 @@ class Trackers:
         content = json.dumps([conditions, curve.positions], sort_keys=True)
         key = hashlib.sha256(content.encode()).hexdigest()[:16]
         now = {str(point.eval_id): f"{point.reward:.9g}" for point in curve.points}
-        fits = (k == key and now | points == points | now for k, points in sent)
-        if (place := next((i for i, fit in enumerate(fits) if fit), len(sent))) == len(sent):
+        place = len(sent)
+        for index, (sent_key, points) in enumerate(sent):
+            if sent_key == key and all(now[each] == points[each] for each in now.keys() & points):
+                place = index
+                break
+        else:
             sent.append([key, {}])
         name = f"eval/reward_{place + 1}" if place else "eval/reward"
         for point in curve.points:
@@ -48,7 +56,8 @@ class Trackers:
                 self.log(point.step, {name: point.reward})
         sent[place][1] |= now
         file.parent.mkdir(parents=True, exist_ok=True)
-        (draft := file.with_suffix(".new")).write_text(json.dumps(sent))
+        draft = file.with_suffix(".new")
+        draft.write_text(json.dumps(sent))
         draft.replace(file)
 
     def close(self) -> None:
@@ -58,13 +67,13 @@ class Trackers:
             self._wandb.finish()
 
     @cached_property
-    def _tensorboard(self) -> Any:
+    def _tensorboard(self) -> "Writer":
         from tensorboard.summary import Writer
 
         return Writer(str(self._config.run.folder / "tensorboard"))
 
 
-def _start_wandb(config: Config) -> Any:
+def _start_wandb(config: Config) -> "WandbRun":
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from functools import cache, partial
-from typing import Any
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.types import Task
+from rollbook_core.types import Schemas, Task
 from rollbook_sampler.rollouts.agent.environment import (
     Environment,
     EnvironmentClass,
@@ -18,7 +17,7 @@ from rollbook_sampler.rollouts.agent.environment import (
 )
 
 
-def find_tools(config: Config) -> list[dict[str, Any]]:
+def find_tools(config: Config) -> Schemas:
     """Return the schemas that the model will be shown. An unreachable server is an error."""
     if not config.sampler.is_multi_turn:
         return []
@@ -30,16 +29,16 @@ def environment_checker(config: Config) -> Callable[[Task], None]:
     """Return a function that refuses a task which the environment or the tools cannot serve."""
     if not config.sampler.is_multi_turn or config.sampler.outside_agents:
         return lambda _: None
-    kind, offered = _environment(config), cache(partial(find_tools, config))
+    env_class, offered = _environment(config), cache(partial(find_tools, config))
 
     def check(task: Task) -> None:
-        if kind and (missing := kind.missing_for(task)):
+        if env_class and (missing := env_class.missing_for(task)):
             raise DataError(
-                f"{task.where}: {kind.name}.reset takes `{missing[0]}`, which it lacks."
+                f"{task.where}: {env_class.name}.reset takes `{missing[0]}`, which it lacks."
             )
         if task.columns.get("tools"):
             try:
-                tools_to_show(task, offered(), kind)
+                tools_to_show(task, offered(), env_class)
             except DataError as error:
                 raise DataError(f"{task.where}: {error}.") from None
 
@@ -47,24 +46,27 @@ def environment_checker(config: Config) -> Callable[[Task], None]:
 
 
 def environment_reads(config: Config) -> list[str] | None:
-    kind = _environment(config)
-    return kind.reads if kind else None
+    env_class = _environment(config)
+    return env_class.reads if env_class else None
 
 
 def _environment(config: Config) -> EnvironmentClass | None:
     if not config.sampler.environment:
         return None
-    kind = EnvironmentClass(config.sampler.environment, config.sampler.tool_timeout)
-    if "step" in kind.hooks and config.sampler.end_on_plain_reply:
+    env_class = EnvironmentClass(config.sampler.environment, config.sampler.tool_timeout)
+    if "step" in env_class.hooks and config.sampler.end_on_plain_reply:
         raise ConfigError(
-            f"sampler.end_on_plain_reply has no effect, as plain replies go to {kind.name}.step."
+            "sampler.end_on_plain_reply has no effect, as plain replies go to "
+            f"{env_class.name}.step."
         )
-    if not kind.gives_rewards and any(reward.name == "environment" for reward in config.rewards):
-        raise ConfigError(f"rewards: environment needs `step` or `get_reward` in {kind.name}.")
-    return kind
+    if not env_class.gives_rewards and any(
+        reward.name == "environment" for reward in config.rewards
+    ):
+        raise ConfigError(f"rewards: environment needs `step` or `get_reward` in {env_class.name}.")
+    return env_class
 
 
-async def _find_tools(config: Config) -> list[dict[str, Any]]:
+async def _find_tools(config: Config) -> Schemas:
     from rollbook_sampler.tools.browse import read_browse_agent
     from rollbook_sampler.tools.python.threads import one_thread
     from rollbook_sampler.tools.toolbox import open_toolbox, try_copying

@@ -7,10 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from rollbook.config import Config
-from rollbook.launch.plan import task_order
 from rollbook.preflight.prompts import check_prompts, needs_the_template
 from rollbook_core.data import DataSettings, has_media, read_tasks, source_of
 from rollbook_core.data.media import fingerprint
@@ -22,7 +20,7 @@ from rollbook_core.models.vision.coordinates import has_coordinates
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.models.vision.sources import sources_of
 from rollbook_core.types import Split, Task
-from rollbook_storage.queues.tasks import add_dataset, find_dataset
+from rollbook_storage.queues.tasks import TaskOrder, add_dataset, find_dataset
 from rollbook_storage.store import Run
 
 Say = Callable[[str], None]
@@ -40,28 +38,30 @@ class Dataset:
     needs_the_template: bool = False
 
 
-def survey(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
+def scan(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
+    """Read a split once, run the checks on each task, and describe what was found."""
     data = config.data_for(split)
     source = source_of(data, split)
     assert source is not None
     if not source:  # all are yet to be posted
         return Dataset(split, data, "api", "none", 0)
-    digest, size, skipped, features = hashlib.sha256(), 0, Counter[str](), set[str]()
-    has_parts = False
+    digest, size, needs_template = hashlib.sha256(), 0, False
+    skipped: Counter[str] = Counter()
+    features: set[str] = set()
     for task in read_tasks(data, split, config.run.seed, skipped=skipped):
         for check in checks:
             check(task)
-        columns = task.columns and _look_at_columns(task, features)
+        columns = task.columns and _scan_columns(task, features)
         content = json.dumps([task.prompt, task.answer, columns], sort_keys=True)
         if "<image>" in content:
             features.add("marker")
         digest.update(content.encode())
         size += 1
-        has_parts = has_parts or needs_the_template(task)
+        needs_template = needs_template or needs_the_template(task)
     if size == 0:
         raise DataError(f"data.{split}: {source} holds no tasks.")
     return Dataset(
-        split, data, source, digest.hexdigest(), size, skipped, frozenset(features), has_parts
+        split, data, source, digest.hexdigest(), size, skipped, frozenset(features), needs_template
     )
 
 
@@ -79,11 +79,11 @@ def tasks_of(
         return iter(())
     if not dataset.features:
         return read()
-    from rollbook.preflight.media import Fitting
+    from rollbook.preflight.media import TaskFitter
 
-    fitting = Fitting(run, model, data)
-    fitting.prepare(read(), say)
-    return fitting.fitted(read())
+    fitter = TaskFitter(run, model, data)
+    fitter.prepare(read(), say)
+    return fitter.fitted(read())
 
 
 def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say: Say) -> int:
@@ -94,7 +94,14 @@ def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say:
     return add_dataset(run, split, dataset.source, digest, content, task_order(config))
 
 
-def _look_at_columns(task: Task, features: set[str]) -> dict[str, Any]:
+def task_order(config: Config) -> TaskOrder:
+    seed = config.run.seed if config.data.shuffle else None
+    waits_for_tasks = config.samples and config.data.wait_for_tasks
+    skip_flat_after = config.data.skip_flat_after if config.samples else None
+    return TaskOrder(seed, config.data.epochs, waits_for_tasks, skip_flat_after)
+
+
+def _scan_columns(task: Task, features: set[str]) -> dict[str, object]:
     """Note the task's features, and return its columns with media by content, not by path."""
     features.update(task.columns.keys() & LENGTH_LIMITS)
     if SHOWN in task.columns:

@@ -1,24 +1,32 @@
-"""What a run is, so that a config which contradicts it is refused rather than mixed in."""
+"""What a run is, so that a config which contradicts it is refused rather than mixed in.
+
+A run's identity is a flat mapping that is stored with it: the settings that may not change once it
+has rollouts or steps, with the model and the tasks as fingerprints. Other settings may change when
+a run resumes, and those changes are listed for the user.
+"""
 
 import json
 from pathlib import Path
-from typing import Any
 
 from rollbook.config import Config
-from rollbook.config.effects import flatten, training_settings
+from rollbook.config.effects import StoredConfig, flatten, training_settings
 from rollbook.config.extension import EXTENSIONS
 from rollbook.preflight.agent import environment_reads
-from rollbook.preflight.start_model import fingerprints
+from rollbook.preflight.start_model import fingerprints, weights_fingerprint
 from rollbook_core.data.settings import CLIP_OPTIONS
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
 from rollbook_core.models.vision.families import family_name
+from rollbook_core.plugins.data_files import source_fingerprint
+from rollbook_core.plugins.loading import is_plugin
+from rollbook_rewarder.reward import version_of
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import Past
 
 _EXTENSIONS = {f"model.{extension.key}": extension for extension in EXTENSIONS}
 # Stored rollouts mean what they do only under these...
-_ONCE_SAMPLED = (
+_FIXED_ONCE_SAMPLED = (
     "model.name",
     "model.tensors",
     "vocabulary",
@@ -36,7 +44,7 @@ _ONCE_SAMPLED = (
     *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
 )
 # ...and stored steps and checkpoints only under these.
-_ONCE_TRAINED = (
+_FIXED_ONCE_TRAINED = (
     "model.use_peft",
     *(f"model.{key}" for key in (*LORA_OPTIONS, "freeze_vision_modules", "fix_vit")),
     "objective.loss",
@@ -45,7 +53,7 @@ _ONCE_TRAINED = (
 _FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
 
 
-def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> dict[str, Any]:
+def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> JsonObject:
     # The file is left out: it may have moved, and the weights that it gave are fingerprinted.
     warm_start = config.warm_start and config.warm_start.model_dump(exclude={"train"})
     folder = model_folder(model)
@@ -54,7 +62,9 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         | {"warm_start": warm_start}
         | fingerprints(folder, model.use_peft)
     )
-    identity = {key: values[key] for key in (*_ONCE_SAMPLED, *_ONCE_TRAINED) if key in values} | {
+    fixed = (*_FIXED_ONCE_SAMPLED, *_FIXED_ONCE_TRAINED)
+    identity = {key: values[key] for key in fixed if key in values}
+    identity |= {
         "model.architecture": values["model.architecture"],  # only a merge depends on it
         "model.source": model.name,
         "model.revision": model.revision,
@@ -83,9 +93,14 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     return identity
 
 
-def refuse_contradictions(config: Config, identity: dict[str, Any], past: Past) -> None:
-    binding = (*_ONCE_SAMPLED * past.has_trajectories, *_ONCE_TRAINED * (past.step > 0))
-    known = [key for key in binding if key in identity and key in past.identity]
+def refuse_contradictions(config: Config, identity: JsonObject, past: Past) -> None:
+    fixed: list[str] = []
+    if past.has_trajectories:
+        fixed += _FIXED_ONCE_SAMPLED
+    if past.step > 0:
+        fixed += _FIXED_ONCE_TRAINED
+    # Either side may lack a key: an evaluation, for one, has no training tasks.
+    known = [key for key in fixed if key in identity and key in past.identity]
     differing = (key for key in known if identity[key] != past.identity[key])
     if clashes := dict.fromkeys(_clash(key, identity, past) for key in differing):
         raise ConfigError(
@@ -106,12 +121,13 @@ def training_changes(config: Config, past: Past) -> list[str]:
     records = past.config, config.for_the_record()
     before, now = (flatten(training_settings(record)) for record in records)
     by_content = ("model.name", "model.revision", "data.train")
-    # Its default has changed, and a finished run must still be accepted under its own config.
+    # The default of tool_connections has changed, and a run that finished under the old one must
+    # still be accepted with its own config file.
     known = flatten(past.config).keys() - {*by_content, "sampler.tool_connections"}
     return _changes(before, now, [key for key in before | now if key in known])
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any], keys: list[str]) -> list[str]:
+def _changes(before: StoredConfig, now: StoredConfig, keys: list[str]) -> list[str]:
     return [
         f"{key} {json.dumps(before.get(key))} → {json.dumps(now.get(key))}"
         for key in keys
@@ -119,7 +135,7 @@ def _changes(before: dict[str, Any], now: dict[str, Any], keys: list[str]) -> li
     ]
 
 
-def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
+def _clash(key: str, identity: JsonObject, past: Past) -> str:
     if key in _EXTENSIONS:
         return f"{key} does not give the {_EXTENSIONS[key].weights} that the run began with"
     if key == "vocabulary":
@@ -134,3 +150,21 @@ def _clash(key: str, identity: dict[str, Any], past: Past) -> str:
     revision = past.identity["model.revision"] if key == "model.name" else None
     source = flatten(past.config)[key] + (f" at revision {revision}" if revision else "")
     return f"{key} has {_FINGERPRINTED[key]} than the run began with, from {source}"
+
+
+def content_versions(config: Config, frozen_models: dict[str, ModelSettings]) -> dict[str, str]:
+    """Return a version for each setting that names a file on which the weights depend."""
+    objective, sampler = config.objective, config.sampler
+    named = {
+        "objective.loss": [objective.loss],
+        "objective.advantage_estimator": [objective.advantage_estimator],
+        "sampler.environment": [sampler.environment] if sampler.environment else [],
+        "sampler.tools": sampler.tools,
+    }
+    found = {
+        key: [source_fingerprint(n) for n in names if is_plugin(n)] for key, names in named.items()
+    }
+    for key, name in objective.algorithm.frozen_models().items():
+        if name is not None:
+            found[f"objective.{key}"] = [weights_fingerprint(model_folder(frozen_models[key]))]
+    return {key: version_of(each) for key, each in found.items() if each}

@@ -1,7 +1,7 @@
 """Checking the learner's layout against the model, before any weight is downloaded."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, ModelError, first_line
@@ -11,6 +11,8 @@ from rollbook_learner.engines.deepspeed_config import users_config
 from rollbook_learner.parallel.fit import check_layout, count_experts
 
 if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
     from rollbook_learner.parallel.memory import Estimate
 
 
@@ -20,8 +22,9 @@ def check_learner(config: Config, model: ModelSettings) -> None:
         users_config(learner)
     if not learner.is_distributed and not learner.output_router_logits:
         return
-    check_layout(learner, model, own := model_config(model))
-    if learner.output_router_logits and not count_experts(own):
+    architecture = model_config(model)
+    check_layout(learner, model, architecture)
+    if learner.output_router_logits and not count_experts(architecture):
         raise ConfigError("learner.output_router_logits has no effect: this model has no experts.")
     for key, name in config.objective.algorithm.frozen_models().items():
         if name and learner.is_distributed:
@@ -64,7 +67,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def model_config(model: ModelSettings) -> Any:
+def model_config(model: ModelSettings) -> "PretrainedConfig":
     """Fetch config.json alone, and not even that if it is cached."""
     import transformers
 
@@ -73,11 +76,15 @@ def model_config(model: ModelSettings) -> Any:
     options = {"revision": model.revision, "trust_remote_code": model.trust_remote_code}
     for only_cached in (True, False):
         try:
-            own = transformers.AutoConfig.from_pretrained(
+            architecture = transformers.AutoConfig.from_pretrained(
                 name, local_files_only=only_cached, **options
             )
         except (OSError, ValueError) as error:
             cause = first_line(error)
         else:
-            return with_window(own, model.sliding_window_length) if model.slide_window else own
+            return (
+                with_window(architecture, model.sliding_window_length)
+                if model.slide_window
+                else architecture
+            )
     raise ModelError(f"model.name: cannot read the config of {model.name}: {cause}")

@@ -31,7 +31,9 @@ _TASKS_AT_ONCE = 64
 _SECONDS_BETWEEN_REPORTS = 15
 
 
-class Fitting:
+class TaskFitter:
+    """Stores tasks' images and clips at the size that the model sees, and moves boxes to match."""
+
     def __init__(self, run: Run, model: ModelSettings, data: DataSettings) -> None:
         self._data, self._read = data, run.media.get
         self._tokenizer = load_tokenizer(model, data.chat_template_kwargs)
@@ -45,8 +47,9 @@ class Fitting:
 
         It is a pass of its own, as it is too slow to run inside a transaction.
         """
-        stream, skipped, first = iter(tasks), Counter[str](), dict[str, DataError]()
-        seen, moved, said = 0, 0, time.monotonic()
+        skipped: Counter[str] = Counter()
+        first: dict[str, DataError] = {}  # for each reason to skip
+        stream, seen, moved, said = iter(tasks), 0, 0, time.monotonic()
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             while chunk := list(islice(stream, _TASKS_AT_ONCE)):
                 new = {_key(each): each for task in chunk for each in self._sources(task)}
@@ -57,8 +60,8 @@ class Fitting:
                         self._left_out.add(position)
                         skipped[outcome.reason] += 1
                         first.setdefault(outcome.reason, outcome.at(_name(task)))
-                    else:
-                        moved += outcome.answer is not task.answer
+                    elif outcome.answer is not task.answer:
+                        moved += 1
                 seen += len(chunk)
                 if time.monotonic() - said > _SECONDS_BETWEEN_REPORTS:
                     say(f"Prepared the images and videos of {seen:,} tasks so far")
@@ -91,7 +94,7 @@ class Fitting:
             return self._with_pictures(task, sources)
         except BadRowError as error:
             raise error.at(f"task {task.key}") from None
-        except (LookupError, TypeError, ValueError) as error:  # columns that no layout has checked
+        except (LookupError, TypeError, ValueError) as error:  # columns that no schema has checked
             raise DataError(f"task {task.key}: {first_line(error)}") from None
 
     def _sources(self, task: Task) -> list[Source]:
@@ -151,15 +154,15 @@ class Fitting:
         return in_frame(task, pictures[0], frame) if is_moved else task
 
 
-class PostedFitting:
+class PostedTaskFitter:
     """Fits posted tasks in a sampler, as the API knows no model. It starts with the first."""
 
     def __init__(self, run: Run, model: ModelSettings, data: DataSettings) -> None:
-        self._fitting, self._one_at_a_time = cache(partial(Fitting, run, model, data)), Lock()
+        self._fitter, self._one_at_a_time = cache(partial(TaskFitter, run, model, data)), Lock()
 
     def __call__(self, task: Task) -> Task:
         with self._one_at_a_time:
-            return self._fitting().posted(task)
+            return self._fitter().posted(task)
 
 
 def _check_span(task: Task, clip: MediaItem) -> None:

@@ -26,11 +26,11 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
         from transformers import AutoConfig
 
         remote = model.trust_remote_code
-        own = AutoConfig.from_pretrained(model_folder(model), trust_remote_code=remote)
-        if not can_slide(own):
+        architecture = AutoConfig.from_pretrained(model_folder(model), trust_remote_code=remote)
+        if not can_slide(architecture):
             raise ConfigError(
-                f"model.slide_window: {own.model_type} has no such setting. Qwen2, Qwen3 and "
-                "Qwen2.5-VL have."
+                f"model.slide_window: {architecture.model_type} has no such setting. "
+                "Qwen2, Qwen3 and Qwen2.5-VL have."
             )
     if (family := family_of(model_folder(model))) is None:
         refuse_idle(
@@ -47,18 +47,19 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
 
 def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:
     check_extensions(config)
-    has = {feature for dataset in datasets if dataset for feature in dataset.features}
-    is_all = not config.data.wait_for_tasks  # else those to come may have what the options act on
+    features = {feature for dataset in datasets if dataset for feature in dataset.features}
+    # Tasks that are yet to be posted may have what the options act on.
+    has_all_tasks = not config.data.wait_for_tasks
     if config.extension and config.data.train:
         train = read_tasks(config.data, "train", config.run.seed, clamps_boxes=False)
-        config.extension.check_against_tasks(config, train, has if is_all else None)
-    if not is_all:
+        config.extension.check_against_tasks(config, train, features if has_all_tasks else None)
+    if not has_all_tasks:
         return
-    if "video" not in has:
+    if "video" not in features:
         refuse_idle("data", config.data, CLIP_OPTIONS, "a task has a video")
-    elif "image" not in has and not config.sampler.is_multi_turn:
+    elif "image" not in features and not config.sampler.is_multi_turn:
         unless = "a task has an image. The data.video_ options size clips"
         refuse_idle("model", config.model, ["min_pixels", "max_pixels"], unless)
-    if "coordinates" not in has:
+    if "coordinates" not in features:
         unless = "a task has an image, and a box or a click for its answer"
         refuse_idle("data", config.data, ["coordinate_frame"], unless)

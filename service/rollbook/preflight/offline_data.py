@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
@@ -15,7 +14,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_name
-from rollbook_core.types import Task, derive_seed
+from rollbook_core.types import Schemas, Task, derive_seed
 from rollbook_storage.queues import offline
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
@@ -26,7 +25,7 @@ def store_chat_file(
     config: Config,
     model: ModelSettings,
     dataset: Dataset,
-    tools: list[dict[str, Any]],
+    tools: Schemas,
     say: Say,
 ) -> int:
     # The same file gives other ids once the tools, or the way to call them, have changed.
@@ -72,7 +71,8 @@ def _copy_pictures(
     theirs = source.row().identity["family"]
     if theirs is None:
         return
-    shown = {p.digest for _, members in stored for each, _ in members for p in each.pictures}
+    trajectories = (trajectory for _, group in stored for trajectory, _ in group)
+    shown = {picture.digest for each in trajectories for picture in each.pictures}
     if shown and family_name(model_folder(model)) != theirs:
         raise ConfigError(
             f"data.train: run {source.name} showed its images to a model of another family."
@@ -82,7 +82,7 @@ def _copy_pictures(
 
 
 def _demonstrations(
-    config: Config, model: ModelSettings, tasks: Iterable[Task], tools: list[dict[str, Any]]
+    config: Config, model: ModelSettings, tasks: Iterable[Task], tools: Schemas
 ) -> Iterator[offline.Given]:
     from rollbook_core.models.demonstrations import demonstration
     from rollbook_sampler.rollouts.agent.chat import Chat

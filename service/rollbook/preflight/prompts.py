@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, DataError
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from rollbook_core.models.tokenizer import Tokenizer
 
 
-def load_tokenizer(model: ModelSettings, template_kwargs: Mapping[str, Any]) -> "Tokenizer":
+def load_tokenizer(model: ModelSettings, template_kwargs: Mapping[str, object]) -> "Tokenizer":
     from rollbook_core.models.tokenizer import Tokenizer
 
     folder, trusted = model_folder(model), model.trust_remote_code
@@ -71,7 +71,7 @@ def check_prompts(
         say(f"The model's chat template does not read these chat_template_kwargs: {names}")
 
 
-def _unread(kwargs: Mapping[str, Any], known: set[str]) -> set[str]:
+def _unread(kwargs: Mapping[str, object], known: set[str]) -> set[str]:
     """Return the switches that this model lacks. A misspelt one, or lost text, is refused."""
     unread = {name for name, value in kwargs.items() if name not in known and value is not None}
     for name in sorted(unread):

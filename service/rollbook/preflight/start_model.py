@@ -5,12 +5,12 @@ import json
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.store import Run
 
 _SAMPLE_BYTES = 1 << 20
@@ -44,7 +44,7 @@ def _pinned_like(start: ModelSettings, key: str, name: str) -> ModelSettings:
     return other
 
 
-def own_copy(run_dir: Path, run_name: str, model_name: str) -> Path:
+def start_model_folder(run_dir: Path, run_name: str, model_name: str) -> Path:
     """Return where a run that starts from another run's result keeps those weights."""
     which = hashlib.sha256(f"{run_name}/{model_name}".encode()).hexdigest()[:12]
     return run_dir / "start-model" / which
@@ -54,7 +54,7 @@ def recorded_model(run: Run) -> ModelSettings:
     row = run.row()
     if not row.config:
         raise ConfigError(f"Run {run.name} has not started.")
-    copy = own_copy(run.store.run_dir, run.name, row.config["model"]["name"])
+    copy = start_model_folder(run.store.run_dir, run.name, row.config["model"]["name"])
     return ModelSettings(
         name=str(copy) if copy.is_dir() else row.identity["model.source"],
         revision=row.identity["model.revision"],
@@ -100,7 +100,7 @@ def _checksum(file: Path) -> int:
 def _chat_fingerprint(folder: Path) -> str:
     """Cover the special tokens and the chat template, in whichever file that is kept."""
 
-    def read(name: str) -> dict[str, Any]:
+    def read(name: str) -> JsonObject:
         return json.loads(file.read_bytes()) if (file := folder / name).exists() else {}
 
     template = (read("tokenizer_config.json") | read("chat_template.json")).get("chat_template")

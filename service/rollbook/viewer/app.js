@@ -1,4 +1,6 @@
-// Choosing the page by the address's fragment, and asking for a token when the API wants one.
+// The viewer is a static page over the API's read routes, in plain modules with no build step.
+// This one chooses a page-*.js by the address's fragment, and asks for a token when the API wants
+// one. api.js fetches, dom.js builds elements, and the other modules draw parts that pages share.
 
 import { hasToken, link, runPath, setToken } from "./api.js";
 import { fill, h, hideTip } from "./dom.js";

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import rollbook
-from rollbook.api import episodes as routes
+from rollbook.api.routes import episodes as routes
 from rollbook.launch.plan import Plan
 from rollbook_core.data.names import IMAGES
 from rollbook_core.types import Task

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollbook.api import episodes
+from rollbook.api.routes import episodes
 from rollbook_storage.queues.external import playing
 from rollbook_storage.queues.external.hosting import Host
 from rollbook_storage.queues.leases import Lease
@@ -32,13 +32,13 @@ values = [1, 2, 3]
 
 @pytest.mark.cluster
 def test_schemathesis_finds_no_server_error(store, tmp_path, monkeypatch):
-    async def at_once(_room, look, *_):
+    async def at_once(_self, poll, *_):
         """No sampler runs here, so nothing is worth waiting for."""
-        return look()
+        return poll()
 
     refusal = {"error": {"message": "There is no sampler."}}
     take_reply = playing.take_reply
-    monkeypatch.setattr(episodes.WaitingRoom, "wait_for", at_once)
+    monkeypatch.setattr(episodes.LongPolls, "wait_for", at_once)
     monkeypatch.setattr(playing, "take_reply", lambda *key: take_reply(*key) or refusal)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import SecretStr
 
 from rollbook.api.app import create_app
-from rollbook.api.metrics import METRICS
+from rollbook.api.routes.metrics import METRICS
 from rollbook_core.net.guard import Tokens
 from rollbook_storage.db import schema
 from rollbook_storage.db.read_role import grant_reading

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from rollbook.api.app import create_app
-from rollbook.api.tokens import token_texts
+from rollbook.api.segments import token_texts
 from rollbook_storage.queries import search
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store

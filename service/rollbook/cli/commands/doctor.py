@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from rollbook.cli.options import add_store_arguments, open_run
 from rollbook.doctor import Note
-from rollbook.doctor.run import Chart, explain
+from rollbook.doctor.run import RunStats, explain
 from rollbook.output.terminal import printable
 from rollbook_core.errors import ConfigError
 
@@ -24,16 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.config is None:
         with open_run(arguments) as stored:
-            return _show(explain(Chart.of(stored)), arguments.json)
+            return _show(explain(RunStats.of(stored)), arguments.json)
     if arguments.dir or arguments.url or arguments.run:
         raise ConfigError(
             "Give either a config to check, or --dir, --url or --run to explain a run."
         )
     from rollbook.config import load_config
-    from rollbook.doctor.environment import Examination
+    from rollbook.doctor.environment import EnvironmentCheck
 
     config = load_config(arguments.config, arguments.overrides)
-    return _show(Examination(config).notes(), arguments.json)
+    return _show(EnvironmentCheck(config).notes(), arguments.json)
 
 
 def _show(notes: Iterable[Note], as_json: bool) -> int:
@@ -43,4 +43,4 @@ def _show(notes: Iterable[Note], as_json: bool) -> int:
         levels.add(note.level)
         line = f"{note.level:7}  {note.topic}: {printable(note.text)}"
         print(json.dumps(asdict(note)) if as_json else line, flush=True)
-    return int("problem" in levels)
+    return 1 if "problem" in levels else 0

@@ -3,14 +3,17 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rollbook.cli.options import add_config_arguments
 from rollbook.config import Config, load_config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.output.terminal import printable, size, table
+from rollbook.output.terminal import counted, printable, size, table
 from rollbook.preflight import layout
 from rollbook_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rollbook_learner.parallel.memory import Estimate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,35 +31,38 @@ def run(arguments: argparse.Namespace) -> int:
             f"model.{config.extension.key} trains in one process, and its memory cannot be planned."
         )
     layout.check_learner(config, config.model)
-    facts = asdict(layout.estimate(config, on_gpu=on_gpu))
-    facts["micro_batch_tokens"] = layout.micro_batch_tokens(config, on_gpu=on_gpu)
-    print(json.dumps(facts) if arguments.json else _describe(config, facts, on_gpu))
+    estimate = layout.estimate(config, on_gpu=on_gpu)
+    tokens = layout.micro_batch_tokens(config, on_gpu=on_gpu)
+    if arguments.json:
+        print(json.dumps(asdict(estimate) | {"micro_batch_tokens": tokens}))
+    else:
+        print(_describe(config, estimate, tokens, on_gpu))
     return 0
 
 
-def _describe(config: Config, facts: dict[str, Any], on_gpu: bool) -> str:
+def _describe(config: Config, estimate: "Estimate", tokens: int, on_gpu: bool) -> str:
     learner, sampler = config.learner, config.sampler
-    memory = {name: count for name, count in facts["memory"].items() if count}
+    memory = {name: count for name, count in estimate.memory.items() if count}
     memory["in all"] = sum(memory.values())
-    if facts["offloaded"]:
-        memory["and offloaded to the CPU"] = facts["offloaded"]
-    replicas = sampler.replicas * (config.samples or config.evaluates)
+    if estimate.offloaded:
+        memory["and offloaded to the CPU"] = estimate.offloaded
+    replicas = sampler.replicas if config.samples or config.evaluates else 0
     traffic = {
-        "learner to the store": facts["published"],
-        f"the store to {replicas} sampler{'s' * (replicas != 1)}": facts["published"] * replicas,
-        f"a checkpoint, every {learner.save_steps} steps": facts["checkpoint"],
+        "learner to the store": estimate.published,
+        f"the store to {counted(replicas, 'sampler')}": estimate.published * replicas,
+        f"a checkpoint, every {learner.save_steps} steps": estimate.checkpoint,
     }
-    if facts["between_ranks"]:
-        traffic["a rank to others, each micro-batch"] = facts["between_ranks"]
+    if estimate.between_ranks:
+        traffic["a rank to others, each micro-batch"] = estimate.between_ranks
     how = f"{learner.strategy}, {learner.describe()}" if learner.is_distributed else "one process"
     device = "GPU" if on_gpu else "process"
     head = [
-        f"{printable(config.model.name)}: {facts['parameters']:,} parameters, "
-        f"of which {facts['trained_parameters']:,} are trained",
-        f"Learner: {how}, with {facts['micro_batch_tokens']:,} tokens in a micro-batch",
+        f"{printable(config.model.name)}: {estimate.parameters:,} parameters, "
+        f"of which {estimate.trained_parameters:,} are trained",
+        f"Learner: {how}, with {tokens:,} tokens in a micro-batch",
     ]
     if replicas:
-        each = size(facts["sampler_weights"] / sampler.inf_tp_size)
+        each = size(estimate.sampler_weights / sampler.inf_tp_size)
         head.append(f"Samplers: {each} of weights a {device}, and their cache beside it")
     tables = {f"Memory a learner {device}": memory, "Weight traffic a step": traffic}
     shown = [

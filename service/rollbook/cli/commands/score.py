@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from typing import Any
 
 from pydantic import ValidationError, field_validator
 
@@ -27,7 +26,7 @@ class _Sections(Section):
 
     @field_validator("rewards", mode="before")
     @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
+    def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | dict) else value
 
 

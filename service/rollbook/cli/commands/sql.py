@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 from decimal import Decimal
-from typing import Any
 
 from rollbook.cli.options import add_store_arguments, open_store
 from rollbook.output.terminal import table
@@ -32,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Make Postgres's exact numbers and binary values look as SQLite's do."""
     if isinstance(value, Decimal):
         return int(value) if value.as_tuple().exponent == 0 else _plain(float(value))

@@ -3,10 +3,10 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import Any
 
 from rollbook.cli.options import add_store_arguments, open_store
 from rollbook.output.terminal import number, printable, table
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.store import Run
 
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _facts(run: Run) -> dict[str, Any]:
+def _facts(run: Run) -> JsonObject:
     progress, evals = reports.progress(run), reports.evals(run)
     curve = curves.readable(run, evals)
     return {
@@ -43,7 +43,7 @@ def _facts(run: Run) -> dict[str, Any]:
     }
 
 
-def _paragraphs(facts: dict[str, Any]) -> list[str]:
+def _paragraphs(facts: JsonObject) -> list[str]:
     why = f" ({printable(facts['reason'])})" if facts["reason"] else ""
     steps = f"step {facts['step']} of {number(facts['max_steps'], 'd')}"
     head = f"{facts['run']}: {facts['status']}{why}, {steps}"
@@ -54,13 +54,8 @@ def _paragraphs(facts: dict[str, Any]) -> list[str]:
     columns = {
         "workers": ["role", "host", "pid", "waiting_for"],
         "steps": [
-            "step",
-            "reward",
-            "loss",
-            "trained_tokens",
-            "max_staleness",
-            "logprob_gap",
-            "seconds",
+            *("step", "reward", "loss", "trained_tokens"),
+            *("max_staleness", "logprob_gap", "seconds"),
         ],
         "held_out_reward": ["step", "reward", "tasks"],
         "other_evals": ["step", "reward", "tasks", "unscored", "source", "settings"],

@@ -4,11 +4,12 @@ import argparse
 import json
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
-from rollbook.output.terminal import printable
+from rollbook.output.terminal import counted, printable
 from rollbook_core.data import DataSettings, Findings, read_tasks
 from rollbook_core.data.media import is_missing, media_of
 from rollbook_core.errors import ConfigError
@@ -61,7 +62,7 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help=_help("encoding"))
 
 
-def data_settings(arguments: argparse.Namespace, **given: Any) -> DataSettings:
+def data_settings(arguments: argparse.Namespace, **options: Any) -> DataSettings:
     """Return the settings for the FILE and the reading arguments."""
     if any("=" not in pair for pair in arguments.column):
         raise ConfigError("--column takes PART=NAME, such as prompt=text.")
@@ -69,20 +70,20 @@ def data_settings(arguments: argparse.Namespace, **given: Any) -> DataSettings:
     listed = defaultdict(list)
     for part, name in pairs:
         listed[part].append(name)
-    given["columns"] = {
+    options["columns"] = {
         part: names if len(names) > 1 else names[0] or None for part, names in listed.items()
     }
     if arguments.choice_answers:
-        given["choice_answers"] = arguments.choice_answers
+        options["choice_answers"] = arguments.choice_answers
     try:
-        return DataSettings(train=arguments.file, encoding=arguments.encoding, **given)
+        return DataSettings(train=arguments.file, encoding=arguments.encoding, **options)
     except ValidationError as error:
         first = error.errors()[0]
         key = f"{first['loc'][0]}: " if first["loc"] else ""
         raise ConfigError(key + first["msg"].removeprefix("Value error, ")) from None
 
 
-def json_line(row: dict[str, Any]) -> str:
+def json_line(row: Mapping[str, object]) -> str:
     """Return a row as JSON, escaped only if standard output could not hold it."""
     line = json.dumps(row, ensure_ascii=False)
     try:
@@ -108,21 +109,21 @@ def run(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     report = [_summary(count, findings)]
     for reason, example in findings.first_skipped.items():
-        number = f" {_counted(skipped[reason], 'row')}" if skipped else " rows"
+        number = f" {counted(skipped[reason], 'row')}" if skipped else " rows"
         report.append(f"Skipped{number} like {example}")
     if lacking:
-        report.append(f"Media is missing for {_counted(lacking, 'task')}, first {first_missing}")
+        report.append(f"Media is missing for {counted(lacking, 'task')}, first {first_missing}")
     print(*map(printable, report), sep="\n", file=sys.stderr)
     return 0
 
 
 def _settings(arguments: argparse.Namespace) -> DataSettings:
-    given: dict[str, Any] = {key: getattr(arguments, key) for key in _OPTIONS}
-    given = {key: value for key, value in given.items() if value is not None}
+    options = {key: getattr(arguments, key) for key in _OPTIONS}
+    options = {key: value for key, value in options.items() if value is not None}
     is_builtin = all(source.startswith("builtin:") for source in arguments.file)
     check = arguments.check_media
-    given["check_media"] = (arguments.skip_bad_rows or is_builtin) if check is None else check
-    data = data_settings(arguments, skip_bad_rows=arguments.skip_bad_rows, shuffle=False, **given)
+    options["check_media"] = (arguments.skip_bad_rows or is_builtin) if check is None else check
+    data = data_settings(arguments, skip_bad_rows=arguments.skip_bad_rows, shuffle=False, **options)
     if arguments.split == "eval" and not data.val_split_ratio:
         raise ConfigError("--split eval needs --val-split-ratio.")
     return data
@@ -136,13 +137,11 @@ def _as_line(task: Task) -> str:
 
 def _summary(count: int, findings: Findings) -> str:
     layouts = [layout for layout, _ in findings.layouts.most_common()]
-    shown = layouts[:_LAYOUTS_SHOWN] + ["others"] * (len(layouts) > _LAYOUTS_SHOWN)
+    shown = layouts[:_LAYOUTS_SHOWN]
+    if len(layouts) > _LAYOUTS_SHOWN:
+        shown.append("others")
     detail = f": {'; '.join(shown)}" if shown else ""
-    return f"{_counted(count, 'task')}, {', '.join(findings.formats)}{detail}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{counted(count, 'task')}, {', '.join(findings.formats)}{detail}."
 
 
 def _help(key: str) -> str:

@@ -33,12 +33,13 @@ def run(arguments: argparse.Namespace) -> int:
             if not arguments.json:
                 print(f"Run {name}")
             for finding in audit(stored, blobs=not arguments.no_blobs):
-                failed += bool(finding.violations)
+                if finding.violations:
+                    failed += 1
                 line = json.dumps({"run": name, **asdict(finding)})
                 print(line if arguments.json else _describe(finding))
     if not arguments.json:
         print(f"{failed} of the checks failed." if failed else "Every check holds.")
-    return int(bool(failed))
+    return 1 if failed else 0
 
 
 def _describe(finding: Finding) -> str:

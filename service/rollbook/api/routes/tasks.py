@@ -1,15 +1,15 @@
 """Adding tasks to a run, reading them and cancelling them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
-from rollbook.api.dependencies import CurrentLimits, CurrentRun, PathId
-from rollbook.api.intake import Intake
 from rollbook.api.paging import ListQuery, Words, answer
 from rollbook.api.records import Page
+from rollbook.api.routes import CurrentLimits, CurrentRun, PathId
 from rollbook.api.task_bodies import NewTask, NewTasks, Receipt, Receipts, StoredTask, TaskStatus
+from rollbook.api.task_validation import TaskValidator
 from rollbook_core.net.guard import json_response
 from rollbook_storage.queues import posted_tasks
 
@@ -29,7 +29,7 @@ class TaskQuery(ListQuery):
     responses={200: {"model": Receipt, "description": "Its idempotency key was known."}},
 )
 def add_task(run: CurrentRun, limits: CurrentLimits, task: NewTask) -> Response:
-    postings = Intake(run).postings([task], in_bulk=False)
+    postings = TaskValidator(run).postings([task], in_bulk=False)
     [receipt] = posted_tasks.post_tasks(run, postings, limits.queued_tasks)
     return json_response(201 if receipt.created else 200, vars(receipt))
 
@@ -37,13 +37,13 @@ def add_task(run: CurrentRun, limits: CurrentLimits, task: NewTask) -> Response:
 @router.post("/bulk", response_model=Receipts)
 def add_tasks(run: CurrentRun, limits: CurrentLimits, body: NewTasks) -> Response:
     """Add all of the tasks, or none."""
-    postings = Intake(run).postings(body.tasks, in_bulk=True)
+    postings = TaskValidator(run).postings(body.tasks, in_bulk=True)
     receipts = posted_tasks.post_tasks(run, postings, limits.queued_tasks)
     return json_response(200, {"tasks": [vars(receipt) for receipt in receipts]})
 
 
 @router.get("", response_model=Page[StoredTask])
-def list_tasks(run: CurrentRun, query: Annotated[TaskQuery, Query()]) -> Any:
+def list_tasks(run: CurrentRun, query: Annotated[TaskQuery, Query()]) -> Response:
     equal = query.model_dump(include={"status", "split", "source"}, exclude_none=True)
     return json_response(200, answer(posted_tasks.page_of_tasks(run, query.paging(int), equal)))
 

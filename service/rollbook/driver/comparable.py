@@ -1,28 +1,23 @@
 """What a driver does before its workers start, so that the run's figures can be compared."""
 
 from contextlib import suppress
-from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.effects import evaluation_settings
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.driver.opening import Opened
+from rollbook.driver.opening import OpenedRun
 from rollbook.preflight.datasets import Say
-from rollbook.preflight.start_model import weights_fingerprint
 from rollbook.runs import open_other_run
 from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.models.hub import model_folder
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins.data_files import source_fingerprint
-from rollbook_core.plugins.loading import is_plugin
-from rollbook_core.types import ENDING
+from rollbook_core.types import ENDING, Schemas
 from rollbook_rewarder.rescore import rescore_as_driver
 from rollbook_rewarder.reward import version_of
 from rollbook_storage.queues import evals, held_out
 from rollbook_storage.runs import rescoring
 
 
-def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
+def rescore_if_changed(config: Config, opened: OpenedRun, say: Say) -> None:
     """Give every stored rollout the scores of the rewards as they are now."""
     if not config.rewards:
         return
@@ -36,7 +31,7 @@ def rescore_if_changed(config: Config, opened: Opened, say: Say) -> None:
     rescoring.take_outdated_off_curve(run, versions)
 
 
-def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -> bool:
+def hold_out(config: Config, opened: OpenedRun, dataset_id: int | None, say: Say) -> bool:
     """Keep training and held-out tasks apart. Return whether any are left to evaluate on."""
     start = trained_before(config, opened)
     overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id, start)
@@ -52,7 +47,7 @@ def hold_out(config: Config, opened: Opened, dataset_id: int | None, say: Say) -
     return overlap.held_out > 0
 
 
-def trained_before(config: Config, opened: Opened) -> held_out.Trained | None:
+def trained_before(config: Config, opened: OpenedRun) -> held_out.Trained | None:
     """Return the tasks of the run whose result this one starts from, unless that is gone."""
     if not (config.model.name.startswith(RUN_PREFIX) and config.evaluates):
         return None
@@ -62,25 +57,7 @@ def trained_before(config: Config, opened: Opened) -> held_out.Trained | None:
     return None
 
 
-def content_versions(config: Config, frozen_models: dict[str, ModelSettings]) -> dict[str, str]:
-    """Return a version for each setting that names a file on which the weights depend."""
-    objective, sampler = config.objective, config.sampler
-    named = {
-        "objective.loss": [objective.loss],
-        "objective.advantage_estimator": [objective.advantage_estimator],
-        "sampler.environment": [sampler.environment] if sampler.environment else [],
-        "sampler.tools": sampler.tools,
-    }
-    found = {
-        key: [source_fingerprint(n) for n in names if is_plugin(n)] for key, names in named.items()
-    }
-    for key, name in objective.algorithm.frozen_models().items():
-        if name is not None:
-            found[f"objective.{key}"] = [weights_fingerprint(model_folder(frozen_models[key]))]
-    return {key: version_of(each) for key, each in found.items() if each}
-
-
-def settings_of_evaluations(config: Config, tools: list[dict[str, Any]]) -> evals.Settings:
+def settings_of_evaluations(config: Config, tools: Schemas) -> evals.Settings:
     """An episode also depends on its tools and its environment, which no rescoring can replay."""
     settings = evaluation_settings(config.for_the_record())
     if tools:

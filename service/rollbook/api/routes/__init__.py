@@ -1,4 +1,4 @@
-"""What routes ask for by annotation."""
+"""The routes, a module for each resource, and here what they ask for by annotation."""
 
 from typing import Annotated
 

@@ -34,8 +34,8 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
         raise ConfigError("learner.activation_offloading has no effect without a GPU. Remove it.")
     has_gpu = cluster.gpus > 0
     backend = _backend(config, has_gpu)
-    is_alone = not config.objective.algorithm.trains_on_pairs
-    has_graphs = has_gpu and is_alone and "cuda_graphs" in backend.options.model_fields
+    has_one_model = not config.objective.algorithm.trains_on_pairs
+    has_graphs = has_gpu and has_one_model and "cuda_graphs" in backend.options.model_fields
     samples_here = "sampler" not in config.run.joined_roles
     if samples_here and not has_graphs and config.sampler.changed(["cuda_graphs"]):
         raise ConfigError(
@@ -68,12 +68,12 @@ def _backend(config: Config, has_gpu: bool) -> Backend:
 def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, float]:
     """Return each process's GPUs: its own if there are enough, else a share of one."""
     width, samplers = config.sampler.inf_tp_size, roles.count("sampler")
-    ranks = config.learner.world_size * roles.count("learner")
+    ranks = config.learner.world_size if "learner" in roles else 0
     if gpus >= (wanted := samplers * width + ranks):
         # A reward model takes a spare GPU, and otherwise runs on the CPU.
         has_model = any(reward.model for reward in config.rewards)
         spare = gpus - wanted >= roles.count("rewarder")
-        return {"sampler": width, "learner": 1, "rewarder": int(has_model and spare)}
+        return {"sampler": width, "learner": 1, "rewarder": 1 if has_model and spare else 0}
     if width > 1 and samplers:
         raise ConfigError(
             f"sampler.inf_tp_size = {width} needs {wanted} GPUs with these replicas and the "

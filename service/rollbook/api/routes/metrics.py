@@ -3,12 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, get_args
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from rollbook.api.dependencies import CurrentStore
+from rollbook.api.routes import CurrentStore
 from rollbook_core.types import Ending
 from rollbook_storage.db.schema import OPEN
 from rollbook_storage.queries import history, monitoring, reports
@@ -58,7 +58,7 @@ _ZEROS = [
 _RECENT = Paging(4)  # the newest step may not have been checked, nor evaluation finished
 _one_at_a_time = threading.Lock()
 
-Readings = dict[tuple[str, ...], Any]  # by name, then the label's value
+Readings = dict[tuple[str, ...], float | None]  # by name, then the label's value
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -109,7 +109,7 @@ def _read(run: Run, tally: monitoring.Tally) -> Readings:
     }
 
 
-def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], float | None]]:
     evaluations = [line for line in history.evals(run, _RECENT).lines if line["on_curve"]]
     yield ("eval_reward",), evaluations[0]["reward"] if evaluations else None
     if not (steps := history.steps(run, _RECENT, step - _RECENT.limit, None, True).lines):
@@ -123,5 +123,5 @@ def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], Any]]:
     yield ("loss",), newest["loss"]
     yield ("staleness_steps",), newest["max_staleness"]
     yield ("logprob_gap",), next(gaps, None)
-    yield ("logprob_gap_limit",), probe and probe.tolerance
+    yield ("logprob_gap_limit",), probe.tolerance if probe else None
     yield from ((("step_metric", name), value) for name, value in newest["metrics"].items())

@@ -3,7 +3,6 @@
 import base64
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -11,16 +10,17 @@ from fastapi.concurrency import run_in_threadpool
 
 from rollbook.api import chat_bodies
 from rollbook.api.chat_bodies import ChatRequest
-from rollbook.api.dependencies import CurrentRun, PathId
 from rollbook.api.episode_bodies import Ending, EpisodeState, OpenedEpisode, Opening
 from rollbook.api.limits import MAX_REPLY_SECONDS
-from rollbook.api.waiting import WaitingRoom
+from rollbook.api.long_polling import LongPolls
+from rollbook.api.routes import CurrentRun, PathId
 from rollbook.config.variables import stored_system_prompt
 from rollbook.runs import with_own_blobs
 from rollbook_core.errors import ConfigError, ConflictError, DataError
 from rollbook_core.models.vision.media_tags import MEDIA_TAG, picture_at, prompt_of
 from rollbook_core.net.guard import json_response
 from rollbook_core.types import Message, Task, as_messages
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queues.external import playing
 from rollbook_storage.store import Run
 
@@ -42,8 +42,9 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
         )
     if config:  # before an episode is taken, as this may be refused
         _system_prompt(config)
-    look, seconds = partial(playing.open_episode, run), body.wait if body else 0
-    if (opened := await _room(request).wait_for(look, run, request, seconds)) is None:
+    poll, seconds = partial(playing.open_episode, run), body.wait if body else 0
+    opened = await _long_polls(request).wait_for(poll, run, request, seconds)
+    if opened is None:
         return Response(status_code=204)
     state, task = opened
     config = config or (await run_in_threadpool(run.row)).config
@@ -57,18 +58,18 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
 
 
 @router.get("/{episode_id}", response_model=EpisodeState)
-def get_episode(run: CurrentRun, episode_id: PathId) -> Any:
+def get_episode(run: CurrentRun, episode_id: PathId) -> playing.EpisodeState:
     return playing.find_episode(run, episode_id)
 
 
 @router.post("/{episode_id}/heartbeat", response_model=EpisodeState)
-def keep_episode_alive(run: CurrentRun, episode_id: PathId) -> Any:
+def keep_episode_alive(run: CurrentRun, episode_id: PathId) -> playing.EpisodeState:
     """Put off its expiry, as a chat request does. For tools that take long."""
     return playing.keep_alive(run, episode_id)
 
 
 @router.post("/{episode_id}/end", response_model=EpisodeState)
-def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> Any:
+def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> playing.EpisodeState:
     playing.find_episode(run, episode_id)
     is_scored = any(reward["name"] == "environment" for reward in run.row().config["rewards"])
     if body.reward is not None and not is_scored:
@@ -87,8 +88,9 @@ async def chat(
 ) -> Response:
     """OpenAI's chat completions, answered by the current policy and recorded token for token."""
     key = await run_in_threadpool(lambda: playing.ask(run, episode_id, body.for_the_sampler()))
-    look = partial(playing.take_reply, run, key)
-    if (reply := await _room(request).wait_for(look, run, request, MAX_REPLY_SECONDS, key)) is None:
+    poll = partial(playing.take_reply, run, key)
+    reply = await _long_polls(request).wait_for(poll, run, request, MAX_REPLY_SECONDS, key)
+    if reply is None:
         raise HTTPException(504, "No sampler has replied yet. The same request may be sent again.")
     if "error" in reply:
         return json_response(400, reply | {"detail": reply["error"]["message"]})
@@ -99,13 +101,13 @@ async def chat(
     return json_response(200, chat_bodies.completion(body, key, reply))
 
 
-def _room(request: Request) -> WaitingRoom:
-    room: WaitingRoom = request.app.state.waiting_room
-    return room
+def _long_polls(request: Request) -> LongPolls:
+    long_polls: LongPolls = request.app.state.long_polls
+    return long_polls
 
 
 def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:
-    def part(piece: str) -> dict[str, Any]:
+    def part(piece: str) -> JsonObject:
         if not MEDIA_TAG.fullmatch(piece):
             return {"type": "text", "text": piece}
         png = base64.b64encode(with_own_blobs(run).media.get(picture_at(piece).digest)).decode()
@@ -119,7 +121,7 @@ def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:
     ]
 
 
-def _system_prompt(config: dict[str, Any]) -> str | None:
+def _system_prompt(config: JsonObject) -> str | None:
     try:
         return stored_system_prompt(config)
     except ConfigError as error:

@@ -26,28 +26,20 @@ class _StopRequestedError(Exception):
 
 class Supervisor:
     def __init__(
-        self,
-        worker_group: WorkerGroup,
-        lifecycle: Lifecycle,
-        display: Display,
-        stop: threading.Event,
+        self, workers: WorkerGroup, lifecycle: Lifecycle, display: Display, stop: threading.Event
     ) -> None:
-        self.worker_group, self._lifecycle, self._display, self._stop = (
-            worker_group,
-            lifecycle,
-            display,
-            stop,
-        )
+        self.workers = workers
+        self._lifecycle, self._display, self._stop = lifecycle, display, stop
 
     def wait_while(self, unfinished: Callable[[], bool]) -> None:
         while self._goes_on(unfinished):
             with suppress(UnreachableError):  # the next transaction waits for the database
-                self.worker_group.watch(_TICK_SECONDS)
+                self.workers.watch(_TICK_SECONDS)
                 self._display.refresh()
 
     def _goes_on(self, unfinished: Callable[[], bool]) -> bool:
-        if self.worker_group.error:
-            raise self.worker_group.error
+        if self.workers.error:
+            raise self.workers.error
         if self._stop.is_set():
             raise _StopRequestedError(_BY_SIGNAL)
         try:
@@ -71,55 +63,48 @@ def supervise(
     roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
     try:
         with launcher.connect() as cluster, stop_on_signal() as stop:
-            worker_group = WorkerGroup(
-                plan,
-                roles,
-                launcher,
-                cluster,
-                WorkerRegistry(lifecycle.run),
-                partial(display.say, style="yellow"),
-            )
+            registry, warn = WorkerRegistry(lifecycle.run), partial(display.say, style="yellow")
+            workers = WorkerGroup(plan, roles, launcher, cluster, registry, warn)
             try:
-                display.announce(worker_group.plan, cluster)
-                work(Supervisor(worker_group, lifecycle, display, stop))
+                display.describe_workers(workers.plan, cluster)
+                work(Supervisor(workers, lifecycle, display, stop))
             finally:
-                _wind_down(worker_group, lifecycle, display, stop)
+                _wind_down(workers, lifecycle, display, stop)
     except (_StopRequestedError, KeyboardInterrupt) as request:
         lifecycle.set_status("stopped", str(request) or _BY_SIGNAL)
         return False
     except Exception as error:
         lifecycle.run.store.database.patience = 0
         with suppress(StoreError):
-            reason = first_line(error)
-            lifecycle.set_status(
-                "failed", reason if isinstance(error, RollbookError) else repr(error)
-            )
+            reason = first_line(error) if isinstance(error, RollbookError) else repr(error)
+            lifecycle.set_status("failed", reason)
         raise
     return True
 
 
 def _wind_down(
-    worker_group: WorkerGroup, lifecycle: Lifecycle, display: Display, stop: threading.Event
+    workers: WorkerGroup, lifecycle: Lifecycle, display: Display, stop: threading.Event
 ) -> None:
     def let_workers_finish() -> None:
         lifecycle.stop_reason()  # a driver that was replaced has nobody to wait for
         lifecycle.set_status("stopping")
-        worker_group.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
+        workers.wait_for_exit(_EXIT_SECONDS, lifecycle.live_roles)
 
     try:
         if stop.is_set():
             display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
-        retry(let_workers_finish, worker_group.plan.config.store.patience_seconds)
+        retry(let_workers_finish, workers.plan.config.store.patience_seconds)
     finally:
-        ended = worker_group.dismiss()
+        ended = workers.shut_down()
     WorkerRegistry(lifecycle.run).deregister(ended, to_blame=False)
     display.refresh()
-    if stop.is_set() and worker_group.error:
-        raise worker_group.error
+    if stop.is_set() and workers.error:
+        raise workers.error
 
 
 @contextmanager
 def stop_on_signal() -> Iterator[threading.Event]:
+    """Yield an event that the first signal sets. A second one raises KeyboardInterrupt."""
     stop = threading.Event()
 
     def handle(*_: object) -> None:

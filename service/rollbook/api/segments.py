@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollbook.preflight.start_model import own_copy, vocabulary_fingerprint
+from rollbook.preflight.start_model import start_model_folder, vocabulary_fingerprint
 from rollbook_core.models.vision.placeholders import runs_of, to_model_ids
 from rollbook_core.types import MediaItem, Row
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.store import Run
 
 _FILE = "tokenizer.json"
@@ -41,10 +41,10 @@ def vocabulary_of(run: Run) -> Tokenizer:
 
 def segments(
     row: Row, pictures: Sequence[MediaItem], vocabulary: Tokenizer | None
-) -> list[dict[str, Any]]:
+) -> list[JsonObject]:
     ids = to_model_ids(row.tokens, pictures).tolist()
     texts = token_texts(vocabulary, ids) if vocabulary else None
-    facts: dict[int, dict[str, Any]] = {}
+    facts: dict[int, JsonObject] = {}
     edges = {0, len(ids)}
     for start, length, place in runs_of(row.tokens, pictures):
         facts[start] = {"kind": "picture", "picture": place, "texts": None}
@@ -80,11 +80,11 @@ def token_texts(vocabulary: Tokenizer, ids: list[int]) -> list[str]:
     return texts
 
 
-def _places(run: Run, config: dict[str, Any], identity: dict[str, Any]) -> list[Path]:
+def _places(run: Run, config: JsonObject, identity: JsonObject) -> list[Path]:
     from huggingface_hub import try_to_load_from_cache
 
     source, revision = identity["model.source"], identity["model.revision"]
-    places = [own_copy(run.store.run_dir, run.name, config["model"]["name"]) / _FILE]
+    places = [start_model_folder(run.store.run_dir, run.name, config["model"]["name"]) / _FILE]
     if revision is None:
         return [*places, Path(source, _FILE)]
     cached = try_to_load_from_cache(source, _FILE, revision=revision)

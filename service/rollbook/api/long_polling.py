@@ -18,8 +18,8 @@ from rollbook_storage.queues.external import ExchangeKey, playing
 from rollbook_storage.store import Run
 
 T = TypeVar("T")
-# A waiter also looks for itself this often, which is how it learns of an episode's or a run's end.
-_LOOK_SECONDS = 2.0
+# A waiter also polls for itself this often, which is how it learns of an episode's or a run's end.
+_POLL_SECONDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,30 +29,30 @@ class _Waiter:
     woken: asyncio.Event
 
 
-class WaitingRoom:
+class LongPolls:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._waiters: dict[int, list[_Waiter]] = {}  # by run, for as long as it is watched
 
     async def wait_for(
         self,
-        look: Callable[[], T | None],
+        poll: Callable[[], T | None],
         run: Run,
         request: Request,
         seconds: float,
         key: ExchangeKey | None = None,
     ) -> T | None:
-        """Return what `look` finds; None if the time runs out or the caller leaves."""
+        """Return what `poll` finds; None if the time runs out or the caller leaves."""
         deadline = time.monotonic() + seconds
         self._enter(run, waiter := _Waiter(key, asyncio.get_running_loop(), asyncio.Event()))
         try:
             while not await request.is_disconnected():
                 waiter.woken.clear()
-                found, left = await run_in_threadpool(look), deadline - time.monotonic()
+                found, left = await run_in_threadpool(poll), deadline - time.monotonic()
                 if found is not None or left <= 0:
                     return found
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(waiter.woken.wait(), min(left, _LOOK_SECONDS))
+                    await asyncio.wait_for(waiter.woken.wait(), min(left, _POLL_SECONDS))
             return None
         finally:
             with self._lock:
@@ -71,27 +71,27 @@ class WaitingRoom:
         while True:
             try:
                 with closing(Changes(run.store.database, run.id)) as changes:
-                    while self._is_wanted(run):
-                        self._wake_the_served(run)
-                        changes.wait(_LOOK_SECONDS)
+                    while self._has_waiters(run):
+                        self._wake_ready(run)
+                        changes.wait(_POLL_SECONDS)
                     return
             except StoreError:  # each waiter meets it too, and says so
-                if not self._is_wanted(run):
+                if not self._has_waiters(run):
                     return
-                time.sleep(_LOOK_SECONDS)
+                time.sleep(_POLL_SECONDS)
 
-    def _is_wanted(self, run: Run) -> bool:
+    def _has_waiters(self, run: Run) -> bool:
         """Whether anyone waits. If not, the next to come starts a new watcher."""
         with self._lock:
             if not self._waiters[run.id]:
                 del self._waiters[run.id]
             return run.id in self._waiters
 
-    def _wake_the_served(self, run: Run) -> None:
+    def _wake_ready(self, run: Run) -> None:
         with self._lock:
             waiters = list(self._waiters[run.id])
         news = playing.news(run, [each.key for each in waiters if each.key])
-        served = [each for each in waiters if each.key is None][: news.offered]
-        for waiter in served + [each for each in waiters if each.key in news.answered]:
+        ready = [each for each in waiters if each.key is None][: news.offered]
+        for waiter in ready + [each for each in waiters if each.key in news.answered]:
             with suppress(RuntimeError):  # its loop has closed
                 waiter.loop.call_soon_threadsafe(waiter.woken.set)

@@ -1,16 +1,17 @@
 """Read-only routes over what runs have recorded."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Path, Query, Response
 from pydantic import Field
 
 from rollbook.api import presenting, records
-from rollbook.api.dependencies import CurrentRun, CurrentStore
 from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
+from rollbook.api.routes import CurrentRun, CurrentStore
 from rollbook.runs import with_own_blobs
 from rollbook_core.types import Ending
+from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import curves, details, history, monitoring, reports, search
 from rollbook_storage.runs.retention import pruned_parts
 
@@ -58,13 +59,13 @@ class ScoreQuery(TrajectoryQuery):
 
 
 @router.get("", response_model=Page[records.RunSummary])
-def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> Any:
+def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> JsonObject:
     page = history.runs(store, query.paging(int), status=query.status, name=query.name)
     return answer(page) | {"items": [presenting.run(line) for line in page.lines]}
 
 
 @router.get("/{run}", response_model=records.RunDetail)
-def get_run(run: CurrentRun) -> Any:
+def get_run(run: CurrentRun) -> JsonObject:
     progress = reports.progress(run)
     return presenting.run(history.one_run(run)) | {
         "workers": progress.workers,
@@ -75,36 +76,36 @@ def get_run(run: CurrentRun) -> Any:
 
 
 @router.get("/{run}/steps", response_model=Page[records.Step])
-def list_steps(run: CurrentRun, query: Annotated[StepQuery, Query()]) -> Any:
+def list_steps(run: CurrentRun, query: Annotated[StepQuery, Query()]) -> JsonObject:
     paging = query.paging(int)
     return answer(history.steps(run, paging, query.min_step, query.max_step, query.metrics))
 
 
 @router.get("/{run}/evals", response_model=Page[records.Evaluation])
-def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> Any:
+def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> JsonObject:
     return answer(history.evals(run, query.paging(int)))
 
 
 @router.get("/{run}/held-out", response_model=records.HeldOut)
-def get_held_out(run: CurrentRun) -> Any:
+def get_held_out(run: CurrentRun) -> JsonObject:
     """The held-out reward by step, over the same tasks and with the same settings."""
     curve = curves.readable(run, reports.evals(run))
     return {"tasks": curve.tasks, "points": list(map(vars, curve.points))}
 
 
 @router.get("/{run}/versions", response_model=Page[records.PolicyVersion])
-def list_versions(run: CurrentRun, query: Annotated[VersionQuery, Query()]) -> Any:
+def list_versions(run: CurrentRun, query: Annotated[VersionQuery, Query()]) -> JsonObject:
     return answer(history.versions(run, query.paging(int), query.status))
 
 
 @router.get("/{run}/trajectories", response_model=Page[records.TrajectorySummary])
-def list_trajectories(run: CurrentRun, query: Annotated[TrajectoryQuery, Query()]) -> Any:
+def list_trajectories(run: CurrentRun, query: Annotated[TrajectoryQuery, Query()]) -> JsonObject:
     page = search.find_trajectories(run, query.filter(), query.paging(int, int))
     return answer(page) | {"items": [presenting.summary(line, query.text) for line in page.lines]}
 
 
 @router.get("/{run}/scores", response_model=Page[records.Score])
-def list_scores(run: CurrentRun, query: Annotated[ScoreQuery, Query()]) -> Any:
+def list_scores(run: CurrentRun, query: Annotated[ScoreQuery, Query()]) -> JsonObject:
     which = query.model_dump(include={"function", "failed", "counted"})
     return answer(
         search.find_scores(run, query.filter(), query.paging(int, int, str, str), **which)
@@ -112,14 +113,14 @@ def list_scores(run: CurrentRun, query: Annotated[ScoreQuery, Query()]) -> Any:
 
 
 @router.get("/{run}/trajectories/{trajectory_id}", response_model=records.TrajectoryDetail)
-def get_trajectory(run: CurrentRun, trajectory_id: PathId) -> Any:
+def get_trajectory(run: CurrentRun, trajectory_id: PathId) -> JsonObject:
     if (found := details.trajectory_details(run, trajectory_id)) is None:
         raise HTTPException(404, f"Run {run.name} has no trajectory {trajectory_id}.")
     return presenting.trajectory(run, found)
 
 
 @router.get("/{run}/groups/{group_id}", response_model=records.Group)
-def get_group(run: CurrentRun, group_id: PathId) -> Any:
+def get_group(run: CurrentRun, group_id: PathId) -> JsonObject:
     if (found := details.group_details(run, group_id)) is None:
         raise HTTPException(404, f"Run {run.name} has no group {group_id}.")
     return presenting.group(found)

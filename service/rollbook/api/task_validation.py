@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from rollbook.api.limits import MAX_TASK_CHARACTERS
 from rollbook.api.task_bodies import NewTask
@@ -13,11 +12,12 @@ from rollbook.runs import with_own_blobs
 from rollbook_core.data.media import fingerprint
 from rollbook_core.data.names import IMAGES, VIDEOS
 from rollbook_core.data.posted import posted_task
-from rollbook_core.data.rows import MAX_DEPTH, BadRowError, brief
+from rollbook_core.data.rows import BadRowError, brief
 from rollbook_core.data.schemas.values import structured
 from rollbook_core.errors import ConflictError, did_you_mean
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.sources import Source
+from rollbook_core.parsing import MAX_DEPTH
 from rollbook_core.types import Message, Task
 from rollbook_rewarder.judges.rewards import JUDGE_REWARDS
 from rollbook_rewarder.reward import NOT_APPLICABLE
@@ -32,7 +32,7 @@ _as_json = json.JSONEncoder(sort_keys=True, allow_nan=False).encode
 _COMPARE_TEXTS = {"math", *JUDGE_REWARDS} - {"pairwise"}
 
 
-class Intake:
+class TaskValidator:
     """It only reads answers. Users' functions and judges are loaded by the rewarder alone."""
 
     def __init__(self, run: Run) -> None:
@@ -43,7 +43,7 @@ class Intake:
             raise ConflictError(f"Run {run.name} is finished ({row.reason}).")
         if not row.config["sampler"]["enable_sampling"]:
             raise ConflictError(f"Run {run.name} samples nothing, so it takes no tasks.")
-        self._run, self._sees = run, bool(row.identity.get("family"))
+        self._run, self._has_vision = run, bool(row.identity.get("family"))
         self._rewards = [RewardSettings.model_construct(**each) for each in row.config["rewards"]]
         self._names = [names_of(each) for each in self._rewards]
         self._record, self._extension = row.config, extension_of(row.config["model"])
@@ -83,7 +83,7 @@ class Intake:
 
     def _media_columns(self, new: NewTask) -> dict[str, list[str]]:
         """Name each file by the blob that will hold its URL. A sampler fits it to the model."""
-        if not self._sees:
+        if not self._has_vision:
             raise BadRowError("the run's model cannot be shown images or videos")
         columns = {}
         for name, kind, urls in ((IMAGES, "image", new.images), (VIDEOS, "video", new.videos)):
@@ -107,11 +107,12 @@ class Intake:
                 reference = _reference(settings.name, task)
             except ValueError as error:
                 raise BadRowError(f"{settings.label or settings.name} {error}") from None
-            applies |= reference is not NOT_APPLICABLE and settings.weight != 0
+            if reference is not NOT_APPLICABLE and settings.weight != 0:
+                applies = True
         if not applies:
             raise BadRowError("no reward with a weight applies to it")
 
-    def _chosen(self, names: Any) -> list[str] | None:
+    def _chosen(self, names: object) -> list[str] | None:
         if names is None:
             return None
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
@@ -125,7 +126,7 @@ class Intake:
         return names
 
 
-def _reference(reward: str, task: Task) -> Any:
+def _reference(reward: str, task: Task) -> object:
     """Read a task as a built-in reward will. Too many that it cannot read would stop the run."""
     if reward in _COMPARE_TEXTS:
         return read_texts(task), read_schema(task)
@@ -141,7 +142,7 @@ def _check_calls(messages: list[Message]) -> None:
         )
 
 
-def _is_call(call: Any) -> bool:
+def _is_call(call: object) -> bool:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         return False

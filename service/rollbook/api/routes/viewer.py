@@ -12,7 +12,8 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_FILES = {f.name: f for f in (Path(__file__).parents[1] / "viewer").iterdir() if f.suffix in _TYPES}
+_FOLDER = Path(__file__).parents[2] / "viewer"
+_FILES = {file.name: file for file in _FOLDER.iterdir() if file.suffix in _TYPES}
 # With Trusted Types and no policy, the browser itself refuses to parse any string as markup.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; "

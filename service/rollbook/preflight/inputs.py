@@ -1,0 +1,56 @@
+"""The checks that need neither a store nor a model: packages, plug-ins, tasks and tools."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollbook.config import Config
+from rollbook.preflight import datasets
+from rollbook.preflight.agent import environment_checker, find_tools
+from rollbook.preflight.datasets import Dataset
+from rollbook.preflight.model_options import check_against_tasks
+from rollbook_core.errors import ConfigError
+from rollbook_core.models.conversations import check_has_reply
+from rollbook_core.plugins.loading import is_plugin, load_function
+from rollbook_core.types import Schemas, Task
+from rollbook_rewarder.scorer import task_checker
+
+
+@dataclass(frozen=True)
+class Inputs:
+    training: Dataset | None
+    held_out: Dataset | None
+    tools: Schemas
+    reward_versions: dict[str, str]
+
+
+def check_inputs(config: Config) -> Inputs:
+    for name in (config.objective.loss, config.objective.advantage_estimator):
+        if is_plugin(name):
+            load_function(name)
+    for tracker in config.run.report_to:
+        _require_package(tracker, "run.report_to")
+    can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
+    rollout_checks: list[Callable[[Task], None]] = [can_score] if can_score else []
+    rollout_checks.append(environment_checker(config))
+    checks = rollout_checks if config.samples else [check_has_reply]
+    training = None if config.trains_on_stored else datasets.scan(config, "train", *checks)
+    held_out = datasets.scan(config, "eval", *rollout_checks) if config.evaluates else None
+    check_against_tasks(config, training, held_out)
+    return Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
+
+
+def require_packages(config: Config) -> None:
+    """Refuse a config whose engine or learner strategy is not installed."""
+    if package := config.sampler.backend.package:
+        _require_package(package, f"sampler.engine: {config.sampler.engine}")
+    if config.learner.strategy == "deepspeed":
+        _require_package("deepspeed", "learner.strategy: deepspeed")
+
+
+def _require_package(package: str, needed_by: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ConfigError(
+            f"{needed_by} needs {package}, which is not installed. In a clone, run "
+            f"`make setup EXTRAS={package}` or `pip install '.[{package}]'`."
+        )
