@@ -14,13 +14,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 
 import psutil
 
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
-from rollbook.launch.launcher import NO_TELEMETRY, Cluster, CrashError, Outcome
+from rollbook.launch.launcher import NO_TELEMETRY, Cluster, CrashError, Outcome, with_variables
 from rollbook.launch.plan import Plan
 from rollbook_storage.runs.workers import Role
 
@@ -31,12 +32,12 @@ PRELOADED = [
     "rollbook_sampler.engines.transformers.engine",
     __name__,
 ]
+_TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 
 
 class LocalProcess:
     def __init__(self, work: Callable[[], Outcome], *, lingers: bool) -> None:
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
         self.pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, work, lingers))
         with _main_module_hidden():
@@ -75,6 +76,7 @@ class LocalLauncher:
     @staticmethod
     @contextmanager
     def connect() -> Iterator[Cluster]:
+        _start_fork_server()
         # The fork server has the environment of this process's first run.
         environment = dict(os.environ) | NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
         yield Cluster(nodes=1, gpus=0, environment=environment)
@@ -121,10 +123,26 @@ class LocalLauncher:
         return self._processes[-1]
 
 
+def _start_fork_server() -> None:
+    """Start it unless it runs. It inherits blocked signals, or Ctrl-C would end its imports."""
+    forkserver.set_forkserver_preload(PRELOADED)
+    resource_tracker.ensure_running()  # first, because starting that unblocks SIGINT
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_SIGNALS)
+    try:
+        # Without the safe path, a user's `tokenizers.py` would be imported for the library.
+        with with_variables(NO_TELEMETRY | {"PYTHONSAFEPATH": "1"}):
+            forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
+
+
 def _serve(pipe: Connection, work: Callable[[], Outcome], lingers: bool) -> None:
-    # A terminal signals its whole process group, and it is the driver that stops a run.
-    for number in (signal.SIGINT, signal.SIGHUP):
+    # A terminal or `timeout` signals the whole process group, and it is the driver that stops a
+    # run. These are handled rather than ignored, as the worker's own children would inherit that.
+    for number in (*_TERMINAL_SIGNALS, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _TERMINAL_SIGNALS)
+    os.environ.pop("PYTHONSAFEPATH", None)  # which was meant for the fork server alone
     orphaned = threading.Thread(target=_exit_with_driver, args=(pipe,), daemon=True)
     orphaned.start()
     try:

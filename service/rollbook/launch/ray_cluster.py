@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.launch.launcher import NO_TELEMETRY, Cluster
+from rollbook.launch.launcher import NO_TELEMETRY, Cluster, with_variables
 from rollbook_core.errors import RunError, first_line
 
 _LOOPBACK = {
@@ -29,7 +29,7 @@ def ray_cluster() -> Iterator[Cluster]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield _describe(NO_TELEMETRY)
     elif address := _running_cluster():
-        with _environment(NO_TELEMETRY), _connected(address=address):
+        with with_variables(NO_TELEMETRY), _connected(address=address):
             yield _describe(NO_TELEMETRY)
     else:
         with _private_cluster():
@@ -48,7 +48,7 @@ def _private_cluster() -> Iterator[None]:
         Path(home, ".ray", "auth_token").touch(0o600)
         Path(home, ".ray", "auth_token").write_text(_TOKEN)
         with (
-            _environment(NO_TELEMETRY | _LOOPBACK),
+            with_variables(NO_TELEMETRY | _LOOPBACK),
             _connected(
                 {"HOME": home, "PYTHONUSERBASE": site.getuserbase()} | _speed_settings(),
                 address="local",
@@ -68,7 +68,7 @@ def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Ite
 
     try:
         try:
-            with _environment(while_starting):
+            with with_variables(while_starting):
                 ray.init(logging_level=logging.ERROR, **options)
         except (ConnectionError, ValueError) as error:
             raise RunError(
@@ -110,17 +110,3 @@ def _describe(environment: dict[str, str]) -> Cluster:
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     ships_files = bool(ray.get_runtime_context().runtime_env.get("working_dir"))
     return Cluster(len(nodes), gpus, environment, ships_files)
-
-
-@contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
