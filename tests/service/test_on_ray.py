@@ -1,4 +1,4 @@
-"""The installed command on a real, local Ray cluster."""
+"""The command on a real, local Ray cluster. Resuming needs no Ray, so it is done without."""
 
 import ipaddress
 import os
@@ -7,46 +7,40 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.support import local_workers
 from tests.support.mcp_servers import CALCULATOR_FILE, ROOT
 from tests.support.ray_nodes import assert_all_end
 from tests.support.servers import on_store
+from tests.support.service import launched, read_until
 
-COMMAND = [sys.executable, "-m", "rollbook", "train", "toy.yaml"]
-
-
-@contextmanager
-def launched(*words, prefix=()):
-    """Start a run as a terminal would: in a process group of its own."""
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    process = psutil.Popen(
-        [*prefix, *COMMAND, *words],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-        env=environment,
-    )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        process.stdout.close()
+# The runs are an agent's, so that its MCP server is among the processes.
+AGENT = [
+    *("model.use_peft=true", "learner.learning_rate=1e-4", "data.max_eval_tasks=4"),
+    *(f"sampler.mcp_servers={CALCULATOR_FILE}", "sampler.environment=toys.py:Chatter"),
+    *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
+    *("rewards=[environment]", "sampler.tool_connections=shared"),
+]
+STRACE = [
+    "strace",
+    "-f",
+    "--seccomp-bpf",
+    "-e",
+    "trace=connect,sendto,sendmsg",
+    "-s0",
+    "-o",
+    "trace",
+]
 
 
-def read_until(process, pattern):
-    seen = ""
-    while not re.search(pattern, seen):
-        line = process.stdout.readline()
-        assert line, f"the run ended early:\n{seen}"
-        seen += line
-    return seen
+@pytest.fixture
+def agent(on_ray):
+    shutil.copy(ROOT / "tests/sampler/rollouts/toys.py", on_ray.folder)
+    return on_ray
 
 
 def is_loopback(text):
@@ -54,25 +48,25 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_ctrl_c_stops_cleanly_and_the_same_command_resumes(on_ray, new_server_store):
+def test_a_run_stays_on_loopback_and_ctrl_c_stops_it_after_a_checkpoint(
+    agent, new_server_store, monkeypatch
+):
     store = new_server_store()
-    words = [
-        *on_store(store),
-        "sampler.replicas=2",
-        "learner.save_steps=1000",
-        "learner.learning_rate=1e-4",
-    ]
+    words = [*AGENT, *on_store(store), "sampler.replicas=2", "learner.save_steps=1000"]
+    can_trace = subprocess.run("strace true", shell=True, capture_output=True).returncode == 0
+    assert can_trace or not os.environ.get("CI"), "CI must be able to run strace"
 
     def sql(query):
-        return on_ray.sql(query, url=store.database_url)
+        return agent.sql(query, url=store.database_url)
 
-    with launched(*words, "learner.max_steps=1000") as process:
+    with launched(*words, "learner.max_steps=1000", prefix=STRACE if can_trace else ()) as process:
         shown = read_until(process, r"step +3/")
         family = process.children(recursive=True)
-        sockets = [
-            s for p in family if p.is_running() for s in p.net_connections() if s.status == "LISTEN"
-        ]
-        assert "already running" in on_ray.refusal("train", "toy.yaml", *words)
+        sockets = []
+        for each in family:
+            with suppress(psutil.NoSuchProcess):
+                sockets += [s for s in each.net_connections() if s.status == "LISTEN"]
+        assert "already running" in agent.refusal("train", "toy.yaml", *words)
         roles = sql("SELECT role, count(*) FROM workers GROUP BY 1 ORDER BY 1")
         process.stdout.close()  # as when the same Ctrl-C ends `| tee`
         os.killpg(process.pid, signal.SIGINT)
@@ -82,62 +76,40 @@ def test_ctrl_c_stops_cleanly_and_the_same_command_resumes(on_ray, new_server_st
     assert roles == [("driver", 1), ("learner", 1), ("rewarder", 1), ("sampler", 2)]
     assert sockets
     assert [s.laddr for s in sockets if not is_loopback(s.laddr.ip)] == []
+    if can_trace:
+        trace = (agent.folder / "trace").read_text()
+        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace))
+        assert addresses
+        assert [address for address in addresses if not is_loopback(address)] == []
     assert [line for line in shown.splitlines() if re.search("Traceback|token\\b|WARN", line)] == []
     [(status, step)] = sql("SELECT status, step FROM runs")
     assert status == "stopped"
 
-    with launched(*words, f"learner.max_steps={step + 3}") as process:
-        shown = process.stdout.read()
-        assert process.wait() == 0, shown
+    local_workers.install(monkeypatch)
+    shown = agent.train(*words, f"learner.max_steps={step + 3}")
     assert f"Resuming from the checkpoint of step {step}.\n" in shown
     assert sql("SELECT count(*), max(policy_version) FROM steps") == [(step + 3, step + 3)]
     assert sql("SELECT count(*) FROM trajectories WHERE reason = 'rolled_back'") == [(0,)]
 
 
-def test_a_killed_driver_leaves_no_process_and_its_run_resumes_without_leaving_loopback(on_ray):
-    """The run is an agent's, so that its MCP server is among the processes."""
-    shutil.copy(ROOT / "tests/sampler/episodes/toys.py", on_ray.folder)
-    words = [
-        *("model.use_peft=true", "learner.save_steps=2", "learner.learning_rate=1e-4"),
-        *(f"sampler.mcp_servers={CALCULATOR_FILE}", "sampler.environment=toys.py:Chatter"),
-        *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
-        *("rewards=[environment]", "data.max_eval_tasks=4", "sampler.tool_connections=shared"),
-    ]
+def test_a_killed_driver_leaves_no_process_and_its_run_resumes(agent, monkeypatch):
+    words = [*AGENT, "learner.save_steps=2"]
     with launched(*words, "learner.max_steps=1000") as process:
         read_until(process, r"step +3/")
         family = process.children(recursive=True)
         assert ["server.py"] in [each.cmdline()[-1:] for each in family if each.is_running()]
-        # Ray's two agents linger for a minute, which the resumed run need not wait for.
-        agents = [each for each in family if each.is_running() and "Agent" in each.name()]
+        # Ray's two agents would linger for a minute.
+        rays_agents = [each for each in family if each.is_running() and "Agent" in each.name()]
         process.kill()
-        assert_all_end(set(family) - set(agents))
-    last = on_ray.value("SELECT step FROM runs") + 2
+        assert_all_end(set(family) - set(rays_agents))
+        for each in rays_agents:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    last = agent.value("SELECT step FROM runs") + 2
 
-    trace = on_ray.folder / "trace"
-    strace = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-e",
-        "trace=connect,sendto,sendmsg",
-        "-s0",
-        "-o",
-        trace,
-    ]
-    can_trace = subprocess.run("strace true", shell=True, capture_output=True).returncode == 0
-    assert can_trace or not os.environ.get("CI"), "CI must be able to run strace"
-    with launched(
-        *words, f"learner.max_steps={last}", prefix=strace if can_trace else ()
-    ) as process:
-        shown = process.stdout.read()
-        assert process.wait() == 0, shown
-
-    assert_all_end(agents)
-    assert on_ray.sql("SELECT count(*), max(step) FROM steps") == [(last, last)]
-    if can_trace:
-        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
-        assert addresses
-        assert [address for address in addresses if not is_loopback(address)] == []
+    local_workers.install(monkeypatch)
+    agent.train(*words, f"learner.max_steps={last}")
+    assert agent.sql("SELECT count(*), max(step) FROM steps") == [(last, last)]
 
 
 def test_one_process_can_start_a_second_cluster_as_a_warm_start_does(on_ray):

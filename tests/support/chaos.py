@@ -1,4 +1,4 @@
-"""A tiny run on real Ray, hit by seeded faults. benchmarks/faults.py is its long form."""
+"""A tiny run of the real command, hit by seeded faults. benchmarks/faults.py is its long form."""
 
 import json
 import os
@@ -24,7 +24,10 @@ from rollbook_storage.store import Store
 from rollbook_storage.weights import versions
 from tests.support.ray_nodes import assert_all_end, kill_family
 
-TASKS, LEASE, FROZEN = 300, 3, 12
+TASKS, LEASE = 300, 3
+# Over a stall, and on Ray also over the time for which a busy worker may not answer.
+FROZEN = {"ray": 12, "local": LEASE + 3}
+_ROLES = ("sampler", "rewarder", "learner")
 # What the bucket's proxy can answer, and to which requests.
 _S3_FAULTS = {
     "slow_down": ("start", "put", "get"),
@@ -42,10 +45,10 @@ _REWARD = "def letters(completion):\n    return sum(map(str.isalpha, completion)
 class Chaos:
     """Each method listed in `kinds` is a fault, and returns False if it found no target."""
 
-    def __init__(self, folder, model, seed, *overrides, servers=None, nodes=None):
+    def __init__(self, folder, model, seed, *overrides, servers=None, nodes=None, launcher="ray"):
         """`servers` are FailingServers; without them, the store is the embedded one."""
         self._folder, self._random, self._overrides = folder, random.Random(seed), overrides
-        self._servers, self._nodes = servers, nodes
+        self._servers, self._nodes, self._launcher = servers, nodes, launcher
         self._settings = servers.store if servers else StoreSettings()
         self.faults, self.exits = Counter(), Counter()
         self._accepted, self._family, self._may_exit = set(), set(), False
@@ -68,7 +71,8 @@ class Chaos:
             for burst in bursts:
                 for kind in burst:
                     self._look()
-                    self.faults[kind] += self._inject(kind) is not False
+                    if self._inject(kind) is not False:
+                        self.faults[kind] += 1
                     time.sleep(self._random.uniform(0, 0.3))
                 self._wait_for_progress(4)
                 self._may_exit = False
@@ -300,7 +304,11 @@ class Chaos:
             self._nodes.environment if self._nodes else os.environ | {"RAY_ADDRESS": "local"}
         )
         command = [sys.executable, "-m", "rollbook", *words]
-        return {"args": command, "cwd": self._folder, "env": environment}
+        return {
+            "args": command,
+            "cwd": self._folder,
+            "env": environment | {"ROLLBOOK_LAUNCHER": self._launcher},
+        }
 
     def _write_project(self, model):
         rows = (json.dumps({"prompt": f"Task {number}"}) for number in range(TASKS))
@@ -308,7 +316,7 @@ class Chaos:
         (self._folder / "mine.py").write_text(_REWARD)
         urls = self._settings.model_dump(include={"database_url", "blob_url"})
         config = {
-            "run": {"dir": str(self._folder / "run"), "frozen_seconds": FROZEN},
+            "run": {"dir": str(self._folder / "run"), "frozen_seconds": FROZEN[self._launcher]},
             "model": {"name": str(model)},
             "data": {"train": "tasks.jsonl", "eval": "tasks.jsonl", "max_eval_tasks": 4},
             "store": urls | {"lease_seconds": LEASE},
@@ -330,6 +338,3 @@ def _comes_true(condition):
     while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return holds
-
-
-_ROLES = ("sampler", "rewarder", "learner")

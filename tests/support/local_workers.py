@@ -5,18 +5,16 @@ tests/service/test_on_ray.py covers what Ray adds.
 
 import multiprocessing
 import os
+from multiprocessing import forkserver
+from pathlib import Path
 
 from rollbook.launch.actor import WorkerActor
+from rollbook.launch.launcher import with_variables
 from rollbook.launch.local_launcher import PRELOADED, LocalLauncher
 from rollbook.launch.registry import LAUNCHERS
 
-PRELOADED += [
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl",
-    "transformers.models.auto.image_processing_auto",
-    "transformers.models.auto.video_processing_auto",
-    __name__,
-]
+ROOT = Path(__file__).parents[2]
+PRELOADED += ["tests.support.preloaded", __name__]
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(PRELOADED)
 
@@ -37,6 +35,9 @@ def install(monkeypatch, sabotage=None):
         def new_actor(self):
             return SabotagedActor(sabotage)
 
+    # Started here, so that it finds this package whatever the test's directory.
+    with with_variables({"PYTHONPATH": str(ROOT)}):
+        forkserver.ensure_running()
     monkeypatch.setenv("ROLLBOOK_LAUNCHER", "sabotaging" if sabotage else "local")
     if sabotage:
         monkeypatch.setitem(LAUNCHERS, "sabotaging", SabotagingLauncher)

@@ -1,8 +1,14 @@
-"""The API on a real socket, and runs for it that no driver has started."""
+"""The API on a real socket, runs for it that no driver has started, and the command itself."""
 
+import os
+import re
+import signal
+import subprocess
+import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import uvicorn
 
 from rollbook.api.app import create_app
@@ -33,3 +39,33 @@ def describe(run, *overrides, family=None):
             db, config=config.for_the_record(), identity={"family": family}, status="running"
         )
     return config
+
+
+@contextmanager
+def launched(*words, prefix=(), program=("-m", "rollbook")):
+    """Start a run as a terminal would: in a process group of its own."""
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    process = psutil.Popen(
+        [*prefix, sys.executable, *program, "train", "toy.yaml", *words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        env=environment,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        process.stdout.close()
+
+
+def read_until(process, pattern):
+    seen = ""
+    while not re.search(pattern, seen):
+        line = process.stdout.readline()
+        assert line, f"the run ended early:\n{seen}"
+        seen += line
+    return seen

@@ -1,14 +1,10 @@
-"""Several learner ranks behind `rollbook train`, and `rollbook plan`."""
+"""`rollbook plan`, and learner layouts that are refused before anything starts."""
 
 import json
 
 import pytest
 import transformers
 
-from tests.support import local_workers, sabotage
-from tests.support.models import make_model
-
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_30B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48}
@@ -23,40 +19,6 @@ def described(folder, family, sizes):
     """A folder with a config and no weights, which is all that a plan may need."""
     transformers.AutoConfig.for_model(family, **sizes).save_pretrained(folder / family)
     return f"model.name={folder / family}"
-
-
-@pytest.mark.cluster
-@pytest.mark.parametrize(
-    "layout", ["learner.ranks=2", "learner.ranks=2 learner.strategy=deepspeed"]
-)
-def test_two_ranks_learn_end_to_end(project, layout):
-    shown = project.train(*layout.split(), "learner.max_steps=12")
-    assert "ranks=2" in shown
-    (before,), (after,) = project.sql("SELECT reward FROM evals ORDER BY step")
-    assert after > before + 0.15
-    [(checked, gap)] = project.sql("SELECT count(logprob_gap), max(logprob_gap) FROM steps")
-    assert checked == 12
-    assert gap < 1e-4
-    assert "Every check holds" in project.run("verify")
-    project.run("export", "model")
-    _, report = transformers.AutoModelForCausalLM.from_pretrained("model", output_loading_info=True)
-    assert not any(report.values())
-
-
-def test_a_run_changes_its_layout_and_outlives_a_rank(project, monkeypatch):
-    model = make_model(project.folder / "moe", "qwen3_moe", **HEADS)
-    common = [f"model.name={model}", "data.eval=null", "learner.output_router_logits=true"]
-    common += ["learner.save_steps=2", "sampler.max_staleness=0"]
-    project.train(*common, "learner.max_steps=2", "learner.tp_size=2")
-    local_workers.install(monkeypatch, sabotage.kill_the_second_rank_once)
-    assert "Replacing the learner" in project.train(*common, "learner.ep_size=2")
-    project.train(*common, "run.name=alone")
-
-    metrics = "SELECT value FROM metrics WHERE name = '{}' ORDER BY step"
-    norms = [project.sql(metrics.format("grad_norm"), run=run) for run in ("toy", "alone")]
-    assert [n for (n,) in norms[0]] == pytest.approx([n for (n,) in norms[1]], rel=1e-3)
-    assert all(1 <= load <= 2 for (load,) in project.sql(metrics.format("router/max_load")))
-    assert "Every check holds" in project.run("verify", "--run", "toy")
 
 
 @pytest.mark.parametrize(

@@ -102,17 +102,12 @@ def test_stored_ids_log_probs_and_versions_are_what_the_exported_models_give(pro
     assert respelt > 0, "some ids must differ from those of their text, or this proves little"
 
 
-def test_a_synchronous_run_is_on_policy(project):
-    project.train("sampler.max_staleness=0", LORA)
-    assert project.sql("SELECT DISTINCT max_staleness FROM steps") == [(0,)]
-    assert project.value("SELECT max(value) FROM metrics WHERE name = 'clip_ratio'") == 0
-
-
 def test_after_the_learner_dies_between_checkpoints_each_task_is_trained_once(project, monkeypatch):
     settings = [
         "learner.max_steps=7",
         "learner.save_steps=3",
         "data.shuffle=false",
+        "data.eval=null",
         "objective.drop_zero_advantage=false",
     ]
     local_workers.install(monkeypatch, local_workers.kill_the_learner_after_step_five)
@@ -133,8 +128,8 @@ def test_after_the_learner_dies_between_checkpoints_each_task_is_trained_once(pr
     assert project.value("SELECT max(max_staleness) FROM steps") <= 2
 
 
-def test_a_finished_run_is_left_alone_and_can_be_extended(project):
-    project.train(LORA)
+def test_a_finished_run_is_left_alone_and_can_be_extended(project, trained):
+    trained(LORA)
     before = project.sql("SELECT * FROM trajectories")
     assert "Training ended at step 4" in project.train(LORA)
     assert project.sql("SELECT * FROM trajectories") == before
@@ -146,8 +141,8 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(project):
     assert (result.finished, result.step, result.reward) == (True, 6, evals[-1][1])
 
 
-def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project):
-    project.train("learner.max_steps=1")
+def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project, trained):
+    trained()
     other = make_model(project.folder / "other", seed=1)
     views = ("runs", "tasks", "trajectories", "steps", "evals")
     before = [project.sql(f"SELECT * FROM {view}") for view in views]
@@ -166,35 +161,14 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project)
     assert [project.sql(f"SELECT * FROM {view}") for view in views] == before
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ("learner.max_step=3", "Did you mean max_steps"),
-        ("data.train=absent.jsonl", "absent.jsonl"),
-        ("data.eval=bad.jsonl", "bad.jsonl, line 2"),
-        ("model.name=nobody/no-such-model", "nobody/no-such-model"),
-        ("store.blob_url=key:secret@127.0.0.1:9000/bucket", "Begin it with minio://"),
-        ("rewards=mine.py:leters", "Did you mean letters"),
-        ("objective.loss=mine.py:absent", "no function 'absent'"),
-        ("store.database_url=postgresql://me:pw@127.0.0.1:1/db", "me:***@127.0.0.1:1"),
-    ],
-)
-def test_bad_input_is_refused_before_anything_is_stored(project, change, message):
-    (project.folder / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
-    assert message in project.refusal("train", "toy.yaml", change)
-    assert not (project.folder / "runs").exists()
-
-
-@pytest.mark.parametrize(
-    ("mistake", "message"),
-    [
-        ("model.lora_target_modules=[absent]", "lora_target_modules"),
-        ("sampler.stop_tokens=[two words]", "not one token"),
-    ],
-)
-def test_a_mistake_that_only_a_worker_can_see_is_named_and_can_be_mended(project, mistake, message):
-    assert message in project.refusal("train", "toy.yaml", LORA, mistake)
-    assert "Finished at step 4" in project.train(LORA)
+def test_a_mistake_that_only_a_worker_can_see_is_named_and_can_be_mended(project):
+    words = [LORA, "learner.max_steps=1", "data.max_eval_tasks=4"]
+    for mistake, message in {
+        "model.lora_target_modules=[absent]": "lora_target_modules",
+        "sampler.stop_tokens=[two words]": "not one token",
+    }.items():
+        assert message in project.refusal("train", "toy.yaml", *words, mistake)
+    assert "Finished at step 1" in project.train(*words)
 
 
 @pytest.mark.parametrize(
@@ -254,24 +228,20 @@ def test_eval_and_status_describe_a_run_without_changing_it(project):
     project.write_tasks("other.jsonl", [{"prompt": "Other"}])
     project.run("eval", "toy.yaml", LORA, "data.eval=other.jsonl", "sampler.eval_temperature=0")
 
-    assert project.sql("SELECT reward FROM evals ORDER BY eval_id")[:4] == [
-        first,
-        last,
-        last,
-        first,
-    ]
+    rewards = project.sql("SELECT reward FROM evals ORDER BY eval_id")
+    assert rewards[:4] == [first, last, last, first]
     status = json.loads(project.run("status", "--json"))
     assert (status["status"], status["step"], status["evals"][-1]["tasks"]) == ("finished", 4, 1)
     assert "toy: finished (reached learner.max_steps), step 4 of 4" in project.run("status")
     assert "no weights for step 1" in project.refusal("eval", "toy.yaml", LORA, "--step", "1")
 
 
-def test_exports_load_with_the_stock_libraries(project, tiny_model):
+def test_exports_load_with_the_stock_libraries(project, trained, tiny_model):
     import peft
     import pyarrow.parquet as pq
     import transformers
 
-    project.train(LORA)
+    trained(LORA)
     project.run("export", "adapter")
     project.run("export", "merged", "--merge")
     project.run("export", "rollouts.parquet")
@@ -292,26 +262,6 @@ def test_exports_load_with_the_stock_libraries(project, tiny_model):
     assert "exists already" in project.refusal("export", "adapter")
 
 
-def test_metrics_reach_tensorboard_and_wandb(project, monkeypatch):
-    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-    from tensorboard.util.tensor_util import make_ndarray
-
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(project.folder / name))
-    project.train("run.report_to=[tensorboard, wandb]")
-
-    events = EventAccumulator("runs/toy/tensorboard").Reload()
-    for name in ("reward", "entropy", "grad_norm", "clip_ratio", "capped_ratio", "staleness"):
-        stored = project.sql(f"SELECT value FROM metrics WHERE name = '{name}' ORDER BY step")
-        logged = [float(make_ndarray(event.tensor_proto)) for event in events.Tensors(name)]
-        assert logged == pytest.approx([value for (value,) in stored])
-        assert len(logged) == 4
-    [log] = project.folder.glob("runs/toy/wandb/offline-run-*/*.wandb")
-    assert b"grad_norm" in log.read_bytes()
-    assert b"eval/reward" in log.read_bytes()
-
-
 def test_a_run_whose_every_step_was_skipped_is_never_a_success(project):
     for _ in range(2):
         assert "nothing to train on" in project.refusal(
@@ -330,6 +280,7 @@ def test_raising_the_prompt_limit_brings_skipped_tasks_back(project):
 
 def test_a_run_resumes_in_another_precision_and_exports_from_any_sqlite_file(project):
     url = "sqlite:///my.db"
-    project.train(f"store.database_url={url}", "learner.max_steps=1")
-    project.train(f"store.database_url={url}", "learner.max_steps=2", "model.torch_dtype=bfloat16")
+    words = [f"store.database_url={url}", "data.eval=null"]
+    project.train(*words, "learner.max_steps=1")
+    project.train(*words, "learner.max_steps=2", "model.torch_dtype=bfloat16")
     assert "model of step 2" in project.run("export", "model", "--url", url)

@@ -10,7 +10,7 @@ import yaml
 
 from rollbook.config import load_config
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CHATTER = ("sampler.environment=toys.py:Chatter", "rewards=[environment]", "sampler.max_turns=3")
 # A random model seldom writes EOS, and replies that are cut short are not trained on.
 STOPS = f"sampler.stop_tokens={[*range(200, 320)]}"
@@ -22,7 +22,7 @@ def turns(completion, episode):
 
 @pytest.fixture
 def project(project):
-    shutil.copy(ROOT / "tests/sampler/episodes/toys.py", project.folder)
+    shutil.copy(ROOT / "tests/sampler/rollouts/toys.py", project.folder)
     return project
 
 
@@ -117,30 +117,6 @@ def test_limits_score_zero_and_a_broken_environment_stops_the_run_with_its_cause
     )
     found = project.sql("SELECT DISTINCT ending, reward, turns FROM trajectories", run="b")
     assert found == [("failed_error", None, 0)]
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["sampler.mcp_servers=servers.json"], "gone"),
-        (["sampler.mcp_servers=none.json"], "none.json"),
-        (["sampler.environment=toys.py:add"], "toys.py:add is not a class"),
-        (["sampler.environment=toys.py:Counter"], "line 1: toys.py:Counter.reset takes `target`"),
-        (["sampler.environment=toys.py:Chatter", "sampler.end_on_plain_reply=true"], "no effect"),
-        (["sampler.tools=toys.py:add", "sampler.deny_tools=ad"], "matches no tool"),
-        (["sampler.tools=toys.py:add", "sampler.new_context=discard_all"], "agent_config_path"),
-        (["sampler.tools=toys.py:add", "sampler.enable_repetition_compress=true"], "no effect"),
-        (["sampler.tool_call_parser=mistral"], "tool_call_parser has no effect"),
-        (["rewards=[environment]"], "sampler.environment is not set"),
-        (["warm_start.train=none.jsonl"], "none.jsonl"),
-        (["warm_start.train=train.jsonl", "warm_start.max_step=2"], "Did you mean max_steps?"),
-    ],
-)
-def test_bad_agent_settings_are_refused_before_anything_is_stored(project, words, message):
-    servers = {"mcpServers": {"gone": {"command": "python", "args": ["-c", "exit(3)"]}}}
-    Path("servers.json").write_text(json.dumps(servers))
-    assert message in project.refusal("train", "toy.yaml", *words)
-    assert not Path("runs").exists()
 
 
 def test_recipes_find_their_files_from_any_directory(project):

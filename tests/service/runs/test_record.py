@@ -7,10 +7,6 @@ import shutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from rollbook.config import load_config
-from rollbook.output.trackers import Trackers
-from rollbook_storage.queries.curves import Curve, Point
-
 SMALL = ["learner.max_steps=1", "data.max_eval_tasks=12", "sampler.num_generations=4"]
 EDITED = "import bonus\n\ndef letters(completion):\n    return len(set(completion)) / 8 + bonus.B\n"
 
@@ -175,11 +171,3 @@ def test_an_edited_estimator_needs_a_step_and_is_on_the_card(project):
     assert "advantage_estimator has other content" in project.refusal("train", "toy.yaml", *words)
     project.train(*words, "learner.max_steps=2")
     assert "objective.advantage_estimator" in card_of(project).partition("Step 2 changed")[2]
-
-
-def test_a_tracker_gets_the_curve_again_when_a_point_has_changed(project, monkeypatch):
-    trackers, sent = Trackers(load_config("toy.yaml")), []
-    monkeypatch.setattr(trackers, "log", lambda step, values: sent.append((step, *values)))
-    for rewards in ([0], [0, 1], [-2, 1]):
-        trackers.log_curve(Curve([Point(i, i, r) for i, r in enumerate(rewards)], [0]), None)
-    assert sent == [(step, name) for name in ("eval/reward", "eval/reward_2") for step in (0, 1)]

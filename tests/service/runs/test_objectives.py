@@ -9,6 +9,7 @@ from tests.support.models import make_model
 GAIN = "SELECT sum(CASE WHEN step > 0 THEN reward ELSE -reward END) FROM evals"
 LORA = "model.use_peft=true learner.learning_rate=2e-2"
 OFF = "sampler.enable_sampling=false"
+REPLAY = ["objective.max_trained_count=2", "objective.drop_zero_advantage=false", "data.eval=null"]
 SFT = [OFF, "objective.loss=CrossEntropy"]
 
 
@@ -21,7 +22,6 @@ SFT = [OFF, "objective.loss=CrossEntropy"]
         "objective.loss=CISPO objective.kl_coef.schedule=cosine "
         "objective.kl_coef.max=0.01 objective.kl_coef.min=0",
         "objective.loss=CrossEntropy objective.skip_non_positive_advantage=true",
-        "objective.loss=XPO learner.groups_per_step=32",
         "objective.loss=DPO learner.groups_per_step=32",
     ],
 )
@@ -29,10 +29,13 @@ def test_each_objective_raises_the_held_out_reward(project, settings):
     # Synchronous, so that the result follows from the seed and not from timing.
     project.train("learner.max_steps=12", "sampler.max_staleness=0", *settings.split())
     assert project.value(GAIN) > 0.08
+    assert project.sql("SELECT DISTINCT max_staleness FROM steps") == [(0,)]
 
 
-def test_xpo_samples_one_completion_from_the_policy_and_one_from_the_starting_model(project):
-    project.train("objective.loss=XPO", "learner.max_steps=10", "learner.groups_per_step=16")
+def test_xpo_learns_from_one_completion_of_the_policy_and_one_of_the_starting_model(project):
+    pairs = ["objective.loss=XPO", "learner.groups_per_step=32"]
+    project.train(*pairs, "learner.max_steps=12", "sampler.max_staleness=0")
+    assert project.value(GAIN) > 0.08
     training = "FROM trajectories WHERE split = 'train'"
     assert project.sql(
         f"SELECT DISTINCT count(*), count(policy_version), sum(advantage) {training} "
@@ -48,7 +51,7 @@ def test_xpo_samples_one_completion_from_the_policy_and_one_from_the_starting_mo
 
 
 def test_replay_trains_groups_again_within_the_staleness_bound(project):
-    project.train("objective.max_trained_count=2", "objective.drop_zero_advantage=false")
+    project.train(*REPLAY)
     assert project.sql(
         "SELECT DISTINCT trained_count, trained_step FROM trajectories "
         "WHERE split = 'train' ORDER BY 2"
@@ -135,46 +138,41 @@ def test_supervised_training_needs_no_rewards_and_no_sampler(project):
     assert last < first
 
 
-def test_training_on_stored_trajectories_of_this_run_or_another(project, store_settings):
-    store = [f"store.database_url={url}" for url in [store_settings.database_url] if url]
-    project.train(*store, "learner.max_steps=10")
-
-    def sql(query, run):
-        return project.sql(
-            query.replace("WHERE", f"WHERE run = '{run}' AND"),
-            run=run,
-            url=store_settings.database_url,
-        )
-
-    stored = [*store, "data.train=run:toy", "data.epochs=1", "learner.max_steps=99"]
-    best = (
-        "SELECT completion, reward FROM trajectories "
-        "WHERE split = 'train' AND reward > 0.4 ORDER BY trajectory_id"
-    )
-    chosen = sql(best, "toy")
-    given = (
-        "SELECT completion, reward FROM trajectories "
-        "WHERE origin = 'given' AND trained_count = 1 ORDER BY trajectory_id"
-    )
-
+def test_a_run_learns_offline_from_the_rollouts_of_another(project):
+    project.train("learner.max_steps=10", "data.eval=null")
+    stored = ["data.train=run:toy", "data.epochs=1", "learner.max_steps=99"]
     project.train(*stored, "run.name=offline", OFF, "objective.proximal=recompute")
-    project.train(*stored, "run.name=student", *SFT, "data.where=reward > 0.4")
-    project.train(*stored, *SFT, "data.where=reward > 0.4 OR split = 'eval'")
+    assert project.value(GAIN, run="offline") > 0.08
 
-    assert sql(f"{GAIN} WHERE 1 = 1", "offline")[0][0] > 0.08
-    assert sql(given, "student") == sql(given, "toy") == chosen
+
+def test_a_condition_chooses_stored_rollouts_of_this_run_or_another(project, store_settings):
+    url = store_settings.database_url
+    store = [f"store.database_url={url}"] if url else []
+    project.train(*store, "learner.max_steps=2", "data.max_eval_tasks=4")
+
+    def rollouts(run, condition):
+        query = f"SELECT completion, reward FROM trajectories WHERE run = '{run}' AND {condition}"
+        return project.sql(f"{query} ORDER BY trajectory_id", run=run, url=url)
+
+    chosen = rollouts("toy", "split = 'train' AND reward > 0.2")
+    assert chosen
+    stored = [*store, *SFT, "data.train=run:toy", "data.epochs=1", "learner.max_steps=99"]
+    stored += ["data.max_eval_tasks=4"]
+    project.train(*stored, "run.name=student", "data.where=reward > 0.2")
+    project.train(*stored, "data.where=reward > 0.2 OR split = 'eval'")
+
+    copied = "origin = 'given' AND trained_count = 1"
+    assert rollouts("student", copied) == rollouts("toy", copied) == chosen
     for change, message in {
         "data.where=rewad > 1": "data.where: The query failed",
         "data.where=reward > 99": "no scored training rollouts",
         "data.train=run:absent": "neither a run",
     }.items():
-        assert message in project.refusal(
-            "train", "toy.yaml", *stored, *SFT, "run.name=bad", change
-        )
+        assert message in project.refusal("train", "toy.yaml", *stored, "run.name=bad", change)
 
 
-def test_ids_from_another_tokenizer_are_refused(project):
-    project.train("learner.max_steps=1")
+def test_ids_from_another_tokenizer_are_refused(project, trained):
+    trained()
     other = make_model(project.folder / "other")
     file = other / "tokenizer.json"
     file.write_text(file.read_text().replace('"<300>"', '"<other>"'))
@@ -193,7 +191,7 @@ def test_ids_from_another_tokenizer_are_refused(project):
 
 
 def test_the_example_loss_and_advantage_train(project):
-    example = Path(__file__).parents[2] / "examples" / "objectives.py"
+    example = Path(__file__).parents[3] / "examples" / "objectives.py"
     project.train(
         f"objective.loss={example}:truncated_reinforce",
         f"objective.advantage_estimator={example}:above_median",
@@ -225,8 +223,7 @@ def test_runs_that_share_a_folder_each_start_from_the_run_they_name(project):
 
 
 def test_extending_a_run_resumes_its_replays(project):
-    words = ["objective.max_trained_count=2", "objective.drop_zero_advantage=false"]
     for steps in (1, 2):
-        project.train(*words, f"learner.max_steps={steps}")
+        project.train(*REPLAY, f"learner.max_steps={steps}")
     counts = "SELECT DISTINCT trained_count FROM trajectories WHERE split = 'train'"
     assert project.sql(counts) == [(2,)]

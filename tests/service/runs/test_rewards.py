@@ -65,8 +65,8 @@ def test_a_mixture_chooses_among_the_configured_rewards(project):
     assert applied == [("eval", "mine.py:letters"), ("trai", "more.py:digits")]
 
 
-def test_a_rescored_run_resumes_with_the_new_rewards(project):
-    project.train()
+def test_a_rescored_run_resumes_with_the_new_rewards(project, trained):
+    trained()
     history = project.sql("SELECT step, reward, loss FROM steps ORDER BY step")
     old = project.sql(f"SELECT trajectory_id, reward {SCORED} ORDER BY 1")
     assert "rewards was" in project.refusal("train", "toy.yaml", NEW, "learner.max_steps=6")
@@ -85,8 +85,8 @@ def test_a_rescored_run_resumes_with_the_new_rewards(project):
     assert all(reward == value for reward, value in now)
 
 
-def test_another_run_trains_offline_on_the_new_scores(project):
-    project.train()
+def test_another_run_trains_offline_on_the_new_scores(project, trained):
+    trained()
     rewards = f"SELECT completion, reward {SCORED} AND split = 'train' ORDER BY 1, 2"
     old = project.sql(rewards)
     project.run("rescore", "toy.yaml", NEW)
@@ -94,12 +94,12 @@ def test_another_run_trains_offline_on_the_new_scores(project):
     project.train(*offline, "data.epochs=1", "learner.max_steps=99")
 
     assert project.sql(rewards, run="offline") == project.sql(rewards) != old
-    trained = project.sql(
+    advantages = project.sql(
         "SELECT advantage, "
         "reward - (SELECT avg(reward) FROM trajectories WHERE group_id = t.group_id) "
         "FROM trajectories t WHERE trained_count > 0 AND abs(advantage) > 1e-4",
         run="offline",
     )
-    assert trained
-    assert all(advantage * above_mean > 0 for advantage, above_mean in trained)
+    assert advantages
+    assert all(advantage * above_mean > 0 for advantage, above_mean in advantages)
     assert "Rescore that" in project.refusal("rescore", "toy.yaml", *offline)

@@ -31,12 +31,12 @@ def walk(client, path, **query):
 
 
 @pytest.fixture(params=["at once", "out of time"])
-def staleness_budget(request, monkeypatch):
+def search_time(request, monkeypatch):
     monkeypatch.setattr(search, "FIRST_WINDOW", 5)
     monkeypatch.setattr(search, "SEARCH_SECONDS", 60 if request.param == "at once" else 0)
 
 
-def test_every_filter_pages_through_what_plain_sql_finds(shown, client, staleness_budget):
+def test_every_filter_pages_through_what_plain_sql_finds(shown, client, search_time):
     cases = [
         ({}, "1 = 1"),
         ({"order": "oldest", "ending": "length"}, "ending = 'length'"),
@@ -73,7 +73,7 @@ def test_a_steps_rollouts_average_to_its_reward(client):
         assert step["reward"] == pytest.approx(sum(scored) / len(scored))
 
 
-def test_scores_are_paged_even_within_a_trajectory(shown, client, staleness_budget):
+def test_scores_are_paged_even_within_a_trajectory(shown, client, search_time):
     for query, condition in [
         ({}, "1 = 1"),
         ({"failed": True}, "error IS NOT NULL"),
@@ -200,3 +200,11 @@ def test_tokens_texts_add_up_to_the_text(tiny_model, text):
     ids = tokenizer.encode(text).ids
     texts = token_texts(tokenizer, ids)
     assert (len(texts), "".join(texts)) == (len(ids), text)
+
+
+def test_a_rollouts_mask_is_served_line_by_line(app_with_mask):
+    with TestClient(app_with_mask, base_url="http://127.0.0.1") as client:
+        mask = client.get("/v1/runs/run/trajectories/1").json()["pruning"]
+    [grid] = mask["grids"]
+    assert mask["source"] == "predictor"
+    assert (grid["columns"], grid["rows"], grid["kept"]) == (4, 2, [3, 4])

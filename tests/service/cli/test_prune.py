@@ -97,10 +97,10 @@ def test_a_vague_request_or_the_wrong_blob_store_deletes_nothing(store, pruned, 
     assert query(store, "SELECT * FROM prunings") == []
 
 
-def test_commands_say_that_a_run_was_pruned(project, capsys):
-    project.train("learner.max_steps=1", "data.eval=null")
+def test_commands_say_that_a_run_was_pruned(project, trained, capsys):
+    trained()
     run_prune(capsys, *ALL)
     for words in (["export", "model"], ["export", "rollouts.jsonl"], ["rescore", "toy.yaml"]):
         assert "`rollbook prune` deleted" in project.refusal(*words)
-    project.refusal("train", "toy.yaml", "learner.max_steps=2", "data.eval=null")
-    assert project.sql("SELECT status, step FROM runs") == [("finished", 1)]
+    project.refusal("train", "toy.yaml", "learner.max_steps=5")
+    assert project.sql("SELECT status, step FROM runs") == [("finished", 4)]

@@ -27,7 +27,7 @@ def test_a_run_on_two_nodes_with_two_ranks_outlives_its_workers_and_servers(tmp_
 
 
 def test_a_run_on_the_embedded_store_outlives_its_workers_and_its_node(tmp_path, tiny_model):
-    chaos = Chaos(tmp_path, tiny_model, 0)
+    chaos = Chaos(tmp_path, tiny_model, 0, launcher="local")
     report = chaos.run([["freeze_writer", "kill_sampler"], ["corrupt_version", "kill_node"]])
     assert chaos.faults.total() == 4
     assert report["restarts"].keys() >= {"sampler", "rewarder"}

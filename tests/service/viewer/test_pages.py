@@ -1,12 +1,15 @@
 """The viewer in a real Chromium. $VIEWER_SCREENSHOTS names a folder for a picture of each test."""
 
+import io
 import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 from pydantic import SecretStr
 
@@ -156,3 +159,18 @@ def test_the_theme_follows_the_system_until_it_is_chosen(page):
     page.reload()
     expect(page.locator(".chart svg").first).to_be_visible()
     expect(page.locator("body")).to_have_css("background-color", "rgb(245, 246, 249)")
+
+
+def test_the_viewer_dims_the_picture_except_where_tokens_were_kept(site, app_with_mask):
+    (browser, _), faults = site, []
+    with serving(app_with_mask) as address, browser.new_page() as page:
+        page.on("pageerror", faults.append)
+        for path, heading in (("trajectories/1", "Trajectory 1"), ("groups/1", "Group 1")):
+            page.goto(f"http://{address}/#/runs/run/{path}")
+            expect(page.locator("h1")).to_contain_text(heading)
+            expect(page.locator("figcaption").first).to_have_text("2 of 8 tokens, by the predictor")
+            frame = page.locator(".frame:has(.mask)")
+            expect(frame.locator("img")).to_have_js_property("naturalWidth", 128)
+            seen = Image.open(io.BytesIO(frame.screenshot())).convert("L").resize((4, 2), 0)
+            assert np.flatnonzero(np.array(seen) > 200).tolist() == [3, 4]
+    assert faults == []

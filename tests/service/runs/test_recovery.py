@@ -37,13 +37,17 @@ def assert_same_as_a_calm_run(project):
     trained = """SELECT j.trained_step, t.key, j.completion FROM trajectories j
                  JOIN tasks t USING (task_id) WHERE j.trained_count > 0 ORDER BY 1, 2, j.seed"""
     assert project.sql(trained) == project.sql(trained, run="calm")
+    assert project.sql("SELECT DISTINCT max_staleness FROM steps") == [(0,)]
+    assert project.value("SELECT max(value) FROM metrics WHERE name = 'clip_ratio'") == 0
     for name in ("toy", "calm"):
         project.run("export", f"{name}-model", "--run", name)
     ours, calm = (load_file(f"{name}-model/model.safetensors") for name in ("toy", "calm"))
     torch.testing.assert_close(ours, calm, rtol=0, atol=1e-6)
 
 
-def test_a_synchronous_run_that_loses_its_workers_ends_with_the_same_weights(project, monkeypatch):
+def test_a_synchronous_run_that_loses_its_workers_is_on_policy_and_ends_the_same(
+    project, monkeypatch
+):
     local_workers.install(monkeypatch, sabotage.kill_each_role_once)
     shown = project.train(*SYNCHRONOUS)
 
@@ -152,7 +156,7 @@ def test_a_run_waits_for_a_server_that_restarts(project, new_server_store, monke
         if line["step"] == 2 and not Path("restarted").exists():
             Path("restarted").touch()
             away.stop(signal.SIGQUIT if server == "postgres" else signal.SIGKILL)
-            time.sleep(2.5)
+            time.sleep(1.5)  # longer than a lease
             away.start()
 
     monkeypatch.setattr(Display, "_show_step", restart)

@@ -57,7 +57,7 @@ def test_a_completion_cannot_drive_the_terminal(where, capsys):
 
 
 def test_every_query_in_the_manual_runs(where):
-    manual = (Path(__file__).parents[2] / "docs/reference/sql.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/sql.md").read_text()
     queries = re.findall(r"```sql\n(.*?)```", manual, re.DOTALL)
     assert len(queries) > 3
     assert [query for query in queries if main(["sql", *where, query]) != 0] == []
