@@ -15,8 +15,7 @@ import httpx2
 from pydantic import BaseModel
 
 from rollbook.api import records
-from rollbook.api.episode_bodies import EpisodeState, OpenedEpisode
-from rollbook.api.task_bodies import NewTask, Receipt, StoredTask
+from rollbook.api.bodies import EpisodeState, NewTask, OpenedEpisode, Receipt, StoredTask
 from rollbook_core.errors import RollbookError, first_line
 from rollbook_core.types import Message
 

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from rollbook.api.limits import Limits
+from rollbook.api.bodies import Limits
 from rollbook.api.long_polling import LongPolls
 from rollbook.api.routes import browse, control, episodes, metrics, tasks, viewer
 from rollbook_core import errors

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, JsonValue, field_validator
 
-from rollbook.api.limits import MAX_MESSAGES, MAX_TOOLS
-from rollbook.api.task_bodies import DataUrl
+from rollbook.api.bodies import MAX_MESSAGES, MAX_TOOLS, DataUrl
 from rollbook_core.models.settings import check_template_kwargs
 from rollbook_core.parsing import MAX_DEPTH, is_too_deep_json
 from rollbook_storage.queues.external import ExchangeKey

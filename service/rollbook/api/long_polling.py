@@ -11,7 +11,7 @@ from typing import TypeVar
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 
-from rollbook.api.limits import MAX_WAITING_REQUESTS
+from rollbook.api.bodies import MAX_WAITING_REQUESTS
 from rollbook_core.errors import QueueFullError, StoreError
 from rollbook_storage.db.notifications import Changes
 from rollbook_storage.queues.external import ExchangeKey, playing

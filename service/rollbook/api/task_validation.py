@@ -5,8 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rollbook.api.limits import MAX_TASK_CHARACTERS
-from rollbook.api.task_bodies import NewTask
+from rollbook.api.bodies import MAX_TASK_CHARACTERS, NewTask
 from rollbook.config.extension import extension_of
 from rollbook.runs import with_own_blobs
 from rollbook_core.data.media import fingerprint

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 
 import rollbook
 from rollbook.api.app import create_app
-from rollbook.api.limits import Limits
+from rollbook.api.bodies import Limits
 from rollbook.cli import main
 from rollbook.config import load_config
 from rollbook_core.errors import ConfigError, StoreError

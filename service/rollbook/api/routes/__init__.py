@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Path, Request
 
-from rollbook.api.limits import Limits
+from rollbook.api.bodies import Limits
 from rollbook_core.errors import did_you_mean
 from rollbook_storage.store import Run, Store
 

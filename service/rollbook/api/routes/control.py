@@ -3,8 +3,8 @@
 from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
+from rollbook.api.bodies import Body
 from rollbook.api.routes import CurrentRun, CurrentStore
-from rollbook.api.task_bodies import Body
 from rollbook_core.errors import StoreError
 from rollbook_storage.runs import lifecycle
 

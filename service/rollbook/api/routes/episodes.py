@@ -9,9 +9,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from rollbook.api import chat_bodies
+from rollbook.api.bodies import MAX_REPLY_SECONDS, Ending, EpisodeState, OpenedEpisode, Opening
 from rollbook.api.chat_bodies import ChatRequest
-from rollbook.api.episode_bodies import Ending, EpisodeState, OpenedEpisode, Opening
-from rollbook.api.limits import MAX_REPLY_SECONDS
 from rollbook.api.long_polling import LongPolls
 from rollbook.api.routes import CurrentRun, PathId
 from rollbook.config.variables import stored_system_prompt

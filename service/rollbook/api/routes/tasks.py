@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
+from rollbook.api.bodies import NewTask, NewTasks, Receipt, Receipts, StoredTask, TaskStatus
 from rollbook.api.paging import ListQuery, Words, answer
 from rollbook.api.records import Page
 from rollbook.api.routes import CurrentLimits, CurrentRun, PathId
-from rollbook.api.task_bodies import NewTask, NewTasks, Receipt, Receipts, StoredTask, TaskStatus
 from rollbook.api.task_validation import TaskValidator
 from rollbook_core.net.guard import json_response
 from rollbook_storage.queues import posted_tasks

@@ -8,7 +8,7 @@ import os
 import sys
 
 from rollbook.api.app import create_app
-from rollbook.api.limits import MAX_BODY_BYTES, MAX_QUEUED_TASKS, Limits
+from rollbook.api.bodies import MAX_BODY_BYTES, MAX_QUEUED_TASKS, Limits
 from rollbook.cli import listening
 from rollbook.cli.options import add_store_arguments, store_place
 from rollbook_core.errors import ConfigError

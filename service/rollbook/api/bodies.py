@@ -1,13 +1,35 @@
-"""Tasks as they are sent and shown. Nothing in one can name code, a file or an address."""
+"""Tasks and episodes as they are sent and shown, and how much a caller may send.
 
-from typing import Annotated, Any, Literal
+Nothing in a request can name code, a file or an address. docs/reference/api.md states each limit.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
-from rollbook.api.limits import MAX_MEDIA_PER_TASK, MAX_PRIORITY, MAX_TASKS_PER_REQUEST
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
 from rollbook_core.data.names import IMAGES, LENGTH_LIMITS, VIDEOS
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.types import Message
+
+MAX_BODY_BYTES = 32 << 20
+MAX_QUEUED_TASKS = 1_000_000
+MAX_TASKS_PER_REQUEST = 10_000
+MAX_TASK_CHARACTERS = 4_000_000
+MAX_MEDIA_PER_TASK = 64
+MAX_PRIORITY = 1_000_000
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_WAITING_REQUESTS = 4096
+MAX_WAIT_SECONDS = 60
+MAX_REPLY_SECONDS = 540  # under the 600 that OpenAI's clients wait
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = MAX_BODY_BYTES
+    queued_tasks: int = MAX_QUEUED_TASKS
+
 
 DataUrl = Annotated[
     str,
@@ -90,3 +112,42 @@ class StoredTask(TaskContent):
     source: str = Field(description="`api`, or where it was read from.")
     priority: int | None
     idempotency_key: str | None
+
+
+class Opening(Body):
+    wait: float = Field(
+        0, ge=0, le=MAX_WAIT_SECONDS, description="Seconds to wait for an episode to be offered."
+    )
+
+
+class Ending(Body):
+    reward: float | None = Field(None, description="What the reward `environment` scores.")
+    error: str | None = Field(
+        None, min_length=1, max_length=2000, description="Give up: it gets no reward, not even 0."
+    )
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        if self.error and self.reward is not None:
+            raise ValueError("send a reward or an error, not both")
+        return self
+
+
+class EpisodeState(BaseModel):
+    episode_id: int
+    group_id: int
+    task_id: int
+    split: Literal["train", "eval"]
+    status: Literal["offered", "open", "finished", "failed", "expired", "dropped"]
+    reason: str | None
+    reward: float | None
+    timeout: float = Field(description="Seconds of silence after which it expires.")
+    max_turns: int
+
+
+class OpenedEpisode(EpisodeState):
+    base_url: str = Field(description="For an OpenAI client.")
+    task: TaskContent
+    messages: list[Message] = Field(
+        description="The task as a chat to begin with: system prompt, prompt and images."
+    )
