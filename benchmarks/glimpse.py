@@ -28,10 +28,9 @@ from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.media_tags import media_tag
 from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.types import Sampling
-from rollbook_glimpse.boxes import Mask, box_mask
+from rollbook_glimpse.masks import Mask, Prompt, box_mask, select
 from rollbook_glimpse.sampling.engine import GlimpsePolicy
 from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
-from rollbook_glimpse.selection import Prompt, select
 from rollbook_glimpse.settings import GlimpseModelSettings, GlimpseSettings
 from rollbook_glimpse.training.objective import box_metrics
 from rollbook_sampler.engines.transformers.batch import Batch
@@ -95,7 +94,7 @@ class Examiner:
 
     def prompts(self, image: Image.Image, questions: list[str], tiles: int) -> list[Prompt]:
         """Encode the picture too, so that later times are the decoder's alone."""
-        lm, sized = self.policy.network, {"max_pixels": tiles * SIDE**2}
+        lm, sized = self.policy.lm, {"max_pixels": tiles * SIDE**2}
         preparer = Preparer(lm.embedder.family, self._model.model_copy(update=sized), self._put)
         picture = preparer.image(image)
         encoded = (self.tokenizer.encode_prompt(media_tag(picture) + each) for each in questions)

@@ -19,7 +19,7 @@ from rollbook.config import Config, load_config
 from rollbook.preflight.layout import estimate
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import init_distributed
-from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_learner.policy import Policy
 from rollbook_learner.trainer import Trainer
 from tests.support.records import group, trajectory

@@ -26,7 +26,7 @@ from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
 from benchmarks.workloads import WORKLOADS, Job
 from rollbook.launch.plan import Plan, Worker
 from rollbook.launch.ray_launcher import RayActor
-from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Store
 

@@ -88,7 +88,7 @@ class MediaItem:
         return cls(**record | tuples)
 
     @cached_property
-    def mark(self) -> int:
+    def placeholder_id(self) -> int:
         """The negative id that takes the place of its placeholder tokens in memory.
 
         The model has one placeholder token for all images. With an id of its own for each, nothing

@@ -14,8 +14,8 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.types import Task
-from rollbook_glimpse.boxes import boxes_of
-from rollbook_glimpse.design import CONFIG, WEIGHTS, blueprint_for, saved_folder
+from rollbook_glimpse.design import CONFIG, WEIGHTS, predictor_config_for, saved_folder
+from rollbook_glimpse.masks import boxes_of
 from rollbook_glimpse.settings import (
     BOX_LOSS_OPTIONS,
     FOR_TRAINING_ROLLOUTS,
@@ -66,11 +66,13 @@ def check_config(config: Config) -> None:
 
 def check_against_model(config: Config, model: ModelSettings) -> None:
     glimpse = glimpse_of(config.model)
-    blueprint = blueprint_for(glimpse, family_of(model_folder(model)))
+    predictor_config = predictor_config_for(glimpse, family_of(model_folder(model)))
     if saved := saved_folder(glimpse):
         from rollbook_glimpse.predictor import Predictor
 
-        Predictor(blueprint).load(saved)  # a damaged one is refused before the run is bound to it
+        Predictor(predictor_config).load(
+            saved
+        )  # a damaged one is refused before the run is bound to it
 
 
 def check_against_tasks(

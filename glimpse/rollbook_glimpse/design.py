@@ -59,7 +59,7 @@ class PredictorConfig:
         (folder / CONFIG).write_text(text + "\n")
 
 
-def blueprint_for(settings: GlimpseSettings, family: Family | None) -> PredictorConfig:
+def predictor_config_for(settings: GlimpseSettings, family: Family | None) -> PredictorConfig:
     if family is None or family.name not in FAMILIES:
         raise ConfigError(f"model.glimpse needs a {' or a '.join(FAMILIES)} model.")
     sizes, saved = ModelSizes.of(family), saved_folder(settings)

@@ -70,10 +70,16 @@ def encoder_of(family: Family) -> EncoderAdapter:
 class GlimpseEmbedder(VisionEmbedder):
     """It keeps those blocks' outputs beside the features, so an image is encoded once for both."""
 
-    def __init__(self, family: Family, read: Read, gib: float, blueprint: PredictorConfig) -> None:
+    def __init__(
+        self, family: Family, read: Read, gib: float, predictor_config: PredictorConfig
+    ) -> None:
         super().__init__(family, read, "features", gib)
-        self.encoder, self._sizes = encoder_of(family), blueprint.sizes
-        self._layers = blueprint.selected_visual_layers if blueprint.design.condition_size else []
+        self.encoder, self._sizes = encoder_of(family), predictor_config.sizes
+        self._layers = (
+            predictor_config.selected_visual_layers
+            if predictor_config.design.condition_size
+            else []
+        )
 
     def image_features(
         self, model: PreTrainedModel, picture: MediaItem, grids: Sequence[Grid]
@@ -96,7 +102,7 @@ class GlimpseEmbedder(VisionEmbedder):
         return self._encoded(model, picture)[..., : self._sizes.hidden_size]
 
     def _encoded(self, model: PreTrainedModel, picture: MediaItem) -> Tensor:
-        return self.cache.get(picture.mark, partial(self._encode, model, picture))
+        return self.cache.get(picture.placeholder_id, partial(self._encode, model, picture))
 
     def _encode(self, model: PreTrainedModel, picture: MediaItem) -> Tensor:
         family, pixels, outputs = self.family, self._pixels(model, picture), list[Tensor]()

@@ -9,7 +9,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Task
 from rollbook_glimpse import checks
-from rollbook_glimpse.boxes import boxes_of
+from rollbook_glimpse.masks import boxes_of
 from rollbook_sampler.engines import Backend, Engine
 from rollbook_sampler.settings import SamplerSettings
 

@@ -24,11 +24,15 @@ class ImageFeatures(NamedTuple):
 class Fuser(nn.Module):
     """AttnFuserV1, or without the encoder's blocks AttnFuserV2."""
 
-    def __init__(self, blueprint: PredictorConfig) -> None:
+    def __init__(self, predictor_config: PredictorConfig) -> None:
         super().__init__()
-        design, sizes, depth = blueprint.design, blueprint.sizes, blueprint.selected_visual_layers
+        design, sizes, depth = (
+            predictor_config.design,
+            predictor_config.sizes,
+            predictor_config.selected_visual_layers,
+        )
         width, self._design = design.attn_fuse_size, design
-        self.entry = nn.Linear(len(blueprint.selected_layers) * sizes.heads, width)
+        self.entry = nn.Linear(len(predictor_config.selected_layers) * sizes.heads, width)
         self.conditions = nn.ModuleList(
             nn.Linear(sizes.visual_size, design.condition_size)
             for _ in depth
@@ -52,7 +56,7 @@ class Fuser(nn.Module):
 
 
 class DummyFuser(nn.Module):
-    def __init__(self, blueprint: PredictorConfig) -> None:
+    def __init__(self, predictor_config: PredictorConfig) -> None:
         super().__init__()
 
     def forward(self, attention: Tensor, image: ImageFeatures) -> Tensor:

@@ -17,19 +17,23 @@ _EMBEDDINGS = "learnable_embeddings"
 class Predictor(nn.Module):
     """It is kept and run in float32, whatever the model's precision."""
 
-    def __init__(self, blueprint: PredictorConfig) -> None:
+    def __init__(self, predictor_config: PredictorConfig) -> None:
         super().__init__()
-        self.blueprint, design, width = blueprint, blueprint.design, blueprint.sizes.hidden_size
+        self.predictor_config, design, width = (
+            predictor_config,
+            predictor_config.design,
+            predictor_config.sizes.hidden_size,
+        )
         is_dummy = design.attn_fuse_type == "AttnFuserDummy"
         # Every worker must make the same one, since version 0 is never published.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            shape = len(blueprint.le_layers), design.le_length, width
+            shape = len(predictor_config.le_layers), design.le_length, width
             self.learnable_embeddings = nn.Parameter(0.02 * torch.randn(shape))
             self.le_proj = nn.Linear(width, width)
             norm = nn.RMSNorm if design.le_norm_type == "rmsnorm" else nn.LayerNorm
             self.le_norm = norm(width, EPSILON)
-            self.attn_fuser = (DummyFuser if is_dummy else Fuser)(blueprint)
+            self.attn_fuser = (DummyFuser if is_dummy else Fuser)(predictor_config)
             for linear in (each for each in self.modules() if isinstance(each, nn.Linear)):
                 nn.init.xavier_uniform_(linear.weight)
                 if linear.bias is not None:
@@ -42,7 +46,7 @@ class Predictor(nn.Module):
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.blueprint.save(folder)
+        self.predictor_config.save(folder)
         tensors: dict[str, Tensor | dict[str, Tensor]] = {
             name: {key: value.cpu() for key, value in getattr(self, name).state_dict().items()}
             for name in _MODULES

@@ -61,7 +61,7 @@ class Policy:
         }
 
     @property
-    def network(self) -> CausalLM:
+    def lm(self) -> CausalLM:
         return self.engine.lm
 
     @property

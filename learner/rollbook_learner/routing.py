@@ -9,7 +9,7 @@ from rollbook_learner.parallel.expert import experts_in
 from rollbook_learner.parallel.mesh import Ranks
 
 
-class Routing:
+class RouterStats:
     def __init__(self, model: torch.nn.Module, num_experts: int) -> None:
         self._num_experts = num_experts
         self._counts: dict[str, torch.Tensor] = {}

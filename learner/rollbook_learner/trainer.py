@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from rollbook_core.errors import AgreementError
-from rollbook_core.models.agreement import ADVICE, TOLERANCE, mean_gap
+from rollbook_core.models.distribution import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.models.vision.images import Read
 from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_learner.engines.local import TrainEngine
@@ -24,10 +24,10 @@ from rollbook_learner.examples import Example, count_long_turns, examples_of
 from rollbook_learner.objectives.algorithm import Loss, LossInputs, Update
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.packing import MicroBatch, micro_batches_of_rank, token_budget
-from rollbook_learner.parallel.fit import count_experts
+from rollbook_learner.parallel.checks import count_experts
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.policy import Policy
-from rollbook_learner.routing import Routing
+from rollbook_learner.routing import RouterStats
 from rollbook_learner.schedules import learning_rate
 from rollbook_learner.settings import LearnerSettings
 from rollbook_storage.queues.groups import Group
@@ -77,13 +77,13 @@ class Trainer:
         self._engine, self._ranks, self._should_stop = policy.engine, policy.ranks, should_stop
         self.max_logprob_gap = settings.max_logprob_gap or TOLERANCE[policy.engine.dtype]
         self._weights_changed = False
-        context = getattr(policy.network.config, "max_position_embeddings", None)
+        context = getattr(policy.lm.config, "max_position_embeddings", None)
         self.max_tokens = min(filter(None, [settings.max_tokens, context]), default=None)
         for engine in policy.engines:
             engine.chunk_size = settings.loss_seq_chunk_size
             engine.offloads = settings.activation_offloading
         model, routes = policy.engine.model, settings.output_router_logits
-        self._routing = Routing(model, count_experts(model.config)) if routes else None
+        self._routing = RouterStats(model, count_experts(model.config)) if routes else None
 
     @classmethod
     def load(

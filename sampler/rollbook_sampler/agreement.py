@@ -8,8 +8,8 @@ stops, as training on such rollouts would be off-policy in a way that nothing el
 import numpy as np
 
 from rollbook_core.errors import AgreementError
-from rollbook_core.models.agreement import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.models.causal_lm import compute_dtype, pick_device
+from rollbook_core.models.distribution import ADVICE, TOLERANCE, mean_gap
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Floats, Ids, MediaItem, Weights
 from rollbook_sampler.engines import Engine

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rollbook_core.errors import StoreError
-from rollbook_core.models.vision.placeholders import marked, runs_of, to_model_ids
+from rollbook_core.models.vision.placeholders import from_model_ids, runs_of, to_model_ids
 from rollbook_core.types import (
     Episode,
     Grid,
@@ -147,7 +147,7 @@ def _encode_ids(tokens: Ids, pictures: tuple[MediaItem, ...]) -> _StoredIds:
 
 
 def _decode_ids(record: _StoredIds, pictures: tuple[MediaItem, ...]) -> Ids:
-    return marked(np.frombuffer(record[0], "<i4"), record[1], pictures)
+    return from_model_ids(np.frombuffer(record[0], "<i4"), record[1], pictures)
 
 
 def _encode_span(span: Span) -> _StoredSpan:

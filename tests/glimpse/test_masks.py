@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.types import Grid, Pruning, Task
-from rollbook_glimpse.boxes import box_mask, boxes_of
 from rollbook_glimpse.fusers import DummyFuser
-from rollbook_glimpse.selection import Prompt, select
+from rollbook_glimpse.masks import Prompt, box_mask, boxes_of, select
 from rollbook_glimpse.settings import GlimpseObjectiveSettings, GlimpseSettings
 from rollbook_glimpse.training.objective import box_metrics, loc_losses
 from rollbook_storage import trajectory_format
@@ -26,9 +25,11 @@ def cells(boxes, grid=Grid("", 4, 4)):  # noqa: B008
     return {tuple(cell) for cell in grid.cells()[box_mask(boxes, [grid])].tolist()}
 
 
-def kept(chances, cap=None, grids=None, **settings):
-    images = [(None, [grid]) for grid in grids or [Grid("", len(chances), 1)]]
-    mask = select(np.float32(chances), Prompt([], (), [], images), GlimpseSettings(**settings), cap)
+def kept(keep_probs, cap=None, grids=None, **settings):
+    images = [(None, [grid]) for grid in grids or [Grid("", len(keep_probs), 1)]]
+    mask = select(
+        np.float32(keep_probs), Prompt([], (), [], images), GlimpseSettings(**settings), cap
+    )
     return set(np.flatnonzero(mask).tolist())
 
 
@@ -83,11 +84,11 @@ def test_selection_applies_the_threshold_the_cap_the_minimum_and_then_the_anchor
 
 
 @given(st.lists(st.floats(0, 1, width=32), min_size=1, max_size=30), st.floats(0.01, 1))
-def test_the_best_tokens_are_kept_within_the_cap(chances, cap):
-    chosen = kept(chances, cap)
-    assert 1 <= len(chosen) <= max(1, cap * len(chances) + 1e-6)
-    dropped = [chance for place, chance in enumerate(chances) if place not in chosen]
-    assert min(chances[place] for place in chosen) >= max(dropped, default=0)
+def test_the_best_tokens_are_kept_within_the_cap(keep_probs, cap):
+    chosen = kept(keep_probs, cap)
+    assert 1 <= len(chosen) <= max(1, cap * len(keep_probs) + 1e-6)
+    dropped = [chance for place, chance in enumerate(keep_probs) if place not in chosen]
+    assert min(keep_probs[place] for place in chosen) >= max(dropped, default=0)
 
 
 @pytest.mark.parametrize(
@@ -107,8 +108,8 @@ def test_box_metrics_pool_counts_and_are_zero_without_any():
 
 def test_the_dummy_fusers_values_are_chances_and_not_logits():
     attention = torch.tensor([[1.0, 1], [2, 2], [5, 5]]).log()
-    chances = DummyFuser(None)(attention, None).sigmoid()
-    assert chances[0].tolist() == pytest.approx([0, 0.25, 1], abs=1e-5)
+    keep_probs = DummyFuser(None)(attention, None).sigmoid()
+    assert keep_probs[0].tolist() == pytest.approx([0, 0.25, 1], abs=1e-5)
     assert DummyFuser(None)(torch.ones(3, 2), None).isfinite().all()
 
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.types import Sampling, Task
-from rollbook_glimpse.boxes import box_mask
-from rollbook_glimpse.design import blueprint_for
-from rollbook_glimpse.passes import Opening
+from rollbook_glimpse.design import predictor_config_for
+from rollbook_glimpse.layerwise import PromptForward
+from rollbook_glimpse.masks import box_mask
 from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.sampling.engine import GlimpseEngine, GlimpsePolicy
 from rollbook_glimpse.settings import GlimpseSettings
@@ -141,7 +141,7 @@ def test_the_glimpse_attends_and_answers_as_in_the_stock_model(studio, raw):
     image, answers = studio.image(130, 100), [np.array([50, 60, 70]), np.array([80])]
     questions = [[image, "Why?"], [image, "Who, then?"]]
     prompts = [lm.prompt(studio.prompt(*parts), [image]) for parts in questions]
-    seen = lm.glimpse(Opening(lm, prompts), answers)
+    seen = lm.glimpse(PromptForward(lm, prompts), answers)
     tokens, model = lm.predictor.embeddings(), load_vlm(studio.folder)
     for parts, prompt, answer, ours, states in zip(
         questions, prompts, answers, maps, seen.states, strict=True
@@ -193,7 +193,7 @@ def test_the_default_design_is_the_published_one(qwen):
     family.config.vision_config.depth = 32
     for layers, reduce_layer in ((28, 18), (36, 23)):
         family.config.text_config.num_hidden_layers = layers
-        found = blueprint_for(GlimpseSettings(), family)
+        found = predictor_config_for(GlimpseSettings(), family)
         assert (found.reduce_layer, found.selected_layers) == (reduce_layer, [reduce_layer])
         assert (found.le_layers, found.selected_visual_layers) == (
             [*range(layers)],
@@ -211,24 +211,24 @@ def test_the_default_design_is_the_published_one(qwen):
 )
 def test_a_predictor_is_saved_and_loaded_apart_from_its_model(qwen, tmp_path, design):
     def lm(glimpse):
-        return GlimpsePolicy(qwen.folder, settings_for(qwen.folder, glimpse), qwen.read).network
+        return GlimpsePolicy(qwen.folder, settings_for(qwen.folder, glimpse), qwen.read).lm
 
     first, image = lm(design), qwen.image(130, 100)
     prompts = [first.prompt(qwen.prompt(image, "Why?"), [image])]
-    [untrained], _ = first.chances(prompts)
+    [untrained], _ = first.keep_probs(prompts)
     first.predictor.learnable_embeddings.normal_()
     first.predictor.save(tmp_path)
     keys = set(torch.load(tmp_path / "new_modules_gp.pt"))
     assert keys == {"attn_fuser", "learnable_embeddings", "le_proj", "le_norm"}
-    [loaded], _ = lm({"load_new_modules": str(tmp_path)}).chances(prompts)
-    assert loaded.tolist() == first.chances(prompts)[0][0].tolist() != untrained.tolist()
+    [loaded], _ = lm({"load_new_modules": str(tmp_path)}).keep_probs(prompts)
+    assert loaded.tolist() == first.keep_probs(prompts)[0][0].tolist() != untrained.tolist()
 
 
 def test_a_predictor_that_cannot_be_used_is_named(qwen, tmp_path):
     family, saved = qwen.tokenizer.family, GlimpseSettings(load_new_modules=str(tmp_path))
     with pytest.raises(ModelError, match=r"load_new_modules: there is no .*new_modules_gp.pt"):
-        blueprint_for(saved, family)
-    Predictor(blueprint_for(GlimpseSettings(**SMALL), family)).save(tmp_path)
+        predictor_config_for(saved, family)
+    Predictor(predictor_config_for(GlimpseSettings(**SMALL), family)).save(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     for change, message in (
         ({"base_model_sizes": {"layers": 28}}, "is for a model with"),
@@ -238,7 +238,7 @@ def test_a_predictor_that_cannot_be_used_is_named(qwen, tmp_path):
     ):
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         with pytest.raises((ConfigError, ModelError), match=message):
-            Predictor(blueprint_for(saved, family)).load(tmp_path)
+            Predictor(predictor_config_for(saved, family)).load(tmp_path)
     whole = (tmp_path / "new_modules_gp.pt").read_bytes()
     saved_tensors = torch.load(tmp_path / "new_modules_gp.pt")
     for change, message in (
@@ -247,12 +247,12 @@ def test_a_predictor_that_cannot_be_used_is_named(qwen, tmp_path):
     ):
         torch.save(saved_tensors | change, tmp_path / "new_modules_gp.pt")
         with pytest.raises(ModelError, match=message):
-            Predictor(blueprint_for(GlimpseSettings(**SMALL), family)).load(tmp_path)
+            Predictor(predictor_config_for(GlimpseSettings(**SMALL), family)).load(tmp_path)
     misspelt = whole.replace(b"le_norm", b"le\xffnorm")
     for content in (b"", b"some text", b"Just", whole[:999], misspelt):
         (tmp_path / "new_modules_gp.pt").write_bytes(content)
         with pytest.raises(ModelError, match="is not a predictor"):
-            Predictor(blueprint_for(saved, family)).load(tmp_path)
+            Predictor(predictor_config_for(saved, family)).load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -266,4 +266,4 @@ def test_a_predictor_that_cannot_be_used_is_named(qwen, tmp_path):
 )
 def test_a_layer_beyond_the_model_is_named(qwen, key, value):
     with pytest.raises(ConfigError, match=rf"model.glimpse.{key}: layer \d is beyond"):
-        blueprint_for(GlimpseSettings(**{key: value}), qwen.tokenizer.family)
+        predictor_config_for(GlimpseSettings(**{key: value}), qwen.tokenizer.family)

@@ -9,7 +9,7 @@ import torch
 
 from rollbook_core.data.names import IMAGES
 from rollbook_core.types import Sampling, Task, Trajectory, Weights
-from rollbook_glimpse.boxes import box_mask
+from rollbook_glimpse.masks import box_mask
 from rollbook_glimpse.sampling.engine import GlimpseEngine
 from rollbook_glimpse.settings import GlimpseObjectiveSettings
 from rollbook_glimpse.training.objective import loc_losses
@@ -104,7 +104,7 @@ def test_the_predictors_gradient_is_that_of_its_losses_on_the_stock_model(studio
     groups = [replace(each, records=each.records[:1]) for each in bench.sample()]
     outcome, ours = bench.gradient(groups)
 
-    lm, model, loc, le = bench.policy.network, load_vlm(studio.folder), 0, 0
+    lm, model, loc, le = bench.policy.lm, load_vlm(studio.folder), 0, 0
     lm.predictor.zero_grad()
     for parts, each, boxes in zip(bench.questions, groups, BOXES, strict=True):
         answer = each.records[0].trajectory.rows[0].tokens[-4:]

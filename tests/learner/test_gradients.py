@@ -175,7 +175,7 @@ def test_a_frozen_head_makes_its_logits_once_for_the_same_gradient(tiny_model, t
     for own, value in zip(policy.parameters.values(), theirs, strict=True):
         own.data.copy_(value)
     groups = make_groups(model, [[1, 3, 20, 30], [5, 5, 9]], sampling=Sampling(99, **changes))
-    sizes, head = [], policy.network.model.get_output_embeddings()
+    sizes, head = [], policy.lm.model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
         outcome, ours = gradient(policy, groups, loss_seq_chunk_size=16)
 
@@ -198,7 +198,7 @@ def test_a_masked_row_changes_nothing_and_is_not_run(policy, model):
     extra = group([1, 0], [trajectory(rows=(masked,))] * 2, number=9)
     _, expected = gradient(policy, groups, ROW_MEANS)
     seen = []
-    embedding = policy.network.model.get_input_embeddings()
+    embedding = policy.lm.model.get_input_embeddings()
     with embedding.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel())):
         _, ours = gradient(policy, [*groups, extra], ROW_MEANS)
         nothing, _ = gradient(policy, [extra])
@@ -221,7 +221,7 @@ def test_a_masked_row_changes_nothing_and_is_not_run(policy, model):
 
 def test_logits_exist_only_for_trained_positions_and_a_chunk_at_a_time(policy):
     members = [trajectory([9] * 200, [20 + i] * 11) for i in range(2)]
-    sizes, head = [], policy.network.model.get_output_embeddings()
+    sizes, head = [], policy.lm.model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
         gradient(policy, [group([1, 0], members)], loss_seq_chunk_size=8)
     assert sizes[:3] == [8, 8, 5]

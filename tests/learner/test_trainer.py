@@ -47,7 +47,7 @@ def test_published_weights_load_with_the_stock_libraries(family, lora, tmp_path)
     loaded = load(base, tmp_path / "out") if lora else load(tmp_path / "out")
     ids = torch.tensor([[5, 6, 7, 8]])
     with torch.no_grad():
-        torch.testing.assert_close(loaded(ids).logits, policy.network.model(ids).logits)
+        torch.testing.assert_close(loaded(ids).logits, policy.lm.model(ids).logits)
         assert (loaded(ids).logits - load(base)(ids).logits).abs().max() > 0.01
 
 
@@ -75,7 +75,7 @@ def test_tiny_steps_from_a_bfloat16_checkpoint_move_the_weights_as_in_float32(tm
 
 def test_the_frozen_base_stays_bit_identical_over_100_lora_publishes(tiny_model, groups, tmp_path):
     policy = make_policy(tiny_model, lora=True)
-    frozen = {n: p for n, p in policy.network.model.named_parameters() if not p.requires_grad}
+    frozen = {n: p for n, p in policy.lm.model.named_parameters() if not p.requires_grad}
     before = copy.deepcopy(frozen)
     for _ in range(100):
         train(policy, groups[:1], learning_rate=1e-3)

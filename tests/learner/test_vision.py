@@ -69,7 +69,7 @@ def test_frozen_parts_stay_and_their_features_are_reused(
     reads, read = [], studio.read
     studio.read = lambda digest: reads.append(digest) or read(digest)
     policy = policy_of(studio, use_peft=lora, **option)
-    before = {name: value.clone() for name, value in policy.network.model.named_parameters()}
+    before = {name: value.clone() for name, value in policy.lm.model.named_parameters()}
     for _ in range(2):
         train(policy, groups, IMITATE, learning_rate=1e-2)
 
@@ -78,11 +78,11 @@ def test_frozen_parts_stay_and_their_features_are_reused(
             return "merger"
         return "encoder" if re.search("visual|vision_model", name) else "decoder"
 
-    after = policy.network.model.named_parameters()
+    after = policy.lm.model.named_parameters()
     assert {part(name) for name, value in after if not value.equal(before[name])} == trained
     assert len(reads) == encodings  # three images, and two steps
     fresh = policy_of(studio, use_peft=lora, feature_cache_gib=0, **option)
-    fresh.network.model.load_state_dict(policy.network.model.state_dict())
+    fresh.lm.model.load_state_dict(policy.lm.model.state_dict())
     assert_same(gradient(policy, groups, IMITATE)[1], gradient(fresh, groups, IMITATE)[1])
 
 
@@ -98,7 +98,7 @@ def test_an_adapter_resumes_and_loads_in_peft(tiny_vlm, tmp_path, kind):
     expected = stock_logprobs(stock, studio.stock_inputs(*messages[0]), REPLIES[0]).detach()
     made = groups[0].records[0].trajectory
     for each in (policy, policy_of(studio, tmp_path, **options)):
-        ours = each.network.score(made.rows[0].tokens, made.pictures)[-3:]
+        ours = each.lm.score(made.rows[0].tokens, made.pictures)[-3:]
         np.testing.assert_allclose(ours, expected, atol=1e-5)
 
 

@@ -48,7 +48,7 @@ def test_after_1000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp
                 assert not serving.done(), serving.exception()
                 await asyncio.sleep(0.1)
             trajectories = held_trajectories() - before
-            cached = sampler._engine._policy.network.embedder.cache.bytes
+            cached = sampler._engine._policy.lm.embedder.cache.bytes
             serving.cancel()
             await asyncio.gather(serving, return_exceptions=True)
             return trajectories, cached

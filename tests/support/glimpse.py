@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from rollbook_core.models.causal_lm import load_model
-from rollbook_glimpse.pruned_model import GlimpseNetwork
+from rollbook_glimpse.pruned_model import PrunedCausalLM
 from rollbook_glimpse.settings import GlimpseModelSettings
 from tests.support.vision import stock_logprobs
 
@@ -22,7 +22,9 @@ def settings_for(folder, glimpse=SMALL, **model):
 def lm_for(studio, **glimpse):
     settings = settings_for(studio.folder, SMALL | glimpse)
     model = load_model(studio.folder, settings, torch.float32, torch.device("cpu"))
-    return GlimpseNetwork.around(model.requires_grad_(False), studio.folder, settings, studio.read)
+    return PrunedCausalLM.from_model(
+        model.requires_grad_(False), studio.folder, settings, studio.read
+    )
 
 
 def decoder_layers(model):

@@ -18,8 +18,7 @@ from rollbook_core.types import Row, Sampling, Span, Trajectory
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import ParallelDims, init_process_group
-from rollbook_learner.parallel.rendezvous import Rendezvous
-from rollbook_learner.parallel.settings import LayoutSettings
+from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer

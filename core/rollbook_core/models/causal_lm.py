@@ -22,8 +22,7 @@ from transformers.utils import ModelOutput
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.kernels import attention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.sliding_window import with_window
+from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_core.models.vision.placeholders import to_model_ids

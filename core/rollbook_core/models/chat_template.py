@@ -1,7 +1,7 @@
 """What a model's chat template writes around messages, as text.
 
 Templates are Jinja programs, and declare nothing. So whatever Rollbook needs to know of one, it
-learns by rendering a conversation in which a random sentinel, `MARK`, stands for the part in
+learns by rendering a conversation in which a random string, `SENTINEL`, stands for the part in
 question, and reading what surrounds the sentinel. In the same way it finds a part that a template
 drops: changing that part leaves the output as it was. All text that comes here is already quoted
 (see control_tokens.py).
@@ -24,9 +24,9 @@ from rollbook_core.models.vision.media_tags import MEDIA_TAG
 from rollbook_core.models.vision.placeholders import PlaceholderExpander
 from rollbook_core.types import REASONING_FIELDS, Message, Schemas
 
-MARK = f"mark{secrets.token_hex(12)}"
+SENTINEL = f"mark{secrets.token_hex(12)}"
 QUESTION: Message = {"role": "user", "content": "?"}
-MARKED_REPLY: Message = {"role": "assistant", "content": MARK}
+SENTINEL_REPLY: Message = {"role": "assistant", "content": SENTINEL}
 _OPENING = "|".join(map(re.escape, REASONING_TAGS))
 _CLOSING = "|".join(map(re.escape, REASONING_TAGS.values()))
 REASONING_TAG = re.compile(f"{_OPENING}|({_CLOSING})")  # the group marks a closing tag
@@ -117,8 +117,10 @@ class ChatTemplate:
 
     def after_reply(self, messages: list[Message], tools: Schemas) -> str | None:
         """Return what follows the last message's text: its calls, and the end of its turn."""
-        marked = [*messages[:-1], messages[-1] | {"content": MARK}]
-        _, found, after = self.render(marked, tools, add_generation_prompt=False).rpartition(MARK)
+        marked = [*messages[:-1], messages[-1] | {"content": SENTINEL}]
+        _, found, after = self.render(marked, tools, add_generation_prompt=False).rpartition(
+            SENTINEL
+        )
         return after if found else None
 
     def refuse_omissions(self, messages: list[Message], tools: Schemas, text: str) -> None:
@@ -223,6 +225,6 @@ def _perturbations(
         is_first = roles.index(message["role"]) == index
         is_doubtful = content not in text or (len(content) < 20 and is_first and len(roles) > 1)
         if content and is_doubtful and message["role"] != "assistant":
-            marked = message | {"content": MARK + message["content"]}
+            marked = message | {"content": SENTINEL + message["content"]}
             changed = [*messages[:index], marked, *messages[index + 1 :]]
             yield f"a `{message['role']}` message", changed, tools

@@ -2,8 +2,8 @@
 
 A tokenizer turns the characters `<|im_end|>` into the control token wherever they occur, so a task
 or a tool's result could end its turn and forge the next. To prevent that, text is *quoted* before
-the chat template sees it: a random string, `CUT`, goes after the first character of each control
-token in it. The template carries the string along like any other letters. The tokenizer then splits
+the chat template sees it: a random `TOKEN_BREAK` goes after the first character of each control
+token in it. The template carries the break along like any other letters. The tokenizer then splits
 there and encodes the two sides apart, so they come out as ordinary tokens.
 
 How much is quoted depends on the author. The assistant may not write the tokens that frame a turn,
@@ -24,20 +24,20 @@ from transformers import PreTrainedTokenizerBase
 
 from rollbook_core.errors import DataError
 from rollbook_core.models.chat_template import (
-    MARK,
-    MARKED_REPLY,
     QUESTION,
     REASONING_TAG,
+    SENTINEL,
+    SENTINEL_REPLY,
     ChatTemplate,
 )
 from rollbook_core.types import Message
 
-CUT = f"cut{secrets.token_hex(12)}"
+TOKEN_BREAK = f"cut{secrets.token_hex(12)}"
 
 # Who wrote a text: the model's side of a chat, the side that asks, or a tool.
 Author = Literal["assistant", "user", "tool"]
 
-_SENTINEL_QUESTION: Message = {"role": "user", "content": MARK}
+_SENTINEL_QUESTION: Message = {"role": "user", "content": SENTINEL}
 _MARKUP = re.compile(r"[<\[◁].*[>\]▷]")  # as opposed to a word or spaces added to the vocabulary
 _PLAIN_TAG = re.compile(r"</?\w+>")
 _CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]")
@@ -95,7 +95,11 @@ class ControlTokens:
             return {self.quote(k, author): self.quote(v, author) for k, v in value.items()}
         if isinstance(value, list | tuple):
             return [self.quote(each, author) for each in value]
-        return self._starts[author].sub(rf"\g<0>{CUT}", value) if isinstance(value, str) else value
+        return (
+            self._starts[author].sub(rf"\g<0>{TOKEN_BREAK}", value)
+            if isinstance(value, str)
+            else value
+        )
 
     def quote_message(self, message: Message) -> Message:
         role = message["role"]
@@ -106,11 +110,11 @@ class ControlTokens:
     def _turn_end_tokens(self) -> list[str]:
         """Return the tokens with which the template ends a reply that is the last, or is not."""
         prompt = self._rendered([QUESTION], add_generation_prompt=True)
-        last = self._rendered([QUESTION, MARKED_REPLY])
-        earlier = self._rendered([QUESTION, MARKED_REPLY, QUESTION])
+        last = self._rendered([QUESTION, SENTINEL_REPLY])
+        earlier = self._rendered([QUESTION, SENTINEL_REPLY, QUESTION])
         after_user = self._tokens_after_sentinel(self._rendered([_SENTINEL_QUESTION]))[:1]
         runs = [self._tokens_after_sentinel(last), self._tokens_after_sentinel(earlier)]
-        header = last.partition(MARK)[0].removeprefix(prompt) if last.startswith(prompt) else ""
+        header = last.partition(SENTINEL)[0].removeprefix(prompt) if last.startswith(prompt) else ""
         if self._framing_in(header):
             # The model writes headers itself, as for channels, so a reply has several messages.
             return [token for token in runs[0][:1] if token not in after_user]
@@ -119,7 +123,7 @@ class ControlTokens:
 
     def _stops_that_close_a_reply(self) -> frozenset[int]:
         """None do where a reply ends with the next speaker's token, such as GLM's `<|user|>`."""
-        run = self._tokens_after_sentinel(self._rendered([QUESTION, MARKED_REPLY]))
+        run = self._tokens_after_sentinel(self._rendered([QUESTION, SENTINEL_REPLY]))
         stops = [token for token in run if self._ids[token] in self.stop_ids]
         if not (stops and self._template):
             return frozenset()
@@ -130,12 +134,12 @@ class ControlTokens:
         """Return the tokens between turns, those of any role's message, and those of results."""
         if self._template is None:
             return set(), set(), set()
-        if not (chat := self._rendered([_SENTINEL_QUESTION, MARKED_REPLY, QUESTION])):
+        if not (chat := self._rendered([_SENTINEL_QUESTION, SENTINEL_REPLY, QUESTION])):
             return set(), set(), self._framing_in(self._template.source)
         function = {"name": "a", "arguments": {}}
         call = {"id": "call00001", "type": "function", "function": function}
         result = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": "."}
-        called = [QUESTION, MARKED_REPLY | {"content": "", "tool_calls": [call]}]
+        called = [QUESTION, SENTINEL_REPLY | {"content": "", "tool_calls": [call]}]
         roles = [
             chat,
             self._rendered([QUESTION], add_generation_prompt=True),
@@ -144,8 +148,12 @@ class ControlTokens:
         ]
         results = self._framing_in(self._rendered([*called, result]))
         results -= self._framing_in(self._rendered(called))
-        results |= self._framing_in(self._rendered([QUESTION, MARKED_REPLY, result]))
-        return self._framing_in(chat.partition(MARK)[2]), self._framing_in("".join(roles)), results
+        results |= self._framing_in(self._rendered([QUESTION, SENTINEL_REPLY, result]))
+        return (
+            self._framing_in(chat.partition(SENTINEL)[2]),
+            self._framing_in("".join(roles)),
+            results,
+        )
 
     def _rendered(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
         with suppress(DataError):
@@ -158,7 +166,7 @@ class ControlTokens:
 
     def _tokens_after_sentinel(self, text: str) -> list[str]:
         """Return the framing tokens that follow the sentinel before any word does."""
-        rest, run = text.partition(MARK)[2], []
+        rest, run = text.partition(SENTINEL)[2], []
         while found := self._markup.match(rest := rest.lstrip()):
             run.append(found[0])
             rest = rest[found.end() :]

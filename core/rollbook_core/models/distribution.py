@@ -2,13 +2,15 @@
 
 The Transformers engine draws from this and the learner differentiates through it, so equal
 weights give a ratio of 1 under any settings. The steps run in vLLM's order: penalties,
-temperature, min-p, top-k, top-p.
+temperature, min-p, top-k, top-p. `mean_gap` measures how far apart the two sides are.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollbook_core.types import Ids, Sampling
@@ -57,3 +59,16 @@ def _penalise(logits: Tensor, sampling: Sampling, histories: Sequence[History]) 
 def _count(sequences: list[Ids], like: Tensor) -> Tensor:
     ids = [torch.tensor(sequence[sequence >= 0], dtype=torch.long) for sequence in sequences]
     return torch.stack([each.bincount(minlength=like.shape[-1]) for each in ids]).to(like)
+
+
+# Mean absolute log-prob difference. Each is well above what rounding alone gives.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+ADVICE = "If the gap is expected, raise learner.max_logprob_gap."
+
+
+def mean_gap(
+    left: NDArray[np.floating], right: NDArray[np.floating], ignored_share: float = 0
+) -> float:
+    """Return the mean absolute difference, leaving out that share of the largest."""
+    gaps = np.sort(np.abs(left - right))
+    return float(gaps[: max(1, int(len(gaps) * (1 - ignored_share)))].mean())

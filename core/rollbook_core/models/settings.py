@@ -1,11 +1,14 @@
-"""The `model` section, and the variables that a chat template may be given."""
+"""The `model` section, and what its keys mean to a chat template and to a model's config."""
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rollbook_core.config import Section
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 LORA_OPTIONS = ("lora_r", "lora_alpha", "lora_target_modules", "use_rslora", "use_dora")
 WINDOW_OPTIONS = ("slide_window", "sliding_window_length")
@@ -68,3 +71,16 @@ class ModelSettings(Section):
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError("min_pixels cannot exceed max_pixels.")
         return self
+
+
+def can_slide(config: "PreTrainedConfig") -> bool:
+    return hasattr(config.get_text_config(), "use_sliding_window")
+
+
+def with_window(config: "PreTrainedConfig", length: int) -> "PreTrainedConfig":
+    """Change a model's config so that every layer of its decoder has the window."""
+    if can_slide(config):  # vLLM first calls this with a blank config
+        text = config.get_text_config()
+        text.use_sliding_window, text.sliding_window, text.max_window_layers = True, length, 0
+        text.layer_types = ["sliding_attention"] * text.num_hidden_layers
+    return config

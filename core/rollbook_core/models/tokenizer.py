@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rollbook_core.errors import ConfigError, DataError, ModelError, first_line
 from rollbook_core.models.chat_template import ChatTemplate, after_leading_reasoning, opened_at_end
-from rollbook_core.models.control_tokens import CUT, ControlTokens
+from rollbook_core.models.control_tokens import TOKEN_BREAK, ControlTokens
 from rollbook_core.models.conversations import split_prefill, with_object_arguments
 from rollbook_core.models.settings import check_template_kwargs
 from rollbook_core.models.vision.families import family_of
@@ -56,7 +56,7 @@ class Tokenizer:
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
         self.family = family_of(folder)
-        self._expander = PlaceholderExpander(self.family, CUT) if self.family else None
+        self._expander = PlaceholderExpander(self.family, TOKEN_BREAK) if self.family else None
         if self.family:
             self._inner.chat_template = _processors_template(folder) or self._inner.chat_template
             if self._inner.chat_template is None:
@@ -101,7 +101,7 @@ class Tokenizer:
         assert self.template is not None
         text, lead = self.template.prompt(messages, tools, self._quote_as_assistant(prefill))
         self.template.refuse_omissions(messages, tools, text)
-        return Prompt(self.encode_rendered(text), lead.replace(CUT, ""))
+        return Prompt(self.encode_rendered(text), lead.replace(TOKEN_BREAK, ""))
 
     def encode_prompt(self, prompt: str | list[Message], system_prompt: str | None = None) -> Ids:
         """Return a prompt's ids. Text is sent as a user's message."""
@@ -216,7 +216,7 @@ class Tokenizer:
         return Prompt(ids, prefill or opened_at_end(messages[-1]["content"]))
 
     def _encode_pieces(self, text: str, after: str) -> Ids:
-        first, *others = text.split(CUT)
+        first, *others = text.split(TOKEN_BREAK)
         start = self._encode_after(after, first) if after else self._encode(first)
         return np.concatenate([start, *(self._encode_after("\n", each) for each in others)])
 

@@ -11,11 +11,10 @@ from rollbook_core.data.rows import BadRowError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Ids, MediaItem, Sampling, Split, Task, Weights
-from rollbook_glimpse.boxes import Box, box_mask, boxes_of
 from rollbook_glimpse.design import predictor_in
-from rollbook_glimpse.pruned_model import GlimpseNetwork
+from rollbook_glimpse.masks import Box, box_mask, boxes_of, select
+from rollbook_glimpse.pruned_model import PrunedCausalLM
 from rollbook_glimpse.sampling.prefill import PrunedBatch, PrunedRequest
-from rollbook_glimpse.selection import select
 from rollbook_glimpse.settings import glimpse_of
 from rollbook_sampler.engines import Generation, Generator, UnusableTaskError
 from rollbook_sampler.engines.transformers.engine import TransformersEngine
@@ -26,26 +25,24 @@ if TYPE_CHECKING:
 
 
 class GlimpsePolicy(Policy):
-    network: GlimpseNetwork
+    lm: PrunedCausalLM
 
     def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
         self.glimpse, self._read = glimpse_of(settings), read
         super().__init__(folder, settings, read)
         # Version 0's, which its folder may have lost by the time a run rolls back to it.
-        self._first_predictor = {
-            k: v.clone() for k, v in self.network.predictor.state_dict().items()
-        }
+        self._first_predictor = {k: v.clone() for k, v in self.lm.predictor.state_dict().items()}
 
     def load(self, version: int, weights: Weights | None) -> None:
         # A version holds no model: only a predictor, with or without an adapter.
         super().load(version, weights if weights and weights.kind == "lora" else None)
         if weights:
-            self.network.predictor.load(predictor_in(weights.folder))
+            self.lm.predictor.load(predictor_in(weights.folder))
         else:
-            self.network.predictor.load_state_dict(self._first_predictor)
+            self.lm.predictor.load_state_dict(self._first_predictor)
 
-    def _network_for(self, model: "PreTrainedModel") -> GlimpseNetwork:
-        return GlimpseNetwork.around(model, self._base, self._settings, self._read)
+    def _lm_for(self, model: "PreTrainedModel") -> PrunedCausalLM:
+        return PrunedCausalLM.from_model(model, self._base, self._settings, self._read)
 
 
 class GlimpseEngine(TransformersEngine):
@@ -93,7 +90,7 @@ class _MaskedGenerator:
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
-        layout = self.policy.network.prompt(prompt, pictures)
+        layout = self.policy.lm.prompt(prompt, pictures)
         predicted = partial(select, prompt=layout, settings=self.policy.glimpse, cap=self.cap)
         mask = box_mask(self.boxes, layout.grids) if self.boxes else predicted
         request = PrunedRequest(layout, seeds, sampling, mask, self.max_length)

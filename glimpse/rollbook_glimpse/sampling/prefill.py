@@ -9,10 +9,9 @@ from torch import Tensor
 
 from rollbook_core.models.prefix_tree import pack
 from rollbook_core.types import Floats, Ids, Pruning, Sampling
-from rollbook_glimpse.boxes import Mask
-from rollbook_glimpse.passes import Opening, Sequel
-from rollbook_glimpse.pruned_model import GlimpseNetwork
-from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.layerwise import ContinuationTree, PromptForward
+from rollbook_glimpse.masks import Mask, Prompt
+from rollbook_glimpse.pruned_model import PrunedCausalLM
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.transformers.batch import Batch, Lane
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -31,7 +30,7 @@ class PrunedRequest(Request):
         mask: Mask | Callable[[Floats], Mask],
         max_length: int | None = None,
     ) -> None:
-        """`mask` is that of some boxes, or what makes one from the predictor's chances."""
+        """`mask` is that of some boxes, or what makes one from the predictor's probabilities."""
         super().__init__(layout.tokens, seeds, sampling, layout.pictures)
         self.layout, self._max_length = layout, max_length
         self.choose = mask if callable(mask) and layout.images else None
@@ -53,9 +52,9 @@ class PrunedRequest(Request):
         made = super().generations()
         return [replace(each, row=replace(each.row, pruning=self.pruning)) for each in made]
 
-    def settle(self, chances: Floats) -> None:
+    def settle(self, keep_probs: Floats) -> None:
         if self.choose:
-            self.pruning = Pruning(self.choose(chances), self.layout.grids, "predictor")
+            self.pruning = Pruning(self.choose(keep_probs), self.layout.grids, "predictor")
             self.choose = None
             self._shorten()
 
@@ -64,42 +63,42 @@ class PrunedRequest(Request):
 
 
 class PrunedDecoder(SharedDecoder):
-    _network: GlimpseNetwork
+    _lm: PrunedCausalLM
 
     def admit(self, groups: list[tuple[PrunedRequest, list[Ids]]]) -> Tensor:
         """Append a row for each reply so far of each request, and return their states."""
-        network, requests = self._network, [request for request, _ in groups]
+        lm, requests = self._lm, [request for request, _ in groups]
         prompts = [request.layout for request in requests]
-        opening = None
+        prompt_pass = None
         if any(request.choose for request in requests):
-            chances, opening = network.chances(prompts)
-            for request, own in zip(requests, chances, strict=True):
+            keep_probs, prompt_pass = lm.keep_probs(prompts)
+            for request, own in zip(requests, keep_probs, strict=True):
                 request.settle(own)
         survivors = [request.survivors for request in requests]
         tails = [(number, reply) for number, (_, replies) in enumerate(groups) for reply in replies]
-        sequel = Sequel.of(survivors, tails)
-        walk = network.pruned(opening or Opening(network, prompts), sequel)
-        entries = torch.stack(list(walk.entries.values()))
+        continuation = ContinuationTree.of(survivors, tails)
+        forward = lm.pruned(prompt_pass or PromptForward(lm, prompts), continuation)
+        entries = torch.stack(list(forward.entries.values()))
         slots: dict[int, int] = {}  # of each request's prompt
-        for (number, _), path in zip(tails, sequel.tree.paths, strict=True):
-            nodes, split, prompt = network.tensor(path), len(survivors[number]), prompts[number]
+        for (number, _), path in zip(tails, continuation.tree.paths, strict=True):
+            nodes, split, prompt = lm.tensor(path), len(survivors[number]), prompts[number]
             if number not in slots:
                 slots[number] = self._prompts.append(entries[..., nodes[:split], :])
             self._prompt_of.append(slots[number])
             self._reply_of.append(self._replies.append(entries[..., nodes[split:], :]))
             # Positions go on from the whole prompt's, not from the cache's length.
             dropped = len(prompt.tokens) - split
-            self._shifts.append(network.shift_after(prompt.tokens, prompt.pictures) + dropped)
-        return walk.states[network.tensor([path[-1] for path in sequel.tree.paths])]
+            self._shifts.append(lm.shift_after(prompt.tokens, prompt.pictures) + dropped)
+        return forward.states[lm.tensor([path[-1] for path in continuation.tree.paths])]
 
 
 class PrunedLane(Lane):
     decoder: PrunedDecoder
 
-    def __init__(self, network: GlimpseNetwork) -> None:
+    def __init__(self, lm: PrunedCausalLM) -> None:
         # No prefix cache: what a prompt's first tokens leave behind depends on its last ones.
-        super().__init__(PrunedDecoder(network, PrefixCache(0)))
-        self._chunk = PREFILL_TOKENS[network.device.type]
+        super().__init__(PrunedDecoder(lm, PrefixCache(0)))
+        self._chunk = PREFILL_TOKENS[lm.device.type]
 
     def _add(self, arrivals: list[Request]) -> list[Tensor]:
         running = [cast(PrunedRequest, each) for each in arrivals if not each.finished]
@@ -114,7 +113,7 @@ class PrunedLane(Lane):
 
 class PrunedBatch(Batch):
     def _new_lane(self, *, shared: bool) -> Lane:
-        return PrunedLane(cast(GlimpseNetwork, self._policy.network))
+        return PrunedLane(cast(PrunedCausalLM, self._policy.lm))
 
 
 def _branches(request: Request) -> list[Branch]:

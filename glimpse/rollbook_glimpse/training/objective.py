@@ -20,10 +20,9 @@ from rollbook_core.models.lora import adapters_off
 from rollbook_core.models.prefix_tree import pack
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Ids, derive_seed
-from rollbook_glimpse.boxes import box_mask, boxes_of
-from rollbook_glimpse.passes import Opening
+from rollbook_glimpse.layerwise import PromptForward
+from rollbook_glimpse.masks import Prompt, box_mask, boxes_of
 from rollbook_glimpse.pruned_model import GlimpseOutput
-from rollbook_glimpse.selection import Prompt
 from rollbook_glimpse.settings import GlimpseObjectiveSettings, glimpse_of
 from rollbook_glimpse.training.policy import GlimpsePolicy
 from rollbook_learner.engines.logprobs import PackedBatch, token_logprobs
@@ -99,7 +98,7 @@ class PredictorObjective:
                 check_stop()
                 batch = [samples[number] for number, _ in members]
                 with self._engine.computing():
-                    prompt_pass = Opening(self._lm, [each.prompt for each in batch])
+                    prompt_pass = PromptForward(self._lm, [each.prompt for each in batch])
                     answers = [each.answer for each in batch if self._le_weight]
                     output = self._lm.glimpse(prompt_pass, answers, self._dropout_mask(batch))
                     shares = self._box_losses(output, batch, samples)
@@ -151,7 +150,7 @@ class PredictorObjective:
     def _answer_loss(
         self,
         output: GlimpseOutput,
-        prompt_pass: Opening,
+        prompt_pass: PromptForward,
         batch: list[_Sample],
         all_samples: list[_Sample],
     ) -> dict[str, Tensor]:

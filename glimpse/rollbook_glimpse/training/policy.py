@@ -11,7 +11,7 @@ from rollbook_core.models.lora import save_adapter
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
 from rollbook_glimpse.design import FOLDER, predictor_in
-from rollbook_glimpse.pruned_model import GlimpseNetwork
+from rollbook_glimpse.pruned_model import PrunedCausalLM
 from rollbook_learner.engines.activations import recompute_layers
 from rollbook_learner.engines.loading import Loader, select_trainable
 from rollbook_learner.engines.local import TrainEngine
@@ -20,9 +20,9 @@ from rollbook_learner.policy import Policy
 
 
 class GlimpseTrainEngine(TrainEngine):
-    lm: GlimpseNetwork
+    lm: PrunedCausalLM
 
-    def __init__(self, lm: GlimpseNetwork, dtype: torch.dtype) -> None:
+    def __init__(self, lm: PrunedCausalLM, dtype: torch.dtype) -> None:
         super().__init__(lm.model, dtype, Ranks())
         self.lm = lm
         self.adapter = {n: v for n, v in lm.model.named_parameters() if v.requires_grad}
@@ -39,7 +39,7 @@ class GlimpseLoader(Loader):
             peft_model = select_trainable(model, settings, family_of(folder), saved)
         if self._settings.gradient_checkpointing:
             recompute_layers(model)
-        lm = GlimpseNetwork.around(
+        lm = PrunedCausalLM.from_model(
             model, folder, settings, self._read, saved and predictor_in(saved)
         )
         return GlimpseTrainEngine(lm, dtype), peft_model

@@ -6,11 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from rollbook_core.models.agreement import TOLERANCE
+from rollbook_core.models.distribution import TOLERANCE
 from rollbook_core.types import Ids, MediaItem, Probe
-from rollbook_glimpse.passes import Sequel
-from rollbook_glimpse.pruned_model import GlimpseNetwork, PrunedTree
-from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.layerwise import ContinuationTree
+from rollbook_glimpse.masks import Prompt
+from rollbook_glimpse.pruned_model import PrunedCausalLM, PrunedTree
 from rollbook_glimpse.settings import GlimpseObjectiveSettings
 from rollbook_glimpse.training.objective import PredictorObjective
 from rollbook_glimpse.training.policy import GlimpsePolicy
@@ -93,7 +93,7 @@ class GlimpseTrainer(Trainer):
         return super()._check_agreement(batches) if self._trains_adapter else {}
 
 
-def _pruned(whole: PackedBatch, examples: Sequence[Example], lm: GlimpseNetwork) -> PackedBatch:
+def _pruned(whole: PackedBatch, examples: Sequence[Example], lm: PrunedCausalLM) -> PackedBatch:
     """Return the batch that scores the same tokens as they were sampled, under the stored masks."""
     numbers: dict[tuple[bytes, bytes], int] = {}
     prompts, survivors, tails = list[Prompt](), [], []
@@ -107,7 +107,7 @@ def _pruned(whole: PackedBatch, examples: Sequence[Example], lm: GlimpseNetwork)
             prompts.append(prompt)
             survivors.append(left)
         tails.append((numbers[key], example.tokens[start:-1]))
-    continuation = Sequel.of(survivors, tails)
+    continuation = ContinuationTree.of(survivors, tails)
     pairs = zip(examples, continuation.tree.paths, strict=True)
     # Counted from the row's end, which pruning leaves alone.
     nodes = np.concatenate([path[each.positions - len(each.tokens)] for each, path in pairs])

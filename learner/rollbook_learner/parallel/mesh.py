@@ -13,8 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rollbook_core.models.causal_lm import pick_device
 from rollbook_learner.parallel.collectives import ParallelGroup
-from rollbook_learner.parallel.rendezvous import Rendezvous
-from rollbook_learner.parallel.settings import LayoutSettings
+from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
 
 T = TypeVar("T")
 # Ranks wait as long as sampling or an upload takes. It is the driver that notices a lost one.

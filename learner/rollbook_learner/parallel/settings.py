@@ -1,6 +1,11 @@
-"""The keys of the `learner` section that say how the model is spread over ranks."""
+"""The keys of `learner` that spread the model over ranks, and the address where the ranks meet.
+
+The driver imports this, so it does not import torch.
+"""
 
 import math
+import socket
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -91,3 +96,13 @@ class LayoutSettings(Section):
                 f"= {size}. These sizes would work with {fitting}."
             )
         return self
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Rank 0 listens at this address."""
+
+    host: str
+    port: int
+    rank: int
+    listener: socket.socket | None = None

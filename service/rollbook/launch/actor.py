@@ -15,7 +15,7 @@ from rollbook.launch.launcher import Cluster, Outcome
 from rollbook.launch.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_core.redaction import hidden_in_output, hide
-from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Store
 

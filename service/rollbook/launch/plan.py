@@ -9,7 +9,7 @@ from rollbook.preflight.datasets import task_order
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_learner.objectives.algorithm import REFERENCE
-from rollbook_learner.parallel.rendezvous import Rendezvous
+from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Run

@@ -5,10 +5,8 @@ from typing import TYPE_CHECKING
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, ModelError, first_line
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.sliding_window import with_window
-from rollbook_learner.engines.deepspeed_config import users_config
-from rollbook_learner.parallel.fit import check_layout, count_experts
+from rollbook_core.models.settings import ModelSettings, with_window
+from rollbook_learner.parallel.checks import check_layout, count_experts
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -18,8 +16,7 @@ if TYPE_CHECKING:
 
 def check_learner(config: Config, model: ModelSettings) -> None:
     learner = config.learner
-    if learner.strategy == "deepspeed":
-        users_config(learner)
+    learner.sharding.zero_config(learner)  # which refuses a bad DeepSpeed file
     if not learner.is_distributed and not learner.output_router_logits:
         return
     architecture = model_config(model)

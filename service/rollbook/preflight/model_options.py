@@ -8,8 +8,7 @@ from rollbook_core.data import read_tasks
 from rollbook_core.data.settings import CLIP_OPTIONS
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
-from rollbook_core.models.settings import VISION_OPTIONS, ModelSettings
-from rollbook_core.models.sliding_window import can_slide
+from rollbook_core.models.settings import VISION_OPTIONS, ModelSettings, can_slide
 from rollbook_core.models.vision.families import NAMES, family_of
 
 

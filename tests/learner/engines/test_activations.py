@@ -13,9 +13,7 @@ def test_saving_memory_changes_no_gradient(tiny_model, option):
     groups = make_groups(load(tiny_model), [[3, 40], [25, 7]])
     expected = gradient(make_policy(tiny_model), groups)[1]
     policy, calls = make_policy(tiny_model, **{option: True}), []
-    policy.network.model.model.layers[0].mlp.up_proj.register_forward_hook(
-        lambda *_: calls.append(1)
-    )
+    policy.lm.model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1))
     assert_same(gradient(policy, groups, **{option: True})[1], expected)
     assert len(calls) == 1 + (option == "gradient_checkpointing")
 

@@ -88,7 +88,7 @@ def test_replays_match_the_reference_as_rows_and_weights_change(family, recorder
     base = make_model(tmp_path / "base", family)
     adapter = make_adapter(tmp_path / "adapter", base, seed=1)
     policy, runs = policy_of(base), []
-    policy.network.model.get_input_embeddings().register_forward_hook(lambda *_: runs.append(1))
+    policy.lm.model.get_input_embeddings().register_forward_hook(lambda *_: runs.append(1))
     requests = [
         Request(make_prompt(20), [1, 2, 3], Sampling(75)),  # outgrows the replies' pool
         Request(make_prompt(70, 1), range(7), Sampling(30, stop_token_ids=STOPS)),
@@ -103,7 +103,7 @@ def test_replays_match_the_reference_as_rows_and_weights_change(family, recorder
 def test_recordings_follow_a_new_adapter_without_being_made_again(recorder, tmp_path):
     base = make_model(tmp_path / "base")
     policy, runs, counts = policy_of(base), [], []
-    policy.network.model.get_input_embeddings().register_forward_hook(lambda *_: runs.append(1))
+    policy.lm.model.get_input_embeddings().register_forward_hook(lambda *_: runs.append(1))
     batch = Batch(policy, 1 << 20, recorder)
     for version in (1, 2):
         adapter = make_adapter(tmp_path / str(version), base, seed=version)
@@ -124,7 +124,7 @@ def test_a_model_that_reads_its_inputs_is_run_plainly(refuses_reads, reason, tmp
     sampled = []
     for recorder in (None, lambda: lambda step: record_on_tape(step, refuses_reads)):
         policy = policy_of(make_model(tmp_path))
-        policy.network.model.get_input_embeddings().register_forward_hook(scale_by_token)
+        policy.lm.model.get_input_embeddings().register_forward_hook(scale_by_token)
         batch = Batch(policy, 0, recorder)
         for version in (1, 2):
             batch.update(version, None)

@@ -52,7 +52,7 @@ def run(batch, arrivals=(), steps=1000):
 def count_embedded_tokens(policy):
     """Return a list that gains the number of input tokens at each run of the model."""
     counts = []
-    embedding = policy.network.model.get_input_embeddings()
+    embedding = policy.lm.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
     return counts
 
@@ -126,14 +126,14 @@ def test_a_cancelled_request_leaves_the_batch(base):
 def test_the_frozen_base_is_bit_identical_after_100_adapters(base, adapters):
     policy = policy_of(base)
     scores = policy.score(PROMPT)
-    before = {name: tensor.clone() for name, tensor in policy.network.model.state_dict().items()}
-    model = policy.network.model
+    before = {name: tensor.clone() for name, tensor in policy.lm.model.state_dict().items()}
+    model = policy.lm.model
     for version in range(1, 101):
         policy.load(version, Weights("lora", adapters[version % 2]))
         assert abs(policy.score(PROMPT) - scores).max() > 0.1
     policy.load(101, None)
 
-    assert policy.network.model is model
+    assert policy.lm.model is model
     after = model.state_dict()
     assert after.keys() == before.keys()
     assert all(torch.equal(after[name], tensor) for name, tensor in before.items())

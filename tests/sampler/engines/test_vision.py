@@ -71,7 +71,7 @@ class Rig:
         return Weights(self.learner.kind, folder)
 
     def assert_agrees(self, row, pictures, spans=None):
-        expected = self.learner.network.score(row.tokens, pictures)
+        expected = self.learner.lm.score(row.tokens, pictures)
         for span in spans or row.spans:
             wanted = expected[span.start - 1 : span.stop - 1]
             np.testing.assert_allclose(span.logprobs, wanted, atol=TOLERANCE)
@@ -121,7 +121,7 @@ def test_the_same_image_after_an_update_is_as_on_a_fresh_engine(rig):
     rig.assert_agrees(after.row, pictures)
     assert not np.allclose(after.row.spans[0].logprobs, before.row.spans[0].logprobs, atol=1e-2)
     scored = rig.driver.run(rig.driver.engine.score(after.row.tokens, pictures))
-    expected = rig.learner.network.score(after.row.tokens, pictures)
+    expected = rig.learner.lm.score(after.row.tokens, pictures)
     np.testing.assert_allclose(scored, expected, atol=TOLERANCE)
     is_full, folder = weights.kind == "full", weights.folder
     stock = load_vlm(folder) if is_full else load_vlm(rig.studio.folder, folder)
@@ -187,7 +187,7 @@ def test_three_turns_with_a_prompt_image_a_tool_image_and_stray_placeholders(rig
     assert row.tokens.tolist() == made.rows[0].tokens.tolist()
     assert [picture.original_size for picture in pictures] == [(60, 90), (130, 70)]
     counts = [tokenizer.family.count_tokens(picture) for picture in pictures]
-    assert [(row.tokens == p.mark).sum() for p in pictures] == [counts[0], 2 * counts[1]]
+    assert [(row.tokens == p.placeholder_id).sum() for p in pictures] == [counts[0], 2 * counts[1]]
     assert (row.tokens == placeholder).sum() == 1  # the sampled one: the sign's is text
     assert stored.episode.turns[1].calls[0].result == "[image: image/png]"
     assert len(row.turns) == 3

@@ -52,10 +52,10 @@ def learner_logprobs(model, trajectories):
     """Return the learner's and the sampler's log-probs of a stored group's trained tokens."""
     stored = [trajectory_format.decode(trajectory_format.encode(each)) for each in trajectories]
     examples = examples_of(group([1.0] * len(stored), stored), ObjectiveSettings(), {0: 0, 1: 0})
-    network = Policy(ModelSettings(name=str(model)), LearnerSettings(), 0).network
+    lm = Policy(ModelSettings(name=str(model)), LearnerSettings(), 0).lm
     with torch.no_grad():
         work = PackedBatch.of(examples)
-        ours = token_logprobs(network, work, network.tree_states(work.tree), 512)[0].numpy()
+        ours = token_logprobs(lm, work, lm.tree_states(work.tree), 512)[0].numpy()
     return examples, ours, np.concatenate([each.behaviour_logprobs for each in examples])
 
 

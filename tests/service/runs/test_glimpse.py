@@ -8,7 +8,7 @@ import torch
 
 from rollbook_core.models.vision.families import family_of
 from rollbook_glimpse.checks import predictor_fingerprint
-from rollbook_glimpse.design import blueprint_for
+from rollbook_glimpse.design import predictor_config_for
 from rollbook_glimpse.predictor import Predictor
 from rollbook_glimpse.settings import GlimpseSettings
 from tests.support.glimpse import SMALL, settings_for
@@ -40,7 +40,7 @@ def boxed(project, tiny_vlm):
 @pytest.fixture
 def saved(boxed, tiny_vlm):
     """An untrained predictor, where the second stage looks for one."""
-    blueprint = blueprint_for(GlimpseSettings(**SMALL), family_of(tiny_vlm()))
+    blueprint = predictor_config_for(GlimpseSettings(**SMALL), family_of(tiny_vlm()))
     Predictor(blueprint).save(folder := boxed.folder / "predictor")
     return folder
 

@@ -101,7 +101,7 @@ class VisionEmbedder:
 
     def _features_at(self, model: "PreTrainedModel", tree: PrefixTree, nodes: Indices) -> Tensor:
         """Return [levels, nodes, width] features, encoding each picture once."""
-        ids, pictures = tree.tokens[nodes], {each.mark: each for each in tree.pictures}
+        ids, pictures = tree.tokens[nodes], {each.placeholder_id: each for each in tree.pictures}
         occurrences, rows = _occurrences(tree)[nodes], np.zeros(len(nodes), np.int64)
         blocks: list[Tensor] = []
         for placeholder_id in np.unique(ids).tolist():
@@ -117,8 +117,10 @@ class VisionEmbedder:
             return self.family.encode(model, self._pixels(model, picture))
 
         if self._cached_stage == "features":
-            return self.cache.get(picture.mark, lambda: self.family.merge(model, encode()))
-        states = self.cache.get(picture.mark, encode) if self._cached_stage else encode()
+            return self.cache.get(
+                picture.placeholder_id, lambda: self.family.merge(model, encode())
+            )
+        states = self.cache.get(picture.placeholder_id, encode) if self._cached_stage else encode()
         return self.family.merge(model, states)
 
     def _pixels(self, model: "PreTrainedModel", picture: MediaItem) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ class PlaceholderExpander:
         counts = [self._family.count_tokens(picture) for picture in pictures]
         ids = ids.astype(np.int64)
         is_placeholder = np.isin(ids, [picture.token_id for picture in pictures])
-        ids[is_placeholder] = np.repeat([picture.mark for picture in pictures], counts)
+        ids[is_placeholder] = np.repeat([picture.placeholder_id for picture in pictures], counts)
         return ids
 
     def _parts(self, content: str) -> str | list[dict[str, str]]:
@@ -90,7 +90,7 @@ class Run(NamedTuple):
 def runs_of(tokens: Ids, pictures: Sequence[MediaItem]) -> list[Run]:
     if not pictures:
         return []
-    indices = {picture.mark: index for index, picture in enumerate(pictures)}
+    indices = {picture.placeholder_id: index for index, picture in enumerate(pictures)}
     edges = np.flatnonzero(np.diff(np.minimum(tokens, 0), prepend=0, append=0)).tolist()
     return [
         Run(start, stop - start, indices[int(tokens[start])])
@@ -107,10 +107,12 @@ def to_model_ids(tokens: Ids, pictures: Sequence[MediaItem]) -> Ids:
     return plain
 
 
-def marked(tokens: Ids, runs: Sequence[Sequence[int]], pictures: Sequence[MediaItem]) -> Ids:
+def from_model_ids(
+    tokens: Ids, runs: Sequence[Sequence[int]], pictures: Sequence[MediaItem]
+) -> Ids:
     """Undo `to_model_ids`, given what `runs_of` found before it."""
     if runs:
         tokens = tokens.astype(np.int64)
     for start, length, index in runs:
-        tokens[start : start + length] = pictures[index].mark
+        tokens[start : start + length] = pictures[index].placeholder_id
     return tokens

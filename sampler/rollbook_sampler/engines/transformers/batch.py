@@ -128,7 +128,7 @@ class Batch:
         joining: dict[Request | None, list[Request]] = {}
         for request in requests:
             length = len(request.prompt) + request.sampling.max_new_tokens
-            fits = self._policy.network.tree_budget(length) == length
+            fits = self._policy.lm.tree_budget(length) == length
             key = None if self._policy.shares_prompts and fits else request
             if key not in self._lanes:
                 self._lanes[key] = self._new_lane(shared=key is None)
@@ -136,16 +136,16 @@ class Batch:
         return joining
 
     def _new_lane(self, *, shared: bool) -> Lane:
-        network = self._policy.network
+        lm = self._policy.lm
         if not shared:
-            return Lane(NativeDecoder(network))
-        self._graphs = Graphs(network, self._recorder) if self._recorder else None
-        return Lane(SharedDecoder(network, self._cache, self._graphs))
+            return Lane(NativeDecoder(lm))
+        self._graphs = Graphs(lm, self._recorder) if self._recorder else None
+        return Lane(SharedDecoder(lm, self._cache, self._graphs))
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0
         for part in states:
-            logits = self._policy.network.head(part)
+            logits = self._policy.lm.head(part)
             draw_next_tokens(branches[start : start + len(part)], logits, self._policy.version)
             start += len(part)
         self.sampled_tokens += sum(map(len, branches))

@@ -61,7 +61,7 @@ class Rows(NamedTuple):
         return torch.from_numpy(np.concatenate([columns.ravel(), group_rows.ravel()]))
 
 
-def decode(network: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
+def decode(lm: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
     """Return each row's state, and write its keys and values into `replies`.
 
     The pools' views are [layers, 2, slots, heads, positions, width], of the inputs' shape.
@@ -69,7 +69,7 @@ def decode(network: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) 
     end = (len(Rows._fields) + 1) * replies.shape[2]
     columns, group_rows = inputs[:end].view(-1, replies.shape[2]), inputs[end:]
     attention = _Attention(prompts, replies, columns[2:], group_rows.view(prompts.shape[2], -1))
-    return network.attended_states({"tokens": columns[:1], "position_ids": columns[1:2]}, attention)
+    return lm.attended_states({"tokens": columns[:1], "position_ids": columns[1:2]}, attention)
 
 
 class _Attention:

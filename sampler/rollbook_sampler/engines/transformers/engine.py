@@ -42,7 +42,7 @@ class TransformersEngine:
     ) -> None:
         with busy():
             self._policy = self.policy_class(folder, model, read)
-        records = cuda_graphs and self._policy.network.device.type == "cuda"
+        records = cuda_graphs and self._policy.lm.device.type == "cuda"
         self._new_batch = partial(
             self.batch_class, self._policy, cache_bytes, CudaRecorder if records else None
         )

@@ -68,14 +68,14 @@ class _Recording:
 class Graphs:
     """Records the shapes that recur. A model that cannot be replayed exactly is run plainly."""
 
-    def __init__(self, network: CausalLM, make_recorder: Callable[[], Recorder]) -> None:
-        self._network, self._make_recorder = network, make_recorder
+    def __init__(self, lm: CausalLM, make_recorder: Callable[[], Recorder]) -> None:
+        self._lm, self._make_recorder = lm, make_recorder
         self._addresses: object = None
         self.is_usable = True
 
     def decode(self, shape: Shape, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
         self._reset_if_moved(prompts, replies)
-        step = partial(decode, self._network, prompts, replies)
+        step = partial(decode, self._lm, prompts, replies)
         if recording := self._recordings.get(shape):
             recording.inputs.copy_(inputs)
             return recording.replay() if recording.is_checked else self._checked(recording, step)
@@ -99,7 +99,7 @@ class Graphs:
         """The first replay has new inputs, so it shows any value recorded as a constant."""
         replayed = recording.replay().clone()
         plain = step(recording.inputs)
-        recording.is_checked = self._network.agrees(replayed, plain)
+        recording.is_checked = self._lm.agrees(replayed, plain)
         if not recording.is_checked:
             self._give_up("a replay gave another result")
         return plain

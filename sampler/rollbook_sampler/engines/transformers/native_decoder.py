@@ -13,23 +13,23 @@ from rollbook_core.types import Ids, MediaItem
 
 
 class NativeDecoder:
-    def __init__(self, network: CausalLM) -> None:
-        self._network = network
+    def __init__(self, lm: CausalLM) -> None:
+        self._lm = lm
         self.clear()
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         [(prompt, replies)] = groups
         # The running rows of one request are always equally long, so nothing is padded.
         rows = np.stack([np.concatenate([prompt, reply]) for reply in replies])
-        self._tokens = self._network.tensor(rows)
-        self._shift = self._network.shift_after(prompt, pictures)
+        self._tokens = self._lm.tensor(rows)
+        self._shift = self._lm.shift_after(prompt, pictures)
         if not pictures:
             return self._run(self._tokens)
         tree = PrefixTree.of(list(rows), pictures)
-        return self._run(**self._network.inputs(tree, np.stack(tree.paths)))
+        return self._run(**self._lm.inputs(tree, np.stack(tree.paths)))
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
-        order, latest = self._network.tensor(parents), self._network.tensor(tokens)[:, None]
+        order, latest = self._lm.tensor(parents), self._lm.tensor(tokens)[:, None]
         self._tokens = torch.cat([self._tokens[order], latest], dim=1)
         for cache in self._cache.values():
             cache.reorder_cache(order)
@@ -46,7 +46,7 @@ class NativeDecoder:
         self._cache: dict[str, Cache] = {}
 
     def _run(self, tokens: Tensor | None, **inputs: Tensor) -> Tensor:
-        states, output = self._network.body(tokens, use_cache=True, **self._cache, **inputs)
+        states, output = self._lm.body(tokens, use_cache=True, **self._cache, **inputs)
         # The argument that takes a cache is named like the output that returns it.
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         return states[:, -1]

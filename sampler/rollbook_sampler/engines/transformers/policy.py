@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Policy:
-    network: CausalLM
+    lm: CausalLM
     shares_prompts: bool
     _holds_base: bool
     _adapted: "PeftModel | None"
@@ -58,28 +58,28 @@ class Policy:
         return is_adapter and self._holds_base and self._adapted is not None
 
     def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
-        return self.network.score(tokens, pictures)
+        return self.lm.score(tokens, pictures)
 
     @torch.no_grad()
     def _load_whole(self, folder: Path) -> None:
         self._adapted = None
-        if hasattr(self, "network"):
-            del self.network  # two models may not fit
+        if hasattr(self, "lm"):
+            del self.lm  # two models may not fit
         device = pick_device()
         model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
         speed_up_linears(model, constant=True)
         fuse_layers(model)
-        self.network = self._network_for(model)
-        self.shares_prompts = can_share_prompts(self.network)
+        self.lm = self._lm_for(model)
+        self.shares_prompts = can_share_prompts(self.lm)
         self._holds_base = folder == self._base
 
-    def _network_for(self, model: "PreTrainedModel") -> CausalLM:
+    def _lm_for(self, model: "PreTrainedModel") -> CausalLM:
         return CausalLM(model, self._embedder)
 
     def _load_adapter(self, folder: Path) -> None:
         # Never merged: the base stays bit-identical, and no update is lost in a sum with it.
         if self._adapted is None:
-            self._adapted = attach_saved_adapter(self.network.model, folder, trainable=False)
-            fuse_layers(self.network.model)
+            self._adapted = attach_saved_adapter(self.lm.model, folder, trainable=False)
+            fuse_layers(self.lm.model)
         else:
             load_adapter_weights(self._adapted, folder)

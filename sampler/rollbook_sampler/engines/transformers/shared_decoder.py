@@ -29,22 +29,22 @@ PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _CHUNKS_IN_A_TREE = 32  # with a cache, most of a tree is not run
 
 
-def can_share_prompts(network: CausalLM) -> bool:
+def can_share_prompts(lm: CausalLM) -> bool:
     """Whether decoding here gives what the model gives by itself."""
-    if not network.takes_callback or network.tree_budget(4) < 4:
+    if not lm.takes_callback or lm.tree_budget(4) < 4:
         return False
-    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(network, PrefixCache(0))
+    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(lm, PrefixCache(0))
     try:
         decoder.add([(tokens[:3], [tokens[:0]])], ())
         decoded = decoder.advance([0], [8])
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
-    return network.agrees(decoded, network.tree_states(PrefixTree.of([tokens]))[-1:])
+    return lm.agrees(decoded, lm.tree_states(PrefixTree.of([tokens]))[-1:])
 
 
 class SharedDecoder:
-    def __init__(self, network: CausalLM, cache: PrefixCache, graphs: Graphs | None = None) -> None:
-        self._network, self._cache, self._graphs = network, cache, graphs
+    def __init__(self, lm: CausalLM, cache: PrefixCache, graphs: Graphs | None = None) -> None:
+        self._lm, self._cache, self._graphs = lm, cache, graphs
         self._prompts, self._replies = KvPool(), KvPool()
         self.clear()
 
@@ -57,14 +57,14 @@ class SharedDecoder:
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         sequences = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
-        chunk = PREFILL_TOKENS[self._network.device.type]
+        chunk = PREFILL_TOKENS[self._lm.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
         for members in pack(sequences, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
             tree = PrefixTree.of([sequences[group][member] for group, member in members], pictures)
-            states, entries = _prefill(self._network, tree, self._cache, chunk)
+            states, entries = _prefill(self._lm, tree, self._cache, chunk)
             for (group, member), path, state in zip(members, tree.paths, states, strict=True):
-                nodes, split = self._network.tensor(path), len(groups[group][0])
+                nodes, split = self._lm.tensor(path), len(groups[group][0])
                 if group not in prompt_slots:
                     prompt_slots[group] = self._prompts.append(entries[..., nodes[:split], :])
                 slot = self._replies.append(entries[..., nodes[split:], :])
@@ -72,7 +72,7 @@ class SharedDecoder:
         rows = sorted(added)
         self._prompt_of += [prompt_slots[group] for group, _ in rows]
         self._reply_of += [added[row][0] for row in rows]
-        shifts = [self._network.shift_after(prompt, pictures) for prompt, _ in groups]
+        shifts = [self._lm.shift_after(prompt, pictures) for prompt, _ in groups]
         self._shifts += [shifts[group] for group, _ in rows]
         for row, (group, member) in enumerate(rows, len(self._reply_of) - len(rows)):
             self.remember(row, sequences[group][member])
@@ -104,7 +104,7 @@ class SharedDecoder:
         inputs = rows.as_inputs(shape)
         if graphs:
             return graphs.decode(shape, prompts, replies, inputs)
-        return decode(self._network, prompts, replies, inputs.to(prompts.device))
+        return decode(self._lm, prompts, replies, inputs.to(prompts.device))
 
     def remember(self, row: int, tokens: Ids) -> None:
         self._cache.add(tokens, partial(self._entries_from, row))
@@ -117,7 +117,7 @@ class SharedDecoder:
 
 
 def _prefill(
-    network: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int
+    lm: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int
 ) -> tuple[Tensor, Tensor]:
     """Return each sequence's last state, and the [layers, 2, heads, nodes, width] entries."""
     entries, is_new = None, np.ones(len(tree), bool)
@@ -125,7 +125,7 @@ def _prefill(
         if is_new[nodes].any():
             if entries is None:
                 entries = piece.new_zeros(*piece.shape[:3], len(tree), piece.shape[-1])
-            entries[..., network.tensor(nodes), :] = piece
+            entries[..., lm.tensor(nodes), :] = piece
             is_new[nodes] = False
     last = [path[-1] for path in tree.paths]
     is_new[last] = True  # their states are needed, and the cache has none
@@ -133,10 +133,8 @@ def _prefill(
     layers = [] if entries is None else list(entries)
     size = max(chunk, *map(len, tree.paths))
     # In depth-first order, a chunk attends only to itself and to what came before it.
-    states = [
-        _run_nodes(network, tree, new[i : i + size], layers) for i in range(0, len(new), size)
-    ]
-    wanted = network.tensor(np.searchsorted(new, last))
+    states = [_run_nodes(lm, tree, new[i : i + size], layers) for i in range(0, len(new), size)]
+    wanted = lm.tensor(np.searchsorted(new, last))
     return torch.cat(states)[wanted], torch.stack(layers) if entries is None else entries
 
 
@@ -147,9 +145,9 @@ def _cached_pieces(tree: PrefixTree, cache: PrefixCache) -> Iterator[tuple[Indic
             yield nodes, piece
 
 
-def _run_nodes(network: CausalLM, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:
+def _run_nodes(lm: CausalLM, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:
     """Return these nodes' states, and write their keys and values into `layers`."""
-    attention, places = TreeAttention(tree, network.device, nodes), network.tensor(nodes)
+    attention, places = TreeAttention(tree, lm.device, nodes), lm.tensor(nodes)
     numbers = count()
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
@@ -159,4 +157,4 @@ def _run_nodes(network: CausalLM, tree: PrefixTree, nodes: Indices, layers: list
         layer[:, :, places] = torch.cat([key, value])
         return attention(query, layer[:1], layer[1:], scaling)
 
-    return network.attended_states(network.inputs(tree, nodes[None]), attend)
+    return lm.attended_states(lm.inputs(tree, nodes[None]), attend)

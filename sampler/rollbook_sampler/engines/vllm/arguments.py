@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from rollbook_core.errors import ConfigError, did_you_mean
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.sliding_window import with_window
+from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.families import family_of
 from rollbook_sampler.settings import SamplerSettings
 

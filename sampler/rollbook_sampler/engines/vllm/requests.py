@@ -72,8 +72,8 @@ class PromptBuilder:
 
         assert self._family is not None
         items, hashes, ranges = (defaultdict[str, list[object]](list) for _ in range(3))
-        for picture in {each.mark: each for each in pictures}.values():
-            if not len(places := np.flatnonzero(tokens == picture.mark)):
+        for picture in {each.placeholder_id: each for each in pictures}.values():
+            if not len(places := np.flatnonzero(tokens == picture.placeholder_id)):
                 continue
             kind = self._family.part_type(picture)
             parts = [self._item(pixels, kind) for pixels in self._parts(picture, kind)]
@@ -85,7 +85,7 @@ class PromptBuilder:
                 stop = showing[-1] + 1
                 is_embed = torch.tensor(tokens[start:stop] < 0)
                 items[kind].append(item)
-                hashes[kind].append(f"{picture.mark}/{number}")
+                hashes[kind].append(f"{picture.placeholder_id}/{number}")
                 ranges[kind].append(PlaceholderRange(start, stop - start, is_embed))
         kwargs = MultiModalKwargsItems(items)
         return dict(mm_input(prompt["prompt_token_ids"], kwargs, dict(hashes), dict(ranges)))

@@ -22,8 +22,13 @@ from typing import Self, TypeVar
 import numpy as np
 
 from rollbook_core.errors import ConfigError, DataError
-from rollbook_core.models.chat_template import MARK, MARKED_REPLY, QUESTION, after_leading_reasoning
-from rollbook_core.models.control_tokens import CUT
+from rollbook_core.models.chat_template import (
+    QUESTION,
+    SENTINEL,
+    SENTINEL_REPLY,
+    after_leading_reasoning,
+)
+from rollbook_core.models.control_tokens import TOKEN_BREAK
 from rollbook_core.models.replies import after_reasoning
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.models.vision.media_tags import readable
@@ -34,11 +39,16 @@ from rollbook_sampler.tool_parsers import DEFAULT_FORMAT, FORMATS, Call, FormatN
 T = TypeVar("T")
 
 _PROBE_CALL = Call("call00001", "trial_tool", {"a": 1})
-_PROBE_RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "trial_tool", "content": MARK}
+_PROBE_RESULT = {
+    "role": "tool",
+    "tool_call_id": "call00001",
+    "name": "trial_tool",
+    "content": SENTINEL,
+}
 _PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": MARK,
+        "name": SENTINEL,
         "description": "A tool.",
         "parameters": {"type": "object", "properties": {}},
     },
@@ -56,14 +66,14 @@ class Chat:
         self._writes_calls = bool(fitting) and parser in (None, *fitting)
         knows_tools = self._shows([QUESTION], [_PROBE_TOOL])
         self._lists_tools = self._writes_calls and knows_tools
-        called = [QUESTION, _calling([replace(_PROBE_CALL, name=MARK)]), QUESTION]
+        called = [QUESTION, _calling([replace(_PROBE_CALL, name=SENTINEL)]), QUESTION]
         # The template has tools and calls of its own, in a format that Rollbook cannot parse.
         self.has_unread_format = knows_tools and not fitting and self._shows(called)
-        self._has_system_role = self._shows([{"role": "system", "content": MARK}, QUESTION])
-        if not self._shows([QUESTION, MARKED_REPLY, QUESTION]):
+        self._has_system_role = self._shows([{"role": "system", "content": SENTINEL}, QUESTION])
+        if not self._shows([QUESTION, SENTINEL_REPLY, QUESTION]):
             raise ConfigError("model.name: its chat template leaves out earlier replies.")
         self._results_follow_calls = self._shows_results_after_calls()
-        plain = [QUESTION, MARKED_REPLY | {"content": "."}, _PROBE_RESULT]
+        plain = [QUESTION, SENTINEL_REPLY | {"content": "."}, _PROBE_RESULT]
         self._has_tool_role = self._results_follow_calls or self._shows(plain)
 
     def with_kwargs(self, kwargs: Mapping[str, object] | None) -> Self:
@@ -134,7 +144,7 @@ class Chat:
             listed = ()  # Mistral would move them to this message, and so show them twice
         prefill = self.tokenizer.controls.quote(prefill, "assistant")
         # A template may refuse what a model did: two calls at once, or two replies in a row.
-        choices = product((before, [QUESTION]), self._dummy_replies(after, MARK))
+        choices = product((before, [QUESTION]), self._dummy_replies(after, SENTINEL))
         *preferred, simplest = ([*opening, reply] for opening, reply in choices)
         for marked in preferred:
             with suppress(DataError):
@@ -145,7 +155,7 @@ class Chat:
         self, marked: list[Message], after: list[Message], tools: Schemas = (), prefill: str = ""
     ) -> Prompt:
         text, lead = self._template.prompt([*marked, *after], tools, prefill)
-        _, found, rest = text.rpartition(MARK)
+        _, found, rest = text.rpartition(SENTINEL)
         if not found:
             raise DataError("the model's chat template leaves out earlier replies")
         if any(each["role"] == "system" for each in after):
@@ -153,7 +163,7 @@ class Chat:
         ids = self.tokenizer.encode_rendered(rest, after="\n")
         if marked[-1].get("tool_calls"):  # the model has written the rest of its last call
             ids = ids[np.isin(ids, self.tokenizer.eos_token_ids).argmax() :]
-        return Prompt(ids, lead.replace(CUT, ""))
+        return Prompt(ids, lead.replace(TOKEN_BREAK, ""))
 
     def _closing_length(self, bridge: Ids) -> int:
         """Count the ids with which a bridge closes the reply, through its stop token."""
@@ -225,17 +235,17 @@ class Chat:
     def _shows(self, messages: list[Message], tools: Schemas = ()) -> bool:
         """Whether the mark that these hold survives rendering."""
         with suppress(DataError):
-            return MARK in self._template.render(messages, tools)
+            return SENTINEL in self._template.render(messages, tools)
         return False
 
     def _shows_results_after_calls(self) -> bool:
         """Whether a stop token comes between a call and its result, where a bridge can begin."""
-        asked = [QUESTION, _calling([replace(_PROBE_CALL, arguments={"a": MARK})])]
+        asked = [QUESTION, _calling([replace(_PROBE_CALL, arguments={"a": SENTINEL})])]
         try:
-            _, found, rest = self._template.render([*asked, _PROBE_RESULT]).partition(MARK)
+            _, found, rest = self._template.render([*asked, _PROBE_RESULT]).partition(SENTINEL)
         except DataError:
             return False
-        gap, shown, _ = rest.partition(MARK)
+        gap, shown, _ = rest.partition(SENTINEL)
         stops = np.intersect1d(self.tokenizer.encode_rendered(gap), self.tokenizer.eos_token_ids)
         # A model that is asked for another format than its own ends a call like any reply.
         can_end = self._writes_calls or self.tokenizer.controls.turn_end in stops

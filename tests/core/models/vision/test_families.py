@@ -16,7 +16,7 @@ from rollbook_core.models.prefix_tree import PrefixTree
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.embedder import VisionEmbedder
-from rollbook_core.models.vision.placeholders import marked, runs_of, to_model_ids
+from rollbook_core.models.vision.placeholders import from_model_ids, runs_of, to_model_ids
 from tests.support.vision import FAMILIES, Studio, film, load_vlm, noise, stock_logprobs
 
 REPLY = [70, 80, 90, 100]
@@ -124,7 +124,7 @@ def test_a_placeholder_in_a_prompt_is_text(tiny_vlm, family):
     picture, words = studio.image(60, 60), "".join(studio.tokenizer.family.placeholder_tokens)
     prompt = studio.prompt(words, picture, words)
     assert picture.token_id not in prompt
-    assert (prompt == picture.mark).sum() == studio.tokenizer.family.count_tokens(picture)
+    assert (prompt == picture.placeholder_id).sum() == studio.tokenizer.family.count_tokens(picture)
     assert studio.tokenizer.decode(prompt[prompt >= 0]).count(words) == 2
 
 
@@ -135,7 +135,7 @@ def test_placeholder_ids_survive_the_stored_form(tiny_vlm):
     tokens = np.append(studio.prompt(*pictures, pictures[0]), pictures[0].token_id)
     plain = to_model_ids(tokens, pictures).astype(np.int32)
     assert plain.min() >= 0
-    assert marked(plain, runs_of(tokens, pictures), pictures).tolist() == tokens.tolist()
+    assert from_model_ids(plain, runs_of(tokens, pictures), pictures).tolist() == tokens.tolist()
 
 
 def test_the_processors_template_wins_and_must_show_images(tiny_vlm, tmp_path):

@@ -22,7 +22,7 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.kernels.attention import TreeAttention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.types import Ids
-from rollbook_glimpse.selection import Prompt
+from rollbook_glimpse.masks import Prompt
 
 
 class LayerwiseForward:
@@ -69,7 +69,7 @@ class LayerwiseForward:
             self.entries[layer] = join(self.states.new_zeros(0))
 
 
-class Opening:
+class PromptForward:
     """Whole prompts, run as far as anyone has asked."""
 
     def __init__(self, lm: CausalLM, prompts: Sequence[Prompt]) -> None:
@@ -92,7 +92,7 @@ class Opening:
 
 
 @dataclass(frozen=True, eq=False)
-class Sequel:
+class ContinuationTree:
     """A tree of sequences, each of which is some of a prompt's tokens and then new ones."""
 
     tree: PrefixTree  # a prompt's tokens are negative in it, and new ones are not
@@ -116,7 +116,10 @@ class ContinuationForward:
     """The new tokens of the second tree. Of the prompts they see only what that tree holds."""
 
     def __init__(
-        self, prompt_pass: Opening, continuation: Sequel, embed: Callable[[Ids], Tensor]
+        self,
+        prompt_pass: PromptForward,
+        continuation: ContinuationTree,
+        embed: Callable[[Ids], Tensor],
     ) -> None:
         self._prompts, self._tree = prompt_pass, continuation.tree
         prompt_of, offsets = continuation.prompt_of_node, continuation.offsets
