@@ -100,7 +100,7 @@ def sample_episodes(folder: Path) -> list[Trajectory]:
         run, order = store.ensure_run("busy"), TaskOrder(None)
         with WorkerSession(run, "driver") as driver:
             lifecycle = Lifecycle(driver)
-            lifecycle.take_charge()
+            lifecycle.become_driver()
             lifecycle.set_status("running")
             run.scratch.mkdir(parents=True, exist_ok=True)
             request_eval(run, add_dataset(run, "eval", "sums", "digest", tasks, order), 0)

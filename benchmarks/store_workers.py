@@ -41,8 +41,15 @@ _GROUPS_PER_SCORING = 64  # the default of `rewarder.max_groups`
 _STAGES = {
     SamplingQueue: ("claim", "submit"),
     ScoringQueue: ("claim", "submit"),
-    TrainingQueue: ("scored_groups", "settle", "next_batch", "commit", "publish", "clean_up"),
-    WorkerSession: ("should_stop", "is_paused", "say"),
+    TrainingQueue: (
+        "scored_groups",
+        "store_advantages",
+        "next_batch",
+        "commit",
+        "publish",
+        "clean_up",
+    ),
+    WorkerSession: ("should_stop", "is_paused", "set_waiting_for"),
     versions: ("wanted_version", "pin_wanted_version", "record_gap"),
 }
 
@@ -76,7 +83,7 @@ class Load:
 @contextmanager
 def open_run(url: str, name: str, folder: Path) -> Iterator[Run]:
     """Yield the run, with its tasks, through a connection pool of its own."""
-    with Store(StoreSettings(database_url=url), folder, create=True, waits=True) as store:
+    with Store(StoreSettings(database_url=url), folder, create=True, retries=True) as store:
         yield store.ensure_run(name)
 
 
@@ -127,7 +134,7 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
     with open_run(url, name, folder) as run, WorkerSession(run, "driver") as driver:
         add_tasks(run)
         lifecycle = Lifecycle(driver)
-        lifecycle.take_charge()
+        lifecycle.become_driver()
         lifecycle.roll_back()
         lifecycle.set_status("running")
         try:
@@ -191,7 +198,7 @@ def _score(run: Run, _: Load) -> None:
             if not (claimed := queue.claim(_GROUPS_PER_SCORING)):
                 session.wait("trajectories to score")
                 continue
-            session.say(None)
+            session.set_waiting_for(None)
             queue.submit(
                 {
                     lease: {record.id: verdicts[record.id % 2] for record in group.records}
@@ -207,9 +214,9 @@ def _learn(run: Run, load: Load) -> None:
         while not session.should_stop():
             session.is_paused()
             if scored := queue.scored_groups():
-                queue.settle([_with_advantages(group) for group in scored])
+                queue.store_advantages([_with_advantages(group) for group in scored])
             elif batch := queue.next_batch():
-                session.say(None)
+                session.set_waiting_for(None)
                 step = _commit(queue, batch, step)
             else:
                 session.wait("scored groups")

@@ -36,7 +36,7 @@ class Rank:
         self.background = ThreadPoolExecutor(1, "publisher")
 
     def load(self, checkpoint: Manifest | None) -> None:
-        self._session.say("the model to load")
+        self._session.set_waiting_for("the model to load")
         with self._fetched(checkpoint or {}) as folder, busy():
             self.trainer = self._job.trainer_class.load(
                 self._job,
@@ -46,7 +46,7 @@ class Rank:
                 should_stop=self._session.should_stop,
             )
         self.policy = self.trainer.policy
-        self._session.say(None)
+        self._session.set_waiting_for(None)
 
     def train_step(self, batch: Sequence[Group], step: int, ages: Mapping[int, int]) -> StepOutcome:
         with busy():

@@ -89,7 +89,7 @@ class Learner:
             if self._assign_advantages():
                 continue
             if (batch := self._queue.next_batch()) is not None:
-                self._session.say(None)
+                self._session.set_waiting_for(None)
                 return sorted(batch, key=lambda group: (group.epoch, group.position))
             self._session.wait("scored groups")
         raise StepInterruptedError
@@ -104,7 +104,7 @@ class Learner:
         longest = self._rank.trainer.max_tokens
         whole = [group for group in scored if group.id not in missing]
         if ready := [assign_advantages(g, job.objective, job.seed, longest) for g in whole]:
-            self._queue.settle(ready)
+            self._queue.store_advantages(ready)
         return bool(scored)
 
     def _train(self, batch: list[Group]) -> StepOutcome:
@@ -185,7 +185,7 @@ class Learner:
             return
         is_whole = self._rank.policy.updates == self._committed_updates
         if self._saved_step != self._version.step and is_whole:
-            self._session.say("its checkpoint to be stored")
+            self._session.set_waiting_for("its checkpoint to be stored")
             self._checkpoint()
             self._queue.clean_up(self._settings.save_total_limit)
         self._all_ranks.leave()

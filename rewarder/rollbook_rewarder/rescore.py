@@ -13,7 +13,7 @@ from rollbook_storage.queues.evals import cap_held_out
 from rollbook_storage.runs.rescoring import (
     Rescoring,
     StoredGroup,
-    holding,
+    as_driver,
     rescoring,
     stored_groups,
 )
@@ -97,10 +97,10 @@ def rescore(
     dry_run: bool = False,
 ) -> Report:
     """Replace every reward of the run, or none. Scores computed on the way are kept for a retry."""
-    refuse_if_pruned(run, "tokens", so="it cannot be scored again")
+    refuse_if_pruned(run, "tokens", consequence="it cannot be scored again")
     if dry_run:
         return _score_again(run, rewards, settings, system_prompt, None)
-    with holding(run) as driver:
+    with as_driver(run) as driver:
         return rescore_as_driver(driver, rewards, settings, system_prompt)
 
 

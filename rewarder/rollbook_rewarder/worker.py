@@ -70,7 +70,7 @@ class Rewarder:
                     session.wait("trajectories to score")
                     continue
                 done, _ = wait([job.verdicts for job in jobs], _GATHER_SECONDS)
-                session.say(None if done else "slow rewards")
+                session.set_waiting_for(None if done else "slow rewards")
                 if done:
                     self._store(queue, [job for job in jobs if job.verdicts in done])
                     jobs = [job for job in jobs if job.verdicts not in done]

@@ -51,7 +51,7 @@ class Sampler:
     async def _start(self, stack: AsyncExitStack) -> None:
         job = self._job
         self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
-        self._session.say("the model to load")
+        self._session.set_waiting_for("the model to load")
         self._queue = SamplingQueue(self._session, job.staleness_budget, job.order)
         self._rollouts = await open_rollouts(stack, self._run, job)
         self._engine = await job.start_engine(stack, job.model, self._run.media.get)
@@ -60,7 +60,7 @@ class Sampler:
 
     async def _check_store(self) -> bool:
         """Look at the store if it has news, and return whether the run goes on."""
-        if not self._session.has_news():
+        if not self._session.should_poll():
             return True
         if await asyncio.to_thread(self._session.should_stop):
             return False
@@ -149,11 +149,11 @@ class Sampler:
     def _why_idle(self) -> str:
         if self._session.is_paused():
             return "the run to be resumed"
-        return "tasks, or the learner" if self._job.order.waits else "the learner"
+        return "tasks, or the learner" if self._job.order.waits_for_tasks else "the learner"
 
     async def _wait(self) -> None:
         """Sleep until a group finishes or the store changes."""
-        await asyncio.to_thread(lambda: self._session.say(self._waiting_for()))
+        await asyncio.to_thread(lambda: self._session.set_waiting_for(self._waiting_for()))
         if self._sleep is None:
             self._sleep = asyncio.create_task(asyncio.to_thread(self._session.sleep))
         await asyncio.wait([self._sleep, *self._running], return_when=asyncio.FIRST_COMPLETED)

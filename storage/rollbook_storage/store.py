@@ -15,7 +15,7 @@ from rollbook_core.errors import NoRunError, did_you_mean
 from rollbook_storage.blobs import Backend, Blobs, open_backend
 from rollbook_storage.db.columns import DbRow
 from rollbook_storage.db.connection import Database, embedded_url
-from rollbook_storage.db.notifications import Role, announce
+from rollbook_storage.db.notifications import Role, notify
 from rollbook_storage.db.schema import runs, versions
 from rollbook_storage.settings import StoreSettings
 
@@ -34,16 +34,16 @@ class Store:
     """A database and a blob store. Any number of runs can share one."""
 
     def __init__(
-        self, settings: StoreSettings, run_dir: Path, *, create: bool = False, waits: bool = False
+        self, settings: StoreSettings, run_dir: Path, *, create: bool = False, retries: bool = False
     ) -> None:
-        """With `waits`, calls are retried while a server is away. Without, they fail at once."""
+        """With `retries`, calls are retried while a server is away. Without, they fail at once."""
         self.settings, self.run_dir = settings, run_dir
         url = settings.database_url or embedded_url(run_dir)
-        retry_seconds = settings.patience_seconds if waits else 0
+        retry_seconds = settings.patience_seconds if retries else 0
         self.database = Database(url, create=create, retry_seconds=retry_seconds)
 
-    def start_waiting(self) -> None:
-        self.database.patience = self.settings.patience_seconds
+    def start_retrying(self) -> None:
+        self.database.retry_seconds = self.settings.patience_seconds
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +108,7 @@ class Run:
         """A transaction that writes, and wakes the run's workers: all, or those of one role."""
         with self.write() as db:
             yield db
-            announce(db, self.id, role)
+            notify(db, self.id, role)
 
     def lock(self, db: Connection) -> DbRow:
         """Return the run's row, and keep out other transactions that lock it until ours ends."""
@@ -139,7 +139,7 @@ class Run:
         db.execute(runs.update().where(runs.c.id == self.id).values(**values))
 
     def _retry_seconds(self) -> float:
-        return self.store.database.patience
+        return self.store.database.retry_seconds
 
 
 def insert(db: Connection, table: sa.Table) -> postgresql.Insert | sqlite.Insert:

@@ -95,7 +95,7 @@ def test_rescoring_refuses_a_live_run(store):
     store.settings = store.settings.model_copy(update={"lease_seconds": 4})
     run = sampled_run(store, [(task_of(1), ["1"])])
     with WorkerSession(run, "driver") as driver:
-        Lifecycle(driver).take_charge()
+        Lifecycle(driver).become_driver()
         with pytest.raises(RunError, match="is live"):
             rescore(run, entries("last_number"), SETTINGS)
     assert stored_rewards(run) == [None]

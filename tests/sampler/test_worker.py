@@ -33,7 +33,7 @@ def test_after_1000_image_rollouts_it_waits_and_holds_none_of_them(tiny_vlm, tmp
         store.backend.prepare()
         run = store.ensure_run("stalled")
         lifecycle = Lifecycle(stack.enter_context(WorkerSession(run, "driver")))
-        lifecycle.take_charge()
+        lifecycle.become_driver()
         lifecycle.set_status("running")
         preparer = Preparer(family_of(tiny_vlm()), model, run.media.put)
         pictures = [preparer.image(noise(56, 56, n % IMAGES)) for n in range(2 * GROUPS)]

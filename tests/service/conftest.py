@@ -18,7 +18,7 @@ from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from tests.support import local_workers
-from tests.support.records import Played, trajectory
+from tests.support.records import SimulatedRun, trajectory
 from tests.support.showcase import Showcase
 
 REWARDS = '''
@@ -140,7 +140,7 @@ def shown(request, tmp_path_factory, tiny_model):
     ):
         store.backend.prepare()
         showcase = Showcase(stack, store, tiny_model)
-        Played(stack, store, StalenessBudget(2, 0, 100), name="other").step()
+        SimulatedRun(stack, store, StalenessBudget(2, 0, 100), name="other").step()
         store.ensure_run("unstarted")
         yield showcase
 
@@ -156,7 +156,7 @@ def app_with_mask(tmp_path):
     """One group on a white picture of two tiles. The third token is the first of line two."""
     with Store(StoreSettings(), tmp_path, create=True) as store, ExitStack() as stack:
         store.backend.prepare()
-        played = Played(stack, store, StalenessBudget(1, 0, 9))
+        played = SimulatedRun(stack, store, StalenessBudget(1, 0, 9))
         Image.new("RGB", (128, 64), "white").save(png := io.BytesIO(), "PNG")
         picture = MediaItem(played.run.media.put(png.getvalue()), (128, 64), (128, 64), 0)
         mask = Pruning(np.isin(range(8), [2, 5]), (Grid(picture.digest, 4, 2, 2),), "predictor")

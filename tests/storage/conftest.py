@@ -12,7 +12,7 @@ from rollbook_storage.db.connection import EMBEDDED_FILE
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
-from tests.support.records import Played
+from tests.support.records import SimulatedRun
 
 _TABLES = [table.name for table in reversed(schema.metadata.sorted_tables)]
 _RESTART_IDS = "SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'"
@@ -70,6 +70,6 @@ def play(store):
 
         def start(groups_per_step=2, max_staleness=1, max_steps=100, *replay, **options):
             budget = StalenessBudget(groups_per_step, max_staleness, max_steps, *replay)
-            return Played(stack, store, budget, **options)
+            return SimulatedRun(stack, store, budget, **options)
 
         yield start

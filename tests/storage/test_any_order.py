@@ -18,7 +18,7 @@ from rollbook_core.errors import LeaseLostError
 from rollbook_storage.queries.audit import audit
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.training import StepResult
-from tests.support.records import Played
+from tests.support.records import SimulatedRun
 
 _names = itertools.count()
 
@@ -34,7 +34,7 @@ class Workers(RuleBasedStateMachine):
     def start(self, staleness, replays):
         uses = 2 if replays and staleness > 0 else 1
         budget = StalenessBudget(2, staleness, 1000, max_trained_count=uses, max_replaced=2)
-        self.played = Played(self.stack, self.store, budget, name=f"run{next(_names)}")
+        self.played = SimulatedRun(self.stack, self.store, budget, name=f"run{next(_names)}")
         self.in_flight, self.holder, self.accepted = [], {}, set()
         self.history, self.saved, self.numbers, self.old_learners = [], 0, [0], []
         self.samplers = [self.new_sampler() for _ in range(2)]
@@ -69,7 +69,7 @@ class Workers(RuleBasedStateMachine):
     @rule(flat=st.booleans(), fails=st.booleans())
     def score(self, flat, fails):
         self.played.score(lambda place: None if fails and place else 1.0)
-        self.played.settle("zero_advantage" if flat else None)
+        self.played.store_advantages("zero_advantage" if flat else None)
 
     @rule(checkpoint=st.booleans(), fills=st.booleans())
     def train(self, checkpoint, fills):

@@ -87,7 +87,7 @@ def test_clean_up_keeps_the_newest_version_and_the_last_checkpoints(play):
 def test_clean_up_spares_a_version_that_a_slow_sampler_is_loading(play, tmp_path):
     played = play()
     played.step()
-    slow = played.member("sampler")
+    slow = played.new_session("sampler")
     pinned = versions.pin_wanted_version(slow)
     for _ in range(3):
         played.step()
@@ -108,7 +108,7 @@ def test_every_version_waits_for_a_sampler_to_check_it(play):
         played.commit(checked=False)
         played.learner.clean_up(1)
     seen = []
-    while played.lifecycle.has_duties_left():
+    while played.lifecycle.has_sampling_left():
         seen.append(versions.wanted_version(played.run))
         played.run.blobs.require(versions.stored_version(played.run, seen[-1]).files)
         for gap in (2e-5, 1e-5):

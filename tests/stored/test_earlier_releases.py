@@ -15,7 +15,7 @@ from rollbook.config import load_config
 from rollbook.preflight.identity import refuse_contradictions
 from rollbook_core.errors import ConfigError
 from rollbook_storage.db import migrations
-from rollbook_storage.runs.lifecycle import Past
+from rollbook_storage.runs.lifecycle import PreviousState
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from rollbook_storage.weights import versions
@@ -64,7 +64,7 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
 def test_it_is_known_to_have_had_no_predictor(unpacked):
     with Store(StoreSettings(), unpacked / "run") as store:
         row = store.run("kept").row()
-    past = Past(row.status, row.reason, row.config, row.identity, 2, True)
+    past = PreviousState(row.status, row.reason, row.config, row.identity, 2, True)
     with pytest.raises(ConfigError, match=r"model\.glimpse"):
         refuse_contradictions(load_config("kept.yaml"), {"model.glimpse": "new"}, past)
 

@@ -46,7 +46,7 @@ def _with_advantage(record, left_out):
 IN_ORDER = TaskOrder(None)
 
 
-class Played:
+class SimulatedRun:
     """A running run with a sampler, a rewarder and a learner that use the store and no model."""
 
     GROUP_SIZE = 2
@@ -57,22 +57,22 @@ class Played:
         self.run = store.ensure_run(name)
         content = [Task(str(i), f"task {i}", str(i)) for i in range(tasks)]
         add_dataset(self.run, "train", "tasks.jsonl", "digest", content, order)
-        self.lifecycle = Lifecycle(self.member("driver"))
-        self.lifecycle.take_charge()
+        self.lifecycle = Lifecycle(self.new_session("driver"))
+        self.lifecycle.become_driver()
         self.lifecycle.set_status("running")
         self.sampler = self.new_sampler()
-        self.rewarder = ScoringQueue(self.member("rewarder"))
+        self.rewarder = ScoringQueue(self.new_session("rewarder"))
         self.restart_learner()
 
-    def member(self, role):
+    def new_session(self, role):
         self.latest = self._stack.enter_context(WorkerSession(self.run, role))
         return self.latest
 
     def new_sampler(self):
-        return SamplingQueue(self.member("sampler"), self.staleness_budget, self.order)
+        return SamplingQueue(self.new_session("sampler"), self.staleness_budget, self.order)
 
     def restart_learner(self):
-        self.learner = TrainingQueue(self.member("learner"), self.staleness_budget, self.order)
+        self.learner = TrainingQueue(self.new_session("learner"), self.staleness_budget, self.order)
         self.version = self.learner.take_over()
 
     def expire(self, session):
@@ -105,18 +105,18 @@ class Played:
             }
         )
 
-    def settle(self, left_out=None):
+    def store_advantages(self, left_out=None):
         groups = [
             replace(g, records=[_with_advantage(r, left_out) for r in g.records])
             for g in self.learner.scored_groups()
         ]
         if groups:
-            self.learner.settle(groups)
+            self.learner.store_advantages(groups)
 
     def fill(self):
         self.submit(self.claim())
         self.score()
-        self.settle()
+        self.store_advantages()
 
     def upload(self, content):
         with scratch_folder(self.run) as folder:

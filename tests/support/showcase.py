@@ -19,7 +19,7 @@ from rollbook_storage.queues.evals import request_eval
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset, task_row
 from tests.support import servers
-from tests.support.records import Played, trajectory
+from tests.support.records import SimulatedRun, trajectory
 
 NAME = "show + tell"
 SCRIPT = "<script>window.hacked = 1</script><img src=x onerror='window.hacked = 2'>"
@@ -47,7 +47,7 @@ def serving(app):
             thread.join()
 
 
-class Showcase(Played):
+class Showcase(SimulatedRun):
     """Group 1 has the markup, the picture and the episode. Step 3 replaces flat groups."""
 
     def __init__(self, stack: ExitStack, store, model):
@@ -62,7 +62,7 @@ class Showcase(Played):
             "learner": {"max_steps": 100},
         }
         source = {"model.source": str(model), "model.revision": None}
-        self.lifecycle.describe(config, source | {"vocabulary": vocabulary_fingerprint(model)})
+        self.lifecycle.record_config(config, source | {"vocabulary": vocabulary_fingerprint(model)})
         self._add_odd_task()
         held_out = [Task(f"e{i}", f"held out {i}") for i in range(3)]
         self._held_out = add_dataset(self.run, "eval", "e.jsonl", "e", held_out, self.order)
@@ -89,7 +89,7 @@ class Showcase(Played):
             )
             for g in self.learner.scored_groups()
         ]
-        self.learner.settle(judged)
+        self.learner.store_advantages(judged)
 
     def ids(self, text):
         return self._tokenizer.encode(text).ids

@@ -13,8 +13,8 @@ from fastapi.concurrency import run_in_threadpool
 
 from rollbook.api.bodies import MAX_WAITING_REQUESTS
 from rollbook_core.errors import QueueFullError, StoreError
-from rollbook_storage.db.notifications import Changes
-from rollbook_storage.queues.external import ExchangeKey, playing
+from rollbook_storage.db.notifications import ChangeListener
+from rollbook_storage.queues.external import ExchangeKey, agent_side
 from rollbook_storage.store import Run
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class LongPolls:
     def _watch(self, run: Run) -> None:
         while True:
             try:
-                with closing(Changes(run.store.database, run.id)) as changes:
+                with closing(ChangeListener(run.store.database, run.id)) as changes:
                     while self._has_waiters(run):
                         self._wake_ready(run)
                         changes.wait(_POLL_SECONDS)
@@ -90,7 +90,7 @@ class LongPolls:
     def _wake_ready(self, run: Run) -> None:
         with self._lock:
             waiters = list(self._waiters[run.id])
-        news = playing.news(run, [each.key for each in waiters if each.key])
+        news = agent_side.poll(run, [each.key for each in waiters if each.key])
         ready = [each for each in waiters if each.key is None][: news.offered]
         for waiter in ready + [each for each in waiters if each.key in news.answered]:
             with suppress(RuntimeError):  # its loop has closed

@@ -32,7 +32,7 @@ class ListQuery(BaseModel):
 
 def answer(page: pages.Page) -> JsonObject:
     cursor = page.next and base64.urlsafe_b64encode(json.dumps(page.next).encode()).rstrip(b"=")
-    return {"items": page.lines, "next": cursor.decode() if cursor else None}
+    return {"items": page.rows, "next": cursor.decode() if cursor else None}
 
 
 def _key(cursor: str, kinds: tuple[type, ...]) -> pages.Key:

@@ -14,14 +14,14 @@ from rollbook_core.redaction import without_keys
 from rollbook_core.types import Task
 from rollbook_storage.db.columns import storable
 from rollbook_storage.queries.details import Details, Rollout
-from rollbook_storage.queries.pages import Line
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.store import Run
 
 EXCERPT = 300  # characters
 _PRUNED = "`rollbook prune` deleted this trajectory's tokens and log-probs. Its text is kept."
 
 
-def run(line: Line) -> Line:
+def run(line: RowDict) -> RowDict:
     config = without_keys(_plain(line["config"]))  # an earlier release may have stored some
     return line | {
         "config": config,
@@ -30,18 +30,18 @@ def run(line: Line) -> Line:
     }
 
 
-def summary(line: Line, wanted: str | None) -> Line:
+def summary(line: RowDict, wanted: str | None) -> RowDict:
     texts = {"prompt": storable(question(line["prompt"])), "completion": line["completion"]}
     return line | {name: _excerpt(text, wanted) for name, text in texts.items()}
 
 
-def group(found: Details) -> Line:
-    rollouts = [_rollout(rollout) for rollout in found.members]
+def group(found: Details) -> RowDict:
+    rollouts = [_rollout(rollout) for rollout in found.rollouts]
     return found.group | {"task": _task(found.task), "trajectories": rollouts}
 
 
-def trajectory(source: Run, found: Details) -> Line:
-    [rollout] = found.members
+def trajectory(source: Run, found: Details) -> RowDict:
+    [rollout] = found.rollouts
     shown = _rollout(rollout) | {"task": _task(found.task)}
     if (record := rollout.record) is None:
         return shown | {"sampling": None, "rows": [], "note": _PRUNED}
@@ -53,16 +53,16 @@ def trajectory(source: Run, found: Details) -> Line:
     return shown | {"sampling": asdict(record.sampling), "rows": rows, "note": note}
 
 
-def _rollout(rollout: Rollout) -> Line:
+def _rollout(rollout: Rollout) -> RowDict:
     pictures = rollout.record.pictures if rollout.record else ()
     pruning = rollout.record.rows[0].pruning if rollout.record and rollout.record.rows else None
-    return rollout.line | {
+    return rollout.row | {
         "pictures": [asdict(picture) for picture in pictures],
         "pruning": pruning and pruning.described(),
     }
 
 
-def _task(task: Task) -> Line:
+def _task(task: Task) -> RowDict:
     columns = dict(task.columns)
     pictures = columns.pop(SHOWN, [])
     parts = {"key": task.key, "prompt": task.prompt, "answer": task.answer, "columns": columns}

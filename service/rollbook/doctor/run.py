@@ -9,7 +9,8 @@ from typing import Self
 from rollbook.doctor import Note
 from rollbook.output.terminal import counted, shorten
 from rollbook_storage.queries import curves, reports
-from rollbook_storage.queries.reports import Line, Progress
+from rollbook_storage.queries.pages import RowDict
+from rollbook_storage.queries.reports import Progress
 from rollbook_storage.store import Run
 
 _RECENT_STEPS = 10
@@ -23,18 +24,18 @@ class RunStats:
     progress: Progress
     metrics: dict[str, list[float]]
     held_out: curves.Curve
-    steps: list[Line]
-    trajectory_counts: list[Line]
-    scores: list[Line]
-    restarts: list[Line]
-    unusable: list[Line]
+    steps: list[RowDict]
+    trajectory_counts: list[RowDict]
+    scores: list[RowDict]
+    restarts: list[RowDict]
+    unusable: list[RowDict]
 
     @classmethod
     def of(cls, run: Run) -> Self:
         return cls(
             reports.progress(run),
             reports.metric_series(run),
-            curves.readable(run, reports.evals(run)),
+            curves.comparable_curve(run, reports.evals(run)),
             reports.steps(run),
             reports.trajectory_counts(run),
             reports.recent_scores(run),

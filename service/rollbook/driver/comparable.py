@@ -25,7 +25,7 @@ def rescore_if_changed(config: Config, opened: OpenedRun, say: Say) -> None:
     if changed := rescoring.outdated_functions(run, versions) - {ENDING}:
         say(f"The run has scores of another version of {', '.join(sorted(changed))}. Rescoring.")
         report = rescore_as_driver(
-            opened.lifecycle.member, config.rewards, config.rewarder, config.data.system_prompt
+            opened.lifecycle.session, config.rewards, config.rewarder, config.data.system_prompt
         )
         say(f"Scored {report.trajectories:,} rollouts again. The old scores are kept, uncounted.")
     rescoring.take_outdated_off_curve(run, versions)
@@ -47,7 +47,7 @@ def hold_out(config: Config, opened: OpenedRun, dataset_id: int | None, say: Say
     return overlap.held_out > 0
 
 
-def trained_before(config: Config, opened: OpenedRun) -> held_out.Trained | None:
+def trained_before(config: Config, opened: OpenedRun) -> held_out.TrainedTasks | None:
     """Return the tasks of the run whose result this one starts from, unless that is gone."""
     if not (config.model.name.startswith(RUN_PREFIX) and config.evaluates):
         return None

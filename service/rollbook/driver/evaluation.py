@@ -33,7 +33,9 @@ def evaluate(config: Config, step: int | None) -> Result:
         version = versions.stored_version(run, step)
         run.blobs.require(version.files or {})
         # What trained the run stays on record. Its rewarders need the versions in any case.
-        lifecycle.describe(past.config if past.step else config.for_the_record(), opened.identity)
+        lifecycle.record_config(
+            past.config if past.step else config.for_the_record(), opened.identity
+        )
         dataset_id = datasets.store(run, config, opened.model, held_out, display.say)
         display.describe_data(None, held_out)
         display.describe_tools(tools)
@@ -50,7 +52,7 @@ def evaluate(config: Config, step: int | None) -> Result:
         plan = Plan(config, config.run.folder, opened.model, trains=False)
         try:
             finished = supervise(
-                plan, lifecycle, display, lambda s: s.wait_while(lifecycle.has_duties_left)
+                plan, lifecycle, display, lambda s: s.wait_while(lifecycle.has_sampling_left)
             )
         finally:
             # Evaluating a run does not change how far its training got.

@@ -18,7 +18,7 @@ from rollbook.preflight.identity import changes_since
 from rollbook.preflight.start_model import pinned_frozen_models, recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
 from rollbook_storage.queries import reports
-from rollbook_storage.runs.lifecycle import Past
+from rollbook_storage.runs.lifecycle import PreviousState
 from rollbook_storage.runs.recovery import WorkerRegistry
 from rollbook_storage.runs.workers import LIVE, Role
 from rollbook_storage.store import Run, Store
@@ -36,7 +36,7 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
     """Work until the run ends. Return False if a signal came first."""
     config = warm_start.main_part(config) if config.warm_start else config
     _wait_until_live(config, say)
-    with Store(config.store, config.run.folder, waits=True) as store:
+    with Store(config.store, config.run.folder, retries=True) as store:
         run = store.run(config.run.name)
         plan, registry = _plan(config, run), WorkerRegistry(run)
         _check_blobs(run)
@@ -79,7 +79,7 @@ def _wait_until_live(config: Config, say: Callable[[str], None]) -> None:
 
 
 def _status(config: Config) -> str:
-    with suppress(NoRunError), Store(config.store, config.run.folder, waits=True) as store:
+    with suppress(NoRunError), Store(config.store, config.run.folder, retries=True) as store:
         return reports.progress(store.run(config.run.name)).status
     return "not in the store"
 
@@ -97,7 +97,9 @@ def _check_blobs(run: Run) -> None:
 
 def _plan(config: Config, run: Run) -> Plan:
     row = run.row()
-    past = Past(row.status, row.reason, config.as_recorded(row.config), row.identity, 0, True)
+    past = PreviousState(
+        row.status, row.reason, config.as_recorded(row.config), row.identity, 0, True
+    )
     changes = changes_since(config, past)
     if clashes := [change for change in changes if not change.startswith(_MAY_DIFFER)]:
         raise ConfigError(

@@ -16,7 +16,7 @@ from rollbook.runs import open_other_run
 from rollbook_core.errors import StoreError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.runs.lifecycle import Lifecycle, Past
+from rollbook_storage.runs.lifecycle import Lifecycle, PreviousState
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run, Store
@@ -28,7 +28,7 @@ class OpenedRun:
 
     run: Run
     lifecycle: Lifecycle
-    past: Past
+    past: PreviousState
     model: ModelSettings
     identity: JsonObject
 
@@ -54,13 +54,15 @@ def open_as_driver(
         run = store.ensure_run(config.run.name)
         with WorkerSession(run, "driver") as session:
             lifecycle = Lifecycle(session)
-            past = lifecycle.take_charge()
+            past = lifecycle.become_driver()
             past = replace(
                 past,
                 config=config.as_recorded(past.config),
                 identity=config.identity_as_recorded(past.identity),
             )
-            refuse_if_pruned(run, "weights", "pictures", so="it cannot be resumed or evaluated")
+            refuse_if_pruned(
+                run, "weights", "pictures", consequence="it cannot be resumed or evaluated"
+            )
             identity = identity_of(config, model, train_digest)
             identity["reward_versions"] = reward_versions
             refuse_contradictions(config, identity, past)

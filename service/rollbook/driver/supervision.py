@@ -59,7 +59,7 @@ def supervise(
     """
     launcher = chosen_launcher()
     lifecycle.set_status("running")
-    lifecycle.run.store.start_waiting()
+    lifecycle.run.store.start_retrying()
     roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
     try:
         with launcher.connect() as cluster, stop_on_signal() as stop:
@@ -74,7 +74,7 @@ def supervise(
         lifecycle.set_status("stopped", str(request) or _BY_SIGNAL)
         return False
     except Exception as error:
-        lifecycle.run.store.database.patience = 0
+        lifecycle.run.store.database.retry_seconds = 0
         with suppress(StoreError):
             reason = first_line(error) if isinstance(error, RollbookError) else repr(error)
             lifecycle.set_status("failed", reason)

@@ -62,7 +62,9 @@ def _train(config: Config, inputs: Inputs) -> Result:
         if finished and changes and _checkpoint(opened).number == checkpoint.number:
             # No step was trained with the changes, so put back the record of what was.
             contents = opened.past.identity.get("versions", contents)
-            opened.lifecycle.describe(opened.past.config, opened.identity | {"versions": contents})
+            opened.lifecycle.record_config(
+                opened.past.config, opened.identity | {"versions": contents}
+            )
             if curve:
                 evals.start_curve(opened.run, *curve)
             raise _nothing_to_train(config, opened.run.row().reason, changes)
@@ -137,14 +139,14 @@ def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
     run, past, config = opened.run, opened.past, plan.config
     checkpoint = _checkpoint(opened)
     run.blobs.require(checkpoint.checkpoint or {})
-    opened.lifecycle.describe(config.for_the_record(), opened.identity)
+    opened.lifecycle.record_config(config.for_the_record(), opened.identity)
     opened.lifecycle.roll_back()
     changes = changes_since(config, past)
     is_over = checkpoint.step >= config.learner.max_steps or (
         past.status == "finished" and not changes
     )
     if not is_over:
-        opened.lifecycle.reopen_leftovers()
+        opened.lifecycle.reopen_unused_groups()
     decide_what_fits = ("sampler.max_prompt_tokens", *(f"model.{each.key}" for each in EXTENSIONS))
     if any(change.startswith(decide_what_fits) for change in changes):
         opened.lifecycle.retry_skipped_tasks()
@@ -180,7 +182,7 @@ def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
         _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
         supervisor.wait_while(
-            lambda: supervisor.workers.has("sampler") and lifecycle.has_duties_left()
+            lambda: supervisor.workers.has("sampler") and lifecycle.has_sampling_left()
         )
 
     if plan.config.learner.eval_on_start:
@@ -188,10 +190,10 @@ def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
     if not plan.trains:
         _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
-    has_work = plan.trains or (plan.roles and lifecycle.has_duties_left())
+    has_work = plan.trains or (plan.roles and lifecycle.has_sampling_left())
     if has_work and not supervise(plan, lifecycle, display, work):
         return False
-    lifecycle.close_leftovers()
+    lifecycle.close_unused_groups()
     lifecycle.set_status("finished", ending or "reached learner.max_steps")
     return True
 

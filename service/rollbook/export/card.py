@@ -15,7 +15,7 @@ from rollbook_storage.queries import curves, reports
 from rollbook_storage.queues.evals import curve_of
 from rollbook_storage.queues.held_out import count_trained_on
 from rollbook_storage.runs import configs
-from rollbook_storage.runs.configs import Stretch
+from rollbook_storage.runs.configs import ConfigSpan
 from rollbook_storage.store import Run
 from rollbook_storage.weights.versions import Version
 
@@ -25,7 +25,7 @@ _OPENINGS = {"model": "A fine-tune of", "adapter": "A LoRA adapter for"} | {
 
 
 def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> str:
-    row, stretches = run.row(), configs.stretches(run, version.step)
+    row, stretches = run.row(), configs.config_spans(run, version.step)
     config = stretches[-1].config if stretches else row.config
     loss = Path(config["objective"]["loss"]).name
     on_hub = not Path(base.name).is_absolute()
@@ -73,7 +73,7 @@ def _usage(config: StoredConfig, kind: str, has_vision: bool) -> Iterator[str]:
 
 def _held_out(run: Run, step: int) -> Iterator[str]:
     lines = [line for line in curves.on_curve(reports.evals(run)) if line["step"] <= step]
-    if not (curve := curves.readable(run, lines)).points:
+    if not (curve := curves.comparable_curve(run, lines)).points:
         yield "These weights were not scored on held-out tasks."
         return
     data = " ".join(map(without_folders, lines[0]["source"].split(" ")))
@@ -86,8 +86,8 @@ def _held_out(run: Run, step: int) -> Iterator[str]:
         yield f"{seen} of these tasks were also trained on."
 
 
-def _settings(stretches: list[Stretch]) -> Iterator[str]:
-    distinct: list[Stretch] = []
+def _settings(stretches: list[ConfigSpan]) -> Iterator[str]:
+    distinct: list[ConfigSpan] = []
     for stretch in map(_as_published, stretches):
         if distinct and distinct[-1].config == stretch.config:
             stretch = replace(stretch, first_step=distinct.pop().first_step)
@@ -106,7 +106,7 @@ def _settings(stretches: list[Stretch]) -> Iterator[str]:
         yield "Up to `max_staleness` steps after a change may have used rollouts from before it."
 
 
-def _as_published(stretch: Stretch) -> Stretch:
+def _as_published(stretch: ConfigSpan) -> ConfigSpan:
     versions = stretch.reward_versions or {}
     rewards = [
         reward | {"version": versions.get(reward["label"] or reward["name"], reward["version"])}

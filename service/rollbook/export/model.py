@@ -36,7 +36,7 @@ _PARTS = {"model.architecture": "another config.json", **_TOKENIZER}
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
     """Write a run's weights with a tokenizer and a model card, and return what they are."""
     with versions.held_version(run, step) as version:
-        refuse_if_pruned(run, "weights", so="there is no model to take from it")
+        refuse_if_pruned(run, "weights", consequence="there is no model to take from it")
         return _export(run, version, out, merge)
 
 

@@ -14,7 +14,7 @@ from rollbook_core.parsing import replace_surrogates
 from rollbook_core.types import Row, Span, Trajectory
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import reports
-from rollbook_storage.queries.pages import Line
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.store import Run
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def export_trajectories(run: Run, out: Path) -> int:
         return write(reports.all_trajectories(run), partial)
 
 
-def _write_jsonl(found: Iterator[tuple[Line, Trajectory]], file: Path) -> int:
+def _write_jsonl(found: Iterator[tuple[RowDict, Trajectory]], file: Path) -> int:
     count = 0
     with file.open("w") as stream:
         for line, trajectory in found:
@@ -41,7 +41,7 @@ def _write_jsonl(found: Iterator[tuple[Line, Trajectory]], file: Path) -> int:
     return count
 
 
-def _write_parquet(found: Iterator[tuple[Line, Trajectory]], file: Path) -> int:
+def _write_parquet(found: Iterator[tuple[RowDict, Trajectory]], file: Path) -> int:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

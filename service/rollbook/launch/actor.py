@@ -72,7 +72,7 @@ class WorkerActor:
             _choose_interface(leader[0])
         plan.config.hide_secrets()
         try:
-            with hidden_in_output(), Store(plan.config.store, plan.run_dir, waits=True) as store:
+            with hidden_in_output(), Store(plan.config.store, plan.run_dir, retries=True) as store:
                 store.database.end_at_failover()
                 # Importing torch makes a million objects, which the collector need never visit.
                 gc.disable()

@@ -170,7 +170,7 @@ class WorkerGroup:
 
     def _fall_back(self, error: BadBlobError) -> None:
         """Take the run back to before a bad blob. A learner in another job is fenced out."""
-        if (version := self._registry.give_up_blob(error)) is None:
+        if (version := self._registry.roll_back_before_blob(error)) is None:
             return
         self._say(f"Going back to the checkpoint of step {version.step}.")
         learner = next((replica for replica in self._replicas if replica.role == "learner"), None)

@@ -19,7 +19,8 @@ from rollbook.output.trackers import Trackers
 from rollbook.preflight.datasets import Dataset
 from rollbook_core.types import Schemas
 from rollbook_storage.queries import curves, reports
-from rollbook_storage.queries.reports import Line, Progress
+from rollbook_storage.queries.pages import RowDict
+from rollbook_storage.queries.reports import Progress
 from rollbook_storage.store import Run
 
 _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
@@ -128,7 +129,7 @@ class Display:
         elif time.monotonic() - self._last_said > _QUIET_SECONDS:
             self.say(_activity(reports.progress(self._run)))
 
-    def _show_step(self, line: Line) -> None:
+    def _show_step(self, line: RowDict) -> None:
         self._step = line["step"]
         self._step_seconds = [*self._step_seconds[-9:], line["seconds"]]
         total = str(self._config.learner.max_steps)
@@ -146,7 +147,7 @@ class Display:
             values = {name: line[name] for name in _TRACKED}
             self._trackers.log(line["step"], values | reports.step_metrics(self._run, line["step"]))
 
-    def _show_eval(self, line: Line) -> None:
+    def _show_eval(self, line: RowDict) -> None:
         self._evals.add(line["eval_id"])
         unscored = f" ({line['unscored']} more had no score)" if line["unscored"] else ""
         self.say(
@@ -164,7 +165,7 @@ class Display:
             conditions = curves.conditions(self._run, line["eval_id"])
             self._trackers.log_curve(curves.compare(self._run, lines), conditions)
 
-    def _compare_with(self, first: Line, line: Line) -> None:
+    def _compare_with(self, first: RowDict, line: RowDict) -> None:
         """The two printed means compare as they are only if they cover the same tasks."""
         pair = curves.compare(self._run, [first, line])
         if pair.points and pair.tasks < max(first["tasks"], line["tasks"]):

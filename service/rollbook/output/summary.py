@@ -8,7 +8,7 @@ from rollbook.output.progress import Display
 from rollbook.output.terminal import duration, number, question, shorten
 from rollbook.runs import WARM_START_SUFFIX, main_run_names
 from rollbook_storage.queries import curves, reports
-from rollbook_storage.queries.reports import Line
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.store import Run
 
 _EXAMPLES, _WIDTH = 3, 88
@@ -31,9 +31,9 @@ def summarise(run: Run, config: Config, display: Display, finished: bool) -> Non
         display.say(line)
 
 
-def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
+def _report(run: Run, config: Config, evals: list[RowDict]) -> Iterator[str]:
     base = _before_warm_start(run, evals) if config.warm_start else []
-    curve = curves.compare(run, [*base, *curves.ends(evals)])
+    curve = curves.compare(run, [*base, *curves.first_and_last(evals)])
     if base and curve.points:
         yield f"Held-out reward before the warm start: {number(curve.points[0].reward)}"
     if len(evals) > 1:
@@ -42,7 +42,7 @@ def _report(run: Run, config: Config, evals: list[Line]) -> Iterator[str]:
     yield from _next_steps(run, config)
 
 
-def _before_warm_start(run: Run, evals: list[Line]) -> list[Line]:
+def _before_warm_start(run: Run, evals: list[RowDict]) -> list[RowDict]:
     """Return the untrained model's evaluation, if there is one that is like the run's own."""
     earlier = reports.evals(run.store.run(run.name + WARM_START_SUFFIX))
     return [

@@ -22,7 +22,7 @@ from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_rewarder.reward import version_of
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.runs.lifecycle import Past
+from rollbook_storage.runs.lifecycle import PreviousState
 
 _EXTENSIONS = {f"model.{extension.key}": extension for extension in EXTENSIONS}
 # Stored rollouts mean what they do only under these...
@@ -93,7 +93,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     return identity
 
 
-def refuse_contradictions(config: Config, identity: JsonObject, past: Past) -> None:
+def refuse_contradictions(config: Config, identity: JsonObject, past: PreviousState) -> None:
     fixed: list[str] = []
     if past.has_trajectories:
         fixed += _FIXED_ONCE_SAMPLED
@@ -109,12 +109,12 @@ def refuse_contradictions(config: Config, identity: JsonObject, past: Past) -> N
         )
 
 
-def changes_since(config: Config, past: Past) -> list[str]:
+def changes_since(config: Config, past: PreviousState) -> list[str]:
     before, now = flatten(past.config), flatten(config.for_the_record())
     return _changes(before, now, [key for key in now if key in before and key != "run.dir"])
 
 
-def training_changes(config: Config, past: Past) -> list[str]:
+def training_changes(config: Config, past: PreviousState) -> list[str]:
     """Return the changes that would give other weights. Files count by content, not by name."""
     if not past.config:
         return []
@@ -135,7 +135,7 @@ def _changes(before: StoredConfig, now: StoredConfig, keys: list[str]) -> list[s
     ]
 
 
-def _clash(key: str, identity: JsonObject, past: Past) -> str:
+def _clash(key: str, identity: JsonObject, past: PreviousState) -> str:
     if key in _EXTENSIONS:
         return f"{key} does not give the {_EXTENSIONS[key].weights} that the run began with"
     if key == "vocabulary":

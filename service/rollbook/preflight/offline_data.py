@@ -46,7 +46,7 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
     if known := offline.find_offline(run, key):
         return known
     with open_other_run("data.train", data.train.removeprefix(RUN_PREFIX), run.store) as source:
-        refuse_if_pruned(source, "tokens", "pictures", so="it cannot be trained on")
+        refuse_if_pruned(source, "tokens", "pictures", consequence="it cannot be trained on")
         try:
             chosen = offline.choose_stored(source, data.where)
         except ConfigError as error:
@@ -66,7 +66,7 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
 
 
 def _copy_pictures(
-    source: Run, run: Run, stored: Iterable[offline.Given], model: ModelSettings
+    source: Run, run: Run, stored: Iterable[offline.OfflineGroup], model: ModelSettings
 ) -> None:
     theirs = source.row().identity["family"]
     if theirs is None:
@@ -83,7 +83,7 @@ def _copy_pictures(
 
 def _demonstrations(
     config: Config, model: ModelSettings, tasks: Iterable[Task], tools: Schemas
-) -> Iterator[offline.Given]:
+) -> Iterator[offline.OfflineGroup]:
     from rollbook_core.models.demonstrations import demonstration
     from rollbook_sampler.rollouts.agent.chat import Chat
     from rollbook_sampler.rollouts.agent.demonstrations import episode_demonstration, uses_tools

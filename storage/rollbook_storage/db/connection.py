@@ -36,7 +36,7 @@ class Database:
 
         `create` allows an empty one. An unreachable server is tried again for `retry_seconds`.
         """
-        self.url, self.patience = _parse(url), retry_seconds
+        self.url, self.retry_seconds = _parse(url), retry_seconds
         self.is_embedded = self.url.get_backend_name() == "sqlite"
         self.name = str(self.url.database) if self.is_embedded else redact(url)
         self._server: postgres.Server | None = None
@@ -44,7 +44,7 @@ class Database:
         if self.is_embedded:
             self._engine = self._open_sqlite(create)
         else:
-            self._server = postgres.Server(self.url, lambda: bool(self.patience))
+            self._server = postgres.Server(self.url, lambda: bool(self.retry_seconds))
             self._engine = self._server.engine
         try:
             self._migrate(create)
@@ -84,7 +84,7 @@ class Database:
                 connection.close()
             return rows
 
-        return retry(attempt, self.patience)
+        return retry(attempt, self.retry_seconds)
 
     def connect_directly(self) -> sa.PoolProxiedConnection:
         """Return a driver connection outside the pool and outside any transaction."""
@@ -115,7 +115,7 @@ class Database:
 
     @contextmanager
     def _transaction(self, *, writes: bool) -> Iterator[Connection]:
-        with self.explaining_errors(), retry(lambda: self._begin(writes), self.patience) as db:
+        with self.explaining_errors(), retry(lambda: self._begin(writes), self.retry_seconds) as db:
             yield db
             db.commit()
 
@@ -123,7 +123,7 @@ class Database:
         if self.is_embedded:
             command = "BEGIN IMMEDIATE" if writes else "BEGIN"
         elif writes:
-            command = f"BEGIN; {_TIME_OUT_IF_FROZEN}" if self.patience else "BEGIN"
+            command = f"BEGIN; {_TIME_OUT_IF_FROZEN}" if self.retry_seconds else "BEGIN"
             if self._has_tables:
                 command += f"; {_FAIL_IF_READ_ONLY}"
         else:

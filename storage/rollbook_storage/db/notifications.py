@@ -33,7 +33,7 @@ _NOTIFY_UNLESS_MANY_SAMPLERS = sa.select(
 ).where(~_SAMPLERS.offset(MANY_SAMPLERS).exists())
 
 
-class Changes:
+class ChangeListener:
     """Listens for writes to one run, on a connection of its own."""
 
     def __init__(self, database: Database, run_id: int, role: Role | None = None) -> None:
@@ -98,7 +98,7 @@ class Changes:
         return int(self._driver.execute("PRAGMA data_version").fetchone()[0])
 
 
-def announce(connection: sa.Connection, run_id: int, role: Role | None = None) -> None:
+def notify(connection: sa.Connection, run_id: int, role: Role | None = None) -> None:
     """Wake one role's waiters, or all, when this transaction commits. On SQLite every commit does.
 
     What happens to every group must name a role, or each sampler would wake for every other's work.

@@ -18,7 +18,7 @@ from rollbook_storage.db.schema import (
     tasks,
     trajectories,
 )
-from rollbook_storage.queries.pages import Line
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.store import Run
 
 
@@ -39,28 +39,28 @@ class Curve:
         return len(self.positions)
 
 
-def on_curve(evaluations: Sequence[Line]) -> list[Line]:
+def on_curve(evaluations: Sequence[RowDict]) -> list[RowDict]:
     """Choose from `reports.evals` those of the curve: the newest of each step, by step."""
     newest = {each["step"]: each for each in evaluations if each["on_curve"] and each["tasks"]}
     return [newest[step] for step in sorted(newest)]
 
 
-def ends(evaluations: Sequence[Line]) -> list[Line]:
+def first_and_last(evaluations: Sequence[RowDict]) -> list[RowDict]:
     """Return the first and the last, or the only one."""
     return [evaluations[0], evaluations[-1]] if len(evaluations) > 1 else list(evaluations)
 
 
-def readable(run: Run, evaluations: Sequence[Line]) -> Curve:
+def comparable_curve(run: Run, evaluations: Sequence[RowDict]) -> Curve:
     """Return the run's curve, or its two ends if failures between them halve its tasks."""
     chosen = on_curve(evaluations)
     whole = compare(run, chosen)
     if all(each["tasks"] == whole.tasks for each in chosen):
         return whole
-    pair = compare(run, ends(chosen))
+    pair = compare(run, first_and_last(chosen))
     return whole if 2 * whole.tasks > pair.tasks else pair
 
 
-def compare(run: Run, evaluations: Sequence[Line]) -> Curve:
+def compare(run: Run, evaluations: Sequence[RowDict]) -> Curve:
     """Average evaluations of the same data, which may be another run's, over their common tasks."""
     scored = (
         sa.select(groups.c.eval_id, tasks.c.position, trajectories.c.reward)

@@ -9,7 +9,7 @@ from rollbook_core.types import Task, Trajectory
 from rollbook_storage import trajectory_format
 from rollbook_storage.db.columns import Query
 from rollbook_storage.db.schema import groups, payloads, scores, tasks, tool_calls, turns
-from rollbook_storage.queries.pages import Line, everything, lines_of
+from rollbook_storage.queries.pages import RowDict, everything, fetch_dicts
 from rollbook_storage.queries.search import PUBLIC
 from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
 from rollbook_storage.store import Run
@@ -17,15 +17,15 @@ from rollbook_storage.store import Run
 
 @dataclass(frozen=True)
 class Rollout:
-    line: Line  # of the `trajectories` view, with its `scores` and its `episode`
+    row: RowDict  # of the `trajectories` view, with its `scores` and its `episode`
     record: Trajectory | None  # None once its tokens have been pruned
 
 
 @dataclass(frozen=True)
 class Details:
-    group: Line
+    group: RowDict
     task: Task
-    members: list[Rollout]
+    rollouts: list[Rollout]
 
 
 def group_details(run: Run, group_id: int) -> Details | None:
@@ -52,18 +52,18 @@ def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]
     found = db.execute(query.where(groups.c.id == group_id, groups.c.run_id == run.id)).first()
     if found is None:
         return None
-    lines = lines_of(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
-    by_id: dict[int, Line] = {
-        line["trajectory_id"]: line | {"scores": [], "episode": []} for line in lines
+    rows = fetch_dicts(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
+    by_id: dict[int, RowDict] = {
+        row["trajectory_id"]: row | {"scores": [], "episode": []} for row in rows
     }
 
-    def parts(table: sa.Table) -> list[Line]:
+    def parts(table: sa.Table) -> list[RowDict]:
         theirs = sa.select(table).where(table.c.trajectory_id.in_(by_id))
-        return lines_of(db, theirs.order_by(*table.primary_key))
+        return fetch_dicts(db, theirs.order_by(*table.primary_key))
 
     for score in parts(scores):
         by_id[score["trajectory_id"]]["scores"].append(score)
-    calls: dict[tuple[int, int], list[Line]] = {}
+    calls: dict[tuple[int, int], list[RowDict]] = {}
     for call in parts(tool_calls):
         calls.setdefault((call["trajectory_id"], call["turn"]), []).append(call)
     for turn in parts(turns):
@@ -73,5 +73,5 @@ def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]
         each["trajectory_id"]: trajectory_format.decode(each["data"]) for each in parts(payloads)
     }
     group = {"group_id": group_id} | {column.name: getattr(found, column.name) for column in facts}
-    rollouts = [Rollout(line, records.get(key)) for key, line in by_id.items()]
+    rollouts = [Rollout(row, records.get(key)) for key, row in by_id.items()]
     return Details(group, task_from(found), rollouts)

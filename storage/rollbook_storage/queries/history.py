@@ -5,11 +5,11 @@ import sqlalchemy as sa
 from rollbook_storage.db import schema
 from rollbook_storage.db.columns import Id, Number, Query, Text
 from rollbook_storage.queries.pages import (
-    Line,
     Page,
     Paging,
+    RowDict,
     everything,
-    lines_of,
+    fetch_dicts,
     matching,
     page_by,
     view,
@@ -31,9 +31,9 @@ def runs(store: Store, paging: Paging, *, status: str | None, name: str | None) 
         return page_by(db, query, schema.runs.c.id, paging)
 
 
-def one_run(run: Run) -> Line:
+def one_run(run: Run) -> RowDict:
     with run.read() as db:
-        return lines_of(db, _runs().where(schema.runs.c.id == run.id))[0]
+        return fetch_dicts(db, _runs().where(schema.runs.c.id == run.id))[0]
 
 
 def steps(
@@ -45,7 +45,7 @@ def steps(
     with run.read() as db:
         page = page_by(db, query, _STEPS.c.step, paging)
         if metrics:
-            _add_metrics(db, run, page.lines)
+            _add_metrics(db, run, page.rows)
     return page
 
 
@@ -55,8 +55,8 @@ def evals(run: Run, paging: Paging) -> Page:
     with run.read() as db:
         # The view averages every rollout that it is not told to leave out.
         page = page_by(db, mine, schema.evals.c.id, paging)
-        query = everything(_EVALS).where(_EVALS.c.eval_id.in_([each["id"] for each in page.lines]))
-        return Page(lines_of(db, paging.in_order(query, _EVALS.c.eval_id)), page.next)
+        query = everything(_EVALS).where(_EVALS.c.eval_id.in_([each["id"] for each in page.rows]))
+        return Page(fetch_dicts(db, paging.in_order(query, _EVALS.c.eval_id)), page.next)
 
 
 def versions(run: Run, paging: Paging, status: str | None) -> Page:
@@ -70,8 +70,8 @@ def _runs() -> Query:
     return query.join_from(schema.runs, _RUNS, _RUNS.c.run == schema.runs.c.name)
 
 
-def _add_metrics(db: sa.Connection, run: Run, lines: list[Line]) -> None:
-    by_version = {line["policy_version"]: line.setdefault("metrics", {}) for line in lines}
+def _add_metrics(db: sa.Connection, run: Run, rows: list[RowDict]) -> None:
+    by_version = {row["policy_version"]: row.setdefault("metrics", {}) for row in rows}
     query = (
         sa.select(schema.steps.c.version, *schema.metrics.c["name", "value"])
         .join_from(schema.steps, schema.metrics)

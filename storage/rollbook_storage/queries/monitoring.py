@@ -24,7 +24,7 @@ _MAX_ID = 2**63 - 1
 
 
 @dataclass
-class Tally:
+class RunTotals:
     """A run's totals. Groups that can no longer change are counted once, and never read again."""
 
     _counted_to: int = 0

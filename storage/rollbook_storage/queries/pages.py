@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection
 
 from rollbook_storage.db.columns import ColumnType, Expression, Id, Query, Text
 
-Line = dict[str, Any]  # a row of a view or a query, by column name
+RowDict = dict[str, Any]  # a row of a view or a query, by column name
 Key = tuple[int | str, ...]  # the values that a row is sorted by
 
 
@@ -32,7 +32,7 @@ class Paging:
 
 @dataclass(frozen=True)
 class Page:
-    lines: list[Line]
+    rows: list[RowDict]
     next: Key | None  # None on the last page
 
 
@@ -45,8 +45,8 @@ def everything(source: sa.TableClause) -> Query:
     return sa.select(sa.literal_column(f"{source.name}.*")).select_from(source)
 
 
-def lines_of(db: Connection, query: Query) -> list[Line]:
-    return [dict(line) for line in db.execute(query).mappings()]
+def fetch_dicts(db: Connection, query: Query) -> list[RowDict]:
+    return [dict(row) for row in db.execute(query).mappings()]
 
 
 def matching(*pairs: tuple[Expression, object]) -> list[ColumnElement[bool]]:
@@ -63,6 +63,6 @@ def page_by(db: Connection, query: Query, key: sa.ColumnClause[Any], paging: Pag
     """Return a page of a query in which one column is unique."""
     if paging.after:
         query = query.where(paging.beyond([key], paging.after[:1]))
-    lines = lines_of(db, paging.in_order(query, key).limit(paging.limit + 1))
-    has_more = len(lines) > paging.limit
-    return Page(lines[: paging.limit], (lines[-2][key.name],) if has_more else None)
+    rows = fetch_dicts(db, paging.in_order(query, key).limit(paging.limit + 1))
+    has_more = len(rows) > paging.limit
+    return Page(rows[: paging.limit], (rows[-2][key.name],) if has_more else None)

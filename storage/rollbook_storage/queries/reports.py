@@ -14,7 +14,7 @@ from rollbook_storage import trajectory_format
 from rollbook_storage.db import schema
 from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.schema import HELD_OUT, OPEN, groups, payloads
-from rollbook_storage.queries.pages import Line, lines_of
+from rollbook_storage.queries.pages import RowDict, fetch_dicts
 from rollbook_storage.queues.flat_tasks import STAYED_FLAT, count_set_aside
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
@@ -28,7 +28,7 @@ class Progress:
     status: str
     reason: str | None
     step: int
-    workers: list[Line]
+    workers: list[RowDict]
     queues: dict[str, int]  # open groups by status
 
 
@@ -46,14 +46,14 @@ def progress(run: Run) -> Progress:
     return Progress(**state, workers=workers, queues=queues)
 
 
-def steps(run: Run, after: int = 0) -> list[Line]:
+def steps(run: Run, after: int = 0) -> list[RowDict]:
     query = "SELECT * FROM steps WHERE run = :run AND step > :after ORDER BY step"
     return _select(run, query, after=after)
 
 
 def step_metrics(run: Run, step: int) -> dict[str, float | None]:
     query = "SELECT name, value FROM metrics WHERE run = :run AND step = :step"
-    return {line["name"]: line["value"] for line in _select(run, query, step=step)}
+    return {row["name"]: row["value"] for row in _select(run, query, step=step)}
 
 
 def metric_series(run: Run) -> dict[str, list[float]]:
@@ -66,15 +66,15 @@ def metric_series(run: Run) -> dict[str, list[float]]:
     return series
 
 
-def evals(run: Run, known: Collection[int] = ()) -> list[Line]:
+def evals(run: Run, known: Collection[int] = ()) -> list[RowDict]:
     """Return the finished evaluations other than those with the `known` ids."""
     with run.read() as db:
         ids = db.scalars(sa.select(schema.evals.c.id).filter_by(run_id=run.id)).all()
     query = "SELECT * FROM evals WHERE run = :run AND eval_id = :id"
-    return [line for i in sorted(ids) if i not in known for line in _select(run, query, id=i)]
+    return [row for i in sorted(ids) if i not in known for row in _select(run, query, id=i)]
 
 
-def trajectory_counts(run: Run) -> list[Line]:
+def trajectory_counts(run: Run) -> list[RowDict]:
     return _select(
         run,
         """SELECT split, status, reason, count(*) AS trajectories FROM trajectories
@@ -82,17 +82,17 @@ def trajectory_counts(run: Run) -> list[Line]:
     )
 
 
-def recent_scores(run: Run) -> list[Line]:
+def recent_scores(run: Run) -> list[RowDict]:
     query = """SELECT function, error FROM scores WHERE run = :run AND counted = 1
                ORDER BY trajectory_id DESC LIMIT :limit"""
     return _select(run, query, limit=_RECENT_SCORES)
 
 
-def restarts(run: Run) -> list[Line]:
+def restarts(run: Run) -> list[RowDict]:
     return _select(run, "SELECT role, reason FROM restarts WHERE run = :run ORDER BY at")
 
 
-def unusable_tasks(run: Run) -> list[Line]:
+def unusable_tasks(run: Run) -> list[RowDict]:
     """Count the tasks whose groups failed or stayed flat, by split and reason."""
     count = sa.func.count(groups.c.task_id.distinct()).label("tasks")
     query = (
@@ -102,10 +102,10 @@ def unusable_tasks(run: Run) -> list[Line]:
         .group_by(schema.datasets.c.split, groups.c.reason)
     )
     with run.read() as db:
-        lines = lines_of(db, query)
+        rows = fetch_dicts(db, query)
         if flat := count_set_aside(db, run):
-            lines.append({"split": "train", "reason": STAYED_FLAT, "tasks": flat})
-    return lines
+            rows.append({"split": "train", "reason": STAYED_FLAT, "tasks": flat})
+    return rows
 
 
 def count_held_out(run: Run) -> int:
@@ -115,7 +115,7 @@ def count_held_out(run: Run) -> int:
         return db.execute(query.filter_by(run_id=run.id, skip_reason=HELD_OUT)).scalar_one()
 
 
-def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[Line]:
+def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[RowDict]:
     """Return the first held-out tasks with their completions in two evaluations."""
     return _select(
         run,
@@ -131,9 +131,11 @@ def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> l
     )
 
 
-def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
-    """Yield each line of the `trajectories` view, with its task's text, and the exact record."""
-    refuse_if_pruned(run, "tokens", so="only their text is left. `rollbook sql --json` prints it")
+def all_trajectories(run: Run) -> Iterator[tuple[RowDict, Trajectory]]:
+    """Yield each row of the `trajectories` view, with its task's text, and the exact record."""
+    refuse_if_pruned(
+        run, "tokens", consequence="only their text is left. `rollbook sql --json` prints it"
+    )
     query = sa.text(
         """SELECT j.*, t.prompt, t.answer FROM trajectories j JOIN tasks t USING (task_id)
            WHERE j.trajectory_id IN :ids ORDER BY j.trajectory_id"""
@@ -145,14 +147,14 @@ def all_trajectories(run: Run) -> Iterator[tuple[Line, Trajectory]]:
     for ids in batched(all_ids, _TRAJECTORIES_PER_READ):
         stored = sa.select(payloads).where(payloads.c.trajectory_id.in_(ids))
         with run.read() as db:
-            lines = db.execute(query.bindparams(sa.bindparam("ids", ids, expanding=True)))
-            page = [dict(line) for line in lines.mappings()]
+            rows = db.execute(query.bindparams(sa.bindparam("ids", ids, expanding=True)))
+            page = [dict(row) for row in rows.mappings()]
             data: dict[int, bytes] = dict(db.execute(stored).all())
-        yield from ((line, trajectory_format.decode(data[line["trajectory_id"]])) for line in page)
+        yield from ((row, trajectory_format.decode(data[row["trajectory_id"]])) for row in page)
 
 
-def _select(run: Run, query: str, **values: object) -> list[Line]:
+def _select(run: Run, query: str, **values: object) -> list[RowDict]:
     """Run a query in which `:run` is the run's name."""
     with run.read() as db:
         result = db.execute(sa.text(query), {"run": run.name, **values})
-        return [dict(line) for line in result.mappings()]
+        return [dict(row) for row in result.mappings()]

@@ -24,11 +24,11 @@ from rollbook_storage.db.schema import (
 )
 from rollbook_storage.queries.pages import (
     Key,
-    Line,
     Page,
     Paging,
+    RowDict,
     everything,
-    lines_of,
+    fetch_dicts,
     matching,
     view,
     within,
@@ -58,19 +58,19 @@ class Filter:
 
 
 def find_trajectories(run: Run, wanted: Filter, paging: Paging) -> Page:
-    """Return lines of the `trajectories` view, each with its task's prompt."""
+    """Return rows of the `trajectories` view, each with its task's prompt."""
     key = trajectories.c["group_id", "id"]
     with run.read() as db:
         query = _trajectories(wanted).with_only_columns(*key)
         found = _search(db, _groups(db, run, wanted), query, list(key), paging)
-        lines = (
+        rows = (
             everything(PUBLIC)
             .add_columns(tasks.c.prompt)
             .join(tasks, tasks.c.id == PUBLIC.c.task_id)
-            .where(PUBLIC.c.trajectory_id.in_([line["id"] for line in found.lines]))
+            .where(PUBLIC.c.trajectory_id.in_([row["id"] for row in found.rows]))
         )
-        in_order = paging.in_order(lines, PUBLIC.c.group_id, PUBLIC.c.trajectory_id)
-        return Page(lines_of(db, in_order), found.next)
+        in_order = paging.in_order(rows, PUBLIC.c.group_id, PUBLIC.c.trajectory_id)
+        return Page(fetch_dicts(db, in_order), found.next)
 
 
 def find_scores(
@@ -105,7 +105,7 @@ def _search(
 ) -> Page:
     began, size, after = time.monotonic(), FIRST_WINDOW, paging.after
     first_id, last_id = (_MAX_ID, 0) if paging.newest_first else (0, _MAX_ID)
-    lines: list[Line] = []
+    rows: list[RowDict] = []
     if db.dialect.name == "postgresql":
         # A plan made for one window is wrong for the next, and none is worth compiling.
         db.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan; SET LOCAL jit = off")
@@ -119,17 +119,17 @@ def _search(
         rest = query.where(*of_groups, *inside)
         if after:
             rest = rest.where(paging.beyond(key, after))
-        lines += lines_of(db, paging.in_order(rest, *key).limit(paging.limit + 1 - len(lines)))
-        if len(lines) > paging.limit:
-            last: Key = tuple(lines[-2][column.name] for column in key)
-            return Page(lines[:-1], last)
+        rows += fetch_dicts(db, paging.in_order(rest, *key).limit(paging.limit + 1 - len(rows)))
+        if len(rows) > paging.limit:
+            last: Key = tuple(rows[-2][column.name] for column in key)
+            return Page(rows[:-1], last)
         if end is None:
-            return Page(lines, None)
+            return Page(rows, None)
         after, now = (end,), time.monotonic()
         # As many groups as the time left allows at this window's speed, up to eight times as many.
         growth = min(8, (began + SEARCH_SECONDS - now) / max(now - window_began, 1e-6))
         if (size := int(size * growth)) < FIRST_WINDOW:
-            return Page(lines, after)
+            return Page(rows, after)
 
 
 def _end_of_window(

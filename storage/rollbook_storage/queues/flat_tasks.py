@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_storage.db.bulk import batched, insert_rows, update_rows
-from rollbook_storage.db.notifications import announce
+from rollbook_storage.db.notifications import notify
 from rollbook_storage.db.schema import SET_ASIDE, UNSCORED, datasets, groups, tasks, trajectories
 from rollbook_storage.queues.tasks import epochs_drawn
 from rollbook_storage.store import Run
@@ -63,7 +63,7 @@ def _put_back(db: Connection, run: Run, epochs: dict[int, int]) -> None:
         insert_rows(db, [groups.c[name] for name in ("task_id", "epoch", *same)], missed)
     update_rows(db, [tasks.c.epoch], [(task, max(own, now)) for task, own in epochs.items()])
     db.execute(tasks.update().where(tasks.c.id.in_(epochs)).values(skip_reason=None))
-    announce(db, run.id, "sampler")
+    notify(db, run.id, "sampler")
 
 
 def _flat_among(db: Connection, task_ids: set[int], after: int) -> set[int]:

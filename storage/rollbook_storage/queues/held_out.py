@@ -113,20 +113,20 @@ class TaskMatcher:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedTasks:
     """The tasks that a run has trained on."""
 
     matcher: TaskMatcher
     lookup_keys: set[str]
 
 
-def trained_tasks(run: Run) -> Trained:
+def trained_tasks(run: Run) -> TrainedTasks:
     with run.read() as db:
         return _trained(db, run, run.row(db).config)
 
 
 def hold_out(
-    run: Run, config: JsonObject, dataset_id: int | None, start: Trained | None = None
+    run: Run, config: JsonObject, dataset_id: int | None, start: TrainedTasks | None = None
 ) -> Overlap:
     """Add a data set to what the run holds out, and skip the training tasks that repeat any.
 
@@ -163,7 +163,7 @@ def hold_out(
 
 
 def count_trained_on(
-    run: Run, config: JsonObject, dataset_id: int, start: Trained | None = None
+    run: Run, config: JsonObject, dataset_id: int, start: TrainedTasks | None = None
 ) -> int:
     """Count the tasks of an evaluation to come that the run has trained on."""
     with run.read() as db:
@@ -200,12 +200,12 @@ def _matcher(db: Connection, run: Run, config: JsonObject) -> TaskMatcher:
     return TaskMatcher(config, run.row(db).identity.get("environment_reads"))
 
 
-def _trained(db: Connection, run: Run, config: JsonObject) -> Trained:
+def _trained(db: Connection, run: Run, config: JsonObject) -> TrainedTasks:
     matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained())
-    return Trained(matcher, {key for _, task in rows for key in matcher.lookup_keys(task)})
+    return TrainedTasks(matcher, {key for _, task in rows for key in matcher.lookup_keys(task)})
 
 
-def _trained_on(db: Connection, dataset_id: int | None, *trained: Trained | None) -> set[int]:
+def _trained_on(db: Connection, dataset_id: int | None, *trained: TrainedTasks | None) -> set[int]:
     """Return those of a data set's tasks in use that were trained on."""
     in_use = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
     return {

@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
 from rollbook_storage.db.columns import DbRow, Now
-from rollbook_storage.db.notifications import announce
+from rollbook_storage.db.notifications import notify
 from rollbook_storage.db.schema import LEASED, QUEUE_ORDER, groups, has_status, workers
 from rollbook_storage.store import Run
 
@@ -116,7 +116,7 @@ def release_leases(db: Connection, run: Run, which: ColumnElement[bool], *, lost
             worker_id=None,
         )
     )
-    announce(db, run.id)
+    notify(db, run.id)
 
 
 def release_expired(db: Connection, run: Run, *statuses: str) -> None:

@@ -23,7 +23,7 @@ from rollbook_storage.store import Run
 from rollbook_storage.weights.versions import Version
 
 # A task, and trajectories with their rewards if they have any.
-Given = tuple[Task, list[tuple[Trajectory, float | None]]]
+OfflineGroup = tuple[Task, list[tuple[Trajectory, float | None]]]
 _GROUPS_PER_BATCH = 256
 _UNLIMITED = 1 << 30
 
@@ -41,7 +41,7 @@ def choose_stored(source: Run, where: str | None) -> list[tuple[int, int]]:
         return [(group_id, trajectory_id) for group_id, trajectory_id in rows]
 
 
-def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[Given]:
+def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[OfflineGroup]:
     """Yield what `choose_stored` chose, group by group."""
     by_group = (
         (key, {i for _, i in ids}) for key, ids in groupby(chosen, key=lambda pair: pair[0])
@@ -59,7 +59,7 @@ def find_offline(run: Run, digest: str) -> int | None:
     return find_dataset(run, "given", digest)
 
 
-def add_offline(run: Run, source: str, digest: str, content: Iterable[Given]) -> int:
+def add_offline(run: Run, source: str, digest: str, content: Iterable[OfflineGroup]) -> int:
     """Store groups that are ready for their advantages, all or none. Return their data set's id."""
     with run.change() as db:
         new = datasets.insert().values(run_id=run.id, split="given", source=source, digest=digest)
@@ -92,8 +92,8 @@ class OfflineQueue(TrainingQueue):
             db.execute(groups.update().where(*left_out).values(status="scored"))
         return checkpoint
 
-    def settle(self, scored: Sequence[Group]) -> None:
-        super().settle(scored)
+    def store_advantages(self, scored: Sequence[Group]) -> None:
+        super().store_advantages(scored)
         empty = groups.c.id.in_([group.id for group in scored]), groups.c.reason.is_not(None)
         with self._fenced() as db:
             db.execute(groups.update().where(*empty).values(status="dropped"))
@@ -130,7 +130,9 @@ class OfflineQueue(TrainingQueue):
         return [row.id for row in sorted(due, key=lambda r: self._order.turn(r.position, epoch))]
 
 
-def _add_chunk(db: Connection, run: Run, dataset_id: int, chunk: list[tuple[int, Given]]) -> None:
+def _add_chunk(
+    db: Connection, run: Run, dataset_id: int, chunk: list[tuple[int, OfflineGroup]]
+) -> None:
     def insert(
         table: sa.Table, rows: Sequence[Mapping[str, object]], **values: object
     ) -> list[int]:

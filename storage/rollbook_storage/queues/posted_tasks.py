@@ -15,7 +15,7 @@ from rollbook_core.errors import ConflictError, NotFoundError, QueueFullError
 from rollbook_core.types import Task
 from rollbook_storage.db.columns import DbRow, Id, Query, Text, storable
 from rollbook_storage.db.schema import BEING_SAMPLED, datasets, groups, tasks
-from rollbook_storage.queries.pages import Line, Page, Paging
+from rollbook_storage.queries.pages import Page, Paging, RowDict
 from rollbook_storage.queues.held_out import are_held_out, skip_tasks
 from rollbook_storage.queues.tasks import (
     CANCELLED,
@@ -119,7 +119,7 @@ def page_of_tasks(run: Run, paging: Paging, equal: Mapping[str, str]) -> Page:
     return Page([_as_dict(row) for row in rows[: paging.limit]], next_key)
 
 
-def find_task(run: Run, task_id: int) -> Line:
+def find_task(run: Run, task_id: int) -> RowDict:
     with run.read() as db:
         if (row := db.execute(_tasks_of(run).where(tasks.c.id == task_id)).first()) is None:
             raise _no_task(run, task_id)
@@ -135,7 +135,7 @@ def _tasks_of(run: Run) -> Query:
     )
 
 
-def _as_dict(row: DbRow) -> Line:
+def _as_dict(row: DbRow) -> RowDict:
     task = task_from(row)
     return {
         **{name: getattr(row, name) for name in (*_view.c.keys(), "idempotency_key")},

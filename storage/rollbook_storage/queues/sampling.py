@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 from rollbook_core.types import Split, Task, Trajectory
 from rollbook_storage.db.bulk import update_rows
 from rollbook_storage.db.columns import DbRow
-from rollbook_storage.db.notifications import announce
+from rollbook_storage.db.notifications import notify
 from rollbook_storage.db.schema import LEASED, evals, groups, tasks, trajectories
 from rollbook_storage.queues.groups import in_training, insert_trajectories
 from rollbook_storage.queues.held_out import are_held_out, skip_tasks
@@ -153,7 +153,7 @@ class SamplingQueue:
         queue = LeaseQueue(self._run, "sampling", groups.c.eval_id.in_(mine))
         leases = queue.take(db, self._session.id, limit)
         if len(leases) == counts.eval_groups:  # samplers are now free to move on from this version
-            announce(db, self._run.id, "sampler")
+            notify(db, self._run.id, "sampler")
         return leases
 
     def _assignments(self, db: Connection, leases: list[Lease], size: int) -> list[Assignment]:

@@ -38,7 +38,7 @@ class TaskOrder:
 
     seed: int | None
     epochs: int | None = None
-    waits: bool = False  # for tasks to be posted, when there are none left
+    waits_for_tasks: bool = False  # to be posted, when there are none left
     skip_flat_after: int | None = None  # groups in a row with equal rewards
 
     def turn(self, position: int, epoch: int) -> int:
@@ -94,7 +94,7 @@ def draw_tasks(db: Connection, run: Run, order: TaskOrder, count: int) -> None:
 
 
 def has_tasks_left(db: Connection, run: Run, order: TaskOrder) -> bool:
-    if order.waits or db.execute(_next_tasks(run.id, order.epochs), {"limit": 1}).first():
+    if order.waits_for_tasks or db.execute(_next_tasks(run.id, order.epochs), {"limit": 1}).first():
         return True
     return db.execute(_next_posted(run.id, before_files=False), {"limit": 1}).first() is not None
 

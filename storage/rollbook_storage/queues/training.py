@@ -96,7 +96,7 @@ class TrainingQueue:
             ids = db.scalars(query.order_by(*QUEUE_ORDER).limit(_SCORED_GROUPS_PER_READ))
             return load_groups(db, ids)
 
-    def settle(self, scored: Sequence[Group]) -> None:
+    def store_advantages(self, scored: Sequence[Group]) -> None:
         """Store advantages and reasons. A group with nothing to train on gets a reason too."""
         ready = [(group.id, "ready", _why_empty(group)) for group in scored]
         records = [(r.id, r.advantage, r.left_out) for group in scored for r in group.records]

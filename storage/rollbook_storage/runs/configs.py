@@ -12,7 +12,7 @@ from rollbook_storage.store import Run
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ConfigSpan:
     """Consecutive steps with one config."""
 
     first_step: int
@@ -34,7 +34,7 @@ def newest_config(run: Run) -> sa.ScalarSelect[int]:
     return sa.select(sa.func.max(configs.c.id)).filter_by(run_id=run.id).scalar_subquery()
 
 
-def stretches(run: Run, last_step: int) -> list[Stretch]:
+def config_spans(run: Run, last_step: int) -> list[ConfigSpan]:
     """Return what trained the weights of a step, leaving out steps that were skipped or undone."""
     query = (
         _trained_steps(run, last_step)
@@ -45,7 +45,7 @@ def stretches(run: Run, last_step: int) -> list[Stretch]:
         .order_by(configs.c.id)  # a step always takes the newest, so this is their order too
     )
     with run.read() as db:
-        return [Stretch(*row) for row in db.execute(query)]
+        return [ConfigSpan(*row) for row in db.execute(query)]
 
 
 def count_posted(run: Run, last_step: int) -> int:

@@ -41,7 +41,7 @@ from rollbook_storage.weights.versions import Version, is_unchecked, newest_vers
 
 
 @dataclass(frozen=True)
-class Past:
+class PreviousState:
     """What a run was and had done before this driver."""
 
     status: str
@@ -54,15 +54,15 @@ class Past:
 
 class Lifecycle:
     def __init__(self, session: WorkerSession) -> None:
-        self.member, self.run = session, session.run
+        self.session, self.run = session, session.run
 
-    def take_charge(self) -> Past:
+    def become_driver(self) -> PreviousState:
         """Become the run's one driver.
 
         If the run has another, wait until its lease runs out or its heartbeat shows that it lives.
         """
         first_expiry = None
-        while (other := self._try_to_take_charge()) is not None:
+        while (other := self._try_to_become_driver()) is not None:
             first_expiry = first_expiry or other.expires_at
             if other.expires_at > first_expiry:
                 raise RunError(
@@ -77,7 +77,9 @@ class Lifecycle:
             )
             has_trajectories = db.scalar(sampled.limit(1)) is not None
             step = newest_version(db, self.run).step
-        return Past(row.status, row.reason, row.config, row.identity, step, has_trajectories)
+        return PreviousState(
+            row.status, row.reason, row.config, row.identity, step, has_trajectories
+        )
 
     def forget_tasks(self) -> None:
         """Remove the tasks of a run that has sampled nothing, so that it can start differently.
@@ -95,7 +97,7 @@ class Lifecycle:
             db.execute(held_out.delete().where(held_out.c.run_id == self.run.id))
             db.execute(datasets.update().where(mine).values(screened=None))
 
-    def describe(self, config: JsonObject, identity: JsonObject) -> None:
+    def record_config(self, config: JsonObject, identity: JsonObject) -> None:
         """Record the config of this start, and the identity that later starts may not change."""
         with self.run.write() as db:
             self.run.update(db, config=config, identity=identity)
@@ -110,13 +112,13 @@ class Lifecycle:
     def set_status(self, status: str, reason: str | None = None) -> None:
         """It does nothing if another driver has taken over."""
         with self.run.change() as db:
-            if self.run.lock(db).driver_id == self.member.id:
+            if self.run.lock(db).driver_id == self.session.id:
                 self.run.update(db, status=status, reason=reason)
 
     def stop_reason(self) -> str | None:
         """Return why somebody else has asked the run to stop, if they have."""
         row = self.run.row()
-        if row.driver_id != self.member.id:
+        if row.driver_id != self.session.id:
             raise LeaseLostError(f"Another driver has taken over run {self.run.name}.")
         return (row.reason or "asked to stop") if row.status == "stopping" else None
 
@@ -125,7 +127,7 @@ class Lifecycle:
         with self.run.read() as db:
             return set(db.scalars(sa.select(workers.c.role).where(*live)))
 
-    def has_duties_left(self) -> bool:
+    def has_sampling_left(self) -> bool:
         """Whether an evaluation is unfinished, or a version has not been checked by a sampler."""
         mine = groups.c.run_id == self.run.id
         evaluating = sa.exists().where(mine, groups.c.status.in_(UNSCORED), groups.c.eval_id > 0)
@@ -133,7 +135,7 @@ class Lifecycle:
         with self.run.read() as db:
             return bool(db.scalar(sa.select(sa.or_(evaluating, unchecked))))
 
-    def close_leftovers(self) -> None:
+    def close_unused_groups(self) -> None:
         """Give an end and a reason to the groups that the last step left waiting."""
         left = groups.update().where(groups.c.run_id == self.run.id, groups.c.status.in_(OPEN))
         with self.run.change() as db:
@@ -146,8 +148,8 @@ class Lifecycle:
                 )
             )
 
-    def reopen_leftovers(self) -> None:
-        """Undo `close_leftovers` for a run that goes on after all."""
+    def reopen_unused_groups(self) -> None:
+        """Undo `close_unused_groups` for a run that goes on after all."""
         has_rollouts = sa.exists().where(trajectories.c.group_id == groups.c.id)
         status = sa.case(
             (groups.c.trained_count > 0, "ready"),
@@ -169,7 +171,7 @@ class Lifecycle:
         with self.run.change() as db:
             db.execute(tasks.update().where(*skipped).values(skip_reason=None, epoch=missed))
 
-    def _try_to_take_charge(self) -> DbRow | None:
+    def _try_to_become_driver(self) -> DbRow | None:
         """Return the driver that stands in the way, if any."""
         with self.run.change() as db:
             holder = workers.c.id == self.run.lock(db).driver_id
@@ -178,7 +180,7 @@ class Lifecycle:
             ).first()
             if other and not _is_known_dead(other):
                 return other
-            self.run.update(db, driver_id=self.member.id, learner_id=None)
+            self.run.update(db, driver_id=self.session.id, learner_id=None)
             # The last driver's workers died with it, so their leases need not be waited out.
             theirs = workers.c.run_id == self.run.id, sa.or_(holder, workers.c.role != "driver")
             db.execute(workers.update().where(*theirs).values(expires_at=0))

@@ -63,7 +63,7 @@ class WorkerRegistry:
         with self.run.read() as db:
             return int(db.execute(furthest).scalar_one())
 
-    def give_up_blob(self, error: BadBlobError) -> Version | None:
+    def roll_back_before_blob(self, error: BadBlobError) -> Version | None:
         """Roll back to a checkpoint from before a bad blob was needed, and return it.
 
         Return None if no version needs the blob. The error is raised again if it is about a

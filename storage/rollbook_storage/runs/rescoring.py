@@ -98,11 +98,11 @@ def _outdated(run: Run, versions: Mapping[str, str]) -> sa.Select[int]:
 
 
 @contextmanager
-def holding(run: Run) -> Iterator[WorkerSession]:
+def as_driver(run: Run) -> Iterator[WorkerSession]:
     """Hold the run as its driver does, so that it can neither be live nor be resumed meanwhile."""
     with WorkerSession(run, "driver") as session:
         try:
-            Lifecycle(session).take_charge()
+            Lifecycle(session).become_driver()
         except RunError:
             raise RunError(
                 f"Run {run.name} is live, and its rewards cannot change under it. Stop it first."

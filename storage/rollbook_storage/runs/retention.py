@@ -41,11 +41,13 @@ def pruned_parts(run: Run) -> list[Part]:
     return [part for part in PARTS if part in found]
 
 
-def refuse_if_pruned(run: Run, *parts: Part, so: str) -> None:
-    """`so` ends the sentence, as in "it cannot be resumed"."""
+def refuse_if_pruned(run: Run, *parts: Part, consequence: str) -> None:
+    """`consequence` ends the sentence, as in "it cannot be resumed"."""
     if gone := [part for part in pruned_parts(run) if part in parts]:
         what = " and ".join(gone)
-        raise StoreError(f"`rollbook prune` deleted the {what} of run {run.name}, so {so}.")
+        raise StoreError(
+            f"`rollbook prune` deleted the {what} of run {run.name}, so {consequence}."
+        )
 
 
 def idle_seconds(run: Run) -> float | None:
@@ -59,12 +61,12 @@ def idle_seconds(run: Run) -> float | None:
 
 
 @contextmanager
-def holding(run: Run) -> Iterator[None]:
+def as_driver(run: Run) -> Iterator[None]:
     """Hold the run as its driver does, so that it cannot be resumed meanwhile."""
     if idle_seconds(run) is None:
         raise RunError(f"Run {run.name} is in use.")
     with WorkerSession(run, "driver") as session:
-        Lifecycle(session).take_charge()
+        Lifecycle(session).become_driver()
         yield
 
 

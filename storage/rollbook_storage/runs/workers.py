@@ -16,7 +16,7 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import StoreError
 from rollbook_storage.db.columns import Now
-from rollbook_storage.db.notifications import Changes, Role
+from rollbook_storage.db.notifications import ChangeListener, Role
 from rollbook_storage.db.schema import groups, workers
 from rollbook_storage.queues.leases import release_leases
 from rollbook_storage.store import Run
@@ -34,7 +34,7 @@ class WorkerSession:
         self._lease_seconds = run.store.settings.lease_seconds
         self._waiting_for: str | None = None
         self._closed = threading.Event()
-        self._changes = Changes(run.store.database, run.id, role)
+        self._changes = ChangeListener(run.store.database, run.id, role)
         self._next_poll = 0.0
         with run.write() as db:
             joined = workers.insert().values(
@@ -69,7 +69,7 @@ class WorkerSession:
 
     def wait(self, waiting_for: str | None, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
         """Record what the worker is waiting for, and sleep."""
-        self.say(waiting_for)
+        self.set_waiting_for(waiting_for)
         self.sleep(seconds)
 
     def sleep(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
@@ -77,14 +77,14 @@ class WorkerSession:
         if self._changes.wait(seconds):
             self._next_poll = 0.0
 
-    def has_news(self) -> bool:
+    def should_poll(self) -> bool:
         """Whether to read the store now: once after each wake-up, and a few times in a lease."""
         if (now := time.monotonic()) < self._next_poll:
             return False
         self._next_poll = now + self._lease_seconds / _POLLS_PER_LEASE
         return True
 
-    def say(self, waiting_for: str | None) -> None:
+    def set_waiting_for(self, waiting_for: str | None) -> None:
         """Record what the worker is waiting for, for `rollbook status`. None means it is busy."""
         if waiting_for != self._waiting_for:
             self._waiting_for = waiting_for

@@ -16,7 +16,7 @@ from rollbook_core.errors import StoreError
 from rollbook_core.types import MediaItem, Probe, Weights
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.db.columns import Now
-from rollbook_storage.db.notifications import announce
+from rollbook_storage.db.notifications import notify
 from rollbook_storage.db.schema import UNSCORED, evals, groups, versions, workers
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
@@ -106,7 +106,7 @@ def record_gap(run: Run, number: int, gap: float) -> None:
         update = versions.update().filter_by(run_id=run.id, version=number).where(larger)
         # Every sampler reports on every version, and it is news only if it lets them move on.
         if db.execute(update.values(gap=gap)).rowcount and db.scalar(sa.select(newer)):
-            announce(db, run.id, "sampler")
+            notify(db, run.id, "sampler")
 
 
 def is_unchecked() -> ColumnElement[bool]:

@@ -13,7 +13,7 @@ from rollbook_sampler.rollouts.external.replies import ChatResponder
 from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_sampler.rollouts.single import SingleTurnRollouts
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_storage.queues.external.hosting import Exchange
+from rollbook_storage.queues.external.sampler_side import Exchange
 from rollbook_storage.queues.sampling import Assignment
 from tests.support.episodes import TOOL_TEMPLATE, Scripted, call, ids, text_of
 from tests.support.models import EOS

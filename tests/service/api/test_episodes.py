@@ -231,7 +231,7 @@ def test_an_abandoned_episode_expires_and_its_group_goes_on(stage):
 
         def has_expired():
             tended.heartbeat()
-            return routes.playing.find_episode(stage.run, abandoned.id).status == "expired"
+            return routes.agent_side.find_episode(stage.run, abandoned.id).status == "expired"
 
         until(has_expired)
         with abandoned:  # which takes the 410 quietly
@@ -260,7 +260,7 @@ def test_another_sampler_takes_over_mid_episode_and_a_repeated_request_is_one_tu
                 say(episode, asked)
     with stage.sampler("Again") as engine:
         assert say(episode, messages).message.content == "Again"
-        until(lambda: routes.playing.news(stage.run, [(episode.id, 3)]).answered)
+        until(lambda: routes.agent_side.poll(stage.run, [(episode.id, 3)]).answered)
         episode.finish(1)
         first, second = stage.stored()
     assert len(engine.prompts) == 2
@@ -325,7 +325,7 @@ def test_pausing_offers_nothing_and_cancelling_or_stopping_ends_episodes(stage):
         assert stage.open().task.prompt == "Next"
     lifecycle.stop(stage.run, "enough")
     with WorkerSession(stage.run, "driver") as resuming:
-        Lifecycle(resuming).take_charge()
+        Lifecycle(resuming).become_driver()
         assert stage.client.open_episode(wait=0) is None
     assert list(stage.client.episodes()) == []
     assert query(stage.store, "SELECT * FROM trajectories") == []

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from rollbook.api.routes import episodes
-from rollbook_storage.queues.external import playing
-from rollbook_storage.queues.external.hosting import Host
+from rollbook_storage.queues.external import agent_side
+from rollbook_storage.queues.external.sampler_side import EpisodeHost
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.staleness import StalenessBudget
-from tests.support.records import Played
+from tests.support.records import SimulatedRun
 from tests.support.service import describe, serving
 
 # Most requests name things that exist, or they would get no further than a 404.
@@ -37,20 +37,20 @@ def test_schemathesis_finds_no_server_error(store, tmp_path, monkeypatch):
         return poll()
 
     refusal = {"error": {"message": "There is no sampler."}}
-    take_reply = playing.take_reply
+    take_reply = agent_side.take_reply
     monkeypatch.setattr(episodes.LongPolls, "wait_for", at_once)
-    monkeypatch.setattr(playing, "take_reply", lambda *key: take_reply(*key) or refusal)
+    monkeypatch.setattr(agent_side, "take_reply", lambda *key: take_reply(*key) or refusal)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with ExitStack() as stack:
-        played = Played(stack, store, StalenessBudget(2, 1, 100))
+        played = SimulatedRun(stack, store, StalenessBudget(2, 1, 100))
         played.step()
         describe(
             played.run, "sampler.outside_agents=true", "rewards=[environment]", family="qwen2_5_vl"
         )
         lease: Lease = played.claim(1)[0].lease
-        Host(played.run, 600, 10_000).offer(lease, range(200))
+        EpisodeHost(played.run, 600, 10_000).offer(lease, range(200))
         for _ in range(3):
-            playing.open_episode(played.run)
+            agent_side.open_episode(played.run)
         url = stack.enter_context(serving(store))
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json"]
         command += [

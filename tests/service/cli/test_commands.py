@@ -9,7 +9,7 @@ import pytest
 
 from rollbook.cli import COMMANDS, main
 from rollbook_storage.queues.staleness import StalenessBudget
-from tests.support.records import Played
+from tests.support.records import SimulatedRun
 
 HOSTILE = "\x1b[2J[bold]red[/bold]\nnext\u202e"
 
@@ -18,7 +18,7 @@ HOSTILE = "\x1b[2J[bold]red[/bold]\nnext\u202e"
 def where(store):
     """The flags that name a store holding one trained step."""
     with ExitStack() as stack:
-        played = Played(stack, store, StalenessBudget(1, 0, 1))
+        played = SimulatedRun(stack, store, StalenessBudget(1, 0, 1))
         played.submit(played.claim(), completion=HOSTILE)
         played.step()
     url = store.settings.database_url

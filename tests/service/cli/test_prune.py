@@ -9,7 +9,7 @@ from rollbook.cli.commands import prune
 from rollbook_core.errors import ConfigError, StoreError
 from rollbook_storage.db import schema
 from rollbook_storage.queues.staleness import StalenessBudget
-from tests.support.records import Played, query
+from tests.support.records import SimulatedRun, query
 from tests.support.showcase import NAME, Showcase
 
 ALL = ["--weights", "--pictures", "--tokens"]
@@ -72,19 +72,19 @@ def test_only_what_was_asked_for_is_deleted_and_readers_are_told(store, tiny_mod
 
 def test_a_stopped_run_keeps_the_tokens_that_its_resume_trains_on(store, pruned):
     with ExitStack() as stack:
-        played = Played(stack, store, StalenessBudget(2, 1, 100))
+        played = SimulatedRun(stack, store, StalenessBudget(2, 1, 100))
         played.step(checkpoint=True)
         undone = played.step()
     assert "deleted 4 trajectories' tokens" in pruned("--tokens", "--unfinished")
     with ExitStack() as stack:
-        played = Played(stack, store, StalenessBudget(2, 1, 100))
+        played = SimulatedRun(stack, store, StalenessBudget(2, 1, 100))
         again = played.step()
     assert [(g.id, len(g.records)) for g in again] == [(g.id, 2) for g in undone]
 
 
 def test_a_vague_request_or_the_wrong_blob_store_deletes_nothing(store, pruned, tmp_path):
     with ExitStack() as stack:
-        played = Played(stack, store, StalenessBudget(2, 1, 100), name="a-warm-start")
+        played = SimulatedRun(stack, store, StalenessBudget(2, 1, 100), name="a-warm-start")
         played.step(checkpoint=True)
         played.lifecycle.set_status("finished")
     assert "a starts from it" in pruned(*ALL)

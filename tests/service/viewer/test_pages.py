@@ -16,7 +16,7 @@ from pydantic import SecretStr
 from rollbook.api.app import create_app
 from rollbook_core.net.guard import Tokens
 from rollbook_storage.queues.staleness import StalenessBudget
-from tests.support.records import Played
+from tests.support.records import SimulatedRun
 from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
 
 pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("shown", ["embedded"], indirect=True)]
@@ -120,7 +120,7 @@ def test_filters_narrow_the_list_and_survive_a_reload(shown, page):
 
 def test_the_curves_follow_a_live_run_back_to_its_checkpoint(shown, page):
     with ExitStack() as stack:
-        played = Played(stack, shown.store, StalenessBudget(2, 0, 100), name="live")
+        played = SimulatedRun(stack, shown.store, StalenessBudget(2, 0, 100), name="live")
         played.step(checkpoint=True)
         played.step()
         page.goto("/#/runs/live")

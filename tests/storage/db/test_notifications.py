@@ -33,7 +33,7 @@ def woken_by(played, write):
 
 def test_a_waiting_worker_is_woken_by_a_write(play):
     played = play()
-    session = played.member("rewarder")
+    session = played.new_session("rewarder")
     session.sleep(0)
     with ThreadPoolExecutor() as pool:
         asleep = pool.submit(session.sleep, 500)
@@ -46,7 +46,7 @@ def test_each_write_wakes_only_those_whom_it_gives_work(play):
     played = play()
     assert woken_by(played, lambda: played.submit(played.claim())) == {"rewarder"}
     assert woken_by(played, played.score) == {"learner"}
-    assert woken_by(played, played.settle) == set()
+    assert woken_by(played, played.store_advantages) == set()
     assert woken_by(played, lambda: played.commit(checked=False)) == {"sampler"}
     assert woken_by(played, lambda: versions.record_gap(played.run, 1, 1e-6)) == set()
     assert len(woken_by(played, lambda: played.lifecycle.set_status("paused"))) == 3
@@ -66,7 +66,7 @@ def test_samplers_are_woken_when_a_version_needs_no_more_sampling(play):
 def test_with_many_samplers_single_groups_wake_nobody(play):
     played = play()
     for _ in range(notifications.MANY_SAMPLERS):
-        played.member("sampler")
+        played.new_session("sampler")
     assert woken_by(played, played.fill) == set()
     assert woken_by(played, played.commit) == {"sampler"}
 
@@ -74,9 +74,9 @@ def test_with_many_samplers_single_groups_wake_nobody(play):
 def test_a_session_is_told_to_poll_after_a_change_and_not_otherwise(play, store):
     store.settings = store.settings.model_copy(update={"lease_seconds": 10_000})
     played = play()
-    session = played.member("sampler")
+    session = played.new_session("sampler")
     session.sleep(0)
-    assert [session.has_news(), session.has_news()] == [True, False]
+    assert [session.should_poll(), session.should_poll()] == [True, False]
     played.lifecycle.set_status("paused")
     session.sleep(60)
-    assert session.has_news()
+    assert session.should_poll()

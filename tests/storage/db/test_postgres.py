@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook_core.errors import ConfigError, LeaseLostError, StoreError, UnreachableError
-from rollbook_storage.db.notifications import Changes
+from rollbook_storage.db.notifications import ChangeListener
 from rollbook_storage.db.postgres import make_url
 from rollbook_storage.db.read_role import grant_reading
 from rollbook_storage.settings import StoreSettings
@@ -40,11 +40,11 @@ def open_store(tmp_path):
 
 def test_a_run_follows_the_primary_from_host_to_host(pair, open_store):
     url = pair()
-    store = open_store(url, create=True, waits=True)
+    store = open_store(url, create=True, retries=True)
     run, hasty = store.ensure_run("before"), open_store(url)
     one_host = open_store(f"{pair.primary.root}/{store.database.url.database}")
-    listener = open_store(url, waits=True)
-    changes = Changes(listener.database, run.id)
+    listener = open_store(url, retries=True)
+    changes = ChangeListener(listener.database, run.id)
 
     pair.demote()
     pair.catch_up()
@@ -66,7 +66,7 @@ def test_a_run_follows_the_primary_from_host_to_host(pair, open_store):
 
     # And back, by a crash that loses the last write.
     pair.rejoin()
-    worker = open_store(url, waits=True)
+    worker = open_store(url, retries=True)
     worker.database.end_at_failover()
     pair.cut_off_standby()
     lost = worker.ensure_run("lost")
@@ -78,7 +78,7 @@ def test_a_run_follows_the_primary_from_host_to_host(pair, open_store):
             pass
 
     # A restart is no failover.
-    (successor := open_store(url, waits=True)).database.end_at_failover()
+    (successor := open_store(url, retries=True)).database.end_at_failover()
     successor.ensure_run("new")
     pair.primary.stop()
     pair.primary.start()

@@ -60,7 +60,7 @@ def failed(run):
 def sound(play):
     """Four steps, of which the third was lost once, and more groups that are ready."""
     played = play(2, 1)
-    played.lifecycle.describe({"learner": {"max_logprob_gap": 1e-3}}, {})
+    played.lifecycle.record_config({"learner": {"max_logprob_gap": 1e-3}}, {})
     for step in (1, 2, 3):
         played.step(checkpoint=step == 2)
     played.restart_learner()

@@ -47,11 +47,11 @@ def test_an_evaluation_is_of_one_version_and_shows_only_when_whole(play):
     played.submit(most, version=1)
     played.score(lambda _: 1.0)
     assert played.query("SELECT * FROM evals") == []
-    assert played.lifecycle.has_duties_left()
+    assert played.lifecycle.has_sampling_left()
     played.sampler.skip(last.lease, "prompt_too_long")
 
     assert played.query("SELECT step, reward, tasks, unscored FROM evals") == [(1, 1.0, 2, 1)]
-    assert not played.lifecycle.has_duties_left()
+    assert not played.lifecycle.has_sampling_left()
     assert request_eval(played.run, dataset, 1) == reports.evals(played.run)[0]["eval_id"]
     assert played.learner.scored_groups() == []
 

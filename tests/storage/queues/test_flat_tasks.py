@@ -15,7 +15,7 @@ def step(played, reward, **options):
     [work] = played.claim(1)
     played.submit([work])
     played.score(lambda place: float(place) if reward == "differ" else reward)
-    played.settle()
+    played.store_advantages()
     played.commit(**options)
     return work.task.key
 

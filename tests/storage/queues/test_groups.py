@@ -65,7 +65,7 @@ def test_a_trajectory_is_as_old_as_its_oldest_token(play):
     early, *others = played.claim()
     played.submit(others)
     played.score()
-    played.settle()
+    played.store_advantages()
     played.commit()
     one = trajectory().rows[0]
     spans = (Span(2, 0, np.zeros(1, np.float32)), Span(3, 1, np.zeros(1, np.float32)))
@@ -113,7 +113,7 @@ def test_runs_in_one_database_do_not_see_each_other(play):
     first.submit(first.claim())
     assert second.rewarder.claim(100) == {}
     first.score()
-    first.settle()
+    first.store_advantages()
     assert second.learner.next_batch() is None
     first.commit(checkpoint=True)
     second.step()

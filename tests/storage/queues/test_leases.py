@@ -45,7 +45,7 @@ def test_submitting_twice_stores_once(play):
 def test_a_late_rewarder_is_refused(play):
     played = play(1, 0)
     played.submit(played.claim())
-    frozen = ScoringQueue(played.member("rewarder"))
+    frozen = ScoringQueue(played.new_session("rewarder"))
     [(lease, group)] = frozen.claim(1).items()
     played.expire(played.latest)
     played.score(lambda _: 1.0)
@@ -73,7 +73,7 @@ def test_workers_racing_for_work_get_each_group_once_and_no_more_than_the_budget
         work = [each for share in shares for each in share]
         assert sorted(each.position for each in work) == list(range(30))
         played.submit(work)
-        rewarders = [ScoringQueue(played.member("rewarder")) for _ in range(4)]
+        rewarders = [ScoringQueue(played.new_session("rewarder")) for _ in range(4)]
         shares = list(pool.map(drain, [lambda r=r: list(r.claim(2)) for r in rewarders]))
     scored = [lease.group_id for share in shares for lease in share]
     assert sorted(scored) == sorted(each.lease.group_id for each in work)

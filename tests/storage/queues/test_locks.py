@@ -30,7 +30,7 @@ def test_a_claim_passes_over_locked_groups_instead_of_waiting(play):
 
 def test_submitting_pinning_and_asking_in_vain_do_not_wait_for_the_runs_lock(play):
     played = play()
-    work, session = played.claim(), played.member("sampler")
+    work, session = played.claim(), played.new_session("sampler")
     with ThreadPoolExecutor() as pool, played.run.write() as db:
         played.run.lock(db)
         assert pool.submit(played.claim).result(60) == []
@@ -62,7 +62,7 @@ def test_a_rollback_waits_for_a_submission_under_way_and_drops_it(play, monkeypa
 def test_clean_up_waits_for_a_pin_under_way(play):
     played = play(1, 0)
     played.step(), played.step()
-    session = played.member("sampler")
+    session = played.new_session("sampler")
     with ThreadPoolExecutor() as pool, played.run.write() as db:
         played.run.lock_files(db, shared=True)
         until_one_waits_for_a_lock(played, pool.submit(played.learner.clean_up, 1))

@@ -53,7 +53,7 @@ def test_a_refused_batch_leaves_nothing_and_room_comes_back(play):
 
 
 def test_a_run_that_waits_trains_no_short_step_until_more_tasks_come(play):
-    played = play(2, tasks=0, order=TaskOrder(None, waits=True))
+    played = play(2, tasks=0, order=TaskOrder(None, waits_for_tasks=True))
     post(played, "a")
     assert played.step() is None
     post(played, "b")

@@ -45,7 +45,7 @@ def test_flat_groups_are_replaced_up_to_a_limit_and_count_in_the_steps_reward(pl
         assert played.learner.next_batch() is None
         played.submit(played.claim())
         played.score(lambda _: 1.0)
-        played.settle("zero_advantage")
+        played.store_advantages("zero_advantage")
     assert played.claim() == []
     assert len(played.commit(skip_reason="nothing_to_train")) == 2
 
@@ -60,7 +60,7 @@ def test_flat_groups_beyond_one_steps_allowance_are_replaced_in_the_next(play):
     for assignment, reason in zip(work, ["zero_advantage", None] * 2, strict=True):
         played.submit([assignment])
         played.score()
-        played.settle(reason)
+        played.store_advantages(reason)
     assert [played.commit()[0].position for _ in range(2)] == [1, 3]
 
 

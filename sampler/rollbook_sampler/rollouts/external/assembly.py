@@ -21,7 +21,7 @@ from rollbook_core.types import (
     Turn,
 )
 from rollbook_sampler.rollouts.external.history import echoed
-from rollbook_storage.queues.external.hosting import Exchange, Transcript
+from rollbook_storage.queues.external.sampler_side import Exchange, Transcript
 
 
 def assemble(

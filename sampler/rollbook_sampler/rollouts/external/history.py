@@ -20,7 +20,7 @@ from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.types import Ids, Message, Schemas
 from rollbook_sampler.rollouts.agent.chat import Chat, calls_of
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.queues.external.hosting import Exchange
+from rollbook_storage.queues.external.sampler_side import Exchange
 
 
 def prompt_for(

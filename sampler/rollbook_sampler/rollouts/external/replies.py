@@ -30,7 +30,7 @@ from rollbook_sampler.rollouts.external.history import prompt_for
 from rollbook_sampler.tool_parsers import Call
 from rollbook_sampler.tools.tool import json_text
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.queues.external.hosting import Exchange
+from rollbook_storage.queues.external.sampler_side import Exchange
 
 Generate = Callable[[Ids, Sampling, Sequence[MediaItem]], Awaitable[Generation]]
 Request = JsonObject  # messages, tools, reads_calls, max_tokens, stop, template_kwargs

@@ -17,7 +17,7 @@ from rollbook_sampler.rollouts.external.assembly import assemble
 from rollbook_sampler.rollouts.external.replies import ChatResponder, RefusedError
 from rollbook_sampler.rollouts.prompting import Prompting
 from rollbook_storage.queues.external import ExchangeKey
-from rollbook_storage.queues.external.hosting import Host, Outlook
+from rollbook_storage.queues.external.sampler_side import EpisodeHost, PendingWork
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment
 from rollbook_storage.store import Run
@@ -31,12 +31,12 @@ class _HostedGroup:
     engine: Engine
     work: Assignment
     seeds: dict[int, int]  # by episode
-    outlooks: asyncio.Queue[Outlook] = field(default_factory=asyncio.Queue)
+    outlooks: asyncio.Queue[PendingWork] = field(default_factory=asyncio.Queue)
 
 
 class ExternalRollouts(AgentRollouts):
     waits_for = "outside agents"
-    host: Host
+    host: EpisodeHost
 
     def __init__(self, prompting: Prompting, agent: Agent) -> None:
         super().__init__(prompting, agent)
@@ -49,13 +49,13 @@ class ExternalRollouts(AgentRollouts):
     @classmethod
     async def open(cls, stack: AsyncExitStack, run: Run, job: SamplerJob) -> Self:
         rollouts = await super().open(stack, run, job)
-        rollouts.host = Host(run, job.settings.episode_timeout, job.settings.turns)
+        rollouts.host = EpisodeHost(run, job.settings.episode_timeout, job.settings.turns)
         return rollouts
 
     async def poll(self) -> None:
         """Look at the store once for all groups."""
         if hosted := dict(self._hosted):
-            outlook = await asyncio.to_thread(self.host.look, hosted)
+            outlook = await asyncio.to_thread(self.host.poll, hosted)
             for group in hosted.values():
                 group.outlooks.put_nowait(outlook)
 

@@ -61,7 +61,7 @@ class ScoreQuery(TrajectoryQuery):
 @router.get("", response_model=Page[records.RunSummary])
 def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> JsonObject:
     page = history.runs(store, query.paging(int), status=query.status, name=query.name)
-    return answer(page) | {"items": [presenting.run(line) for line in page.lines]}
+    return answer(page) | {"items": [presenting.run(line) for line in page.rows]}
 
 
 @router.get("/{run}", response_model=records.RunDetail)
@@ -89,7 +89,7 @@ def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> JsonObj
 @router.get("/{run}/held-out", response_model=records.HeldOut)
 def get_held_out(run: CurrentRun) -> JsonObject:
     """The held-out reward by step, over the same tasks and with the same settings."""
-    curve = curves.readable(run, reports.evals(run))
+    curve = curves.comparable_curve(run, reports.evals(run))
     return {"tasks": curve.tasks, "points": list(map(vars, curve.points))}
 
 
@@ -101,7 +101,7 @@ def list_versions(run: CurrentRun, query: Annotated[VersionQuery, Query()]) -> J
 @router.get("/{run}/trajectories", response_model=Page[records.TrajectorySummary])
 def list_trajectories(run: CurrentRun, query: Annotated[TrajectoryQuery, Query()]) -> JsonObject:
     page = search.find_trajectories(run, query.filter(), query.paging(int, int))
-    return answer(page) | {"items": [presenting.summary(line, query.text) for line in page.lines]}
+    return answer(page) | {"items": [presenting.summary(line, query.text) for line in page.rows]}
 
 
 @router.get("/{run}/scores", response_model=Page[records.Score])

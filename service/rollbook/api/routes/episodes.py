@@ -20,7 +20,7 @@ from rollbook_core.models.vision.media_tags import MEDIA_TAG, picture_at, prompt
 from rollbook_core.net.guard import json_response
 from rollbook_core.types import Message, Task, as_messages
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.queues.external import playing
+from rollbook_storage.queues.external import agent_side
 from rollbook_storage.store import Run
 
 router = APIRouter(prefix="/v1/runs/{run}/episodes", tags=["episodes"])
@@ -41,7 +41,7 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
         )
     if config:  # before an episode is taken, as this may be refused
         _system_prompt(config)
-    poll, seconds = partial(playing.open_episode, run), body.wait if body else 0
+    poll, seconds = partial(agent_side.open_episode, run), body.wait if body else 0
     opened = await _long_polls(request).wait_for(poll, run, request, seconds)
     if opened is None:
         return Response(status_code=204)
@@ -57,25 +57,25 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
 
 
 @router.get("/{episode_id}", response_model=EpisodeState)
-def get_episode(run: CurrentRun, episode_id: PathId) -> playing.EpisodeState:
-    return playing.find_episode(run, episode_id)
+def get_episode(run: CurrentRun, episode_id: PathId) -> agent_side.EpisodeState:
+    return agent_side.find_episode(run, episode_id)
 
 
 @router.post("/{episode_id}/heartbeat", response_model=EpisodeState)
-def keep_episode_alive(run: CurrentRun, episode_id: PathId) -> playing.EpisodeState:
+def keep_episode_alive(run: CurrentRun, episode_id: PathId) -> agent_side.EpisodeState:
     """Put off its expiry, as a chat request does. For tools that take long."""
-    return playing.keep_alive(run, episode_id)
+    return agent_side.keep_alive(run, episode_id)
 
 
 @router.post("/{episode_id}/end", response_model=EpisodeState)
-def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> playing.EpisodeState:
-    playing.find_episode(run, episode_id)
+def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> agent_side.EpisodeState:
+    agent_side.find_episode(run, episode_id)
     is_scored = any(reward["name"] == "environment" for reward in run.row().config["rewards"])
     if body.reward is not None and not is_scored:
         raise DataError("reward: nothing would read it. Add `environment` to the run's rewards.")
     if body.reward is None and is_scored and not body.error:
         raise DataError("reward is required, as the run's rewards have `environment`.")
-    return playing.end_episode(run, episode_id, body.reward, body.error)
+    return agent_side.end_episode(run, episode_id, body.reward, body.error)
 
 
 @router.post(
@@ -86,8 +86,10 @@ async def chat(
     run: CurrentRun, episode_id: PathId, body: ChatRequest, request: Request
 ) -> Response:
     """OpenAI's chat completions, answered by the current policy and recorded token for token."""
-    key = await run_in_threadpool(lambda: playing.ask(run, episode_id, body.for_the_sampler()))
-    poll = partial(playing.take_reply, run, key)
+    key = await run_in_threadpool(
+        lambda: agent_side.submit_request(run, episode_id, body.for_the_sampler())
+    )
+    poll = partial(agent_side.take_reply, run, key)
     reply = await _long_polls(request).wait_for(poll, run, request, MAX_REPLY_SECONDS, key)
     if reply is None:
         raise HTTPException(504, "No sampler has replied yet. The same request may be sent again.")

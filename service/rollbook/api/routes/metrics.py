@@ -66,7 +66,9 @@ def metrics(request: Request, store: CurrentStore) -> Response:
     """Prometheus metrics of the runs that are live or took a step in the last day."""
     with _one_at_a_time:
         known = getattr(request.app.state, "tallies", {})
-        tallies = {n: known.get(n) or monitoring.Tally() for n in monitoring.watched_runs(store)}
+        tallies = {
+            n: known.get(n) or monitoring.RunTotals() for n in monitoring.watched_runs(store)
+        }
         request.app.state.tallies = tallies
         found = {name: _read(store.run(name), tally) for name, tally in tallies.items()}
     return Response(generate_latest(_Collected(found)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -90,7 +92,7 @@ class _Collected:
         return families.values()
 
 
-def _read(run: Run, tally: monitoring.Tally) -> Readings:
+def _read(run: Run, tally: monitoring.RunTotals) -> Readings:
     progress = reports.progress(run)
     trained_tokens, skipped_steps = monitoring.step_totals(run)
     return {
@@ -110,9 +112,9 @@ def _read(run: Run, tally: monitoring.Tally) -> Readings:
 
 
 def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], float | None]]:
-    evaluations = [line for line in history.evals(run, _RECENT).lines if line["on_curve"]]
+    evaluations = [line for line in history.evals(run, _RECENT).rows if line["on_curve"]]
     yield ("eval_reward",), evaluations[0]["reward"] if evaluations else None
-    if not (steps := history.steps(run, _RECENT, step - _RECENT.limit, None, True).lines):
+    if not (steps := history.steps(run, _RECENT, step - _RECENT.limit, None, True).rows):
         yield ("last_step_timestamp_seconds",), run.row().created_at
         return
     newest, probe = steps[0], versions.stored_version(run).probe

@@ -59,7 +59,7 @@ def _prune(stored: Run, parts: list[retention.Part], arguments: argparse.Namespa
         return f"kept, as {why}"
     if parts != ["tokens"]:
         stored = with_own_blobs(stored)
-    with nullcontext() if arguments.dry_run else retention.holding(stored):
+    with nullcontext() if arguments.dry_run else retention.as_driver(stored):
         counts = {part: retention.count(stored, part) for part in parts}
         for part in parts:
             if counts[part] and not arguments.dry_run:

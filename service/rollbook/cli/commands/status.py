@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _facts(run: Run) -> JsonObject:
     progress, evals = reports.progress(run), reports.evals(run)
-    curve = curves.readable(run, evals)
+    curve = curves.comparable_curve(run, evals)
     return {
         "run": run.name,
         **asdict(progress),

@@ -9,7 +9,7 @@ error, or falls silent until it expires:
 
 An exchange keeps the reply's token ids and log-probs. The group's trajectories are made from the
 exchanges alone, so another sampler can take a group over at any point, and the agent notices only a
-delay. `hosting` is the sampler's side of this, and `playing` the agent's.
+delay. `sampler_side` is the sampler's side of this, and `agent_side` the agent's.
 """
 
 import sqlalchemy as sa

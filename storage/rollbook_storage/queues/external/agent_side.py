@@ -44,7 +44,7 @@ class EpisodeState:
 
 
 @dataclass(frozen=True)
-class News:
+class Arrivals:
     """What the agents that are waiting in the API can now get."""
 
     offered: int  # episodes
@@ -78,7 +78,7 @@ def keep_alive(run: Run, episode_id: int) -> EpisodeState:
         return _keep_open(db, run, episode_id)
 
 
-def ask(run: Run, episode_id: int, request: JsonObject) -> ExchangeKey:
+def submit_request(run: Run, episode_id: int, request: JsonObject) -> ExchangeKey:
     """Queue a request for a reply. A repeat of one whose reply was never handed over joins it."""
     theirs = exchanges.c.episode_id == episode_id
     with _dropping_if_run_ended(run, episode_id), run.change() as db:
@@ -128,12 +128,12 @@ def end_episode(run: Run, episode_id: int, reward: float | None, error: str | No
         return _state(db, run, episode_id)
 
 
-def news(run: Run, asked: Collection[ExchangeKey]) -> News:
+def poll(run: Run, asked: Collection[ExchangeKey]) -> Arrivals:
     key = exchanges.c.episode_id, exchanges.c.number
     answered = sa.select(*key).where(sa.tuple_(*key).in_(asked), exchanges.c.reply.is_not(None))
     with run.read() as db:
         offered = db.execute(_offered(run).with_only_columns(sa.func.count())).scalar_one()
-        return News(offered, {(i, n) for i, n in db.execute(answered)} if asked else set())
+        return Arrivals(offered, {(i, n) for i, n in db.execute(answered)} if asked else set())
 
 
 def _offered(run: Run) -> sa.Select[int]:

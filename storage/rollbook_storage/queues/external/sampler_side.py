@@ -44,7 +44,7 @@ class Transcript:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class PendingWork:
     """What a sampler has to do for its episodes."""
 
     held: set[Lease]  # those of its leases that it still has
@@ -52,7 +52,7 @@ class Outlook:
     unanswered: list[ExchangeKey]
 
 
-class Host:
+class EpisodeHost:
     """Hosts the episodes of the groups that a sampler has leased."""
 
     def __init__(self, run: Run, timeout: float, max_turns: int) -> None:
@@ -78,7 +78,7 @@ class Host:
                 ids = {row.slot: row.id for row in db.execute(existing)}
         return [ids[slot] for slot in slots]
 
-    def look(self, leases: Collection[Lease]) -> Outlook:
+    def poll(self, leases: Collection[Lease]) -> PendingWork:
         """Expire the episodes whose agents fell silent, and return what there is to do."""
         mine = episodes.c.run_id == self._run.id
         is_open = episodes.c.status == "open"
@@ -89,7 +89,7 @@ class Host:
         under_way = sa.select(episodes.c.id).where(mine, episodes.c.status.in_(UNDER_WAY))
         with self._run.read() as db:
             has_timed_out = db.scalar(sa.select(sa.exists().where(*timed_out)))
-            pending = Outlook(
+            pending = PendingWork(
                 self._held(db, leases),
                 set(db.scalars(under_way)),
                 [(i, n) for i, n in db.execute(unanswered.where(mine, is_open, _IS_UNANSWERED))],
