@@ -21,8 +21,10 @@ import numpy as np
 from benchmarks.store_meter import Meter, Reading
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
+from rollbook_sampler.job import SamplerJob
+from rollbook_sampler.rollouts.base import Rollouts
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_sampler.worker import Sampler, SamplerJob
+from rollbook_sampler.worker import Sampler
 from rollbook_storage.queues.groups import Group
 from rollbook_storage.queues.sampling import Assignment, SamplingQueue
 from rollbook_storage.queues.scoring import ScoringQueue
@@ -146,6 +148,12 @@ def drive(url: str, name: str, folder: Path, load: Load) -> list[Reading]:
     return meter.readings(processes)
 
 
+class _NoRollouts(Rollouts):
+    """The sampler below makes its own."""
+
+    applies = open = sample = cast(Any, None)
+
+
 class _SleepingSampler(Sampler):
     def __init__(self, run: Run, load: Load, meter: Meter) -> None:
         settings = SamplerSettings(
@@ -163,7 +171,7 @@ class _SleepingSampler(Sampler):
         self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
         self._queue = SamplingQueue(self._session, self._job.staleness_budget, ORDER)
         self._draw = np.random.default_rng(self._session.id)
-        self._rollouts = cast(Any, SimpleNamespace(finished_early=0))
+        self._rollouts = _NoRollouts(GROUP)
         self._loader = cast(Any, SimpleNamespace(load=load))
         self._begun = asyncio.create_task(asyncio.to_thread(self._meter.all_busy.wait))
         stack.push_async_callback(self._cancel_running)

@@ -13,7 +13,7 @@ x-rollbook: &rollbook
 services:
   postgres:
     image: postgres:17
-    command: [postgres, -c, max_connections=500]  # for about 110 workers: docs/benchmarks.md
+    command: [postgres, -c, max_connections=500]  # for about 110 workers: docs/reference/store.md
     restart: unless-stopped
     shm_size: 1gb
     environment:

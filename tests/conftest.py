@@ -1,3 +1,4 @@
+import json
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -34,6 +35,21 @@ def pytest_collection_modifyitems(config, items):
 def _no_secrets_of_other_tests():
     yield
     forget_secrets()
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Write bytes, text, or a list of rows as JSONL, and return the path as text."""
+
+    def write(content, name="tasks.jsonl"):
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return str(path)
+
+    return write
 
 
 @pytest.fixture(scope="session")

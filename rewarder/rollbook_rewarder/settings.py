@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, SecretStr, model_validator
 
 from rollbook_core.config import Section
-from rollbook_core.net.chat_api.settings import ChatSettings, Discreet
+from rollbook_core.net.chat_api.settings import ChatSettings, SecretSection
 
 
 class JudgeSettings(ChatSettings):
@@ -39,7 +39,7 @@ class RewardModelSettings(Section):
         return {"name": value} if isinstance(value, str) else value
 
 
-class RewardSettings(Discreet):
+class RewardSettings(SecretSection):
     name: str = Field(description="A built-in reward, `file.py:function` or `module:function`.")
     weight: float = Field(
         1.0, description="Its factor in the sum. 0 only logs it, as built-in metrics do by default."
@@ -84,7 +84,7 @@ class RewardSettings(Discreet):
         return self
 
 
-class RewarderSettings(Discreet):
+class RewarderSettings(SecretSection):
     replicas: int = Field(1, ge=1, description="Rewarder actors.")
     max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
     processes: int = Field(

@@ -5,7 +5,7 @@ import resource
 import signal
 import threading
 import time
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 
 import pytest
@@ -21,6 +21,7 @@ from tests.support import local_workers
 def before(owner, name, fault):
     original = getattr(owner, name)
 
+    @wraps(original)  # so that a call to the ranks can still be pickled
     def wrapped(*arguments, **options):
         fault(*arguments)
         return original(*arguments, **options)

@@ -40,7 +40,7 @@ class Findings:
     """The formats and schemas that a pass met, in words for people."""
 
     formats: Counter[str] = field(default_factory=Counter)
-    layouts: Counter[str] = field(default_factory=Counter)
+    schemas: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)  # reason to the whole message
 
 
@@ -117,7 +117,7 @@ class Reader:
                 continue
             is_empty = False
             for schema, key, prompt, answer, columns, _ in drafts:
-                self.findings.layouts[schema] += 1
+                self.findings.schemas[schema] += 1
                 if columns:
                     self._media_columns_seen.update(
                         name for name in (IMAGES, VIDEOS) if name in columns
@@ -183,7 +183,7 @@ class Reader:
         """Whether media options act shows only in the rows."""
         if self.data.eval is not None:
             return  # they may be meant for the other split
-        has_grounding = any(schema.startswith("Charades") for schema in self.findings.layouts)
+        has_grounding = any(schema.startswith("Charades") for schema in self.findings.schemas)
         for is_used, keys, what in (
             (IMAGES in self._media_columns_seen, ["image_folders"], "an image"),
             (

@@ -17,7 +17,8 @@ from pathlib import Path
 from rollbook_core.plugins import scripts
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-_OURS = {f"rollbook_{each}" for each in ("core", "storage", "sampler", "rewarder", "learner")}
+_PACKAGES = ("core", "storage", "sampler", "rewarder", "learner", "glimpse")
+_OURS = {f"rollbook_{each}" for each in _PACKAGES}
 _NOT_FOLLOWED = {*sys.stdlib_module_names, *_OURS, "rollbook", "__main__"}
 _OUR_FOLDER = Path(__file__).resolve().parents[1]
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from itertools import islice
 from threading import Lock
 
+from rollbook.preflight.lengths import check_lengths, has_limits
 from rollbook.preflight.prompts import load_tokenizer
 from rollbook_core.data import DataSettings
 from rollbook_core.data.mixture import FilteredError
@@ -19,7 +20,6 @@ from rollbook_core.errors import DataError, first_line
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.coordinates import has_coordinates, in_frame
 from rollbook_core.models.vision.families import NAMES
-from rollbook_core.models.vision.lengths import check_lengths, has_limits
 from rollbook_core.models.vision.media_tags import SHOWN, prompt_of
 from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.models.vision.sources import Source, sources_of

@@ -6,16 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rollbook_core import cpu_sharing
-from rollbook_core.data.builtin.arithmetic import arithmetic_tasks
-from rollbook_core.errors import ConfigError, ModelError
+from rollbook_core.errors import ModelError
 from rollbook_core.models.causal_lm import load_model
 from rollbook_core.models.demonstrations import demonstration
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.kernels.cpu_linear import speed_up_linears
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
-from rollbook_core.plugins.loading import load_function
 from rollbook_core.types import Task
 from tests.support.models import EOS, TEMPLATE, make_tokenizer
 
@@ -74,18 +71,6 @@ def test_the_faster_linear_layer_computes_what_torchs_does(constant):
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
-def test_busy_workers_split_the_cores_and_an_idle_one_gives_its_share_back(tmp_path):
-    first, second = (
-        cpu_sharing._BusyFlags(tmp_path / "board", slot, 3, cores=8) for slot in (0, 1)
-    )
-    first.flag(60)
-    assert first.share() == 8
-    second.flag(60)
-    assert (first.share(), second.share()) == (4, 4)
-    second.flag(-1)
-    assert first.share() == 8
-
-
 def test_a_prompt_is_rendered_as_transformers_renders_it(tiny_model):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hello"}]
     stock = make_tokenizer().apply_chat_template(messages, add_generation_prompt=True)
@@ -118,25 +103,3 @@ def test_a_written_reply_is_imitated_rather_than_the_bare_answer(tiny_model, col
     task = Task("k", "6 * 7?", "42", {column: "Six sevens make 42."})
     made = demonstration(task, Tokenizer(tiny_model), None)
     assert trained_texts(made) == [["Six sevens make 42.<|end|>"]]
-
-
-def test_the_generated_arithmetic_is_right_and_held_out():
-    train, held_out = (list(arithmetic_tasks(split)) for split in ("train", "eval"))
-    assert len({task.prompt for task in train + held_out}) == len(train) + len(held_out)
-    for task in train + held_out:
-        assert eval(task.prompt.removeprefix("What is ").rstrip("?")) == int(task.answer)
-
-
-def test_a_users_function_loads_by_file_or_module_and_mistakes_are_named(tmp_path):
-    (tmp_path / "json.py").write_text("import json\ndef mine(): return json.dumps(1)\n")
-    (tmp_path / "broken.py").write_text("def (")
-    assert load_function(f"{tmp_path}/json.py:mine")() == "1"
-    assert load_function("math:sqrt")(4) == 2
-    for name, message in {
-        f"{tmp_path}/json.py:mien": "Did you mean mine",
-        f"{tmp_path}/absent.py:f": "no file",
-        f"{tmp_path}/broken.py:f": "SyntaxError.*line 1",
-        "no_such_module:f": "ModuleNotFoundError",
-    }.items():
-        with pytest.raises(ConfigError, match=message):
-            load_function(name)

@@ -8,13 +8,13 @@ from pydantic import ConfigDict, Field, SecretStr, field_validator, model_valida
 from rollbook_core.config import Section
 
 
-class Discreet(Section):
+class SecretSection(Section):
     """A section that may hold secrets, so its errors quote no input."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
 
-class Endpoint(Discreet):
+class Endpoint(SecretSection):
     base_url: str = Field(description="An OpenAI-compatible API, as `http://127.0.0.1:8000/v1`.")
     model: str = Field(min_length=1, description="The model's name at that API.")
     api_key: SecretStr | None = Field(None, description="Its key, if it needs one.")
@@ -45,7 +45,7 @@ class Endpoint(Discreet):
         return SecretStr(text) if text else None
 
 
-class ChatSettings(Discreet):
+class ChatSettings(SecretSection):
     models: list[Endpoint] = Field(
         min_length=1, description="Tried in order. One model's keys may stand in place of the list."
     )

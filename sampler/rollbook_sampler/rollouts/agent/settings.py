@@ -21,7 +21,7 @@ class EpisodeSettings(ToolSettings):
     episode_timeout: float = Field(
         600,
         gt=0,
-        description="Seconds of an outside agent's silence after which its episode expires.",
+        description="Seconds of an external agent's silence after which its episode expires.",
     )
     max_turns: int | None = Field(
         None, ge=1, description="Replies in an episode. Unset: 25, if rollouts are episodes."

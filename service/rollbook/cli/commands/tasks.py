@@ -28,7 +28,7 @@ _OPTIONS = {
     "preprocessed_data_path": "FOLDER",
     "prompt_type": "v1|v2|v3",
 }
-_LAYOUTS_SHOWN = 4
+_SCHEMAS_SHOWN = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -136,9 +136,9 @@ def _as_line(task: Task) -> str:
 
 
 def _summary(count: int, findings: Findings) -> str:
-    layouts = [layout for layout, _ in findings.layouts.most_common()]
-    shown = layouts[:_LAYOUTS_SHOWN]
-    if len(layouts) > _LAYOUTS_SHOWN:
+    schemas = [schema for schema, _ in findings.schemas.most_common()]
+    shown = schemas[:_SCHEMAS_SHOWN]
+    if len(schemas) > _SCHEMAS_SHOWN:
         shown.append("others")
     detail = f": {'; '.join(shown)}" if shown else ""
     return f"{counted(count, 'task')}, {', '.join(findings.formats)}{detail}."
