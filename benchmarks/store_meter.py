@@ -1,4 +1,4 @@
-"""Measuring workers and the Postgres under it, for the two store benchmarks."""
+"""Measuring workers and the Postgres under them, for the two store benchmarks."""
 
 import multiprocessing
 import threading

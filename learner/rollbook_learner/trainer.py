@@ -135,7 +135,7 @@ class Trainer:
     def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...] = ()) -> Probe:
         """Score a few tokens, for samplers to check the published weights by."""
         batch = MicroBatch([], [PackedBatch.over(tokens, pictures)])
-        own = self._score(self._engine, [batch], lambda: None)
+        own = self._logprobs(self._engine, [batch], lambda: None)
         logprobs = self._ranks.collect(own[0].tolist() if own else [])[0]
         return Probe(tokens.tolist(), logprobs, TOLERANCE[self._engine.dtype], pictures)
 
@@ -150,12 +150,12 @@ class Trainer:
         every = [each for batch in batches for each in batch.micro_batches]
         for key in self._algorithm.frozen_models():
             with self.policy.frozen(key) as engine:
-                for number, logprobs in self._score(engine, every, self._check_stop).items():
+                for number, logprobs in self._logprobs(engine, every, self._check_stop).items():
                     every[number].frozen_logprobs[key] = logprobs
         if self._objective.proximal == "recompute":
             # The first mini-batch gets these from its own forward pass.
             later = every[len(batches[0].micro_batches) :]
-            for number, logprobs in self._score(self._engine, later, self._check_stop).items():
+            for number, logprobs in self._logprobs(self._engine, later, self._check_stop).items():
                 later[number].old_logprobs = logprobs
         return batches
 
@@ -169,7 +169,7 @@ class Trainer:
         return self.policy.tree_budget(wanted)
 
     @torch.no_grad()
-    def _score(
+    def _logprobs(
         self, engine: TrainEngine, batches: list[MicroBatch], check_stop: Callable[[], None]
     ) -> dict[int, Tensor]:
         """Return log-probs by micro-batch. Only the last stage of a pipeline has any."""

@@ -1,4 +1,4 @@
-"""The design page's paths exist, and its example of an algorithm trains."""
+"""The design page's paths exist, and its examples of algorithms train."""
 
 import re
 import sys
@@ -12,7 +12,7 @@ from rollbook_learner.objectives.settings import ALGORITHMS, ObjectiveSettings
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from tests.support.learning import STALE, make_groups, make_policy
-from tests.support.models import load, make_model
+from tests.support.models import load, make_model, reference_chosen
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/design.md").read_text()
@@ -25,30 +25,58 @@ def test_every_path_from_the_root_or_the_tests_exists():
     assert [p for p in paths if not (ROOT / p).exists() and not (ROOT / "tests" / p).exists()] == []
 
 
-def test_the_example_brings_the_policy_closer_to_its_teacher(tiny_model, tmp_path, monkeypatch):
-    [source] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    monkeypatch.setitem(sys.modules, "distillation", example := ModuleType("distillation"))
-    exec(source, vars(example))
-    monkeypatch.setitem(ALGORITHMS, "Distillation", example.Distillation)
+@pytest.fixture
+def register(monkeypatch):
+    """Run one of the page's examples, register it as the page says, and return the section."""
 
-    class Registered(ObjectiveSettings, example.DistillationOptions):
-        pass
+    def register(name):
+        [source] = [s for s in re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL) if name in s]
+        monkeypatch.setitem(sys.modules, name, example := ModuleType(name))
+        exec(source, vars(example))
+        monkeypatch.setitem(ALGORITHMS, name, getattr(example, name))
 
-    with pytest.raises(ValueError, match="teacher_model has no effect unless loss is Distillation"):
-        Registered(teacher_model="other")
-    teacher, objective = make_model(tmp_path, seed=1), Registered(loss="distillation")
-    policy = make_policy(tiny_model, frozen={"teacher_model": teacher})
+        class Registered(getattr(example, f"{name}Options"), ObjectiveSettings):
+            pass
+
+        return Registered
+
+    return register
+
+
+def steps(objective, policy, groups, count=1):
     trainer = Trainer(policy, objective, LearnerSettings(learning_rate=1e-4))
-    groups = make_groups(load(tiny_model), [[20]])
     batch = [assign_advantages(group, objective, 0, None) for group in groups]
-    inputs, compute = [], example.Distillation.compute_loss
+    return [trainer.train_step(batch, step, STALE).metrics for step in range(count)]
 
-    def noting(algorithm, given, update):
-        inputs.append(given.logprobs.detach() - given.frozen_logprobs["teacher_model"])
-        return compute(algorithm, given, update)
 
-    monkeypatch.setattr(example.Distillation, "compute_loss", noting)
-    outcomes = [trainer.train_step(batch, step, STALE) for step in range(3)]
+def test_on_policy_the_soft_gate_has_grpos_gradient(register, tiny_model):
+    section, groups = register("SoftGate"), make_groups(load(tiny_model), [[3, 9]], noise=0)
+    with pytest.raises(ValueError, match="gate_width has no effect unless loss is one of SoftGate"):
+        section(gate_width=1)
+    [gated], [plain] = (
+        steps(section(loss=loss, token_level_loss=False), make_policy(tiny_model), groups)
+        for loss in ("SoftGate", "GRPO")
+    )
+    assert (gated["gate"], gated["grad_norm"]) == pytest.approx((1, plain["grad_norm"]), rel=1e-4)
 
-    assert outcomes[0].metrics["teacher_kl"] == pytest.approx(inputs[0].mean().item(), abs=1e-6)
-    assert inputs[-1].square().mean() < inputs[0].square().mean()
+
+def test_distillation_moves_the_policy_towards_its_teacher(register, tiny_model, tmp_path):
+    objective = register("Distillation")(loss="distillation")
+    policy = make_policy(tiny_model, frozen={"teacher_model": make_model(tmp_path, seed=1)})
+    [group] = make_groups(load(tiny_model), [[20]])
+    [row], sampling = group.records[0].trajectory.rows, group.records[0].trajectory.sampling
+
+    def gaps():
+        ours, teachers = (
+            reference_chosen(model, row.tokens, row.spans[0].start, sampling).detach()
+            for model in (load(tmp_path / "policy"), load(tmp_path))
+        )
+        return ours - teachers
+
+    policy.save_weights(tmp_path / "policy")
+    before = gaps()
+    first, *_ = steps(objective, policy, [group], 3)
+    policy.save_weights(tmp_path / "policy")
+
+    assert first["teacher_kl"] == pytest.approx(before.mean().item(), abs=1e-4)
+    assert gaps().square().mean() < before.square().mean()

@@ -120,7 +120,7 @@ class Showcase(SimulatedRun):
         )
 
     def _episode(self):
-        prompt = [*self.ids("Look:"), *[self.picture.mark] * 4]
+        prompt = [*self.ids("Look:"), *[self.picture.placeholder_id] * 4]
         call, result, reply = self.ids("zoom(€)"), self.ids(" result "), self.ids("hello 🙂")
         spans = (
             Span(len(prompt), 0, np.full(len(call), -0.5, np.float32), "toolfailed"),

@@ -10,7 +10,7 @@ from rollbook_core.data.schemas import drafts_of
 from rollbook_core.data.schemas.chat import content_of, maybe_chat, role_of
 from rollbook_core.data.schemas.context import FileContext
 from rollbook_core.data.schemas.numbering import Numbering
-from rollbook_core.data.schemas.record import ColumnMap, Record, mapped_columns
+from rollbook_core.data.schemas.row_view import ColumnMap, RowView, mapped_columns
 from rollbook_core.data.settings import DataSettings
 from rollbook_core.types import Task
 
@@ -46,18 +46,18 @@ class CompletionReader:
     def read(self, where: str, row: Fields) -> tuple[Task, str | None]:
         """Return the task, and the completion unless it is null. A bad row raises DataError."""
         try:
-            record = Record(dict(row), self._own)
-            names = [n for n in record.roles.get("completion", ()) if fold(n) not in self._taken]
+            view = RowView(dict(row), self._own)
+            names = [n for n in view.roles.get("completion", ()) if fold(n) not in self._taken]
             if not names:
                 hint = f"its columns are {', '.join(row)[:200]}. Use --column completion=NAME"
                 raise BadRowError("the row has no `completion`", hint)
-            completion = _text(record.fields.pop(names[0]))
+            completion = _text(view.fields.pop(names[0]))
             # Here a `final_answer` beside an `answer` is likely to be the model's.
             context = self._context
-            if record.fields.get("answer") not in (None, "") and not self._is_answer_mapped:
-                finals = tuple(name for name in _FINAL if name in record.fields)
+            if view.fields.get("answer") not in (None, "") and not self._is_answer_mapped:
+                finals = tuple(name for name in _FINAL if name in view.fields)
                 context = replace(context, mapping=_with_metadata(context.mapping, finals))
-            first, *more = drafts_of(record.fields, context)
+            first, *more = drafts_of(view.fields, context)
             if more:
                 raise BadRowError("the row holds several tasks", "give each a row of its own")
         except BadRowError as error:

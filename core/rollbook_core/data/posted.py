@@ -8,7 +8,7 @@ from rollbook_core.data.schemas.numbering import Numbering
 from rollbook_core.data.schemas.options import read_template_options, refuse_unusable
 from rollbook_core.data.schemas.prompts import with_framing, with_prefill
 from rollbook_core.data.schemas.question import with_choices, with_passages
-from rollbook_core.data.schemas.record import Record
+from rollbook_core.data.schemas.row_view import RowView
 from rollbook_core.types import Message, Task
 
 _SEND_MEDIA = "send them in `images` or `videos`"
@@ -18,18 +18,18 @@ def posted_task(key: str, prompt: Prompt, answer: object, columns: Fields) -> Ta
     """Return the task with its whole prompt, or raise BadRowError. No file is looked at."""
     attached = MessageMedia()
     prompt = prompt if isinstance(prompt, str) else _chat(prompt, attached)
-    record = Record(dict(columns), ())
+    view = RowView(dict(columns), ())
     # Rewards ask for a posted column by the name that it was sent under.
-    as_sent = dict(zip(record.fields, columns, strict=True))
+    as_sent = dict(zip(view.fields, columns, strict=True))
     try:
-        read_template_options(record)
-        refuse_unusable(record)
+        read_template_options(view)
+        refuse_unusable(view)
         origin = None if answer is None else "answer"
-        prompt, _ = with_passages(prompt, record, answer)
-        prompt, _, _, answer = with_choices(prompt, record, origin, answer, Numbering())
-        prompt = with_framing(prompt, record, attached)
-        named = [name for role in ("images", "videos") for name, _ in record.filled(role)]
-        named += [name for each in other_media(record, None).values() for name in each]
+        prompt, _ = with_passages(prompt, view, answer)
+        prompt, _, _, answer = with_choices(prompt, view, origin, answer, Numbering())
+        prompt = with_framing(prompt, view, attached)
+        named = [name for role in ("images", "videos") for name, _ in view.filled(role)]
+        named += [name for each in other_media(view, None).values() for name in each]
     except ColumnError as error:
         raise error.with_advice("rename it") from None
     if named:
@@ -37,7 +37,7 @@ def posted_task(key: str, prompt: Prompt, answer: object, columns: Fields) -> Ta
     if any(attached.images) or any(attached.videos):
         raise BadRowError("a message holds media", _SEND_MEDIA)
     as_sent.setdefault("answer", "original_answer")
-    return Task(key, prompt, answer, {as_sent.get(n, n): v for n, v in record.fields.items()})
+    return Task(key, prompt, answer, {as_sent.get(n, n): v for n, v in view.fields.items()})
 
 
 def _chat(given: list[Message], attached: MessageMedia) -> list[Message]:

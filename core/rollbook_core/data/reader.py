@@ -27,7 +27,7 @@ from rollbook_core.data.rows import BadRowError, ClassName, Fields, Rows, fold
 from rollbook_core.data.schemas import drafts_of
 from rollbook_core.data.schemas.context import FileContext, TaskDraft
 from rollbook_core.data.schemas.numbering import Numbering
-from rollbook_core.data.schemas.record import mapped_columns
+from rollbook_core.data.schemas.row_view import mapped_columns
 from rollbook_core.data.schemas.values import number
 from rollbook_core.data.settings import DataSettings
 from rollbook_core.data.sources import ARITHMETIC, HUB, expand, is_dataset, is_mixture, split_list

@@ -108,10 +108,13 @@ class TrainEngine:
     def _forward(self, packed: list[PackedBatch]) -> Tensor:
         """Return a micro-batch's scores."""
         with self.computing():
-            scores = [torch.stack(self._score(p, self.lm.tree_states(p.tree))) for p in packed]
+            scores = [
+                torch.stack(self._logprobs_and_entropies(p, self.lm.tree_states(p.tree)))
+                for p in packed
+            ]
         return nn.functional.pad(torch.cat(scores, 1), (0, 1))
 
-    def _score(self, batch: PackedBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _logprobs_and_entropies(self, batch: PackedBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         """Context-parallel ranks each score some of the tokens, and all get every result."""
         cp, lm, chunk_size = self.ranks.cp, self.lm, self.chunk_size
         if cp.size == 1:
@@ -132,7 +135,7 @@ class TrainEngine:
         loss = loss_fn(number, scores[0, :-1], scores[1, :-1].detach()) if has_tokens else None
         if loss is None:
             return scores[0, -1]
-        # A loss that is not finite spoils the gradient, which is where every rank will notice.
+        # 0 × inf is NaN: a loss that is not finite spoils the gradient, where every rank notices.
         return (loss + scores[0, -1]) * (1 + 0 * loss.detach())
 
     def _backward(self, loss: Tensor, is_last: bool) -> None:

@@ -83,7 +83,7 @@ class ShardedEngine(TrainEngine):
         """Return a micro-batch's scores. Fillers reach the loss only through the last column."""
         columns = []
         for each, its_states in zip(packed, states, strict=True):
-            scores = torch.stack(self._score(each, its_states))
+            scores = torch.stack(self._logprobs_and_entropies(each, its_states))
             if each.is_filler:
                 zero = zero + 0 * scores.sum()
             else:

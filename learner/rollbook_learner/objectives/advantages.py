@@ -20,7 +20,7 @@ from pydantic import Field, field_validator
 from rollbook_core.errors import RunError, did_you_mean
 from rollbook_core.plugins.loading import is_plugin, load_function
 from rollbook_core.types import ANSWERED, AT_A_LIMIT, CUT_BY_A_LIMIT
-from rollbook_learner.objectives.algorithm import Options
+from rollbook_learner.objectives.algorithm import RewardOptions
 
 if TYPE_CHECKING:
     from rollbook_storage.queues.groups import Record
@@ -45,7 +45,7 @@ def zscore(rewards: Values) -> Values:
 ESTIMATORS: dict[str, Callable[[Values], Values]] = {"zscore": zscore, "loo": loo, "mean": mean}
 
 
-class AdvantageOptions(Options):
+class AdvantageOptions(RewardOptions):
     advantage_estimator: str = Field(
         "zscore", description=f"{', '.join(ESTIMATORS)}, or your own as `file.py:function`."
     )

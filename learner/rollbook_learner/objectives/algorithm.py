@@ -23,14 +23,17 @@ REFERENCE = "reference_model"
 
 
 class Options(Section):
-    """The keys of `objective` that every algorithm reads."""
+    """The keys of `objective` that the learner applies under every algorithm."""
 
-    min_reward_spread: float = Field(0.0, ge=0, description="Leave out groups flatter than this.")
     drop_zero_advantage: bool | None = Field(
         None, description="Leave out advantages of 0. Unset: yes, except CrossEntropy, XPO, DPO."
     )
     max_trained_count: int = Field(1, ge=1, description="Steps that may train on a group.")
     retrained_interval: int = Field(1, ge=1, description="Steps between a group's uses.")
+
+
+class RewardOptions(Options):
+    min_reward_spread: float = Field(0.0, ge=0, description="Leave out groups flatter than this.")
 
 
 class ReferenceOptions(Options):
@@ -96,7 +99,10 @@ class Algorithm(ABC):
 
     @classmethod
     def option_keys(cls) -> list[str]:
-        return list(get_type_hints(cls)["options"].model_fields)
+        """Its own keys, and those that the code that it inherits reads."""
+        kinds = [kind for kind in cls.__mro__ if issubclass(kind, Algorithm)]
+        keys = (key for kind in kinds for key in get_type_hints(kind)["options"].model_fields)
+        return list(dict.fromkeys(keys))
 
     def check_options(self) -> None:  # noqa: B027 - most have nothing to add
         """Raise ValueError for a combination of its own options that makes no sense."""
@@ -126,7 +132,10 @@ class Algorithm(ABC):
 
     @abstractmethod
     def assign_advantages(self, records: list[Record], rng: Random) -> list[Record]:
-        """Give each scored record of a group an `advantage`, or a reason why it is `left_out`."""
+        """Give each scored record of a group an `advantage`, or a reason why it is `left_out`.
+
+        Records whose reward failed are not among them, so there may be only one.
+        """
 
     @abstractmethod
     def compute_loss(self, inputs: LossInputs, update: Update) -> Loss:

@@ -93,17 +93,17 @@ def grpo(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
 
     With a beta, that side's clipped tokens keep a gradient (CE-GPPO, arXiv 2509.20712).
     """
-    return _clipped_surrogate(inputs, bounds, *_ratios(inputs))
+    return _clipped_surrogate(inputs, bounds, *importance_ratios(inputs))
 
 
 def gspo(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
     """Each token has the geometric mean of its row's ratios (Zheng et al., arXiv 2507.18071)."""
-    return _clipped_surrogate(inputs, bounds, *_ratios(inputs, by_row=True))
+    return _clipped_surrogate(inputs, bounds, *importance_ratios(inputs, by_row=True))
 
 
 def minirl(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
     """Weighted REINFORCE that masks clipped tokens (Zheng et al., arXiv 2512.01374)."""
-    ratio, weight = _ratios(inputs)
+    ratio, weight = importance_ratios(inputs)
     low, high = _clipped_sides(inputs, ratio, bounds)
     gain = (ratio * inputs.advantages * inputs.logprobs).masked_fill(low | high, 0.0)
     out_of_window = _out_of_window(inputs, ratio * weight, bounds)
@@ -112,7 +112,7 @@ def minirl(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
 
 def cispo(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
     """REINFORCE whose weight is clipped, and no token's gradient (MiniMax, arXiv 2506.13585)."""
-    ratio, weight = _ratios(inputs)
+    ratio, weight = importance_ratios(inputs)
     low, high = _clipped_sides(inputs, ratio, bounds)
     factor = ratio.clamp(max=bounds.high)
     gain = factor * inputs.advantages * inputs.logprobs
@@ -266,8 +266,8 @@ class CISPO(ClippedLoss):
     formula = staticmethod(cispo)
 
 
-def _ratios(inputs: LossInputs, *, by_row: bool = False) -> tuple[Tensor, Tensor]:
-    """Return current / proximal and proximal / behaviour, without gradients."""
+def importance_ratios(inputs: LossInputs, *, by_row: bool = False) -> tuple[Tensor, Tensor]:
+    """Return `ratio` and `weight`, as the top of this file defines them, without gradients."""
 
     def ratio(above: Tensor, below: Tensor) -> Tensor:
         log = (above - below).detach()

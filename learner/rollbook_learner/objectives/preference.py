@@ -22,6 +22,7 @@ from rollbook_learner.objectives.algorithm import (
     Loss,
     LossInputs,
     ReferenceOptions,
+    RewardOptions,
     Update,
 )
 from rollbook_learner.schedules import ByEpoch, extremes
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from rollbook_storage.queues.groups import Record
 
 
-class PreferenceOptions(ReferenceOptions):
+class PreferenceOptions(RewardOptions, ReferenceOptions):
     alpha: ByEpoch = Field(1e-5, description="XPO's exploration bonus; a list is by epoch.")
     beta: ByEpoch = Field(0.1, description="XPO's and DPO's temperature; a list is by epoch.")
     loss_type: Literal["sigmoid", "ipo"] = Field("sigmoid", description="XPO's and DPO's loss.")

@@ -22,6 +22,8 @@ def assign_advantages(
         for record in group.records
         if record.left_out != NO_SCORE
     ]
+    if not scored:
+        return group
     rng = random.Random(derive_seed(seed, "selection", group.position, group.epoch))
     records = [
         replace(each, left_out=each.left_out or _why_no_turn_is_trained(each, settings, max_tokens))

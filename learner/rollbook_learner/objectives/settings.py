@@ -2,7 +2,7 @@
 
 The section is a tagged union with flat keys: `loss` is the tag, and each algorithm reads the keys
 of its own options class. To register one, add it to `ALGORITHMS`. If it brings new keys, also add
-their class to the bases of `ObjectiveSettings`.
+their class as the first base of `ObjectiveSettings`.
 """
 
 from typing import Self
@@ -25,7 +25,6 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "XPO": preference.XPO,
     "DPO": preference.DPO,
 }
-_HINTS = {"beta": " (a KL weight is kl_coef)"}  # TRL's name for it
 
 
 class ObjectiveSettings(policy_gradient.GrpoOptions, preference.PreferenceOptions):
@@ -50,9 +49,16 @@ class ObjectiveSettings(policy_gradient.GrpoOptions, preference.PreferenceOption
     @model_validator(mode="after")
     def _every_option_acts(self) -> Self:
         own = self.algorithm.option_keys()
+        # Even at its default: this is TRL's name for the KL weight, which would be lost.
+        meant_as_kl = "beta" in self.model_fields_set and "kl_coef" not in self.model_fields_set
+        if meant_as_kl and "kl_coef" in own and "beta" not in own:
+            raise ValueError(
+                "beta has no effect unless loss is XPO or DPO (a KL weight is kl_coef). "
+                "Remove it, or change that."
+            )
         for key in self.changed(key for key in type(self).model_fields if key not in own):
             if readers := [name for name, kind in ALGORITHMS.items() if key in kind.option_keys()]:
-                self.refuse_idle([key], f"loss is {' or '.join(readers)}{_HINTS.get(key, '')}")
+                self.refuse_idle([key], f"loss is one of {', '.join(readers)}")
         if self.max_trained_count == 1:
             self.refuse_idle(["retrained_interval"], "max_trained_count is above 1")
         self.algorithm.check_options()

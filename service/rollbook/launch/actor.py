@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.launch.launcher import Cluster, Outcome
+from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_core.redaction import hidden_in_output, hide
@@ -60,7 +60,7 @@ class WorkerActor:
         rank: int = 0,
         leader: tuple[str, int] | None = None,
     ) -> Outcome:
-        """Return what the worker returns, or the error that needs no traceback."""
+        """Return what the worker returns, or its error."""
         os.environ.update(placement.environment)
         if placement.directory and Path(placement.directory).is_dir():
             os.chdir(placement.directory)
@@ -86,12 +86,11 @@ class WorkerActor:
                 return worker.run()
         except RollbookError as error:
             return error.with_traceback(None)
-        except Exception as error:
-            trace = traceback.format_exc()
-            if hide(trace) == trace:
-                raise
-            # Ray keeps a failed task's traceback, and shows it on its dashboard.
-            raise RuntimeError(hide(f"{error!r}\n{trace}")) from None
+        except Exception as error:  # noqa: BLE001 - the driver decides what a crash means
+            # Returned and not raised, or Ray would show the unmasked traceback on its dashboard.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            summary = f"it crashed with {error!r} at {Path(frame.filename).name}:{frame.lineno}"
+            return CrashError(hide(f"{summary}\n{traceback.format_exc()}"))
         finally:
             if board:
                 board.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollbook.config import Config
+from rollbook.config.extension import EXTENSIONS
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
 from rollbook_core.errors import ConfigError
@@ -38,8 +39,9 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
     has_graphs = has_gpu and has_one_model and "cuda_graphs" in backend.options.model_fields
     samples_here = "sampler" not in config.run.joined_roles
     if samples_here and not has_graphs and config.sampler.changed(["cuda_graphs"]):
+        keys = ", ".join(f"model.{extension.key}" for extension in EXTENSIONS)
         raise ConfigError(
-            "sampler.cuda_graphs is for the plain Transformers engine on a GPU, without XPO or "
+            f"sampler.cuda_graphs is for the Transformers engine on a GPU, without {keys}, XPO or "
             "DPO. Remove it."
         )
     sampler = config.sampler.for_hardware(backend=backend, has_gpu=has_gpu)

@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -145,10 +144,7 @@ def _serve(pipe: Connection, work: Callable[[], Outcome], lingers: bool) -> None
     os.environ.pop("PYTHONSAFEPATH", None)  # which was meant for the fork server alone
     orphaned = threading.Thread(target=_exit_with_driver, args=(pipe,), daemon=True)
     orphaned.start()
-    try:
-        pipe.send(work())
-    except Exception as error:  # noqa: BLE001 - the driver decides what a crash means
-        pipe.send(CrashError(f"it crashed with {error!r}\n{traceback.format_exc()}"))
+    pipe.send(work())
     if lingers:  # until it is killed, so that the other ranks lose no connection
         orphaned.join()
 

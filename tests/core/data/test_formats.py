@@ -248,3 +248,11 @@ def test_a_tasks_source_is_its_own_file(tmp_path, write, read):
     mixture = write(json.dumps({"datasets": entries}), "mix.yaml")
     for source in (f"{first}:{second}", f"{tmp_path}/*.jsonl", mixture):
         assert [task.source for task in read(source)] == [first, first, second, second]
+
+
+@pytest.mark.parametrize("name", ["t.parquet.gzip", "t.PQ", "t.snappy.parquet", "t.parquet.gz"])
+def test_parquet_is_read_under_the_names_that_people_give_it(name, tmp_path, read):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["Hi"]}), tmp_path / name, compression="gzip"
+    )
+    assert [task.prompt for task in read(str(tmp_path / name))] == ["Hi"]

@@ -1,13 +1,16 @@
 """What every registered algorithm must do. A new one is tested here by being registered."""
 
+import inspect
 from dataclasses import replace
 from random import Random
 
 import pytest
 
+from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ALGORITHMS, ObjectiveSettings
 from tests.support.learning import assert_same, gradient, make_groups, make_policy
 from tests.support.models import load, make_model
+from tests.support.records import group
 
 pytestmark = pytest.mark.parametrize("name", ALGORITHMS)
 
@@ -33,6 +36,25 @@ def test_its_keys_are_in_the_config_and_the_others_are_refused(name):
         else:
             with pytest.raises(ValueError, match=f"{key} has no effect unless loss is"):
                 ObjectiveSettings(loss=name, **{key: value})
+
+
+def test_its_keys_are_not_those_of_another_algorithm(name):
+    for key in ALGORITHMS[name].option_keys():
+        declaring = [c for c in ObjectiveSettings.__mro__ if key in inspect.get_annotations(c)]
+        assert len(declaring) == 1, f"{key} is declared by {declaring}"
+
+
+@pytest.mark.parametrize("rewards", [[None, None], [1.0, None]])
+def test_a_group_whose_rewards_failed_is_no_error(name, rewards):
+    found = assign_advantages(group(rewards), ObjectiveSettings(loss=name), 0, None)
+    assert [record.left_out == "no_score" for record in found.records] == [not r for r in rewards]
+
+
+def test_a_flat_group_is_left_out_if_it_reads_that_key(name, tiny_model):
+    if "min_reward_spread" in ALGORITHMS[name].option_keys():
+        algorithm = ObjectiveSettings(loss=name, min_reward_spread=100).algorithm
+        found = algorithm.assign_advantages(groups_for(algorithm, tiny_model)[0].records, Random(0))
+        assert {record.left_out for record in found} == {"flat_group"}
 
 
 def test_advantages_change_nothing_else_and_follow_the_seed(name, tiny_model):

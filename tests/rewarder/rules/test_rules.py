@@ -274,7 +274,7 @@ def test_a_degenerate_completion_is_scored_in_linear_time(piece):
 def test_rules_load_no_heavy_library():
     code = """if True:
         import sys
-        from rollbook_rewarder.rows import score_rows
+        from rollbook_rewarder.score_file import score_rows
         from rollbook_rewarder.scorer import Scorer
         from rollbook_rewarder.settings import RewardSettings
         with Scorer([RewardSettings(name="last_number")]) as scorer:

@@ -132,6 +132,7 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
         ),
         ("objective.loss=CISPO objective.strict_in_bound=true", "strict_in_bound has no effect"),
         ("objective.beta=0.04", "a KL weight is kl_coef"),
+        ("objective.beta=0.1", "a KL weight is kl_coef"),
         ("objective.loss=DPO objective.alpha=0.1", "alpha = 0 case"),
         ("objective.loss=XPO objective.kl_coef=0.1", "kl_coef has no effect"),
         ("objective.loss=XPO sampler.num_generations=4", "not pairs"),

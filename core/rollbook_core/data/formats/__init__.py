@@ -24,7 +24,8 @@ from rollbook_core.data.rows import BadRowError, Fields, Rows
 from rollbook_core.data.sources import HUB, existing_file, is_dataset
 from rollbook_core.errors import DataError
 
-_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+# People add the codec, as in `.parquet.gzip`, though the compression is inside the file.
+_PARQUET_NAME = re.compile(r"\.(parquet|parq|pq)(\.(gzip|gz|snappy|zstd|zst|brotli|br|lz4))?$")
 _ARROW_SUFFIXES = (".arrow", ".feather", ".ipc")
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -55,7 +56,7 @@ def open_rows(
         return f"Hugging Face data set ({split})", rows
     path = existing_file(source)
     _refuse_lfs_pointer(source, path)
-    if path.suffix.lower() in _PARQUET_SUFFIXES:
+    if _PARQUET_NAME.search(path.name.lower()):
         return "Parquet", read_parquet(source, path)
     if path.suffix.lower() in _ARROW_SUFFIXES:
         return "Arrow", read_arrow(source, path)
@@ -67,7 +68,8 @@ def _open_text(file: TextFile, known: Collection[str]) -> tuple[str, Rows]:
     if start.count("\0") > 4 or (start.count("\0") and undecodable(start)):
         raise DataError(
             f"{file.name}: is not text. Name a file after its format (.parquet, .arrow, .gz, .bz2 "
-            "or .xz), unpack other archives, and save a workbook's sheet as CSV UTF-8."
+            "or .xz), unpack other archives, and save a workbook's sheet as CSV UTF-8. If it is "
+            "UTF-16 without a BOM, set data.encoding to utf-16-le or utf-16-be."
         )
     suffixes = {suffix.lower() for suffix in file.path.suffixes[-2:]}
     has_jsonl_suffix = bool(suffixes & {".jsonl", ".ndjson"})

@@ -1,7 +1,7 @@
 """Turning a row into tasks, whichever schema it has: GSM8K, TRL, verl, ShareGPT and many others.
 
-Each row shows its own schema, so a file may mix them. `record` first gives each column a role by
-its name. The steps in this module then take what they need from the record: the answer (`answers`),
+Each row shows its own schema, so a file may mix them. `row_view` gives each column a role by
+its name. The steps in this module then take what they need from that view: the answer (`answers`),
 the prompt (`prompts`, `chat`), its passages and choices (`question`, `choices`, `numbering`), and
 its media (`attachments`). The columns that are left go to the reward functions. A column that would
 change the prompt, the reference or the loss is used, or the row is refused with its name.
@@ -17,7 +17,7 @@ from rollbook_core.data.schemas.attachments import attach, may_have_media
 from rollbook_core.data.schemas.chat import MessageMedia, maybe_chat, read_messages, role_of
 from rollbook_core.data.schemas.context import FileContext, TaskDraft
 from rollbook_core.data.schemas.prompts import FRAMING, prompt_of, reply_of, with_framing
-from rollbook_core.data.schemas.record import Record
+from rollbook_core.data.schemas.row_view import RowView
 from rollbook_core.data.schemas.values import contains, function_names, number
 
 _SWIFT_SLOT = re.compile("<bbox>|<ref-object>")  # in ms-swift's grounding rows
@@ -30,113 +30,113 @@ _RESERVED_COLUMNS = frozenset((*_COLUMNS.values(), "tools", options.KWARGS))
 
 def drafts_of(row: Fields, context: FileContext) -> list[TaskDraft]:
     """Return a row's tasks, or raise BadRowError. The row is used up."""
-    record = Record(row, context.mapping)
-    key = None if (given := record.get("id")) is None else str(given)
+    view = RowView(row, context.mapping)
+    key = None if (given := view.get("id")) is None else str(given)
     for role, _ in context.mapping:
         # A column that lost its part to the mapping would still act under its own name.
         name = _COLUMNS.get(role)
-        if name in record.fields and not any(name in names for names in record.roles.values()):
-            record.fields[f"original_{name}"] = record.fields.pop(name)
-    if "metadata" in record.roles:
-        for name in _RESERVED_COLUMNS.intersection(record.roles["metadata"]):
-            record.fields[f"original_{name}"] = record.fields.pop(name)
-    if not options.ROLES.isdisjoint(record.roles):
-        options.read_template_options(record)
+        if name in view.fields and not any(name in names for names in view.roles.values()):
+            view.fields[f"original_{name}"] = view.fields.pop(name)
+    if "metadata" in view.roles:
+        for name in _RESERVED_COLUMNS.intersection(view.roles["metadata"]):
+            view.fields[f"original_{name}"] = view.fields.pop(name)
+    if not options.ROLES.isdisjoint(view.roles):
+        options.read_template_options(view)
         if not context.for_scoring:  # there they only record how the completion was made
-            options.refuse_unusable(record)
-    if not _REWARD_ROLES.isdisjoint(record.roles):
-        _normalise_reward_columns(record)
-    if not _GROUNDING.isdisjoint(record.roles) and record.name("prompt") is None:
-        if record.name("sentences") and "timestamps" in record.roles:
-            return _each_with_framing(grounding.keyed_drafts(record, key, context), record)
-        if "sentence" in record.roles and "timestamp" in record.roles:
-            return _each_with_framing([grounding.listed_draft(record, key, context)], record)
-    draft = _prompt_draft(record, key, context)
+            options.refuse_unusable(view)
+    if not _REWARD_ROLES.isdisjoint(view.roles):
+        _normalise_reward_columns(view)
+    if not _GROUNDING.isdisjoint(view.roles) and view.name("prompt") is None:
+        if view.name("sentences") and "timestamps" in view.roles:
+            return _each_with_framing(grounding.keyed_drafts(view, key, context), view)
+        if "sentence" in view.roles and "timestamp" in view.roles:
+            return _each_with_framing([grounding.listed_draft(view, key, context)], view)
+    draft = _prompt_draft(view, key, context)
     for name in ("prompt", "answer"):  # a column that lost its role must not shadow the winner
         if (value := draft.columns.pop(name, None)) is not None:
             draft.columns[f"original_{name}"] = value
     return [draft]
 
 
-def _prompt_draft(record: Record, key: str | None, context: FileContext) -> TaskDraft:
+def _prompt_draft(view: RowView, key: str | None, context: FileContext) -> TaskDraft:
     """Read a row that has a prompt, as plain columns or as a chat."""
     attached = MessageMedia()
-    origin, answer = answer_of(record)
-    source, prompt, reply = prompt_of(record, attached, context, answer)
-    if reply is not None and "completion" in record.roles.get("completion", ()):
-        _refuse_second_reply(record, reply)
-    if reply is None and "completion" in record.roles:
-        reply = _completion(record)
+    origin, answer = answer_of(view)
+    source, prompt, reply = prompt_of(view, attached, context, answer)
+    if reply is not None and "completion" in view.roles.get("completion", ()):
+        _refuse_second_reply(view, reply)
+    if reply is None and "completion" in view.roles:
+        reply = _completion(view)
         origin = origin or (None if reply is None else "completion")
     if answer is None and reply is None:
-        origin, answer = fallback_answer(record)
+        origin, answer = fallback_answer(view)
     elif answer is None:
         origin, answer = origin or "last reply", reply
-        if "label" in record.roles and str(record.get("label")).lower() == "false":
+        if "label" in view.roles and str(view.get("label")).lower() == "false":
             raise options.unwanted_reply("label")  # KTO's rows
     elif reply is not None:
-        record.fields["reference_completion"] = reply
-    if "objects" in record.fields and _SWIFT_SLOT.search(f"{prompt}{reply}"):
+        view.fields["reference_completion"] = reply
+    if "objects" in view.fields and _SWIFT_SLOT.search(f"{prompt}{reply}"):
         raise ColumnError("objects", "is not filled in", "write its boxes and names into the text")
     ends_in_list = False
     # verl's prompt is final, and its reward expects the reference as it was written.
-    if not question.ROLES.isdisjoint(record.roles) and not str(origin).endswith(VERL):
-        prompt, added = question.with_passages(prompt, record, answer)
+    if not question.ROLES.isdisjoint(view.roles) and not str(origin).endswith(VERL):
+        prompt, added = question.with_passages(prompt, view, answer)
         prompt, listed, origin, answer = question.with_choices(
-            prompt, record, origin, answer, context.numbering
+            prompt, view, origin, answer, context.numbering
         )
         source, ends_in_list = " + ".join([source, *added, *listed]), bool(listed)
-    if not FRAMING.isdisjoint(record.roles):
-        prompt = with_framing(prompt, record, attached, ends_in_list=ends_in_list)
-    if attached.images or attached.videos or may_have_media(record):
-        prompt = attach(prompt, record, attached, context)
+    if not FRAMING.isdisjoint(view.roles):
+        prompt = with_framing(prompt, view, attached, ends_in_list=ends_in_list)
+    if attached.images or attached.videos or may_have_media(view):
+        prompt = attach(prompt, view, attached, context)
     schema = f"prompt from {source}, " + (f"answer from {origin}" if origin else "no answer")
-    return TaskDraft(schema, key, prompt, answer, record.fields, ends_in_list)
+    return TaskDraft(schema, key, prompt, answer, view.fields, ends_in_list)
 
 
-def _refuse_second_reply(record: Record, reply: object) -> None:
-    written = record.fields["completion"]
+def _refuse_second_reply(view: RowView, reply: object) -> None:
+    written = view.fields["completion"]
     if isinstance(written, str) and not contains(str(reply), written):
         detail = "to have the chat's last message continued, name the chat `prompt`"
         raise ColumnError("completion", "differs from the reply that ends the chat", detail)
 
 
-def _completion(record: Record) -> object:
-    name = record.name("completion")
+def _completion(view: RowView) -> object:
+    name = view.name("completion")
     if name is None:
-        record.take("completion")
+        view.take("completion")
         return None
-    value = maybe_chat(record.fields.pop(name) if name == "completion" else record.fields[name])
+    value = maybe_chat(view.fields.pop(name) if name == "completion" else view.fields[name])
     if not (isinstance(value, list) and value and role_of(value[0])):
         return value
     messages = read_messages(value, MessageMedia())
     if [message["role"] for message in messages] != ["assistant"]:
         raise BadRowError("the completion is not one assistant message", brief(value))
-    return reply_of(messages[0], record)
+    return reply_of(messages[0], view)
 
 
-def _each_with_framing(drafts: list[TaskDraft], record: Record) -> list[TaskDraft]:
+def _each_with_framing(drafts: list[TaskDraft], view: RowView) -> list[TaskDraft]:
     """Give the tasks of one row its system prompt and the like."""
-    if FRAMING.isdisjoint(record.roles):
+    if FRAMING.isdisjoint(view.roles):
         return drafts
     framed_drafts = []
     for draft in drafts:
-        record.fields = draft.columns
+        view.fields = draft.columns
         framed_drafts.append(
-            draft._replace(prompt=with_framing(draft.prompt, record, MessageMedia()))
+            draft._replace(prompt=with_framing(draft.prompt, view, MessageMedia()))
         )
     return framed_drafts
 
 
-def _normalise_reward_columns(record: Record) -> None:
+def _normalise_reward_columns(view: RowView) -> None:
     """Put the columns that reward functions read under the names, and in the types, they expect."""
-    if (chosen := record.take("score_funcs")) and (names := function_names(chosen)):
-        record.fields["score_funcs"] = names
+    if (chosen := view.take("score_funcs")) and (names := function_names(chosen)):
+        view.fields["score_funcs"] = names
     for role in ("duration", "task_type", "answer_schema"):
-        if (value := record.take(role)) is not None:
-            is_seconds = role == "duration" and ("videos" in record.roles or _is_numeric(value))
-            record.fields[role] = number(value, role) if is_seconds else value
-            record.roles = record.roles | {role: [role]}
+        if (value := view.take(role)) is not None:
+            is_seconds = role == "duration" and ("videos" in view.roles or _is_numeric(value))
+            view.fields[role] = number(value, role) if is_seconds else value
+            view.roles = view.roles | {role: [role]}
 
 
 def _is_numeric(value: object) -> bool:

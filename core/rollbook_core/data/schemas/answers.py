@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rollbook_core.data.rows import BadRowError, ColumnError, brief, fold
-from rollbook_core.data.schemas.record import Record
+from rollbook_core.data.schemas.row_view import RowView
 from rollbook_core.data.schemas.values import structured, truth
 
 VERL = ".ground_truth (verl)"  # after the column's name
@@ -17,71 +17,69 @@ def _verl_truth(reward_model: object) -> object:
     return verl.get("ground_truth") if isinstance(verl, dict) else None
 
 
-def answer_of(record: Record) -> tuple[str | None, object]:
+def answer_of(view: RowView) -> tuple[str | None, object]:
     """Return where the answer is, and the answer.
 
     A column of another name stays too, as reward functions written for TRL ask for it by name.
     """
-    fields = record.fields
-    given = _verl_truth(record.get("reward_model")) if "reward_model" in record.roles else None
-    if given is not None and (given != "" or record.name("answer") is None):
+    fields = view.fields
+    given = _verl_truth(view.get("reward_model")) if "reward_model" in view.roles else None
+    if given is not None and (given != "" or view.name("answer") is None):
         if fields.get("answer") in (given, ""):
             del fields["answer"]
         if fields.get("ground_truth", given) != given:  # verl's functions ask for it by this name
             fields["original_ground_truth"] = fields.pop("ground_truth")
-        return f"{record.name('reward_model')}{VERL}", given
-    name = record.name("answer")
+        return f"{view.name('reward_model')}{VERL}", given
+    name = view.name("answer")
     if name is None:
-        record.take("answer")
-        if record.name("prompt") != "q" or (name := record.name("terse_answer")) is None:
+        view.take("answer")
+        if view.name("prompt") != "q" or (name := view.name("terse_answer")) is None:
             return None, None
     answer = fields.pop(name) if name == "answer" else fields[name]
     if name != "answer" and fold(name).endswith(("answers", "spans")):
         answer = structured(answer)  # a table holds the list as text
-    if "label" in record.roles and _is_rejected(record):
+    if "label" in view.roles and _is_rejected(view):
         raise ColumnError("label", "marks the answer as wrong", "leave such rows out")
     if isinstance(answer, str):
-        aliases = structured(record.get("answer_aliases"))
+        aliases = structured(view.get("answer_aliases"))
         if aliases and isinstance(aliases, list):  # MuSiQue
             return f"{name} + answer_aliases", [answer, *(a for a in aliases if a != answer)]
-        return _in_text(record, name, answer)
-    is_nested = isinstance(answer, dict | list) and "answer" not in record.mapped
+        return _in_text(view, name, answer)
+    is_nested = isinstance(answer, dict | list) and "answer" not in view.mapped
     if not is_nested or (accepted := _accepted(name, answer)) is None:
         return name, answer
     fields[name] = answer
     return name, accepted
 
 
-def _is_rejected(record: Record) -> bool:
+def _is_rejected(view: RowView) -> bool:
     """MultiRC and WikiQA give each candidate answer a row, and say in `label` if it is right."""
-    is_candidate = "document_title" in record.fields or isinstance(record.fields.get("idx"), dict)
-    return is_candidate and truth(record.get("label")) is False
+    is_candidate = "document_title" in view.fields or isinstance(view.fields.get("idx"), dict)
+    return is_candidate and truth(view.get("label")) is False
 
 
-def fallback_answer(record: Record) -> tuple[str | None, object]:
+def fallback_answer(view: RowView) -> tuple[str | None, object]:
     """Return a `label`, a `gold` or the like, or else an `a` that no plainer column is beside."""
-    name = record.name("label")
-    if name is None and "answer" not in record.roles:
+    name = view.name("label")
+    if name is None and "answer" not in view.roles:
         # `correct: true` grades something.
-        loose = record.filled("loose_answer")
+        loose = view.filled("loose_answer")
         name = next((n for n, v in loose if fold(n) != "correct" or truth(v) is None), None)
-        if name is None and str(record.fields.get("query")).upper().startswith("SELECT "):
+        if name is None and str(view.fields.get("query")).upper().startswith("SELECT "):
             name = "query"  # Spider's, beside the question
-    if name is None and record.roles.keys().isdisjoint(("answer", "label")):
-        name = record.name("terse_answer")
-    value = None if name is None else record.fields[name]
-    return (
-        _in_text(record, name, value) if name == "a" and isinstance(value, str) else (name, value)
-    )
+    if name is None and view.roles.keys().isdisjoint(("answer", "label")):
+        name = view.name("terse_answer")
+    value = None if name is None else view.fields[name]
+    return _in_text(view, name, value) if name == "a" and isinstance(value, str) else (name, value)
 
 
-def _in_text(record: Record, name: str, answer: str) -> tuple[str, str]:
+def _in_text(view: RowView, name: str, answer: str) -> tuple[str, str]:
     if "####" in answer and (final := _FINAL_NUMBER.fullmatch(answer.rpartition("####")[2])):
-        record.fields.setdefault("solution", answer)
+        view.fields.setdefault("solution", answer)
         return f"{name} after #### (GSM8K)", final[1].replace(",", "")
-    has_body = "context" in record.roles and "body" in map(fold, record.roles["context"])
+    has_body = "context" in view.roles and "body" in map(fold, view.roles["context"])
     if has_body and (count := _COUNT_OF.fullmatch(answer)):
-        record.fields[name] = answer
+        view.fields[name] = answer
         return name, count[1]
     return name, answer
 

@@ -11,7 +11,7 @@ from rollbook_core.data.rows import BadRowError, ColumnError, DeclaredMedia, fol
 from rollbook_core.data.schemas.chat import MessageMedia
 from rollbook_core.data.schemas.context import FileContext, Prompt
 from rollbook_core.data.schemas.question import NUMBERED_IMAGE, text_of
-from rollbook_core.data.schemas.record import Record, is_empty
+from rollbook_core.data.schemas.row_view import RowView, is_empty
 from rollbook_core.data.schemas.values import structured
 
 ByColumn = dict[str, list[object]]  # media as the row wrote them: paths, URLs or objects
@@ -34,34 +34,34 @@ _CONTAINERS = (dict, list)
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".PNG", ".JPG", ".JPEG")
 
 
-def attach(prompt: Prompt, record: Record, attached: MessageMedia, context: FileContext) -> Prompt:
+def attach(prompt: Prompt, view: RowView, attached: MessageMedia, context: FileContext) -> Prompt:
     """Put the paths in `image_paths` and `video_paths`. Return the prompt, with plain markers."""
-    others = other_media(record, context)
-    if not (others["image"] or attached.images or record.name("images") or record.name("videos")):
-        others["image"] = _pictures_by_value(record, context)
+    others = other_media(view, context)
+    if not (others["image"] or attached.images or view.name("images") or view.name("videos")):
+        others["image"] = _pictures_by_value(view, context)
     numbered = {
         int(found[1]): name
         for name in others["image"]
         if (found := _NUMBERED.fullmatch(fold(name)))
     }
     if numbered and NUMBERED_IMAGE.search(text_of(prompt)):
-        prompt = _place_numbered(prompt, record, numbered, others["image"], attached)
+        prompt = _place_numbered(prompt, view, numbered, others["image"], attached)
     for kind, column, in_parts, folder in (
         ("image", IMAGES, attached.images, context.images),
         ("video", VIDEOS, attached.videos, context.videos),
     ):
-        is_named = in_parts or others[kind] or f"{kind}s" in record.roles
-        if is_named and (paths := _paths(record, in_parts, others[kind], folder)):
-            record.fields[column] = paths
-    record.fields.update(attached.crop)
+        is_named = in_parts or others[kind] or f"{kind}s" in view.roles
+        if is_named and (paths := _paths(view, in_parts, others[kind], folder)):
+            view.fields[column] = paths
+    view.fields.update(attached.crop)
     return prompt
 
 
-def may_have_media(record: Record) -> bool:
-    roles = record.roles
+def may_have_media(view: RowView) -> bool:
+    roles = view.roles
     if "images" in roles or "videos" in roles or "files" in roles:
         return True
-    return any(isinstance(v, _CONTAINERS) or _looks_like_picture(v) for v in record.fields.values())
+    return any(isinstance(v, _CONTAINERS) or _looks_like_picture(v) for v in view.fields.values())
 
 
 def _looks_like_picture(value: object) -> bool:
@@ -70,13 +70,13 @@ def _looks_like_picture(value: object) -> bool:
     )
 
 
-def _pictures_by_value(record: Record, context: FileContext) -> ByColumn:
+def _pictures_by_value(view: RowView, context: FileContext) -> ByColumn:
     """Under a name such as `scan` or `frames`, a picture counts only if it is there to be shown."""
-    if "images" in record.mapped:
+    if "images" in view.mapped:
         return {}
-    used = {name for role, names in record.roles.items() if role != "id" for name in names}
+    used = {name for role, names in view.roles.items() if role != "id" for name in names}
     found = {}
-    for name, value in record.fields.items():
+    for name, value in view.fields.items():
         items = value if isinstance(value, list) else [value]
         if not items or not all(map(_looks_like_picture, items)):
             continue
@@ -87,15 +87,15 @@ def _pictures_by_value(record: Record, context: FileContext) -> ByColumn:
     return found
 
 
-def other_media(record: Record, context: FileContext | None) -> dict[str, ByColumn]:
+def other_media(view: RowView, context: FileContext | None) -> dict[str, ByColumn]:
     """Return, by kind and by column, the media outside `images` and `videos`.
 
     Without a context the task came from no file, and no path in it is looked at.
     """
     found: dict[str, ByColumn] = {"image": {}, "video": {}}
-    roles = record.roles
+    roles = view.roles
     known = {name for role in ("images", "videos", "metadata") for name in roles.get(role, ())}
-    for name, value in record.fields.items():
+    for name, value in view.fields.items():
         if name in known or is_empty(value):
             continue
         media: list[tuple[str | None, object]] = [(each.kind, each) for each in _declared(value)]
@@ -106,7 +106,7 @@ def other_media(record: Record, context: FileContext | None) -> dict[str, ByColu
         if not media or _NOT_PART_OF_PROMPT.search(fold(name)):
             continue
         for kind, item in media:
-            if kind in found and f"{kind}s" not in record.mapped:
+            if kind in found and f"{kind}s" not in view.mapped:
                 found[kind].setdefault(name, []).append(item)
             elif kind and kind not in found and not (context and context.for_scoring):
                 raise ColumnError(name, f"holds {kind}", SUPPORTED_MEDIA)
@@ -155,7 +155,7 @@ def _as_reference(item: object) -> Any:
 
 def _place_numbered(
     prompt: Prompt,
-    record: Record,
+    view: RowView,
     numbered: dict[int, str],
     others: ByColumn,
     attached: MessageMedia,
@@ -168,32 +168,32 @@ def _place_numbered(
         attached.images.append(others[name][0])
         return "<image>"
 
-    texts = [text_of(prompt), *(v for v in record.fields.values() if isinstance(v, str))]
+    texts = [text_of(prompt), *(v for v in view.fields.values() if isinstance(v, str))]
     marked = {int(number) for text in texts for number in NUMBERED_IMAGE.findall(text)}
     if isinstance(prompt, str):
         prompt = NUMBERED_IMAGE.sub(place, prompt)
     else:
         prompt = [each | {"content": NUMBERED_IMAGE.sub(place, each["content"])} for each in prompt]
     for number in marked & numbered.keys():  # those that only the explanation marks are not shown
-        del others[numbered[number]], record.fields[numbered[number]]
+        del others[numbered[number]], view.fields[numbered[number]]
     return prompt
 
 
 def _paths(
-    record: Record, in_parts: list[object], others: ByColumn, folder: MediaFolder
+    view: RowView, in_parts: list[object], others: ByColumn, folder: MediaFolder
 ) -> list[str]:
     role = f"{folder.kind}s"
     references: list[object] = []
-    while record.name(role) is not None:
-        value = structured(record.take(role))
-        if role in record.mapped or not references:
+    while view.name(role) is not None:
+        value = structured(view.take(role))
+        if role in view.mapped or not references:
             references += [
                 each
                 for each in (value if isinstance(value, list) else [value])
                 if each is not None and each is not False
             ]
-    record.take(role)
-    references = _with_others(record, references, in_parts, others, folder)
+    view.take(role)
+    references = _with_others(view, references, in_parts, others, folder)
     if in_parts.count(None) > len(references):
         raise BadRowError(f"a message has a place for more {role} than the row has")
     listed = iter(references)
@@ -202,7 +202,7 @@ def _paths(
 
 
 def _with_others(
-    record: Record,
+    view: RowView,
     references: list[object],
     in_parts: list[object],
     others: ByColumn,
@@ -230,7 +230,7 @@ def _with_others(
             references = references + [i for i in items if fingerprint(path_of(i)) not in seen]
         # Its name stays for rewards, but its bytes would be stored with every task.
         if any(path_of(item).startswith("data:") for item in items):
-            record.fields[name] = _without(record.fields[name], items)
+            view.fields[name] = _without(view.fields[name], items)
     return references
 
 

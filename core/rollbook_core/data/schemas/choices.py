@@ -8,7 +8,7 @@ from typing import Any
 
 from rollbook_core.data.names import ALIASES
 from rollbook_core.data.rows import ColumnError, brief, fold
-from rollbook_core.data.schemas.record import Record, correct_flags, is_empty
+from rollbook_core.data.schemas.row_view import RowView, correct_flags, is_empty
 from rollbook_core.data.schemas.values import structured
 from rollbook_core.types import derive_seed
 
@@ -30,18 +30,18 @@ class Choices:
     are_text: bool = True  # false if the file has them as numbers
 
 
-def choices_of(record: Record, answer: object) -> Choices | None:
+def choices_of(view: RowView, answer: object) -> Choices | None:
     found = None
-    is_mapped = "choices" in record.mapped
-    if listed := [c for c in record.filled("choices") if is_mapped or _holds_choices(*c, answer)]:
+    is_mapped = "choices" in view.mapped
+    if listed := [c for c in view.filled("choices") if is_mapped or _holds_choices(*c, answer)]:
         found = _in_one_column(*listed[0])
-        scores = structured(record.get("choice_scores"))
+        scores = structured(view.get("choice_scores"))
         is_scored = isinstance(scores, list) and all(score in (0, 1) for score in scores)
         if found and is_scored and found.correct is None and len(scores) == len(found.texts):
             found = _scored(found.columns[0], found.texts, scores)
-    elif "choice_columns" in record.roles:
-        found = _in_several_columns(record, answer)
-    elif (wrong := _distractors(record)) and isinstance(answer, str | int | float):
+    elif "choice_columns" in view.roles:
+        found = _in_several_columns(view, answer)
+    elif (wrong := _distractors(view)) and isinstance(answer, str | int | float):
         lists = (value if isinstance(value, list) else [value] for value in _parsed(wrong))
         items = [answer, *(item for each in lists for item in each)]
         found = _shuffled(replace(_listed(wrong[0][0], items), correct=0))
@@ -65,10 +65,10 @@ def _holds_choices(name: str, value: object, answer: object) -> bool:
     return not fold(name).startswith("candidate") or is_key or answer in list(listed)
 
 
-def _distractors(record: Record) -> list[tuple[str, object]]:
+def _distractors(view: RowView) -> list[tuple[str, object]]:
     """Beside a plain `answer`, wrong answers are kept for rewards, and not to choose from."""
-    has_pair = "correctanswer" in map(fold, record.roles.get("answer", ()))
-    wrong = record.filled("distractors")
+    has_pair = "correctanswer" in map(fold, view.roles.get("answer", ()))
+    wrong = view.filled("distractors")
     return [(name, value) for name, value in wrong if has_pair or "distractor" in fold(name)]
 
 
@@ -126,13 +126,13 @@ def _scored(name: str, texts: list[Any], scores: object) -> Choices:
     return _shuffled(replace(_listed(name, texts), correct=scores.index(1)))
 
 
-def _in_several_columns(record: Record, answer: object) -> Choices | None:
-    names = list(record.roles["choice_columns"])
-    while names and is_empty(record.fields.get(names[-1])):  # this question has fewer
+def _in_several_columns(view: RowView, answer: object) -> Choices | None:
+    names = list(view.roles["choice_columns"])
+    while names and is_empty(view.fields.get(names[-1])):  # this question has fewer
         names.pop()
     # pandas reads the choice "None" as a missing value, and the later ones must keep their letters.
-    values = ["" if record.fields.get(name) is None else record.fields[name] for name in names]
-    if len(names) < 2 or not _are_choices(names, values, answer, "choices" in record.mapped):
+    values = ["" if view.fields.get(name) is None else view.fields[name] for name in names]
+    if len(names) < 2 or not _are_choices(names, values, answer, "choices" in view.mapped):
         return None
     return replace(_listed(names[0], values), columns=tuple(names))
 

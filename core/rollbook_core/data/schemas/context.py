@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rollbook_core.data.media import MediaFolder
 from rollbook_core.data.rows import Fields
 from rollbook_core.data.schemas.numbering import Numbering
-from rollbook_core.data.schemas.record import ColumnMap
+from rollbook_core.data.schemas.row_view import ColumnMap
 from rollbook_core.types import Message
 
 Prompt = str | list[Message]

@@ -6,7 +6,7 @@ from rollbook_core.data.media import is_missing
 from rollbook_core.data.names import VIDEOS
 from rollbook_core.data.rows import BadRowError, Fields, brief
 from rollbook_core.data.schemas.context import FileContext, TaskDraft
-from rollbook_core.data.schemas.record import Record
+from rollbook_core.data.schemas.row_view import RowView
 from rollbook_core.data.schemas.values import number, numbers, structured
 
 _SUFFIXES = (".mp4", ".mkv", ".webm")
@@ -25,24 +25,24 @@ _INSTRUCTIONS = {
 }
 
 
-def keyed_drafts(record: Record, key: str | None, context: FileContext) -> list[TaskDraft]:
-    spans, sentences = structured(record.take("timestamps")), structured(record.take("sentences"))
+def keyed_drafts(view: RowView, key: str | None, context: FileContext) -> list[TaskDraft]:
+    spans, sentences = structured(view.take("timestamps")), structured(view.take("sentences"))
     if not (isinstance(spans, list) and isinstance(sentences, list)):
         raise BadRowError("`timestamps` and `sentences` are not both lists")
     if len(spans) != len(sentences) or not spans:
         detail = f"{len(spans)} and {len(sentences)}"
         raise BadRowError("`timestamps` and `sentences` do not pair up", detail)
-    columns = _columns(record, record.take("videos") or _video_named(key, context), context)
-    record.fields.pop("id", None)  # it names the video, which several tasks share
+    columns = _columns(view, view.take("videos") or _video_named(key, context), context)
+    view.fields.pop("id", None)  # it names the video, which several tasks share
     return [
         _draft("Charades (keyed)", key and f"{key}/{n}", span, sentence, dict(columns), context)
         for n, (span, sentence) in enumerate(zip(spans, sentences, strict=True), 1)
     ]
 
 
-def listed_draft(record: Record, key: str | None, context: FileContext) -> TaskDraft:
-    span, sentence = record.take("timestamp"), record.take("sentence")
-    columns = _columns(record, record.take("videos"), context)
+def listed_draft(view: RowView, key: str | None, context: FileContext) -> TaskDraft:
+    span, sentence = view.take("timestamp"), view.take("sentence")
+    columns = _columns(view, view.take("videos"), context)
     return _draft("Charades (list)", key, span, sentence, columns, context)
 
 
@@ -53,19 +53,19 @@ def _video_named(key: str | None, context: FileContext) -> str | None:
     return next((name for name in names if not is_missing(context.videos.path(name))), names[0])
 
 
-def _columns(record: Record, video: object, context: FileContext) -> Fields:
-    if (given := record.take("duration")) is None:
+def _columns(view: RowView, video: object, context: FileContext) -> Fields:
+    if (given := view.take("duration")) is None:
         raise BadRowError("the row has no `duration`")
     duration = number(given, "duration")
     if duration <= 0:
         raise BadRowError("`duration` is not positive", brief(duration))
-    crop = {name: record.take(name) for name in ("video_start", "video_end")}
+    crop = {name: view.take(name) for name in ("video_start", "video_end")}
     crop = {name: None if time is None else number(time, name) for name, time in crop.items()}
     if crop["video_end"] is not None and crop["video_end"] <= (crop["video_start"] or 0):
         raise BadRowError("`video_end` is not after `video_start`", brief(crop))
-    path, columns = context.videos.resolve(video), record.fields
+    path, columns = context.videos.resolve(video), view.fields
     columns |= crop | {VIDEOS: [path], "duration": duration}
-    columns["task_type"] = record.take("task_type") or "tg"
+    columns["task_type"] = view.take("task_type") or "tg"
     if context.frame_cache:
         columns["video_cache"] = _cache_of(path, context.frame_cache, context.cached_videos)
     return columns

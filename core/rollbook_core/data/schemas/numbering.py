@@ -13,7 +13,7 @@ from typing import Literal
 
 from rollbook_core.data.rows import BadRowError, Rows, brief, fold
 from rollbook_core.data.schemas.choices import Choices, choices_of
-from rollbook_core.data.schemas.record import ColumnMap, Record
+from rollbook_core.data.schemas.row_view import ColumnMap, RowView
 
 Reading = Literal["from_0", "from_1", "text"]
 # The answer's column, the choices' column, and whether the answer is text. Only rows that share
@@ -85,9 +85,9 @@ class Numbering:
             if isinstance(row, BadRowError):
                 continue
             with suppress(BadRowError):  # it is reported when its turn comes
-                record = Record(row, self.mapping)
-                value = record.fields.get(schema[0])
-                choices = choices_of(record, value)
+                view = RowView(row, self.mapping)
+                value = view.fields.get(schema[0])
+                choices = choices_of(view, value)
                 is_alike = choices and _row_schema(AnswerKey(schema[0], value), choices) == schema
                 if choices and is_alike and _index_of_label(value, choices) is None:
                     possible = possible.intersection(_indices(value, choices)) or possible

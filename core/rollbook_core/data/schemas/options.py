@@ -4,7 +4,7 @@ from typing import Any
 
 from rollbook_core.data.media import SUPPORTED_MEDIA
 from rollbook_core.data.rows import BadRowError, ColumnError, brief, fold
-from rollbook_core.data.schemas.record import Record
+from rollbook_core.data.schemas.row_view import RowView
 from rollbook_core.data.schemas.values import as_float, structured, truth
 from rollbook_core.models.settings import check_template_kwargs
 
@@ -38,9 +38,9 @@ def tool_schemas(value: object) -> list[dict[str, Any]]:
     return schemas
 
 
-def read_template_options(record: Record) -> None:
+def read_template_options(view: RowView) -> None:
     """Leave `tools` and `chat_template_kwargs` under those names, or raise BadRowError."""
-    for name, value in record.filled("tools"):
+    for name, value in view.filled("tools"):
         try:
             tool_schemas(value)
         except ColumnError as error:
@@ -48,23 +48,23 @@ def read_template_options(record: Record) -> None:
             if fold(name) == "tools":
                 raise ColumnError(name, error.problem, brief(value)) from None
         else:
-            record.fields["tools"] = record.fields.pop(name)
+            view.fields["tools"] = view.fields.pop(name)
             break
-    _gather_template_kwargs(record)
+    _gather_template_kwargs(view)
 
 
-def _gather_template_kwargs(record: Record) -> None:
+def _gather_template_kwargs(view: RowView) -> None:
     kwargs: dict[str, Any] = {}
-    for name, written in record.filled(KWARGS):
+    for name, written in view.filled(KWARGS):
         if not isinstance(given := structured(written), dict):
             raise ColumnError(name, "is not an object", brief(written))
         # Parquet gives every row the keys of all the others, as nulls.
         kwargs = {key: value for key, value in given.items() if value is not None}
-    own = {_VARIABLES[fold(name)]: value for name, value in record.filled("template_variables")}
-    passages = () if "context" in record.mapped else record.roles.get("context", ())
-    if "documents" in passages and _are_documents(record.fields["documents"]):
-        own["documents"] = structured(record.fields["documents"])
-        record.roles = record.roles | {"context": [n for n in passages if n != "documents"]}
+    own = {_VARIABLES[fold(name)]: value for name, value in view.filled("template_variables")}
+    passages = () if "context" in view.mapped else view.roles.get("context", ())
+    if "documents" in passages and _are_documents(view.fields["documents"]):
+        own["documents"] = structured(view.fields["documents"])
+        view.roles = view.roles | {"context": [n for n in passages if n != "documents"]}
     for variables in (kwargs, own):
         if (switch := variables.get("enable_thinking")) is not None:
             if truth(switch) is None:
@@ -76,11 +76,11 @@ def _gather_template_kwargs(record: Record) -> None:
         check_template_kwargs(kwargs)
     except ValueError as error:
         raise BadRowError(f"`{KWARGS}` has a key that cannot be set", str(error)) from None
-    for name in record.roles.get(KWARGS, ()):
-        if record.fields[name] is not None:
-            del record.fields[name]
+    for name in view.roles.get(KWARGS, ()):
+        if view.fields[name] is not None:
+            del view.fields[name]
     if kwargs or own:
-        record.fields[KWARGS] = kwargs | own
+        view.fields[KWARGS] = kwargs | own
 
 
 def _are_documents(value: object) -> bool:
@@ -88,33 +88,33 @@ def _are_documents(value: object) -> bool:
     return isinstance(listed, list) and bool(listed) and all(isinstance(d, dict) for d in listed)
 
 
-def refuse_unusable(record: Record) -> None:
-    for name, value in record.filled("sampling"):
+def refuse_unusable(view: RowView) -> None:
+    for name, value in view.filled("sampling"):
         if _sets_sampling(fold(name), value):
             raise ColumnError(name, "would set sampling for one task", "`sampler` sets it for all")
-    for name, value in record.filled("weights"):
+    for name, value in view.filled("weights"):
         # A `weight` of "3 kg" or "heavy" weighs no loss.
         is_subject = fold(name) == "weight" and as_float(value) is None
         if as_float(value) != 1 and not is_subject:
             raise ColumnError(name, "would weigh one task's loss", "all tasks weigh the same")
-    for name, value in record.filled("masks"):
+    for name, value in view.filled("masks"):
         if fold(name) != "trainoninputs" or truth(value):
             detail = "give a message `weight: 0` to leave it out of the loss"
             raise ColumnError(name, "would choose the tokens to train on", detail)
-    if "completions" in record.fields and (labels := record.filled("step_labels")):
+    if "completions" in view.fields and (labels := view.filled("step_labels")):
         name = labels[0][0]
         raise ColumnError(name, "grades the steps in `completions`", "such data is not read")
-    for name, _ in record.filled("request"):
+    for name, _ in view.filled("request"):
         detail = f"set data.columns.prompt to {name}.input"
         raise ColumnError(name, "holds a request with a prompt of its own", detail)
-    for name, value in record.filled("preference"):
+    for name, value in view.filled("preference"):
         if truth(value) is None:
             detail = "pairs are made from the model's own scored replies"
             raise ColumnError(name, "belongs to a preference pair, which is not read", detail)
-    for name, value in record.filled("verdict"):
+    for name, value in view.filled("verdict"):
         if truth(value) is False and not (fold(name) == "loss" and as_float(value) is not None):
             raise unwanted_reply(name)
-    for name, value in record.filled("audio"):
+    for name, value in view.filled("audio"):
         if truth(value) is not False:
             raise ColumnError(name, "holds audio", SUPPORTED_MEDIA)
 

@@ -17,7 +17,7 @@ from rollbook_core.data.schemas.chat import (
 )
 from rollbook_core.data.schemas.context import FileContext, Prompt
 from rollbook_core.data.schemas.question import text_of, with_paragraphs
-from rollbook_core.data.schemas.record import Record, is_empty
+from rollbook_core.data.schemas.row_view import RowView, is_empty
 from rollbook_core.data.schemas.values import contains, fill, structured, truth
 from rollbook_core.types import REASONING_FIELDS, Message
 
@@ -36,40 +36,40 @@ class FoundPrompt(NamedTuple):
 
 
 def prompt_of(
-    record: Record, attached: MessageMedia, context: FileContext, answer: object
+    view: RowView, attached: MessageMedia, context: FileContext, answer: object
 ) -> FoundPrompt:
-    name = record.name("prompt")
-    chat = record.name("messages") if "messages" in record.roles else None
-    if chat and (name is None or _chat_wins(record, name, chat, has_answer=answer is not None)):
+    name = view.name("prompt")
+    chat = view.name("messages") if "messages" in view.roles else None
+    if chat and (name is None or _chat_wins(view, name, chat, has_answer=answer is not None)):
         name = chat
-    if name is None and not choices.ROLES.isdisjoint(record.roles):
-        name = record.name("stem") or record.name("sentence")
+    if name is None and not choices.ROLES.isdisjoint(view.roles):
+        name = view.name("stem") or view.name("sentence")
     if name is None:
         if context.for_scoring:
             return FoundPrompt("nowhere", "")
-        raise _no_prompt(record)
-    value = maybe_chat(record.fields.pop(name))
+        raise _no_prompt(view)
+    value = maybe_chat(view.fields.pop(name))
     if isinstance(value, dict) and isinstance(value.get("stem"), str) and "choices" in value:
-        record.fields["choices"] = value["choices"]  # as ARC and its kin were first published
-        record.roles, value = record.roles | {"choices": ["choices"]}, value["stem"]
+        view.fields["choices"] = value["choices"]  # as ARC and its kin were first published
+        view.roles, value = view.roles | {"choices": ["choices"]}, value["stem"]
     if isinstance(value, str):
-        if name == "instruction" or len(record.roles.get("prompt", ())) > 1:
-            return _joined(record, name, value)
+        if name == "instruction" or len(view.roles.get("prompt", ())) > 1:
+            return _joined(view, name, value)
         return FoundPrompt(name, value)
     if not isinstance(value, list):
         detail = f"`{name}` is {brief(value)}. Name the text in data.columns.prompt"
         raise BadRowError("the prompt is neither text nor a list of messages", detail)
-    if exchange := _vlm_r1_exchange(value, has_images=bool(record.get("images"))):
-        record.fields["question"] = exchange[0]
+    if exchange := _vlm_r1_exchange(value, has_images=bool(view.get("images"))):
+        view.fields["question"] = exchange[0]
         if isinstance(exchange[1], str):  # to be imitated as the instruction asks
-            record.fields.setdefault("reference_completion", f"<answer>{exchange[1]}</answer>")
+            view.fields.setdefault("reference_completion", f"<answer>{exchange[1]}</answer>")
         return FoundPrompt(f"{name} (VLM-R1)", f"{exchange[0]}\n{VLM_R1_INSTRUCTION}", exchange[1])
     messages, reply = read_messages(value, attached), None
     if messages[-1]["role"] == "assistant":
-        if _is_prefill(record, name, messages[-1], has_answer=answer is not None):
+        if _is_prefill(view, name, messages[-1], has_answer=answer is not None):
             messages = with_prefill(messages)
         else:
-            reply = reply_of(messages.pop(), record)
+            reply = reply_of(messages.pop(), view)
             if messages and _is_whole_turn(messages[-1]):
                 messages[-1].setdefault("weight", 1)  # or it would pass for a prefill
     if not any(message["role"] == "user" and message["content"].strip() for message in messages):
@@ -106,9 +106,9 @@ def _vlm_r1_exchange(messages: object, *, has_images: bool) -> tuple[str, object
     return question, reference
 
 
-def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -> bool:
+def _chat_wins(view: RowView, name: str, chat_name: str, *, has_answer: bool) -> bool:
     """Chat data sets often repeat the question in a column of its own. The fuller one wins."""
-    chat, asked = maybe_chat(record.fields[chat_name]), maybe_chat(record.fields[name])
+    chat, asked = maybe_chat(view.fields[chat_name]), maybe_chat(view.fields[name])
     if not isinstance(chat, list) or not chat or role_of(chat[-1]) is None:
         return False
     if name == "q" or any(
@@ -135,16 +135,16 @@ def _chat_wins(record: Record, name: str, chat_name: str, *, has_answer: bool) -
     )
 
 
-def _joined(record: Record, name: str, text: str) -> FoundPrompt:
+def _joined(view: RowView, name: str, text: str) -> FoundPrompt:
     """Join the columns that each hold a part of the question."""
-    fields, used = record.fields, [name]
-    if name == "instruction" and "input" not in record.roles.get("metadata", ()):
+    fields, used = view.fields, [name]
+    if name == "instruction" and "input" not in view.roles.get("metadata", ()):
         if isinstance(fields.get("input"), str):  # Alpaca's second half of the question
             extra = fields.pop("input")
             text = f"{text}\n\n{extra}" if extra.strip() else text
         elif not is_empty(fields.get("input")):
             text = f"{text}\n\n{fields['input']}"
-    for other, part in record.filled("prompt"):
+    for other, part in view.filled("prompt"):
         if other == "input" and name != "instruction" and _is_operand(part):
             if str(part) not in text:
                 text = f"{text}\n\n{part}"
@@ -178,8 +178,8 @@ def _is_operand(value: object) -> bool:
     )
 
 
-def _is_prefill(record: Record, name: str, last: Message, *, has_answer: bool) -> bool:
-    if any(truth(last.get(flag)) for flag in _PREFILL_FLAGS) or truth(record.get("continues")):
+def _is_prefill(view: RowView, name: str, last: Message, *, has_answer: bool) -> bool:
+    if any(truth(last.get(flag)) for flag in _PREFILL_FLAGS) or truth(view.get("continues")):
         return True
     return name == "prompt" or (has_answer and name in ALIASES["prompt"])
 
@@ -198,11 +198,11 @@ def with_prefill(messages: list[Message]) -> list[Message]:
     return [*earlier, last] if any(map(last.get, ("content", *REASONING_FIELDS))) else earlier
 
 
-def reply_of(message: Message, record: Record) -> str | None:
+def reply_of(message: Message, view: RowView) -> str | None:
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if message.keys() & {"tool_calls", "reasoning_content", "thinking", "weight"}:
-        record.fields["reference_message"] = message
+        view.fields["reference_message"] = message
     if message.get("tool_calls"):
         return None  # it can be imitated, but it is no answer
     if not message["content"].strip():
@@ -211,11 +211,11 @@ def reply_of(message: Message, record: Record) -> str | None:
 
 
 def with_framing(
-    prompt: Prompt, record: Record, attached: MessageMedia, *, ends_in_list: bool = False
+    prompt: Prompt, view: RowView, attached: MessageMedia, *, ends_in_list: bool = False
 ) -> Prompt:
     """Add the row's template, earlier turns, system prompt and prefill."""
-    template, system = record.take("query_prompt"), record.take("system_prompt")
-    prefill = record.take("prefill")
+    template, system = view.take("query_prompt"), view.take("system_prompt")
+    prefill = view.take("prefill")
     if isinstance(system, list) and all(isinstance(part, dict) for part in system):
         system = read_messages([{"role": "system", "content": system}], attached)[0]["content"]
         system = system or None
@@ -225,19 +225,19 @@ def with_framing(
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if template is not None:
         first = next(message for message in messages if message["role"] == "user")
-        record.fields["question"] = first["content"]
+        view.fields["question"] = first["content"]
         first["content"] = fill(template, first["content"], ends_in_list=ends_in_list)
-    if histories := record.filled("history"):
+    if histories := view.filled("history"):
         name, history = histories[0]
         messages = _after_history(messages, name, structured(history), attached)
     if system is not None and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     elif system is not None and not contains(messages[0]["content"], system):
         problem = "differs from the chat's own system message"
-        raise ColumnError(record.roles["system_prompt"][0], problem, "keep one")
+        raise ColumnError(view.roles["system_prompt"][0], problem, "keep one")
     if prefill is not None:
         if messages[-1]["role"] == "assistant":
-            raise ColumnError(record.roles["prefill"][0], "follows a prefilled prompt", "keep one")
+            raise ColumnError(view.roles["prefill"][0], "follows a prefilled prompt", "keep one")
         messages = [*messages, {"role": "assistant", "content": prefill}]
     return messages[0]["content"] if isinstance(prompt, str) and len(messages) == 1 else messages
 
@@ -272,10 +272,10 @@ def _after_history(
     return [*messages[:start], *earlier, *messages[start:]]
 
 
-def _no_prompt(record: Record) -> BadRowError:
-    if names := record.roles.get("prompt") or record.roles.get("messages"):
+def _no_prompt(view: RowView) -> BadRowError:
+    if names := view.roles.get("prompt") or view.roles.get("messages"):
         return BadRowError("the prompt is empty", f"`{names[0]}` has no value")
-    columns = ", ".join(record.fields)[:200] or "none"
+    columns = ", ".join(view.fields)[:200] or "none"
     return BadRowError(
         "the row has no prompt",
         f"its columns are {columns}. Name one `prompt` or `question`, or set data.columns.prompt",

@@ -9,7 +9,7 @@ from rollbook_core.data.schemas import choices
 from rollbook_core.data.schemas.chat import last_user_message
 from rollbook_core.data.schemas.context import Prompt
 from rollbook_core.data.schemas.numbering import AnswerKey, Numbering, key_among
-from rollbook_core.data.schemas.record import Record, is_empty
+from rollbook_core.data.schemas.row_view import RowView, is_empty
 from rollbook_core.data.schemas.values import contains, structured
 
 ROLES = choices.ROLES | {"context", "loose_context", "subject_matter", "starter_code"}
@@ -48,27 +48,27 @@ def with_paragraphs(prompt: Prompt, before: list[str], after: list[str]) -> Prom
     return prompt
 
 
-def with_passages(prompt: Prompt, record: Record, answer: object) -> tuple[Prompt, list[str]]:
+def with_passages(prompt: Prompt, view: RowView, answer: object) -> tuple[Prompt, list[str]]:
     """Return the prompt, and the columns that were added to it."""
-    asked, is_mapped = text_of(prompt), "context" in record.mapped
+    asked, is_mapped = text_of(prompt), "context" in view.mapped
     # A `text` that holds the question is the whole exchange, written out with its answer.
-    loose = record.filled("loose_context")
-    columns = [each for each in record.filled("context") if is_mapped or not _is_tag(*each)]
+    loose = view.filled("loose_context")
+    columns = [each for each in view.filled("context") if is_mapped or not _is_tag(*each)]
     columns += [
         (name, text) for name, text in loose if isinstance(text, str) and not _repeats(text, asked)
     ]
     if answer is not None:
-        columns += _subject_matter(record, asked)
-    if _has_hint(record):
-        columns += record.filled("hint")
-    code = record.filled("starter_code")
+        columns += _subject_matter(view, asked)
+    if _has_hint(view):
+        columns += view.filled("hint")
+    code = view.filled("starter_code")
     shown: dict[str, list[str]] = {}
     for name, value in columns + code:
         for title, body in _passages(name, value, is_mapped=is_mapped):
             is_known = any(body in each for passages in shown.values() for each in passages)
             if not (is_known or contains(asked, body) or (value == answer and not is_mapped)):
                 shown.setdefault(name, []).append(f"{title}\n{body}" if title else body)
-    is_open = answer is None and choices.ROLES.isdisjoint(record.roles) and not is_mapped
+    is_open = answer is None and choices.ROLES.isdisjoint(view.roles) and not is_mapped
     if is_open and (unsure := [name for name in shown if fold(name) in _WRITINGS]):
         detail = "name it in data.columns.context or in data.columns.completion"
         raise ColumnError(unsure[0], "could be a passage to read or the reply to write", detail)
@@ -86,19 +86,19 @@ def _is_tag(name: str, value: object) -> bool:
     return isinstance(value, bool) or (isinstance(value, int | float) and fold(name) != "context")
 
 
-def _subject_matter(record: Record, asked: str) -> list[tuple[str, str]]:
+def _subject_matter(view: RowView, asked: str) -> list[tuple[str, str]]:
     """Return what the question is about, among columns that are often something else."""
-    fields, found = record.fields, []
-    for name, text in record.filled("subject_matter"):
+    fields, found = view.fields, []
+    for name, text in view.filled("subject_matter"):
         if not isinstance(text, str) or (_repeats(text, asked) and len(asked.split()) > 3):
             continue
         if fold(name) == "code":  # also the program that solves it
-            is_call = record.roles.get("prompt") == ["input"] and "output" in fields  # CRUXEval
+            is_call = view.roles.get("prompt") == ["input"] and "output" in fields  # CRUXEval
             is_about = is_call or (bool(_POINTS_AT_CODE.search(asked)) and not text.isalnum())
         elif fold(name) == "schema":  # also the reply's
             is_about = "create table" in text.lower()
         else:  # also a name, an address, or a note on the written reply
-            is_about = len(text.split()) > 3 and "completion" not in record.roles
+            is_about = len(text.split()) > 3 and "completion" not in view.roles
         if is_about:
             found.append((name, text))
     return found
@@ -109,10 +109,10 @@ def _repeats(text: str, asked: str) -> bool:
     return any(contains(text, line) for line in lines or [asked])
 
 
-def _has_hint(record: Record) -> bool:
+def _has_hint(view: RowView) -> bool:
     """ScienceQA and MMBench call the context of a picture's question its `hint`."""
-    is_illustrated = "images" in record.roles or "lecture" in record.fields
-    return is_illustrated and not choices.ROLES.isdisjoint(record.roles)
+    is_illustrated = "images" in view.roles or "lecture" in view.fields
+    return is_illustrated and not choices.ROLES.isdisjoint(view.roles)
 
 
 def _passages(name: str, written: object, *, is_mapped: bool) -> list[tuple[str, str]]:
@@ -164,36 +164,36 @@ def _titled(value: object, title: object = None) -> list[tuple[str, str]] | None
 
 
 def with_choices(
-    prompt: Prompt, record: Record, origin: str | None, answer: object, numbering: Numbering
+    prompt: Prompt, view: RowView, origin: str | None, answer: object, numbering: Numbering
 ) -> tuple[Prompt, list[str], str | None, object]:
     """Return the prompt with its choices, their columns, where the answer is, and the answer."""
     given = None if origin is None else AnswerKey(origin, answer)
-    prompt, listed, letter = _list_choices(prompt, record, given, numbering)
+    prompt, listed, letter = _list_choices(prompt, view, given, numbering)
     # A written reply is imitated, so it stays as it is.
     if letter is None or str(letter.value) == str(answer) or origin == "last reply":
         return prompt, listed, origin, answer
     if origin == "answer":
-        record.fields["answer"] = answer
+        view.fields["answer"] = answer
     elif origin == "completion" and not str(answer).isdecimal():
-        record.fields["reference_completion"] = answer
+        view.fields["reference_completion"] = answer
     return prompt, listed, None if letter.value is None else letter.column, letter.value
 
 
 def _list_choices(
-    prompt: Prompt, record: Record, answer: AnswerKey | None, numbering: Numbering
+    prompt: Prompt, view: RowView, answer: AnswerKey | None, numbering: Numbering
 ) -> tuple[Prompt, list[str], AnswerKey | None]:
     """Return the prompt, the columns added to it, and the right choice's letter if it has one."""
     keys = [
         *filter(None, [answer]),
-        *(AnswerKey(*column) for column in record.filled("choice_key")),
+        *(AnswerKey(*column) for column in view.filled("choice_key")),
     ]
-    if (found := choices.choices_of(record, keys[0].value if keys else None)) is None:
+    if (found := choices.choices_of(view, keys[0].value if keys else None)) is None:
         return prompt, [], None
     asked = text_of(prompt)
     labels = _labels_in(asked, found.texts)
     named = found.texts.index(answer.value) if answer and answer.value in found.texts else None
     if named is None:
-        keys += [AnswerKey(*column) for column in record.filled("label")]
+        keys += [AnswerKey(*column) for column in view.filled("label")]
     index, origin, is_withheld = found.correct, found.columns[0], False
     if index is None and (key := key_among(keys, found)):
         is_withheld = str(key.value) == "-1" and "-1" not in found.texts  # as in test splits

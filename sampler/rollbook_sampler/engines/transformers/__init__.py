@@ -28,7 +28,9 @@ class TransformersOptions(Section):
         "Unset: 1 for episodes, else 0.",
     )
     cuda_graphs: bool = Field(
-        True, description="Transformers on a GPU: replay decode steps as CUDA graphs."
+        True,
+        description="Transformers on a GPU: replay decode steps as CUDA graphs. "
+        "For vLLM, see `vllm_args.enforce_eager`.",
     )
 
 

@@ -35,7 +35,7 @@ _FILE_WORD = re.compile(
 )
 
 
-class Record:
+class RowView:
     """Schemas `take` what they use. What is left in `fields` becomes the task's columns."""
 
     __slots__ = ("fields", "mapped", "roles")
