@@ -11,11 +11,11 @@ from rollbook_storage.settings import StoreSettings
 from tests.support import servers
 from tests.support.failing_s3 import FailingS3
 
-# Python runs this at its start, so that Ray's workers upload even a tiny model as a large one is.
+# Python runs this at its start, so that workers upload even a tiny model as a large one is.
 _ALWAYS_IN_PARTS = """
 import sys
 
-if any("default_worker.py" in word for word in sys.orig_argv):
+if any("default_worker.py" in word or "forkserver" in word for word in sys.orig_argv):
     from rollbook_storage.blobs import bucket
 
     bucket._PART_BYTES = bucket._TRANSFERS.multipart_threshold = 1 << 14
