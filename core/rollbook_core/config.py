@@ -21,15 +21,17 @@ class Section(BaseModel):
             if getattr(self, key) != fields[key].get_default(call_default_factory=True)
         ]
 
-    def refuse_idle(self, keys: Iterable[str], unless: str) -> None:
+    def refuse_idle(self, keys: Iterable[str], unless: str, *, prefix: str = "") -> None:
         """Refuse options that would do nothing; `unless` says what would make them act."""
         if idle := self.changed(keys):
-            raise ValueError(f"{idle[0]} has no effect unless {unless}. Remove it, or change that.")
+            raise ValueError(
+                f"{prefix}{idle[0]} has no effect unless {unless}. Remove it, or change that."
+            )
 
 
 def refuse_idle(name: str, section: Section, keys: Iterable[str], unless: str) -> None:
     """The same, for what is known only after the config was accepted, such as the model."""
     try:
-        section.refuse_idle(keys, unless)
+        section.refuse_idle(keys, unless, prefix=f"{name}.")
     except ValueError as error:
-        raise ConfigError(f"{name}.{error}") from None
+        raise ConfigError(str(error)) from None

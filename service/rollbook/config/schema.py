@@ -298,10 +298,7 @@ class Config(Section):
             )
 
     def _idle(self, section: str, keys: list[str], unless: str) -> None:
-        try:
-            getattr(self, section).refuse_idle(keys, unless)
-        except ValueError as error:
-            raise ValueError(f"{section}.{error}") from None
+        getattr(self, section).refuse_idle(keys, unless, prefix=f"{section}.")
 
 
 SECTIONS: dict[str, type[Section]] = {

@@ -130,7 +130,10 @@ def test_a_mistake_in_the_file_is_named_with_its_line(load, addition, message):
             "objective.strict_in_bound=true objective.out_of_date_decay=1",
             "strict_in_bound is false",
         ),
-        ("objective.loss=CISPO objective.strict_in_bound=true", "strict_in_bound has no effect"),
+        (
+            "objective.loss=CISPO objective.strict_in_bound=true",
+            "strict_in_bound has no effect unless loss is one of GRPO, CE-GRPO, GSPO, MINIRL.",
+        ),
         ("objective.beta=0.04", "a KL weight is kl_coef"),
         ("objective.beta=0.1", "a KL weight is kl_coef"),
         ("objective.loss=DPO objective.alpha=0.1", "alpha = 0 case"),
