@@ -16,6 +16,17 @@ from rollbook_storage.runs.lifecycle import Lifecycle
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.weights.versions import find_version, record_gap, scratch_folder
 
+# Text that a store must keep as it is.
+AWKWARD = [
+    "",
+    "a\0b",
+    "\ud83d",
+    "'); DROP TABLE rb_runs; --",
+    "%s :x ? \\",
+    "🙂\u202e\r\n",
+    "x" * 200_000,
+]
+
 
 def trajectory(prompt=(5, 6), reply=(7, 8), *, version=0, logprobs=None, **changes):
     logprobs = np.full(len(reply), -1) if logprobs is None else logprobs

@@ -7,11 +7,12 @@ from itertools import islice
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.data.schemas import actions
 from rollbook_core.data.schemas.actions import POINTING, TEXT_KEYS, Action, folded
+from rollbook_core.data.schemas.values import as_float
 from rollbook_core.models.replies import data_in, final_answer, parse_json
 from rollbook_core.types import Task
 from rollbook_rewarder.reward import NOT_APPLICABLE, NotApplicable
 from rollbook_rewarder.rules.extraction.statements import first_sentence, statements
-from rollbook_rewarder.rules.references import as_number, malformed, read_numbers, show
+from rollbook_rewarder.rules.references import malformed, read_numbers, show
 
 _BOX = re.compile(r"\[(\d++), *+(\d++), *+(\d++), *+(\d++)\]")
 _LISTED = re.compile(r"\d\][\s,]*(?:(?:or|and)(?: maybe)?\s+)?\Z")
@@ -78,7 +79,7 @@ def read_span_and_duration(task: Task) -> tuple[Span, float] | NotApplicable:
     if (span := read_span(task)) is NOT_APPLICABLE:
         return span
     given = task.columns.get("duration")
-    if (duration := as_number(given)) is None or duration <= 0:
+    if (duration := as_float(given)) is None or duration <= 0:
         raise ValueError(f"needs a `duration` above 0 seconds, not {show(given)}")
     return span, duration
 
@@ -127,7 +128,7 @@ def action_matches(completion: str, reference: Action) -> bool:
     if not isinstance(action, dict) or folded(action.get("action_type")) != reference.kind:
         return False
     if reference.kind in POINTING:
-        x, y = as_number(action.get("x")), as_number(action.get("y"))
+        x, y = as_float(action.get("x")), as_float(action.get("y"))
         left, top, right, bottom = reference.box
         return x is not None and y is not None and left <= x <= right and top <= y <= bottom
     return reference.text is None or folded(action.get(TEXT_KEYS[reference.kind])) == reference.text

@@ -4,9 +4,9 @@ import math
 import re
 import reprlib
 from decimal import Decimal
-from typing import Any
 
 from rollbook_core.data.schemas.chat import last_user_message
+from rollbook_core.data.schemas.values import as_float
 from rollbook_core.models.replies import parse_json
 from rollbook_core.types import Task
 
@@ -66,18 +66,10 @@ def read_numbers(task: Task, count: int, shape: str) -> list[float]:
     """Return an answer that is a list of numbers, or JSON text of one."""
     values = parse_json(task.answer) if isinstance(task.answer, str) else task.answer
     if isinstance(values, list | tuple) and len(values) == count:
-        numbers = [number for value in values if (number := as_number(value)) is not None]
+        numbers = [number for value in values if (number := as_float(value)) is not None]
         if len(numbers) == count:
             return numbers
     raise malformed(task, shape)
-
-
-def as_number(value: Any) -> float | None:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return number if math.isfinite(number) else None
 
 
 def malformed(task: Task, shape: str) -> ValueError:

@@ -10,17 +10,7 @@ import sqlalchemy as sa
 from rollbook_core.types import Episode, Row, Score, Span, ToolCall, Turn, Unhinted, Verdict
 from rollbook_storage.queries import reports
 from rollbook_storage.queues import sampling
-from tests.support.records import trajectory
-
-AWKWARD = [
-    "",
-    "a\0b",
-    "\ud83d",
-    "'); DROP TABLE rb_runs; --",
-    "%s :x ? \\",
-    "🙂\u202e\r\n",
-    "x" * 200_000,
-]
+from tests.support.records import AWKWARD, trajectory
 
 
 def test_any_text_can_be_stored_and_reaches_the_rewarder_exactly(play):

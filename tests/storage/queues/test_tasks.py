@@ -4,16 +4,7 @@ import pytest
 
 from rollbook_core.types import Task
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset
-
-AWKWARD = [
-    "",
-    "a\0b",
-    "\ud83d",
-    "'); DROP TABLE rb_runs; --",
-    "%s :x ? \\",
-    "🙂\u202e\r\n",
-    "x" * 200_000,
-]
+from tests.support.records import AWKWARD
 
 
 def test_tasks_come_back_exactly_whatever_they_hold(play, store):
