@@ -40,6 +40,8 @@ TurnState = Literal[
 Origin = Literal["policy", "reference", "given"]
 Ids = NDArray[np.signedinteger]  # 32 bits, or 64 if some are a MediaItem's placeholder id
 Floats = NDArray[np.float32]
+# The experts that a mixture chose: [tokens, decoder layers, k], ascending. A dense layer has zeros.
+Experts = NDArray[np.unsignedinteger]
 
 NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
 FINISHED = ("stop", "answered", "done")
@@ -200,12 +202,17 @@ class Pruning:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """A sequence exactly as the model saw it. Tokens outside every span are context."""
+    """A sequence exactly as the model saw it. Tokens outside every span are context.
+
+    `experts` ends at the last token but one, as the last was never run. It may lack a beginning
+    that another row holds.
+    """
 
     tokens: Ids
     spans: tuple[Span, ...]
     unhinted: Unhinted | None = None
     pruning: Pruning | None = None
+    experts: Experts | None = None
 
     @property
     def sampled_tokens(self) -> int:
@@ -221,7 +228,15 @@ class Row:
             turns[-1].append(span)
         return turns
 
+    def after(self, earlier: "Row") -> Self:
+        """Join this to the row that it continues, whose tokens keep the experts they first had."""
+        experts, added = None, len(self.tokens) - len(earlier.tokens)
+        if earlier.experts is not None and self.experts is not None and len(self.experts) >= added:
+            experts = np.concatenate([earlier.experts, self.experts[len(self.experts) - added :]])
+        return replace(self, spans=earlier.spans + self.spans, experts=experts)
+
     def as_trained(self) -> Self:
+        """Without its hint a row has no experts: those chosen with the hint would give it away."""
         if self.unhinted is None:
             return self
         shift = len(self.unhinted.tokens) - self.unhinted.length
