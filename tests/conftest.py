@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    for mark in ("vllm", "cluster"):
+    for mark in ("vllm", "wheel", "cluster"):
         if mark not in config.getoption("markexpr"):
             config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(mark)])
             items[:] = [item for item in items if not item.get_closest_marker(mark)]

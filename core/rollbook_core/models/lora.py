@@ -16,7 +16,7 @@ from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_model
 from rollbook_core.models.settings import ModelSettings
 
-_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def attach_new_adapter(
@@ -51,7 +51,7 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
 
 @torch.no_grad()
 def load_adapter_weights(peft_model: PeftModel, folder: Path) -> None:
-    saved, own = load_file(folder / _WEIGHTS), _adapter_tensors(peft_model)
+    saved, own = load_file(folder / ADAPTER_WEIGHTS), _adapter_tensors(peft_model)
     shapes = [{(name, value.shape) for name, value in each.items()} for each in (saved, own)]
     if differing := sorted(shapes[0] ^ shapes[1]):
         raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0][0]}.")
@@ -63,7 +63,7 @@ def save_adapter(peft_model: PeftModel, tensors: dict[str, torch.Tensor], folder
     """`tensors` are named as in the model beneath PEFT's wrapper."""
     peft_model.peft_config["default"].save_pretrained(str(folder))
     named = {_saved_name(f"base_model.model.{name}"): value for name, value in tensors.items()}
-    save_file(named, folder / _WEIGHTS, metadata={"format": "pt"})
+    save_file(named, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
 @contextmanager

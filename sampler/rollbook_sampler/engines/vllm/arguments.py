@@ -7,15 +7,19 @@ from pathlib import Path
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.families import family_of
+from rollbook_sampler.engines.vllm.adapters import lora_arguments
 from rollbook_sampler.settings import SamplerSettings
 
-_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _RESERVED_ARGS = (
     "worker_extension_cls",
     "trust_remote_code",
     "max_lora_rank",
     "mm_device_do_normalize",
+    "enable_mixed_moe_lora_format",
+    "scheduling_policy",
 )
+# The sampler waits for a probe's score, so it goes before rollouts, which have 0.
+PROBE_PRIORITY = -1
 
 
 def engine_arguments(
@@ -35,24 +39,27 @@ def engine_arguments(
         # Left to choose inside an actor, vLLM would ask Ray for GPUs that the actor already holds.
         "distributed_executor_backend": "mp" if sampler.inf_tp_size > 1 else "uni",
         "worker_extension_cls": f"{__package__}.worker.Extension",
+        "scheduling_policy": "priority",  # among equals it is first come, first served
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }
     if sampler.max_concurrent_rollouts:
-        arguments["max_num_seqs"] = sampler.max_concurrent_rollouts
+        # A group starts whole even if it is larger than the limit. One more is for the probe.
+        arguments["max_num_seqs"] = (
+            max(sampler.max_concurrent_rollouts, sampler.num_generations) + 1
+        )
     if family_of(folder):
         # Its processor is not used, and it would silently normalise our pixels a second time.
         arguments |= {"mm_processor_cache_gb": 0, "mm_device_do_normalize": False}
     if model.slide_window:
         arguments["hf_overrides"] = partial(with_window, length=model.sliding_window_length)
-    if serves_adapter(folder, model):
+    if lora := lora_arguments(folder, model, on_cpu=on_cpu):
         if not half and not on_cpu:
             raise ConfigError(
                 "model.torch_dtype: vLLM's LoRA kernels cannot run float32 on a GPU. "
                 "Use bfloat16, or sampler.engine=transformers."
             )
-        # The second slot is for requests that finish on the adapter they began with.
-        arguments |= {"enable_lora": True, "max_lora_rank": _lora_rank(model), "max_loras": 2}
+        arguments |= lora
     if on_cpu:
         if sampler.inf_ep_size > 1:  # its kernel crashes on another rank's experts
             raise ConfigError("sampler.inf_ep_size: vLLM spreads experts only over GPUs. Set 1.")
@@ -64,9 +71,9 @@ def engine_arguments(
 
 
 def serves_adapter(folder: Path, model: ModelSettings) -> bool:
-    """vLLM has no DoRA, and would silently leave out an adapter's vision layers."""
-    adapts_vision = family_of(folder) is not None and not model.freeze_vision_modules
-    return model.use_peft and not model.use_dora and not adapts_vision
+    from vllm.platforms import current_platform
+
+    return bool(lora_arguments(folder, model, on_cpu=current_platform.is_cpu()))
 
 
 def check_vllm_args(sampler: SamplerSettings, known: Collection[str]) -> None:
@@ -85,9 +92,3 @@ def longest_sequence(sampler: SamplerSettings, context: int) -> int:
         return context
     # vLLM scores a sequence only as a prompt, which must leave room for one more token.
     return min(context, sampler.max_prompt_tokens + sampler.max_new_tokens + 1)
-
-
-def _lora_rank(model: ModelSettings) -> int:
-    if model.lora_r > _LORA_RANKS[-1]:
-        raise ConfigError(f"model.lora_r: vLLM serves ranks up to {_LORA_RANKS[-1]}.")
-    return next(rank for rank in _LORA_RANKS if rank >= model.lora_r)

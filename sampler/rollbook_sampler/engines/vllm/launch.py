@@ -56,7 +56,7 @@ def launch(
     # vLLM applies the level itself only once its config is built.
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"vllm\.")
-    config = _engine_config(folder, model, sampler)
+    config = engine_config(folder, model, sampler)
 
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -84,9 +84,10 @@ def _stop_processes(llm: "AsyncLLM") -> None:
     llm.shutdown = lambda: None
 
 
-def _engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> "VllmConfig":
+def engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> "VllmConfig":
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.platforms import current_platform
+    from vllm.usage.usage_lib import UsageContext
 
     if current_platform.is_unspecified():
         raise ConfigError("sampler.engine: vLLM found no GPU. Set sampler.engine=transformers.")
@@ -99,7 +100,8 @@ def _engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings)
         if arguments.max_model_len is None and sampler.max_prompt_tokens is not None:
             context = arguments.create_model_config().max_model_len
             arguments.max_model_len = longest_sequence(sampler, context)
-        return arguments.create_engine_config()
+        # As for offline batches, which sets the tokens of a step by the GPU: 8,192 or 16,384.
+        return arguments.create_engine_config(UsageContext.LLM_CLASS)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"vLLM refused {model.name} as configured: {_reason(error)}") from error
 

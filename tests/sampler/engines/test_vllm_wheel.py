@@ -1,0 +1,151 @@
+"""The pinned vLLM, as built for GPUs, takes every GPU recipe's arguments and all of each adapter."""
+
+import os
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+
+from rollbook_core.errors import ConfigError
+from rollbook_core.models import lora
+from rollbook_core.models.causal_lm import load_model
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.families import family_of
+from rollbook_learner.engines.loading import select_trainable
+from rollbook_sampler.engines.vllm.adapters import copy_for_vllm, lora_arguments, lora_request
+from rollbook_sampler.engines.vllm.launch import engine_config
+from rollbook_sampler.settings import SamplerSettings
+from tests.support import vllm_h100
+from tests.support.models import FAMILIES, make_model
+from tests.support.recipes import GPU_RECIPES, recipe_on_gpus, save_config
+from tests.support.vision import make_vlm
+
+pytestmark = pytest.mark.wheel
+
+EAGER = SamplerSettings(vllm_args={"enforce_eager": True})
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+GLM = {"head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MORE_FAMILIES = {"glm4_moe": GLM, "mixtral": {"num_local_experts": 4}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _wheel(tmp_path_factory):
+    if not vllm_h100.WHEEL.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Run scripts/install-vllm-wheel.")
+    vllm_h100.import_wheel(tmp_path_factory.mktemp("vllm-cache"))
+
+
+@pytest.mark.parametrize("name", [name for name in GPU_RECIPES if "glimpse" not in name])
+def test_vllm_accepts_a_recipe(name, tmp_path):
+    config = recipe_on_gpus(name)
+    sampler = config.sampler
+    made = engine_config(save_config(config.model.name, tmp_path), config.model, sampler)
+    assert made.model_config.dtype == torch.bfloat16
+    assert made.model_config.max_model_len == sampler.max_prompt_tokens + sampler.max_new_tokens + 1
+    assert made.parallel_config.tensor_parallel_size == sampler.inf_tp_size
+    assert (made.lora_config is not None) == config.model.use_peft
+    assert made.cache_config.enable_prefix_caching
+    assert made.scheduler_config.max_num_batched_tokens == 16384
+    assert made.scheduler_config.max_num_seqs > sampler.max_concurrent_rollouts
+    assert made.scheduler_config.policy == "priority"
+    assert max(made.compilation_config.cudagraph_capture_sizes) >= sampler.max_concurrent_rollouts
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"lora_target_modules": ["embed_tokens", "q_proj", "up_proj"]}),
+        ("qwen3", {"lora_r": 12, "use_rslora": True}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"lora_r": 12, "use_rslora": True}),
+        ("qwen3_moe", {"lora_target_modules": ATTENTION}),
+        ("glm4_moe", {}),
+        ("mixtral", {}),
+        ("qwen2_5_vl", {"freeze_vision_modules": True}),
+        ("qwen3_vl", {"freeze_vision_modules": True}),
+        ("idefics3", {"freeze_vision_modules": True}),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_vllm_holds_an_adapter_whole(family, changes, tmp_path, monkeypatch):
+    """With the adapter, each of its weights is what it is in the model that PEFT has merged."""
+    base = tiny(family, tmp_path / "base", monkeypatch)
+    settings = ModelSettings(name=str(base), use_peft=True, **changes)
+    adapter = publish_adapter(base, settings, tmp_path / "adapter")
+    merged = tiny(family, tmp_path / "merged", monkeypatch)
+    plain = load_model(base, settings, torch.float32, torch.device("cpu"))
+    peft.PeftModel.from_pretrained(plain, adapter).merge_and_unload().save_pretrained(merged)
+
+    model, manager = vllm_h100.build_model(engine_config(base, settings, EAGER), tmp_path)
+    copy_for_vllm(adapter, base, tmp_path / "copy")
+    manager.add_adapter(lora_request(1, tmp_path / "copy"))
+    merged_config = engine_config(merged, ModelSettings(name=str(merged)), EAGER)
+    expected, _ = vllm_h100.build_model(merged_config, tmp_path)
+    torch.testing.assert_close(weights(model), weights(expected), atol=0.01, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3", {"use_dora": True}),
+        ("qwen3", {"lora_target_modules": ["q_proj", "lm_head"]}),
+        ("qwen3_moe", {"lora_target_modules": ["down_proj"]}),
+        ("qwen2_5_vl", {}),
+    ],
+)
+def test_an_adapter_that_vllm_would_cut_short_is_merged(family, changes, tmp_path, monkeypatch):
+    base = tiny(family, tmp_path, monkeypatch)
+    settings = ModelSettings(name=str(base), use_peft=True, **changes)
+    assert engine_config(base, settings, EAGER).lora_config is None
+
+
+def test_an_adapter_on_a_tied_head_is_refused(tiny_model):
+    settings = ModelSettings(name="m", use_peft=True, lora_target_modules=["lm_head"])
+    with pytest.raises(ConfigError, match="tied embeddings"):
+        lora_arguments(tiny_model, settings, on_cpu=False)
+
+
+def tiny(family, folder, monkeypatch):
+    if family in MORE_FAMILIES:
+        monkeypatch.setitem(FAMILIES, family, MORE_FAMILIES[family])
+    if family in FAMILIES:
+        return make_model(folder, family, tie_word_embeddings=False)
+    return make_vlm(folder, family)
+
+
+def publish_adapter(base, settings, folder):
+    """Save an adapter as the learner does. Each of its layers moves weights by about 0.1."""
+    model = load_model(base, settings, torch.float32, torch.device("cpu"))
+    adapted = select_trainable(model, settings, family_of(base), None)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    tensors = {name: 0.1 * torch.randn_like(each) for name, each in trained.items()}
+    lora.save_adapter(adapted, tensors, folder)
+    return folder
+
+
+def weights(model):
+    """Return each weight with the first slot's product added, by every path that leads to it."""
+    found = {
+        name: value.float().clone()
+        for name, value in model.named_parameters(remove_duplicate=False)
+    }
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if hasattr(layer, "w13_lora_a_stacked"):
+            for part in ("w13", "w2"):
+                a, b = (getattr(layer, f"{part}_lora_{side}_stacked") for side in "ab")
+                weight = found[f"{name}.base_layer.routed_experts.{part}_weight"]
+                weight += product(a, b) * layer.adapter_enabled[0]
+        elif hasattr(layer, "lora_a_stacked_2d"):  # the embeddings
+            a, b = layer.lora_a_stacked[0].float(), layer.lora_b_stacked[0, 0].float()
+            found[f"{name}.base_layer.weight"] += a @ b.T
+        elif hasattr(layer, "lora_a_stacked"):
+            delta = product(layer.lora_a_stacked, layer.lora_b_stacked)
+            found[f"{name}.base_layer.weight"] += delta[0]
+    return {name.replace(".base_layer", ""): value for name, value in found.items()}
+
+
+def product(a_slices, b_slices):
+    pairs = zip(a_slices, b_slices, strict=True)
+    return torch.cat([b[0].float() @ a[0].float() for a, b in pairs], dim=-2)
