@@ -3,6 +3,7 @@
 import gc
 import os
 import socket
+import sys
 import tempfile
 import traceback
 import uuid
@@ -19,6 +20,8 @@ from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Store
 
+_MOST_THREADS = 16  # copying is bound by memory well before that
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -27,6 +30,7 @@ class Placement:
     board: str | None  # names the file through which workers on a CPU share its cores
     slot: int  # on that board
     slots: int
+    cores_of_gpus: float = 0  # it may use as many cores as its node has for this many GPUs
 
 
 def new_core_board(cluster: Cluster) -> str | None:
@@ -62,6 +66,8 @@ class WorkerActor:
     ) -> Outcome:
         """Return what the worker returns, or its error."""
         os.environ.update(placement.environment)
+        if placement.cores_of_gpus:
+            _set_threads(int(placement.cores_of_gpus * self._cores() / max(self._gpus(), 1)))
         if placement.directory and Path(placement.directory).is_dir():
             os.chdir(placement.directory)
         board = None
@@ -101,9 +107,23 @@ class WorkerActor:
             return min(physical, len(os.sched_getaffinity(0)))
         return physical
 
+    def _gpus(self) -> int:
+        return 0
+
     def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
         """A benchmark overrides this to time a worker from inside."""
         return plan.worker(role, store.run(plan.config.run.name), rendezvous)
+
+
+def _set_threads(count: int) -> None:
+    """Ray allows one thread for each CPU that an actor reserves, and so one to every worker.
+
+    A worker on a GPU still copies, converts and resizes on the CPU, and a reward model runs there.
+    """
+    count = min(max(count, 1), _MOST_THREADS)
+    os.environ["OMP_NUM_THREADS"] = str(count)
+    if "torch" in sys.modules:  # which has read the variable already
+        sys.modules["torch"].set_num_threads(count)
 
 
 def _choose_interface(leader: str) -> None:

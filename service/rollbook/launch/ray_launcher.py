@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Workers mostly wait, and those that compute share cores among themselves.
 _CPUS_RESERVED = 0.01
+_CORES_WITHOUT_A_GPU = 0.5  # beside workers that have GPUs, as a share of one GPU's cores
 
 
 class RayActor(WorkerActor):
@@ -29,11 +30,10 @@ class RayActor(WorkerActor):
         return self.listen(get_node_ip_address())
 
     def _cores(self) -> int:
-        import ray
+        return max(1, min(_on_this_node("CPU"), super()._cores()))
 
-        here = ray.get_runtime_context().get_node_id()
-        allowed = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here)
-        return max(1, min(int(allowed), super()._cores()))
+    def _gpus(self) -> int:
+        return _on_this_node("GPU")
 
 
 class RayProcess:
@@ -102,7 +102,10 @@ class RayLauncher:
         if role == "learner" and self._group is not None:
             started = self._launch_ranks()
         else:
-            actor, placement = self._actor(role, "SPREAD"), self._placement(self._ranks + number)
+            actor, placement = (
+                self._actor(role, "SPREAD"),
+                self._placement(role, self._ranks + number),
+            )
             started = [RayProcess(actor, actor.run.remote(role, self._plan, placement))]
         self._processes += started
         return started
@@ -146,8 +149,9 @@ class RayLauncher:
         ]
         actors = [self._actor("learner", place) for place in places]
         leader, plan = actors[0].listen_on_node.remote(), self._plan
+        placements = [self._placement("learner", n) for n in range(self._ranks)]
         return [
-            RayProcess(actor, actor.run.remote("learner", plan, self._placement(n), n, leader))
+            RayProcess(actor, actor.run.remote("learner", plan, placements[n], n, leader))
             for n, actor in enumerate(actors)
         ]
 
@@ -157,12 +161,28 @@ class RayLauncher:
         options = {"num_cpus": _CPUS_RESERVED, "num_gpus": self._gpus[role], "max_concurrency": 2}
         return ray.remote(RayActor).options(**options, scheduling_strategy=where).remote()
 
-    def _placement(self, slot: int) -> Placement:
+    def _placement(self, role: Role, slot: int) -> Placement:
         directory = None if self._cluster.ships_files else os.getcwd()
-        return Placement(self._cluster.environment, directory, self._board, slot, self._slots)
+        environment, cores_of_gpus = dict(self._cluster.environment), 0.0
+        if not self._gpus[role]:  # Ray would leave it all of the node's GPUs to see
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        if "OMP_NUM_THREADS" in os.environ:  # which the nodes of a running cluster have not seen
+            environment["OMP_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"]
+        elif self._cluster.gpus:
+            # At most one GPU's, since a sampler on several starts a process on each.
+            cores_of_gpus = min(self._gpus[role] or _CORES_WITHOUT_A_GPU, 1)
+        return Placement(environment, directory, self._board, slot, self._slots, cores_of_gpus)
 
 
 def _is_ready(reference: "ObjectRef") -> bool:
     import ray
 
     return bool(ray.wait([reference], timeout=0)[0])
+
+
+def _on_this_node(resource: str) -> int:
+    import ray
+
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    return int(node["Resources"].get(resource, 0))
