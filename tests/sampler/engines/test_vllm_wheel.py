@@ -1,7 +1,6 @@
-"""The pinned vLLM, as built for GPUs, takes every GPU recipe's arguments and all of each adapter."""
+"""The pinned vLLM, as built for GPUs, takes each GPU recipe's arguments and all of an adapter."""
 
 import os
-from pathlib import Path
 
 import peft
 import pytest
