@@ -1,12 +1,14 @@
 """From groups with their advantages to the rows and tokens that are trained on."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook_core.types import Floats, Ids, Row, Sampling
+from rollbook_core.types import Experts, Floats, Ids, Row, Sampling
 from rollbook_learner.objectives.selection import turn_advantage, why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queues.groups import Group, Record
@@ -28,6 +30,19 @@ class Example:
     advantages: Floats
     ages: NDArray[np.int64]
     on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
+    experts: Experts | None = None  # to replay, for every token but the last
+
+    @cached_property
+    def prefix_keys(self) -> Ids:
+        """An id for each token that is run. Rows share a prefix as far as these are equal.
+
+        A token that was routed differently has another state, so its experts are part of its id.
+        """
+        tokens = self.tokens[:-1]  # the last is predicted, never fed in
+        if self.experts is None:
+            return tokens
+        routes = np.array([zlib.crc32(each) for each in np.ascontiguousarray(self.experts)])
+        return tokens ^ (routes << 31)
 
 
 def examples_of(
@@ -35,10 +50,12 @@ def examples_of(
     settings: ObjectiveSettings,
     ages: Mapping[int, int],
     max_tokens: int | None = None,
+    *,
+    replays: bool = False,
 ) -> list[Example]:
     """Return a group's rows that have a token to train on. `ages` is by policy version."""
     found = (
-        _example(group, record, row, settings, ages, max_tokens)
+        _example(group, record, row, settings, ages, max_tokens, replays)
         for record in group.records
         if record.left_out is None
         for row in record.trajectory.rows
@@ -59,6 +76,7 @@ def _example(
     settings: ObjectiveSettings,
     ages: Mapping[int, int],
     max_tokens: int | None,
+    replays: bool,
 ) -> Example | None:
     saw_the_same, row = row.unhinted is None, row.as_trained()
     turns = [turn for turn in row.turns if not why_not_trained(record, turn, settings, max_tokens)]
@@ -73,6 +91,12 @@ def _example(
     is_ours = record.trajectory.origin == "policy"
     token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
     advantages = [turn_advantage(record.advantage or 0.0, span) for span in spans]
+    on_policy = (token_ages == 0) & (is_ours and saw_the_same and sampling == sampled)
+    experts = None
+    if replays and is_ours and row.experts is not None and len(row.experts) == len(row.tokens) - 1:
+        experts = row.experts[: spans[-1].stop - 1]
+        # After an update the sampler routed the context anew, and the record has the old choice.
+        on_policy &= np.repeat([span.version == row.spans[0].version for span in spans], lengths)
     return Example(
         group,
         record,
@@ -83,5 +107,6 @@ def _example(
         behaviour_logprobs=np.concatenate([span.logprobs for span in spans]),
         advantages=np.repeat(advantages, lengths).astype(np.float32),
         ages=token_ages,
-        on_policy=(token_ages == 0) & (is_ours and saw_the_same and sampling == sampled),
+        on_policy=on_policy,
+        experts=experts,
     )

@@ -94,8 +94,7 @@ def _pack(examples: Sequence[Example], budget: int, whole_groups: bool) -> list[
             if example.sampling == sampling:
                 by_group.setdefault(example.group.id, []).append(example)
         groups = list(by_group.values())
-        # The last token is predicted, never fed in.
-        for members in pack([[each.tokens[:-1] for each in group] for group in groups], budget):
+        for members in pack([[each.prefix_keys for each in group] for group in groups], budget):
             tree = [groups[group][member] for group, member in members]
             if whole_groups and batches and batches[-1][-1][-1].group.id == tree[0].group.id:
                 batches[-1].append(tree)

@@ -24,10 +24,9 @@ from rollbook_learner.examples import Example, count_long_turns, examples_of
 from rollbook_learner.objectives.algorithm import Loss, LossInputs, Update
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.packing import MicroBatch, micro_batches_of_rank, token_budget
-from rollbook_learner.parallel.checks import count_experts
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.policy import Policy
-from rollbook_learner.routing import RouterStats
+from rollbook_learner.routing import Routing
 from rollbook_learner.schedules import learning_rate
 from rollbook_learner.settings import LearnerSettings
 from rollbook_storage.queues.groups import Group
@@ -82,8 +81,11 @@ class Trainer:
         for engine in policy.engines:
             engine.chunk_size = settings.loss_seq_chunk_size
             engine.offloads = settings.activation_offloading
-        model, routes = policy.engine.model, settings.output_router_logits
-        self._routing = RouterStats(model, count_experts(model.config)) if routes else None
+        self._routing = Routing(
+            policy.engine,
+            replays=policy.settings.routing_replay,
+            reports_load=settings.output_router_logits,
+        )
 
     @classmethod
     def load(
@@ -114,7 +116,11 @@ class Trainer:
         self, groups: Sequence[Group], step: int, ages: Mapping[int, int]
     ) -> StepOutcome:
         """Take the step that follows `step`. `ages` says how many steps old each version is."""
-        every = (examples_of(group, self._objective, ages, self.max_tokens) for group in groups)
+        self._routing.warn_if_unable(groups)
+        every = (
+            examples_of(each, self._objective, ages, self.max_tokens, replays=self._routing.replays)
+            for each in groups
+        )
         metrics: dict[str, float] = {"too_long_turns": count_long_turns(groups, self.max_tokens)}
         if not (by_group := [found for found in every if found]):
             return StepOutcome(skip_reason=NOTHING_TO_TRAIN, metrics=metrics)
@@ -128,8 +134,7 @@ class Trainer:
         ]
         metrics["learning_rate"] = rate
         metrics |= self._objective.scheduled_values(step, self._settings.max_steps)
-        if self._routing:
-            metrics |= self._routing.report(self._ranks)
+        metrics |= self._routing.report()
         return _outcome([example for found in by_group for example in found], updates, metrics)
 
     def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...] = ()) -> Probe:
@@ -148,14 +153,16 @@ class Trainer:
             update = Update(num_tokens, len(examples), step, self._settings.max_steps)
             batches.append(MiniBatch(self._pack(examples), update))
         every = [each for batch in batches for each in batch.micro_batches]
-        for key in self._algorithm.frozen_models():
+        for key in self._algorithm.frozen_models():  # which route by themselves
             with self.policy.frozen(key) as engine:
                 for number, logprobs in self._logprobs(engine, every, self._check_stop).items():
                     every[number].frozen_logprobs[key] = logprobs
         if self._objective.proximal == "recompute":
             # The first mini-batch gets these from its own forward pass.
             later = every[len(batches[0].micro_batches) :]
-            for number, logprobs in self._logprobs(self._engine, later, self._check_stop).items():
+            with self._routing.applied([each.packed for each in later]):
+                found = self._logprobs(self._engine, later, self._check_stop)
+            for number, logprobs in found.items():
                 later[number].old_logprobs = logprobs
         return batches
 
@@ -208,7 +215,8 @@ class Trainer:
 
         self._engine.clear_gradients()
         packed = [micro_batch.packed for micro_batch in batch.micro_batches]
-        self._engine.forward_backward(packed, loss_fn, self._check_stop)
+        with self._routing.applied(packed):
+            self._engine.forward_backward(packed, loss_fn, self._check_stop)
         every = [part for found in self._ranks.collect(parts) for part in found]
         return {name: sum(part[name] for part in every) for name in every[0]}
 

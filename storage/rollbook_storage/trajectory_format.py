@@ -2,8 +2,12 @@
 
 The map's `format` numbers its layout. A change that this release could not read needs a new number,
 and `decode` must then go on reading the old ones, as payloads are never migrated.
+
+A mixture's experts take far more room than all the rest, so the trajectories of a group are stored
+as a chain: each leaves out the experts that it begins with in common with the one before it.
 """
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import NotRequired, TypedDict
@@ -13,9 +17,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rollbook_core.errors import StoreError
+from rollbook_core.models.prefix_tree import shared_length
 from rollbook_core.models.vision.placeholders import from_model_ids, runs_of, to_model_ids
 from rollbook_core.types import (
     Episode,
+    Experts,
     Grid,
     Ids,
     MediaItem,
@@ -47,14 +53,27 @@ class _StoredSpan(TypedDict):
     top_logprobs: bytes | None
 
 
+class _StoredExperts(TypedDict):
+    shared: int  # tokens at the start that are as in the previous trajectory's first row
+    shape: Sequence[int]  # of the rest
+    dtype: str
+    gaps: bytes
+
+
 class _StoredRow(TypedDict):
     tokens: _StoredIds
     spans: Sequence[_StoredSpan]
     unhinted: tuple[int, _StoredIds] | None
     pruning: NotRequired[JsonObject]
+    experts: NotRequired[_StoredExperts]
 
 
-def encode(trajectory: Trajectory) -> bytes:
+def encode(trajectory: Trajectory, previous: Trajectory | None = None) -> bytes:
+    """`previous` is the trajectory that is stored just before it in its group."""
+    rows = [_encode_row(row, trajectory.pictures) for row in trajectory.rows]
+    for stored, row in zip(rows, trajectory.rows, strict=True):
+        if (experts := _replayed(trajectory, row)) is not None:
+            stored["experts"] = _encode_experts(experts, _opening(previous))
     record = {
         "format": _FORMAT,
         "completion": trajectory.completion,
@@ -62,20 +81,23 @@ def encode(trajectory: Trajectory) -> bytes:
         "origin": trajectory.origin,
         "seed": trajectory.seed,
         "sampling": vars(trajectory.sampling),
-        "rows": [_encode_row(row, trajectory.pictures) for row in trajectory.rows],
+        "rows": rows,
         "episode": trajectory.episode and asdict(trajectory.episode),
         "pictures": [asdict(picture) for picture in trajectory.pictures],
     }
     return bytes(msgpack.packb(record, unicode_errors="surrogatepass"))
 
 
-def decode(data: bytes) -> Trajectory:
-    """Raise StoreError if the payload is not in a format that this release knows."""
+def decode(data: bytes, previous: Trajectory | None = None) -> Trajectory:
+    """Raise StoreError if the payload is not in a format that this release knows.
+
+    Without `previous`, its rows' experts may lack their beginning.
+    """
     record = msgpack.unpackb(data, unicode_errors="surrogatepass", use_list=False)
     _check_format(record.get("format") if isinstance(record, dict) else None)
     pictures = tuple(map(MediaItem.of, record["pictures"]))
     return Trajectory(
-        tuple(_decode_row(row, pictures) for row in record["rows"]),
+        tuple(_decode_row(row, pictures, _opening(previous)) for row in record["rows"]),
         record["completion"],
         record["ending"],
         Sampling(**record["sampling"]),
@@ -121,14 +143,46 @@ def _encode_row(row: Row, pictures: tuple[MediaItem, ...]) -> _StoredRow:
     return stored
 
 
-def _decode_row(record: _StoredRow, pictures: tuple[MediaItem, ...]) -> Row:
+def _decode_row(
+    record: _StoredRow, pictures: tuple[MediaItem, ...], opening: Experts | None
+) -> Row:
     unhinted = record["unhinted"]
     return Row(
         _decode_ids(record["tokens"], pictures),
         tuple(map(_decode_span, record["spans"])),
         Unhinted(unhinted[0], _decode_ids(unhinted[1], pictures)) if unhinted else None,
         _decode_pruning(record["pruning"]) if "pruning" in record else None,
+        _decode_experts(record["experts"], opening) if "experts" in record else None,
     )
+
+
+def _replayed(trajectory: Trajectory, row: Row) -> Experts | None:
+    """Return a row's experts if a learner would use them. No others are stored."""
+    return row.experts if trajectory.origin == "policy" and row.unhinted is None else None
+
+
+def _opening(previous: Trajectory | None) -> Experts | None:
+    return _replayed(previous, previous.rows[0]) if previous else None
+
+
+def _encode_experts(experts: Experts, opening: Experts | None) -> _StoredExperts:
+    shared = 0
+    if opening is not None:
+        shared = shared_length(experts.ravel(), opening.ravel()) // experts[0].size
+    rest, dtype = experts[shared:], experts.dtype.newbyteorder("<").str
+    # The gaps between a token's experts are mostly small. Nothing repeats, so no match is sought.
+    gaps = np.diff(rest, prepend=experts.dtype.type(0))
+    packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    packed = packer.compress(_bytes(gaps, dtype)) + packer.flush()
+    return {"shared": shared, "shape": rest.shape, "dtype": dtype, "gaps": packed}
+
+
+def _decode_experts(record: _StoredExperts, opening: Experts | None) -> Experts:
+    gaps = np.frombuffer(zlib.decompress(record["gaps"]), record["dtype"])
+    rest: Experts = gaps.reshape(record["shape"]).cumsum(-1, dtype=gaps.dtype)
+    if opening is None or not record["shared"]:
+        return rest
+    return np.concatenate([opening[: record["shared"]], rest])
 
 
 def _encode_pruning(pruning: Pruning) -> JsonObject:

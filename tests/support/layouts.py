@@ -23,6 +23,8 @@ from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from tests.support.local_workers import context
+from tests.support.mixtures import with_planted_experts
+from tests.support.models import FAMILIES
 from tests.support.records import group
 
 # Uneven on purpose: an odd number of groups, one-token and odd-length replies, a long one.
@@ -68,6 +70,8 @@ def make_batch(case, prompts, step):
             origin = "reference" if pairs and place else "policy"
             members.append(Trajectory(rows, "", "stop", sampling, 0, origin, pictures=pictures))
         groups.append(group(random.random(len(members)).tolist(), members, number=number))
+    if experts := FAMILIES.get(case.family, {}).get("num_experts"):
+        return with_planted_experts(groups, experts)
     return groups
 
 

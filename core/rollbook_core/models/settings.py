@@ -48,6 +48,9 @@ class ModelSettings(Section):
     use_dora: bool = Field(False, description="Also train each adapted row's magnitude (DoRA).")
     slide_window: bool = Field(False, description="Sliding-window attention in a Qwen decoder.")
     sliding_window_length: int = Field(4096, ge=8, description="The window, in tokens.")
+    routing_replay: bool = Field(
+        True, description="Train a mixture of experts with the experts that the sampler chose."
+    )
     min_pixels: int | None = Field(
         None, ge=1, le=2**25, description="Smaller images are enlarged. Unset: the model's own."
     )

@@ -25,7 +25,7 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.distribution import History, cut_tokens, shape_logits
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
-from rollbook_core.types import Ids, MediaItem, Sampling
+from rollbook_core.types import Experts, Ids, MediaItem, Sampling
 from rollbook_learner.examples import PLAIN, Example
 from rollbook_learner.parallel.collectives import ParallelGroup
 from rollbook_learner.parallel.tensor import local_token_ids
@@ -45,20 +45,24 @@ class PackedBatch:
     logit_keys: Indices  # equal for tokens that are drawn from the same row of logits
     histories: list[History] = field(default_factory=list)
     is_filler: bool = False  # run only because the other ranks have work
+    experts: Sequence[Experts | None] = ()  # to replay, for each of the tree's paths
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Self:
         sampling = examples[0].sampling
         pictures = {each for example in examples for each in example.record.trajectory.pictures}
-        tree = PrefixTree.of([example.tokens[:-1] for example in examples], list(pictures))
+        tree = PrefixTree.of([example.prefix_keys for example in examples], list(pictures))
+        for example, path in zip(examples, tree.paths, strict=True):
+            tree.tokens[path] = example.tokens[:-1]
         targets = np.concatenate([example.tokens[example.positions] for example in examples])
         pairs = zip(examples, tree.paths, strict=True)
         nodes = np.concatenate([path[example.positions - 1] for example, path in pairs])
+        batch = cls(tree, sampling, nodes, targets, nodes, experts=[e.experts for e in examples])
         if not sampling.penalises:
-            return cls(tree, sampling, nodes, targets, nodes)
+            return batch
         # Penalties also depend on where the turn began.
         starts = np.concatenate([example.turn_starts for example in examples])
-        return cls(tree, sampling, nodes, targets, nodes + starts * len(tree), _histories(examples))
+        return replace(batch, logit_keys=nodes + starts * len(tree), histories=_histories(examples))
 
     @classmethod
     def over(cls, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Self:

@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.models.experts import count_experts
 from rollbook_core.models.settings import ModelSettings
 from rollbook_learner.parallel.settings import SPLITS, LayoutSettings
 
@@ -26,11 +27,6 @@ def check_layout(layout: LayoutSettings, model: ModelSettings, config: "PreTrain
     fitting = [each for each in _layouts_like(layout) if not _problem(each, model, config)]
     listed = "; ".join(each.describe() for each in fitting[:_SUGGESTIONS])
     raise ConfigError(f"learner.{problem}. These layouts would work: {listed}.")
-
-
-def count_experts(config: "PreTrainedConfig") -> int:
-    text = config.get_text_config()
-    return int(getattr(text, "num_experts", 0) or getattr(text, "num_local_experts", 0) or 0)
 
 
 def _problem(

@@ -230,6 +230,7 @@ class Config(Section):
         self._idle("learner", ["max_replaced_groups"], unless)
         self._idle("data", ["wait_for_tasks", "skip_flat_after"], unless)
         self._idle("sampler", ["remove_experience"], unless)
+        self._idle("model", ["routing_replay"], unless)
         if self.warm_start:
             raise ValueError(f"warm_start comes before RL, so it has no effect unless {unless}.")
         if not self.evaluates:

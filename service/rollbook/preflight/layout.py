@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 from rollbook.config import Config
 from rollbook_core.errors import ConfigError, ModelError, first_line
+from rollbook_core.models.experts import count_experts
 from rollbook_core.models.settings import ModelSettings, with_window
-from rollbook_learner.parallel.checks import check_layout, count_experts
+from rollbook_learner.parallel.checks import check_layout
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
 def check_learner(config: Config, model: ModelSettings) -> None:
     learner = config.learner
     learner.sharding.zero_config(learner)  # which refuses a bad DeepSpeed file
-    if not learner.is_distributed and not learner.output_router_logits:
+    for_experts = [f"learner.{key}" for key in learner.changed(["output_router_logits"])]
+    for_experts += [f"model.{key}" for key in config.model.changed(["routing_replay"])]
+    if not learner.is_distributed and not for_experts:
         return
     architecture = model_config(model)
     check_layout(learner, model, architecture)
-    if learner.output_router_logits and not count_experts(architecture):
-        raise ConfigError("learner.output_router_logits has no effect: this model has no experts.")
+    if for_experts and not count_experts(architecture):
+        raise ConfigError(f"{for_experts[0]} has no effect: this model has no experts.")
     for key, name in config.objective.algorithm.frozen_models().items():
         if name and learner.is_distributed:
             frozen = ModelSettings(name=name, trust_remote_code=model.trust_remote_code)

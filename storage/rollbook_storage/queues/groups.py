@@ -92,7 +92,11 @@ def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajecto
     ]
     columns = [trajectories.c[name] for name in rows[0]]
     ids = insert_numbered(db, columns, [tuple(row.values()) for row in rows])
-    data = (trajectory_format.encode(each) for _, each in flat)
+    data = (
+        trajectory_format.encode(each, previous)
+        for rollouts in by_group.values()
+        for each, previous in zip(rollouts, [None, *rollouts], strict=False)
+    )
     insert_rows(db, [payloads.c.trajectory_id, payloads.c.data], zip(ids, data, strict=True))
     episodes = {i: each for i, (_, each) in zip(ids, flat, strict=True) if each.episode}
     for table, rows_of in ((turns, _turn_rows), (tool_calls, _tool_call_rows)):
@@ -145,8 +149,9 @@ def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
         for row in db.execute(_GROUPS, {"ids": ids})
     }
     for key, group_id, reward, advantage, left_out, data in select_binary(db, _TRAJECTORIES, ids):
-        record = Record(key, trajectory_format.decode(data), reward, advantage, left_out)
-        found[group_id].records.append(record)
+        records = found[group_id].records
+        trajectory = trajectory_format.decode(data, records[-1].trajectory if records else None)
+        records.append(Record(key, trajectory, reward, advantage, left_out))
     return list(found.values())
 
 

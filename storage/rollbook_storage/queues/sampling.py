@@ -7,7 +7,7 @@ Whatever capacity is left goes to evaluations, which need no slot.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -101,6 +101,9 @@ class SamplingQueue:
             ended = [(i, "sampled", None, *_age_after(held[i], used[i], steps)) for i in accepted]
             names = "status", "worker_id", "policy_step", "newest_version"
             update_rows(db, [groups.c[name] for name in names], ended)
+            for group_id in accepted:
+                if held[group_id].eval_id is not None:  # it is never trained on
+                    accepted[group_id] = [_without_experts(each) for each in accepted[group_id]]
             insert_trajectories(db, accepted)
         return set(accepted)
 
@@ -178,3 +181,7 @@ def _age_after(group: DbRow, used: set[int], steps: Mapping[int, int]) -> tuple[
     if group.missing is None:
         return steps[min(used)], max(used)
     return min(steps[min(used)], group.policy_step), max(*used, group.newest_version or 0)
+
+
+def _without_experts(trajectory: Trajectory) -> Trajectory:
+    return replace(trajectory, rows=tuple(replace(row, experts=None) for row in trajectory.rows))

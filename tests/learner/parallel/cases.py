@@ -79,6 +79,12 @@ OTHERS = [
         Case(one_family(each), each, {"loss": "CrossEntropy"}, lengths=[[1]]),
     )
 ]
+# Replay must reach a layer that is run again, and its metrics count each row once.
+_REPLAYED = {"gradient_checkpointing": True, "output_router_logits": True, "mini_batches": 2}
+OTHERS += [
+    Case("qwen3_moe", each, {"proximal": "recompute"}, learner=_REPLAYED)
+    for each in (*map(layout, ("FSDP", "TP", "PP", "CP")), zero(3))
+]
 OTHERS += [Case("qwen3", layout(axis), sampling=_SHAPED) for axis in ("TP", "CP")]
 OTHERS += [
     Case(family, layout(*axes))

@@ -82,6 +82,8 @@ def test_a_layout_takes_the_step_of_one_process(compare, case):
         assert outcome.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-5)
         np.testing.assert_allclose(logprobs, probe, atol=1e-4)
     assert expected.metrics["grad_norm"] > 0.05, "the step is clipped"
+    if case.family == "qwen3_moe":
+        assert expected.metrics["router/disagreement"] > 0.2, "planted experts are replayed"
 
     # Adam's first moment is the clipped gradient, as the optimizer really got it.
     moments = [read_tensors(folder, "optimizer*") for folder in (ours, theirs)]

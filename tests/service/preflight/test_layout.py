@@ -87,6 +87,7 @@ def test_a_layout_that_cannot_work_is_refused_before_anything_starts(project, wo
     [
         ("learner.ep_size=2", "this model has none"),
         ("learner.output_router_logits=true", "has no experts"),
+        ("model.routing_replay=false", "routing_replay has no effect: this model has no experts"),
         ("learner.activation_offloading=true", "no effect without a GPU"),
     ],
 )

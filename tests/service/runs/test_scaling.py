@@ -40,4 +40,6 @@ def test_a_run_changes_its_layout_and_outlives_a_rank(project, monkeypatch):
     norms = [project.sql(metrics.format("grad_norm"), run=run) for run in ("toy", "alone")]
     assert [n for (n,) in norms[0]] == pytest.approx([n for (n,) in norms[1]], rel=1e-3)
     assert all(1 <= load <= 2 for (load,) in project.sql(metrics.format("router/max_load")))
+    assert set(project.sql(metrics.format("router/replayed"))) == {(1,)}
+    assert all(share < 1e-3 for (share,) in project.sql(metrics.format("router/disagreement")))
     assert "Every check holds" in project.run("verify", "--run", "toy")

@@ -18,6 +18,7 @@ import numpy as np
 from torch import Tensor
 
 from rollbook_core.types import Ids, MediaItem, Sampling, Weights
+from rollbook_sampler.engines.transformers.expert_log import ExpertLog
 from rollbook_sampler.engines.transformers.graphs import Graphs, Recorder
 from rollbook_sampler.engines.transformers.native_decoder import NativeDecoder
 from rollbook_sampler.engines.transformers.policy import Policy
@@ -28,6 +29,8 @@ from rollbook_sampler.engines.transformers.shared_decoder import SharedDecoder
 
 class Decoder(Protocol):
     """Keeps the caches of a list of rows. Methods return the states for each row's next token."""
+
+    experts: ExpertLog | None  # kept up to date, if it has one
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         """Append a row for each reply of each (prompt, replies so far)."""
@@ -50,7 +53,12 @@ class Lane:
 
     def step(self, arrivals: list[Request]) -> list[Tensor]:
         """Return the states for every row's next token, in parts that follow `branches`."""
-        return self._advance() + self._add(arrivals)
+        states = self._advance() + self._add(arrivals)
+        if log := self.decoder.experts:
+            for branch, pieces in zip(self.branches, log.rows, strict=True):
+                for rollout in branch:
+                    rollout.note_experts(pieces[-1])
+        return states
 
     def _advance(self) -> list[Tensor]:
         """Feed each row its last token. Ended rollouts leave, and the others may fork."""
@@ -137,10 +145,11 @@ class Batch:
 
     def _new_lane(self, *, shared: bool) -> Lane:
         lm = self._policy.lm
+        experts = ExpertLog.of(lm) if self._policy._settings.routing_replay else None
         if not shared:
-            return Lane(NativeDecoder(lm))
+            return Lane(NativeDecoder(lm, experts))
         self._graphs = Graphs(lm, self._recorder) if self._recorder else None
-        return Lane(SharedDecoder(lm, self._cache, self._graphs))
+        return Lane(SharedDecoder(lm, self._cache, self._graphs, experts))
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0

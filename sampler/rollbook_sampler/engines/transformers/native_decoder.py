@@ -1,6 +1,7 @@
 """Decoding one request with the model's own cache: slower, and right for any architecture."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,11 +11,12 @@ from transformers import Cache
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.prefix_tree import PrefixTree
 from rollbook_core.types import Ids, MediaItem
+from rollbook_sampler.engines.transformers.expert_log import ExpertLog
 
 
 class NativeDecoder:
-    def __init__(self, lm: CausalLM) -> None:
-        self._lm = lm
+    def __init__(self, lm: CausalLM, experts: ExpertLog | None = None) -> None:
+        self._lm, self.experts = lm, experts
         self.clear()
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
@@ -23,20 +25,30 @@ class NativeDecoder:
         rows = np.stack([np.concatenate([prompt, reply]) for reply in replies])
         self._tokens = self._lm.tensor(rows)
         self._shift = self._lm.shift_after(prompt, pictures)
-        if not pictures:
-            return self._run(self._tokens)
-        tree = PrefixTree.of(list(rows), pictures)
-        return self._run(**self._lm.inputs(tree, np.stack(tree.paths)))
+        forward = partial(self._run, self._tokens)
+        if pictures:
+            tree = PrefixTree.of(list(rows), pictures)
+            forward = partial(self._run, **self._lm.inputs(tree, np.stack(tree.paths)))
+        if self.experts is None:
+            return forward()
+        states, chosen = self.experts.run(forward)
+        self.experts.rows = [[own] for own in np.split(chosen, len(rows))]
+        return states
 
     def advance(self, parents: list[int], tokens: list[int]) -> Tensor:
         order, latest = self._lm.tensor(parents), self._lm.tensor(tokens)[:, None]
         self._tokens = torch.cat([self._tokens[order], latest], dim=1)
         for cache in self._cache.values():
             cache.reorder_cache(order)
+        forward = partial(self._run, latest if self._cache else self._tokens)
         if self._shift:
             position = self._tokens.shape[1] - 1 + self._shift
-            return self._run(latest, position_ids=torch.full_like(latest, position))
-        return self._run(latest if self._cache else self._tokens)
+            forward = partial(self._run, latest, position_ids=torch.full_like(latest, position))
+        if self.experts is None:
+            return forward()
+        states, chosen = self.experts.run(forward)
+        self.experts.advance(parents, chosen.reshape(len(parents), -1, *chosen.shape[1:])[:, -1])
+        return states
 
     def remember(self, row: int, tokens: Ids) -> None:
         """Keep nothing: a recurrent or sliding cache cannot be cut back to a prefix."""
@@ -44,6 +56,8 @@ class NativeDecoder:
     def clear(self) -> None:
         self._tokens, self._shift = torch.zeros(0), 0
         self._cache: dict[str, Cache] = {}
+        if self.experts:
+            self.experts.rows = []
 
     def _run(self, tokens: Tensor | None, **inputs: Tensor) -> Tensor:
         states, output = self._lm.body(tokens, use_cache=True, **self._cache, **inputs)

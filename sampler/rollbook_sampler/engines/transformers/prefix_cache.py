@@ -15,17 +15,28 @@ from collections.abc import Callable
 from torch import Tensor
 
 from rollbook_core.models.prefix_tree import shared_length
-from rollbook_core.types import Ids
+from rollbook_core.types import Experts, Ids
 
 
 class _Node:
     """A run of tokens, with their [layers, 2, heads, tokens, width] keys and values."""
 
-    def __init__(self, tokens: Ids, entries: Tensor, siblings: dict[int, "_Node"]) -> None:
-        # A copy, as a view would keep all of a larger tensor alive.
-        self.tokens, self.entries, self.siblings = tokens, entries.clone(), siblings
+    def __init__(
+        self, tokens: Ids, entries: Tensor, experts: Experts | None, siblings: dict[int, "_Node"]
+    ) -> None:
+        self.hold(tokens, entries, experts)
+        self.siblings = siblings
         self.children: dict[int, _Node] = {}
         siblings[int(tokens[0])] = self
+
+    def hold(self, tokens: Ids, entries: Tensor, experts: Experts | None) -> None:
+        # Copies, as a view would keep all of a larger tensor alive.
+        self.tokens, self.entries = tokens, entries.clone()
+        self.experts = None if experts is None else experts.copy()
+
+    def part(self, which: slice) -> tuple[Ids, Tensor, Experts | None]:
+        experts = None if self.experts is None else self.experts[which]
+        return self.tokens[which], self.entries[..., which, :], experts
 
 
 class PrefixCache:
@@ -47,7 +58,14 @@ class PrefixCache:
         self._touch([node for node, _ in path])
         return [node.entries[..., :shared, :] for node, shared in path]
 
-    def add(self, tokens: Ids, entries_from: Callable[[int], Tensor]) -> None:
+    def find_experts(self, tokens: Ids) -> list[Experts]:
+        """Return the experts with which those entries were computed, likewise."""
+        path = self._walk(tokens)
+        return [node.experts[:shared] for node, shared in path if node.experts is not None]
+
+    def add(
+        self, tokens: Ids, entries_from: Callable[[int], Tensor], experts: Experts | None = None
+    ) -> None:
         """Remember a sequence. `entries_from(n)` gives the entries of `tokens[n:]`."""
         if not self.max_bytes:
             return
@@ -57,7 +75,8 @@ class PrefixCache:
             if path and path[-1][1] < len(nodes[-1].tokens):
                 nodes[-1] = self._split(*path[-1])
             siblings = nodes[-1].children if nodes else self._roots
-            nodes.append(_Node(tokens[known:], entries_from(known), siblings))
+            experts = None if experts is None else experts[known:]
+            nodes.append(_Node(tokens[known:], entries_from(known), experts, siblings))
             self.bytes += nodes[-1].entries.nbytes
         self._touch(nodes)
         while self.bytes > self.max_bytes:
@@ -76,8 +95,8 @@ class PrefixCache:
 
     def _split(self, node: _Node, length: int) -> _Node:
         """Give a node's first tokens to a new parent, and return that."""
-        head = _Node(node.tokens[:length], node.entries[..., :length, :], node.siblings)
-        node.tokens, node.entries = node.tokens[length:], node.entries[..., length:, :].clone()
+        head = _Node(*node.part(slice(length)), node.siblings)
+        node.hold(*node.part(slice(length, None)))
         node.siblings = head.children
         head.children[int(node.tokens[0])] = node
         return head

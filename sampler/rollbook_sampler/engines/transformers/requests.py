@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rollbook_core.models.distribution import History, cut_tokens, shape_logits
-from rollbook_core.types import Ids, MediaItem, Row, Sampling, Span, Stop
+from rollbook_core.types import Experts, Ids, MediaItem, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 _BLOCK = 128
@@ -56,6 +56,7 @@ class Rollout:
         self.request = request
         self.random = np.random.default_rng(seed)
         self.draws: list[Draw] = []
+        self._experts: list[Experts] = []
 
     @property
     def reply(self) -> Ids:
@@ -68,6 +69,10 @@ class Rollout:
             return "stop"
         return "length" if len(self.draws) >= sampling.max_new_tokens else None
 
+    def note_experts(self, just_run: Experts) -> None:
+        """Call before each draw. If newer weights ran the row again, only its end is kept."""
+        self._experts.append(just_run[-1:] if self.draws else just_run)
+
     def generation(self) -> Generation:
         assert self.ending is not None
         spans, start = [], len(self.request.prompt)
@@ -75,7 +80,8 @@ class Rollout:
             spans.append(self._span(start, list(draws)))
             start = spans[-1].stop
         tokens = np.concatenate([self.request.prompt, self.reply])
-        return Generation(Row(tokens, tuple(spans)), self.ending)
+        experts = np.concatenate(self._experts) if self._experts else None
+        return Generation(Row(tokens, tuple(spans), experts=experts), self.ending)
 
     def _span(self, start: int, draws: list[Draw]) -> Span:
         span = Span(start, draws[0].version, np.array([d.logprob for d in draws], np.float32))

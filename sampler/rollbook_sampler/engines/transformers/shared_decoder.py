@@ -10,7 +10,7 @@ nodes that the prefix cache holds are copied from it, and only the rest go throu
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, zip_longest
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from torch import Tensor
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.kernels.attention import TreeAttention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree, pack
-from rollbook_core.types import Ids, MediaItem
+from rollbook_core.types import Experts, Ids, MediaItem
 from rollbook_sampler.engines.transformers.decode_step import Rows, decode
+from rollbook_sampler.engines.transformers.expert_log import ExpertLog
 from rollbook_sampler.engines.transformers.graphs import Graphs
 from rollbook_sampler.engines.transformers.kv_pool import KvPool
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
@@ -43,8 +44,14 @@ def can_share_prompts(lm: CausalLM) -> bool:
 
 
 class SharedDecoder:
-    def __init__(self, lm: CausalLM, cache: PrefixCache, graphs: Graphs | None = None) -> None:
-        self._lm, self._cache, self._graphs = lm, cache, graphs
+    def __init__(
+        self,
+        lm: CausalLM,
+        cache: PrefixCache,
+        graphs: Graphs | None = None,
+        experts: ExpertLog | None = None,
+    ) -> None:
+        self._lm, self._cache, self._graphs, self.experts = lm, cache, graphs, experts
         self._prompts, self._replies = KvPool(), KvPool()
         self.clear()
 
@@ -54,22 +61,29 @@ class SharedDecoder:
         self._prompt_of: list[int] = []  # each row's slot in `_prompts`
         self._reply_of: list[int] = []  # and in `_replies`
         self._shifts: list[int] = []  # of its positions: a picture may take fewer than its tokens
+        if self.experts:
+            self.experts.rows = []
 
     def add(self, groups: list[tuple[Ids, list[Ids]]], pictures: Sequence[MediaItem]) -> Tensor:
         sequences = [[np.concatenate([prompt, r]) for r in replies] for prompt, replies in groups]
         chunk = PREFILL_TOKENS[self._lm.device.type]
         prompt_slots: dict[int, int] = {}
         added: dict[tuple[int, int], tuple[int, Tensor]] = {}
+        routed: dict[tuple[int, int], Experts] = {}
         for members in pack(sequences, chunk * (_CHUNKS_IN_A_TREE if self._cache.max_bytes else 1)):
             tree = PrefixTree.of([sequences[group][member] for group, member in members], pictures)
-            states, entries = _prefill(self._lm, tree, self._cache, chunk)
+            states, entries, chosen = _prefill(self._lm, tree, self._cache, chunk, self.experts)
             for (group, member), path, state in zip(members, tree.paths, states, strict=True):
                 nodes, split = self._lm.tensor(path), len(groups[group][0])
                 if group not in prompt_slots:
                     prompt_slots[group] = self._prompts.append(entries[..., nodes[:split], :])
                 slot = self._replies.append(entries[..., nodes[split:], :])
                 added[group, member] = slot, state
+                if chosen is not None:
+                    routed[group, member] = chosen[path]
         rows = sorted(added)
+        if self.experts:
+            self.experts.rows += [[routed[row]] for row in rows]
         self._prompt_of += [prompt_slots[group] for group, _ in rows]
         self._reply_of += [added[row][0] for row in rows]
         shifts = [self._lm.shift_after(prompt, pictures) for prompt, _ in groups]
@@ -94,20 +108,28 @@ class SharedDecoder:
         self._replies.extend()
         positions = prompt_lengths + reply_lengths + shifts
         rows = Rows(latest, positions, slots, prompt_lengths, reply_lengths)
-        return self._decode(rows)[self._reply_of]
+        states, chosen = self._decode(rows)
+        if self.experts and chosen is not None:
+            self.experts.advance(parents, chosen[self._reply_of])
+        return states[self._reply_of]
 
-    def _decode(self, rows: Rows) -> Tensor:
+    def _decode(self, rows: Rows) -> tuple[Tensor, Experts | None]:
         graphs = self._graphs if self._graphs and self._graphs.is_usable else None
         shape = rows.shape().rounded_up() if graphs else rows.shape()
         prompts = self._prompts.layers(shape.prompts, shape.prompt_length)
         replies = self._replies.layers(shape.rows, shape.reply_length)
         inputs = rows.as_inputs(shape)
         if graphs:
-            return graphs.decode(shape, prompts, replies, inputs)
-        return decode(self._lm, prompts, replies, inputs.to(prompts.device))
+            step = partial(graphs.decode, shape, prompts, replies, inputs)
+        else:
+            step = partial(decode, self._lm, prompts, replies, inputs.to(prompts.device))
+        if self.experts is None:
+            return step(), None
+        return self.experts.run(step, shape.rows if graphs else None)
 
     def remember(self, row: int, tokens: Ids) -> None:
-        self._cache.add(tokens, partial(self._entries_from, row))
+        experts = np.concatenate(self.experts.rows[row]) if self.experts else None
+        self._cache.add(tokens, partial(self._entries_from, row), experts)
 
     def _entries_from(self, row: int, start: int) -> Tensor:
         prompt = self._prompts.entries(self._prompt_of[row])
@@ -117,32 +139,56 @@ class SharedDecoder:
 
 
 def _prefill(
-    lm: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int
-) -> tuple[Tensor, Tensor]:
-    """Return each sequence's last state, and the [layers, 2, heads, nodes, width] entries."""
+    lm: CausalLM, tree: PrefixTree, cache: PrefixCache, chunk: int, log: ExpertLog | None
+) -> tuple[Tensor, Tensor, Experts | None]:
+    """Return each sequence's last state, and the nodes' entries and experts.
+
+    The entries are [layers, 2, heads, nodes, width].
+    """
     entries, is_new = None, np.ones(len(tree), bool)
-    for nodes, piece in _cached_pieces(tree, cache):
+    routed: list[tuple[Indices, Experts]] = []
+    for nodes, piece, experts in _cached_pieces(tree, cache):
         if is_new[nodes].any():
             if entries is None:
                 entries = piece.new_zeros(*piece.shape[:3], len(tree), piece.shape[-1])
             entries[..., lm.tensor(nodes), :] = piece
             is_new[nodes] = False
+            if experts is not None:
+                routed.append((nodes, experts))
     last = [path[-1] for path in tree.paths]
     is_new[last] = True  # their states are needed, and the cache has none
     new = np.flatnonzero(is_new)
     layers = [] if entries is None else list(entries)
     size = max(chunk, *map(len, tree.paths))
     # In depth-first order, a chunk attends only to itself and to what came before it.
-    states = [_run_nodes(lm, tree, new[i : i + size], layers) for i in range(0, len(new), size)]
+    states = []
+    for nodes in np.split(new, range(size, len(new), size)):
+        forward = partial(_run_nodes, lm, tree, nodes, layers)
+        own, experts = log.run(forward) if log else (forward(), None)
+        states.append(own)
+        if experts is not None:
+            routed.append((nodes, experts))
     wanted = lm.tensor(np.searchsorted(new, last))
-    return torch.cat(states)[wanted], torch.stack(layers) if entries is None else entries
+    entries = torch.stack(layers) if entries is None else entries
+    return torch.cat(states)[wanted], entries, _by_node(routed, len(tree)) if log else None
 
 
-def _cached_pieces(tree: PrefixTree, cache: PrefixCache) -> Iterator[tuple[Indices, Tensor]]:
+def _by_node(routed: list[tuple[Indices, Experts]], length: int) -> Experts:
+    """A node that was cached and then run again has the experts of that run."""
+    found = np.empty_like(routed[0][1], shape=(length, *routed[0][1].shape[1:]))
+    for nodes, experts in routed:
+        found[nodes] = experts
+    return found
+
+
+def _cached_pieces(
+    tree: PrefixTree, cache: PrefixCache
+) -> Iterator[tuple[Indices, Tensor, Experts | None]]:
     for path in tree.paths:
-        for piece in cache.find(tree.tokens[path]):
+        tokens = tree.tokens[path]
+        for piece, experts in zip_longest(cache.find(tokens), cache.find_experts(tokens)):
             nodes, path = np.split(path, [piece.shape[-2]])
-            yield nodes, piece
+            yield nodes, piece, experts
 
 
 def _run_nodes(lm: CausalLM, tree: PrefixTree, nodes: Indices, layers: list[Tensor]) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 from rollbook_core.errors import DataError
 from rollbook_core.models.prefix_tree import shared_length
 from rollbook_core.models.vision.media_tags import pictures_in, readable
-from rollbook_core.types import Ids, MediaItem, Message, Row, Schemas, Span, Unhinted
+from rollbook_core.types import Experts, Ids, MediaItem, Message, Row, Schemas, Span, Unhinted
 from rollbook_sampler.rollouts.agent.chat import Chat
 from rollbook_sampler.rollouts.prompting import without_hints
 
@@ -69,14 +69,13 @@ class Context:
     def count_repeats(self, text: str) -> int:
         return sum(exchange.text.strip() == text.strip() for exchange in self._exchanges)
 
-    def record(self, reply: Ids, spans: Sequence[Span]) -> None:
+    def record(self, reply: Ids, spans: Sequence[Span], experts: Experts | None = None) -> None:
         """Add a reply to the last row, or start a row if the context is no longer that one's."""
         last = self.rows[-1] if self.rows else None
         continues = last and shared_length(last.tokens, self.tokens) == len(last.tokens)
-        earlier = self.rows.pop().spans if continues else ()
-        self.rows.append(
-            Row(np.concatenate([self.tokens, reply]), (*earlier, *spans), self._unhinted)
-        )
+        tokens = np.concatenate([self.tokens, reply])
+        row = Row(tokens, tuple(spans), self._unhinted, experts=experts)
+        self.rows.append(row.after(self.rows.pop()) if continues else row)
 
     def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
         self.pictures = tuple(dict.fromkeys(self.pictures + pictures_in(responses)))

@@ -20,6 +20,7 @@ from rollbook_core.models.vision.media_tags import pictures_in, readable
 from rollbook_core.types import (
     Ending,
     Episode,
+    Experts,
     Ids,
     MediaItem,
     Message,
@@ -107,18 +108,19 @@ class AgentLoop:
         if (limit := self._agent.context_limit) and len(context.tokens) > limit:
             raise DataError(f"with the environment's text, the prompt is over {limit} tokens")
         for number in range(1, self._settings.turns + 1):
-            turn = await self._reply(context, seed if number == 1 else derive_seed(seed, number))
+            turn_seed = seed if number == 1 else derive_seed(seed, number)
+            turn, experts = await self._reply(context, turn_seed)
             try:
                 ending = await self._respond(context, turn)
             finally:
-                self._record(context, turn, number)
+                self._record(context, turn, number, experts)
             if ending is None:
                 ending = await self._prepare_next_turn(context, turn, number)
             if ending is not None:
                 return ending
         return "turns_limit_error"
 
-    async def _reply(self, context: Context, seed: int) -> PendingTurn:
+    async def _reply(self, context: Context, seed: int) -> tuple[PendingTurn, Experts | None]:
         made = await _with_retries(partial(self._generate, context.tokens, seed, context.pictures))
         ids, tokenizer = made.row.tokens[len(context.tokens) :], self._agent.chat.tokenizer
         text = tokenizer.decode_after(context.lead, tokenizer.without_eos(ids))
@@ -126,7 +128,7 @@ class AgentLoop:
         turn = PendingTurn(ids, made.row.spans, text)
         if made.ending == "length":
             turn.states.add("failed")
-        return turn
+        return turn, made.row.experts
 
     async def _respond(self, context: Context, turn: PendingTurn) -> Ending | None:
         """Take the answer, or run the calls, or let the environment act."""
@@ -151,9 +153,11 @@ class AgentLoop:
             turn.states.add("repeaterror")
         return None
 
-    def _record(self, context: Context, turn: PendingTurn, number: int) -> None:
+    def _record(
+        self, context: Context, turn: PendingTurn, number: int, experts: Experts | None
+    ) -> None:
         spans = [replace(span, state=turn.state, turn=number) for span in turn.spans]
-        context.record(turn.ids, spans)
+        context.record(turn.ids, spans, experts)
         self._turns.append(Turn(turn.text, turn.state, tuple(turn.calls), turn.observation))
 
     async def _prepare_next_turn(

@@ -52,18 +52,23 @@ def assemble(
     )
 
 
+def continues(row: Row, earlier: Row) -> bool:
+    """Whether a reply's prompt begins with all of an earlier row."""
+    return shared_length(earlier.tokens, row.tokens[: row.spans[0].start]) == len(earlier.tokens)
+
+
 def _rows_and_turns(exchanges: Sequence[Exchange]) -> tuple[list[Row], list[Turn]]:
     rows: list[Row] = []
     turns: list[Turn] = []
     for number, exchange in enumerate(exchanges, 1):
         row, turn = exchange.record.rows[0], _turn(exchange, exchanges[number:])
         spans = tuple(replace(span, state=turn.state, turn=number) for span in row.spans)
-        prompt = row.tokens[: spans[0].start]
-        if rows and shared_length(rows[-1].tokens, prompt) == len(rows[-1].tokens):
-            spans = rows.pop().spans + spans
+        row = replace(row, spans=spans)
+        if rows and continues(row, rows[-1]):
+            row = row.after(rows.pop())
         elif rows:
             turns[-1] = replace(turns[-1], rewrite="messages")
-        rows.append(Row(row.tokens, spans))
+        rows.append(row)
         turns.append(turn)
     return rows, turns
 

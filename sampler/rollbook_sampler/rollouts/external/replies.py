@@ -26,6 +26,7 @@ from rollbook_core.types import (
 )
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.rollouts.agent.agent import Agent
+from rollbook_sampler.rollouts.external.assembly import continues
 from rollbook_sampler.rollouts.external.history import prompt_for
 from rollbook_sampler.tool_parsers import Call
 from rollbook_sampler.tools.tool import json_text
@@ -86,6 +87,8 @@ class ChatResponder:
         }
         if prefill:
             reply["prefill"] = prefill
+        if past and len(past) == number - 1:  # so no other reply can yet come between the two
+            row = _without_known_experts(row, past[-1].record.rows[0])
         episode = Episode((Turn(text, state),))
         return reply, Trajectory(
             (row,), completion, made.ending, self._sampling, 0, "policy", episode, pictures
@@ -139,7 +142,8 @@ class ChatResponder:
             return row, made.ending == "stop"
         end = bisect_left(range(len(row.tokens)), True, lo=start + 1, key=has_stop)
         spans = tuple(_cut(span, end) for span in row.spans if span.start < end)
-        return Row(row.tokens[:end], spans), True
+        experts = None if row.experts is None else row.experts[: end - 1]
+        return Row(row.tokens[:end], spans, experts=experts), True
 
     def _message(self, text: str, calls: list[Call], number: int) -> Message:
         if not calls:
@@ -156,6 +160,13 @@ class ChatResponder:
         words = _before(text, self._chat.calls.markers)
         content = None if words == text else words.strip() or None
         return {"role": "assistant", "content": content, "tool_calls": made}
+
+
+def _without_known_experts(row: Row, earlier: Row) -> Row:
+    """Each reply is stored with its whole prompt, but need not repeat the last one's experts."""
+    if row.experts is None or not continues(row, earlier):
+        return row
+    return replace(row, experts=row.experts[len(earlier.tokens) - 1 :])
 
 
 def _before(text: str, stops: Sequence[str]) -> str:
