@@ -9,6 +9,7 @@ for a shape, and replayed.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -97,17 +98,32 @@ class _Attention:
         reply_values[self._rows, :, self._offsets] = value[0].transpose(0, 1).to(reply_values)
 
         # [rows, key heads, queries of each key head, width]
-        query = (query[0].transpose(0, 1) * scaling).unflatten(1, (key.shape[1], -1))
-        scores = [self._times_prompt(query, prompt_keys.mT), query @ reply_keys.mT]
-        weights = (torch.cat(scores, dim=-1) + self._mask).softmax(-1).to(query)
+        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        scores = [self._times_prompt(query, prompt_keys.mT, _scores), _scores(query, reply_keys.mT)]
+        # The scale is applied in float32, as scaling the queries would round them again.
+        weights = self._mask.add(torch.cat(scores, dim=-1), alpha=scaling).softmax(-1).to(query)
         on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
         output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
         return output.flatten(1, 2)[None]
 
-    def _times_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
+    def _times_prompt(
+        self,
+        by_row: Tensor,
+        by_group: Tensor,
+        multiply: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+    ) -> Tensor:
         """Multiply each row by its group's matrix, reading that matrix once for the group."""
         rows, heads, queries, width = by_row.shape
         grouped = by_row.flatten(0, 1).index_select(0, self._to_groups)
-        product = grouped.view(len(by_group), heads, -1, width) @ by_group
+        product = multiply(grouped.view(len(by_group), heads, -1, width), by_group)
         by_rank = product.view(-1, queries, product.shape[-1])
         return by_rank.index_select(0, self._to_rows).unflatten(0, (rows, heads))
+
+
+def _scores(queries: Tensor, keys: Tensor) -> Tensor:
+    """Multiply into float32. Qwen2's scores reach thousands, where bfloat16 steps by 8."""
+    if keys.is_cpu or keys.dtype == torch.float32:
+        return queries.float() @ keys.float()
+    # A GPU adds up in float32 anyway, so this reads the pool in place and only writes wider.
+    product = torch.bmm(queries.flatten(0, 1), keys.flatten(0, 1), out_dtype=torch.float32)
+    return product.unflatten(0, keys.shape[:2])
