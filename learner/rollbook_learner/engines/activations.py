@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from rollbook_core.models.layers import decoder_layers
 
 _MIN_OFFLOAD_NUMEL = 1024
 
 
-def recompute_layers(model: nn.Module) -> None:
+def recompute_layers(model: PreTrainedModel) -> None:
     """Transformers' own switch needs training mode, which would also turn dropout on."""
-    layer_classes = getattr(model, "_no_split_modules", None) or ()
-    for module in model.modules():
-        if type(module).__name__ in layer_classes:
-            module.forward = partial(_recomputed, module.forward)
+    marked = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    for layer in {*decoder_layers(model), *marked}:  # the marked ones include a vision encoder's
+        layer.forward = partial(_recomputed, layer.forward)
 
 
 def offloading() -> saved_tensors_hooks:

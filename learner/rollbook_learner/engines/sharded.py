@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.local import TrainEngine, tensor_aliases
 from rollbook_learner.engines.logprobs import PackedBatch
@@ -63,9 +64,7 @@ class ShardedEngine(TrainEngine):
         raise NotImplementedError
 
     def _layers(self) -> list[nn.Module]:
-        """The members of the decoder's lists of modules, whatever they are called."""
-        lists = (each for each in self._decoder.children() if isinstance(each, nn.ModuleList))
-        return [layer for each in lists for layer in each if any(True for _ in layer.parameters())]
+        return decoder_layers(self.model)
 
     def _zero_from_vision(self) -> Tensor:
         """Return a zero that gives vision weights a gradient, on a rank with no picture too.
