@@ -2,8 +2,8 @@
 
 `CausalLM` splits the model into a body, which makes hidden states, and a head, which makes logits
 from only those states that the caller asks for. Not every architecture allows that split, or lets
-sequences share a prefix. So each is tried on a few tokens at the start and compared with the
-model's own forward pass, and a model that fails is run in the plain way.
+sequences share a prefix. So each is tried on a few tokens at the start, in fast_paths.py. A model
+that fails is run in the plain way, and the user is told.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,11 +15,20 @@ import torch
 import transformers
 from numpy.typing import ArrayLike
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from rollbook_core.errors import ModelError, first_line
+from rollbook_core.models import fast_paths as checks
+from rollbook_core.models.fast_paths import (
+    CHUNKED_LOGITS,
+    PREFIX_SHARING,
+    SLIDING_ATTENTION,
+    TREE_ATTENTION,
+    announce,
+    why_not,
+)
 from rollbook_core.models.kernels import attention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.settings import ModelSettings, with_window
@@ -99,13 +108,39 @@ class CausalLM:
         self.config = model.config.get_text_config()
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
-        self.takes_callback = False  # whether its attention layers call `rollbook_attention`
+        self._reasons: dict[str, str | None] = {}
         self._detect_capabilities()
+        if embedder:
+            embedder.family.speed_up_encoder(model)
+
+    @property
+    def fast_paths(self) -> dict[str, str | None]:
+        """Each path that has been tried: None if it is on, and otherwise why it is off."""
+        return dict(self._reasons)
+
+    @property
+    def takes_callback(self) -> bool:
+        """Whether its attention layers call `rollbook_attention`."""
+        return self.is_on(TREE_ATTENTION)
+
+    @property
+    def _has_separate_head(self) -> bool:
+        return self.is_on(CHUNKED_LOGITS)
+
+    def is_on(self, path: str) -> bool:
+        return path in self._reasons and self._reasons[path] is None
+
+    def decide(self, path: str, why_off: str | None) -> bool:
+        """Record whether a fast path is on, tell the user if it is not, and return which."""
+        self._reasons[path] = why_off
+        if why_off is not None:
+            announce(self.model.config.model_type, path, why_off)
+        return why_off is None
 
     def tree_budget(self, wanted: int) -> int:
         """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
         # Our mask replaces the model's, so it is right only where no window would have acted.
-        return min(wanted, self._window or wanted) if self._shares_prefixes else 0
+        return min(wanted, self._window or wanted) if self.is_on(PREFIX_SHARING) else 0
 
     def body(self, tokens: Tensor | None, **arguments: object) -> tuple[Tensor, ModelOutput]:
         """Return the states that `head` turns into logits, and the model's whole output."""
@@ -118,7 +153,10 @@ class CausalLM:
     def head(self, states: Tensor) -> Tensor:
         if not self._has_separate_head:
             return states
-        logits: Tensor = self.model.get_output_embeddings()(states)
+        head = self.model.get_output_embeddings()
+        if states.itemsize > head.weight.itemsize:  # Mamba's are float32 in any model
+            states = states.to(head.weight.dtype)
+        logits: Tensor = head(states)
         if cap := getattr(self.config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
         factor = getattr(self.config, "logit_scale", None) or 1
@@ -145,17 +183,27 @@ class CausalLM:
         """Return a tree's states from `inputs`, by the best attention that the model allows."""
         if self.takes_callback and len(tree) <= (self._window or len(tree)):
             return self.attended_states(inputs, attention.for_tree(tree, self.device))
+        if self.is_on(SLIDING_ATTENTION):
+            sliding = attention.TreeAttention(tree, self.device, window=self._window)
+            return self.attended_states(inputs, attention.for_tree(tree, self.device), sliding)
         if not tree.is_chain:
             inputs["attention_mask"] = self._tree_mask(tree)
         elif not tree.pictures:
             del inputs["position_ids"]  # some architectures take none
         return self.body(**inputs, use_cache=False)[0][0]
 
-    def attended_states(self, inputs: ModelInputs, attend: attention.Attend) -> Tensor:
-        """Run one flat row, with `attend` in place of the model's attention."""
+    def attended_states(
+        self, inputs: ModelInputs, attend: attention.Attend, sliding: attention.Attend | None = None
+    ) -> Tensor:
+        """Run one flat row, with `attend` in place of the model's attention.
+
+        If `sliding` is given, the layers that have a window call that instead.
+        """
         # Any 4-D mask stops the model from building its own.
         unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
         inputs = inputs | {"attention_mask": unused, "rollbook_attention": attend}
+        if sliding:
+            inputs["rollbook_sliding_attention"] = sliding
         return self.body(**inputs, use_cache=False)[0][0]
 
     @torch.no_grad()
@@ -170,13 +218,36 @@ class CausalLM:
         return torch.tensor(indices, dtype=torch.long, device=self.device)
 
     def agrees(self, left: Tensor, right: Tensor) -> bool:
-        """Whether two ways of computing the same values differ by rounding alone."""
-        tolerance = 1e-4 if self.model.dtype == torch.float32 else 5e-2
-        return left.shape == right.shape and bool((left - right).norm() <= tolerance * right.norm())
+        """Whether decoding gave the states of a whole pass. Only float32 can compare the two."""
+        is_precise = self.model.dtype == torch.float32
+        agrees = checks.same(left, right) if is_precise else bool(left.isfinite().all())
+        return self.decide(checks.SHARED_DECODING, None if agrees else "it gives other states")
 
     def _detect_capabilities(self) -> None:
-        self._has_separate_head = self._head_can_run_alone()
-        self._shares_prefixes = self._can_share_prefixes()
+        """A path is on while it is tried, so that its check runs the code that will be used."""
+        self._reasons[CHUNKED_LOGITS] = None
+        self.decide(CHUNKED_LOGITS, why_not(checks.head_runs_alone, self))
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
+            for path in (TREE_ATTENTION, PREFIX_SHARING):
+                self.decide(path, "it has layers with a recurrent state")
+        elif self.decide(TREE_ATTENTION, self._try_tree_attention()):
+            self.decide(PREFIX_SHARING, None)
+            if self._window:
+                self.decide(SLIDING_ATTENTION, why_not(checks.layers_name_their_window, self))
+        else:  # a plain mask may still do
+            reason = why_not(checks.positions_are_taken, self)
+            self.decide(PREFIX_SHARING, reason or why_not(checks.branches_stay_apart, self))
+
+    def _try_tree_attention(self) -> str | None:
+        if (own := self.model.config._attn_implementation) not in ("sdpa", attention.NAME):
+            return f"Transformers runs it with {own} attention"
+        self.model.set_attn_implementation(attention.NAME)
+        self._reasons[TREE_ATTENTION] = None
+        reason = why_not(checks.layers_call_back, self) or why_not(checks.branches_stay_apart, self)
+        if reason:
+            self.model.set_attn_implementation("sdpa")
+        return reason
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)
@@ -184,39 +255,3 @@ class CausalLM:
         # Additive, because eager attention silently adds a boolean mask as 0 and 1.
         mask = torch.zeros(visible.shape, dtype=self.model.dtype, device=self.device)
         return mask.masked_fill(~visible, torch.finfo(mask.dtype).min)[None, None]
-
-    @torch.no_grad()
-    def _head_can_run_alone(self) -> bool:
-        if not isinstance(self.model.get_output_embeddings(), nn.Linear):
-            return False
-        tokens = self.tensor([[5, 6, 7]])
-        expected = self.model(input_ids=tokens, use_cache=False).logits
-        self._has_separate_head = True
-        try:
-            return self.agrees(self.head(self.body(tokens, use_cache=False)[0]), expected)
-        except (AttributeError, RuntimeError):
-            return False
-
-    @torch.no_grad()
-    def _can_share_prefixes(self) -> bool:
-        """Try our attention, then a plain mask, and keep the first that changes no output."""
-        layers = set(getattr(self.config, "layer_types", None) or ())
-        if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
-            return False
-        sequences = [np.array(ids, np.int32) for ids in ([5, 6, 7, 8], [5, 9, 10])]
-        tree, alone = PrefixTree.of(sequences), self.tree_states(PrefixTree.of(sequences[1:]))
-
-        def works() -> bool:
-            try:
-                return self.agrees(self.tree_states(tree)[self.tensor(tree.paths[1])], alone)
-            except (TypeError, ValueError, RuntimeError, IndexError):
-                return False
-
-        if self.model.config._attn_implementation == "sdpa":
-            self.model.set_attn_implementation(attention.NAME)
-            self.takes_callback = True
-            if works():
-                return True
-            self.model.set_attn_implementation("sdpa")
-            self.takes_callback = False
-        return works()

@@ -5,6 +5,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.fast_paths import (
+    CHUNKED_LOGITS,
+    PREFIX_SHARING,
+    SLIDING_ATTENTION,
+    TREE_ATTENTION,
+)
 from rollbook_core.models.kernels import attention
 from rollbook_core.models.prefix_tree import PrefixTree
 from rollbook_core.models.vision.embedder import VisionEmbedder
@@ -43,4 +49,7 @@ class ParallelCausalLM(CausalLM):
     def _detect_capabilities(self) -> None:
         """A stage cannot be tried alone, so only architectures known to pass are split."""
         self.model.set_attn_implementation(attention.NAME)
-        self._has_separate_head = self._shares_prefixes = self.takes_callback = True
+        for path in (CHUNKED_LOGITS, TREE_ATTENTION, PREFIX_SHARING):
+            self.decide(path, None)
+        if self._window:
+            self.decide(SLIDING_ATTENTION, None)

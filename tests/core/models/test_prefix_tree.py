@@ -3,7 +3,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from rollbook_core.models.kernels import attention
 from rollbook_core.models.kernels.attention import FlexTreeAttention, TreeAttention, visibility
 from rollbook_core.models.prefix_tree import PrefixTree, pack
 
@@ -41,7 +43,12 @@ def test_packing_keeps_every_sequence_within_the_budget_and_groups_whole(groups,
             assert sum(any(f == number for f, _ in members) for members in packs) == 1
 
 
-def test_attention_in_blocks_equals_causal_attention_on_each_sequence():
+@pytest.mark.parametrize("window", [None, 7])
+@pytest.mark.parametrize("deep", [False, True])
+def test_attention_in_blocks_equals_causal_attention_on_each_sequence(deep, window, monkeypatch):
+    if deep:
+        monkeypatch.setattr(attention, "DEEP", 16)
+        monkeypatch.setattr(attention, "DEEP_BLOCK", 16)
     random = np.random.default_rng(0)
     stem = random.integers(0, 99, 30)
     sequences = [
@@ -49,20 +56,23 @@ def test_attention_in_blocks_equals_causal_attention_on_each_sequence():
         for _ in range(30)
     ]
     tree = PrefixTree.of(sequences)
-    query, key, value = (torch.randn(1, heads, len(tree), 8) for heads in (4, 2, 2))
-    attend = TreeAttention(tree, torch.device("cpu"))
+    shapes = (4, 8), (2, 8), (2, 6)  # narrower values, as DeepSeek has
+    inputs = [torch.randn(1, heads, len(tree), width).requires_grad_() for heads, width in shapes]
+    attend = TreeAttention(tree, torch.device("cpu"), window=window)
 
-    output = attend(query, key, value, 0.3)
+    output = attend(*inputs, 0.3)
 
-    assert len(attend._visible) > 3
+    assert len(attend.blocks) > 3
+    alone = []
     for path in tree.paths:
-        alone = torch.nn.functional.scaled_dot_product_attention(
-            *(each[:, :, path] for each in (query, key, value)),
-            is_causal=True,
-            scale=0.3,
-            enable_gqa=True,
-        )
-        torch.testing.assert_close(output[:, path], alone.transpose(1, 2))
+        mask = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or 99))
+        own = (each[:, :, path] for each in inputs)
+        alone.append(sdpa(*own, mask, scale=0.3, enable_gqa=True).transpose(1, 2))
+    both = output[:, np.concatenate(tree.paths)], torch.cat(alone, 1)
+    torch.testing.assert_close(*both)
+    slopes = torch.randn_like(both[0])
+    gradients = (torch.autograd.grad(each, inputs, slopes) for each in both)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

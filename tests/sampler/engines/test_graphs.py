@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from rollbook_core.models.fast_paths import announce
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
 from rollbook_sampler.engines.transformers.batch import Batch
@@ -121,6 +122,7 @@ def test_a_model_that_reads_its_inputs_is_run_plainly(refuses_reads, reason, tmp
     def scale_by_token(_module, inputs, output):
         return output * (1 + inputs[0].flatten()[0].item() / 50) if output.shape[1] == 1 else output
 
+    announce.cache_clear()
     sampled = []
     for recorder in (None, lambda: lambda step: record_on_tape(step, refuses_reads)):
         policy = policy_of(make_model(tmp_path))
@@ -132,3 +134,14 @@ def test_a_model_that_reads_its_inputs_is_run_plainly(refuses_reads, reason, tmp
         sampled.append([(d.token, round(d.logprob, 3)) for d in request.rollouts[0].draws])
     assert sampled[0] == sampled[1]
     assert caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize("error", [0, 0.01])
+def test_in_bfloat16_a_replay_must_be_as_exact_as_in_float32(error, tmp_path):
+    def record(step):
+        replay = record_on_tape(step)
+        return lambda: replay() * (1 + error)
+
+    policy = Policy(make_model(tmp_path), ModelSettings(name="m", torch_dtype="bfloat16"))
+    play(Batch(policy, 0, lambda: record), [Request(make_prompt(9), [1], Sampling(8))])
+    assert (policy.lm.fast_paths["CUDA graphs"] is None) == (error == 0)

@@ -6,10 +6,10 @@ inputs into the recorded tensor and launches the graph.
 
 A graph runs no Python, so it is wrong for a model whose code depends on its inputs' values. The
 first replay of each recording is therefore compared with a plain step, and graphs are given up if
-they differ. Recordings are also dropped when a pool of keys and values grows, as it then moves.
+they differ. Both run the same kernels on the same shapes, so this needs no allowance for bfloat16.
+Recordings are also dropped when a pool of keys and values grows, as it then moves.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,12 +20,14 @@ from torch import Tensor
 
 from rollbook_core.errors import first_line
 from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.fast_paths import CUDA_GRAPHS, same
 from rollbook_sampler.engines.transformers.decode_step import Shape, decode
 
 Step = Callable[[], Tensor]
 # Given a step, it returns one that repeats the same operations on the same memory.
 Recorder = Callable[[Step], Step]
 _USES_BEFORE_RECORDING = 3  # a recording costs about as much as that many steps
+_REPEATS = 3
 
 
 class CudaRecorder:
@@ -99,11 +101,27 @@ class Graphs:
         """The first replay has new inputs, so it shows any value recorded as a constant."""
         replayed = recording.replay().clone()
         plain = step(recording.inputs)
-        recording.is_checked = self._lm.agrees(replayed, plain)
-        if not recording.is_checked:
+        recording.is_checked = same(replayed, plain) or self._is_noise(
+            replayed, plain, recording, step
+        )
+        if recording.is_checked:
+            self._lm.decide(CUDA_GRAPHS, None)
+        else:
             self._give_up("a replay gave another result")
         return plain
 
+    def _is_noise(
+        self,
+        replayed: Tensor,
+        plain: Tensor,
+        recording: _Recording,
+        step: Callable[[Tensor], Tensor],
+    ) -> bool:
+        """Kernels that add in no fixed order make plain steps differ among themselves as much."""
+        others = (step(recording.inputs) for _ in range(_REPEATS))
+        spread = max(float((other - plain).float().norm()) for other in others)
+        return float((replayed - plain).float().norm()) <= 2 * spread
+
     def _give_up(self, reason: str) -> None:
-        logging.getLogger(__name__).warning("Decoding without CUDA graphs: %s", reason)
+        self._lm.decide(CUDA_GRAPHS, reason)
         self.is_usable, self._recordings = False, {}

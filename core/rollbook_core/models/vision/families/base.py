@@ -101,6 +101,9 @@ class Family(ABC):
     def pixels(self, picture: MediaItem, frames: Frames) -> dict[str, "Tensor"]:
         """Return the encoder's inputs, by the names that Transformers and vLLM use."""
 
+    def speed_up_encoder(self, model: "PreTrainedModel") -> None:  # noqa: B027 - most need nothing
+        """Change how a newly loaded encoder runs, but not what it computes."""
+
     @abstractmethod
     def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
         """Return what the encoder hands to the mergers."""

@@ -85,6 +85,12 @@ class Qwen25(Family):
         kept = {name: made[name] for name in ("pixel_values_videos", "video_grid_thw")}
         return kept | {name: torch.tensor([value]) for name, value in self._timing(picture).items()}
 
+    def speed_up_encoder(self, model: "PreTrainedModel") -> None:
+        from rollbook_core.models.kernels.windows import batch_windows
+
+        for block in getattr(model.model.visual, "blocks", ()):  # a later stage has none
+            batch_windows(block.attn)
+
     def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
         import torch
 

@@ -1,0 +1,151 @@
+"""Which fast paths a model may take, and the checks that decide it.
+
+In bfloat16, two right ways to compute a model's states differ by several per cent, which is as
+much as a wrong way may. So no check here compares different arithmetic. Each sets up two results
+that come from the same operations on the same numbers if the path is right, and so are equal in
+any precision. They try the model's code. Rollbook's own kernels are tried by its tests.
+
+A check returns why the path must be off, or None.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from rollbook_core.errors import first_line
+from rollbook_core.models.prefix_tree import PrefixTree
+
+if TYPE_CHECKING:
+    from rollbook_core.models.causal_lm import CausalLM
+
+CHUNKED_LOGITS = "chunked logits"
+TREE_ATTENTION = "tree attention"
+PREFIX_SHARING = "prefix sharing"
+SLIDING_ATTENTION = "sliding-window attention in blocks"
+SHARED_DECODING = "shared decoding"
+CUDA_GRAPHS = "CUDA graphs"
+
+_COSTS = {
+    CHUNKED_LOGITS: "A pass holds the logits of all its tokens.",
+    TREE_ATTENTION: "The model's own attention runs, whose memory may grow with a row's square.",
+    PREFIX_SHARING: "A group's prompt is computed for each of its rows.",
+    SLIDING_ATTENTION: "Memory grows with the square of a row that is longer than the window.",
+    SHARED_DECODING: "The Transformers engine decodes each request by itself.",
+    CUDA_GRAPHS: "Each decode step launches its kernels one by one.",
+}
+_TRIES = 3
+
+Check = Callable[["CausalLM", int], str | None]  # given the first of the token ids to use
+
+
+@cache
+def announce(model_type: str, path: str, reason: str) -> None:
+    """Say that a path is off: once in a process, however often the model is loaded."""
+    if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
+        text = "Running %s without %s: %s. %s"
+        logging.getLogger(__name__).warning(text, model_type, path, reason, _COSTS[path])
+
+
+def same(left: Tensor, right: Tensor) -> bool:
+    """Equal but for float32's rounding, which is 40 times finer than one step of bfloat16."""
+    return _within(left, right, 1e-4)
+
+
+@torch.no_grad()
+def why_not(check: Check, lm: "CausalLM") -> str | None:
+    """A wrong path fails with any tokens. A right one may meet a kernel that does not repeat."""
+    for attempt in range(_TRIES):
+        try:
+            if (reason := check(lm, 5 + attempt)) is None:
+                break
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, TypeError, ValueError, RuntimeError, IndexError) as error:
+            return first_line(error).rstrip(".")
+    return reason
+
+
+def head_runs_alone(lm: "CausalLM", first: int) -> str | None:
+    """Both sides have the same states, so only the head's own rounding may set them apart."""
+    if not isinstance(head := lm.model.get_output_embeddings(), nn.Linear):
+        return "its head is not a linear layer"
+    tokens = lm.tensor([[first, first + 1, first + 2]])
+    gains = lm.tensor([[1], [16], [256]])  # a cap that we do not know of shows in large logits
+    with head.register_forward_hook(lambda _head, _inputs, logits: logits * gains):
+        expected = lm.model(input_ids=tokens, use_cache=False).logits
+        ours = lm.head(lm.body(tokens, use_cache=False)[0])
+    rounding = max(1e-4, torch.finfo(ours.dtype).eps)
+    if all(_within(*pair, rounding) for pair in zip(ours[0], expected[0], strict=True)):
+        return None
+    return "its logits are not what its head makes of its states"
+
+
+def layers_call_back(lm: "CausalLM", first: int) -> str | None:
+    """Given the very call that it would make itself, the model must give its own states."""
+    tokens, calls = lm.tensor([[first, first + 1, first + 2]]), []
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        calls.append(1)
+        output = sdpa(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        return output.transpose(1, 2).contiguous()
+
+    ours = lm.attended_states({"tokens": tokens, "position_ids": lm.tensor([[0, 1, 2]])}, attend)
+    if not calls:
+        return "its layers do not pass their attention on"
+    expected = lm.body(tokens, use_cache=False)[0][0]
+    return None if same(ours, expected) else "its attention is not plain causal attention"
+
+
+def positions_are_taken(lm: "CausalLM", first: int) -> str | None:
+    tokens = lm.tensor([[first, first + 1, first + 2]])
+    given = lm.body(tokens, position_ids=lm.tensor([[0, 1, 2]]), use_cache=False)[0]
+    expected = lm.body(tokens, use_cache=False)[0]
+    return None if same(given, expected) else "it does not count positions from 0"
+
+
+def branches_stay_apart(lm: "CausalLM", first: int) -> str | None:
+    """Nodes 1 and 4 are twins, with another branch between them. Node 6 has another parent.
+
+        0 ─ 1 ─ 2 ─ 3        5 ─ 6
+        └── 4
+
+    The twins are rows of the same products, also in a mixture of experts. And each sees just two
+    keys, whose sum does not depend on the order in which a kernel adds.
+    """
+    tokens = first + np.array([0, 1, 2, 3, 1, 4, 1])
+    positions, ends = np.array([0, 1, 2, 3, 1, 0, 1]), np.array([5, 4, 4, 4, 5, 7, 7])
+    paths = [np.arange(4), np.array([0, 4]), np.array([5, 6])]
+    states = lm.tree_states(PrefixTree(tokens, positions, ends, paths))
+    if not same(states[4], states[1]):
+        return "a token's state depends on other branches, or on its place in the row"
+    return "it ignores the attention mask" if same(states[6], states[1]) else None
+
+
+def layers_name_their_window(lm: "CausalLM", first: int) -> str | None:
+    """Each layer that slides must say so when it calls back, as it would to FlashAttention."""
+    kinds = getattr(lm.config, "layer_types", None)
+    expected = kinds or ["sliding_attention"] * lm.config.num_hidden_layers
+    called: list[str] = []
+
+    def noting(kind: str) -> Callable[..., Tensor]:
+        def attend(query: Tensor, _key: Tensor, value: Tensor, _scale: float) -> Tensor:
+            called.append(kind)
+            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+        return attend
+
+    inputs = {"tokens": lm.tensor([[first, first + 1]]), "position_ids": lm.tensor([[0, 1]])}
+    lm.attended_states(inputs, noting("full_attention"), noting("sliding_attention"))
+    return None if called == list(expected) else "its layers do not name their window"
+
+
+def _within(left: Tensor, right: Tensor, tolerance: float) -> bool:
+    if left.shape != right.shape:
+        return False
+    return bool((left.float() - right.float()).norm() <= tolerance * right.float().norm())
