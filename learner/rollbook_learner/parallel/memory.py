@@ -1,25 +1,28 @@
 """What a layout will need, worked out from a model's config without loading a weight.
 
 The model is built on the meta device, and each weight is placed on its stage and divided as the
-engines would divide it. That counts weights, gradients and the optimizer's state. Activations and
-logits are rough formulas.
+engines would divide it. That counts weights, gradients and the optimizer's state. What a pass
+holds besides is in pass_memory.py. benchmarks/learner_memory.py compares the sum with real steps.
 """
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
+from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_learner.engines.loading import select_trainable
 from rollbook_learner.engines.local import tensor_aliases
 from rollbook_learner.engines.meta_init import meta_model
+from rollbook_learner.parallel.pass_memory import PassMemory
 from rollbook_learner.settings import LearnerSettings
 
-_LAYER = re.compile(r"\.(?:layers|h|blocks)\.(\d+)\.")
 _MATRIX = re.compile(r"_proj(\.base_layer)?(\.weight|\.bias)?$|embed_tokens|lm_head")
 
 
@@ -35,6 +38,8 @@ class Estimate:
     published: int
     checkpoint: int
     between_ranks: int  # what a rank gathers and reduces for a micro-batch
+    published_copy: int  # in a rank's host memory, to find what a step changed
+    sampler_packed: int  # beside `sampler_weights`, on the Transformers engine on a CPU
 
 
 @dataclass(frozen=True)
@@ -54,19 +59,41 @@ class Estimator:
         model: ModelSettings,
         learner: LearnerSettings,
         dtype: torch.dtype,
+        *,
+        on_gpu: bool = True,
     ) -> None:
         self._text, self._model, self._learner = config.get_text_config(), model, learner
-        self._itemsize = dtype.itemsize
+        self._itemsize, self._on_gpu = dtype.itemsize, on_gpu
         self._family = BY_MODEL_TYPE.get(config.model_type)
+        self._is_saved_in_half = config.dtype in (torch.bfloat16, torch.float16)
         built = meta_model(config, model, dtype)
         select_trainable(built, model, self._family, None)
-        names = tensor_aliases(built)
-        self._weights = [self._place(names[name], each) for name, each in built.named_parameters()]
+        names, layers = tensor_aliases(built), decoder_layers(built)
+        layer_of = {each: n for n, layer in enumerate(layers) for each in layer.parameters()}
+        self._weights = [
+            self._place(names[name], each, layer_of.get(each))
+            for name, each in built.named_parameters()
+        ]
+        linears = [
+            each.weight
+            for name, each in built.named_modules()
+            if type(each) is nn.Linear and ".lora_" not in name
+        ]
+        self._packable = linears if not on_gpu and dtype == torch.float32 else []
+        self._pass = PassMemory(built, model, learner, dtype, on_gpu=on_gpu)
         self._zero = learner.sharding.zero_config(learner)
 
-    def estimate(self, tokens: int, frozen_models: int) -> Estimate:
-        """`tokens` are those of a micro-batch. A frozen model counts as the policy's size."""
-        stages = [self._stage(n, tokens, frozen_models) for n in range(self._learner.pp_size)]
+    def estimate(
+        self, tokens: int, frozen_models: int, *, row: int | None = None, truncates: bool = False
+    ) -> Estimate:
+        """`tokens` are those of a micro-batch, and `row` those of its longest row.
+
+        A frozen model counts as the policy's size. Sampling `truncates` by top-p, top-k or min-p.
+        """
+        stages = [
+            self._stage(n, frozen_models) | self._pass.parts(n, tokens, row or tokens, truncates)
+            for n in range(self._learner.pp_size)
+        ]
         memory = max(stages, key=lambda parts: sum(parts.values()))
         offloads = {"optimizer": "offload_optimizer", "gradients": "offload_optimizer"}
         offloads["weights"] = "offload_param"
@@ -76,6 +103,8 @@ class Estimator:
         total = sum(weight.size for weight in self._weights)
         trained = sum(weight.size for weight in self._weights if weight.is_trained)
         saved = trained if self._model.use_peft else total
+        packable = sum(each.numel() for each in self._packable)
+        in_half = self._is_saved_in_half and self._model.use_peft
         return Estimate(
             parameters=total,
             trained_parameters=trained,
@@ -85,14 +114,15 @@ class Estimator:
             published=4 * trained if self._model.use_peft else total * self._itemsize,
             checkpoint=4 * saved + 8 * trained,
             between_ranks=round(sum(map(self._traffic, self._weights)) / self._learner.pp_size),
+            published_copy=round(max(map(self._published_copy, range(self._learner.pp_size)))),
+            sampler_packed=packable * (2 if in_half else 4),
         )
 
-    def _place(self, names: list[str], weight: Tensor) -> _Weight:
+    def _place(self, names: list[str], weight: Tensor, layer: int | None) -> _Weight:
         layout, name = self._learner, names[0]
         is_vision = self._family is not None and bool(re.match(self._family.tower, name))
-        layer = int(found[1]) if not is_vision and (found := _LAYER.search(name)) else None
         if layer is not None:
-            stages = {layer * layout.pp_size // self._text.num_hidden_layers}
+            stages = {layer * layout.pp_size // self._text.num_hidden_layers % layout.pp_size}
         else:
             stages = {0 if is_vision or "embed" in each else layout.pp_size - 1 for each in names}
         split = layout.tp_size if not is_vision and _MATRIX.search(name) else 1
@@ -103,7 +133,7 @@ class Estimator:
             weight.numel(), weight.requires_grad, layer, frozenset(stages), split, shards
         )
 
-    def _stage(self, stage: int, tokens: int, frozen_models: int) -> dict[str, float]:
+    def _stage(self, stage: int, frozen_models: int) -> dict[str, float]:
         weights = [weight for weight in self._weights if stage in weight.stages]
         kept = [self._resident_bytes(weight) for weight in weights]
         parts = ("weights", "gradients", "optimizer")
@@ -112,8 +142,9 @@ class Estimator:
         return memory | {
             "reference": frozen * frozen_models,
             "weights in use": self._gathered_bytes(weights),
-            "activations": self._activations(stage, tokens),
-            "logits": self._logits(tokens) if stage == self._learner.pp_size - 1 else 0,
+            "gradients in transit": self._gradients_in_transit(weights),
+            "packed copies": self._packed_bytes(frozen_models),
+            "published copy": 0 if self._on_gpu else self._published_copy(stage),
         }
 
     def _resident_bytes(self, weight: _Weight) -> tuple[float, float, float]:
@@ -145,23 +176,32 @@ class Estimator:
             by_layer[weight.layer] = by_layer.get(weight.layer, 0) + size
         return by_layer.pop(None, 0) + 2 * max(by_layer.values(), default=0)
 
-    def _activations(self, stage: int, tokens: int) -> float:
-        text, layout, hidden = self._text, self._learner, self._text.hidden_size
-        head = getattr(text, "head_dim", None) or hidden // text.num_attention_heads
-        inner = getattr(text, "intermediate_size", None) or 4 * hidden
-        if chosen := getattr(text, "num_experts_per_tok", None):
-            inner = chosen * (getattr(text, "moe_intermediate_size", inner) + hidden // 2)
-        # Two norms with float32 inside, four tensors in attention, and four in the MLP.
-        split = (4 * text.num_attention_heads * head + 4 * inner) / layout.tp_size
-        layer = 16 * hidden + (2 * hidden + split) * self._itemsize
-        kept = hidden * self._itemsize if layout.gradient_checkpointing else layer
-        layers = text.num_hidden_layers // layout.pp_size * (layout.pp_size - stage)
-        saved = 0 if layout.activation_offloading else kept * layers
-        return float(tokens / layout.cp_size * (saved + layer))
+    def _gradients_in_transit(self, weights: list[_Weight]) -> float:
+        """A weight's gradient is made whole, and only then added to that of earlier passes."""
+        trained = [weight for weight in weights if weight.is_trained]
+        largest = max((weight.size / weight.split for weight in trained), default=0)
+        if not self._learner.is_distributed:  # the head's is first summed over chunks of logits
+            return largest * (4 + self._itemsize)
+        # FSDP also copies a unit's gradients into one float32 buffer, to reduce them.
+        layers = Counter[int | None]()
+        for weight in trained:
+            layers[weight.layer] += weight.size // weight.split
+        return max(largest * self._itemsize, 4 * max(layers.values(), default=0))
 
-    def _logits(self, tokens: int) -> float:
-        rows = min(tokens, self._learner.loss_seq_chunk_size)
-        return float(3 * 4 * rows * self._text.vocab_size / self._learner.tp_size)
+    def _packed_bytes(self, frozen_models: int) -> int:
+        """Frozen linear layers have a 16-bit copy for each pass, if they are few enough."""
+        if self._learner.is_distributed or not self._is_saved_in_half:
+            return 0
+        own = sum(each.nbytes for each in self._packable if not each.requires_grad)
+        whole = sum(each.nbytes for each in self._packable)
+        sizes = [own, *[whole] * frozen_models]
+        return sum(size for size in sizes if size <= MOST_BYTES_PACKED_TO_TRAIN)
+
+    def _published_copy(self, stage: int) -> float:
+        if self._model.use_peft or self._itemsize == 4:
+            return 0
+        own = (w for w in self._weights if w.is_trained and stage in w.stages)
+        return sum(w.size / w.split / w.shards for w in own) * self._itemsize
 
     def _traffic(self, weight: _Weight) -> float:
         remote = weight.size / weight.split * (1 - 1 / weight.shards)

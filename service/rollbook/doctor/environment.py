@@ -78,16 +78,9 @@ class EnvironmentCheck:
         yield ("ok", text) if needed < free else ("warning", f"{text} See `rollbook plan`.")
 
     def _copies(self) -> float:
-        """On a CPU: the samplers' weights, and their and the learner's packed ones."""
-        from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
-
-        config, weights = self._config, self._estimate.sampler_weights
-        if not config.model.use_peft:
-            return float(2 * weights * config.sampler.replicas)
-        copies = 1.5 * config.sampler.replicas
-        if not config.learner.is_distributed and weights <= MOST_BYTES_PACKED_TO_TRAIN:
-            copies += 1
-        return weights * copies
+        """On a CPU: the samplers' weights, and their packed ones."""
+        each = self._estimate.sampler_weights + self._estimate.sampler_packed
+        return each * self._config.sampler.replicas
 
     def _database(self) -> Iterator[tuple[Level, str]]:
         config = self._config

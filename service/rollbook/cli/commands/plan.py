@@ -46,6 +46,8 @@ def _describe(config: Config, estimate: "Estimate", tokens: int, on_gpu: bool) -
     memory["in all"] = sum(memory.values())
     if estimate.offloaded:
         memory["and offloaded to the CPU"] = estimate.offloaded
+    if on_gpu and estimate.published_copy:
+        memory["and in host memory, as last published"] = estimate.published_copy
     replicas = sampler.replicas if config.samples or config.evaluates else 0
     traffic = {
         "learner to the store": estimate.published,
@@ -62,7 +64,7 @@ def _describe(config: Config, estimate: "Estimate", tokens: int, on_gpu: bool) -
         f"Learner: {how}, with {tokens:,} tokens in a micro-batch",
     ]
     if replicas:
-        each = size(estimate.sampler_weights / sampler.inf_tp_size)
+        each = size((estimate.sampler_weights + estimate.sampler_packed) / sampler.inf_tp_size)
         head.append(f"Samplers: {each} of weights a {device}, and their cache beside it")
     tables = {f"Memory a learner {device}": memory, "Weight traffic a step": traffic}
     shown = [

@@ -1,0 +1,146 @@
+"""What a forward and a backward pass hold beside the weights: activations and logits.
+
+Each term is a tensor that autograd saves in a Llama-like layer, in bytes a token. Where the size
+depends on the shape of the prefix tree, it is that of a tree that forks.
+"""
+
+import torch
+from transformers import PreTrainedModel
+
+from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK
+from rollbook_core.models.layers import decoder_layers
+from rollbook_core.models.settings import ModelSettings
+from rollbook_core.models.vision.families import BY_MODEL_TYPE
+from rollbook_learner.settings import LearnerSettings
+
+_ROWS_IN_CPU_CACHE = 64  # as in engines/logprobs.py
+
+
+class PassMemory:
+    def __init__(
+        self,
+        built: PreTrainedModel,
+        model: ModelSettings,
+        learner: LearnerSettings,
+        dtype: torch.dtype,
+        *,
+        on_gpu: bool,
+    ) -> None:
+        """`built` is the model on the meta device, with what is not trained frozen."""
+        self._config, text = built.config, built.config.get_text_config()
+        self._depth = text.num_hidden_layers
+        # Where layers differ, as in Gemma 4, the first is of the usual kind.
+        self._text = text.per_layer_config[0] if text.is_heterogeneous else text
+        self._model, self._learner, self._on_gpu = model, learner, on_gpu
+        self._itemsize = dtype.itemsize
+        # One process trains float32 weights under autocast, so states between layers are float32.
+        self._autocasts = not (model.use_peft or learner.is_distributed) and dtype.itemsize < 4
+        self._state_size = 4 if self._autocasts else dtype.itemsize
+        layer = decoder_layers(built)[-1]
+        self._norms = [name for name, _ in layer.named_modules() if "norm" in name.split(".")[-1]]
+        self._is_eager = text._attn_implementation == "eager"
+        self._trains_head = any(w.requires_grad for w in built.get_output_embeddings().parameters())
+
+    def parts(self, stage: int, tokens: int, row: int, truncates: bool) -> dict[str, float]:
+        is_last = stage == self._learner.pp_size - 1
+        return {
+            "activations": self._activations(stage, tokens, row),
+            "vision encoder": self._vision(tokens) if stage == 0 else 0,
+            "logits": self._logits(tokens, truncates) if is_last else 0,
+        }
+
+    def _activations(self, stage: int, tokens: int, row: int) -> float:
+        layout, hidden = self._learner, self._text.hidden_size
+        layer = (
+            self._norms_of_layer() + (self._attention(tokens, row) + self._mlp()) / layout.tp_size
+        )
+        kept = hidden * self._state_size if layout.gradient_checkpointing else layer
+        # A pipeline's first stage has a micro-batch in flight for each stage.
+        layers = self._depth // layout.pp_size * (layout.pp_size - stage)
+        saved = 0 if layout.activation_offloading else kept * layers
+        # Going backward, a layer is made again or fetched, and has gradients of its widest tensors.
+        is_absent = layout.gradient_checkpointing or layout.activation_offloading
+        working = layer * is_absent + self._mlp() / 2 / layout.tp_size
+        ends = self._norm(hidden) + 3 * hidden * self._state_size  # on the way to the head
+        return tokens / layout.cp_size * (saved + working + ends) + self._masks(tokens, row)
+
+    def _norm(self, width: float) -> float:
+        """Its input in float32, and for a trained weight the normalised input as well."""
+        if (
+            self._on_gpu
+            and not self._learner.is_distributed
+            and "gemma" not in self._text.model_type
+        ):
+            return width * self._state_size  # fused: the input alone
+        return width * (4 if self._model.use_peft else 4 + self._state_size)
+
+    def _norms_of_layer(self) -> float:
+        """The norms, and what the projections keep of their results."""
+        hidden, (queries, keys) = self._text.hidden_size, self._widths()
+        split = {"q_norm": queries / self._learner.tp_size, "k_norm": keys / self._learner.tp_size}
+        widths = [split.get(name.split(".")[-1], hidden) for name in self._norms] or [hidden] * 2
+        # Under autocast, each of five projections casts a copy of its own.
+        inputs = (5 if self._autocasts else 2) * hidden
+        adapters = 7 * self._model.lora_r if self._model.use_peft else 0
+        return sum(map(self._norm, widths)) + (inputs + adapters) * self._itemsize
+
+    def _widths(self) -> tuple[int, int]:
+        """Of a token's queries, and of its keys."""
+        text, heads = self._text, getattr(self._text, "num_attention_heads", 1)
+        head = getattr(text, "head_dim", None) or text.hidden_size // heads
+        return heads * head, (getattr(text, "num_key_value_heads", None) or heads) * head
+
+    def _attention(self, tokens: int, row: int) -> float:
+        queries, keys = self._widths()
+        if self._is_eager:  # all scores are kept, in float32 and as they meet the values
+            scores = getattr(self._text, "num_attention_heads", 0) * tokens
+            return 4 * queries * self._itemsize + scores * (4 + 2 * self._itemsize)
+        if self._on_gpu:  # keys are repeated for each head, and a shallow tree's for each block
+            keys = queries * (1 if row > DEEP else 2)
+        elif row <= DEEP:
+            keys *= 4
+        outputs = queries * (1 if row > DEEP else 2)
+        return (queries + 2 * keys + outputs) * self._itemsize
+
+    def _masks(self, tokens: int, row: int) -> float:
+        if row <= DEEP:  # each node has a row that covers its path and its block
+            return tokens * (2 * max(row, DEEP_BLOCK) if self._on_gpu else row) * self._itemsize
+        return 0 if self._on_gpu else 2 * DEEP_BLOCK * row * self._itemsize
+
+    def _mlp(self) -> float:
+        """The gate before and after its activation, the other branch, and their product."""
+        text = self._text
+        inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        if chosen := getattr(text, "num_experts_per_tok", None):
+            # Each chosen expert also has a copy of the token's state, and an output.
+            inner = chosen * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
+        return float(4 * inner * self._itemsize)
+
+    def _vision(self, tokens: int) -> float:
+        """A frozen encoder's cache, or a trained one's activations for one picture."""
+        if self._config.model_type not in BY_MODEL_TYPE:
+            return 0
+        if self._model.freeze_vision_modules or self._model.fix_vit:
+            return self._model.feature_cache_gib * 2**30
+        vision, layout = self._config.vision_config, self._learner
+        side = getattr(vision, "spatial_merge_size", None) or self._config.scale_factor
+        patches = tokens * side**2  # a picture's tokens are among the micro-batch's
+        if self._model.max_pixels:
+            patches = min(patches, self._model.max_pixels // vision.patch_size**2)
+        width, depth = vision.hidden_size, getattr(vision, "depth", 0) or vision.num_hidden_layers
+        inner = vision.intermediate_size * (4 if vision.hidden_act == "silu" else 2)
+        layer = 2 * self._norm(width) + (8 * width + inner) * self._itemsize
+        kept = width * self._state_size if layout.gradient_checkpointing else layer
+        pixels = 6 * vision.patch_size**2 * (4 + self._itemsize)
+        return float(
+            patches * (pixels + layer + (0 if layout.activation_offloading else kept * depth))
+        )
+
+    def _logits(self, tokens: int, truncates: bool) -> float:
+        layout, rows = self._learner, min(tokens, self._learner.loss_seq_chunk_size)
+        if not (self._on_gpu or self._trains_head or layout.is_distributed):
+            rows = min(rows, _ROWS_IN_CPU_CACHE)
+        if truncates:  # gathered whole, and sorted with 64-bit indices
+            return float(32 * rows * self._text.vocab_size)
+        # The logits, the same less their maximum, and the exponentials of those.
+        return float(3 * 4 * rows * self._text.vocab_size / layout.tp_size)
