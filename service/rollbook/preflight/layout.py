@@ -47,18 +47,24 @@ def estimate(config: Config, *, on_gpu: bool) -> "Estimate":
     apart = [
         name for name in objective.algorithm.frozen_models().values() if name or not model.use_peft
     ]
-    estimator = Estimator(model_config(model), model, config.learner, dtype)
-    return estimator.estimate(micro_batch_tokens(config, on_gpu=on_gpu), len(apart))
+    estimator = Estimator(model_config(model), model, config.learner, dtype, on_gpu=on_gpu)
+    sampler, tokens = config.sampler, micro_batch_tokens(config, on_gpu=on_gpu)
+    truncates = sampler.top_p < 1 or sampler.top_k > 0 or sampler.min_p > 0
+    return estimator.estimate(tokens, len(apart), row=_longest_row(config), truncates=truncates)
 
 
 def micro_batch_tokens(config: Config, *, on_gpu: bool) -> int:
-    """Return the most that the config allows. An unlimited prompt is taken to be short."""
+    """Return the most that the config allows."""
     from rollbook_learner.packing import token_budget
 
-    sampler, learner = config.sampler, config.learner
-    row = (sampler.max_prompt_tokens or 0) + sampler.max_new_tokens
-    row = min(row, learner.max_tokens or row)
-    return max(row, token_budget(learner, "cuda" if on_gpu else "cpu", row))
+    row = _longest_row(config)
+    return max(row, token_budget(config.learner, "cuda" if on_gpu else "cpu", row))
+
+
+def _longest_row(config: Config) -> int:
+    """An unlimited prompt is taken to be short."""
+    row = (config.sampler.max_prompt_tokens or 0) + config.sampler.max_new_tokens
+    return min(row, config.learner.max_tokens or row)
 
 
 def has_gpu() -> bool:

@@ -27,7 +27,7 @@ class WindowAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         batches = zip(*map(self._batches, (query, key, value)), strict=True)
-        outputs = [sdpa(*batch, scale=scale).transpose(1, 2).flatten(0, 1) for batch in batches]
+        outputs = [sdpa(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1) for q, k, v in batches]
         if len(outputs) == 1:
             return outputs[0][None]
         return torch.cat(outputs).index_select(0, self._back)[None]
