@@ -15,6 +15,7 @@ from tests.support.models import SPECIAL, TEMPLATE, make_tokenizer
 
 _TOKEN = re.compile(
     r"<\|[\w▁]+\|?>|<\w+\|>|<｜[\w▁]+｜>|</?(?:assistant|user|system)>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
+    r'|<\|"\|>|｜DSML｜'
 )
 # Added but not special, as in Qwen's tokenizer.
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]

@@ -6,6 +6,6 @@ ends in the distribution that tokens are drawn from (distribution.py).
 
 From a conversation to token ids: tokenizer.py is the way in. It relies on chat_template.py, and on
 control_tokens.py to keep a message from forging a turn. conversations.py and demonstrations.py
-prepare a task's messages, and replies.py finds the answer in a reply. vision/ adds images and
-video to both.
+prepare a task's messages. channels.py divides a reply that has channels, and replies.py finds the
+answer in a reply. vision/ adds images and video to both.
 """

@@ -10,7 +10,9 @@ drops: changing that part leaves the output as it was. All text that comes here 
 import re
 import secrets
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from os.path import commonprefix
 
@@ -18,6 +20,7 @@ from jinja2 import Environment, TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from rollbook_core.errors import DataError, first_line
+from rollbook_core.models.channels import Channels, channels_of
 from rollbook_core.models.conversations import reasoning_of, with_text_arguments
 from rollbook_core.models.replies import REASONING_TAGS
 from rollbook_core.models.vision.media_tags import MEDIA_TAG
@@ -37,12 +40,34 @@ class ChatTemplate:
     inner: PreTrainedTokenizerBase
     expander: PlaceholderExpander | None = None  # for a model that is shown pictures
     kwargs: Mapping[str, object] = field(default_factory=dict)
+    takes_parts: bool = False  # it reads a message's content only as a list of parts
+
+    @classmethod
+    def of(
+        cls, inner: PreTrainedTokenizerBase, expander: PlaceholderExpander | None
+    ) -> "ChatTemplate":
+        forms = (cls(inner, expander), cls(inner, expander, takes_parts=True))
+        for form in forms:
+            with suppress(DataError):
+                if SENTINEL in form.render([QUESTION | {"content": SENTINEL}]):
+                    return form
+        return forms[0]
 
     @property
     def source(self) -> str:
         """The template's text, or that of all of them if the model has several."""
         source = self.inner.chat_template
         return "\n".join(source.values()) if isinstance(source, dict) else str(source)
+
+    @cached_property
+    def channels(self) -> Channels | None:
+        return channels_of(self.source)
+
+    @cached_property
+    def reasoning_tag(self) -> str | None:
+        """The tag that opens reasoning, if the template knows of one."""
+        pairs = REASONING_TAGS.items()
+        return next((tag for tag, end in pairs if tag in self.source or end in self.source), None)
 
     @property
     def names(self) -> set[str]:
@@ -61,6 +86,8 @@ class ChatTemplate:
         continue_final_message: bool = False,
     ) -> str:
         given = self.expander.for_template(messages) if self.expander else messages
+        if self.takes_parts:
+            given = list(map(_with_parts, given))
         try:
             text = self.inner.apply_chat_template(
                 given,
@@ -89,26 +116,47 @@ class ChatTemplate:
         opened = self._opened(text, messages, tools)
         if not prefill:
             return text, opened
+        if self.channels and prefill.lstrip().startswith("<think>"):
+            reasoning, closed, answer = prefill.partition("<think>")[2].partition("</think>")
+            begun = self.channels.write(reasoning.lstrip(), answer.lstrip() if closed else None)
+            begun = _without_opening(opened, begun)
+            return text + begun, opened + begun
         if continued := self._continued(messages, tools, prefill):
             return continued
-        rest = _after_opened(opened, prefill)
+        rest = _after_opened(opened, self.channels.write("", prefill) if self.channels else prefill)
         return text + rest, opened + rest
 
     def reply(self, messages: list[Message], tools: Schemas, prompt: str, opened: str) -> str:
         """Return what a model writes after `prompt` for the last message, and what ends it."""
         *before, message = messages
-        whole = self.render(messages, tools, add_generation_prompt=False)
+        message = self._with_own_reasoning(message)
+        try:
+            whole = self.render([*before, message], tools, add_generation_prompt=False)
+        except DataError:
+            if not (message.get("tool_calls") and reasoning_of(message) and message["content"]):
+                raise
+            # gpt-oss takes the words before a call for reasoning, and refuses to be given both.
+            joined = f"{reasoning_of(message)}\n\n{message['content']}"
+            message = _without_reasoning(message) | {"content": joined}
+            whole = self.render([*before, message], tools, add_generation_prompt=False)
+        self._refuse_lost_calls([*before, message], tools, add_generation_prompt=False)
         reasoning, content = reasoning_of(message), message["content"]
+        if reasoning and (tag := _tag_at_end(prompt)) and tag[1]:
+            raise DataError(
+                "a reply has reasoning, but the model's chat template has turned that off. Turn "
+                "it on in data.chat_template_kwargs, as by enable_thinking: true, or remove it"
+            )
         words = [reasoning, *REASONING_TAG.split(content)[::2]]
-        written = whole.removeprefix(prompt)
-        if whole.startswith(prompt) and all(each.strip() in written for each in words):
-            return _without_opening(opened, written)
+        written = _after_prompt(whole, prompt, opened)
+        if written is not None and all(each.strip() in written for each in words):
+            return written
         # The template writes an earlier turn differently from a new one, or drops its reasoning.
-        if reasoning:
-            tag = found[0] if (found := REASONING_TAG.match(opened)) else "<think>"
-            content = f"{tag}\n{reasoning}\n{REASONING_TAGS[tag]}\n\n{content}"
-        plain = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
-        if (after := self.after_reply([*before, plain], tools)) is None:
+        if self.channels:
+            content = self.channels.write(reasoning, content)
+        elif reasoning:
+            opening = self.reasoning_tag or "<think>"
+            content = f"{opening}\n{reasoning}\n{REASONING_TAGS[opening]}\n\n{content}"
+        if (after := self.after_reply([*before, _without_reasoning(message)], tools)) is None:
             if content.strip():
                 beside = " beside its `tool_calls`" if message.get("tool_calls") else ""
                 raise DataError(f"the model's chat template leaves out a reply's text{beside}")
@@ -117,10 +165,16 @@ class ChatTemplate:
 
     def after_reply(self, messages: list[Message], tools: Schemas) -> str | None:
         """Return what follows the last message's text: its calls, and the end of its turn."""
-        marked = [*messages[:-1], messages[-1] | {"content": SENTINEL}]
-        _, found, after = self.render(marked, tools, add_generation_prompt=False).rpartition(
-            SENTINEL
-        )
+
+        def around(reply: Message) -> tuple[str, str, str]:
+            marked = [*messages[:-1], reply | {"content": SENTINEL}]
+            return self.render(marked, tools, add_generation_prompt=False).rpartition(SENTINEL)
+
+        before, found, after = around(messages[-1])
+        if found and messages[-1].get("tool_calls"):
+            # Gemma 4 writes the calls first.
+            header = around(SENTINEL_REPLY)[0]
+            after = before.removeprefix(header) + after if before.startswith(header) else after
         return after if found else None
 
     def refuse_omissions(self, messages: list[Message], tools: Schemas, text: str) -> None:
@@ -138,6 +192,34 @@ class ChatTemplate:
                 is_omitted = False
             if is_omitted:
                 raise DataError(f"the model's chat template leaves out {part}")
+        self._refuse_lost_calls(messages, tools, add_generation_prompt=True)
+
+    def _refuse_lost_calls(
+        self, messages: list[Message], tools: Schemas, *, add_generation_prompt: bool
+    ) -> None:
+        """gpt-oss's template writes a reply's first call, and silently drops the others."""
+        render = partial(self.render, tools=tools, add_generation_prompt=add_generation_prompt)
+        firsts = [
+            each | {"tool_calls": calls[:1]}
+            if isinstance(calls := each.get("tool_calls"), list)
+            else each
+            for each in messages
+        ]
+        is_lost = False
+        with suppress(DataError):  # so the template does look at them
+            is_lost = firsts != messages and render(firsts) == render(messages)
+        if is_lost:
+            raise DataError("the model's chat template leaves out all but a reply's first call")
+
+    def _with_own_reasoning(self, message: Message) -> Message:
+        """Put a reply's reasoning wherever the template may look for it."""
+        reasoning, content = reasoning_of(message), message["content"]
+        if self.channels and not reasoning and content.lstrip().startswith("<think>"):
+            thought, closed, answer = content.partition("<think>")[2].partition("</think>")
+            if closed:
+                reasoning, content = thought.strip(), answer.lstrip()
+        fields = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
+        return _without_reasoning(message) | fields | {"content": content}
 
     def _opened(self, text: str, messages: list[Message], tools: Schemas) -> str:
         """Return the reasoning block that the template has begun for the reply, if any."""
@@ -191,6 +273,28 @@ def _tag_at_end(text: str) -> re.Match[str] | None:
     end = len(text.rstrip())
     tags = REASONING_TAG.finditer(text, max(0, end - 64))
     return next((tag for tag in tags if tag.end() == end), None)
+
+
+def _with_parts(message: Message) -> Message:
+    if not isinstance(content := message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": content}]}
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+
+
+def _after_prompt(whole: str, prompt: str, opened: str) -> str | None:
+    """Return the last reply of a conversation, if the template writes it as it would be sampled."""
+    if whole.startswith(prompt):
+        return _without_opening(opened, whole.removeprefix(prompt))
+    # Some write a reply that has no reasoning without the opening tag, or the space after it.
+    if opened and whole.startswith(head := prompt.removesuffix(opened)):
+        reply = _without_opening(opened, whole.removeprefix(head))
+        if (tag := REASONING_TAG.match(reply)) and tag[1]:
+            return reply
+    return None
 
 
 def _without_opening(opened: str, text: str) -> str:

@@ -38,7 +38,10 @@ TOKEN_BREAK = f"cut{secrets.token_hex(12)}"
 Author = Literal["assistant", "user", "tool"]
 
 _SENTINEL_QUESTION: Message = {"role": "user", "content": SENTINEL}
-_MARKUP = re.compile(r"[<\[◁].*[>\]▷]")  # as opposed to a word or spaces added to the vocabulary
+_CALL = {"id": "call00001", "type": "function", "function": {"name": SENTINEL, "arguments": {}}}
+_CALLED = [QUESTION, SENTINEL_REPLY | {"content": "", "tool_calls": [_CALL]}]
+_RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": "."}
+_MARKUP = re.compile(r"[<\[◁｜].*[>\]▷｜]")  # as opposed to added words or spaces
 _PLAIN_TAG = re.compile(r"</?\w+>")
 _CLOSING_TAG = re.compile(r"</[\w:]+>|\[/\w+\]")
 _ANSWER_TAGS = ("<answer>", "</answer>")
@@ -58,7 +61,11 @@ class ControlTokens:
         self._markup = _any_of(markup)
         # A reply may hold these, whatever the template does with them.
         reply_tags = {t for t in markup if REASONING_TAG.fullmatch(t) or t in _ANSWER_TAGS}
+        reply_tags |= markup & {"<|channel>"}  # Gemma's tag is this token and a word
         self._framing = markup - reply_tags
+        channels = template.channels if template else None
+        self._dividers = markup.intersection(channels.tokens if channels else ())
+        self.divider_ids = frozenset(self._ids[token] for token in self._dividers)
 
         configs = _configs(folder)
         written = self._turn_end_tokens()
@@ -68,6 +75,11 @@ class ControlTokens:
         candidates = [*map(self._ids.get, written), inner.eos_token_id, *declared]
         self.turn_end: int | None = next((i for i in candidates if i is not None), None)
         self.closer_ids = self._stops_that_close_a_reply()
+        self.call_end = self._call_end_id()
+        if self.call_end is not None:
+            self.stop_ids = tuple(sorted({*self.stop_ids, self.call_end}))
+            if self.call_end not in map(self._ids.get, written):
+                self.closer_ids -= {self.call_end}
 
         # A tag such as `</code>` may stop sampling, and is still part of the reply.
         tags = {self._ids[t] for t in markup - {"</s>", *written} if _CLOSING_TAG.fullmatch(t)}
@@ -78,11 +90,12 @@ class ControlTokens:
         turns = between | {t for t in self._framing if self._ids[t] in named}
         # A prompt may speak of `<tool_response>`, and a template may look for it there.
         spoken_of = set(filter(_PLAIN_TAG.fullmatch, around_results)) - self._special
-        frame = turns | around_roles | (around_results - spoken_of)
+        frame = turns | around_roles | (self._dividers - reply_tags) | (around_results - spoken_of)
         self.hidden_ids = frozenset(self._ids[token] for token in turns)
         self.closing_tag_ids = frozenset(
             self._ids[token] for token in markup - turns if _CLOSING_TAG.fullmatch(token)
         )
+        self._spelled_dividers = _starts_of(self._dividers | turns)
         self._starts: dict[Author, re.Pattern[str]] = {
             "assistant": _starts_of(frame),
             "user": _starts_of(frame | (self._special & markup)),
@@ -101,6 +114,13 @@ class ControlTokens:
             else value
         )
 
+    def quote_dividers(self, text: str) -> str:
+        """Break what looks like a channel's token, in text that was decoded from other tokens."""
+        return self._spelled_dividers.sub(rf"\g<0>{TOKEN_BREAK}", text)
+
+    def is_markup(self, token: str) -> bool:
+        return token in self._ids and bool(self._markup.fullmatch(token))
+
     def quote_message(self, message: Message) -> Message:
         role = message["role"]
         author: Author = role if role in ("assistant", "tool") else "user"
@@ -114,12 +134,33 @@ class ControlTokens:
         earlier = self._rendered([QUESTION, SENTINEL_REPLY, QUESTION])
         after_user = self._tokens_after_sentinel(self._rendered([_SENTINEL_QUESTION]))[:1]
         runs = [self._tokens_after_sentinel(last), self._tokens_after_sentinel(earlier)]
+        if self._dividers:
+            return [token for token in runs[0] if token not in self._dividers][:1]
         header = last.partition(SENTINEL)[0].removeprefix(prompt) if last.startswith(prompt) else ""
         if self._framing_in(header):
             # The model writes headers itself, as for channels, so a reply has several messages.
             return [token for token in runs[0][:1] if token not in after_user]
         # Of `<|END_RESPONSE|><|END_OF_TURN_TOKEN|>`, the one that also ends a user's turn.
         return [next((t for t in after_user if t in run), run[0]) for run in runs if run]
+
+    def _call_end_id(self) -> int | None:
+        """Return the token at which a model waits for a result, if the template writes calls."""
+        _, found, rest = self._rendered(_CALLED).partition(SENTINEL)
+        answered = self._rendered([*_CALLED, _RESULT | {"content": SENTINEL}])
+        gap, shown, _ = answered.partition(SENTINEL)[2].rpartition(SENTINEL)
+        if not (found and shown):
+            return None
+        after_call, before_result = (
+            [self._ids[token] for token in self._markup.findall(text) if token in self._framing]
+            for text in (rest, gap)
+        )
+        if stops := [each for each in before_result if each in self.stop_ids]:
+            return stops[0]
+        if self.closer_ids:  # then a call is closed too, as by gpt-oss's `<|call|>`
+            is_last = after_call and self._markup.split(rest)[-1].strip() == ""
+            return after_call[-1] if is_last else None
+        # The next speaker's token ends it, such as GLM's `<|observation|>`.
+        return next(iter(before_result[len(after_call) :]), None)
 
     def _stops_that_close_a_reply(self) -> frozenset[int]:
         """None do where a reply ends with the next speaker's token, such as GLM's `<|user|>`."""
@@ -136,19 +177,15 @@ class ControlTokens:
             return set(), set(), set()
         if not (chat := self._rendered([_SENTINEL_QUESTION, SENTINEL_REPLY, QUESTION])):
             return set(), set(), self._framing_in(self._template.source)
-        function = {"name": "a", "arguments": {}}
-        call = {"id": "call00001", "type": "function", "function": function}
-        result = {"role": "tool", "tool_call_id": "call00001", "name": "a", "content": "."}
-        called = [QUESTION, SENTINEL_REPLY | {"content": "", "tool_calls": [call]}]
         roles = [
             chat,
             self._rendered([QUESTION], add_generation_prompt=True),
             self._rendered([{"role": "system", "content": "."}, QUESTION]),
             self._rendered([{"role": "developer", "content": "."}, QUESTION]),
         ]
-        results = self._framing_in(self._rendered([*called, result]))
-        results -= self._framing_in(self._rendered(called))
-        results |= self._framing_in(self._rendered([QUESTION, SENTINEL_REPLY, result]))
+        results = self._framing_in(self._rendered([*_CALLED, _RESULT]))
+        results -= self._framing_in(self._rendered(_CALLED))
+        results |= self._framing_in(self._rendered([QUESTION, SENTINEL_REPLY, _RESULT]))
         return (
             self._framing_in(chat.partition(SENTINEL)[2]),
             self._framing_in("".join(roles)),

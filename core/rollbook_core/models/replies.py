@@ -17,6 +17,7 @@ REASONING_TAGS = {
     "◁think▷": "◁/think▷",
     "<|begin_of_thought|>": "<|end_of_thought|>",
     "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
 }
 _CLOSING_TAGS = REASONING_TAGS | {"<|channel|>analysis<|message|>": "<|channel|>final<|message|>"}
 _REASONING_TAG = re.compile("|".join(map(re.escape, [*_CLOSING_TAGS, *_CLOSING_TAGS.values()])))

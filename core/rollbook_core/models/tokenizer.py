@@ -9,6 +9,7 @@ import json
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -62,7 +63,8 @@ class Tokenizer:
             if self._inner.chat_template is None:
                 raise ModelError(f"model.name: {folder} has no chat template to place images by.")
         has_template = self._inner.chat_template is not None
-        self.template = ChatTemplate(self._inner, self._expander) if has_template else None
+        self.template = ChatTemplate.of(self._inner, self._expander) if has_template else None
+        self.channels = self.template.channels if self.template else None
         self.controls = ControlTokens(folder, self._inner, self.template)
         self.eos_token_ids = self.controls.stop_ids
         try:
@@ -130,9 +132,12 @@ class Tokenizer:
         stops = self.controls.hidden_ids.intersection(self.eos_token_ids)
         if len(ends := np.flatnonzero(np.isin(ids, list(stops)))):
             return ids[: ends[0] + 1]
-        if len(self.without_eos(ids)) < len(ids) or self.controls.turn_end is None:
+        end = self.controls.turn_end
+        if messages[-1].get("tool_calls") and self.controls.call_end is not None:
+            end = self.controls.call_end
+        if len(self.without_eos(ids)) < len(ids) or end is None:
             return ids
-        return np.append(ids, np.int32(self.controls.turn_end))
+        return np.append(ids, np.int32(end))
 
     def encode_conversation(self, messages: list[Message]) -> Ids:
         """Return the ids of a finished chat, of which only reasoning may be left out."""
@@ -165,9 +170,20 @@ class Tokenizer:
         return self._expander.with_placeholder_ids(self._encode_pieces(text, after), pictures)
 
     def completion(self, lead: str, reply: Ids) -> str:
-        """Return a whole reply for rewards: with its tags, but no token that only frames a turn."""
-        shown = reply[~np.isin(reply, list(self.controls.hidden_ids))]
-        return self.decode_after(lead, shown)
+        """Return a whole reply for rewards: with its tags, but no token that only frames a turn.
+
+        Channels become tags, so that a reward reads every model's reply in the same way.
+        """
+        dividers = self.controls.divider_ids
+        shown = reply[~np.isin(reply, list(self.controls.hidden_ids - dividers))]
+        if self.channels is None:
+            return self.decode_after(lead, shown)
+        # Only tokens divide a reply. The same characters, as in a quotation, are text.
+        text = lead
+        for is_divider, group in groupby(shown.tolist(), key=dividers.__contains__):
+            piece = self.decode_after(" ", np.array(list(group), np.int32))[1:]
+            text += piece if is_divider else self.controls.quote_dividers(piece)
+        return self.channels.to_tags(text).replace(TOKEN_BREAK, "")
 
     def decode_after(self, lead: str, tokens: Ids) -> str:
         """Return `lead` and the text of every token that follows it."""
@@ -198,6 +214,9 @@ class Tokenizer:
             return token if 0 <= token < self.vocabulary_size else None
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
+
+    def token_text(self, token_id: int) -> str:
+        return self.decode(np.array([token_id]), keep_special=True)
 
     def _quote_as_assistant(self, text: str) -> str:
         return str(self.controls.quote(text, "assistant"))

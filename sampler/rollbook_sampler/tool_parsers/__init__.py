@@ -12,11 +12,14 @@ from typing import TYPE_CHECKING, Literal
 
 from rollbook_core.errors import ConfigError
 from rollbook_sampler.tool_parsers.base import Call, CallFormat
-from rollbook_sampler.tool_parsers.deepseek_kimi import DeepSeekV3, KimiK2
+from rollbook_sampler.tool_parsers.deepseek_kimi import DeepSeekV3, DeepSeekV31, KimiK2
+from rollbook_sampler.tool_parsers.gemma import Gemma4
 from rollbook_sampler.tool_parsers.llama import Llama3
+from rollbook_sampler.tool_parsers.messages import Harmony, Inkling
 from rollbook_sampler.tool_parsers.mistral import Mistral
-from rollbook_sampler.tool_parsers.pythonic import Pythonic
+from rollbook_sampler.tool_parsers.pythonic import Lfm2, Olmo3, Pythonic
 from rollbook_sampler.tool_parsers.qwen import Qwen
+from rollbook_sampler.tool_parsers.xml_tags import Atem, Dsml, Glm, Qwen3Coder
 
 __all__ = ["DEFAULT_FORMAT", "FORMATS", "Call", "CallFormat", "FormatName", "call_format"]
 
@@ -29,8 +32,20 @@ FORMATS: dict[str, CallFormat] = {
     "deepseekv3": DeepSeekV3(),
     "pythonic": Pythonic(),
     "kimi_k2": KimiK2(),
+    "qwen3_coder": Qwen3Coder(),
+    "glm": Glm(),
+    "deepseekv31": DeepSeekV31(),
+    "deepseekv32": Dsml("｜DSML｜", "function_calls"),
+    "deepseekv4": Dsml("｜DSML｜", "tool_calls"),
+    "deepseekv41": Dsml("｜DSML｜ ", "calls"),
+    "gemma4": Gemma4(),
+    "harmony": Harmony(),
+    "muse": Atem(),
+    "inkling": Inkling(),
+    "lfm2": Lfm2(),
+    "olmo3": Olmo3(),
 }
-DEFAULT_FORMAT = "qwen25"  # if none can
+DEFAULT_FORMAT = "qwen25"  # for an external agent's tools, if the model has no format
 
 if TYPE_CHECKING:
     FormatName = str

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from rollbook_core.errors import DataError
 from rollbook_core.models.replies import after_reasoning
 
 MAX_CALLS = 64  # in a reply
@@ -15,6 +16,7 @@ MAX_DEPTH = 32
 MAX_NAME_CHARACTERS = 256
 
 Schema = Mapping[str, Any]  # a tool's description in OpenAI's layout, or a JSON schema within it
+Tools = Mapping[str, Schema]  # the JSON schema of each tool's parameters, by its name
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class CallFormat(ABC):
     markers: tuple[str, ...] = ()  # text that delimits calls, so arguments must escape it
 
     @abstractmethod
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         """Yield each call in the text, made by `checked_call` or `malformed_call`."""
 
     @abstractmethod
@@ -47,9 +49,15 @@ class CallFormat(ABC):
         keys = ("name", "description", "parameters")
         return self.to_json({key: function[key] for key in keys if function.get(key)})
 
-    def parse(self, text: str) -> list[Call]:
+    def parse(self, text: str, schemas: Sequence[Schema] = ()) -> list[Call]:
         """Return the calls after a reply's reasoning. Malformed ones have `error` set."""
-        calls = list(islice(self.read(after_reasoning(text)), MAX_CALLS + 1))
+        functions = (each.get("function", each) for each in schemas)
+        tools = {
+            str(each.get("name")): each["parameters"]
+            for each in functions
+            if isinstance(each, Mapping) and isinstance(each.get("parameters"), Mapping)
+        }
+        calls = list(islice(self.read(after_reasoning(text), tools), MAX_CALLS + 1))
         if len(calls) > MAX_CALLS:
             calls[-1] = malformed_call(f"Only the first {MAX_CALLS} calls of a reply are read.")
         return calls
@@ -63,13 +71,27 @@ class CallFormat(ABC):
         if not schemas:
             return ""
         tools = "\n".join(self.describe(each.get("function", each)) for each in schemas)
-        example = self.render([Call(None, "tool_name", {"argument": "value"})])
-        return f"Tools:\n{tools}\nTo call a tool, write:\n{example}"
+        return f"Tools:\n{tools}\nTo call a tool, write:\n{self.example}"
 
-    def to_json(self, value: object) -> str:
+    @property
+    def example(self) -> str:
+        return self.render([Call(None, "tool_name", {"argument": "value"})])
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        """The text that an argument cannot hold as it is."""
+        return ("</think>", *self.markers)
+
+    def bare(self, text: str, *tags: str) -> str:
+        """Return a string for a format that has no escapes, if it can be read back."""
+        if held := next((each for each in (*self.reserved, *tags) if each in text), None):
+            raise DataError(f"an argument cannot hold {held} in this model's format of calls")
+        return text
+
+    def to_json(self, value: object, *tags: str) -> str:
         """Return JSON in whose strings the format's markers are escaped."""
         text = json.dumps(value, ensure_ascii=False)
-        for marker in ("</think>", *self.markers):
+        for marker in (*self.reserved, *tags):
             text = text.replace(marker, f"\\u{ord(marker[0]):04x}{marker[1:]}")
         return text
 

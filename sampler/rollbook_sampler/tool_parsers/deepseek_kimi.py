@@ -1,10 +1,10 @@
-"""DeepSeek V3 and Kimi K2: special tokens around a section of calls, and around each call."""
+"""DeepSeek V3, V3.1 and Kimi K2: special tokens around a section of calls, and around each call."""
 
 import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.base import Call, CallFormat, malformed_call
+from rollbook_sampler.tool_parsers.base import Call, CallFormat, Tools, malformed_call
 from rollbook_sampler.tool_parsers.reading import call_with, pieces_after
 
 
@@ -13,7 +13,7 @@ class _SectionFormat(CallFormat):
 
     _call_separator = ""
 
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         section, begin, divider, end, _ = self.markers
         if section in text and begin not in text:
             yield malformed_call("The section of tool calls holds no call.")
@@ -60,6 +60,16 @@ class DeepSeekV3(_SectionFormat):
 
     def _write_call(self, call: Call, index: int) -> tuple[str, str]:
         return "function", f"{call.name}\n```json\n{self.to_json(call.arguments)}\n```"
+
+
+class DeepSeekV31(_SectionFormat):
+    markers = DeepSeekV3.markers
+
+    def _read_call(self, head: str, body: str) -> Call:
+        return call_with(head, body)
+
+    def _write_call(self, call: Call, index: int) -> tuple[str, str]:
+        return call.name, self.to_json(call.arguments)
 
 
 class KimiK2(_SectionFormat):

@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.base import Call, CallFormat, MalformedError, malformed_call
+from rollbook_sampler.tool_parsers.base import (
+    Call,
+    CallFormat,
+    MalformedError,
+    Tools,
+    malformed_call,
+)
 from rollbook_sampler.tool_parsers.reading import (
     call_from_object,
     decode,
@@ -21,7 +27,7 @@ _ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
 class Llama3(CallFormat):
     markers = (_TAG,)
 
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         yield from _read_objects(text.partition(_TAG)[0], announced=False)
         for piece in pieces_after(_TAG, text):
             if not _OBJECT.search(piece):

@@ -3,7 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rollbook_sampler.tool_parsers.base import Call, CallFormat, MalformedError, malformed_call
+from rollbook_sampler.tool_parsers.base import (
+    Call,
+    CallFormat,
+    MalformedError,
+    Tools,
+    malformed_call,
+)
 from rollbook_sampler.tool_parsers.reading import (
     call_from_object,
     call_with,
@@ -20,7 +26,7 @@ _SHAPE = 'Calls must be a JSON list of objects with "name" and "arguments".'
 class Mistral(CallFormat):
     markers = (_MARKER,)
 
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         for piece in pieces_after(_MARKER, text):
             try:
                 yield from _read_piece(piece.lstrip())

@@ -3,6 +3,8 @@
 The format has no marker, so the first task is to tell a call from prose that looks like one. The
 arguments are then read as literals from Python's syntax tree, and nothing is evaluated. Tools are
 described as Python signatures, which a small model reads more easily than JSON schemas.
+
+LFM2 and Olmo 3 write the same calls between markers.
 """
 
 import ast
@@ -19,6 +21,7 @@ from rollbook_sampler.tool_parsers.base import (
     CallFormat,
     MalformedError,
     Schema,
+    Tools,
     checked_call,
     malformed_call,
 )
@@ -27,6 +30,7 @@ from rollbook_sampler.tool_parsers.reading import (
     PYTHON_TEXT,
     CharacterBudget,
     end_of_bracket,
+    pieces_after,
 )
 
 # Tools and their arguments have names that Python refuses, such as `get-sum` and `from`.
@@ -65,18 +69,18 @@ _TYPES = {
 
 
 class Pythonic(CallFormat):
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         budget, end = CharacterBudget(MAX_CHARACTERS), 0
         while found := _LIST.search(text, end):
             end = yield from _read_list(text, found, budget)
 
     def write(self, calls: Sequence[Call]) -> str:
-        for name in (name for call in calls for name in (call.name, *call.arguments)):
-            if not re.fullmatch(_NAME, name):
-                raise DataError(f"{name!r} cannot be a name in a pythonic call.")
         return f"[{', '.join(map(self._write_call, calls))}]"
 
     def _write_call(self, call: Call) -> str:
+        for name in (call.name, *call.arguments):
+            if not re.fullmatch(_NAME, name):
+                raise DataError(f"{name!r} cannot be a name in a pythonic call.")
         arguments = (f"{name}={self._write_value(value)}" for name, value in call.arguments.items())
         return f"{call.name}({', '.join(arguments)})"
 
@@ -93,6 +97,55 @@ class Pythonic(CallFormat):
 
     def describe(self, function: Schema) -> str:
         return _signature(function)
+
+
+class _MarkedPythonic(Pythonic):
+    """Whatever stands between the two markers is meant as calls."""
+
+    _first, _separator, _last = "", "\n", ""
+
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
+        budget = CharacterBudget(MAX_CHARACTERS)
+        for piece in pieces_after(self.markers[0], text):
+            block, closed, _ = piece.partition(self.markers[1])
+            try:
+                if not closed:
+                    raise MalformedError("The call is never closed.")
+                yield from self._read_block(block, budget)
+            except MalformedError as error:
+                yield malformed_call(error)
+
+    def _read_block(self, block: str, budget: CharacterBudget) -> Iterator[Call]:
+        block = block.strip().removeprefix("[").removesuffix("]").rstrip(", \n")
+        position = 0
+        while call := _CALL.match(block, position):
+            end = end_of_bracket(block, call.end(), PYTHON)
+            yield _read_call(call[1], block[call.end() : end], budget)
+            if end == len(block):
+                return
+            position = end + 1 if block[end] == "," else end
+        raise MalformedError(f"Calls must be written as {self.example}")
+
+    def write(self, calls: Sequence[Call]) -> str:
+        written = self._separator.join(map(self._write_call, calls))
+        return f"{self.markers[0]}{self._first}{written}{self._last}{self.markers[1]}"
+
+
+class Lfm2(_MarkedPythonic):
+    markers = ("<|tool_call_start|>", "<|tool_call_end|>")
+    _first, _separator, _last = "[", ", ", "]"
+
+
+class Olmo3(_MarkedPythonic):
+    markers = ("<function_calls>", "</function_calls>")
+
+
+def read_literal(source: str) -> object:
+    """Read one Python literal, or raise MalformedError."""
+    call = f"(a={source})"
+    if end_of_bracket(call, 0, PYTHON) < len(call) or len(arguments := _read_keywords(call)) > 1:
+        raise MalformedError(_NOT_LITERAL)
+    return arguments["a"]
 
 
 def _read_list(

@@ -10,6 +10,7 @@ from rollbook_sampler.tool_parsers.base import (
     Call,
     CallFormat,
     MalformedError,
+    Tools,
     checked_call,
     malformed_call,
 )
@@ -31,7 +32,7 @@ _ANOTHER_CALL = re.compile(r"""[\s,;]*+\{\s*+["']?(?:name|arguments)\b""")
 class Qwen(CallFormat):
     markers = (_OPEN, _CLOSE)
 
-    def read(self, text: str) -> Iterator[Call]:
+    def read(self, text: str, tools: Tools) -> Iterator[Call]:
         budget = CharacterBudget(MAX_JSON5_CHARACTERS)
         for piece in pieces_after(_OPEN, text):
             try:

@@ -115,7 +115,8 @@ class ExternalAgent:
             return (await self.engine.generate(prompt, [0], sampling, pictures))[0]
 
         async with open_agent(SamplerSettings(outside_agents=True), self._tokenizer) as agent:
-            responder = ChatResponder(agent, Sampling(64, stop_token_ids=(EOS,)), generate)
+            sampling = Sampling(128, stop_token_ids=self._tokenizer.eos_token_ids)
+            responder = ChatResponder(agent, sampling, generate)
             return await responder.reply(request, len(self._past) + 1, self._past)
 
 

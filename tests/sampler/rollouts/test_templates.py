@@ -17,6 +17,7 @@ from rollbook_core.data.settings import DataSettings
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Task
+from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.rollouts.agent.chat import Chat
 from rollbook_sampler.rollouts.agent.demonstrations import episode_demonstration
 from rollbook_sampler.tool_parsers import call_format
@@ -187,9 +188,11 @@ def test_a_bad_call_in_a_demonstration_is_named(chat):
         episode_demonstration(task, chat, [], None)
 
 
-def test_a_template_whose_calls_cannot_be_read_does_not_list_the_tools(play, with_template):
+def test_a_template_whose_calls_cannot_be_read_needs_a_format_named(play, with_template):
     model = with_template(TOOL_TEMPLATE.replace("c.function | tojson", "c.function.name"))
-    play(engine := Scripted(DONE), model=model, tool_call_parser=None)
+    with pytest.raises(UnusableTaskError, match="format that Rollbook cannot read"):
+        play(Scripted(DONE), model=model, tool_call_parser=None)
+    play(engine := Scripted(DONE), model=model, tool_call_parser="qwen25")
     assert "<tools>" not in text_of(engine.prompts[0])
     assert "To call a tool, write:\n<tool_call>" in text_of(engine.prompts[0])
 

@@ -1,4 +1,4 @@
-"""A call in each built-in format, a tool to describe, and strategies for making more calls."""
+"""A call in the formats of JSON or Python, tools to describe, and strategies for more calls."""
 
 from hypothesis import strategies as st
 
@@ -47,6 +47,20 @@ def call_lists(names, texts):
     )
     call = st.builds(Call, st.none(), names, st.dictionaries(names, values, max_size=3))
     return st.lists(call, min_size=1, max_size=3)
+
+
+def schemas_of(calls):
+    """Return tools whose schemas give each argument the type that it has in these calls."""
+    kinds = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
+    kinds |= {dict: "object", type(None): "null"}
+    properties = {
+        call.name: {key: {"type": kinds[type(value)]} for key, value in call.arguments.items()}
+        for call in calls
+    }
+    return [
+        {"type": "function", "function": {"name": name, "parameters": {"properties": each}}}
+        for name, each in properties.items()
+    ]
 
 
 def plain(calls):

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rollbook_sampler.tool_parsers import Call, call_format
-from tests.sampler.tool_parsers.examples import SHAPES, call_lists, plain, written
+from rollbook_sampler.tool_parsers import FORMATS, Call, call_format
+from tests.sampler.tool_parsers.examples import SHAPES, call_lists, plain, schemas_of, written
 
 pytestmark = [
     pytest.mark.vllm,
@@ -19,12 +19,19 @@ THEIR_NAMES = {
     "qwen": "hermes",
     "llama3": "llama3_json",
     "deepseekv3": "deepseek_v3",
+    "deepseekv31": "deepseek_v31",
+    "deepseekv32": "deepseek_v32",
+    "deepseekv4": "deepseek_v4",
+    "deepseekv41": "deepseek_v41",
+    "glm": "glm47",
+    "muse": "muse_glimmer",
 }
 NAMES = st.sampled_from(["add", "get_time", "search2", "query"])
 TEXTS = st.text("ab é😀\n\"'\\{}[](),:;=", max_size=8)
 
 
-@pytest.fixture(scope="module", params=[name for name in SHAPES if name != "qwen25"])
+# vLLM reads harmony from the ids of gpt-oss's own vocabulary, which would have to be downloaded.
+@pytest.fixture(scope="module", params=sorted(FORMATS.keys() - {"qwen25", "harmony"}))
 def pair(request):
     """A format's name, and vLLM's parser of it as a function from text to calls."""
     os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -37,29 +44,43 @@ def pair(request):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([*call_format(name).markers], special_tokens=True)
     parser = ToolParserManager.get_tool_parser(THEIR_NAMES.get(name, name))
-    tools = [{"type": "function", "function": {"name": "add"}}]
-    chat = ChatCompletionRequest(model="m", messages=[], tools=tools, tool_choice="auto")
 
-    def theirs(text):
-        found = parser(tokenizer).extract_tool_calls(text, chat).tool_calls
+    def theirs(text, tools):
+        chat = ChatCompletionRequest(model="m", messages=[], tools=tools, tool_choice="auto")
+        found = parser(tokenizer, chat.tools).extract_tool_calls(text, chat).tool_calls
         return [Call(c.id, c.function.name, json.loads(c.function.arguments)) for c in found]
 
     return name, theirs
 
 
+def comparable(name, calls):
+    """Keep a call of each tool. vLLM's gemma4 makes text of nested values that have no schema."""
+    if name == "gemma4":
+        calls = [Call(None, c.name, {k: flat(v) for k, v in c.arguments.items()}) for c in calls]
+    return list({call.name: call for call in calls}.values())
+
+
+def flat(value):
+    return [*map(str, value)] if isinstance(value, list | dict) else value
+
+
 def test_the_usual_shape(pair):
     name, theirs = pair
-    text = written(name, '[1, "two", {"three": null}]')
-    expected = [("add", {"a": [1, "two", {"three": None}]}, None)]
-    assert plain(call_format(name).parse(text)) == plain(theirs(text)) == expected
+    calls = comparable(name, [Call(None, "add", {"a": [1, "two", {"three": None}]})])
+    text = call_format(name).render(calls)
+    if name in SHAPES:
+        text = written(name, '[1, "two", {"three": null}]')
+    reference = theirs(text, schemas_of(calls))
+    assert plain(call_format(name).parse(text)) == plain(reference) == plain(calls)
 
 
 @given(calls=call_lists(NAMES, TEXTS))
 @example(calls=[Call(None, "add", {"a": 1}), Call(None, "get_time", {})])
 def test_rendered_calls(pair, calls):
     name, theirs = pair
-    text = call_format(name).render(calls)
-    ours, reference = call_format(name).parse(text), theirs(text)
+    calls = comparable(name, calls)
+    text, tools = call_format(name).render(calls), schemas_of(calls)
+    ours, reference = call_format(name).parse(text, tools), theirs(text, tools)
     assert plain(ours) == plain(reference) == plain(calls)
     if name == "kimi_k2":
         assert [call.id for call in ours] == [call.id for call in reference]

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollbook_core.errors import DataError
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_sampler.rollouts.agent.chat import Chat
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.tool_parsers import FORMATS, Call, call_format
 from rollbook_sampler.tool_parsers.base import MAX_CALLS
-from tests.sampler.tool_parsers.examples import SEARCH, call_lists, plain
+from tests.sampler.tool_parsers.examples import SEARCH, call_lists, plain, schemas_of
 from tests.support.models import TEMPLATE
 from tests.support.templates import save_tokenizer
 
@@ -35,8 +36,8 @@ NOISE = PIECES | st.sampled_from(["\ud800", "\\ud800", "NaN", "1e999", "null", "
 ADD = ("add", {"a": 1}, None)
 
 
-def parse(name, text):
-    return call_format(name).parse(text)
+def parse(name, text, schemas=()):
+    return call_format(name).parse(text, schemas)
 
 
 def add(name, value=1):
@@ -44,14 +45,26 @@ def add(name, value=1):
     return call_format(name).render([Call(None, "add", {"a": value})])
 
 
+def amid_prose(name, *calls):
+    """Where a call is a message, so is the prose beside it."""
+    start = {"harmony": "<|end|><|start|>assistant", "muse": "<|eom|><|start|>assistant"}
+    return (start | {"inkling": "<|message_model|>"}).get(name, "\n").join(["So:", *calls, "Done."])
+
+
 @given(calls=call_lists(NAMES, st.lists(PIECES, max_size=4).map("".join)))
 def test_rendered_calls_are_read_back(name, calls):
-    assert plain(parse(name, call_format(name).render(calls))) == plain(calls)
+    calls = list({call.name: call for call in calls}.values())  # so that each has its own schema
+    try:
+        text = call_format(name).render(calls)
+    except DataError:  # a format without escapes
+        assert any(marker in str(calls) for marker in MARKERS)
+    else:
+        assert plain(parse(name, text, schemas_of(calls))) == plain(calls)
 
 
 def test_a_call_is_read_amid_prose_and_only_after_the_reasoning(name):
     thoughts = f"<think>{add(name, 2)}</think>{add(name, 3)}</think>"
-    assert plain(parse(name, f"{thoughts}I'll add. {add(name)}\nThat's it.")) == [ADD]
+    assert plain(parse(name, f"{thoughts}{amid_prose(name, add(name))}")) == [ADD]
     assert parse(name, thoughts) == []
 
 
@@ -79,7 +92,7 @@ def test_instructions_list_the_tools_and_show_a_call_that_parses(name):
 
 
 def test_the_calls_of_one_reply_are_limited(name):
-    *kept, last = parse(name, "\n".join([add(name)] * 100))
+    *kept, last = parse(name, amid_prose(name, *[add(name)] * 100))
     assert plain(kept) == [ADD] * MAX_CALLS
     assert "first 64 calls" in last.error
 
@@ -105,7 +118,7 @@ def test_a_call_that_is_cut_short_is_an_error_and_never_another_call(name):
 @pytest.mark.timeout(60)  # quadratic work on a megabyte would take hours
 def test_a_degenerate_megabyte_is_survived(name):
     opening, _, closing = add(name, 12345).partition("12345")
-    for unit in ["[", '"\\', "/*", " ", "a", '{"a":', "\n[f(x", opening]:
+    for unit in ["[", '"\\', "/*", " ", "a", '{"a":', "\n[f(x", "to=", "<", opening]:
         filler = unit * (1_000_000 // len(unit))
         for text in (opening + filler, opening + filler + closing):
             calls = parse(name, text)
@@ -120,5 +133,6 @@ def test_the_config_accepts_its_name(name):
 def test_it_is_detected_in_a_chat_template_that_writes_it(name, tmp_path):
     call = add(name).replace("add", "{{ c.function.name }}")
     calls = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
-    save_tokenizer(tmp_path, TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls))
-    assert type(Chat(Tokenizer(tmp_path), None).calls) is type(call_format(name))
+    turn = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    save_tokenizer(tmp_path, turn.replace("<|end|>", "<|done|>"), plain=[], eos="<|done|>")
+    assert Chat(Tokenizer(tmp_path), None).format == {"qwen25": "qwen"}.get(name, name)

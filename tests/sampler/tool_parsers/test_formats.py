@@ -83,6 +83,20 @@ def test_arguments_may_be_json_text_or_empty(name):
         ("pythonic", "调用[add(a=1)][now()]", [ADD, NOW]),
         ("pythonic", "[\n  add(a = 1,  # it's b=2)\n),\n  now(),\n]", [ADD, NOW]),
         ("pythonic", "[web.get-sum(from=-1)]", [("web.get-sum", {"from": -1}, None)]),
+        ("qwen3_coder", "<function=add><parameter=a>1</parameter></function>", [ADD]),
+        (
+            "glm",
+            "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value></tool_call>",
+            [ADD],
+        ),
+        ("gemma4", '<|tool_call>call:add{ "a": 1 }<tool_call|>', [ADD]),
+        ("gemma4", "<|tool_call>call:a-b{c d:None}<tool_call|>", [("a-b", {"c d": None}, None)]),
+        ("olmo3", "<function_calls>add(a=1)\nnow()</function_calls>", [ADD, NOW]),
+        (
+            "harmony",
+            '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a":1}',
+            [ADD],
+        ),
     ],
 )
 def test_variants_that_models_write(name, text, expected):
@@ -116,6 +130,13 @@ def test_variants_that_models_write(name, text, expected):
         ("pythonic", "[add(a=1)", "[tool_name("),
         ("pythonic", "[add(a=1), 2]", "[tool_name("),
         ("pythonic", "[add(a={(1,): 2})]", "keys"),
+        ("qwen3_coder", written("qwen"), "<function=tool_name>"),
+        ("qwen3_coder", "<function=a><parameter=b>1<parameter=c>2</parameter></function>", "end"),
+        ("qwen3_coder", "<function=add><parameter=a>1</parameter>", "never closed"),
+        ("glm", written("qwen"), "<arg_key>"),
+        ("gemma4", '<|tool_call>call:add{a:<|"|>b}<tool_call|>', "never closed"),
+        ("harmony", " to=python<|channel|>analysis<|message|>print(1)", "JSON object"),
+        ("lfm2", "<|tool_call_start|>[]<|tool_call_end|>", "[tool_name("),
     ],
 )
 def test_a_malformed_call_says_what_is_wrong(name, text, why):
@@ -180,3 +201,63 @@ def test_pythonic_instructions_are_signatures():
         'near: {"x": float | None} = ..., extra = ...): Search the web. (words: All of them.)',
         "now()",
     ]
+
+
+def xml(value):
+    return f"<tool_call>\n<function=add>\n<parameter=a>\n{value}\n</parameter>\n</function>"
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "21", "21"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "string"}, '    x = "1"\n', '    x = "1"\n'),
+        ({"type": "integer"}, " 21 ", 21),
+        ({"type": "integer"}, "21.0", 21),
+        ({"type": "integer"}, "2.5", "2.5"),
+        ({"type": "integer"}, "true", "true"),
+        ({"type": "integer"}, "None", None),
+        ({"type": "number"}, "2", 2),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "False", False),
+        ({"type": "array"}, "[1, 'b', {'c': None}]", [1, "b", {"c": None}]),
+        ({"type": "array"}, "[1]) + f(", "[1]) + f("),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": "string", "nullable": True}, "7", "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "7", 7),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/Zip"}, "10115", "10115"),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        (True, '{"b": true}', {"b": True}),
+        (True, "seven", "seven"),
+    ],
+)
+def test_bare_text_gets_the_type_that_the_schema_gives(schema, text, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"Zip": {"type": "string"}}}
+    [call] = call_format("qwen3_coder").parse(
+        xml(text), [{"name": "add", "parameters": parameters}]
+    )
+    assert json.dumps(call.arguments) == json.dumps({"a": value})
+
+
+def test_reasoning_in_a_channel_may_rehearse_a_call():
+    call = call_format("muse").render([Call(None, "add", {"a": 1})])
+    rehearsal = call.replace("to=add", "to=self")
+    assert plain(parse("muse", f"{rehearsal}<|eom|><|start|>assistant{call}")) == [ADD]
+    assert parse("harmony", '<|channel|>analysis<|message|>to=functions.add {"a": 1}') == []
+
+
+@pytest.mark.parametrize(("name", "theirs"), [("gemma4", "gemma4"), ("harmony", "gptoss")])
+def test_nested_arguments_mean_the_same_to_transformers(name, theirs):
+    """vLLM is no reference for these: see test_against_vllm.py."""
+    from transformers.utils.chat_parsing import parse_response
+    from trl import chat_template_utils
+
+    arguments = {"a": [1, "2", {"b": None, "c": {"d": 'x"y: {z}'}}], "e": -1.5, "f": True}
+    text = call_format(name).render([Call(None, "add", arguments)])
+    template = getattr(chat_template_utils, f"{theirs}_template")
+    end = "<|call|>" if name == "harmony" else ""
+    [call] = parse_response(text + end, template, prefix="")["tool_calls"]
+    assert plain(parse(name, text)) == [(*call["function"].values(), None)]
+    assert call["function"]["arguments"] == arguments

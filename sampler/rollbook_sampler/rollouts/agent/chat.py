@@ -12,6 +12,7 @@ Templates differ in what they can show: tools, calls, results, a system message.
 rendering probes, and writes as plain text whatever the template would leave out.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -61,14 +62,18 @@ class Chat:
             raise ConfigError("model.name: multi-turn rollouts need a model with a chat template.")
         self.tokenizer, self._template = tokenizer, tokenizer.template
         fitting = self._detect_formats()
-        self.calls = call_format(parser or next(iter(fitting), DEFAULT_FORMAT))
-        # A template that lists tools also says how to call them, which must be what is parsed.
-        self._writes_calls = bool(fitting) and parser in (None, *fitting)
-        knows_tools = self._shows([QUESTION], [_PROBE_TOOL])
-        self._lists_tools = self._writes_calls and knows_tools
         called = [QUESTION, _calling([replace(_PROBE_CALL, name=SENTINEL)]), QUESTION]
+        knows_tools = self._shows([QUESTION], [_PROBE_TOOL])
         # The template has tools and calls of its own, in a format that Rollbook cannot parse.
         self.has_unread_format = knows_tools and not fitting and self._shows(called)
+        own = fitting or ([] if self.has_unread_format else self._formats_with_known_marker())
+        self.own_format: FormatName | None = next(iter(own), None)
+        # None if neither the model nor the config gives one.
+        self.format = parser or self.own_format
+        self.calls = call_format(self.format or DEFAULT_FORMAT)
+        # A template that lists tools also says how to call them, which must be what is parsed.
+        self._writes_calls = self.format in fitting and self._opens_each_call()
+        self._lists_tools = knows_tools and self.format in own
         self._has_system_role = self._shows([{"role": "system", "content": SENTINEL}, QUESTION])
         if not self._shows([QUESTION, SENTINEL_REPLY, QUESTION]):
             raise ConfigError("model.name: its chat template leaves out earlier replies.")
@@ -83,6 +88,17 @@ class Chat:
         other._template = other.tokenizer.template or self._template
         return other
 
+    @property
+    def why_no_calls(self) -> str:
+        """Why the model has no `format`, and what to do about it."""
+        cause = "has no format for tool calls"
+        if self.has_unread_format:
+            cause = "writes tool calls in a format that Rollbook cannot read"
+        return (
+            f"chat template {cause}. To teach the model one, set sampler.tool_call_parser, such "
+            f"as to {DEFAULT_FORMAT}"
+        )
+
     def opening(self, messages: list[Message], tools: Schemas, prefill: str = "") -> Prompt:
         """Return the prompt of the first reply."""
         return self.tokenizer.prompt_of_quoted(*self._for_the_template(messages, tools), prefill)
@@ -90,6 +106,10 @@ class Chat:
     def without_reasoning(self, reply: str) -> str:
         """Return what follows a reply's reasoning: nothing, if that never ended."""
         return after_reasoning(after_leading_reasoning(reply))
+
+    def read_calls(self, reply: str, tools: Schemas) -> list[Call]:
+        """Return the calls outside a reply's reasoning. The text has its special tokens."""
+        return self.calls.parse(self.without_reasoning(reply), tools)
 
     def quoted(self, value: T) -> T:
         """Return a tool's or an environment's text, in which no token of markup is found."""
@@ -107,10 +127,16 @@ class Chat:
         """Return the ids from the end of a reply, through these messages, to the next reply."""
         bridge = self._bridge(earlier, tools, responses, prefill)
         closing, tokenizer = self._closing_length(bridge.ids), self.tokenizer
-        if not closing or len(tokenizer.without_eos(reply)) == len(reply):
+        if len(tokenizer.without_eos(reply)) == len(reply):
             return bridge
+        if not closing:
+            # gpt-oss stops at `<|return|>`, which takes the place of the template's `<|end|>`.
+            end = tokenizer.channels.end_message if tokenizer.channels else None
+            is_replaced = end and tokenizer.token_id(end) in bridge.ids[:1].tolist()
+            return Prompt(bridge.ids[1:], bridge.lead) if is_replaced else bridge
         # The template's stop token follows one that it would never end a reply with.
-        is_closed = reply[-1] in {int(bridge.ids[closing - 1]), *tokenizer.controls.closer_ids}
+        stops = {int(reply[-1]), int(bridge.ids[closing - 1])}
+        is_closed = len(stops) == 1 or stops <= tokenizer.controls.closer_ids
         return Prompt(bridge.ids[closing if is_closed else closing - 1 :], bridge.lead)
 
     def written_reply(
@@ -128,11 +154,22 @@ class Chat:
             reply = self.tokenizer.encode_reply([*before, *said], listed, prefill)
         except DataError:
             reply = self.tokenizer.encode_reply([QUESTION, *said], (), prefill)
+        self._refuse_unread_calls(calls_of(message), reply)
         if not responses:
             return reply
         # Some templates close a turn with another token when more is to come.
         ids = self._bridge(earlier, tools, responses, "").ids
         return np.append(reply[:-1], ids[end - 1]) if (end := self._closing_length(ids)) else reply
+
+    def _refuse_unread_calls(self, calls: Sequence[Call], reply: Ids) -> None:
+        """Some templates do not escape a string, and so would teach a malformed call."""
+        text = self.tokenizer.decode(self.tokenizer.without_eos(reply), keep_special=True)
+        read = Counter(call.name for call in self.calls.parse(text) if not call.error)
+        if lost := Counter(call.name for call in calls) - read:
+            raise DataError(
+                f"the call of `{next(iter(lost))}` cannot be read back once it is written in the "
+                "model's format. Its arguments may hold that format's quotes or tags"
+            )
 
     def _bridge(
         self, earlier: Sequence[Message], tools: Schemas, responses: list[Message], prefill: str
@@ -171,7 +208,9 @@ class Chat:
         for place, token in enumerate(bridge[:4].tolist()):
             if token in tokenizer.eos_token_ids:
                 return place + 1
-            if token < 0 or tokenizer.completion("", bridge[place : place + 1]).strip():
+            if token in tokenizer.controls.hidden_ids:
+                continue
+            if token < 0 or tokenizer.decode(bridge[place : place + 1], keep_special=True).strip():
                 break
         return 0
 
@@ -201,6 +240,8 @@ class Chat:
     ) -> tuple[list[Message], Schemas]:
         messages = self._adapted_to_template(messages)
         tools = self.tokenizer.controls.quote(tools, "user")
+        if tools and self.has_unread_format and self.format is None:
+            raise DataError(f"the model's {self.why_no_calls}")
         if tools and not self._lists_tools:
             return self._with_instructions(messages, self.calls.instructions(tools)), ()
         return messages, tools
@@ -251,6 +292,18 @@ class Chat:
         can_end = self._writes_calls or self.tokenizer.controls.turn_end in stops
         return bool(found and shown and len(stops) and can_end)
 
+    def _opens_each_call(self) -> bool:
+        """DeepSeek R1's template writes the token that opens calls only for a chat's first."""
+        one_round = [_calling([_PROBE_CALL]), _PROBE_RESULT]
+        with suppress(DataError):
+            none, one, two = (self._template.render([QUESTION, *one_round * n]) for n in range(3))
+            return all(
+                two.count(marker) > one.count(marker)
+                for marker in self.calls.markers[:1]
+                if one.count(marker) > none.count(marker)
+            )
+        return True
+
     def _detect_formats(self) -> list[FormatName]:
         """Return the formats that read a call as the template writes it."""
         try:
@@ -259,11 +312,18 @@ class Chat:
             return []
         text = self.tokenizer.decode(ids[:-1], keep_special=True)
         wanted = [(_PROBE_CALL.name, _PROBE_CALL.arguments)]
-        return [
+        fitting = [
             name
             for name, each in FORMATS.items()
             if [(call.name, call.arguments) for call in each.parse(text)] == wanted
         ]
+        # `pythonic` reads LFM2's calls too, but knows nothing of their markers.
+        return sorted(fitting, key=lambda n: not any(m in text for m in FORMATS[n].markers[:1]))
+
+    def _formats_with_known_marker(self) -> list[FormatName]:
+        """Some templates write no calls, though the model has a token that opens them."""
+        is_token = self.tokenizer.controls.is_markup
+        return [name for name, each in FORMATS.items() if any(map(is_token, each.markers[:1]))][:1]
 
 
 def calls_of(message: Message) -> list[Call]:

@@ -132,15 +132,16 @@ class AgentLoop:
 
     async def _respond(self, context: Context, turn: PendingTurn) -> Ending | None:
         """Take the answer, or run the calls, or let the environment act."""
-        settings, reply = self._settings, self._agent.chat.without_reasoning(turn.text)
+        settings, chat = self._settings, self._agent.chat
+        reply = chat.without_reasoning(self._completion)
         if not self._has_step and (answer := final_answer(reply, self._answer_schema)):
             self._answer = answer
             return "answered"
         can_call = context.tools and self._tools.schemas
-        if can_call and (calls := self._agent.chat.calls.parse(reply)):
+        if can_call and (calls := chat.read_calls(turn.text, context.tools)):
             await self._tools.run(calls, context, turn)
         elif self._environment and self._has_step:
-            turn.observation, is_over = await self._environment.step(turn.text)
+            turn.observation, is_over = await self._environment.step(self._completion)
             if is_over:
                 return "done"
             # In a game, the same move twice is no mistake unless the config says so.

@@ -27,7 +27,7 @@ class EpisodeSettings(ToolSettings):
         None, ge=1, description="Replies in an episode. Unset: 25, if rollouts are episodes."
     )
     tool_call_parser: FormatName | None = Field(
-        None, description="How calls are written. Unset: as the chat template does, else `qwen25`."
+        None, description="How calls are written. Unset: in the model's own format."
     )
     end_on_plain_reply: bool = Field(
         False, description="A reply with no call is the answer, with or without tags."

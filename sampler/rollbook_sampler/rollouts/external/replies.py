@@ -68,14 +68,15 @@ class ChatResponder:
         row, is_whole = self._up_to_stop(made, request["stop"])
         ids = self._tokenizer.without_eos(row.tokens[len(prompt.ids) :])
         text, completion = (
-            lead + _before(decode(lead, ids).removeprefix(lead), request["stop"])
+            _up_to(request["stop"], decode(lead, ids[:0]), decode(lead, ids))
             for decode in (self._tokenizer.decode_after, self._tokenizer.completion)
         )
         reads_calls = request["reads_calls"] and is_whole
-        calls = self._chat.calls.parse(self._chat.without_reasoning(text)) if reads_calls else []
+        calls = self._chat.read_calls(text, request["tools"] or self._tools) if reads_calls else []
         state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
         # An agent knows its own prefill, but not of a block that the template opened.
-        content = text.removeprefix(lead) if prefill else text
+        known = self._tokenizer.completion(lead, ids[:0]) if prefill else ""
+        content = completion.removeprefix(known)
         message = self._message(content, calls if state == "completed" else [], number)
         ending = "stop" if is_whole else "length"
         reply = {
@@ -157,7 +158,8 @@ class ChatResponder:
             }
             for place, call in enumerate(calls, 1)
         ]
-        words = _before(text, self._chat.calls.markers)
+        # Calls in channels have become `<tool_call>` blocks.
+        words = _before(text, (*self._chat.calls.markers, "<tool_call>"))
         content = None if words == text else words.strip() or None
         return {"role": "assistant", "content": content, "tool_calls": made}
 
@@ -167,6 +169,11 @@ def _without_known_experts(row: Row, earlier: Row) -> Row:
     if row.experts is None or not continues(row, earlier):
         return row
     return replace(row, experts=row.experts[len(earlier.tokens) - 1 :])
+
+
+def _up_to(stops: Sequence[str], lead: str, text: str) -> str:
+    """A stop text within the lead was not sampled, and so does not count."""
+    return lead + _before(text.removeprefix(lead), stops)
 
 
 def _before(text: str, stops: Sequence[str]) -> str:
