@@ -9,6 +9,7 @@ objective:
   loss: GSPO
   epsilon: 3.0e-4
   epsilon_higher: 1.0e-4
+  proximal: recompute  # in bfloat16, the sampler's log-probs are further off than the band is wide
   token_level_loss: false
 
 learner:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
 from rollbook_core.errors import RunError
@@ -39,7 +40,9 @@ _LARGEST_LOG_RATIO = 40.0
 
 class PolicyGradientOptions(AdvantageOptions, ReferenceOptions):
     proximal: Literal["behaviour", "recompute"] = Field(
-        "behaviour", description="Clip around the sampler's log-probs, or the learner's own."
+        "behaviour",
+        description="Clip around the sampler's log-probs, or the learner's own. The default is "
+        "`recompute` in a synchronous run with `epsilon` below 0.1.",
     )
     kl_coef: Coefficient = Field(0.0, description="Weight of the k3 KL to the reference.")
     token_level_loss: bool = Field(True, description="Mean over tokens; false: over rows.")
@@ -93,12 +96,12 @@ def grpo(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
 
     With a beta, that side's clipped tokens keep a gradient (CE-GPPO, arXiv 2509.20712).
     """
-    return _clipped_surrogate(inputs, bounds, *importance_ratios(inputs))
+    return _clipped_surrogate(inputs, bounds, by_row=False)
 
 
 def gspo(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
     """Each token has the geometric mean of its row's ratios (Zheng et al., arXiv 2507.18071)."""
-    return _clipped_surrogate(inputs, bounds, *importance_ratios(inputs, by_row=True))
+    return _clipped_surrogate(inputs, bounds, by_row=True)
 
 
 def minirl(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
@@ -106,7 +109,7 @@ def minirl(inputs: LossInputs, bounds: ClipBounds) -> TokenLosses:
     ratio, weight = importance_ratios(inputs)
     low, high = _clipped_sides(inputs, ratio, bounds)
     gain = (ratio * inputs.advantages * inputs.logprobs).masked_fill(low | high, 0.0)
-    out_of_window = _out_of_window(inputs, ratio * weight, bounds)
+    out_of_window = _out_of_window(inputs, _lag(inputs, by_row=False), bounds)
     return _weighted(gain, ratio, weight, low | high, out_of_window, bounds)
 
 
@@ -279,9 +282,8 @@ def importance_ratios(inputs: LossInputs, *, by_row: bool = False) -> tuple[Tens
     return ratio(inputs.logprobs, proximal), ratio(proximal, inputs.behaviour_logprobs)
 
 
-def _clipped_surrogate(
-    inputs: LossInputs, bounds: ClipBounds, ratio: Tensor, weight: Tensor
-) -> TokenLosses:
+def _clipped_surrogate(inputs: LossInputs, bounds: ClipBounds, *, by_row: bool) -> TokenLosses:
+    ratio, weight = importance_ratios(inputs, by_row=by_row)
     low, high = _clipped_sides(inputs, ratio, bounds)
     factor, no_gradient = ratio, low.new_zeros(low.shape)
     for side, edge, beta in ((low, bounds.low, bounds.beta1), (high, bounds.high, bounds.beta2)):
@@ -291,13 +293,27 @@ def _clipped_surrogate(
     # 1 in value, and with the log-prob's gradient: this makes `factor` a live ratio.
     unit = (inputs.logprobs - inputs.logprobs.detach()).masked_fill(no_gradient, 0.0).exp()
     gain = factor * unit * inputs.advantages
-    out_of_window = _out_of_window(inputs, ratio * weight, bounds)
+    out_of_window = _out_of_window(inputs, _lag(inputs, by_row=by_row), bounds)
     return _weighted(gain, factor, weight, low | high, out_of_window, bounds)
 
 
 def _clipped_sides(inputs: LossInputs, ratio: Tensor, bounds: ClipBounds) -> tuple[Tensor, Tensor]:
     advantages = inputs.advantages
     return (advantages < 0) & (ratio < bounds.low), (advantages > 0) & (ratio > bounds.high)
+
+
+def _lag(inputs: LossInputs, *, by_row: bool) -> Tensor:
+    """Return how far the policy has moved from the weights that sampled each token.
+
+    If those are the ones that the step began with, the sampler's log-prob differs from the proximal
+    one by rounding alone. In bfloat16 that would be enough to leave a narrow window.
+    """
+    sampled = inputs.behaviour_logprobs
+    if inputs.examples:
+        is_fresh = sampled.new_tensor(np.concatenate([each.on_policy for each in inputs.examples]))
+        sampled = inputs.proximal_logprobs.where(is_fresh.bool(), sampled)
+    ratio, weight = importance_ratios(replace(inputs, behaviour_logprobs=sampled), by_row=by_row)
+    return ratio * weight
 
 
 def _out_of_window(inputs: LossInputs, lag: Tensor, bounds: ClipBounds) -> Tensor:

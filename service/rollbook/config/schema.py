@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from rollbook.config.effects import StoredConfig
 from rollbook.config.extension import (
@@ -18,12 +18,14 @@ from rollbook_core.data import source_of
 from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
 from rollbook_core.parsing import Key
 from rollbook_core.types import Split
+from rollbook_learner.schedules import extremes
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.settings import StoreSettings, redact
 
 RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
+_NARROW_CLIP = 0.1  # in bfloat16, sampler and learner differ by up to 0.06 a token
 _SHAPE_DEMONSTRATIONS = (
     *("mcp_servers", "mcp_manager_url", "mcp_auth_token", "mcp_server_name", "tools"),
     *("environment", "allow_tools", "deny_tools", "rename_tools", "tool_call_parser"),
@@ -182,6 +184,19 @@ class Config(Section):
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("objective")
+    @classmethod
+    def _rounding_clips_nothing(
+        cls, objective: RunObjectiveSettings, info: ValidationInfo
+    ) -> RunObjectiveSettings:
+        """In a synchronous run the two proximal policies are one, but for rounding."""
+        sampler = info.data.get("sampler")
+        is_synchronous = sampler and sampler.enable_sampling and sampler.max_staleness == 0
+        is_narrow = extremes(objective.epsilon)[0] < _NARROW_CLIP
+        if is_synchronous and is_narrow and "proximal" not in objective.model_fields_set:
+            return objective.model_copy(update={"proximal": "recompute"})
+        return objective
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
