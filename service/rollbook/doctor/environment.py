@@ -15,7 +15,8 @@ from rollbook.doctor import Level, Note
 from rollbook.launch.hardware import faster_engines
 from rollbook.output.terminal import size
 from rollbook.preflight import layout
-from rollbook.preflight.inputs import check_inputs, require_packages
+from rollbook.preflight.inputs import Inputs, check_inputs, require_packages
+from rollbook.preflight.prompts import check_call_format, load_tokenizer
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
 from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.client import read_scorer_agent
@@ -31,6 +32,7 @@ _JUDGE_SECONDS = 10
 class EnvironmentCheck:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._checked: Inputs | None = None
 
     def notes(self) -> Iterator[Note]:
         """A failed check does not stop the others, so that one call finds every problem."""
@@ -38,6 +40,7 @@ class EnvironmentCheck:
             "packages": self._packages,
             "tasks, rewards and tools": self._inputs,
             "model": self._model,
+            "replies": self._replies,
             "database": self._database,
             "blobs": self._blobs,
             "judges": self._judges,
@@ -55,7 +58,7 @@ class EnvironmentCheck:
             yield from (("note", each) for each in advice)
 
     def _inputs(self) -> Iterator[tuple[Level, str]]:
-        inputs = check_inputs(self._config)
+        inputs = self._checked = check_inputs(self._config)
         counts = [dataset.size if dataset else 0 for dataset in (inputs.training, inputs.held_out)]
         tools = f", and {len(inputs.tools)} tools" if inputs.tools else ""
         yield "ok", f"{counts[0]} training and {counts[1]} held-out tasks can be used{tools}."
@@ -76,6 +79,21 @@ class EnvironmentCheck:
             needed = (needed + self._estimate.offloaded) * learner.world_size + self._copies()
         text = f"It needs about {size(needed)}, and {where} has {size(free)} free."
         yield ("ok", text) if needed < free else ("warning", f"{text} See `rollbook plan`.")
+
+    def _replies(self) -> Iterator[tuple[Level, str]]:
+        from rollbook_sampler.rollouts.formats import reply_formats
+
+        config = self._config
+        if config.model.name.startswith(RUN_PREFIX):
+            return
+        formats = reply_formats(load_tokenizer(config.model, config.data.chat_template_kwargs))
+        calls, chosen = formats.calls or "none", config.sampler.tool_call_parser
+        if chosen and chosen != formats.calls:
+            calls = f"{chosen}, by sampler.tool_call_parser (the model's own: {calls})"
+        stops = ", ".join(f"{token_id} {text}" for token_id, text in formats.stops.items())
+        reasoning = formats.reasoning or "none in its template"
+        yield "ok", f"Call format: {calls}. Reasoning: {reasoning}. Stop ids: {stops or 'none'}."
+        check_call_format(config, config.model, self._checked.tools if self._checked else ())
 
     def _copies(self) -> float:
         """On a CPU: the samplers' weights, and their packed ones."""

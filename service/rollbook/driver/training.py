@@ -13,6 +13,7 @@ from rollbook.output.summary import summarise
 from rollbook.preflight import datasets, offline_data
 from rollbook.preflight.identity import changes_since, content_versions, training_changes
 from rollbook.preflight.inputs import Inputs, check_inputs
+from rollbook.preflight.prompts import check_call_format
 from rollbook.preflight.start_model import pinned_frozen_models
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.models.conversations import check_has_reply
@@ -124,6 +125,7 @@ def _store_inputs(
 ) -> Plan:
     training, held_out = inputs.training, inputs.held_out
     run, model, offline_id = opened.run, opened.model, None
+    check_call_format(config, model, inputs.tools)
     if training is None:
         offline_id = offline_data.copy_stored(run, config, model)
     elif config.samples:

@@ -9,7 +9,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.conversations import kwargs_of, split_prefill, tools_of
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Task, as_messages
+from rollbook_core.types import Schemas, Task, as_messages
 
 if TYPE_CHECKING:
     from rollbook_core.models.tokenizer import Tokenizer
@@ -69,6 +69,17 @@ def check_prompts(
     if unread:
         names = ", ".join(sorted(unread))
         say(f"The model's chat template does not read these chat_template_kwargs: {names}")
+
+
+def check_call_format(config: Config, model: ModelSettings, tools: Schemas) -> None:
+    """Refuse tools for a model that has no way to call them, unless the config gives it one."""
+    if not tools or config.sampler.tool_call_parser:
+        return
+    from rollbook_sampler.rollouts.agent.chat import Chat
+
+    chat = Chat(load_tokenizer(model, config.data.chat_template_kwargs), None)
+    if chat.format is None:
+        raise ConfigError(f"model.name: {config.model.name}'s {chat.why_no_calls}.")
 
 
 def _unread(kwargs: Mapping[str, object], known: set[str]) -> set[str]:

@@ -91,6 +91,7 @@ def test_a_sound_environment_passes_and_nothing_is_made(project, store_settings)
     shown = project.run("doctor", "toy.yaml", *on_store(store_settings))
     assert {line.split()[0] for line in shown.splitlines()} == {"ok"}
     assert "200 training and 48 held-out tasks" in shown
+    assert "Call format: none. Reasoning: none in its template. Stop ids: 2 <|end|>." in shown
     assert not (project.folder / "runs").exists()
 
 

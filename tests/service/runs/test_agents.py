@@ -119,6 +119,14 @@ def test_limits_score_zero_and_a_broken_environment_stops_the_run_with_its_cause
     assert found == [("failed_error", None, 0)]
 
 
+def test_tools_are_refused_for_a_model_that_has_no_format_for_calls(project):
+    words = ("toy.yaml", "sampler.tools=[toys.py:add]")
+    why = f"{load_config('toy.yaml').model.name}'s chat template has no format for tool calls"
+    assert why in project.refusal("train", *words)
+    assert why in project.failure("doctor", *words)
+    assert "Call format: glm, by" in project.run("doctor", *words, "sampler.tool_call_parser=glm")
+
+
 def test_recipes_find_their_files_from_any_directory(project):
     config = load_config("calculator_agent")
     assert Path(config.sampler.mcp_servers).is_file()
