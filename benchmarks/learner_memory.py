@@ -47,8 +47,9 @@ PLANNED = [
     for kind in (FULL, LORA)
     for saving in ([], [RECOMPUTED])
 ]
-PLANNED += [(400, [kind, more]) for more in (BF16, "learner.ranks=2") for kind in (FULL, LORA)]
+PLANNED += [(400, [kind, "learner.ranks=2"]) for kind in (FULL, LORA)]
 PLANNED += [(400, [LORA, "sampler.top_p=0.9"])]
+PLANNED += [(40, [kind, BF16]) for kind in (FULL, LORA)]  # short, as many CPUs are slow in it
 _M_MMAP_THRESHOLD = -3
 _CONTEXT = multiprocessing.get_context("forkserver")
 

@@ -4,6 +4,8 @@ Each term is a tensor that autograd saves in a Llama-like layer, in bytes a toke
 depends on the shape of the prefix tree, it is that of a tree that forks.
 """
 
+import math
+
 import torch
 from transformers import PreTrainedModel
 
@@ -42,14 +44,17 @@ class PassMemory:
         self._trains_head = any(w.requires_grad for w in built.get_output_embeddings().parameters())
 
     def parts(self, stage: int, tokens: int, row: int, truncates: bool) -> dict[str, float]:
-        is_last = stage == self._learner.pp_size - 1
+        logits = self._logits(tokens, truncates) if stage == self._learner.pp_size - 1 else 0
+        saved, working = self._activations(stage, tokens, row)
         return {
-            "activations": self._activations(stage, tokens, row),
-            "vision encoder": self._vision(tokens) if stage == 0 else 0,
-            "logits": self._logits(tokens, truncates) if is_last else 0,
+            # The logits are gone when the layers go backward, and leave them their room.
+            "activations": saved + max(0, working - logits),
+            "vision encoder": self._vision(tokens, row) if stage == 0 else 0,
+            "logits": logits,
         }
 
-    def _activations(self, stage: int, tokens: int, row: int) -> float:
+    def _activations(self, stage: int, tokens: int, row: int) -> tuple[float, float]:
+        """Return what the forward pass leaves, and what one layer needs to go backward."""
         layout, hidden = self._learner, self._text.hidden_size
         layer = (
             self._norms_of_layer() + (self._attention(tokens, row) + self._mlp()) / layout.tp_size
@@ -62,7 +67,8 @@ class PassMemory:
         is_absent = layout.gradient_checkpointing or layout.activation_offloading
         working = layer * is_absent + self._mlp() / 2 / layout.tp_size
         ends = self._norm(hidden) + 3 * hidden * self._state_size  # on the way to the head
-        return tokens / layout.cp_size * (saved + working + ends) + self._masks(tokens, row)
+        own = tokens / layout.cp_size
+        return own * (saved + ends) + self._masks(tokens, row), own * working
 
     def _norm(self, width: float) -> float:
         """Its input in float32, and for a trained weight the normalised input as well."""
@@ -92,9 +98,9 @@ class PassMemory:
 
     def _attention(self, tokens: int, row: int) -> float:
         queries, keys = self._widths()
-        if self._is_eager:  # all scores are kept, in float32 and as they meet the values
+        if self._is_eager:  # all scores are kept: in float32, and again capped or cast
             scores = getattr(self._text, "num_attention_heads", 0) * tokens
-            return 4 * queries * self._itemsize + scores * (4 + 2 * self._itemsize)
+            return 4 * queries * self._itemsize + 8 * scores
         if self._on_gpu:  # keys are repeated for each head, and a shallow tree's for each block
             keys = queries * (1 if row > DEEP else 2)
         elif row <= DEEP:
@@ -116,8 +122,8 @@ class PassMemory:
             inner = chosen * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
         return float(4 * inner * self._itemsize)
 
-    def _vision(self, tokens: int) -> float:
-        """A frozen encoder's cache, or a trained one's activations for one picture."""
+    def _vision(self, tokens: int, row: int) -> float:
+        """A frozen encoder's cache, or a trained one's activations with a picture for each row."""
         if self._config.model_type not in BY_MODEL_TYPE:
             return 0
         if self._model.freeze_vision_modules or self._model.fix_vit:
@@ -126,15 +132,16 @@ class PassMemory:
         side = getattr(vision, "spatial_merge_size", None) or self._config.scale_factor
         patches = tokens * side**2  # a picture's tokens are among the micro-batch's
         if self._model.max_pixels:
-            patches = min(patches, self._model.max_pixels // vision.patch_size**2)
+            pictures = math.ceil(tokens / row)
+            patches = min(patches, pictures * self._model.max_pixels // vision.patch_size**2)
         width, depth = vision.hidden_size, getattr(vision, "depth", 0) or vision.num_hidden_layers
         inner = vision.intermediate_size * (4 if vision.hidden_act == "silu" else 2)
         layer = 2 * self._norm(width) + (8 * width + inner) * self._itemsize
         kept = width * self._state_size if layout.gradient_checkpointing else layer
-        pixels = 6 * vision.patch_size**2 * (4 + self._itemsize)
-        return float(
-            patches * (pixels + layer + (0 if layout.activation_offloading else kept * depth))
-        )
+        saved = 0 if layout.activation_offloading else kept * depth
+        working = layer if layout.gradient_checkpointing or layout.activation_offloading else 0
+        pixels = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+        return float(patches * (pixels * self._itemsize + saved + working))
 
     def _logits(self, tokens: int, truncates: bool) -> float:
         layout, rows = self._learner, min(tokens, self._learner.loss_seq_chunk_size)
