@@ -20,6 +20,7 @@ from rollbook_learner.settings import LearnerSettings
 from tests.support.learning import make_policy, train
 from tests.support.models import COMMON, load, make_model
 from tests.support.records import group, trajectory
+from tests.support.wrappers import wrapped_config
 
 
 class PeakBytes(TorchDispatchMode):
@@ -84,22 +85,14 @@ def test_a_step_holds_about_what_was_planned(lora, recomputes, tmp_path):
     assert 0.9 < sum(planned.values()) / held < 1.25
 
 
-def wrapped(family):
-    text = COMMON | {"head_dim": 32, "num_hidden_layers": 3}
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    vision |= {"num_hidden_layers": 5, "image_size": 32, "patch_size": 8}
-    if family == "opt":
-        return transformers.OPTConfig(**text, ffn_dim=32)
-    return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-
-
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "opt"])
 def test_layers_inside_a_wrapper_are_found_recomputed_and_planned(family):
-    config = wrapped(family)
+    opt = transformers.OPTConfig(**COMMON | {"num_hidden_layers": 4}, ffn_dim=32)
+    config = opt if family == "opt" else wrapped_config(family)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     layers = [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
-    assert len(layers) == 3
+    assert len(layers) == 4
     assert decoder_layers(model) == layers
     recompute_layers(model)
     assert all("forward" in vars(layer) for layer in layers)

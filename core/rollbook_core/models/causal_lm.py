@@ -6,6 +6,7 @@ sequences share a prefix. So each is tried on a few tokens at the start, in fast
 that fails is run in the plain way, and the user is told.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +24,7 @@ from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models import fast_paths as checks
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
+    LONG_SHARING,
     PREFIX_SHARING,
     SLIDING_ATTENTION,
     TREE_ATTENTION,
@@ -110,6 +112,9 @@ class CausalLM:
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
         self._reasons: dict[str, str | None] = {}
         self._detect_capabilities()
+        context = getattr(self.config, "max_position_embeddings", None) or math.inf
+        if self.is_on(PREFIX_SHARING) and self._window and self._window < context:
+            self.decide(LONG_SHARING, f"its attention has a window of {self._window:,} tokens")
         if embedder:
             embedder.family.speed_up_encoder(model)
 
@@ -216,12 +221,6 @@ class CausalLM:
 
     def tensor(self, indices: ArrayLike) -> Tensor:
         return torch.tensor(indices, dtype=torch.long, device=self.device)
-
-    def agrees(self, left: Tensor, right: Tensor) -> bool:
-        """Whether decoding gave the states of a whole pass. Only float32 can compare the two."""
-        is_precise = self.model.dtype == torch.float32
-        agrees = checks.same(left, right) if is_precise else bool(left.isfinite().all())
-        return self.decide(checks.SHARED_DECODING, None if agrees else "it gives other states")
 
     def _detect_capabilities(self) -> None:
         """A path is on while it is tried, so that its check runs the code that will be used."""

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 CHUNKED_LOGITS = "chunked logits"
 TREE_ATTENTION = "tree attention"
 PREFIX_SHARING = "prefix sharing"
+LONG_SHARING = "prefix sharing in long rows"
 SLIDING_ATTENTION = "sliding-window attention in blocks"
 SHARED_DECODING = "shared decoding"
 CUDA_GRAPHS = "CUDA graphs"
@@ -35,11 +36,13 @@ _COSTS = {
     CHUNKED_LOGITS: "A pass holds the logits of all its tokens.",
     TREE_ATTENTION: "The model's own attention runs, whose memory may grow with a row's square.",
     PREFIX_SHARING: "A group's prompt is computed for each of its rows.",
+    LONG_SHARING: "Longer rows are trained apart, and the Transformers engine decodes them apart.",
     SLIDING_ATTENTION: "Memory grows with the square of a row that is longer than the window.",
     SHARED_DECODING: "The Transformers engine decodes each request by itself.",
     CUDA_GRAPHS: "Each decode step launches its kernels one by one.",
 }
-_TRIES = 3
+# Tokens at either end are often reserved ones, whose untrained embeddings are all alike.
+_PLACES_IN_VOCABULARY = (0.2, 0.3, 0.4)
 
 Check = Callable[["CausalLM", int], str | None]  # given the first of the token ids to use
 
@@ -60,14 +63,14 @@ def same(left: Tensor, right: Tensor) -> bool:
 @torch.no_grad()
 def why_not(check: Check, lm: "CausalLM") -> str | None:
     """A wrong path fails with any tokens. A right one may meet a kernel that does not repeat."""
-    for attempt in range(_TRIES):
+    for share in _PLACES_IN_VOCABULARY:
         try:
-            if (reason := check(lm, 5 + attempt)) is None:
+            if (reason := check(lm, int(share * lm.config.vocab_size))) is None:
                 break
         except torch.OutOfMemoryError:
             raise
         except (AttributeError, TypeError, ValueError, RuntimeError, IndexError) as error:
-            return first_line(error).rstrip(".")
+            return f"a trial on a few tokens failed ({first_line(error).rstrip('.')})"
     return reason
 
 

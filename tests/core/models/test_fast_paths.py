@@ -8,6 +8,7 @@ import transformers
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
+    LONG_SHARING,
     PREFIX_SHARING,
     SLIDING_ATTENTION,
     TREE_ATTENTION,
@@ -19,7 +20,8 @@ from tests.support.models import COMMON, FAMILIES
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 TREES = {TREE_ATTENTION, PREFIX_SHARING}
-OFF = {"gemma2": {TREE_ATTENTION}, "bloom": TREES, "mamba": TREES, "lfm2": TREES}
+OFF = {"gemma2": {TREE_ATTENTION, LONG_SHARING}, "mistral": {LONG_SHARING}}
+OFF |= {"bloom": TREES, "mamba": TREES, "lfm2": TREES}
 
 
 def built(family="llama", dtype=torch.float32, **changes):
@@ -58,6 +60,12 @@ def test_a_leak_of_one_per_cent_between_branches_is_caught(dtype, implementation
     assert PREFIX_SHARING not in paths_off(model)
     model.model.layers[0].mlp.register_forward_hook(leak)
     assert paths_off(model) == TREES
+
+
+def test_reserved_tokens_that_are_all_alike_do_not_mislead_the_checks():
+    model = built(dtype=torch.bfloat16)
+    model.get_input_embeddings().weight.data[:40] = 0
+    assert not paths_off(model)
 
 
 def test_a_model_that_drops_the_mask_is_caught():

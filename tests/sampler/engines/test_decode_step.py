@@ -1,11 +1,15 @@
-"""The decode step's attention in bfloat16."""
+"""The decode step in bfloat16: its attention, and the check that allows it."""
 
 import numpy as np
+import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rollbook_core.models.causal_lm import CausalLM
 from rollbook_sampler.engines.transformers.decode_step import Rows, decode
+from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
+from tests.support.models import load, make_model
 
 PROMPT, REPLY, WIDTH = 40, 9, 128
 
@@ -63,3 +67,11 @@ def test_off_the_cpu_no_key_is_widened_and_nothing_is_read_back():
         assert attended(*on_meta).shape == (1, 2, 4, WIDTH)
     assert products == [torch.float32] * 2
     assert not widened
+
+
+@pytest.mark.parametrize("leak", [0, 0.01])
+def test_a_slight_leak_between_rows_is_told_from_rounding(leak, tmp_path):
+    lm = CausalLM(load(make_model(tmp_path, "qwen3_moe")).bfloat16())
+    lm.model.model.norm.register_forward_hook(lambda _, __, out: out + leak * out.roll(1, dims=1))
+    assert can_share_prompts(lm) == (leak == 0)
+    assert (lm.fast_paths["shared decoding"] is None) == (leak == 0)

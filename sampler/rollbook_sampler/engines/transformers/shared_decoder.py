@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.fast_paths import SHARED_DECODING, same, why_not
 from rollbook_core.models.kernels.attention import TreeAttention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree, pack
 from rollbook_core.types import Experts, Ids, MediaItem
@@ -31,16 +32,25 @@ _CHUNKS_IN_A_TREE = 32  # with a cache, most of a tree is not run
 
 
 def can_share_prompts(lm: CausalLM) -> bool:
-    """Whether decoding here gives what the model gives by itself."""
-    if not lm.takes_callback or lm.tree_budget(4) < 4:
-        return False
-    tokens, decoder = np.array([5, 6, 7, 8], np.int32), SharedDecoder(lm, PrefixCache(0))
-    try:
-        decoder.add([(tokens[:3], [tokens[:0]])], ())
-        decoded = decoder.advance([0], [8])
-    except (TypeError, ValueError, RuntimeError, IndexError):
-        return False
-    return lm.agrees(decoded, lm.tree_states(PrefixTree.of([tokens]))[-1:])
+    """Whether decoding here gives what the model gives by itself. If not, the user is told."""
+    if not lm.takes_callback:
+        return lm.decide(SHARED_DECODING, "that needs tree attention")
+    return lm.decide(SHARED_DECODING, why_not(_rows_stay_apart, lm))
+
+
+def _rows_stay_apart(lm: CausalLM, first: int) -> str | None:
+    """Twins are decoded in one step with another row between them, so they round alike."""
+    tokens, decoder = first + np.arange(5, dtype=np.int32), SharedDecoder(lm, PrefixCache(0))
+    prompts = tokens[:1], tokens[2:], tokens[:1]
+    decoder.add([(prompt, [tokens[:0]]) for prompt in prompts], ())
+    twin, other, second_twin = decoder.advance([0, 1, 2], [first + 1] * 3)
+    if not same(second_twin, twin) or same(other, twin):
+        return "a row's state does not follow from its own prompt alone"
+    # A whole pass runs other kernels, which only float32 is precise enough to compare.
+    is_precise = lm.model.dtype == torch.float32
+    if is_precise and not same(twin, lm.tree_states(PrefixTree.of([tokens[:2]]))[-1]):
+        return "a decode step gives other states than a whole pass"
+    return None
 
 
 class SharedDecoder:
