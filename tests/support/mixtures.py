@@ -92,6 +92,16 @@ def own_experts(model, tokens):
     return np.stack([own.get(n, none) for n in range(model.config.num_hidden_layers)], 1)
 
 
+def assert_experts_match(row, models):
+    """Each token has the experts of `models[the version that first ran it]`."""
+    assert (row.experts.dtype, len(row.experts)) == (np.uint8, len(row.tokens) - 1)
+    start = 0
+    for span in row.spans:
+        expected = own_experts(models[span.version], row.tokens[: span.stop])
+        np.testing.assert_array_equal(row.experts[start : span.stop - 1], expected[start:])
+        start = span.stop - 1
+
+
 def random_experts(random, length, experts=EXPERTS, layers=LAYERS):
     order = random.random((length, layers, experts)).argsort(-1)
     return np.sort(order[..., :K]).astype(np.uint8)

@@ -11,7 +11,7 @@ from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
 from tests.sampler.engines.test_graphs import play, policy_of, recorder  # noqa: F401
 from tests.support.engines import make_prompt
-from tests.support.mixtures import make_mixture, own_experts
+from tests.support.mixtures import assert_experts_match, make_mixture
 from tests.support.models import load, make_adapter, make_model
 
 
@@ -22,14 +22,9 @@ def _no_gradients():
 
 
 def assert_recorded(requests, models):
-    """Each token has the experts of the version that first ran it."""
-    for row in (each.row for request in requests for each in request.generations()):
-        assert (row.experts.dtype, len(row.experts)) == (np.uint8, len(row.tokens) - 1)
-        start = 0
-        for span in row.spans:
-            expected = own_experts(models[span.version], row.tokens[: span.stop])
-            np.testing.assert_array_equal(row.experts[start : span.stop - 1], expected[start:])
-            start = span.stop - 1
+    for request in requests:
+        for generation in request.generations():
+            assert_experts_match(generation.row, models)
 
 
 # The second has a dense layer, and the third a recurrent one, so it cannot share prompts.

@@ -49,6 +49,23 @@ def test_vllm_accepts_a_recipe(name, tmp_path):
     assert made.scheduler_config.max_num_seqs > sampler.max_concurrent_rollouts
     assert made.scheduler_config.policy == "priority"
     assert max(made.compilation_config.cudagraph_capture_sizes) >= sampler.max_concurrent_rollouts
+    assert made.aux_output_config.enable_return_routed_experts == made.model_config.is_moe
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "records", "warning"),
+    [
+        ({"use_peft": True}, {}, True, ""),
+        ({"routing_replay": False}, {}, False, ""),
+        ({}, {"enable_prefix_caching": False}, False, "requires prefix caching"),
+    ],
+)
+def test_vllm_records_experts_or_says_why_not(model, arguments, records, warning, tmp_path, caplog):
+    settings = ModelSettings(name=str(make_model(tmp_path, "qwen3_moe")), **model)
+    made = engine_config(tmp_path, settings, SamplerSettings(vllm_args=arguments))
+    assert made.aux_output_config.enable_return_routed_experts == records
+    assert ("without routing replay" in caplog.text) == bool(warning)
+    assert warning in caplog.text
 
 
 @pytest.mark.parametrize(

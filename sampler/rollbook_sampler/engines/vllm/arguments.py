@@ -17,6 +17,7 @@ _RESERVED_ARGS = (
     "mm_device_do_normalize",
     "enable_mixed_moe_lora_format",
     "scheduling_policy",
+    "enable_return_routed_experts",
 )
 # The sampler waits for a probe's score, so it goes before rollouts, which have 0.
 PROBE_PRIORITY = -1

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError, ModelError, RunError, first_line
+from rollbook_core.models.causal_lm import load_config
+from rollbook_core.models.experts import count_experts
 from rollbook_core.models.settings import ModelSettings
 from rollbook_sampler.engines.vllm.arguments import (
     check_vllm_args,
@@ -87,7 +89,6 @@ def _stop_processes(llm: "AsyncLLM") -> None:
 def engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) -> "VllmConfig":
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.platforms import current_platform
-    from vllm.usage.usage_lib import UsageContext
 
     if current_platform.is_unspecified():
         raise ConfigError("sampler.engine: vLLM found no GPU. Set sampler.engine=transformers.")
@@ -95,15 +96,35 @@ def engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) 
         _set_defaults(_CPU_DEFAULTS)
     check_vllm_args(sampler, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
     fields = engine_arguments(folder, model, sampler, on_cpu=on_cpu)
+    cannot_record = None
+    if model.routing_replay and count_experts(load_config(folder, model)):
+        try:
+            return _config_from(fields | {"enable_return_routed_experts": True}, sampler)
+        except (ValueError, TypeError) as error:
+            cannot_record = _reason(error)
     try:
-        arguments = AsyncEngineArgs(**fields)
-        if arguments.max_model_len is None and sampler.max_prompt_tokens is not None:
-            context = arguments.create_model_config().max_model_len
-            arguments.max_model_len = longest_sequence(sampler, context)
-        # As for offline batches, which sets the tokens of a step by the GPU: 8,192 or 16,384.
-        return arguments.create_engine_config(UsageContext.LLM_CLASS)
+        config = _config_from(fields, sampler)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"vLLM refused {model.name} as configured: {_reason(error)}") from error
+    if cannot_record:
+        logging.getLogger(__name__).warning(
+            "Training without routing replay, as vLLM cannot record experts here (%s). "
+            "Set sampler.engine=transformers to have it, or model.routing_replay to false.",
+            cannot_record,
+        )
+    return config
+
+
+def _config_from(fields: dict[str, object], sampler: SamplerSettings) -> "VllmConfig":
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    arguments = AsyncEngineArgs(**fields)
+    if arguments.max_model_len is None and sampler.max_prompt_tokens is not None:
+        context = arguments.create_model_config().max_model_len
+        arguments.max_model_len = longest_sequence(sampler, context)
+    # As for offline batches, which sets the tokens of a step by the GPU: 8,192 or 16,384.
+    return arguments.create_engine_config(UsageContext.LLM_CLASS)
 
 
 def _reason(error: Exception) -> str:

@@ -17,7 +17,7 @@ import torch
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, from_png
 from rollbook_core.models.vision.placeholders import to_model_ids
-from rollbook_core.types import Ids, MediaItem, Row, Sampling, Span, Stop
+from rollbook_core.types import Experts, Ids, MediaItem, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
 if TYPE_CHECKING:
@@ -121,6 +121,7 @@ class Reply:
         self._top_ids: list[list[int]] = []
         self._top_logprobs: list[list[float]] = []
         self._starts: dict[int, int] = {}  # where each span starts, and its version
+        self._experts: list[Experts] = []  # from each of its requests
 
     def extend(self, output: "CompletionOutput", version: int | None) -> None:
         """Add new tokens. With no `version`, the last output lists the version of each."""
@@ -133,15 +134,25 @@ class Reply:
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with reason {output.finish_reason!r}")
         self.ending = output.finish_reason
+        self.keep_experts(output)
         if version is None:
             self._starts = {span.start: int(span.version) for span in output.weight_versions}
+
+    def keep_experts(self, last: "CompletionOutput") -> None:
+        """A request's last output lists the experts of all its tokens, and those of its prompt."""
+        if last.routed_experts is not None and self.tokens:
+            known, run = sum(map(len, self._experts)), len(self.prompt) + len(self.tokens) - 1
+            self._experts.append(np.sort(last.routed_experts[known:run]))
 
     def generation(self) -> Generation:
         assert self.ending is not None
         stops = [*list(self._starts)[1:], len(self.tokens)]
         spans = tuple(map(self._span, self._starts, stops))
         tokens = np.concatenate([self.prompt, np.array(self.tokens, np.int32)])
-        return Generation(Row(tokens, spans), self.ending)
+        experts = np.concatenate(self._experts) if self._experts else None
+        if experts is not None and len(experts) != len(tokens) - 1:
+            raise RuntimeError(f"vLLM gave the experts of {len(experts)} of {len(tokens)} tokens")
+        return Generation(Row(tokens, spans, experts=experts), self.ending)
 
     def _append(self, token: int, candidates: dict[int, "Logprob"]) -> None:
         logprob = candidates[token].logprob
