@@ -47,14 +47,14 @@ GATES = {
 }
 
 
-def make_mixture(folder, family="qwen3_moe", *, seed=0, **changes):
+def make_mixture(folder, family="qwen3_moe", *, seed=0, dtype=torch.float32, **changes):
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **COMMON | CONFIGS[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, value in model.state_dict().items():
         if name.endswith(("e_score_correction_bias", "router.bias", "gate.weight")):
             value.normal_(std=0.1)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
