@@ -9,6 +9,7 @@ from rollbook_core.models.replies import final_answer
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Task
 from rollbook_sampler.rollouts.agent.chat import Chat
+from rollbook_sampler.rollouts.agent.context import Context
 from tests.sampler.rollouts.test_replies import ExternalAgent, sample, tools
 from tests.support.episodes import Scripted, ids
 from tests.support.templates import assistant, published_template, save_tokenizer, user
@@ -90,6 +91,27 @@ def test_an_external_agent_gets_no_channels_and_its_echo_keeps_the_sampled_ids(o
     agent.ask(user("Go"), message, result, tools=tools("add"))
     bridge = f'<|start|>functions.add to=assistant<|channel|>commentary<|message|>"7"{NEXT}'
     assert agent.engine.prompts[1] == [*first.rows[0].tokens, *stock.encode(bridge)]
+
+
+def test_a_summary_is_put_in_the_final_channel(oss):
+    folder, stock = oss
+    context = Context(Chat(Tokenizer(folder), None), [user("Go")], ())
+    context.replace_by_summary("So far, 7.")
+    assert stock.decode(context.tokens).endswith(f"Go{NEXT}{FINAL}So far, 7.{NEXT}")
+
+
+def test_a_format_that_the_config_names_is_not_read_in_reasoning(oss):
+    chat = Chat(Tokenizer(oss[0]), "pythonic")
+    [call] = chat.read_calls(f"{ANALYSIS}[add(a=1)]{NEXT}{FINAL}[add(a=2)]", ())
+    assert call.arguments == {"a": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("qwen2_5_vl", "qwen"), ("deepseek_r1_distill", "deepseekv3")]
+)
+def test_a_template_that_writes_no_calls_may_still_have_a_format(tmp_path, name, own):
+    save(tmp_path, name)  # with Qwen's tags in its vocabulary
+    assert Chat(Tokenizer(tmp_path), None).format == own
 
 
 def test_gemma_goes_on_in_the_channel_that_its_template_opens_after_a_result(tmp_path, play):

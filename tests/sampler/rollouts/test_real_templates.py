@@ -19,6 +19,7 @@ from rollbook_core.models.replies import final_answer
 from rollbook_core.types import Task
 from rollbook_sampler.rollouts.agent.demonstrations import episode_demonstration
 from rollbook_sampler.rollouts.formats import reply_formats
+from rollbook_sampler.tool_parsers import Call
 from tests.support.episodes import Scripted, player
 from tests.support.templates import (
     TAGS,
@@ -53,8 +54,7 @@ EXPECTED = {
     "mistral": (None, EOS),
     "muse": ("muse", "<|eot|>"),
     "nemotron|qwen3_([568]|coder)": ("qwen3_coder", IM_END),
-    "olmo3_instruct": ("olmo3", EOS, IM_END),
-    "olmo3": (None, EOS),
+    "olmo3": ("olmo3", EOS, IM_END),
     "phi3|phi4_mini": (None, "<|end|>"),
     "phi4|qwen2(_base|_5_vl)?$|smollm2": (None, IM_END),
     "qwen": ("qwen", IM_END),
@@ -62,7 +62,7 @@ EXPECTED = {
 # Tokens that these models have, and that their templates do not write.
 UNWRITTEN = {"lfm2": ["<|tool_call_start|>", "<|tool_call_end|>"], "llava": ["</s>"]}
 # These write no calls, or no second one, so only the text between turns can be compared.
-DROP_CALLS = "deepseek_r1.*|deepseekv3(_v3)?|lfm2(_v3)?"
+DROP_CALLS = "deepseek_r1.*|deepseekv3(_v3)?|lfm2(_v3)?|olmo3_think.*"
 THINKING = {"enable_thinking": True, "thinking": True}
 TEMPLATES = published_templates()
 ARGUMENTS = [
@@ -132,6 +132,7 @@ def test_a_real_template(name, tmp_path):
             check_a_second_question(model)
             check_text_stays_text(model)
             if model.calls:
+                check_a_call_after_reasoning(model)
                 await check_two_rounds_of_tools(model)
 
     asyncio.run(check())
@@ -140,8 +141,7 @@ def test_a_real_template(name, tmp_path):
 def check_formats(model):
     formats = reply_formats(model.chat.tokenizer)
     assert formats.calls == model.chat.format == model.calls
-    others = {IM_END} if model.name.startswith("olmo3") else set()  # it ends earlier turns
-    assert set(formats.stops.values()) == {EOS, model.end, model.call_end or EOS, *others}
+    assert set(formats.stops.values()) == {EOS, model.end, model.call_end or EOS}
 
 
 def check_single_turns(model):
@@ -207,6 +207,20 @@ def check_text_stays_text(model):
     assert controls(special, markup) == controls("a", "a")
 
 
+def check_a_call_after_reasoning(model):
+    chat, function = model.chat.with_kwargs(THINKING), {"name": "note", "arguments": {"count": 1}}
+    rehearsed = chat.calls.render([Call(None, "other", {})])
+    message = assistant("", reasoning_content=f"Or {rehearsed}?", tool_calls=[function])
+    if model.calls == "llama3":
+        with pytest.raises(DataError, match="leaves out a reply's text beside its `tool_calls`"):
+            chat.written_reply(message, [])
+        return
+    reply = chat.tokenizer.without_eos(chat.written_reply(message, []))
+    text = chat.tokenizer.decode_after(chat.opening([user("Go")], ()).lead, reply)
+    assert "other" in text
+    assert [(c.name, c.arguments) for c in chat.read_calls(text, ())] == [("note", {"count": 1})]
+
+
 async def check_two_rounds_of_tools(model):
     tools, messages = model.play.agent.toolbox.schemas, [user("Go")]
     for number, arguments in enumerate(ARGUMENTS, 1):
@@ -237,12 +251,15 @@ async def check_two_rounds_of_tools(model):
         for call in (call for each in messages for call in each.get("tool_calls", ())):
             function = call["function"]
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    if model.name.startswith("olmo3_think"):  # it has no `tool` role
+        for result in messages[2::2]:
+            result |= user(f"<tool_response>\n{result['content']}\n</tool_response>")
     for turn in (1, 2):
         ours = model.stock.decode(engine.prompts[turn])
         theirs = model.render(messages[: 2 * turn + 1], tools)
         if re.fullmatch(DROP_CALLS, model.name):
             bridge = model.stock.decode(engine.prompts[turn][len(engine.prompts[turn - 1]) :])
-            assert theirs.endswith(model.end + bridge.partition(model.end)[2])
+            assert theirs.endswith(ends[0] + bridge.partition(ends[0])[2])
         else:
             ours, theirs = (t if lists_tools else t.rpartition("Go")[2] for t in (ours, theirs))
             assert without_reasoning(ours) == without_reasoning(theirs)

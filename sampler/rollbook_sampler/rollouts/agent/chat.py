@@ -109,7 +109,15 @@ class Chat:
 
     def read_calls(self, reply: str, tools: Schemas) -> list[Call]:
         """Return the calls outside a reply's reasoning. The text has its special tokens."""
+        if (channels := self.tokenizer.channels) and self.format != self.own_format:
+            reply = channels.to_tags(reply)  # another model's format knows nothing of channels
         return self.calls.parse(self.without_reasoning(reply), tools)
+
+    def unsampled_reply(self, text: str) -> Ids:
+        """Return the ids of text that stands in for a reply, such as a summary."""
+        tokenizer = self.tokenizer
+        header = tokenizer.channels.begin_answer if tokenizer.channels else ""
+        return tokenizer.encode_rendered(header + self.quoted(text), after="\n")
 
     def quoted(self, value: T) -> T:
         """Return a tool's or an environment's text, in which no token of markup is found."""
@@ -321,9 +329,12 @@ class Chat:
         return sorted(fitting, key=lambda n: not any(m in text for m in FORMATS[n].markers[:1]))
 
     def _formats_with_known_marker(self) -> list[FormatName]:
-        """Some templates write no calls, though the model has a token that opens them."""
+        """Some templates write no calls, though they or the vocabulary hold what opens one."""
+        markers = {name: each.markers[0] for name, each in FORMATS.items() if each.markers}
+        # The template counts first, as a distilled model has the vocabulary of another family.
+        known = [name for name, marker in markers.items() if marker in self._template.source]
         is_token = self.tokenizer.controls.is_markup
-        return [name for name, each in FORMATS.items() if any(map(is_token, each.markers[:1]))][:1]
+        return (known or [name for name, marker in markers.items() if is_token(marker)])[:1]
 
 
 def calls_of(message: Message) -> list[Call]:

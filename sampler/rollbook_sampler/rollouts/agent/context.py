@@ -125,7 +125,7 @@ class Context:
     def _append(self, exchange: _Exchange) -> None:
         chat, reply = self._chat, exchange.ids
         if reply is None:
-            reply = chat.tokenizer.encode_text(exchange.text.removeprefix(self.lead))
+            reply = chat.unsampled_reply(exchange.text.removeprefix(self.lead))
         responses = chat.quoted(list(exchange.responses))
         bridge = chat.between(reply, responses, self.messages, self.tools)
         self.tokens: Ids = np.concatenate([self.tokens, reply, bridge.ids])
