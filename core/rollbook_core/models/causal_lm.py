@@ -24,6 +24,7 @@ from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models import fast_paths as checks
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
+    EAGER_BLOCKS,
     LONG_SHARING,
     PREFIX_SHARING,
     SLIDING_ATTENTION,
@@ -31,7 +32,7 @@ from rollbook_core.models.fast_paths import (
     announce,
     why_not,
 )
-from rollbook_core.models.kernels import attention
+from rollbook_core.models.kernels import attention, eager
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
@@ -41,6 +42,7 @@ from rollbook_core.types import Floats, Ids, MediaItem
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
+Attend = attention.Attend | eager.Attend
 
 
 def pick_device() -> torch.device:
@@ -125,8 +127,12 @@ class CausalLM:
 
     @property
     def takes_callback(self) -> bool:
-        """Whether its attention layers call `rollbook_attention`."""
+        """Whether its layers leave attention to an `attention.Attend`."""
         return self.is_on(TREE_ATTENTION)
+
+    @property
+    def _calls_back(self) -> bool:
+        return self.takes_callback or self.is_on(EAGER_BLOCKS)
 
     @property
     def _has_separate_head(self) -> bool:
@@ -186,11 +192,10 @@ class CausalLM:
 
     def states_from(self, inputs: ModelInputs, tree: PrefixTree) -> Tensor:
         """Return a tree's states from `inputs`, by the best attention that the model allows."""
-        if self.takes_callback and len(tree) <= (self._window or len(tree)):
-            return self.attended_states(inputs, attention.for_tree(tree, self.device))
-        if self.is_on(SLIDING_ATTENTION):
-            sliding = attention.TreeAttention(tree, self.device, window=self._window)
-            return self.attended_states(inputs, attention.for_tree(tree, self.device), sliding)
+        slides = len(tree) > (self._window or len(tree))
+        if self._calls_back and (not slides or self.is_on(SLIDING_ATTENTION)):
+            sliding = self._attention(tree, self._window) if slides else None
+            return self.attended_states(inputs, self._attention(tree, None), sliding)
         if not tree.is_chain:
             inputs["attention_mask"] = self._tree_mask(tree)
         elif not tree.pictures:
@@ -198,7 +203,7 @@ class CausalLM:
         return self.body(**inputs, use_cache=False)[0][0]
 
     def attended_states(
-        self, inputs: ModelInputs, attend: attention.Attend, sliding: attention.Attend | None = None
+        self, inputs: ModelInputs, attend: Attend, sliding: Attend | None = None
     ) -> Tensor:
         """Run one flat row, with `attend` in place of the model's attention.
 
@@ -230,7 +235,11 @@ class CausalLM:
         if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
             for path in (TREE_ATTENTION, PREFIX_SHARING):
                 self.decide(path, "it has layers with a recurrent state")
-        elif self.decide(TREE_ATTENTION, self._try_tree_attention()):
+            return
+        self._try_attention(TREE_ATTENTION, "sdpa", attention.NAME, checks.layers_call_back)
+        if not self.takes_callback and self.model.config._attn_implementation != "sdpa":
+            self._try_attention(EAGER_BLOCKS, "eager", eager.NAME, checks.blocks_change_nothing)
+        if self._calls_back:
             self.decide(PREFIX_SHARING, None)
             if self._window:
                 self.decide(SLIDING_ATTENTION, why_not(checks.layers_name_their_window, self))
@@ -238,15 +247,22 @@ class CausalLM:
             reason = why_not(checks.positions_are_taken, self)
             self.decide(PREFIX_SHARING, reason or why_not(checks.branches_stay_apart, self))
 
-    def _try_tree_attention(self) -> str | None:
-        if (own := self.model.config._attn_implementation) not in ("sdpa", attention.NAME):
-            return f"Transformers runs it with {own} attention"
-        self.model.set_attn_implementation(attention.NAME)
-        self._reasons[TREE_ATTENTION] = None
-        reason = why_not(checks.layers_call_back, self) or why_not(checks.branches_stay_apart, self)
-        if reason:
-            self.model.set_attn_implementation("sdpa")
-        return reason
+    def _try_attention(self, path: str, stock: str, ours: str, check: checks.Check) -> None:
+        """Put our attention implementation in the place of a `stock` one, if it passes."""
+        if self.model.config._attn_implementation not in (stock, ours):
+            self.decide(path, f"Transformers does not run it with {stock} attention")
+            return
+        self.model.set_attn_implementation(ours)
+        self._reasons[path] = None
+        if not self.decide(path, why_not(check, self) or why_not(checks.branches_stay_apart, self)):
+            self.model.set_attn_implementation(stock)
+
+    def _attention(self, tree: PrefixTree, window: int | None) -> Attend:
+        if self.is_on(EAGER_BLOCKS):
+            return eager.EagerTreeAttention(tree, self.device, window)
+        if window:
+            return attention.TreeAttention(tree, self.device, window=window)
+        return attention.for_tree(tree, self.device)
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 CHUNKED_LOGITS = "chunked logits"
 TREE_ATTENTION = "tree attention"
+EAGER_BLOCKS = "its own attention in blocks"
 PREFIX_SHARING = "prefix sharing"
 LONG_SHARING = "prefix sharing in long rows"
 SLIDING_ATTENTION = "sliding-window attention in blocks"
@@ -34,7 +35,8 @@ CUDA_GRAPHS = "CUDA graphs"
 
 _COSTS = {
     CHUNKED_LOGITS: "A pass holds the logits of all its tokens.",
-    TREE_ATTENTION: "The model's own attention runs, whose memory may grow with a row's square.",
+    TREE_ATTENTION: "The model's own attention runs, which may be slower.",
+    EAGER_BLOCKS: "Memory may grow with the square of a row's length.",
     PREFIX_SHARING: "A group's prompt is computed for each of its rows.",
     LONG_SHARING: "Longer rows are trained apart, and the Transformers engine decodes them apart.",
     SLIDING_ATTENTION: "Memory grows with the square of a row that is longer than the window.",
@@ -105,6 +107,14 @@ def layers_call_back(lm: "CausalLM", first: int) -> str | None:
     return None if same(ours, expected) else "its attention is not plain causal attention"
 
 
+def blocks_change_nothing(lm: "CausalLM", first: int) -> str | None:
+    """A short chain is one block, for which the model's code gets the mask that it would make."""
+    tokens = first + np.arange(3)
+    expected = lm.body(lm.tensor(tokens[None]), use_cache=False)[0][0]
+    ours = lm.tree_states(PrefixTree.of([tokens]))
+    return None if same(ours, expected) else "its layers do not pass their attention on"
+
+
 def positions_are_taken(lm: "CausalLM", first: int) -> str | None:
     tokens = lm.tensor([[first, first + 1, first + 2]])
     given = lm.body(tokens, position_ids=lm.tensor([[0, 1, 2]]), use_cache=False)[0]
@@ -137,7 +147,7 @@ def layers_name_their_window(lm: "CausalLM", first: int) -> str | None:
     called: list[str] = []
 
     def noting(kind: str) -> Callable[..., Tensor]:
-        def attend(query: Tensor, _key: Tensor, value: Tensor, _scale: float) -> Tensor:
+        def attend(query: Tensor, _key: Tensor, value: Tensor, _how: object) -> Tensor:
             called.append(kind)
             return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 

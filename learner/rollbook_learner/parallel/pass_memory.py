@@ -9,6 +9,7 @@ import math
 import torch
 from transformers import PreTrainedModel
 
+from rollbook_core.models.kernels import eager
 from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
@@ -41,6 +42,7 @@ class PassMemory:
         layer = decoder_layers(built)[-1]
         self._norms = [name for name, _ in layer.named_modules() if "norm" in name.split(".")[-1]]
         self._is_eager = text._attn_implementation == "eager"
+        self._keeps_scores = self._is_eager and not eager.own_code(layer)
         self._trains_head = any(w.requires_grad for w in built.get_output_embeddings().parameters())
 
     def parts(self, stage: int, tokens: int, row: int, truncates: bool) -> dict[str, float]:
@@ -98,9 +100,11 @@ class PassMemory:
 
     def _attention(self, tokens: int, row: int) -> float:
         queries, keys = self._widths()
-        if self._is_eager:  # all scores are kept: in float32, and again capped or cast
+        if self._keeps_scores:  # in float32, and again as they meet the values
             scores = getattr(self._text, "num_attention_heads", 0) * tokens
             return 4 * queries * self._itemsize + 8 * scores
+        if self._is_eager:
+            return 2 * (queries + keys) * self._itemsize
         if self._on_gpu:  # keys are repeated for each head, and a shallow tree's for each block
             keys = queries * (1 if row > DEEP else 2)
         elif row <= DEEP:
@@ -109,6 +113,8 @@ class PassMemory:
         return (queries + 2 * keys + outputs) * self._itemsize
 
     def _masks(self, tokens: int, row: int) -> float:
+        if self._is_eager:  # one block's scores, in several forms and with their gradients
+            return 16 * eager.BLOCK * row * int(getattr(self._text, "num_attention_heads", 0))
         if row <= DEEP:  # each node has a row that covers its path and its block
             return tokens * (2 * max(row, DEEP_BLOCK) if self._on_gpu else row) * self._itemsize
         return 0 if self._on_gpu else 2 * DEEP_BLOCK * row * self._itemsize

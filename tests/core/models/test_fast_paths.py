@@ -8,20 +8,21 @@ import transformers
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
+    EAGER_BLOCKS,
     LONG_SHARING,
     PREFIX_SHARING,
     SLIDING_ATTENTION,
     TREE_ATTENTION,
     announce,
 )
-from rollbook_core.models.kernels import attention
+from rollbook_core.models.kernels import attention, eager
 from rollbook_core.models.prefix_tree import PrefixTree
 from tests.support.models import COMMON, FAMILIES
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 TREES = {TREE_ATTENTION, PREFIX_SHARING}
 OFF = {"gemma2": {TREE_ATTENTION, LONG_SHARING}, "mistral": {LONG_SHARING}}
-OFF |= {"bloom": TREES, "mamba": TREES, "lfm2": TREES}
+OFF |= {"bloom": TREES | {EAGER_BLOCKS}, "mamba": TREES, "lfm2": TREES}
 
 
 def built(family="llama", dtype=torch.float32, **changes):
@@ -59,7 +60,7 @@ def test_a_leak_of_one_per_cent_between_branches_is_caught(dtype, implementation
     model.set_attn_implementation(implementation)
     assert PREFIX_SHARING not in paths_off(model)
     model.model.layers[0].mlp.register_forward_hook(leak)
-    assert paths_off(model) == TREES
+    assert paths_off(model) >= TREES
 
 
 def test_reserved_tokens_that_are_all_alike_do_not_mislead_the_checks():
@@ -69,13 +70,16 @@ def test_reserved_tokens_that_are_all_alike_do_not_mislead_the_checks():
 
 
 def test_a_model_that_drops_the_mask_is_caught():
-    model = built(dtype=torch.bfloat16)
+    model, dropped = (
+        built(dtype=torch.bfloat16),
+        {"attention_mask": None, "rollbook_attention": None},
+    )
     model.set_attn_implementation("eager")
     for layer in model.model.layers:
         layer.register_forward_pre_hook(
-            lambda _, given, named: (given, named | {"attention_mask": None}), with_kwargs=True
+            lambda _, given, named: (given, named | dropped), with_kwargs=True
         )
-    assert paths_off(model) == TREES
+    assert paths_off(model) >= TREES
 
 
 @DTYPES
@@ -97,14 +101,18 @@ def test_a_path_that_is_off_is_announced_once_with_its_reason(caplog):
     assert "lfm2 without prefix sharing: it has layers with a recurrent state" in caplog.text
 
 
-@pytest.mark.parametrize("deep", [False, True])
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("family", "deep"),
+    [("mistral", False), ("gemma3_text", True), ("gemma2", False), ("gpt_oss", False)],
+)
 def test_a_row_longer_than_the_window_gives_the_models_own_gradient(family, deep, monkeypatch):
+    monkeypatch.setattr(eager, "BLOCK", 32)
     if deep:
         monkeypatch.setattr(attention, "DEEP", 16)
         monkeypatch.setattr(attention, "DEEP_BLOCK", 16)
     mixed = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
-    model = built(family, sliding_window=6, **mixed if family == "gemma3_text" else {})
+    mixed |= {"num_local_experts": 4} if family == "gpt_oss" else {}
+    model = built(family, sliding_window=6, **{} if family == "mistral" else mixed)
     tokens = np.random.default_rng(0).integers(3, 300, 150)
     expected = model(torch.tensor(tokens[None])).logits[0]
     lm = CausalLM(model)

@@ -35,6 +35,7 @@ _BLOCKS_IN_A_PATH = {"cpu": 5, "cuda": 1}
 DEEP = 2048
 DEEP_BLOCK = 1024
 _FLEX_BLOCK = 128
+_MASK_ALIGNMENT = 16
 # Options by which a layer changes its scores. An `Attend` would ignore them.
 _SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
 
@@ -55,6 +56,7 @@ class TreeAttention:
         device: torch.device,
         nodes: Indices | None = None,
         window: int | None = None,
+        block_size: int | None = None,
     ) -> None:
         """Queries are those of `nodes`, by default all. Keys and values are the whole tree's.
 
@@ -68,7 +70,7 @@ class TreeAttention:
         depth = int(tree.positions.max()) + 1
         self._is_deep = depth > DEEP
         size = max(_SMALLEST_BLOCK[device.type], math.ceil(depth / _BLOCKS_IN_A_PATH[device.type]))
-        size = min(size, DEEP_BLOCK) if self._is_deep else size
+        size = block_size or (min(size, DEEP_BLOCK) if self._is_deep else size)
         consecutive_runs = np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
         self.blocks = [
             range(start, min(start + size, run[-1] + 1))
@@ -90,7 +92,7 @@ class TreeAttention:
             )
             self._key_nodes, self._masks = torch.cat(key_nodes), list(masks)
         heights, widths = zip(*(mask.shape for mask in self._masks), strict=True)
-        keys, values = (_gathered(each, self._key_nodes).split(widths, 2) for each in (key, value))
+        keys, values = (gathered(each, self._key_nodes).split(widths, 2) for each in (key, value))
         blocks = zip(query.split(heights, 2), keys, values, self._masks, strict=True)
         return torch.cat([_sdpa(q, k, v, scale, mask) for q, k, v, mask in blocks], dim=1)
 
@@ -103,8 +105,9 @@ class TreeAttention:
         if self._window:
             ancestors = ancestors[max(0, depths.min() + 1 - self._window) :]
         keys = torch.cat([ancestors, own])
-        # Additive, or SDPA would convert it and keep a copy for each layer.
-        mask = torch.zeros((len(own), len(keys)), dtype=dtype, device=own.device)
+        # Additive and with aligned rows, or SDPA would make each layer a copy that is.
+        padded = len(keys) + -len(keys) % _MASK_ALIGNMENT
+        mask = torch.zeros((len(own), padded), dtype=dtype, device=own.device)[:, : len(keys)]
         start = 0 if self._window else depths.min()  # all of the block sees what is above it
         hidden = ~visibility(own, keys[start:], self._ends)
         if self._window:
@@ -125,7 +128,7 @@ class _RecomputedBlocks(torch.autograd.Function):
         queries, outputs = query.split([len(block) for block in tree.blocks], 2), []
         for block, own in zip(tree.blocks, queries, strict=True):
             nodes, mask = tree.view_of(block, value.dtype)
-            outputs.append(_sdpa(own, _gathered(key, nodes), _gathered(value, nodes), scale, mask))
+            outputs.append(_sdpa(own, gathered(key, nodes), gathered(value, nodes), scale, mask))
         return torch.cat(outputs, dim=1)
 
     @staticmethod
@@ -138,7 +141,7 @@ class _RecomputedBlocks(torch.autograd.Function):
         for_queries = []
         for block, own, own_grad in parts:
             nodes, mask = ctx.tree.view_of(block, value.dtype)
-            q, k, v = own.detach(), _gathered(key, nodes), _gathered(value, nodes)
+            q, k, v = own.detach(), gathered(key, nodes), gathered(value, nodes)
             inputs = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
             with torch.enable_grad():
                 output = _sdpa(*inputs, ctx.scale, mask)
@@ -170,7 +173,7 @@ def _sdpa(
     return output[..., :width].transpose(1, 2)
 
 
-def _gathered(entries: Tensor, nodes: Tensor) -> Tensor:
+def gathered(entries: Tensor, nodes: Tensor) -> Tensor:
     """Nodes come first in memory, as a layer makes them, so that each is copied whole."""
     return entries[0].transpose(0, 1).index_select(0, nodes).transpose(0, 1)[None]
 
