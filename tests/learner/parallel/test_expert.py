@@ -65,6 +65,28 @@ def test_a_tokens_results_and_gradients_are_rounded_once():
     assert torch.equal(states.grad, (upstream.double() * factor).bfloat16())
 
 
+class Scatters(TorchDispatchMode):
+    """Lists the operators that add to one place twice, which a GPU does in any order."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        if "index_put" in str(operator):
+            places = torch.stack(arguments[1], 1)
+            self.found += [str(operator)] * (len(places.unique(dim=0)) < len(places))
+        elif "index_add" in str(operator) or "scatter" in str(operator):
+            self.found.append(str(operator))
+        return operator(*arguments, **options or {})
+
+
+def test_no_sum_depends_on_the_order_of_a_gpus_threads():
+    with Scatters() as scatters:
+        exchange()[1].sum().backward()
+    assert scatters.found == []
+
+
 def test_a_layer_waits_for_the_device_once():
     with Waits() as waits, Reads(waits.found):
         exchange()[1].sum().backward()
