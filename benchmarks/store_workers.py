@@ -241,6 +241,6 @@ def _commit(queue: TrainingQueue, batch: list[Group], done: int) -> int:
     result = StepResult([group.id for group in batch], 0.5, tokens, staleness, 1, None, metrics)
     version = queue.commit(result, "lora")
     # Versions have no files, as their traffic is the object store's.
-    queue.publish(version.number, Publication({}, Probe([1] * 25, [-1.0] * 24, 0.1), {}))
+    queue.publish(version.number, Publication({}, 0, Probe([1] * 25, [-1.0] * 24, 0.1)))
     queue.clean_up(keep_checkpoints=1)
     return version.step

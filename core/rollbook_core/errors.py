@@ -50,7 +50,7 @@ class BadBlobError(StoreError):
 
 
 class AgreementError(RollbookError):
-    """The sampler and the learner give the same tokens different log-probs."""
+    """The sampler holds other weights than the learner, or gives tokens other log-probs."""
 
 
 class RunError(RollbookError):

@@ -334,9 +334,13 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Weights:
-    """A policy version on local disk, as a Hugging Face model or PEFT adapter folder."""
+    """A policy version on local disk.
 
-    kind: Literal["full", "lora"]
+    A `full` one is the learner's shards, or a Hugging Face folder. A `lora` one is a PEFT folder.
+    A `patch` is what has changed since the version that the engine holds.
+    """
+
+    kind: Literal["full", "lora", "patch"]
     folder: Path
 
 

@@ -55,6 +55,9 @@ class Predictor(nn.Module):
         torch.save(tensors, folder / WEIGHTS)
 
     def load(self, folder: Path) -> None:
+        self.load_state_dict(self.read(folder))
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
         file = folder / WEIGHTS
         try:
             # Tensors only: a pickle could run code.
@@ -71,4 +74,4 @@ class Predictor(nn.Module):
             raise ModelError(f"{file} does not fit its config or the model, at {differing[0][0]}.")
         if not_finite:
             raise ModelError(f"{file} has numbers that are not finite, in {not_finite[0]}.")
-        self.load_state_dict(flat)
+        return flat

@@ -1,10 +1,12 @@
 """The model being trained, its optimizer and the frozen models, and how they are saved."""
 
 import math
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -12,18 +14,20 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.lora import adapters_off
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_core.weights.shards import SHARDS, Shard, write_shards
 from rollbook_learner.checkpoint import (
+    OPTIMIZER,
+    model_shards,
+    optimizer_shards,
     restore_optimizer,
     write_adapter,
-    write_model,
-    write_optimizer,
+    write_config,
 )
 from rollbook_learner.engines.loading import Loader
 from rollbook_learner.engines.local import TrainEngine
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.settings import LearnerSettings
-
-_WEIGHTS = "weights"
+from rollbook_storage.weights.versions import WEIGHTS
 
 
 class Policy:
@@ -44,12 +48,12 @@ class Policy:
         self.kind: Literal["full", "lora"] = "lora" if model.use_peft else "full"
         self.ranks = ranks or Ranks()
         self.updates = 0
+        self.seconds_held = 0.0  # that updates have waited for `hold_still_until`
+        self._readings: list[Future[Any]] = []
         self.settings = model
         torch.manual_seed(seed)
         loader = self.loader_class(learner, self.ranks, read)
-        self.engine, self._peft_model = loader.trainable(
-            model, checkpoint and checkpoint / _WEIGHTS
-        )
+        self.engine, self._peft_model = loader.trainable(model, checkpoint and checkpoint / WEIGHTS)
         self.engine.make_optimizer(learner)
         if checkpoint is not None:
             restore_optimizer(self.engine, checkpoint)
@@ -77,6 +81,9 @@ class Policy:
 
     def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         """Step along the gradient unless it is not finite, and return its norm."""
+        began = time.monotonic()
+        wait(self._readings)
+        self.seconds_held += time.monotonic() - began
         self.updates += 1  # first, so that weights left half updated are never taken for whole
         norm = self.engine.optimizer_step(learning_rate, max_norm)
         if not math.isfinite(norm):
@@ -92,16 +99,39 @@ class Policy:
         with adapters_off(self.engine.model):
             yield self.engine
 
+    def hold_still_until(self, reading: Future[Any]) -> None:
+        """Have the next update wait for something that reads the weights in the background."""
+        self._readings = [each for each in self._readings if not each.done()] + [reading]
+
+    def begin_weights(self, folder: Path) -> list[Shard]:
+        """Begin to save what samplers load: the adapter, or the model in their precision.
+
+        Small files are written now. The model's shards are returned, as views of the weights.
+        """
+        return self._begin(folder, self.engine.dtype)
+
+    def begin_checkpoint(self, folder: Path) -> Callable[[], None]:
+        """Likewise, and return a function that writes the rest, on any thread."""
+        weights = self._begin(folder / WEIGHTS, torch.float32)
+        moments = optimizer_shards(self.engine)
+
+        def finish() -> None:
+            write_shards(weights, folder / WEIGHTS, SHARDS, self.ranks.index)
+            write_shards(moments, folder, OPTIMIZER, self.ranks.index)
+
+        return finish
+
     def save_weights(self, folder: Path) -> None:
-        """Write what samplers load: the adapter, or the model in the precision they run it in."""
-        self._save(folder, self.engine.dtype)
+        shards = self.begin_weights(folder)
+        write_shards(shards, folder, SHARDS, self.ranks.index, self.engine.dtype)
 
     def save_checkpoint(self, folder: Path) -> None:
-        self._save(folder / _WEIGHTS, torch.float32)
-        write_optimizer(self.engine, folder)
+        self.begin_checkpoint(folder)()
 
-    def _save(self, folder: Path, dtype: torch.dtype) -> None:
-        if self._peft_model is None:
-            write_model(self.engine, folder, dtype)
-        else:
+    def _begin(self, folder: Path, dtype: torch.dtype) -> list[Shard]:
+        if self._peft_model is not None:
             write_adapter(self.engine, self._peft_model, folder)
+            return []
+        if self.ranks.is_leader:
+            write_config(self.engine, self.settings, folder, dtype)
+        return model_shards(self.engine, dtype)

@@ -17,6 +17,8 @@ from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.types import Ids, MediaItem, Trajectory
 
 _TOKENS = 24
+# No model expects a picture's placeholders, so it is the words after them that are compared.
+_CAPTION = "This is a round shape. It is dark in the middle, and it gets lighter towards the edge."
 
 
 class Probes:
@@ -42,4 +44,4 @@ class Probes:
         small = {"min_pixels": None, "max_pixels": tokenizer.family.least_pixels}
         preparer = Preparer(tokenizer.family, model.model_copy(update=small), self._put)
         picture = preparer.image(Image.radial_gradient("L").convert("RGB"))
-        return tokenizer.encode_prompt(media_tag(picture)), (picture,)
+        return tokenizer.encode_prompt(media_tag(picture) + _CAPTION), (picture,)

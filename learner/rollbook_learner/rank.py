@@ -5,24 +5,22 @@ call, so that every rank enters the same collectives in the same order.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from safetensors import SafetensorError
-
 from rollbook_core.cpu_sharing import busy
-from rollbook_core.errors import StoreError, first_line
 from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_learner.job import LearnerJob
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.trainer import StepInterruptedError, StepOutcome
+from rollbook_learner.uploads import Uploads
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.queues.groups import Group
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.weights import transport
+from rollbook_storage.weights.transport import Sent
 from rollbook_storage.weights.versions import scratch_folder
 
 P = ParamSpec("P")
@@ -32,8 +30,7 @@ T = TypeVar("T")
 class Rank:
     def __init__(self, session: WorkerSession, job: LearnerJob, ranks: Ranks) -> None:
         self._session, self._run, self._job, self._ranks = session, session.run, job, ranks
-        self._transport = transport.for_publishing(self._run.blobs)
-        self.background = ThreadPoolExecutor(1, "publisher")
+        self.uploads = Uploads(self._run, ranks)
 
     def load(self, checkpoint: Manifest | None) -> None:
         self._session.set_waiting_for("the model to load")
@@ -56,47 +53,15 @@ class Rank:
         with busy():
             return self.trainer.probe(tokens, pictures)
 
-    def save_weights(self) -> Future[Manifest]:
-        return self._save(self.policy.save_weights, self._transport.send)
+    def send_version(self) -> Future[Sent]:
+        return self.uploads.send_version(self.policy)
 
-    def save_checkpoint(self) -> Future[Manifest]:
-        return self._save(self.policy.save_checkpoint, self._run.blobs.put_folder)
+    def send_checkpoint(self) -> Future[Manifest]:
+        return self.uploads.send_checkpoint(self.policy)
 
     def leave(self) -> None:
-        self.background.shutdown()
+        self.uploads.close()
         self._ranks.all_gather_object(None)
-
-    def _save(
-        self, write: Callable[[Path], None], store: Callable[[Path], Manifest]
-    ) -> Future[Manifest]:
-        """Write this rank's files now, and store them while training goes on."""
-        with ExitStack() as stack:
-            try:
-                write(folder := stack.enter_context(scratch_folder(self._run)))
-            except (OSError, SafetensorError) as error:
-                raise StoreError(
-                    f"Cannot write weights under {self._run.scratch} or the temporary folder: "
-                    f"{first_line(error)}. Make room; the same command resumes the run."
-                ) from error
-            return self.background.submit(self._upload, store, folder, stack.pop_all())
-
-    def _upload(
-        self, store: Callable[[Path], Manifest], folder: Path, cleanup: ExitStack
-    ) -> Manifest:
-        own: Manifest | StoreError
-        with cleanup:
-            try:
-                own = store(folder)
-            except StoreError as error:
-                own = error
-            except Exception as error:  # noqa: BLE001 - the other ranks wait for an answer
-                own = StoreError(f"Cannot store the weights in {folder}: {error!r}")
-        manifest: Manifest = {}
-        for files in self._ranks.all_gather_object(own, in_background=True):
-            if isinstance(files, StoreError):
-                raise files
-            manifest |= files
-        return manifest
 
     @contextmanager
     def _fetched(self, manifest: Manifest) -> Iterator[Path]:
@@ -131,11 +96,11 @@ class AllRanks:
     def probe(self, tokens: Ids, pictures: tuple[MediaItem, ...]) -> Probe:
         return self._call(Rank.probe, tokens, pictures)
 
-    def save_weights(self) -> Future[Manifest]:
-        return self._call(Rank.save_weights)
+    def send_version(self) -> Future[Sent]:
+        return self._call(Rank.send_version)
 
-    def save_checkpoint(self) -> Future[Manifest]:
-        return self._call(Rank.save_checkpoint)
+    def send_checkpoint(self) -> Future[Manifest]:
+        return self._call(Rank.send_checkpoint)
 
     def leave(self) -> None:
         self._call(Rank.leave)

@@ -19,6 +19,7 @@ from rollbook_storage.queues.training import Publication, StepResult, TrainingQu
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
+from rollbook_storage.weights.transport import Sent
 
 
 class Learner:
@@ -60,8 +61,8 @@ class Learner:
         self._rank = Rank(self._session, job, self._ranks)
         self._all_ranks = AllRanks(self._rank, self._ranks)
         self._all_ranks.load(self._version.checkpoint)
-        keep = job.settings.save_total_limit
-        self._publishing = self._rank.background.submit(self._queue.clean_up, keep)
+        self._uploads, self._is_tidy = self._rank.uploads, False
+        self._publishing = self._checkpointing = self._uploads.versions.submit(self._clean_up)
         self._committed_updates = 0
         self._step_began = time.monotonic()
 
@@ -81,8 +82,9 @@ class Learner:
     def _gather(self) -> list[Group]:
         """Wait for the next batch. It is empty once the tasks are used up."""
         while not self._session.should_stop():
-            if self._publishing.done():
-                self._publishing.result()
+            for upload in (self._publishing, self._checkpointing):
+                if upload.done():
+                    upload.result()
             if self._session.is_paused():
                 self._session.wait("the run to be resumed")
                 continue
@@ -121,28 +123,37 @@ class Learner:
     def _commit(self, batch: list[Group], outcome: StepOutcome) -> None:
         """Count the step, and have its weights stored while the next one is trained."""
         settings, step, trained = self._settings, self._version.step + 1, time.monotonic()
+        saves = step == settings.max_steps or step % settings.save_steps == 0
         self._publishing.result()
+        if saves:
+            self._settle()
         probe = None
         if self._job.has_samplers:
             probe = self._all_ranks.probe(*self._probes.choose(batch[0].records[0].trajectory))
-        saves = step == settings.max_steps or step % settings.save_steps == 0
-        weights = self._all_ranks.save_weights()
-        checkpoint = self._all_ranks.save_checkpoint() if saves else None
+        weights = self._all_ranks.send_version()
+        checkpoint = self._all_ranks.send_checkpoint() if saves else None
         result = self._result(batch, outcome, trained)
-        self._version = self._queue.commit(result, self._rank.policy.kind)
-        self._committed_updates = self._rank.policy.updates
-        self._saved_step = step if saves else self._saved_step
-        self._publishing = self._rank.background.submit(
-            self._publish, self._version, probe, weights, checkpoint
+        self._version = version = self._queue.commit(result, self._rank.policy.kind)
+        self._committed_updates, self._is_tidy = self._rank.policy.updates, False
+        # Clean-up would take the blobs of a checkpoint that is on its way for rubbish.
+        cleans = not saves and self._checkpointing.done()
+        self._publishing = self._uploads.versions.submit(
+            self._publish, version, probe, weights, cleans
         )
+        if checkpoint:
+            self._saved_step = step
+            self._checkpointing = self._uploads.checkpoints.submit(
+                self._attach, version, checkpoint, self._publishing
+            )
 
     def _result(self, batch: list[Group], outcome: StepOutcome, trained: float) -> StepResult:
         began, self._step_began = self._step_began, time.monotonic()
-        gap = self._rank.trainer.max_logprob_gap
+        gap, policy = self._rank.trainer.max_logprob_gap, self._rank.policy
+        held, policy.seconds_held = policy.seconds_held, 0.0
         timing = {
             "seconds/wait": self._train_began - began,
-            "seconds/train": trained - self._train_began,
-            "seconds/publish": self._step_began - trained,
+            "seconds/train": trained - self._train_began - held,
+            "seconds/publish": self._step_began - trained + held,
         }
         return StepResult(
             [group.id for group in batch],
@@ -155,22 +166,32 @@ class Learner:
         )
 
     def _publish(
-        self,
-        version: versions.Version,
-        probe: Probe | None,
-        weights: Future[Manifest],
-        checkpoint: Future[Manifest] | None,
+        self, version: versions.Version, probe: Probe | None, weights: Future[Sent], cleans: bool
     ) -> None:
-        settings, step = self._settings, version.step
+        settings, step, sent = self._settings, version.step, weights.result()
         is_due = step == settings.max_steps or step % (settings.eval_steps or step + 1) == 0
-        publication = Publication(
-            weights.result(),
-            probe,
-            checkpoint.result() if checkpoint else None,
-            self._job.eval_dataset_id if is_due else None,
-        )
+        eval_dataset_id = self._job.eval_dataset_id if is_due else None
+        publication = Publication(sent.manifest, sent.uploaded_bytes, probe, eval_dataset_id)
         self._queue.publish(version.number, publication)
-        self._queue.clean_up(settings.save_total_limit)
+        if cleans:
+            self._clean_up()
+
+    def _attach(
+        self, version: versions.Version, checkpoint: Future[Manifest], published: Future[None]
+    ) -> None:
+        published.result()  # a run that goes back to a checkpoint samples from its version
+        self._queue.add_checkpoint(version.number, checkpoint.result())
+
+    def _clean_up(self) -> None:
+        self._queue.clean_up(self._settings.save_total_limit)
+        self._is_tidy = True
+
+    def _settle(self) -> None:
+        """Wait for every upload, and do any clean-up that they have put off."""
+        self._publishing.result()
+        self._checkpointing.result()
+        if not self._is_tidy:
+            self._clean_up()
 
     def _save_ended_epoch(self) -> None:
         wanted = self._settings.save_each_epoch and self._version.step
@@ -180,20 +201,22 @@ class Learner:
 
     def _finish(self) -> None:
         """Keep the last committed step, unless the weights have moved on from it."""
-        self._publishing.result()
+        if not self._checkpointing.done():
+            self._session.set_waiting_for("its checkpoint to be stored")
+        self._settle()
         if not self._all_ranks.in_lockstep:
             return
         is_whole = self._rank.policy.updates == self._committed_updates
         if self._saved_step != self._version.step and is_whole:
             self._session.set_waiting_for("its checkpoint to be stored")
             self._checkpoint()
-            self._queue.clean_up(self._settings.save_total_limit)
+            self._clean_up()
         self._all_ranks.leave()
 
     def _checkpoint(self) -> None:
-        self._publishing.result()
+        self._settle()
         version, files = self._version, None
         if self._saved_step != version.step:
-            files = self._all_ranks.save_checkpoint().result()
+            files = self._all_ranks.send_checkpoint().result()
         self._queue.add_checkpoint(version.number, files, version.epochs)
         self._saved_step = version.step

@@ -1,9 +1,9 @@
 """The sampler's loop: follow the learner's versions, and sample the work that the store admits.
 
-Each pass stores the groups that have finished, loads a newer version if there is one, claims as
-much new work as fits, and then sleeps until a group finishes or the store changes. Every claimed
-group is an asyncio task, so they all share the engine's batch. The store decides how far the
-sampler may run ahead of the learner, by refusing claims.
+Each pass stores the groups that have finished, loads a newer version if one has been fetched,
+claims as much new work as fits, and then sleeps until a group or a fetch ends or the store changes.
+Every claimed group is an asyncio task, so they all share the engine's batch. The store decides how
+far the sampler may run ahead of the learner, by refusing claims.
 """
 
 import asyncio
@@ -14,22 +14,22 @@ from rollbook_core.data.media import has_media
 from rollbook_core.errors import BadBlobError, DataError
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.types import Trajectory
-from rollbook_sampler.agreement import CheckedLoader
+from rollbook_sampler.agreement import ProbeCheck
 from rollbook_sampler.engines import UnusableTaskError
+from rollbook_sampler.follower import VersionFollower
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.registry import open_rollouts
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment, SamplingQueue
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
-from rollbook_storage.weights import versions
 
 
 class Sampler:
     def __init__(self, run: Run, job: SamplerJob) -> None:
         self._run, self._job = run, job
-        self._version = self._wanted_version = 0
         self._was_refused = False  # asking again is then in vain, until there is news
+        self._is_draining = False  # so that it may switch to a version that it has fetched
         self._idle_reason: str | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
@@ -55,7 +55,9 @@ class Sampler:
         self._queue = SamplingQueue(self._session, job.staleness_budget, job.order)
         self._rollouts = await open_rollouts(stack, self._run, job)
         self._engine = await job.start_engine(stack, job.model, self._run.media.get)
-        self._loader = CheckedLoader(self._engine, job.model, job.max_logprob_gap)
+        probes = ProbeCheck(self._engine, job.model, job.max_logprob_gap)
+        self._versions = VersionFollower(self._session, self._engine, probes)
+        stack.push_async_callback(self._versions.close)
         stack.push_async_callback(self._cancel_running)
 
     async def _check_store(self) -> bool:
@@ -64,7 +66,7 @@ class Sampler:
             return True
         if await asyncio.to_thread(self._session.should_stop):
             return False
-        self._wanted_version = await asyncio.to_thread(versions.wanted_version, self._run)
+        await self._versions.refresh()
         self._was_refused, self._idle_reason = False, None
         return True
 
@@ -84,29 +86,22 @@ class Sampler:
             await self._rollouts.after_submit()
 
     async def _follow_learner(self) -> bool:
-        """Load the wanted version if running work allows. Return whether the engine holds it."""
-        while self._wanted_version != self._version:
-            if not self._may_switch_to(self._wanted_version):
-                return False
-            version = await asyncio.to_thread(versions.pin_wanted_version, self._session)
-            if self._may_switch_to(version.number):
-                await self._load(version)
-            self._wanted_version = await asyncio.to_thread(versions.wanted_version, self._run)
-        return True
+        """Move towards the wanted version, and return whether new work may start meanwhile."""
+        versions, before = self._versions, self._versions.held
+        self._is_draining = not await versions.advance(self._may_switch_to)
+        if versions.held != before:
+            self._was_refused = False
+        return versions.is_current or (not self._is_draining and self._swaps_to(versions.wanted))
 
     def _may_switch_to(self, version: int) -> bool:
+        return not self._running or self._swaps_to(version)
+
+    def _swaps_to(self, version: int) -> bool:
+        """Whether the engine may change to a version under running work."""
         # An evaluation is of one version, and no rollout may go back to older weights.
         evaluating = any(work.split == "eval" for work in self._running.values())
-        in_flight = self._job.settings.update_in_flight and version > self._version
-        return not self._running or bool(in_flight and not evaluating)
-
-    async def _load(self, version: versions.Version) -> None:
-        with versions.scratch_folder(self._run) as folder:
-            weights = await asyncio.to_thread(versions.fetch_weights, self._run, version, folder)
-            gap = await self._loader.load(version, weights)
-        self._version, self._was_refused = version.number, False
-        if gap is not None:
-            await asyncio.to_thread(versions.record_gap, self._run, version.number, gap)
+        in_flight = self._job.settings.update_in_flight and version > self._versions.held
+        return bool(in_flight and not evaluating)
 
     async def _start_admitted(self) -> None:
         settings, group_size = self._job.settings, self._rollouts.group_size
@@ -121,7 +116,7 @@ class Sampler:
             if (room := settings.target_concurrency - occupancy.generating) <= 0:
                 return
             free = min(free, max(room, group_size))
-        admitted = await asyncio.to_thread(self._queue.claim, self._version, free, group_size)
+        admitted = await asyncio.to_thread(self._queue.claim, self._versions.held, free, group_size)
         self._was_refused = not admitted and free >= group_size
         for work in admitted:
             self._running[asyncio.create_task(self._sample(work))] = work
@@ -143,6 +138,8 @@ class Sampler:
     def _waiting_for(self) -> str | None:
         if self._running:
             return self._rollouts.waits_for
+        if self._versions.fetching:
+            return None
         self._idle_reason = self._idle_reason or self._why_idle()
         return self._idle_reason
 
@@ -156,7 +153,11 @@ class Sampler:
         await asyncio.to_thread(lambda: self._session.set_waiting_for(self._waiting_for()))
         if self._sleep is None:
             self._sleep = asyncio.create_task(asyncio.to_thread(self._session.sleep))
-        await asyncio.wait([self._sleep, *self._running], return_when=asyncio.FIRST_COMPLETED)
+        awaited: list[asyncio.Task[object]] = [self._sleep, *self._running]
+        # A version that is fetched already waits for running work to end.
+        if (fetching := self._versions.fetching) and not self._is_draining:
+            awaited.append(fetching)
+        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
         if self._sleep.done():
             sleep, self._sleep = self._sleep, None
             sleep.result()

@@ -13,6 +13,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from tests.support.learning import STALE, make_groups, make_policy
 from tests.support.models import load, make_model, reference_chosen
+from tests.support.weights import save_as_model
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/design.md").read_text()
@@ -73,10 +74,10 @@ def test_distillation_moves_the_policy_towards_its_teacher(register, tiny_model,
         )
         return ours - teachers
 
-    policy.save_weights(tmp_path / "policy")
+    save_as_model(policy, tmp_path / "policy")
     before = gaps()
     first, *_ = steps(objective, policy, [group], 3)
-    policy.save_weights(tmp_path / "policy")
+    save_as_model(policy, tmp_path / "policy")
 
     assert first["teacher_kl"] == pytest.approx(before.mean().item(), abs=1e-4)
     assert gaps().square().mean() < before.square().mean()

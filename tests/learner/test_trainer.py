@@ -2,7 +2,6 @@ import copy
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rollbook_core.errors import AgreementError, ConfigError, RunError
 from rollbook_learner.objectives.selection import assign_advantages
@@ -11,6 +10,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import StepInterruptedError, Trainer
 from tests.support.learning import assert_same, gradient, make_groups, make_policy, train
 from tests.support.models import load, make_model
+from tests.support.weights import read_tensors, save_as_model
 
 LENGTHS = [[3, 6], [4, 2], [5, 5], [1, 7]]
 
@@ -43,7 +43,7 @@ def test_published_weights_load_with_the_stock_libraries(family, lora, tmp_path)
     base = make_model(tmp_path / "base", family)
     policy = make_policy(base, lora=lora)
     train(policy, make_groups(load(base), LENGTHS), learning_rate=1e-2)
-    policy.save_weights(tmp_path / "out")
+    policy.save_weights(tmp_path / "out") if lora else save_as_model(policy, tmp_path / "out")
     loaded = load(base, tmp_path / "out") if lora else load(tmp_path / "out")
     ids = torch.tensor([[5, 6, 7, 8]])
     with torch.no_grad():
@@ -68,9 +68,7 @@ def test_tiny_steps_from_a_bfloat16_checkpoint_move_the_weights_as_in_float32(tm
         "bfloat16": torch.bfloat16,
         "bfloat16-checkpoint/weights": torch.float32,
     }.items():
-        assert {v.dtype for v in load_file(tmp_path / name / "model.safetensors").values()} == {
-            dtype
-        }
+        assert {v.dtype for v in read_tensors(tmp_path / name).values()} == {dtype}
 
 
 def test_the_frozen_base_stays_bit_identical_over_100_lora_publishes(tiny_model, groups, tmp_path):

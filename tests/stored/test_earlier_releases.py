@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
-from safetensors.torch import load_file
 
 from rollbook.cli import main
 from rollbook.config import load_config
@@ -20,6 +19,7 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from rollbook_storage.weights import versions
 from tests.support import local_workers
+from tests.support.weights import read_tensors
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 
@@ -57,7 +57,7 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
     with Store(StoreSettings(), unpacked / "run") as store:
         run = store.run("kept")
         run.blobs.get_folder(versions.stored_version(run, 3).checkpoint, unpacked / "third")
-    moments = load_file("third/optimizer.safetensors")
+    moments = read_tensors("third", "optimizer")
     assert {value.item() for name, value in moments.items() if name.endswith("/step")} == {3}
 
 

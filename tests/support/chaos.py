@@ -149,7 +149,8 @@ class Chaos:
     def corrupt_version(self):
         with self._open() as store:
             files = versions.stored_version(run := store.run("chaos")).files
-            return self._spoil(run, files[max(files)])
+            patches = [name for name in files if name.startswith("patches/")]
+            return self._spoil(run, files[max(patches or files)])
 
     def restart_postgres(self):
         self._outage(self._servers.postgres.primary, signal.SIGINT)
@@ -317,7 +318,7 @@ class Chaos:
         urls = self._settings.model_dump(include={"database_url", "blob_url"})
         config = {
             "run": {"dir": str(self._folder / "run"), "frozen_seconds": FROZEN[self._launcher]},
-            "model": {"name": str(model)},
+            "model": {"name": str(model), "torch_dtype": "bfloat16"},  # whose versions are patches
             "data": {"train": "tasks.jsonl", "eval": "tasks.jsonl", "max_eval_tasks": 4},
             "store": urls | {"lease_seconds": LEASE},
             "sampler": {"max_new_tokens": 8, "num_generations": 4},

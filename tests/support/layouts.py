@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Row, Sampling, Span, Trajectory
@@ -103,10 +102,6 @@ def run_case(case, models, out, ranks=None):
         outcome = trainer.train_step(batch, step, {0: 1})
     policy.save_checkpoint(out)
     return outcome, trainer.probe(*prompts[0]).logprobs
-
-
-def read_tensors(folder, pattern):
-    return {k: v for file in sorted(folder.glob(pattern)) for k, v in load_file(file).items()}
 
 
 def launch(cases, models, out):

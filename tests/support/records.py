@@ -138,16 +138,13 @@ class SimulatedRun:
         """Train the next batch, if it is ready, and return it."""
         if batch := self.learner.next_batch():
             label = f"{self.latest.id} {self.version.number}"
-            publication = Publication(
-                self.upload(f"weights {label}"),
-                Probe([1, 2], [-1.0], 0.1),
-                self.upload(f"optimizer {label}") if checkpoint else None,
-                eval_dataset_id,
-            )
+            files, probe = self.upload(f"weights {label}"), Probe([1, 2], [-1.0], 0.1)
             staleness = max(self.version.step - (g.policy_step or 0) for g in batch)
             result = StepResult([g.id for g in batch], 0.5, 4, staleness, 1.0, skip_reason)
             number = self.learner.commit(result, "lora").number
-            self.learner.publish(number, publication)
+            self.learner.publish(number, Publication(files, 1, probe, eval_dataset_id))
+            if checkpoint:
+                self.learner.add_checkpoint(number, self.upload(f"optimizer {label}"))
             with self.run.read() as db:
                 self.version = find_version(db, self.run, number)
             if checked:

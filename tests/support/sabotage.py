@@ -5,6 +5,7 @@ import resource
 import signal
 import threading
 import time
+from concurrent.futures import wait
 from functools import partial, wraps
 from pathlib import Path
 
@@ -108,16 +109,17 @@ def die_on_the_second_task():
 
 
 def fill_the_disk_at_step_three():
-    save = Rank._save
+    send = Rank.send_version
 
-    def cramped(rank, *arguments):
-        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    @wraps(send)
+    def cramped(rank):
         if rank.policy.updates == 3:
-            rank.background.submit(int).result()
+            rank.uploads.checkpoints.submit(int).result()
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, limits[1]))
-        try:
-            return save(rank, *arguments)
-        finally:
+            wait([sent := send(rank)])
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            return sent
+        return send(rank)
 
-    Rank._save = cramped
+    Rank.send_version = cramped

@@ -7,10 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
+
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Ids, MediaItem, Sampling, Split, Task, Weights
+from rollbook_core.weights.checksums import Checksums
 from rollbook_glimpse.design import predictor_in
 from rollbook_glimpse.masks import Box, box_mask, boxes_of, select
 from rollbook_glimpse.pruned_model import PrunedCausalLM
@@ -40,6 +43,14 @@ class GlimpsePolicy(Policy):
             self.lm.predictor.load(predictor_in(weights.folder))
         else:
             self.lm.predictor.load_state_dict(self._first_predictor)
+
+    def differing(self, weights: Weights | None) -> list[str]:
+        if weights is None:
+            return []
+        predictor = self.lm.predictor
+        saved = Checksums.of(predictor.read(predictor_in(weights.folder)).items(), torch.float32)
+        in_adapter = super().differing(weights) if weights.kind == "lora" else []
+        return saved.differing(predictor.state_dict()) + in_adapter
 
     def _lm_for(self, model: "PreTrainedModel") -> PrunedCausalLM:
         return PrunedCausalLM.from_model(model, self._base, self._settings, self._read)

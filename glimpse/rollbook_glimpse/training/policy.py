@@ -10,6 +10,7 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.lora import save_adapter
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
+from rollbook_core.weights.shards import Shard
 from rollbook_glimpse.design import FOLDER, predictor_in
 from rollbook_glimpse.pruned_model import PrunedCausalLM
 from rollbook_learner.engines.activations import recompute_layers
@@ -49,8 +50,9 @@ class GlimpsePolicy(Policy):
     loader_class = GlimpseLoader
     engine: GlimpseTrainEngine
 
-    def _save(self, folder: Path, dtype: torch.dtype) -> None:
+    def _begin(self, folder: Path, dtype: torch.dtype) -> list[Shard]:
         self.engine.lm.predictor.save(folder if self._peft_model is None else folder / FOLDER)
         if self._peft_model is not None:
             tensors = {name: value.detach().cpu() for name, value in self.engine.adapter.items()}
             save_adapter(self._peft_model, tensors, folder)
+        return []

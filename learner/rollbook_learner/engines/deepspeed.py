@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from transformers import PreTrainedModel
 from rollbook_core.errors import ConfigError, first_line
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.weights.shards import Place, Shard
 from rollbook_learner.engines.deepspeed_config import engine_config
 from rollbook_learner.engines.local import MOMENTS
 from rollbook_learner.engines.logprobs import FILLER, PackedBatch
@@ -95,9 +97,6 @@ class DeepSpeedEngine(ShardedEngine):
         self._steps += 1
         return float(self._engine.get_global_grad_norm())
 
-    def numel(self, name: str) -> int:
-        return self._shapes[name].numel()
-
     def full_tensor(self, name: str) -> Tensor:
         weight = self.tensors[name]
         if weight.requires_grad:
@@ -105,9 +104,23 @@ class DeepSpeedEngine(ShardedEngine):
         with self._deepspeed.zero.GatheredParameters([weight]):
             return weight.detach().clone()
 
-    def optimizer_state(self, name: str) -> dict[str, Tensor]:
-        get = partial(self._deepspeed.utils.safe_get_full_optimizer_state, self.tensors[name])
-        return {"step": torch.tensor(float(self._steps))} | {key: get(key) for key in MOMENTS}
+    def own_shard(self, name: str, moment: str | None = None) -> Shard | None:
+        weight, shape = self.tensors[name], self._shapes[name]
+        if self._stage == 3 and isinstance(weight, nn.Parameter):
+            values = self._partition(weight, moment)
+            start = self.ranks.index * len(values)
+            values = values[: max(0, shape.numel() - start)]  # the rest is padding
+        elif not weight.requires_grad:
+            return Shard.whole(name, weight.detach()) if self.ranks.is_leader else None
+        elif fragment := getattr(weight, "_hp_mapping", None):
+            values, start = fragment.get_hp_fragment(moment), fragment.lp_fragment_address.start
+        else:
+            return None
+        place = Place(shape, [start], values.shape)
+        return Shard(name, values.detach(), place, values.dtype) if len(values) else None
+
+    def step_count(self, name: str) -> Tensor:
+        return torch.tensor(float(self._steps))
 
     def load_optimizer_state(self, name: str, moments: dict[str, Tensor]) -> None:
         self._set_step_count(max(self._steps, int(moments["step"])))
@@ -153,6 +166,12 @@ class DeepSpeedEngine(ShardedEngine):
     def _backward(self, loss: Tensor, is_last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(loss * self.ranks.size)  # it averages, and our losses are shares
+
+    def _partition(self, weight: Any, moment: str | None) -> Tensor:
+        """Return ZeRO-3's flat part of a weight. Its public getter would copy it to the GPU."""
+        find = self._engine.optimizer._get_fp32_opt_state_partition
+        part: Tensor = find(weight, True, moment)[0] if weight.requires_grad else weight.ds_tensor
+        return part
 
     def _set_state(self, weight: Tensor, full: Tensor, what: str, *key: str) -> None:
         if self._stage < 3:

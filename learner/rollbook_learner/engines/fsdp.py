@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.weights.shards import Place, Shard
 from rollbook_learner.engines.local import LossFn
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.engines.meta_init import replace_data
@@ -63,6 +64,19 @@ class FsdpEngine(ShardedEngine):
             check_stop()  # only here are the stages at the same point
             self._run_pipeline(batches, loss_fn)
         self._root.reshard()  # or a later pass would use these weights, whatever came between
+
+    def own_shard(self, name: str, moment: str | None = None) -> Shard | None:
+        state = self._state(name, moment)
+        if not isinstance(state, DTensor):  # a buffer, which every rank has whole
+            return Shard.whole(name, state) if self.ranks.stage.index == 0 else None
+        values, shape = state.to_local(), list(state.shape)
+        if not values.numel() or (self._replica_count(name) > 1 and self.ranks.tp.index):
+            return None
+        start = list(state.__create_chunk_list__()[0].offsets)  # as torch's own checkpoints ask
+        if self._is_expert(name):
+            start[0] += self.ranks.experts.index * shape[0]
+            shape[0] *= self.ranks.experts.size
+        return Shard(name, values, Place(shape, start, values.shape), values.dtype)
 
     def _split(self) -> None:
         model, ranks, mesh = self.model, self.ranks, self.ranks.dense_mesh["tp"]

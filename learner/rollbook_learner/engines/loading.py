@@ -18,9 +18,10 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import Family, family_of
 from rollbook_core.models.vision.images import Read
+from rollbook_core.weights.model_files import load_in_place, open_tensors
 from rollbook_learner.engines.activations import recompute_layers
 from rollbook_learner.engines.local import LocalEngine, TrainEngine
-from rollbook_learner.engines.meta_init import StoredWeights, model_without_weights
+from rollbook_learner.engines.meta_init import model_without_weights
 from rollbook_learner.engines.strategies import Fsdp, Strategy
 from rollbook_learner.parallel.mesh import ParallelDims, Ranks
 from rollbook_learner.settings import LearnerSettings
@@ -37,12 +38,13 @@ class Loader:
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
         if not settings.use_peft:
             # Float32 masters: in bfloat16 an update of 1e-6 would round to nothing.
-            folder, dtype = saved or folder, torch.float32
+            dtype = torch.float32
         model = self._model(folder, settings, dtype)
         peft_model = select_trainable(model, settings, family_of(folder), saved)
         if self._settings.gradient_checkpointing:
             recompute_layers(model)
-        engine = self._engine_for(model, folder, settings, dtype, self._settings.sharding)
+        resumed = None if settings.use_peft else saved
+        engine = self._engine_for(model, resumed, settings, dtype, self._settings.sharding)
         return engine, peft_model
 
     def frozen(self, settings: ModelSettings) -> TrainEngine:
@@ -50,7 +52,7 @@ class Loader:
         settings = settings.model_copy(update={"freeze_vision_modules": True})
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
         model = self._model(folder, settings, dtype).requires_grad_(False)
-        return self._engine_for(model, folder, settings, dtype, Fsdp())
+        return self._engine_for(model, None, settings, dtype, Fsdp())
 
     def _model(self, folder: Path, settings: ModelSettings, dtype: torch.dtype) -> PreTrainedModel:
         if isinstance(self._ranks, ParallelDims):
@@ -65,17 +67,19 @@ class Loader:
     def _engine_for(
         self,
         model: PreTrainedModel,
-        folder: Path,
+        resumed: Path | None,
         settings: ModelSettings,
         stored_dtype: torch.dtype,
         strategy: Strategy,
     ) -> TrainEngine:
         embedder, dtype = self._embedder(settings), compute_dtype(settings, pick_device())
         if not isinstance(self._ranks, ParallelDims):
+            if resumed:
+                load_in_place(model, open_tensors(resumed, settings, stored_dtype))
             pack_frozen_linears(model)
             fuse_layers(model)
             return LocalEngine(model, embedder, dtype)
-        files = StoredWeights(folder, settings, stored_dtype)
+        files = open_tensors(resumed or model_folder(settings), settings, stored_dtype)
         adapter = {n: v.detach().clone() for n, v in model.named_parameters() if ".lora_" in n}
         engine = strategy.engine_class()(model, embedder, dtype, self._settings, self._ranks)
         base = {n.replace(".base_layer", ""): n for n in engine.tensors if n not in adapter}

@@ -19,6 +19,8 @@ from transformers import PreTrainedModel
 
 from rollbook_core.models.causal_lm import CausalLM, pick_device
 from rollbook_core.models.vision.embedder import VisionEmbedder
+from rollbook_core.weights.model_files import tensor_aliases
+from rollbook_core.weights.shards import Shard
 from rollbook_learner.engines.activations import offloading
 from rollbook_learner.engines.logprobs import UNSPLIT, PackedBatch, token_logprobs
 from rollbook_learner.parallel.mesh import Ranks
@@ -27,14 +29,6 @@ from rollbook_learner.settings import LearnerSettings
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # Given a micro-batch's number, log-probs and entropies, it returns the loss, if there is one.
 LossFn = Callable[[int, Tensor, Tensor], Tensor | None]
-
-
-def tensor_aliases(model: PreTrainedModel) -> dict[str, list[str]]:
-    """Return every name of each stored tensor, by its first. Tied weights have two."""
-    found: dict[int, list[str]] = {}
-    for name, value in model.state_dict(keep_vars=True).items():
-        found.setdefault(id(value), []).append(name)
-    return {names[0]: names for names in found.values()}
 
 
 class TrainEngine:
@@ -89,16 +83,20 @@ class TrainEngine:
             self.optimizer.step()
         return norm.item()
 
-    def numel(self, name: str) -> int:
-        return self.tensors[name].numel()
-
     def full_tensor(self, name: str) -> Tensor:
         """Return a tensor whole, gathering it if it is sharded."""
         return self._gather(name, self.tensors[name].detach())
 
-    def optimizer_state(self, name: str) -> dict[str, Tensor]:
-        state = self.optimizer.state.get(self.tensors[name], {})
-        return {k: self._gather(name, v) if k in MOMENTS else v for k, v in state.items()}
+    def own_shard(self, name: str, moment: str | None = None) -> Shard | None:
+        """Return a view of this rank's part of a tensor, or of one of Adam's moments for it.
+
+        A stage's ranks return each number once between them, and pass no message to do so.
+        """
+        return Shard.whole(name, self._state(name, moment))
+
+    def step_count(self, name: str) -> Tensor | None:
+        step: Tensor | None = self.optimizer.state.get(self.tensors[name], {}).get("step")
+        return step
 
     def load_optimizer_state(self, name: str, moments: dict[str, Tensor]) -> None:
         state = {key: self._local_shard(name, moments[key]) for key in MOMENTS}
@@ -165,6 +163,10 @@ class TrainEngine:
 
     def _optimizer_group_key(self, weight: Tensor) -> Hashable:
         return None
+
+    def _state(self, name: str, moment: str | None) -> Tensor:
+        tensor = self.tensors[name]
+        return (self.optimizer.state[tensor][moment] if moment else tensor).detach()
 
     def _gather(self, name: str, part: Tensor) -> Tensor:
         return part

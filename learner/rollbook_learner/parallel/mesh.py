@@ -5,7 +5,7 @@ gives this rank its group along each. `Ranks` is the same interface for a single
 """
 
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from rollbook_learner.parallel.collectives import ParallelGroup
 from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
 
 T = TypeVar("T")
+Thread = Literal["main", "versions", "checkpoints"]  # each passes its messages in its own order
 # Ranks wait as long as sampling or an upload takes. It is the driver that notices a lost one.
 _NO_TIMEOUT = timedelta(days=30)
 _START_TIMEOUT = timedelta(minutes=30)
@@ -59,7 +60,7 @@ class Ranks:
         """On any other rank, return what the leader broadcasts next."""
         return self.broadcast_object(None)
 
-    def all_gather_object(self, value: T, *, in_background: bool = False) -> list[T]:
+    def all_gather_object(self, value: T, thread: Thread = "main") -> list[T]:
         return [value]
 
     def collect(self, value: T) -> list[T]:
@@ -92,19 +93,16 @@ class ParallelDims(Ranks):
             self._open_links()
         # The first and the last stage, which both hold tied embeddings.
         self.end_stages = self._group_along(grid[sorted({0, pp - 1})], 0)
-        self._control_group = _group_for_objects()
-        self._background_group = _group_for_objects()
+        self._object_groups = {thread: _group_for_objects() for thread in get_args(Thread)}
 
     def broadcast_object(self, value: T) -> T:
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._control_group)
+        dist.broadcast_object_list(box, src=0, group=self._object_groups["main"])
         return box[0]
 
-    def all_gather_object(self, value: T, *, in_background: bool = False) -> list[T]:
+    def all_gather_object(self, value: T, thread: Thread = "main") -> list[T]:
         values = [value] * self.size
-        dist.all_gather_object(
-            values, value, self._background_group if in_background else self._control_group
-        )
+        dist.all_gather_object(values, value, self._object_groups[thread])
         return values
 
     def _open_links(self) -> None:

@@ -32,6 +32,10 @@ class UnusableTaskError(Exception):
     """No rollout of this task can ever succeed. The message is the stored reason."""
 
 
+class UnusablePatchError(Exception):
+    """The engine's loader cannot patch this model. It samples nothing until it gets it whole."""
+
+
 class Generator(Protocol):
     async def generate(
         self,
@@ -58,6 +62,8 @@ class ReadsTasks(Protocol):
 class Engine(Generator, Protocol):
     """A new engine holds the model as named, as version 0."""
 
+    takes_patches: bool  # if not, it is given every version whole
+
     @property
     def sampled_tokens(self) -> int:
         """Tokens sampled so far, unfinished requests included."""
@@ -66,8 +72,12 @@ class Engine(Generator, Protocol):
         """Switch to a version; None is the model as named. Requests may be in flight.
 
         Each token's log-prob is what a fresh engine holding its span's version would give, so
-        no cache made by one version serves another. The folder may go once this returns.
+        no cache made by one version serves another. The folder may go once this and
+        `differing` have returned.
         """
+
+    async def differing(self, weights: Weights | None) -> list[str]:
+        """After `update`, name what the engine holds with another checksum than the version's."""
 
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         """Return the current version's plain log-probs of `tokens[1:]`."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from rollbook.config.extension import extension_of
@@ -14,7 +15,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
 from rollbook_storage.runs.retention import refuse_if_pruned
 from rollbook_storage.store import Run
-from rollbook_storage.weights import transport, versions
+from rollbook_storage.weights import registry, versions
 
 _FROM_BASE = (
     "*token*",
@@ -25,12 +26,12 @@ _FROM_BASE = (
     "generation_config.json",
     "*processor_config.json",
 )
-_IN_CHECKPOINT = "weights/"
 _TOKENIZER = {
     "vocabulary": "another tokenizer",
     "model.chat": "other special tokens or another chat template",
 }
 _PARTS = {"model.architecture": "another config.json", **_TOKENIZER}
+_MERGED = ("model.name", "model.architecture", "model.tensors")
 
 
 def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = False) -> str:
@@ -45,11 +46,7 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
         raise ConfigError(f"Run {run.name} has no trained weights at step {version.step}.")
     base = recorded_model(run)
     # A checkpoint has the float32 masters, where the published copy may be bfloat16.
-    masters = {
-        name.removeprefix(_IN_CHECKPOINT): digest
-        for name, digest in (version.checkpoint or {}).items()
-        if name.startswith(_IN_CHECKPOINT)
-    }
+    files = versions.masters_in(version.checkpoint) or version.files
     kind = "adapter" if version.kind == "lora" and not merge else "model"
     extension = extension_of(run.row().config["model"])
     if extension and version.kind != "lora":  # which leaves the model itself frozen
@@ -59,16 +56,17 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
                 f"Run {run.name} trained only a {kind}, so it has no model to merge. Export it as "
                 f"it is. {extension.card_usage}"
             )
-    _refuse_changed_base(run, base, merges=version.kind == "lora" and merge)
+    _refuse_changed_base(run, base, _TOKENIZER)
+    if version.kind == "lora" and merge:
+        _refuse_changed_base(run, base, _MERGED, ", or export the adapter without --merge")
     with writing(out) as folder, versions.scratch_folder(run) as fetched:
-        if masters:
-            run.blobs.get_folder(masters, fetched)
-        else:
-            transport.receive(run.blobs, version.files, fetched)
+        registry.receive(run.blobs, files, fetched)
         if version.kind == "lora" and merge:
             _merge(base, fetched, folder)
             for added in filter(Path.is_dir, fetched.iterdir()):  # an extension's weights
                 shutil.copytree(added, folder / added.name, copy_function=shutil.copyfile)
+        elif any(fetched.glob("shards-*")):
+            _join_shards(run, base, fetched, folder)
         else:
             shutil.copytree(fetched, folder, copy_function=shutil.copyfile)
             folder.chmod(0o755)
@@ -83,16 +81,37 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
     return f"the {kind} of step {version.step}"
 
 
-def _refuse_changed_base(run: Run, base: ModelSettings, *, merges: bool) -> None:
-    """Every export takes its tokenizer from the base, and a merge its weights and config too."""
-    identity, now = run.row().identity, fingerprints(model_folder(base), merges)
-    for key in now if merges else _TOKENIZER:
+def _refuse_changed_base(
+    run: Run, base: ModelSettings, parts: Collection[str], way_out: str = ""
+) -> None:
+    """Every export takes its tokenizer from the base, and some take weights from it too."""
+    identity, now = run.row().identity, fingerprints(model_folder(base), "model.tensors" in parts)
+    for key in parts:
         if identity.get(key, now[key]) != now[key]:
-            way_out = "" if key in _TOKENIZER else ", or export the adapter without --merge"
             raise ConfigError(
                 f"The base model {base.name} has changed since run {run.name} trained on it: it "
                 f"has {_PARTS.get(key, 'other weights')}. Put the original back{way_out}."
             )
+
+
+def _join_shards(run: Run, base: ModelSettings, shards: Path, out: Path) -> None:
+    """Write the learner's shards with the names of the base model's files."""
+    from rollbook_core.models.causal_lm import load_config
+    from rollbook_core.weights.model_files import ModelFiles
+    from rollbook_core.weights.shards import ShardFiles
+
+    original = model_folder(base)
+    if base.trust_remote_code:
+        for file in original.glob("*.py"):
+            shutil.copyfile(file, shards / file.name)
+    config = load_config(shards, base)
+    files = ModelFiles(original, base, config.dtype, config)
+    if files.left_out() or type(files.model.config) is not type(config):
+        _refuse_changed_base(run, base, ["model.name"], ": its untrained parts are copied from it")
+    files.save_trained(ShardFiles(shards), out)
+    for file in shards.iterdir():
+        if file.suffix != ".safetensors":
+            shutil.copyfile(file, out / file.name)
 
 
 def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from typing import Self
 
 from rich.console import Console, Group
@@ -17,6 +18,7 @@ from rollbook.launch.plan import Plan
 from rollbook.output.terminal import counted, duration, number, printable, shorten
 from rollbook.output.trackers import Trackers
 from rollbook.preflight.datasets import Dataset
+from rollbook_core.errors import StoreError
 from rollbook_core.types import Schemas
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.pages import RowDict
@@ -24,6 +26,7 @@ from rollbook_storage.queries.reports import Progress
 from rollbook_storage.store import Run
 
 _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
+_STEPS_WITH_LATE_METRICS = 4
 _QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
 
 
@@ -46,6 +49,7 @@ class Display:
         self._began = self._last_said = time.monotonic()
         self._step = 0
         self._step_seconds: list[float] = []
+        self._tracked: dict[int, set[str]] = {}  # the metrics sent so far, of the last few steps
         self._evals = {line["eval_id"] for line in reports.evals(run)}
 
     def __enter__(self) -> Self:
@@ -53,6 +57,8 @@ class Display:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        with suppress(StoreError):
+            self._track_new_metrics()
         self._trackers.close()
 
     @property
@@ -144,8 +150,18 @@ class Display:
             f"{outcome}  {line['seconds']:.1f}s"
         )
         if self._config.run.report_to:
-            values = {name: line[name] for name in _TRACKED}
-            self._trackers.log(line["step"], values | reports.step_metrics(self._run, line["step"]))
+            self._trackers.log(self._step, {name: line[name] for name in _TRACKED})
+            self._tracked[self._step] = set()
+            self._tracked.pop(self._step - _STEPS_WITH_LATE_METRICS, None)
+            self._track_new_metrics()
+
+    def _track_new_metrics(self) -> None:
+        """A step gains some once its version is published, and more once that is sampled from."""
+        for step, sent in self._tracked.items():
+            values = reports.step_metrics(self._run, step)
+            if new := {name: value for name, value in values.items() if name not in sent}:
+                self._trackers.log(step, new)
+                sent.update(new)
 
     def _show_eval(self, line: RowDict) -> None:
         self._evals.add(line["eval_id"])

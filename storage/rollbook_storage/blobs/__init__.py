@@ -8,7 +8,9 @@ which the database holds.
 
 import hashlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar, TypeVarTuple
 
@@ -19,6 +21,7 @@ from rollbook_storage.retry import retry
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 Manifest = dict[str, str]  # a folder's files: relative name to digest
+_FILES_AT_ONCE = 4  # hashing and transfers both let other threads run
 
 
 class Backend(Protocol):
@@ -64,28 +67,20 @@ class Blobs:
     def put_folder(self, folder: Path) -> Manifest:
         """Store a folder's files, which must not be written to afterwards."""
         files = sorted(path for path in folder.rglob("*") if path.is_file())
-        manifest = {file.relative_to(folder).as_posix(): _digest(file) for file in files}
-        # Even if it is there: that copy may be corrupt, or about to be cleaned up.
-        for digest, name in {digest: name for name, digest in manifest.items()}.items():
-            self._call(self._backend.put, digest, folder / name)
+        return self.put_files({file.relative_to(folder).as_posix(): file for file in files})
+
+    def put_files(self, files: Mapping[str, Path]) -> Manifest:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            manifest = dict(zip(files, threads.map(_digest, files.values()), strict=True))
+            distinct = {digest: files[name] for name, digest in manifest.items()}
+            # Even if it is there: that copy may be corrupt, or about to be cleaned up.
+            list(threads.map(lambda its: self._call(self._backend.put, *its), distinct.items()))
         return manifest
 
     def get_folder(self, manifest: Manifest, folder: Path) -> None:
         """Lay files out in `folder` for reading only: they may be links to the blobs."""
-        for name, digest in manifest.items():
-            file = folder / name
-            if not file.resolve().is_relative_to(folder.resolve()):
-                raise StoreError(f"A stored file's name, {name!r}, leads outside its folder.")
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                self._call(self._backend.get, digest, file)
-            except FileNotFoundError:
-                raise self._missing(name, digest) from None
-            except OSError as error:
-                raise StoreError(f"Cannot fetch {name} to {folder}: {error.strerror}.") from error
-            if _digest(file) != digest:
-                message = f"{self._describe(name, digest)} is corrupt: its hash differs."
-                raise BadBlobError(message, f"{self._prefix}/{digest}")
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
+            list(threads.map(partial(self._get_file, folder), manifest, manifest.values()))
 
     def put(self, data: bytes) -> str:
         """Store content unless it is there already, and return its digest."""
@@ -98,7 +93,7 @@ class Blobs:
 
     def get(self, digest: str) -> bytes:
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-            self.get_folder({"media": digest}, Path(folder))
+            self._get_file(Path(folder), "media", digest)
             return Path(folder, "media").read_bytes()
 
     def require(self, manifest: Manifest) -> None:
@@ -118,6 +113,21 @@ class Blobs:
         """Return the blob that an error is about, if it is one of these."""
         prefix, _, digest = error.key.rpartition("/")
         return digest if prefix == self._prefix else None
+
+    def _get_file(self, folder: Path, name: str, digest: str) -> None:
+        file = folder / name
+        if not file.resolve().is_relative_to(folder.resolve()):
+            raise StoreError(f"A stored file's name, {name!r}, leads outside its folder.")
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._call(self._backend.get, digest, file)
+        except FileNotFoundError:
+            raise self._missing(name, digest) from None
+        except OSError as error:
+            raise StoreError(f"Cannot fetch {name} to {folder}: {error.strerror}.") from error
+        if _digest(file) != digest:
+            message = f"{self._describe(name, digest)} is corrupt: its hash differs."
+            raise BadBlobError(message, f"{self._prefix}/{digest}")
 
     def _call(
         self, method: Callable[[str, *Arguments], T], digest: str, *arguments: *Arguments

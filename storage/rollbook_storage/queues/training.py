@@ -47,7 +47,12 @@ from rollbook_storage.queues.tasks import TaskOrder, epochs_drawn, has_tasks_lef
 from rollbook_storage.runs.configs import newest_config
 from rollbook_storage.runs.recovery import roll_back
 from rollbook_storage.runs.workers import WorkerSession
-from rollbook_storage.weights.versions import Version, newest_version, release_old_versions
+from rollbook_storage.weights.versions import (
+    Version,
+    newest_version,
+    record_metrics,
+    release_old_versions,
+)
 
 _SCORED_GROUPS_PER_READ = 256
 
@@ -70,8 +75,8 @@ class Publication:
     """A version whose blobs are all stored."""
 
     files: Manifest
+    uploaded_bytes: int
     probe: Probe | None
-    checkpoint: Manifest | None = None
     eval_dataset_id: int | None = None
 
 
@@ -145,9 +150,10 @@ class TrainingQueue:
     def publish(self, number: int, publication: Publication) -> None:
         """Let samplers see a committed version."""
         probe = publication.probe and asdict(publication.probe)
-        values = {"files": publication.files, "checkpoint": publication.checkpoint, "probe": probe}
+        values = {"files": publication.files, "probe": probe}
         with self._fenced(wakes_samplers=True) as db:
             db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
+            record_metrics(db, self._run, number, {"published_bytes": publication.uploaded_bytes})
             if publication.eval_dataset_id is not None:
                 queue_eval(db, self._run, publication.eval_dataset_id, number)
 
@@ -170,7 +176,10 @@ class TrainingQueue:
         return ended if ended > saved else None
 
     def clean_up(self, keep_checkpoints: int) -> None:
-        """Delete the blobs of old versions and of uploads that were never committed."""
+        """Delete the blobs of old versions, and of uploads that no row names.
+
+        So the learner must have no upload under way.
+        """
         # Listed before the fence is checked, so that a successor's uploads are not on the list.
         present = self._run.blobs.digests()
         with self._fenced() as db:

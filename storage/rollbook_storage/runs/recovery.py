@@ -29,7 +29,7 @@ from rollbook_storage.db.schema import (
 from rollbook_storage.queues.groups import in_training, requeue_tasks
 from rollbook_storage.queues.leases import release_leases
 from rollbook_storage.store import Run
-from rollbook_storage.weights.versions import Version, newest_checkpoint
+from rollbook_storage.weights.versions import Version, masters_in, newest_checkpoint, newest_version
 
 _REASON = "rolled_back"
 
@@ -64,9 +64,9 @@ class WorkerRegistry:
             return int(db.execute(furthest).scalar_one())
 
     def roll_back_before_blob(self, error: BadBlobError) -> Version | None:
-        """Roll back to a checkpoint from before a bad blob was needed, and return it.
+        """Roll back to the newest checkpoint that does not need a bad blob, and return it.
 
-        Return None if no version needs the blob. The error is raised again if it is about a
+        Return None if no step is lost by that. The error is raised again if it is about a
         picture, or if no checkpoint would be left.
         """
         with self.run.change() as db:
@@ -90,19 +90,24 @@ def _roll_back_before_blob(db: Connection, run: Run, error: BadBlobError) -> Ver
     if (digest := run.blobs.digest_in(error)) is None:
         raise error
     kept = sa.select(versions).filter_by(run_id=run.id, abandoned=False)
-    rows = db.execute(kept.where(versions.c.files.is_not(None)).order_by(versions.c.version)).all()
-    damaged = [
-        r.version for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())
-    ]
+    rows = db.execute(kept.where(versions.c.files.is_not(None))).all()
+    damaged = [r for r in rows if digest in (*r.files.values(), *(r.checkpoint or {}).values())]
     if not damaged:  # it was cleaned up under a worker that had gone silent
         return None
-    checkpoints = [row.version for row in rows if row.checkpoint]
-    if checkpoints and checkpoints[0] >= damaged[0]:
+    sound = {r.version for r in rows if r.checkpoint and digest not in r.checkpoint.values()}
+    if not sound and any(row.checkpoint for row in rows):
         raise error
-    later = versions.c.run_id == run.id, versions.c.version >= damaged[0]
-    db.execute(versions.update().where(*later).values(checkpoint=None))
-    run.update(db, learner_id=None)
-    return roll_back(db, run)
+    for row in damaged:
+        values: dict[str, object] = {"files": None, "checkpoint": None, "probe": None}
+        if row.version in sound:
+            # One bad patch spoils every later version of its chain, but not their checkpoints.
+            values = {"files": masters_in(row.checkpoint)}
+        db.execute(versions.update().filter_by(run_id=run.id, version=row.version), values)
+    _drop_their_evals(db, run, [row.version for row in damaged if row.version not in sound])
+    run.update(db, learner_id=None)  # whose next patch would continue the chain
+    newest = newest_version(db, run).number
+    checkpoint = roll_back(db, run)
+    return checkpoint if checkpoint.number != newest else None
 
 
 def _undo_uses(db: Connection, run: Run, lost: list[int]) -> None:
@@ -136,6 +141,10 @@ def _drop_their_samples(db: Connection, run: Run, lost: list[int]) -> None:
     queued = sa.and_(in_training(run, "queued"), groups.c.missing.is_(None))
     again = sa.or_(sa.and_(theirs, groups.c.eval_id.is_(None), not_requeued), queued)
     requeue_tasks(db, again, _REASON)
+    _drop_their_evals(db, run, lost)
+
+
+def _drop_their_evals(db: Connection, run: Run, lost: list[int]) -> None:
     their_evals = sa.select(evals.c.id).where(evals.c.run_id == run.id, evals.c.version.in_(lost))
     db.execute(
         groups.update()

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -17,10 +17,13 @@ from rollbook_core.types import MediaItem, Probe, Weights
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.db.columns import Now
 from rollbook_storage.db.notifications import notify
-from rollbook_storage.db.schema import UNSCORED, evals, groups, versions, workers
+from rollbook_storage.db.schema import UNSCORED, evals, groups, metrics, steps, versions, workers
 from rollbook_storage.runs.workers import WorkerSession
-from rollbook_storage.store import Run
-from rollbook_storage.weights import transport
+from rollbook_storage.store import Run, insert
+from rollbook_storage.weights import registry
+from rollbook_storage.weights.transport import Held
+
+WEIGHTS = "weights"  # the folder of a checkpoint that has the model or the adapter
 
 _STEPS = sa.select(versions.c.version, versions.c.step).where(
     versions.c.run_id == sa.bindparam("run"),
@@ -66,11 +69,11 @@ def step_of_epoch(run: Run, epoch: int) -> int:
     """Return the step whose checkpoint was kept at the end of an epoch, counted from 1."""
     query = sa.select(versions.c.epochs, versions.c.step).where(_surviving(run))
     with run.read() as db:
-        steps = dict(db.execute(query.where(versions.c.epochs.is_not(None))).all())
-    if not (ended := [number for number in steps if number >= epoch >= 1]):
-        has = f"Its last is epoch {max(steps)}" if steps else "Set learner.save_each_epoch"
+        by_epoch = dict(db.execute(query.where(versions.c.epochs.is_not(None))).all())
+    if not (ended := [number for number in by_epoch if number >= epoch >= 1]):
+        has = f"Its last is epoch {max(by_epoch)}" if by_epoch else "Set learner.save_each_epoch"
         raise StoreError(f"Run {run.name} has no checkpoint for epoch {epoch}. {has}.")
-    return int(steps[min(ended)])  # one step may end several short epochs
+    return int(by_epoch[min(ended)])  # one step may end several short epochs
 
 
 @contextmanager
@@ -109,6 +112,36 @@ def record_gap(run: Run, number: int, gap: float) -> None:
             notify(db, run.id, "sampler")
 
 
+def drop_probe(run: Run, number: int) -> None:
+    """Let samplers move on from a version without a verdict on its log-probs."""
+    with run.change("sampler") as db:
+        update = versions.update().filter_by(run_id=run.id, version=number, gap=None)
+        db.execute(update.values(probe=None))
+
+
+def is_abandoned(run: Run, number: int) -> bool:
+    query = sa.select(versions.c.abandoned).filter_by(run_id=run.id, version=number)
+    return bool(run.store.database.run_alone(query)[0][0])
+
+
+def record_metrics(db: Connection, run: Run, number: int, values: Mapping[str, float]) -> None:
+    """Add to the metrics of the step that made a version. The first value of a name stays."""
+    step = sa.select(steps.c.id).filter_by(run_id=run.id, version=number).scalar_subquery()
+    rows = [{"step_id": step, "name": name, "value": value} for name, value in values.items()]
+    db.execute(insert(db, metrics).values(rows).on_conflict_do_nothing())
+
+
+def record_load(run: Run, number: int, pause: float, uptime: float) -> None:
+    """Note that a sampler has drawn its first token from a version, which paused it so long."""
+    age = sa.select(Now() - versions.c.created_at).filter_by(run_id=run.id, version=number)
+    with run.write() as db:
+        seconds = db.scalar(age.where(versions.c.step > 0))
+        # An older version has been waiting for the sampler to start, perhaps for days.
+        if seconds is not None and seconds < uptime:
+            values = {"seconds/commit_to_token": seconds, "seconds/sampler_pause": pause}
+            record_metrics(db, run, number, values)
+
+
 def is_unchecked() -> ColumnElement[bool]:
     return sa.and_(versions.c.gap.is_(None), versions.c.probe.is_not(None), ~versions.c.abandoned)
 
@@ -124,12 +157,20 @@ def scratch_folder(run: Run) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def fetch_weights(run: Run, version: Version, folder: Path) -> Weights | None:
+def fetch_weights(
+    run: Run, version: Version, folder: Path, held: Held | None = None
+) -> Weights | None:
     if version.kind is None:
         return None
     assert version.files is not None, "only a pinned or newest version may be fetched"
-    transport.receive(run.blobs, version.files, folder)
-    return Weights(version.kind, folder)
+    is_patch = registry.receive(run.blobs, version.files, folder, held)
+    return Weights("patch" if is_patch else version.kind, folder)
+
+
+def masters_in(checkpoint: Manifest | None) -> Manifest:
+    """Return a checkpoint's float32 weights, which can stand in for those of its version."""
+    inside = {k: v for k, v in (checkpoint or {}).items() if k.startswith(f"{WEIGHTS}/")}
+    return {name.removeprefix(f"{WEIGHTS}/"): digest for name, digest in inside.items()}
 
 
 def steps_behind(run: Run, numbers: set[int]) -> dict[int, int]:
@@ -172,8 +213,8 @@ def _stored(db: Connection, run: Run, step: int | None) -> Version:
     kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
     by_step = {row.step: _version(row) for row in db.execute(kept)}
     if step not in by_step:
-        steps = ", ".join(map(str, by_step))
-        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {steps}.")
+        listed = ", ".join(map(str, by_step))
+        raise StoreError(f"Run {run.name} has no weights for step {step}. It has steps {listed}.")
     return by_step[step]
 
 

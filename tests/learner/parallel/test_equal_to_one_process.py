@@ -8,10 +8,11 @@ import torch
 
 from rollbook_core.types import Ids
 from tests.learner.parallel.cases import MATRIX, OTHERS, RESUMED, ROUNDED
-from tests.support.layouts import launch, read_tensors, run_case
+from tests.support.layouts import launch, run_case
 from tests.support.models import make_model
 from tests.support.vision import FAMILIES as VISION
 from tests.support.vision import Studio, make_vlm
+from tests.support.weights import read_tensors
 
 # The first test waits for every case. The launch has its own limit for each.
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]
@@ -86,13 +87,13 @@ def test_a_layout_takes_the_step_of_one_process(compare, case):
         assert expected.metrics["router/disagreement"] > 0.2, "planted experts are replayed"
 
     # Adam's first moment is the clipped gradient, as the optimizer really got it.
-    moments = [read_tensors(folder, "optimizer*") for folder in (ours, theirs)]
+    moments = [read_tensors(folder, "optimizer") for folder in (ours, theirs)]
     assert error(*moments, "/exp_avg") < 1e-5
     assert error(*moments, "/step") == 0
     largest = max(value.norm() for name, value in moments[1].items() if name.endswith("/exp_avg"))
     for name, value in moments[1].items():  # so that no small tensor hides among the large
         assert (moments[0][name] - value).norm() <= 1e-3 * value.norm() + 1e-6 * largest, name
-    weights = [read_tensors(folder, "weights/*.safetensors") for folder in (ours, theirs)]
+    weights = [read_tensors(folder / "weights") for folder in (ours, theirs)]
     assert error(*weights) < 1e-5
 
     files = [file for _, written in by_rank for file in written]
@@ -103,7 +104,7 @@ def test_a_layout_takes_the_step_of_one_process(compare, case):
 @pytest.mark.parametrize("case", ROUNDED, ids=lambda case: case.name)
 def test_bfloat16_computes_over_float32_masters(compare, case):
     _, ours, _, theirs = compare(case)
-    assert error(*(read_tensors(each, "optimizer*") for each in (ours, theirs)), "/exp_avg") < 0.2
+    assert error(*(read_tensors(each, "optimizer") for each in (ours, theirs)), "/exp_avg") < 0.2
     # An update of 1e-6 is a thousandth of what rounding the weights would change.
-    weights = [read_tensors(folder, "weights/*.safetensors") for folder in (ours, theirs)]
+    weights = [read_tensors(folder / "weights") for folder in (ours, theirs)]
     assert error(*weights) < 2e-5

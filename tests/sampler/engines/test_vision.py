@@ -24,6 +24,7 @@ from rollbook_storage import trajectory_format
 from rollbook_storage.queues.sampling import Assignment
 from tests.support.engines import Driver, more_tokens, reply_of, versions_of
 from tests.support.vision import Studio, film, load_vlm, stock_logprobs
+from tests.support.weights import save_as_model
 
 TOLERANCE = 1e-4
 ADAPTER = {"use_peft": True, "freeze_vision_modules": True}
@@ -123,8 +124,10 @@ def test_the_same_image_after_an_update_is_as_on_a_fresh_engine(rig):
     scored = rig.driver.run(rig.driver.engine.score(after.row.tokens, pictures))
     expected = rig.learner.lm.score(after.row.tokens, pictures)
     np.testing.assert_allclose(scored, expected, atol=TOLERANCE)
-    is_full, folder = weights.kind == "full", weights.folder
-    stock = load_vlm(folder) if is_full else load_vlm(rig.studio.folder, folder)
+    if weights.kind == "full":
+        stock = load_vlm(save_as_model(rig.learner, weights.folder))
+    else:
+        stock = load_vlm(rig.studio.folder, weights.folder)
     assert bool(getattr(stock.config.text_config, "sliding_window", 0)) == rig.settings.slide_window
     fresh = stock_logprobs(stock, rig.studio.stock_inputs(*parts), reply_of(after)).detach()
     np.testing.assert_allclose(after.row.spans[0].logprobs, fresh, atol=TOLERANCE)

@@ -11,14 +11,26 @@ from rollbook_core.models import lora
 from rollbook_core.models.causal_lm import load_model
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
+from rollbook_core.weights.model_files import ModelFiles
+from rollbook_core.weights.patches import Changes
+from rollbook_core.weights.shards import ShardFiles
 from rollbook_learner.engines.loading import select_trainable
-from rollbook_sampler.engines.vllm.adapters import copy_for_vllm, lora_arguments, lora_request
+from rollbook_sampler.engines.vllm.adapters import ServedAdapters, lora_arguments, lora_request
+from rollbook_sampler.engines.vllm.held_weights import (
+    Matching,
+    adapter_pieces,
+    added_up,
+    model_pieces,
+)
 from rollbook_sampler.engines.vllm.launch import engine_config
 from rollbook_sampler.settings import SamplerSettings
+from rollbook_storage.weights.transport import Held
 from tests.support import vllm_h100
+from tests.support.learning import make_policy
 from tests.support.models import FAMILIES, make_model
 from tests.support.recipes import GPU_RECIPES, recipe_on_gpus, save_config
 from tests.support.vision import make_vlm
+from tests.support.weights import Channel, assert_same_bits
 
 pytestmark = pytest.mark.wheel
 
@@ -95,8 +107,11 @@ def test_vllm_holds_an_adapter_whole(family, changes, tmp_path, monkeypatch):
     peft.PeftModel.from_pretrained(plain, adapter).merge_and_unload().save_pretrained(merged)
 
     model, manager = vllm_h100.build_model(engine_config(base, settings, EAGER), tmp_path)
-    copy_for_vllm(adapter, base, tmp_path / "copy")
+    served = ServedAdapters(base, settings, torch.bfloat16)
+    served.copy(adapter, tmp_path / "copy")
     manager.add_adapter(lora_request(1, tmp_path / "copy"))
+    held = added_up([adapter_pieces(manager._adapter_manager, 1, torch.bfloat16)])
+    assert {layer: value for layer, value in held.items() if value} == served.checksums(adapter)
     merged_config = engine_config(merged, ModelSettings(name=str(merged)), EAGER)
     expected, _ = vllm_h100.build_model(merged_config, tmp_path)
     torch.testing.assert_close(weights(model), weights(expected), atol=0.01, rtol=0.01)
@@ -115,6 +130,31 @@ def test_an_adapter_that_vllm_would_cut_short_is_merged(family, changes, tmp_pat
     base = tiny(family, tmp_path, monkeypatch)
     settings = ModelSettings(name=str(base), use_peft=True, **changes)
     assert engine_config(base, settings, EAGER).lora_config is None
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "glm4_moe", "mixtral", "qwen2_5_vl"])
+def test_a_patch_leaves_vllm_with_the_weights_of_a_whole_load(family, tmp_path, monkeypatch):
+    from rollbook_sampler.engines.vllm import patching
+
+    base, dtype = tiny(family, tmp_path / "base", monkeypatch), torch.bfloat16
+    policy, channel = make_policy(base, dtype="bfloat16"), Channel(tmp_path)
+    held = Held(channel.publish(policy), None)
+    for weight in policy.parameters.values():
+        weight.data += 0.1 * (torch.rand_like(weight) < 0.1)
+    changes = Changes(channel.receive(channel.publish(policy), held).folder)
+
+    model, _ = vllm_h100.build_model(engine_config(base, policy.settings, EAGER), tmp_path)
+    files = ModelFiles(base, policy.settings, dtype)
+    matching = Matching(files.checksums(dtype), added_up([model_pieces(model, dtype)]))
+    assert (matching.unproved, patching.why_no_patches(model)) == ([], None)
+    assert matching.differing(changes.checksums(), added_up([model_pieces(model, dtype)]))
+    assert patching.apply_patch(model, changes, files) is None
+    assert not matching.differing(changes.checksums(), added_up([model_pieces(model, dtype)]))
+
+    policy.save_weights(tmp_path / "shards")
+    files.save_trained(ShardFiles(tmp_path / "shards"), base)
+    whole, _ = vllm_h100.build_model(engine_config(base, policy.settings, EAGER), tmp_path)
+    assert_same_bits(dict(model.named_parameters()), dict(whole.named_parameters()))
 
 
 def test_an_adapter_on_a_tied_head_is_refused(tiny_model):

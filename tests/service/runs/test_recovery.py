@@ -116,13 +116,13 @@ def test_groups_that_can_never_fill_end_the_run_with_a_reason(project):
 
 def test_a_corrupt_newest_checkpoint_falls_back_and_a_last_one_is_an_error(project):
     project.train(*SHORT)
-    spoil(project, 4, "optimizer.safetensors")
+    spoil(project, 4, "optimizer-00000-000.safetensors")
     assert "is corrupt" in project.failure("verify")
     shown = project.train(*SHORT, "learner.max_steps=5", "learner.save_total_limit=1")
     assert "Going back to the checkpoint of step 2." in shown
     assert_whole(project, 5)
 
-    spoil(project, 5, "optimizer.safetensors")
+    spoil(project, 5, "optimizer-00000-000.safetensors")
     assert "is corrupt" in project.refusal("train", "toy.yaml", *SHORT, "learner.max_steps=6")
     assert project.value("SELECT max(step) FROM steps") == 5
 

@@ -64,8 +64,9 @@ def test_a_failed_upload_shows_no_version_and_its_remains_are_swept(play, store,
         calls.append(put(key, file))
 
     monkeypatch.setattr(store.backend, "put", failing)
+    played.upload("one rank's part")
     with pytest.raises(StoreError, match="went away"):
-        played.commit(checkpoint=True)
+        played.commit()
 
     assert versions.wanted_version(played.run) == 0
     assert len(played.run.blobs.digests()) == 1

@@ -24,16 +24,19 @@ MOST_BYTES_PACKED_TO_TRAIN = 2 << 30
 
 
 def speed_up_linears(model: nn.Module, *, constant: bool) -> None:
-    """Switch a model's large layers over. `constant` weights are also prepacked, in a copy."""
+    """Switch a model's large layers over.
+
+    `constant` weights are also prepacked, in a copy. Call this again after changing them.
+    """
     if platform.machine() not in ("x86_64", "AMD64") or not torch.backends.mkldnn.is_available():
         return
     for module in model.modules():
         if type(module) is nn.Linear and _is_worth_switching(module.weight):
             module.__class__ = OneDnnLinear
-            if constant and isinstance(module, OneDnnLinear):
-                weight = module.weight.detach()
-                prepack = _prepack_fp16 if _fits_half(weight) else _prepack_fp32
-                module.packed = prepack(weight)
+        if constant and isinstance(module, OneDnnLinear):
+            weight = module.weight.detach()
+            prepack = _prepack_fp16 if _fits_half(weight) else _prepack_fp32
+            module.packed = prepack(weight)
 
 
 def pack_frozen_linears(model: nn.Module) -> None:

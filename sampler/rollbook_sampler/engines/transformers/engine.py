@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 class TransformersEngine:
     policy_class, batch_class = Policy, Batch
+    takes_patches = True
 
     def __init__(
         self,
@@ -79,6 +80,9 @@ class TransformersEngine:
 
     async def update(self, version: int, weights: Weights | None) -> None:
         await self._on_thread(self._batch.update, version, weights)
+
+    async def differing(self, weights: Weights | None) -> list[str]:
+        return await self._on_thread(self._policy.differing, weights)
 
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return await self._on_thread(self._policy.score, tokens, pictures)

@@ -15,6 +15,10 @@ from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Floats, Ids, MediaItem, Weights
+from rollbook_core.weights.adapters import differing_in_adapter
+from rollbook_core.weights.model_files import expected_checksums, load_in_place
+from rollbook_core.weights.patches import Changes
+from rollbook_core.weights.shards import ShardFiles, has_shards
 from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 
 if TYPE_CHECKING:
@@ -40,9 +44,12 @@ class Policy:
         self._load_whole(folder)
 
     def load(self, version: int, weights: Weights | None) -> None:
-        folder = weights.folder if weights and weights.kind == "full" else self._base
-        if folder != self._base or not self._holds_base:
-            self._load_whole(folder)
+        if weights and weights.kind != "lora" and self.loads_in_place(weights):
+            self._overwrite(weights)
+        elif weights and weights.kind == "full":
+            self._load_whole(weights.folder)
+        elif not self._holds_base:
+            self._load_whole(self._base)
         if weights and weights.kind == "lora":
             self._load_adapter(weights.folder)
         elif self._adapted is not None:
@@ -54,8 +61,19 @@ class Policy:
 
     def loads_in_place(self, weights: Weights | None) -> bool:
         """Whether loading these would leave every tensor where it is in memory."""
-        is_adapter = weights is not None and weights.kind == "lora"
-        return is_adapter and self._holds_base and self._adapted is not None
+        if weights is None:
+            return False
+        if weights.kind == "lora":
+            return self._holds_base and self._adapted is not None
+        return self._adapted is None and (weights.kind == "patch" or has_shards(weights.folder))
+
+    def differing(self, weights: Weights | None) -> list[str]:
+        if weights is None:  # the model as named is read anew, as at the start
+            return []
+        if weights.kind == "lora":
+            return differing_in_adapter(self._adapted, weights.folder)
+        expected = expected_checksums(weights, self._settings, self.lm.model.dtype)
+        return expected.differing(self.lm.model.state_dict())
 
     def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return self.lm.score(tokens, pictures)
@@ -72,6 +90,18 @@ class Policy:
         self.lm = self._lm_for(model)
         self.shares_prompts = can_share_prompts(self.lm)
         self._holds_base = folder == self._base
+
+    @torch.no_grad()
+    def _overwrite(self, weights: Weights) -> None:
+        model, self._holds_base = self.lm.model, False
+        if weights.kind == "full":
+            load_in_place(model, ShardFiles(weights.folder))
+        else:
+            own = model.state_dict()
+            for change in Changes(weights.folder):
+                tensor = own[change.name]
+                tensor.put_(change.positions.to(tensor.device), change.values.to(tensor))
+        speed_up_linears(model, constant=True)
 
     def _lm_for(self, model: "PreTrainedModel") -> CausalLM:
         return CausalLM(model, self._embedder)

@@ -5,30 +5,32 @@ silence some tensors that have no layer. So an adapter is attached here to the m
 weights, to see what the learner's will hold. One that vLLM cannot serve whole is merged instead.
 """
 
-import json
-import re
 import shutil
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from accelerate import init_empty_weights
 from peft.tuners.lora import LoraLayer
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ConfigError
-from rollbook_core.models.causal_lm import load_config, model_class
+from rollbook_core.models.causal_lm import load_config
 from rollbook_core.models.lora import ADAPTER_WEIGHTS, attach_new_adapter
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
+from rollbook_core.weights.adapters import scalings
+from rollbook_core.weights.checksums import checksum, total
+from rollbook_core.weights.model_files import ModelFiles, new_model
+from rollbook_sampler.engines.vllm.held_weights import layer_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from vllm.lora.request import LoRARequest
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-_LAYER = re.compile(r"base_model\.model\.(.+?)(\.base_layer)?\.lora_")
-_WITHIN_LAYER = re.compile(r"(?<=\.experts)\..*|\.\w+$")  # a layer's experts count as one layer
+_WRAPPER = "base_model.model."
 
 
 def lora_arguments(folder: Path, settings: ModelSettings, *, on_cpu: bool) -> dict[str, object]:
@@ -79,48 +81,46 @@ def lora_request(number: int, folder: Path) -> "LoRARequest":
     return LoRARequest(f"adapter-{number}", number, str(folder), is_3d_lora_weight=True)
 
 
-def copy_for_vllm(adapter: Path, base: Path, out: Path) -> None:
-    """Copy an adapter, with its layers named as in the files of the model at `base`.
+class ServedAdapters:
+    """One run's adapters as vLLM must be given them, and as it must then hold them."""
 
-    vLLM goes by those names, and PEFT by Transformers' modules. They differ in Mixtral's experts.
-    """
-    shutil.copytree(adapter, out)
-    file = out / ADAPTER_WEIGHTS
-    with safe_open(file, "pt") as opened:
-        layers = {key: found[1] for key in opened.offset_keys() if (found := _LAYER.match(key))}
-    if names := _stored_names(set(layers.values()), base):
+    def __init__(self, base: Path, settings: ModelSettings, dtype: torch.dtype) -> None:
+        self._files, self._dtype = ModelFiles(base, settings, dtype), dtype
+        self._scalings: dict[str, float] = {}
+
+    def copy(self, adapter: Path, out: Path) -> None:
+        """vLLM goes by the names in the model's files, and PEFT by Transformers' modules.
+
+        They differ in Mixtral's experts, and wherever the learner loads only a model's text part.
+        """
+        shutil.copytree(adapter, out, copy_function=shutil.copyfile)
         tensors = load_file(adapter / ADAPTER_WEIGHTS)
-        for key, layer in layers.items():
-            tensors[key.replace(layer, names.get(layer, layer))] = tensors.pop(key)
-        save_file(tensors, file)
+        renamed = {self._served_name(key): values for key, values in tensors.items()}
+        if renamed.keys() != tensors.keys():
+            save_file(renamed, out / ADAPTER_WEIGHTS)
 
+    def checksums(self, adapter: Path) -> dict[str, int]:
+        """By layer. vLLM rounds both matrices, and then scales the second as PEFT would."""
+        self._scalings = self._scalings or scalings(self._files.model, adapter)
+        parts = defaultdict[str, list[int]](list)
+        for key, values in load_file(adapter / ADAPTER_WEIGHTS).items():
+            module, _, matrix = key.removeprefix(_WRAPPER).rpartition(".lora_")
+            scaling = self._scalings[module] if "B" in matrix else 1
+            parts[layer_of(key)].append(checksum(values.to(self._dtype) * scaling, self._dtype))
+        return {layer: total(values) for layer, values in parts.items()}
 
-def _stored_names(layers: set[str], base: Path) -> dict[str, str]:
-    """Return the name in the model's files of each layer that has another there."""
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    model_type = json.loads((base / "config.json").read_bytes())["model_type"]
-    conversions = reversed(get_checkpoint_conversion_mapping(model_type) or [])
-    undone = [each.reverse_transform() for each in conversions if isinstance(each, WeightRenaming)]
-    names = {layer: rename_source_key(f"{layer}.weight", undone, [])[0] for layer in layers}
-    names = {layer: key.removesuffix(".weight") for layer, key in names.items()}
-    if all(layer == name for layer, name in names.items()):
-        return {}
-    stored: set[str] = set()
-    for file in base.glob("*.safetensors"):
-        with safe_open(file, "pt") as opened:
-            stored.update(_WITHIN_LAYER.sub("", key) for key in opened.offset_keys())
-    return {layer: name for layer, name in names.items() if name != layer and name in stored}
+    def _served_name(self, key: str) -> str:
+        module = key.removeprefix(_WRAPPER).rpartition(".lora_")[0].removesuffix(".base_layer")
+        stored = self._files.stored_module(module)
+        # Files that only lack the model's prefix are given it by vLLM too.
+        return key if module.endswith(stored) else key.replace(module, stored, 1)
 
 
 def _adapted_model(folder: Path, settings: ModelSettings) -> "PreTrainedModel":
     config = load_config(folder, settings)
     family = BY_MODEL_TYPE.get(config.model_type)
     with init_empty_weights(include_buffers=False):
-        model = model_class(config.model_type).from_config(
-            config, trust_remote_code=settings.trust_remote_code
-        )
+        model = new_model(config, settings, torch.float32)
         attach_new_adapter(model, settings, family.frozen_modules(settings) if family else None)
     return model
 

@@ -61,6 +61,8 @@ def engine_arguments(
                 "Use bfloat16, or sampler.engine=transformers."
             )
         arguments |= lora
+    elif not on_cpu and not model.use_peft:
+        arguments["moe_backend"] = "triton"  # the others repack experts, which no patch can follow
     if on_cpu:
         if sampler.inf_ep_size > 1:  # its kernel crashes on another rank's experts
             raise ConfigError("sampler.inf_ep_size: vLLM spreads experts only over GPUs. Set 1.")
@@ -69,12 +71,6 @@ def engine_arguments(
         if not sampler.changed(["inf_mem_ratio"]):
             arguments["kv_cache_memory_bytes"] = 1 << 30  # not half of the machine's memory
     return arguments | sampler.vllm_args
-
-
-def serves_adapter(folder: Path, model: ModelSettings) -> bool:
-    from vllm.platforms import current_platform
-
-    return bool(lora_arguments(folder, model, on_cpu=current_platform.is_cpu()))
 
 
 def check_vllm_args(sampler: SamplerSettings, known: Collection[str]) -> None:

@@ -5,12 +5,15 @@ from torch import Tensor
 from vllm import _custom_ops
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
+from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 
 
 def correct_cpu_backend() -> None:
     # oneDNN multiplies by a packed copy of each weight. A reload misses a tied `lm_head`'s copy.
     _custom_ops._supports_onednn = False
+    # With AMX small layers keep only such a copy, which can be neither patched nor checked.
+    utils.check_cpu_sgl_kernel = lambda *_: False
     # vLLM compiles parts of its sampler even in eager mode, which is slow and needs a compiler.
     torch.compiler.set_stance("force_eager")
     _spare_rows_without_adapter()

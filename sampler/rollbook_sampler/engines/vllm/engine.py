@@ -20,7 +20,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
 from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights, derive_seed
 from rollbook_sampler.engines import Generation
-from rollbook_sampler.engines.vllm.arguments import serves_adapter
+from rollbook_sampler.engines.vllm.arguments import PROBE_PRIORITY
 from rollbook_sampler.engines.vllm.launch import launch, shut_down
 from rollbook_sampler.engines.vllm.requests import (
     PromptBuilder,
@@ -55,7 +55,7 @@ class VllmEngine:
         self._llm, self._loader, self._prompts, self._scratch = llm, loader, prompts, scratch
         self._request_ids = itertools.count()
         self._version_lock = asyncio.Lock()  # held while the version changes, or must not
-        self.sampled_tokens = 0
+        self.sampled_tokens, self.takes_patches = 0, loader.takes_patches
 
     @classmethod
     async def start(
@@ -63,12 +63,16 @@ class VllmEngine:
     ) -> Self:
         scratch = TemporaryDirectory(prefix="rollbook-adapters-")
         llm = await asyncio.to_thread(launch, folder, model, sampler, Path(scratch.name))
-        loader: WeightLoader = FullLoader(llm, folder)
-        if serves_adapter(folder, model):
-            loader = LoraLoader(llm, Path(scratch.name))
+        loader: WeightLoader = FullLoader(llm, folder, model)
+        if llm.vllm_config.lora_config:
+            loader = LoraLoader(llm, folder, model, Path(scratch.name))
         elif model.use_peft:
             loader = MergedLoraLoader(llm, folder, model, Path(scratch.name))
-        await loader.load(0, None)
+        try:
+            await loader.start()
+        except BaseException:
+            await shut_down(llm)
+            raise
         return cls(llm, loader, PromptBuilder(folder, read), scratch)
 
     async def generate(
@@ -94,11 +98,17 @@ class VllmEngine:
         # Shielded, because stopping half-way would leave vLLM paused.
         await asyncio.shield(self._update(version, weights))
 
+    async def differing(self, weights: Weights | None) -> list[str]:
+        async with self._version_lock:
+            return await self._loader.differing(weights)
+
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         prompt = await self._prompt(tokens, pictures)
         async with (
             self._version_lock,
-            self._request(self._loader.current, prompt, scoring_params()) as outputs,
+            self._request(
+                self._loader.current, prompt, scoring_params(), PROBE_PRIORITY
+            ) as outputs,
         ):
             [*_, last] = [output async for output in outputs]
         lines = zip(prompt["prompt_token_ids"][1:], last.prompt_logprobs[1:], strict=True)
@@ -143,11 +153,13 @@ class VllmEngine:
 
     @asynccontextmanager
     async def _request(
-        self, target: Target, prompt: VllmPrompt, params: "SamplingParams"
+        self, target: Target, prompt: VllmPrompt, params: "SamplingParams", priority: int = 0
     ) -> AsyncIterator[AsyncIterator["RequestOutput"]]:
         """Yield a request's stream of outputs. Leaving early aborts it."""
         name = str(next(self._request_ids))
-        outputs = self._llm.generate(prompt, params, name, lora_request=target.adapter)
+        outputs = self._llm.generate(
+            prompt, params, name, lora_request=target.adapter, priority=priority
+        )
         target.requests += 1
         try:
             async with aclosing(outputs):
