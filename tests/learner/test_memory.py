@@ -18,9 +18,8 @@ from rollbook_learner.engines.activations import recompute_layers
 from rollbook_learner.parallel.memory import Estimator
 from rollbook_learner.settings import LearnerSettings
 from tests.support.learning import make_policy, train
-from tests.support.models import COMMON, load, make_model
+from tests.support.models import COMMON, load, make_config, make_model
 from tests.support.records import group, trajectory
-from tests.support.wrappers import wrapped_config
 
 
 class PeakBytes(TorchDispatchMode):
@@ -91,7 +90,7 @@ def test_a_step_holds_about_what_was_planned(lora, recomputes, tmp_path):
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "opt"])
 def test_layers_inside_a_wrapper_are_found_recomputed_and_planned(family):
     opt = transformers.OPTConfig(**COMMON | {"num_hidden_layers": 4}, ffn_dim=32)
-    config = opt if family == "opt" else wrapped_config(family)
+    config = opt if family == "opt" else make_config(family)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     layers = [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]

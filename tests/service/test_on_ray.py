@@ -14,6 +14,7 @@ import pytest
 
 from tests.support import local_workers
 from tests.support.mcp_servers import CALCULATOR_FILE, ROOT
+from tests.support.models import make_model
 from tests.support.ray_nodes import assert_all_end
 from tests.support.servers import on_store
 from tests.support.service import launched, read_until
@@ -94,9 +95,12 @@ def test_a_run_stays_on_loopback_and_ctrl_c_stops_it_after_a_checkpoint(
 
 
 def test_a_killed_driver_leaves_no_process_and_its_run_resumes(agent, monkeypatch):
-    words = [*AGENT, "learner.save_steps=2"]
+    model = make_model(agent.folder / "sliding", "mistral", sliding_window=1000)
+    words = [*AGENT, "learner.save_steps=2", f"model.name={model}"]
     with launched(*words, "learner.max_steps=1000") as process:
-        read_until(process, r"step +3/")
+        shown = read_until(process, r"step +3/")
+        # What a worker says of a fast path reaches the terminal, and not again for each version.
+        assert 1 <= shown.count("Running mistral without prefix sharing in long rows") <= 2
         family = process.children(recursive=True)
         assert ["server.py"] in [each.cmdline()[-1:] for each in family if each.is_running()]
         # Ray's two agents would linger for a minute.

@@ -61,9 +61,23 @@ def make_tokenizer():
     )
 
 
+def make_config(family, **changes):
+    if family not in ("gemma3", "gemma4"):
+        return transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    # Their decoder is inside a wrapper, beside a vision tower. Gemma 4's last layers borrow keys.
+    text = COMMON | {"head_dim": 32, "num_hidden_layers": 4, "sliding_window": 40} | changes
+    text["layer_types"] = ["sliding_attention", "full_attention"] * 2
+    if family == "gemma4":
+        text |= {"num_kv_shared_layers": 2, "global_head_dim": 64}
+        text |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 5, "image_size": 32, "patch_size": 8}
+    return transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+
+
 def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **COMMON | FAMILIES[family] | changes)
+    config = make_config(family, **changes)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder

@@ -95,6 +95,11 @@ OTHERS += [
     Case(family, each) for family in ("gpt2", "mistral") for each in (layout("FSDP"), zero(3))
 ]
 OTHERS += [
+    Case(family, each, learner={"gradient_checkpointing": True})
+    for family in ("gemma3", "gemma4")
+    for each in (layout("FSDP"), zero(3))
+]
+OTHERS += [
     Case("qwen2_5_vl", each, model={option: True}, steps=2)
     for option in ("fix_vit", "freeze_vision_modules")
     for each in (layout("FSDP"), layout("PP"), zero(3))
