@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN
+from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN, half_packed_bytes
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
@@ -103,8 +103,10 @@ class Estimator:
         total = sum(weight.size for weight in self._weights)
         trained = sum(weight.size for weight in self._weights if weight.is_trained)
         saved = trained if self._model.use_peft else total
-        packable = sum(each.numel() for each in self._packable)
-        in_half = self._is_saved_in_half and self._model.use_peft
+        if self._is_saved_in_half and self._model.use_peft:
+            packed = sum(half_packed_bytes(*each.shape) for each in self._packable)
+        else:
+            packed = sum(each.nbytes for each in self._packable)
         return Estimate(
             parameters=total,
             trained_parameters=trained,
@@ -115,7 +117,7 @@ class Estimator:
             checkpoint=4 * saved + 8 * trained,
             between_ranks=round(sum(map(self._traffic, self._weights)) / self._learner.pp_size),
             published_copy=round(max(map(self._published_copy, range(self._learner.pp_size)))),
-            sampler_packed=packable * (2 if in_half else 4),
+            sampler_packed=packed,
         )
 
     def _place(self, names: list[str], weight: Tensor, layer: int | None) -> _Weight:
@@ -192,10 +194,13 @@ class Estimator:
         """Frozen linear layers have a 16-bit copy for each pass, if they are few enough."""
         if self._learner.is_distributed or not self._is_saved_in_half:
             return 0
-        own = sum(each.nbytes for each in self._packable if not each.requires_grad)
-        whole = sum(each.nbytes for each in self._packable)
-        sizes = [own, *[whole] * frozen_models]
-        return sum(size for size in sizes if size <= MOST_BYTES_PACKED_TO_TRAIN)
+        own = [each for each in self._packable if not each.requires_grad]
+        return sum(
+            half_packed_bytes(*weight.shape) + half_packed_bytes(*weight.T.shape)
+            for weights in (own, *[self._packable] * frozen_models)
+            if sum(each.nbytes for each in weights) <= MOST_BYTES_PACKED_TO_TRAIN
+            for weight in weights
+        )
 
     def _published_copy(self, stage: int) -> float:
         if self._model.use_peft or self._itemsize == 4:

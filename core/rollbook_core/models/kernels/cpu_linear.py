@@ -19,6 +19,7 @@ _SMALLEST_WEIGHT = 1 << 16
 _TYPICAL_ROWS = 32
 # FBGEMM's writes to a vocabulary-wide result miss the cache, and powers of two collide in it.
 _WIDEST_BLOCK = 4000
+_PACKED_INPUTS = 512  # FBGEMM pads a layer's inputs to a multiple of this
 # A learner packs a second copy of its frozen weights, so only of a model this small.
 MOST_BYTES_PACKED_TO_TRAIN = 2 << 30
 
@@ -47,6 +48,12 @@ def pack_frozen_linears(model: nn.Module) -> None:
             if _fits_half(layer.weight):
                 layer.packed = _prepack_fp16(layer.weight)
                 layer.packed_back = _prepack_fp16(layer.weight.T)
+
+
+def half_packed_bytes(outputs: int, inputs: int) -> int:
+    """Return the size of a layer's 16-bit copy for the forward pass."""
+    is_switched = outputs * inputs >= _SMALLEST_WEIGHT
+    return 2 * outputs * (inputs + -inputs % _PACKED_INPUTS) if is_switched else 0
 
 
 class OneDnnLinear(nn.Linear):
