@@ -81,9 +81,7 @@ class Policy:
 
     def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         """Step along the gradient unless it is not finite, and return its norm."""
-        began = time.monotonic()
-        wait(self._readings)
-        self.seconds_held += time.monotonic() - began
+        self.wait_for_readings()
         self.updates += 1  # first, so that weights left half updated are never taken for whole
         norm = self.engine.optimizer_step(learning_rate, max_norm)
         if not math.isfinite(norm):
@@ -102,6 +100,11 @@ class Policy:
     def hold_still_until(self, reading: Future[Any]) -> None:
         """Have the next update wait for something that reads the weights in the background."""
         self._readings = [each for each in self._readings if not each.done()] + [reading]
+
+    def wait_for_readings(self) -> None:
+        began = time.monotonic()
+        wait(self._readings)
+        self.seconds_held += time.monotonic() - began
 
     def begin_weights(self, folder: Path) -> list[Shard]:
         """Begin to save what samplers load: the adapter, or the model in their precision.
