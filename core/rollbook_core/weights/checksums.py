@@ -1,9 +1,10 @@
 """A checksum of a tensor's numbers that does not depend on how they are arranged.
 
-Each number's bits are scrambled, and the results are added up. So the checksums of a tensor's parts
-add up to that of the whole, however it is sharded, fused with others, transposed or padded with
-zeros. The learner's ranks and an engine can therefore each sum up what they hold, in layouts that
-have nothing in common. For the same reason it cannot see right numbers in wrong places.
+Each 16 bits are read as an integer x, and x + 2x²(x + K) is added up modulo 2³². No two values of x
+give the same term, and unlike in a plain sum, changes do not cancel. The checksums of a tensor's
+parts add up to that of the whole, however it is sharded, fused, transposed or padded with zeros. So
+the learner's ranks and an engine can each sum up what they hold, in layouts that have nothing in
+common. For the same reason a checksum cannot see right numbers in wrong places.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,9 +15,9 @@ import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MULTIPLIER = 0x2C1B3C6D
+_K = 0x2C1B3C6D
 # On a CPU a chunk stays in the cache through all the passes. On a GPU, launches are what costs.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 16, 1 << 25
+_CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 25
 
 
 def bits(values: Tensor) -> Tensor:
@@ -26,11 +27,16 @@ def bits(values: Tensor) -> Tensor:
 
 def checksum(values: Tensor, dtype: torch.dtype) -> int:
     """Return the 32-bit checksum of the numbers as they are in `dtype`."""
-    sums = []
-    for chunk in values.detach().reshape(-1).split(_CPU_CHUNK if values.is_cpu else _GPU_CHUNK):
-        mixed = bits(chunk.to(dtype)).to(torch.int32, copy=True).mul_(_MULTIPLIER)
-        mixed ^= mixed >> 15
-        sums.append(mixed.mul_(mixed).sum(dtype=torch.int32))
+    chunks = values.detach().reshape(-1).split(_CPU_CHUNK if values.is_cpu else _GPU_CHUNK)
+    # Allocating for each chunk would take longer than the arithmetic.
+    scratch = values.new_empty((2, len(chunks[0]) * dtype.itemsize // 2), dtype=torch.int32)
+    (x, term), sums = scratch, []
+    for chunk in chunks:
+        halves = chunk.to(dtype).contiguous().view(torch.int16)
+        if len(halves) < len(x):
+            x, term = scratch[:, : len(halves)]
+        torch.add(x.copy_(halves), _K, out=term).mul_(x)
+        sums.append(x.addcmul_(term, x, value=2).sum(dtype=torch.int32))
     return total(torch.stack(sums).tolist())
 
 
