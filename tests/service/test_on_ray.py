@@ -25,7 +25,6 @@ AGENT = [
     *(f"sampler.mcp_servers={CALCULATOR_FILE}", "sampler.environment=toys.py:Chatter"),
     *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
     *("rewards=[environment]", "sampler.tool_connections=shared"),
-    "sampler.tool_call_parser=qwen25",
 ]
 STRACE = [
     "strace",

@@ -72,13 +72,13 @@ def check_prompts(
 
 
 def check_call_format(config: Config, model: ModelSettings, tools: Schemas) -> None:
-    """Refuse tools for a model that has no way to call them, unless the config gives it one."""
+    """Refuse tools for a model whose calls Rollbook cannot read, unless a format is named."""
     if not tools or config.sampler.tool_call_parser:
         return
     from rollbook_sampler.rollouts.agent.chat import Chat
 
     chat = Chat(load_tokenizer(model, config.data.chat_template_kwargs), None)
-    if chat.format is None:
+    if chat.format is None and chat.has_unread_format:
         raise ConfigError(f"model.name: {config.model.name}'s {chat.why_no_calls}.")
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from rollbook.config import load_config
+from tests.support.episodes import TOOL_TEMPLATE
 
 ROOT = Path(__file__).parents[3]
 CHATTER = ("sampler.environment=toys.py:Chatter", "rewards=[environment]", "sampler.max_turns=3")
@@ -119,9 +120,12 @@ def test_limits_score_zero_and_a_broken_environment_stops_the_run_with_its_cause
     assert found == [("failed_error", None, 0)]
 
 
-def test_tools_are_refused_for_a_model_that_has_no_format_for_calls(project):
-    words = ("toy.yaml", "sampler.tools=[toys.py:add]")
-    why = f"{load_config('toy.yaml').model.name}'s chat template has no format for tool calls"
+def test_tools_are_refused_for_a_model_whose_calls_cannot_be_read(project, tiny_model):
+    model = shutil.copytree(tiny_model, project.folder / "model")
+    template = TOOL_TEMPLATE.replace("c.function | tojson", "c.function.name")
+    (model / "chat_template.jinja").write_text(template)
+    words = ("toy.yaml", f"model.name={model}", "sampler.tools=[toys.py:add]")
+    why = f"{model}'s chat template writes tool calls in a format that Rollbook cannot read"
     assert why in project.refusal("train", *words)
     assert why in project.failure("doctor", *words)
     assert "Call format: glm, by" in project.run("doctor", *words, "sampler.tool_call_parser=glm")

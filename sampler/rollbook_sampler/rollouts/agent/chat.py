@@ -90,13 +90,10 @@ class Chat:
 
     @property
     def why_no_calls(self) -> str:
-        """Why the model has no `format`, and what to do about it."""
-        cause = "has no format for tool calls"
-        if self.has_unread_format:
-            cause = "writes tool calls in a format that Rollbook cannot read"
+        """What to do about an unread format."""
         return (
-            f"chat template {cause}. To teach the model one, set sampler.tool_call_parser, such "
-            f"as to {DEFAULT_FORMAT}"
+            "chat template writes tool calls in a format that Rollbook cannot read. To teach the "
+            f"model another, set sampler.tool_call_parser, such as to {DEFAULT_FORMAT}"
         )
 
     def opening(self, messages: list[Message], tools: Schemas, prefill: str = "") -> Prompt:
