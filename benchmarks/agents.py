@@ -24,7 +24,7 @@ from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
-from rollbook_sampler.engines.transformers import TransformersBackend
+from rollbook_sampler.engines.transformers.backend import TransformersBackend
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.settings import SamplerSettings

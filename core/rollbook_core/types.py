@@ -124,6 +124,9 @@ class Sampling:
         return self.top_p < 1 or self.top_k > 0 or self.min_p > 0
 
 
+PLAIN = Sampling(max_new_tokens=0)  # the model's own distribution
+
+
 @dataclass(frozen=True, eq=False)
 class Span:
     """Consecutive tokens of a row that one policy version sampled.

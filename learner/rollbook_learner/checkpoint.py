@@ -6,6 +6,7 @@ tensors, so a run can resume on other ranks. An adapter is small, and is gathere
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from peft import PeftModel
@@ -14,9 +15,11 @@ from torch import nn
 from rollbook_core.models.causal_lm import load_config
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.lora import save_adapter
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.weights.shards import Shard, ShardFiles
 from rollbook_learner.engines.local import MOMENTS, TrainEngine
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 OPTIMIZER = "optimizer"
 
@@ -61,7 +64,7 @@ def write_adapter(engine: TrainEngine, peft_model: PeftModel, folder: Path) -> N
 
 
 def write_config(
-    engine: TrainEngine, settings: ModelSettings, folder: Path, dtype: torch.dtype
+    engine: TrainEngine, settings: "ModelSettings", folder: Path, dtype: torch.dtype
 ) -> None:
     """Write the config that went in, of which the trained model may be only the text part."""
     config = load_config(model_folder(settings), settings)

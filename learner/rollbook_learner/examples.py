@@ -8,12 +8,10 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from rollbook_core.types import Experts, Floats, Ids, Row, Sampling
+from rollbook_core.types import PLAIN, Experts, Floats, Ids, Row, Sampling
 from rollbook_learner.objectives.selection import turn_advantage, why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queues.groups import Group, Record
-
-PLAIN = Sampling(max_new_tokens=0)
 
 
 @dataclass(frozen=True, eq=False)

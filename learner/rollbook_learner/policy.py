@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.lora import adapters_off
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.weights.shards import SHARDS, Shard, write_shards
 from rollbook_learner.checkpoint import (
@@ -26,8 +25,11 @@ from rollbook_learner.checkpoint import (
 from rollbook_learner.engines.loading import Loader
 from rollbook_learner.engines.local import TrainEngine
 from rollbook_learner.parallel.mesh import Ranks
-from rollbook_learner.settings import LearnerSettings
-from rollbook_storage.weights.versions import WEIGHTS
+from rollbook_storage.weights.transport import WEIGHTS
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
+    from rollbook_learner.settings import LearnerSettings
 
 
 class Policy:
@@ -35,11 +37,11 @@ class Policy:
 
     def __init__(
         self,
-        model: ModelSettings,
-        learner: LearnerSettings,
+        model: "ModelSettings",
+        learner: "LearnerSettings",
         seed: int,
         *,
-        frozen_models: Mapping[str, ModelSettings] | None = None,
+        frozen_models: "Mapping[str, ModelSettings] | None" = None,
         checkpoint: Path | None = None,
         read: Read = no_blobs,
         ranks: Ranks | None = None,

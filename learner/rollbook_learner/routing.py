@@ -15,7 +15,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -27,7 +27,9 @@ from rollbook_core.models.experts import ExpertLayer, count_experts, expert_laye
 from rollbook_learner.engines.local import TrainEngine
 from rollbook_learner.engines.logprobs import FILLER, PackedBatch
 from rollbook_learner.parallel.context import local_nodes
-from rollbook_storage.queues.groups import Group
+
+if TYPE_CHECKING:
+    from rollbook_storage.queues.groups import Group
 
 _UNRECORDED = -1
 
@@ -108,7 +110,7 @@ class Routing:
         self._tree: _Tree
         self._choice: _ForcedChoice | None = None
 
-    def warn_if_unable(self, groups: Sequence[Group]) -> None:
+    def warn_if_unable(self, groups: "Sequence[Group]") -> None:
         """Say so once, if the model cannot have replay and these groups were sampled from it."""
         origins = (record.trajectory.origin for group in groups for record in group.records)
         if self._must_warn and "policy" in origins:

@@ -4,6 +4,7 @@ This package is the service around the workers. Each folder imports only those b
 
     cli                 the `rollbook` command
     api, doctor         the REST API, which also serves viewer/; and diagnosis
+    selftest            checking a machine's devices and packages on tiny models
     driver              what `train`, `eval` and `join` do
     export              models, adapters and rollouts as files
     output              progress in the terminal and in trackers

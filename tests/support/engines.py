@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from rollbook.selftest.checks.engines import more_tokens
+from rollbook.selftest.models import make_prompt as make_prompt
 from rollbook_sampler.engines.registry import BACKENDS
-from tests.support.models import VOCABULARY, reference_chosen
+from tests.support.models import reference_chosen
 
 TOLERANCE = 2e-4
 MAX_PROMPT_TOKENS, MAX_NEW_TOKENS = 100, 300  # of the engines that tests share
@@ -51,14 +53,6 @@ class Driver:
         self._loop.close()
 
 
-async def more_tokens(engine, count):
-    """Return once the engine has sampled `count` further tokens."""
-    goal = engine.sampled_tokens + count
-    async with asyncio.timeout(60):
-        while engine.sampled_tokens < goal:
-            await asyncio.sleep(0.001)
-
-
 def sample_across_updates(driver, publish, prompt, sampling):
     """Three times, start a rollout and load the next version under it. Return the rollouts."""
 
@@ -71,10 +65,6 @@ def sample_across_updates(driver, publish, prompt, sampling):
         return await asyncio.gather(*groups)
 
     return [generation for [generation] in driver.run(scenario(driver.engine))]
-
-
-def make_prompt(length, seed=0):
-    return np.random.default_rng(seed).integers(3, VOCABULARY, length).astype(np.int32)
 
 
 def reply_of(generation):

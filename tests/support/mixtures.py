@@ -6,9 +6,10 @@ import numpy as np
 import torch
 import transformers
 
+from rollbook.selftest import reference
+from rollbook.selftest.models import EXPERTS, K, random_experts
 from tests.support.models import COMMON, make_tokenizer
 
-EXPERTS, K, LAYERS = 8, 2, 2
 _SMALL = {"num_experts_per_tok": K, "moe_intermediate_size": 32, "head_dim": 32}
 _GROUPED = _SMALL | {"n_routed_experts": EXPERTS, "n_group": 4, "topk_group": 2}
 _GROUPED |= {"first_k_dense_replace": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
@@ -37,7 +38,7 @@ def _normalised(weights):
 
 # Each family's gate weights, from its router's logits and the experts that are used.
 GATES = {
-    "qwen3_moe": lambda logits, used: logits.softmax(-1).gather(-1, used),
+    "qwen3_moe": reference.softmax_gate,
     "qwen3_5_moe_text": lambda logits, used: _normalised(logits.softmax(-1).gather(-1, used)),
     "mixtral": lambda logits, used: _normalised(logits.softmax(-1).gather(-1, used)),
     "gpt_oss": lambda logits, used: logits.gather(-1, used).softmax(-1),
@@ -60,28 +61,7 @@ def make_mixture(folder, family="qwen3_moe", *, seed=0, dtype=torch.float32, **c
 
 
 def run_row(model, tokens, experts=None):
-    """Return the log-probs of `tokens[1:]`, and by layer the experts that the routers chose.
-
-    With `experts`, those are used in their place.
-    """
-    own, hooks = {}, []
-    for number, layer in enumerate(model.get_decoder().layers):
-
-        def route(_router, _inputs, output, number=number):
-            logits, _, chosen = output
-            own[number] = np.sort(chosen.numpy())
-            if experts is None:
-                return output
-            used = torch.tensor(experts[:, number]).long()
-            return logits, GATES[model.config.model_type](logits, used), used
-
-        if router := getattr(layer.mlp, "gate", getattr(layer.mlp, "router", None)):
-            hooks.append(router.register_forward_hook(route))
-    ids = torch.tensor(np.asarray(tokens), dtype=torch.long)
-    logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
-    for hook in hooks:
-        hook.remove()
-    return logits.log_softmax(-1).gather(-1, ids[1:, None])[:, 0], own
+    return reference.run_row(model, tokens, experts, GATES.get(model.config.model_type))
 
 
 @torch.no_grad()
@@ -100,11 +80,6 @@ def assert_experts_match(row, models):
         expected = own_experts(models[span.version], row.tokens[: span.stop])
         np.testing.assert_array_equal(row.experts[start : span.stop - 1], expected[start:])
         start = span.stop - 1
-
-
-def random_experts(random, length, experts=EXPERTS, layers=LAYERS):
-    order = random.random((length, layers, experts)).argsort(-1)
-    return np.sort(order[..., :K]).astype(np.uint8)
 
 
 def with_planted_experts(groups, experts=EXPERTS):

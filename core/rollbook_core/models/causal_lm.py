@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -34,11 +35,13 @@ from rollbook_core.models.fast_paths import (
 )
 from rollbook_core.models.kernels import attention, eager
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
-from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import Floats, Ids, MediaItem
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
@@ -49,18 +52,22 @@ def pick_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def compute_dtype(settings: ModelSettings, device: torch.device) -> torch.dtype:
+def compute_dtype(settings: "ModelSettings", device: torch.device) -> torch.dtype:
     on_gpu = settings.torch_dtype == "auto" and device.type == "cuda"
     return torch.bfloat16 if on_gpu or settings.torch_dtype == "bfloat16" else torch.float32
 
 
-def load_config(folder: Path, settings: ModelSettings) -> PreTrainedConfig:
+def load_config(folder: Path, settings: "ModelSettings") -> PreTrainedConfig:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with _explaining_errors(settings):
         remote = settings.trust_remote_code
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote)
-    return with_window(config, settings.sliding_window_length) if settings.slide_window else config
+    if not settings.slide_window:
+        return config
+    from rollbook_core.models.settings import with_window  # which needs pydantic
+
+    return with_window(config, settings.sliding_window_length)
 
 
 def model_class(model_type: str) -> "type[transformers.AutoModelForCausalLM]":
@@ -70,7 +77,7 @@ def model_class(model_type: str) -> "type[transformers.AutoModelForCausalLM]":
 
 
 def load_model(
-    folder: Path, settings: ModelSettings, dtype: torch.dtype, device: torch.device
+    folder: Path, settings: "ModelSettings", dtype: torch.dtype, device: torch.device
 ) -> PreTrainedModel:
     """Load a model with dropout off, refusing one whose files leave any weight random."""
     config = load_config(folder, settings)
@@ -87,7 +94,7 @@ def load_model(
 
 
 @contextmanager
-def _explaining_errors(settings: ModelSettings) -> Iterator[None]:
+def _explaining_errors(settings: "ModelSettings") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:

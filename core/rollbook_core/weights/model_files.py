@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,11 +21,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_config, model_class
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Weights
 from rollbook_core.weights.checksums import Checksums
 from rollbook_core.weights.patches import Changes
 from rollbook_core.weights.shards import FILE_BYTES, ShardFiles, has_shards
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 _ONLY_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -39,20 +42,22 @@ def tensor_aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def new_model(
-    config: PreTrainedConfig, settings: ModelSettings, dtype: torch.dtype
+    config: PreTrainedConfig, settings: "ModelSettings", dtype: torch.dtype
 ) -> PreTrainedModel:
     remote = settings.trust_remote_code
     return model_class(config.model_type).from_config(config, dtype=dtype, trust_remote_code=remote)
 
 
 def open_tensors(
-    folder: Path, settings: ModelSettings, dtype: torch.dtype
+    folder: Path, settings: "ModelSettings", dtype: torch.dtype
 ) -> "ShardFiles | ModelFiles":
     """Open a model that the learner saved in shards, or a Hugging Face folder."""
     return ShardFiles(folder) if has_shards(folder) else ModelFiles(folder, settings, dtype)
 
 
-def expected_checksums(weights: Weights, settings: ModelSettings, dtype: torch.dtype) -> Checksums:
+def expected_checksums(
+    weights: Weights, settings: "ModelSettings", dtype: torch.dtype
+) -> Checksums:
     """Return what must hold of a model that has loaded a whole version or a patch in `dtype`."""
     if weights.kind == "patch":
         return Changes(weights.folder).checksums()
@@ -70,7 +75,7 @@ class ModelFiles:
     def __init__(
         self,
         folder: Path,
-        settings: ModelSettings,
+        settings: "ModelSettings",
         dtype: torch.dtype,
         config: PreTrainedConfig | None = None,
     ) -> None:

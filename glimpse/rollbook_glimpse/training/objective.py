@@ -19,14 +19,14 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.lora import adapters_off
 from rollbook_core.models.prefix_tree import pack
 from rollbook_core.models.tokenizer import Tokenizer
-from rollbook_core.types import Ids, derive_seed
+from rollbook_core.types import PLAIN, Ids, derive_seed
 from rollbook_glimpse.layerwise import PromptForward
 from rollbook_glimpse.masks import Prompt, box_mask, boxes_of
 from rollbook_glimpse.pruned_model import GlimpseOutput
 from rollbook_glimpse.settings import GlimpseObjectiveSettings, glimpse_of
 from rollbook_glimpse.training.policy import GlimpsePolicy
 from rollbook_learner.engines.logprobs import PackedBatch, token_logprobs
-from rollbook_learner.examples import PLAIN, Example
+from rollbook_learner.examples import Example
 
 _SMOOTHING = 1e-6
 

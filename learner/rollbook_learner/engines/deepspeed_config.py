@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import ConfigError
-from rollbook_core.json_file import read_json
 
 if TYPE_CHECKING:
     from rollbook_learner.settings import LearnerSettings
@@ -52,6 +51,8 @@ def users_config(settings: "LearnerSettings") -> dict[str, Any]:
         offloads = settings.changed(["offload_optimizer", "offload_param"])
         devices = {key: {"device": "cpu"} for key in offloads}
         return {"zero_optimization": {"stage": settings.zero_stage, **devices}}
+    from rollbook_core.json_file import read_json
+
     where = f"learner.deepspeed: {settings.deepspeed}"
     example = '{"zero_optimization": {"stage": 3}}'
     content = _without_auto(read_json(Path(settings.deepspeed).expanduser(), where, example))

@@ -6,7 +6,7 @@ each rank over the ranks that hold the same part. Only after that is any memory 
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,7 +25,9 @@ from rollbook_learner.parallel import expert, pipeline, tensor
 from rollbook_learner.parallel.causal_lm import ParallelCausalLM
 from rollbook_learner.parallel.context import local_nodes
 from rollbook_learner.parallel.mesh import ParallelDims
-from rollbook_learner.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from rollbook_learner.settings import LearnerSettings
 
 
 class FsdpEngine(ShardedEngine):
@@ -34,7 +36,7 @@ class FsdpEngine(ShardedEngine):
         model: PreTrainedModel,
         embedder: VisionEmbedder | None,
         dtype: torch.dtype,
-        settings: LearnerSettings,
+        settings: "LearnerSettings",
         ranks: ParallelDims,
     ) -> None:
         super().__init__(model, embedder, dtype, settings, ranks)

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from peft import PeftModel
@@ -14,7 +15,6 @@ from rollbook_core.models.causal_lm import compute_dtype, load_model, pick_devic
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.kernels.cpu_linear import pack_frozen_linears, speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import Family, family_of
 from rollbook_core.models.vision.images import Read
@@ -24,15 +24,18 @@ from rollbook_learner.engines.local import LocalEngine, TrainEngine
 from rollbook_learner.engines.meta_init import model_without_weights
 from rollbook_learner.engines.strategies import Fsdp, Strategy
 from rollbook_learner.parallel.mesh import ParallelDims, Ranks
-from rollbook_learner.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
+    from rollbook_learner.settings import LearnerSettings
 
 
 class Loader:
-    def __init__(self, settings: LearnerSettings, ranks: Ranks, read: Read) -> None:
+    def __init__(self, settings: "LearnerSettings", ranks: Ranks, read: Read) -> None:
         self._settings, self._ranks, self._read = settings, ranks, read
 
     def trainable(
-        self, settings: ModelSettings, saved: Path | None
+        self, settings: "ModelSettings", saved: Path | None
     ) -> tuple[TrainEngine, PeftModel | None]:
         """Return the model as named or as `saved`, and PEFT's wrapper if it has an adapter."""
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
@@ -47,14 +50,16 @@ class Loader:
         engine = self._engine_for(model, resumed, settings, dtype, self._settings.sharding)
         return engine, peft_model
 
-    def frozen(self, settings: ModelSettings) -> TrainEngine:
+    def frozen(self, settings: "ModelSettings") -> TrainEngine:
         """Return a model that only scores. On several ranks it is always sharded by FSDP."""
         settings = settings.model_copy(update={"freeze_vision_modules": True})
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
         model = self._model(folder, settings, dtype).requires_grad_(False)
         return self._engine_for(model, None, settings, dtype, Fsdp())
 
-    def _model(self, folder: Path, settings: ModelSettings, dtype: torch.dtype) -> PreTrainedModel:
+    def _model(
+        self, folder: Path, settings: "ModelSettings", dtype: torch.dtype
+    ) -> PreTrainedModel:
         if isinstance(self._ranks, ParallelDims):
             model = model_without_weights(folder, settings, dtype)
         else:
@@ -68,7 +73,7 @@ class Loader:
         self,
         model: PreTrainedModel,
         resumed: Path | None,
-        settings: ModelSettings,
+        settings: "ModelSettings",
         stored_dtype: torch.dtype,
         strategy: Strategy,
     ) -> TrainEngine:
@@ -91,7 +96,7 @@ class Loader:
         engine.finish_loading()
         return engine
 
-    def _embedder(self, settings: ModelSettings) -> VisionEmbedder | None:
+    def _embedder(self, settings: "ModelSettings") -> VisionEmbedder | None:
         if (family := family_of(model_folder(settings))) is None:
             return None
         gib = settings.feature_cache_gib
@@ -102,7 +107,7 @@ class Loader:
 
 def select_trainable(
     model: PreTrainedModel,
-    settings: ModelSettings,
+    settings: "ModelSettings",
     family: Family | type[Family] | None,
     saved: Path | None,
 ) -> PeftModel | None:

@@ -10,7 +10,7 @@ trained token takes that zero for its loss, and so still joins in the backward p
 
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,7 +24,9 @@ from rollbook_core.weights.shards import Shard
 from rollbook_learner.engines.activations import offloading
 from rollbook_learner.engines.logprobs import UNSPLIT, PackedBatch, token_logprobs
 from rollbook_learner.parallel.mesh import Ranks
-from rollbook_learner.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from rollbook_learner.settings import LearnerSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # Given a micro-batch's number, log-probs and entropies, it returns the loss, if there is one.
@@ -65,7 +67,7 @@ class TrainEngine:
             if torch.is_grad_enabled():
                 self._backward(loss, number == len(batches) - 1)
 
-    def make_optimizer(self, settings: LearnerSettings) -> None:
+    def make_optimizer(self, settings: "LearnerSettings") -> None:
         self.optimizer = self._adamw(settings)
 
     def clear_gradients(self) -> None:
@@ -149,7 +151,7 @@ class TrainEngine:
         """Complete the gradients, and return their norm."""
         return nn.utils.get_total_norm([gradient for _, gradient in self._gradients()])
 
-    def _adamw(self, settings: LearnerSettings) -> torch.optim.AdamW:
+    def _adamw(self, settings: "LearnerSettings") -> torch.optim.AdamW:
         groups: dict[Hashable, dict[str, Any]] = {}
         for weight in self.parameters.values():
             decay = settings.weight_decay if weight.ndim > 1 else 0.0

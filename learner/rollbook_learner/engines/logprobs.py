@@ -14,7 +14,7 @@ Below, `rows` gives each token's row in a chunk's logits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -25,10 +25,12 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.distribution import History, cut_tokens, shape_logits
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
-from rollbook_core.types import Experts, Ids, MediaItem, Sampling
-from rollbook_learner.examples import PLAIN, Example
+from rollbook_core.types import PLAIN, Experts, Ids, MediaItem, Sampling
 from rollbook_learner.parallel.collectives import ParallelGroup
 from rollbook_learner.parallel.tensor import local_token_ids
+
+if TYPE_CHECKING:
+    from rollbook_learner.examples import Example
 
 UNSPLIT = ParallelGroup()
 _ROWS_IN_CPU_CACHE = 64
@@ -48,7 +50,7 @@ class PackedBatch:
     experts: Sequence[Experts | None] = ()  # to replay, for each of the tree's paths
 
     @classmethod
-    def of(cls, examples: Sequence[Example]) -> Self:
+    def of(cls, examples: "Sequence[Example]") -> Self:
         sampling = examples[0].sampling
         pictures = {each for example in examples for each in example.record.trajectory.pictures}
         tree = PrefixTree.of([example.prefix_keys for example in examples], list(pictures))
@@ -198,7 +200,7 @@ def _vocab_parallel_logprobs(
     return chosen - normaliser[rows], entropy[rows]
 
 
-def _histories(examples: Sequence[Example]) -> list[History]:
+def _histories(examples: "Sequence[Example]") -> list[History]:
     return [
         History(example.tokens[:start], example.tokens[start:position])
         for example in examples

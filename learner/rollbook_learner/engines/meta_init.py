@@ -7,18 +7,21 @@ tensor.
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rollbook_core.models.causal_lm import load_config
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.weights.model_files import new_model
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 
 def meta_model(
-    config: PreTrainedConfig, settings: ModelSettings, dtype: torch.dtype
+    config: PreTrainedConfig, settings: "ModelSettings", dtype: torch.dtype
 ) -> PreTrainedModel:
     from accelerate import init_empty_weights
 
@@ -29,7 +32,7 @@ def meta_model(
 
 
 def model_without_weights(
-    folder: Path, settings: ModelSettings, dtype: torch.dtype
+    folder: Path, settings: "ModelSettings", dtype: torch.dtype
 ) -> PreTrainedModel:
     """Each weight is one number on the CPU, so an adapter can be attached as to the real ones."""
     model = meta_model(load_config(folder, settings), settings, dtype)

@@ -8,7 +8,7 @@ root unit, which stays gathered for a whole micro-batch.
 
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,9 @@ from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.local import TrainEngine, tensor_aliases
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.parallel.mesh import ParallelDims
-from rollbook_learner.settings import LearnerSettings
+
+if TYPE_CHECKING:
+    from rollbook_learner.settings import LearnerSettings
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ class ShardedEngine(TrainEngine):
         model: PreTrainedModel,
         embedder: VisionEmbedder | None,
         dtype: torch.dtype,
-        settings: LearnerSettings,
+        settings: "LearnerSettings",
         ranks: ParallelDims,
     ) -> None:
         super().__init__(model, dtype, ranks)

@@ -5,7 +5,7 @@ gives this rank its group along each. `Ranks` is the same interface for a single
 """
 
 from datetime import timedelta
-from typing import Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rollbook_core.models.causal_lm import pick_device
 from rollbook_learner.parallel.collectives import ParallelGroup
-from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
+
+if TYPE_CHECKING:
+    from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
 
 T = TypeVar("T")
 Thread = Literal["main", "versions", "checkpoints"]  # each passes its messages in its own order
@@ -22,7 +24,7 @@ _NO_TIMEOUT = timedelta(days=30)
 _START_TIMEOUT = timedelta(minutes=30)
 
 
-def init_process_group(rendezvous: Rendezvous, world_size: int) -> None:
+def init_process_group(rendezvous: "Rendezvous", world_size: int) -> None:
     # Given no socket, the store would listen on every interface.
     descriptor = rendezvous.listener.detach() if rendezvous.listener else None
     store = dist.TCPStore(
@@ -73,7 +75,7 @@ class Ranks:
 class ParallelDims(Ranks):
     """Ranks in the order pp, dp, cp, ep, tp: those that talk the most are neighbours."""
 
-    def __init__(self, layout: LayoutSettings) -> None:
+    def __init__(self, layout: "LayoutSettings") -> None:
         self.index, self.size = dist.get_rank(), dist.get_world_size()
         pp, dp, cp = layout.pp_size, layout.dp_size, layout.cp_size
         ep, tp = layout.ep_size, layout.tp_size
@@ -127,7 +129,7 @@ class ParallelDims(Ranks):
         return ParallelGroup()
 
 
-def init_distributed(rendezvous: Rendezvous, layout: LayoutSettings) -> ParallelDims:
+def init_distributed(rendezvous: "Rendezvous", layout: "LayoutSettings") -> ParallelDims:
     init_process_group(rendezvous, layout.world_size)
     return ParallelDims(layout)
 

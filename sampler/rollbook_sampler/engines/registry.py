@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from rollbook_sampler.engines import Backend
-from rollbook_sampler.engines.transformers import TransformersBackend, TransformersOptions
+from rollbook_sampler.engines.transformers.backend import TransformersBackend, TransformersOptions
 from rollbook_sampler.engines.vllm import VllmBackend, VllmOptions
 
 # `auto` takes the first that suits the machine. The last suits any.

@@ -23,6 +23,7 @@ COMMANDS = {
     "join": "add samplers or rewarders to a live run",
     "plan": "check a layout, and estimate its memory and traffic",
     "doctor": "check a config's environment, or explain a run",
+    "selftest": "check this machine's devices and packages on tiny models",
     "verify": "audit a run's rows and blobs",
     "eval": "score a run's weights on its held-out tasks",
     "status": "show where a run is and what it waits for",

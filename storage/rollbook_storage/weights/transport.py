@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from rollbook_core.weights.shards import Shard
 
+WEIGHTS = "weights"  # the folder of a checkpoint that has the model or the adapter
+
 
 @dataclass(frozen=True)
 class Outgoing:

@@ -21,9 +21,7 @@ from rollbook_storage.db.schema import UNSCORED, evals, groups, metrics, steps, 
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run, insert
 from rollbook_storage.weights import registry
-from rollbook_storage.weights.transport import Held
-
-WEIGHTS = "weights"  # the folder of a checkpoint that has the model or the adapter
+from rollbook_storage.weights.transport import WEIGHTS, Held
 
 _STEPS = sa.select(versions.c.version, versions.c.step).where(
     versions.c.run_id == sa.bindparam("run"),

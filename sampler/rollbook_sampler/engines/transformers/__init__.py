@@ -1,55 +1,7 @@
-"""The Transformers engine, and its config keys: any causal LM, on a CPU or a GPU.
+"""The Transformers engine: any causal LM, on a CPU or a GPU.
 
 engine.py takes requests, and batch.py steps them all a token at a time, on the model that policy.py
 holds. requests.py draws the tokens. A decoder keeps the keys and values: shared_decoder.py holds a
-group's prompt once, and native_decoder.py serves the architectures that cannot share. The driver
-imports this file, so it imports nothing heavy.
+group's prompt once, and native_decoder.py serves the architectures that cannot share. backend.py
+has the config keys.
 """
-
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-from pydantic import Field
-
-from rollbook_core.config import Section
-from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.vision.images import Read, no_blobs
-from rollbook_sampler.engines import Backend, Engine
-
-if TYPE_CHECKING:
-    from rollbook_sampler.settings import SamplerSettings
-
-
-class TransformersOptions(Section):
-    prefix_cache_gib: float | None = Field(
-        None,
-        ge=0,
-        description="Transformers: memory for what earlier turns computed. "
-        "Unset: 1 for episodes, else 0.",
-    )
-    cuda_graphs: bool = Field(
-        True,
-        description="Transformers on a GPU: replay decode steps as CUDA graphs. "
-        "For vLLM, see `vllm_args.enforce_eager`.",
-    )
-
-
-class TransformersBackend(Backend):
-    name, title, options = "transformers", "Transformers", TransformersOptions
-
-    async def start(
-        self,
-        folder: Path,
-        model: ModelSettings,
-        sampler: "SamplerSettings",
-        read: Read = no_blobs,
-        *,
-        alone: bool = True,
-    ) -> Engine:
-        from rollbook_sampler.engines.transformers.engine import TransformersEngine
-
-        if (gib := sampler.prefix_cache_gib) is None:
-            gib = 1 if sampler.is_multi_turn else 0
-        # Recording a CUDA graph would disturb another engine's thread.
-        graphs = sampler.cuda_graphs and alone
-        return TransformersEngine(folder, model, int(gib * 2**30), read, cuda_graphs=graphs)
