@@ -1,6 +1,7 @@
 """What the checks of one process share: a device, a folder, tiny models and a running engine."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ import torch
 from transformers import AutoConfig
 
 from rollbook.selftest.models import COMMON, EXPERTS, K, save_model
-from rollbook.selftest.settings import model_keys, model_settings
+from rollbook.selftest.settings import model_keys, model_settings, rendezvous
 from rollbook_core.models.causal_lm import pick_device
 
 if TYPE_CHECKING:
@@ -37,6 +38,14 @@ class Bench:
     @property
     def has_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def join(self, ranks: int, port: int, listener: socket.socket | None) -> None:
+        """Become a rank of a process group."""
+        from rollbook_learner.parallel.mesh import init_process_group
+
+        for mixture in (False, True):  # now, as Transformers saves only on a group's first rank
+            self.model(mixture=mixture)
+        init_process_group(rendezvous(port, self._rank, listener), ranks)
 
     def folder(self, name: str) -> Path:
         """Return a folder of the running check's, which all its ranks share."""

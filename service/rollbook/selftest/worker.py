@@ -49,15 +49,11 @@ def serve(rank: int, ranks: int, port: int, pipe: int, listener: int | None = No
 
     gc.freeze()
     gc.enable()
-    if ranks:
-        from rollbook.selftest.settings import rendezvous
-        from rollbook_learner.parallel.mesh import init_process_group
-
-        own = socket.socket(fileno=listener) if listener else None
-        init_process_group(rendezvous(port, rank, own), ranks)
     by_name = {check.name: check for check in CHECKS}
     with Connection(pipe) as runner, ExitStack() as stack, suppress(EOFError, KeyboardInterrupt):
         bench = Bench(Path.cwd(), rank, stack)
+        if ranks:
+            bench.join(ranks, port, socket.socket(fileno=listener) if listener else None)
         while True:
             result = _run(by_name[runner.recv()], bench, warnings.messages)
             runner.send((result, torch.cuda.device_count() if torch.cuda.is_available() else 0))
