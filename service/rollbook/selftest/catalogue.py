@@ -58,7 +58,7 @@ def expect(holds: object, otherwise: str) -> None:
 def within(error: float, limit: float, what: str, note: str = "") -> Measured:
     """`what` names the numbers that were compared. An error of NaN is within no limit."""
     expect(error <= limit, f"the error of {what} is {error:.2g}, and {limit:.2g} is allowed")
-    return Measured(error, limit, note)
+    return Measured(float(error), limit, note)
 
 
 def _in_both_precisions(
@@ -103,13 +103,6 @@ CHECKS = [
     *_both("learner.offloading", _STEP, saves_memory=True),
     *_both("learner.routing", _STEP, mixture=True),
     Check("learner.long", "learner.long_rows", needs_gpu=True),
-    Check("loop", "loop.train", packages=("sqlalchemy", "alembic", "pydantic")),
-    _of_engine("vllm.sampling", "sampling"),
-    _of_engine("vllm.update", "update"),
-    _of_engine("vllm.patches", "patches"),
-    _of_engine("vllm.sleep", "sleep", needs_gpu=True),
-    _of_engine("vllm.lora", "lora"),
-    _of_engine("vllm.experts", "experts", needs_gpu=True),
     *_both("layouts.fsdp", _STEP, ranks=2),
     *_both("layouts.tp", _STEP, ranks=2, tp_size=2),
     *_both("layouts.pp", _STEP, ranks=2, pp_size=2),
@@ -121,6 +114,14 @@ CHECKS = [
     # With one GPU the layouts above run on the CPU. These are as much of NCCL as it can show.
     *_both("one-rank.fsdp", _STEP, needs_gpu=True, ranks=1),
     *_both("one-rank.zero3", _STEP, needs_gpu=True, ranks=1, zero_stage=3),
+    # These take the longest to start, so they are the ones left out if time runs short.
+    Check("loop", "loop.train", packages=("sqlalchemy", "alembic", "pydantic")),
+    _of_engine("vllm.sampling", "sampling"),
+    _of_engine("vllm.update", "update"),
+    _of_engine("vllm.patches", "patches"),
+    _of_engine("vllm.sleep", "sleep", needs_gpu=True),
+    _of_engine("vllm.lora", "lora"),
+    _of_engine("vllm.experts", "experts", needs_gpu=True),
 ]
 
 
