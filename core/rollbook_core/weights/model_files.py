@@ -83,8 +83,10 @@ class ModelFiles:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self._folder = folder
+        self.config = config or load_config(folder, settings)
         with torch.device("meta"):
-            self.model = new_model(config or load_config(folder, settings), settings, dtype)
+            self.model = new_model(self.config, settings, dtype)
+        self.is_text_part = type(self.model.config) is not type(self.config)
         self.model.tie_weights()
         self._aliases = tensor_aliases(self.model)
         self.names = list(self._aliases)
@@ -130,10 +132,12 @@ class ModelFiles:
         stored: dict[str, Tensor] = revert_weight_conversion(self.model, dict(tensors))
         return stored
 
-    def stored_from(self, shards: ShardFiles) -> Iterator[tuple[str, Tensor]]:
+    def stored_from(self, trained: "ShardFiles | ModelFiles") -> Iterator[tuple[str, Tensor]]:
         """Yield all of a trained model's tensors as these files would have them."""
-        for layer in _by_layer(self.names):  # converting may join a layer's tensors
-            yield from self.as_stored(dict(shards.read(layer))).items()
+        # It has a head of its own if the files that it began from had one, whatever the config.
+        names = dict.fromkeys([*self.names, *trained.names])
+        for layer in _by_layer(names):  # converting may join a layer's tensors
+            yield from self.as_stored(dict(trained.read(layer))).items()
 
     def left_out(self) -> list[tuple[Path, str]]:
         """Return the keys of modules that the model does not load, such as a vision encoder."""
@@ -142,11 +146,11 @@ class ModelFiles:
         absent = [name for name in self._keys if name.rpartition(".")[0] not in modules]
         return [key for name in absent for key in self._keys[name]]
 
-    def save_trained(self, shards: ShardFiles, out: Path) -> None:
+    def save_trained(self, trained: "ShardFiles | ModelFiles", out: Path) -> None:
         """Write a trained model's tensors as a Hugging Face folder has them, beside the rest."""
 
         def tensors() -> Iterator[tuple[str, Tensor]]:
-            yield from self.stored_from(shards)
+            yield from self.stored_from(trained)
             for file, key in self.left_out():
                 with self._open(file) as opened:
                     yield key, opened.get_tensor(key)

@@ -35,16 +35,15 @@ class PatchWriter:
     """One rank's shards as it last published them, in host memory."""
 
     def __init__(self, shards: Sequence[Shard], dtype: torch.dtype) -> None:
-        self.published = [replace(each, values=each.copied().cpu()) for each in shards]
+        self.published = [replace(each, values=each.copied()) for each in shards]
         self._dtype = dtype
 
     def write(self, shards: Sequence[Shard], file: Path) -> None:
         """Write the patch that leads to these weights, which then count as published."""
         entries, sums = {}, {}
         for number, shard in enumerate(shards):
-            new = shard.copied()
-            sums[shard.name] = checksum(new, self._dtype)
-            new, old = new.cpu(), self.published[number].values
+            new, old = shard.copied(), self.published[number].values
+            sums[shard.name] = checksum(new if shard.values.is_cpu else shard.values, self._dtype)
             positions = np.flatnonzero(bits(new).numpy() != bits(old).numpy())
             if len(positions):
                 entries[shard.name] = _encode(positions, new.view(-1)[positions])
@@ -95,6 +94,7 @@ class Changes:
         for file in sorted(folder.glob(f"{_CHANGES}-*")):
             by_version[file.name.split("-")[1]][file] = Header.of(file)
         self._versions = list(by_version.values())
+        self.names = {n for files in self._versions for each in files.values() for n in each.places}
 
     def __iter__(self) -> Iterator[Change]:
         """A tensor comes again for each later version that changes it."""

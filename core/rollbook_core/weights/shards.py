@@ -23,6 +23,7 @@ from rollbook_core.weights.checksums import Checksums, checksum, total
 
 SHARDS = "shards"  # the stem of the files that hold a model's tensors
 FILE_BYTES = 1 << 30
+_COPIED_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,13 @@ class Shard:
         return cls(name, values, Place.whole(values.shape), values.dtype)
 
     def copied(self) -> Tensor:
-        """Return the numbers as they are stored, in memory of their own on the same device."""
-        return self.values.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        """Return the numbers as they are stored, in host memory of their own."""
+        host = torch.empty(self.values.shape, dtype=self.dtype)
+        # In parts, as the next step may be at its peak of GPU memory.
+        parts = (each.reshape(-1).split(_COPIED_AT_ONCE) for each in (host, self.values))
+        for target, source in zip(*parts, strict=True):
+            target.copy_(source if source.is_cpu else source.to(self.dtype))
+        return host
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,7 @@ def write_shards(
             by_name = {each.name: checksum(each.values, checksum_dtype) for each in group}
             sums = Checksums(checksum_dtype, by_name)
         save_file(
-            {each.name: each.copied().cpu() for each in group},
+            {each.name: each.copied() for each in group},
             folder / f"{stem}-{rank:05d}-{number:03d}.safetensors",
             Header({each.name: each.place for each in group}, sums).as_metadata(),
         )
@@ -170,7 +176,7 @@ class ShardFiles:
     def checksums(self, dtype: torch.dtype) -> Checksums:
         """Return what must hold of these tensors, once they are loaded in `dtype`."""
         written = added_up(self._headers.values())
-        if written and written.dtype.itemsize <= dtype.itemsize:
+        if written and dtype in (written.dtype, torch.float32):  # which change no number
             return written
         return Checksums.of(self.read(self.names), dtype)
 

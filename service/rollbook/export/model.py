@@ -62,7 +62,7 @@ def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:
     with writing(out) as folder, versions.scratch_folder(run) as fetched:
         registry.receive(run.blobs, files, fetched)
         if version.kind == "lora" and merge:
-            _merge(base, fetched, folder)
+            _merge(run, base, fetched, folder)
             for added in filter(Path.is_dir, fetched.iterdir()):  # an extension's weights
                 shutil.copytree(added, folder / added.name, copy_function=shutil.copyfile)
         elif any(fetched.glob("shards-*")):
@@ -103,10 +103,11 @@ def _join_shards(run: Run, base: ModelSettings, shards: Path, out: Path) -> None
     original = model_folder(base)
     if base.trust_remote_code:
         for file in original.glob("*.py"):
-            shutil.copyfile(file, shards / file.name)
+            if not (shards / file.name).exists():  # a fetched file may be a link to its blob
+                shutil.copyfile(file, shards / file.name)
     config = load_config(shards, base)
     files = ModelFiles(original, base, config.dtype, config)
-    if files.left_out() or type(files.model.config) is not type(config):
+    if files.left_out() or files.is_text_part:
         _refuse_changed_base(run, base, ["model.name"], ": its untrained parts are copied from it")
     files.save_trained(ShardFiles(shards), out)
     for file in shards.iterdir():
@@ -114,12 +115,21 @@ def _join_shards(run: Run, base: ModelSettings, shards: Path, out: Path) -> None
             shutil.copyfile(file, out / file.name)
 
 
-def _merge(base: ModelSettings, adapter: Path, out: Path) -> None:
+def _merge(run: Run, base: ModelSettings, adapter: Path, out: Path) -> None:
     import torch
 
     from rollbook_core.models.lora import save_merged
+    from rollbook_core.weights.model_files import ModelFiles
 
-    save_merged(model_folder(base), base, adapter, out, torch.float32)
+    files = ModelFiles(model_folder(base), base, torch.float32)
+    if not files.is_text_part:
+        save_merged(model_folder(base), base, adapter, out, torch.float32)
+        return
+    with versions.scratch_folder(run) as text_part:
+        save_merged(model_folder(base), base, adapter, text_part, torch.float32)
+        files.save_trained(ModelFiles(text_part, base, torch.float32), out)
+    files.config.dtype = torch.float32
+    files.config.save_pretrained(out)
 
 
 def _write_image_sizes(run: Run, base: ModelSettings, folder: Path) -> None:
