@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 from accelerate import init_empty_weights
 from peft.tuners.lora import LoraLayer
+from peft.utils import CONFIG_NAME
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ConfigError
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 _RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _WRAPPER = "base_model.model."
+# Queries, keys and values in one matrix. vLLM's Transformers backend gives it no LoRA layer.
+_PACKED_ATTENTION = (".qkv_proj", ".c_attn")
 
 
 def lora_arguments(folder: Path, settings: ModelSettings, *, on_cpu: bool) -> dict[str, object]:
@@ -52,6 +55,7 @@ def lora_arguments(folder: Path, settings: ModelSettings, *, on_cpu: bool) -> di
         or adapts_vision
         or has_head  # vLLM then scores no prompt, and so no probe
         or not is_paired
+        or any(name.endswith(_PACKED_ATTENTION) for name in layers)
         or (has_experts and on_cpu)  # whose expert kernel takes no LoRA layer
     ):
         if (has_head or has_embeddings) and model.config.get_text_config().tie_word_embeddings:
@@ -87,27 +91,33 @@ class ServedAdapters:
     def __init__(self, base: Path, settings: ModelSettings, dtype: torch.dtype) -> None:
         self._files, self._dtype = ModelFiles(base, settings, dtype), dtype
         self._scalings: dict[str, float] = {}
+        model, decoder = self._files.model, self._files.model.get_decoder()
+        self._decoder = _WRAPPER + next(n for n, each in model.named_modules() if each is decoder)
 
     def copy(self, adapter: Path, out: Path) -> None:
         """vLLM goes by the names in the model's files, and PEFT by Transformers' modules.
 
         They differ in Mixtral's experts, and wherever the learner loads only a model's text part.
         """
-        shutil.copytree(adapter, out, copy_function=shutil.copyfile)
-        tensors = load_file(adapter / ADAPTER_WEIGHTS)
-        renamed = {self._served_name(key): values for key, values in tensors.items()}
-        if renamed.keys() != tensors.keys():
-            save_file(renamed, out / ADAPTER_WEIGHTS)
+        out.mkdir()
+        shutil.copyfile(adapter / CONFIG_NAME, out / CONFIG_NAME)
+        tensors = {self._served_name(key): values for key, values in self._served(adapter).items()}
+        save_file(tensors, out / ADAPTER_WEIGHTS)
 
     def checksums(self, adapter: Path) -> dict[str, int]:
         """By layer. vLLM rounds both matrices, and then scales the second as PEFT would."""
         self._scalings = self._scalings or scalings(self._files.model, adapter)
         parts = defaultdict[str, list[int]](list)
-        for key, values in load_file(adapter / ADAPTER_WEIGHTS).items():
+        for key, values in self._served(adapter).items():
             module, _, matrix = key.removeprefix(_WRAPPER).rpartition(".lora_")
             scaling = self._scalings[module] if "B" in matrix else 1
             parts[layer_of(key)].append(checksum(values.to(self._dtype) * scaling, self._dtype))
         return {layer: total(values) for layer, values in parts.items()}
+
+    def _served(self, adapter: Path) -> dict[str, torch.Tensor]:
+        """`all-linear` also adapts encoders that no row reaches, which vLLM would not hold."""
+        tensors = load_file(adapter / ADAPTER_WEIGHTS)
+        return {key: values for key, values in tensors.items() if key.startswith(self._decoder)}
 
     def _served_name(self, key: str) -> str:
         module = key.removeprefix(_WRAPPER).rpartition(".lora_")[0].removesuffix(".base_layer")

@@ -69,12 +69,20 @@ class Matching:
         sources, holders = _fused_candidates(base.by_name), defaultdict[int, list[str]](list)
         for name, value in held.items():
             holders[value].append(name)
-        # Tensors that start out equal, as new norms do, can only be matched together.
-        self._groups = [
-            (sorted(sources[value]), names)
-            for value, names in holders.items()
-            if value in sources and _sum(base.by_name, sources[value]) == _sum(held, names)
-        ]
+        # Zeros add nothing to a checksum, so they may be fused with any of their siblings.
+        zeros = {name for name, value in base.by_name.items() if not value}
+        beside_zeros, with_zeros = set(map(_siblings_key, zeros)), holders.pop(0, [])
+        self._groups: list[tuple[list[str], list[str]]] = []
+        for value, names in holders.items():
+            # Tensors that start out equal, as new norms do, can only be matched together.
+            if value not in sources or _sum(base.by_name, sources[value]) != _sum(held, names):
+                continue
+            if beside_zeros.intersection(map(_siblings_key, sources[value])):
+                zeros, with_zeros = zeros | sources[value], with_zeros + names
+            else:
+                self._groups.append((sorted(sources[value]), names))
+        if zeros and with_zeros:
+            self._groups.append((sorted(zeros), with_zeros))
         self.unproved = sorted(base.by_name.keys() - {n for its, _ in self._groups for n in its})
 
     def differing(self, expected: Checksums, held: Mapping[str, int]) -> list[str]:
@@ -89,8 +97,7 @@ def _fused_candidates(by_name: Mapping[str, int]) -> dict[int, set[str]]:
     """For each checksum, the tensors that have it alone, or else together with a few siblings."""
     siblings = defaultdict[tuple[str, str], list[str]](list)
     for name in by_name:
-        module, _, leaf = name.rpartition(".")
-        siblings[module.rpartition(".")[0], leaf].append(name)
+        siblings[_siblings_key(name)].append(name)
     found: dict[int, set[str]] = {}
     for count in range(1, _MOST_FUSED + 1):
         fused = defaultdict[int, set[str]](set)
@@ -99,6 +106,12 @@ def _fused_candidates(by_name: Mapping[str, int]) -> dict[int, set[str]]:
                 fused[_sum(by_name, group)].update(group)
         found = fused | found
     return dict(found)
+
+
+def _siblings_key(name: str) -> tuple[str, str]:
+    """Equal for tensors that might be fused, such as the biases of one layer's attention."""
+    module, _, leaf = name.rpartition(".")
+    return module.rpartition(".")[0], leaf
 
 
 def _sum(by_name: Mapping[str, int], names: Iterable[str]) -> int:

@@ -1,9 +1,12 @@
 """Applying a patch to the model inside a vLLM worker, through the model's own weight loader."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader.checkpoint_weight_patch import (
     CheckpointWeightPatch,
     load_checkpoint_weight_patches,
@@ -20,6 +23,8 @@ _IDLE_HOOKS = ("Attention", "MMEncoderAttention", "MoERunner")
 def why_no_patches(model: nn.Module) -> str | None:
     """A patch goes straight into the parameters, so nothing may be derived from them."""
     for name, module in model.named_modules():
+        if isinstance(module, QuantizeMethodBase):  # it is judged with the layer that it serves
+            continue
         method = getattr(module, "quant_method", None)
         if backend := getattr(method, "unquantized_backend", None):  # of experts
             is_plain = backend.name == "TRITON"
@@ -39,10 +44,23 @@ def apply_patch(model: nn.Module, changes: Changes, base: ModelFiles) -> str | N
     try:
         for change in changes:
             patches = list(_as_stored(change, base, device))
-            load_checkpoint_weight_patches(model, patches, validate_unique_indices=False)
-    except (NotImplementedError, ValueError, KeyError) as error:
-        return f"vLLM's loader refused a patch: {error}"
+            with _NansAssignNothing():
+                load_checkpoint_weight_patches(model, patches, validate_unique_indices=False)
+    except Exception as error:  # noqa: BLE001 - whatever it was, a whole load may still work
+        return f"vLLM's loader refused a patch: {error!r}"
     return None
+
+
+class _NansAssignNothing(TorchFunctionMode):
+    """NaN marks an unchanged number. vLLM heeds that in `copy_`, but Mamba's loader assigns."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__setitem__ and isinstance(args[2], Tensor):
+            target, index, values = args[0], args[1], args[2].to(args[0])
+            args = target, index, values.where(~values.isnan(), target[index])
+        return func(*args, **kwargs or {})
 
 
 def _as_stored(

@@ -22,6 +22,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Weights
 from rollbook_core.weights.checksums import Checksums
 from rollbook_core.weights.model_files import expected_checksums
+from rollbook_core.weights.patches import Changes
 from rollbook_core.weights.shards import has_shards
 from rollbook_sampler.engines import UnusablePatchError
 from rollbook_sampler.engines.vllm.adapters import ServedAdapters, lora_request
@@ -75,14 +76,13 @@ class FullLoader:
         self._matching = Matching(base, await self._held(self._dtype))
         if unproved := self._matching.unproved:
             _log.warning(
-                "vLLM transforms %d of the model's tensors, such as %s. Their loads are checked "
-                "by log-probs alone, and not by checksum.",
+                "vLLM has no plain copy of %d of the model's tensors, such as %s. Their loads are "
+                "checked by log-probs alone, and not by checksum.",
                 len(unproved),
                 unproved[0],
             )
         reason = next(filter(None, await self._call("why_no_patches")), None)
-        # Only a checksum would show a patch that a loader has applied wrongly.
-        self.takes_patches = not (reason or unproved or self._model.use_peft)
+        self.takes_patches = not (reason or self._model.use_peft)
         if reason and self._dtype == torch.bfloat16 and not self._model.use_peft:
             _log.warning("Loading each version whole: %s", reason)
 
@@ -103,6 +103,10 @@ class FullLoader:
 
     async def _overwrite(self, weights: Weights) -> None:
         path, refusals = str(weights.folder.resolve()), []
+        patched = Changes(weights.folder).names if weights.kind == "patch" else set()
+        # Only a checksum would show a patch that a loader has applied wrongly.
+        if unproved := patched.intersection(self._matching.unproved):
+            raise UnusablePatchError(f"no checksum can prove a patch to {min(unproved)}.")
         try:
             if weights.kind == "patch":
                 refusals = await self._call("apply_patch", path)
