@@ -1,5 +1,6 @@
 # GUI-Shift (arXiv 2505.12493): name the action between two screenshots. It has not been run on a GPU.
 # Point data.train at VLM-R1 conversations, whose boxes are in the screenshots' own pixels.
+# On GPUs of 80 GB, set learner.ranks to 2 or more: all weights are trained, beside a reference.
 model:
   name: Qwen/Qwen2.5-VL-3B-Instruct
   min_pixels: 3136

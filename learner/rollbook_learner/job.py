@@ -10,6 +10,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder
+from rollbook_storage.runs.turns import TurnTimes
 
 
 @dataclass(frozen=True)
@@ -27,3 +28,4 @@ class LearnerJob:
     has_samplers: bool = True
     template_kwargs: Mapping[str, Any] | None = None
     trainer_class: type[Trainer] = Trainer
+    turn_times: TurnTimes | None = None  # set if it takes turns with samplers on a GPU

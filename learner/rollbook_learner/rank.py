@@ -4,11 +4,14 @@
 call, so that every rank enters the same collectives in the same order.
 """
 
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
 
 from rollbook_core.cpu_sharing import busy
 from rollbook_core.types import Ids, MediaItem, Probe
@@ -59,6 +62,13 @@ class Rank:
     def send_checkpoint(self) -> Future[Manifest]:
         return self.uploads.send_checkpoint(self.policy)
 
+    def free_memory(self) -> None:
+        """Hand the GPU's cached blocks back, and return once every rank has."""
+        if torch.cuda.is_available():
+            gc.collect()
+            torch.cuda.empty_cache()
+        self._ranks.all_gather_object(None)
+
     def leave(self) -> None:
         self.uploads.close()
         self._ranks.all_gather_object(None)
@@ -101,6 +111,9 @@ class AllRanks:
 
     def send_checkpoint(self) -> Future[Manifest]:
         return self._call(Rank.send_checkpoint)
+
+    def free_memory(self) -> None:
+        self._call(Rank.free_memory)
 
     def leave(self) -> None:
         self._call(Rank.leave)

@@ -1,7 +1,9 @@
 """The learner: gathers a batch from the store, trains on it and publishes the next version."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 
 from rollbook_core.errors import RunError
@@ -16,6 +18,7 @@ from rollbook_storage.blobs import Manifest
 from rollbook_storage.queues.groups import Group
 from rollbook_storage.queues.offline import OfflineQueue
 from rollbook_storage.queues.training import Publication, StepResult, TrainingQueue
+from rollbook_storage.runs.turns import Turns
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
@@ -35,11 +38,16 @@ class Learner:
     def run(self) -> str | None:
         """Train until the end, and return why the run ended; None if it was told to stop."""
         with WorkerSession(self._run, "learner") as self._session:
-            self._start()
+            try:
+                self._start()
+            except StepInterruptedError:
+                self._all_ranks.leave()
+                return None
             try:
                 while (ending := self._ending()) is None and (batch := self._gather()):
                     self._save_ended_epoch()
-                    self._commit(batch, self._train(batch))
+                    with self._turn():
+                        self._commit(batch, self._train(batch))
                 self._save_ended_epoch()
             except StepInterruptedError:
                 return None
@@ -60,11 +68,25 @@ class Learner:
         self._saved_step = self._version.step
         self._rank = Rank(self._session, job, self._ranks)
         self._all_ranks = AllRanks(self._rank, self._ranks)
-        self._all_ranks.load(self._version.checkpoint)
+        with self._turn():
+            self._all_ranks.load(self._version.checkpoint)
         self._uploads, self._is_tidy = self._rank.uploads, False
         self._publishing = self._checkpointing = self._uploads.versions.submit(self._clean_up)
         self._committed_updates = 0
         self._step_began = time.monotonic()
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Have the GPU alone, if the samplers take turns on it. A failure keeps it to the end."""
+        if self._job.turn_times is None:
+            yield
+            return
+        with Turns(self._session, "learner", self._job.turn_times) as turns:
+            if not turns.take():
+                raise StepInterruptedError
+            yield
+            self._all_ranks.free_memory()
+            turns.give_back()
 
     def _ending(self) -> str | None:
         if self._version.step >= self._settings.max_steps:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
@@ -12,6 +12,7 @@ from rollbook_sampler.engines import Backend, Engine
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder
+from rollbook_storage.runs.turns import TurnTimes
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class SamplerJob:
     fit_media: Callable[[Task], Task] | None = None  # a posted task's pictures, to the model
     template_kwargs: Mapping[str, object] | None = None
     backend: Backend | None = None  # in place of the one that the settings name
+    turn_times: TurnTimes | None = None  # set if it takes turns with the learner on a GPU
+    engines: list[Engine] = field(default_factory=list, init=False)  # those that it has started
 
     async def start_engine(self, stack: AsyncExitStack, model: ModelSettings, read: Read) -> Engine:
         """Start an engine for the policy or the reference, which closes with `stack`."""
         backend, alone = self.backend or self.settings.backend, self.reference is None
         engine = await backend.start(model_folder(model), model, self.settings, read, alone=alone)
         stack.push_async_callback(engine.close)
+        self.engines.append(engine)
         return engine

@@ -4,6 +4,9 @@ Each pass stores the groups that have finished, loads a newer version if one has
 claims as much new work as fits, and then sleeps until a group or a fetch ends or the store changes.
 Every claimed group is an asyncio task, so they all share the engine's batch. The store decides how
 far the sampler may run ahead of the learner, by refusing claims.
+
+A sampler that takes turns with the learner keeps the GPU until the learner asks for it. It then
+finishes what it has begun, and its engines sleep until the learner's step is over.
 """
 
 import asyncio
@@ -21,6 +24,7 @@ from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.registry import open_rollouts
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment, SamplingQueue
+from rollbook_storage.runs.turns import Turns
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 
@@ -30,6 +34,8 @@ class Sampler:
         self._run, self._job = run, job
         self._was_refused = False  # asking again is then in vain, until there is news
         self._is_draining = False  # so that it may switch to a version that it has fetched
+        self._turns: Turns | None = None
+        self._learner_waits = False  # for its turn
         self._idle_reason: str | None = None
         self._running: dict[asyncio.Task[list[Trajectory]], Assignment] = {}
         self._sleep: asyncio.Task[None] | None = None
@@ -39,18 +45,26 @@ class Sampler:
 
     async def serve(self) -> None:
         async with AsyncExitStack() as stack:
-            await self._start(stack)
+            if not await self._start(stack):
+                return
             while await self._check_store():
                 await self._store_finished()
                 await self._rollouts.poll()
-                if await self._follow_learner():
+                if self._learner_waits and not self._running and not await self._give_way():
+                    break
+                if await self._follow_learner() and not self._learner_waits:
                     await self._start_admitted()
                 await self._wait()
             await self._store_finished()
 
-    async def _start(self, stack: AsyncExitStack) -> None:
+    async def _start(self, stack: AsyncExitStack) -> bool:
+        """Return False if the run is stopped first."""
         job = self._job
         self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
+        if job.turn_times:
+            self._turns = stack.enter_context(Turns(self._session, "sampler", job.turn_times))
+            if not await asyncio.to_thread(self._turns.take):
+                return False
         self._session.set_waiting_for("the model to load")
         self._queue = SamplingQueue(self._session, job.staleness_budget, job.order)
         self._rollouts = await open_rollouts(stack, self._run, job)
@@ -59,6 +73,7 @@ class Sampler:
         self._versions = VersionFollower(self._session, self._engine, probes)
         stack.push_async_callback(self._versions.close)
         stack.push_async_callback(self._cancel_running)
+        return True
 
     async def _check_store(self) -> bool:
         """Look at the store if it has news, and return whether the run goes on."""
@@ -67,7 +82,23 @@ class Sampler:
         if await asyncio.to_thread(self._session.should_stop):
             return False
         await self._versions.refresh()
+        if self._turns:
+            self._learner_waits = await asyncio.to_thread(self._turns.is_wanted)
         self._was_refused, self._idle_reason = False, None
+        return True
+
+    async def _give_way(self) -> bool:
+        """Sleep through the learner's turn, and return whether the run goes on."""
+        assert self._turns is not None
+        for engine in self._job.engines:
+            await engine.sleep()
+        await asyncio.to_thread(self._turns.give_back)
+        if not await asyncio.to_thread(self._turns.take):
+            return False
+        for engine in self._job.engines:
+            await engine.wake()
+        self._learner_waits = self._was_refused = False
+        await self._versions.refresh()
         return True
 
     async def _store_finished(self) -> None:

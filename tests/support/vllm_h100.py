@@ -42,6 +42,7 @@ def import_wheel(cache):
         num_compute_units = classmethod(lambda cls, device_id=0: 132)
         device_count = classmethod(lambda cls: 8)
         is_pin_memory_available = classmethod(lambda cls: False)
+        is_cumem_allocator_available = classmethod(lambda cls: True)
         # It only launches kernels, and the GPU's needs Triton.
         get_punica_wrapper = classmethod(lambda cls: _PUNICA)
 

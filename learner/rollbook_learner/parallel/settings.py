@@ -34,8 +34,10 @@ class LayoutSettings(Section):
     deepspeed: str | None = Field(
         None, min_length=1, description="DeepSpeed: a JSON file, in place of those three keys."
     )
-    gradient_checkpointing: bool = Field(
-        False, description="Keep each layer's input alone, and run it again in the backward pass."
+    gradient_checkpointing: bool | None = Field(
+        None,
+        description="Keep each layer's input alone, and run it again in the backward pass. "
+        "Unset: on a GPU, if the learner would not fit its share of the memory otherwise.",
     )
     activation_offloading: bool = Field(
         False, description="On a GPU, keep what the backward pass needs in the CPU's memory."

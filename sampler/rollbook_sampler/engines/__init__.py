@@ -28,6 +28,15 @@ class Generation:
     ending: Stop
 
 
+@dataclass(frozen=True)
+class MemoryBudget:
+    """What a sampler may have of its GPU's memory."""
+
+    share: float
+    cache_bytes: int | None = None  # for each engine, if other processes use the GPU too
+    sleeps: bool = False
+
+
 class UnusableTaskError(Exception):
     """No rollout of this task can ever succeed. The message is the stored reason."""
 
@@ -82,6 +91,12 @@ class Engine(Generator, Protocol):
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         """Return the current version's plain log-probs of `tokens[1:]`."""
 
+    async def sleep(self) -> None:
+        """Give the GPU's memory back, and keep the version. No request may be in flight."""
+
+    async def wake(self) -> None:
+        """Take the memory again. After `sleep`, nothing but this or `close` may be called."""
+
     async def close(self) -> None: ...
 
 
@@ -90,10 +105,15 @@ class Backend(ABC):
     title: str  # as people write it
     package: str | None = None  # an extra of Rollbook's that it needs
     options: type[Section] = Section  # the keys of `sampler` that it reads and others may not
+    reserves_memory = False  # whether it takes its whole share of a GPU as it starts
 
     def why_unsuitable(self, *, has_gpu: bool) -> str | None:
         """Return why `engine: auto` must pass it over here, or None if it may be chosen."""
         return None
+
+    def within(self, sampler: "SamplerSettings", budget: MemoryBudget) -> "SamplerSettings":
+        """If it `reserves_memory`, return the settings under which it keeps to a budget."""
+        return sampler
 
     @abstractmethod
     async def start(

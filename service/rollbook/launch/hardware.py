@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
+from rollbook.launch.gpu_memory import Sharing
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
 from rollbook_core.errors import ConfigError
@@ -90,6 +91,23 @@ def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, flo
         return {"sampler": share, "learner": _SHARE_OF_A_RANK, "rewarder": 0}
     share = _rounded_down(1 / math.ceil(wanted / gpus))
     return {"sampler": share, "learner": share, "rewarder": 0}
+
+
+def gpu_sharing(config: Config, roles: list[Role], gpus: int) -> Sharing:
+    """Return how full those shares let a GPU get. Ray chooses who goes where."""
+    shares, samplers = gpus_by_role(config, roles, gpus), roles.count("sampler")
+    if not 0 < shares["sampler"] < 1:
+        return Sharing()
+
+    def fitting(room: float) -> int:
+        return min(samplers, round(100 * room) // round(100 * shares["sampler"]))
+
+    if "learner" not in roles:
+        return Sharing(0, fitting(1))
+    beside = fitting(1 - shares["learner"])
+    has_other_gpus = gpus > config.learner.world_size
+    is_synchronous = config.samples and config.sampler.max_staleness == 0
+    return Sharing(beside, fitting(1) if has_other_gpus else beside, is_synchronous and beside > 0)
 
 
 def _rounded_down(share: float) -> float:

@@ -5,14 +5,18 @@ from pathlib import Path
 from typing import Protocol
 
 from rollbook.config import Config
+from rollbook.launch.gpu_memory import Sharing, card_bytes, fit_learner, fit_sampler, limit_memory
 from rollbook.preflight.datasets import task_order
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_learner.objectives.algorithm import REFERENCE
 from rollbook_learner.parallel.settings import Rendezvous
 from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.runs.turns import TurnTimes
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Run
+
+_TEARDOWN_SECONDS = 5.0  # vLLM's processes outlive a killed sampler by a moment
 
 
 class Worker(Protocol):
@@ -29,6 +33,7 @@ class Plan:
     offline_dataset_id: int | None = None
     trains: bool = True
     script: scripts.Script | None = field(default_factory=scripts.current)
+    sharing: Sharing = field(default_factory=Sharing)  # known once the cluster is
 
     @property
     def roles(self) -> list[Role]:
@@ -52,9 +57,12 @@ class Plan:
 
         config, admits = self.config, self.trains and self.config.samples
         samples_pairs = admits and config.objective.algorithm.trains_on_pairs
+        settings = config.sampler
+        if card := self._card_bytes():
+            settings = fit_sampler(self._with_pinned_model(), self.sharing, card)
         job = SamplerJob(
             self.model,
-            config.sampler,
+            settings,
             config.run.seed,
             task_order(config),
             self._staleness_budget() if admits else None,
@@ -64,6 +72,7 @@ class Plan:
             PostedTaskFitter(run, self.model, config.data),
             config.data.chat_template_kwargs,
             config.extension.backend if config.extension else None,
+            self._turn_times(),
         )
         return Sampler(run, job)
 
@@ -81,11 +90,17 @@ class Plan:
         from rollbook_learner.trainer import Trainer
         from rollbook_learner.worker import Learner
 
-        config = self.config
+        config, settings = self.config, self.config.learner
+        ranks = init_distributed(rendezvous, settings) if rendezvous else Ranks()
+        # By the smallest card, since all ranks must run the same passes.
+        if card := min(ranks.all_gather_object(self._card_bytes())):
+            settings, limit = fit_learner(self._with_pinned_model(), self.sharing, card)
+            if limit:
+                limit_memory(limit)
         job = LearnerJob(
             self.model,
             config.objective,
-            config.learner,
+            settings,
             config.run.seed,
             task_order(config),
             self._staleness_budget(),
@@ -96,9 +111,20 @@ class Plan:
             has_samplers="sampler" in self.roles,
             template_kwargs=config.data.chat_template_kwargs,
             trainer_class=config.extension.trainer_class() if config.extension else Trainer,
+            turn_times=self._turn_times(),
         )
-        ranks = init_distributed(rendezvous, config.learner) if rendezvous else Ranks()
         return Learner(run, job, ranks) if ranks.is_leader else Follower(run, job, ranks)
+
+    def _card_bytes(self) -> int:
+        """Return 0 if there is no GPU's memory to divide. An extension's cannot be estimated."""
+        return 0 if self.config.extension else card_bytes()
+
+    def _with_pinned_model(self) -> Config:
+        return self.config.model_copy(update={"model": self.model})
+
+    def _turn_times(self) -> TurnTimes | None:
+        times = TurnTimes(self.config.run.frozen_seconds, _TEARDOWN_SECONDS)
+        return times if self.sharing.takes_turns else None
 
     def _staleness_budget(self) -> StalenessBudget:
         config, replaced = self.config, self.config.learner.max_replaced_groups

@@ -9,10 +9,10 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-from rollbook.launch.hardware import fit_to_cluster
+from rollbook.launch.hardware import fit_to_cluster, gpu_sharing
 from rollbook.launch.launcher import Cluster, CrashError, Launcher, Process
 from rollbook.launch.plan import Plan
 from rollbook_core.errors import (
@@ -55,7 +55,8 @@ class WorkerGroup:
         registry: WorkerRegistry,
         say: Callable[[str], None],
     ) -> None:
-        self.plan = fit_to_cluster(plan, cluster)
+        plan = fit_to_cluster(plan, cluster)
+        self.plan = replace(plan, sharing=gpu_sharing(plan.config, roles, cluster.gpus))
         self.ending: str | None = None  # why the learner finished, once it has
         self.error: RollbookError | None = None  # the first that no replacement would mend
         self._settings, self._registry, self._say = plan.config.run, registry, say

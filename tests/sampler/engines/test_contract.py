@@ -234,6 +234,19 @@ def test_a_version_can_be_scored_while_requests_run(drivers, name, kind, models,
     )
 
 
+def test_an_engine_wakes_with_its_version_and_takes_the_next(drivers, name, kind, models, publish):
+    driver = drivers(name, kind)
+    for version in (1, 2):
+        driver.run(publish(driver.engine, version))
+        driver.generate(PROMPT, [1], PLAIN)
+        sampled = driver.engine.sampled_tokens
+        driver.run(driver.engine.sleep())
+        driver.run(driver.engine.wake())
+        assert driver.engine.sampled_tokens == sampled
+        [generation] = driver.generate(PROMPT, [1], PLAIN)
+        assert_matches(generation, PROMPT, PLAIN, {version: models[version]})
+
+
 def test_cancelling_frees_the_rows_and_spares_other_requests(driver, reference):
     async def scenario(engine):
         doomed = asyncio.create_task(engine.generate(PROMPT, range(4), LONG))

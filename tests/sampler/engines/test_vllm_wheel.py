@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 
+from rollbook.launch.gpu_memory import fit_sampler, gpu_budget
+from rollbook.launch.hardware import gpu_sharing
 from rollbook_core.errors import ConfigError
 from rollbook_core.models import lora
 from rollbook_core.models.causal_lm import load_model
@@ -61,6 +63,20 @@ def test_vllm_accepts_a_recipe(name, tmp_path):
     assert made.scheduler_config.max_num_seqs > sampler.max_concurrent_rollouts
     assert made.scheduler_config.policy == "priority"
     assert max(made.compilation_config.cudagraph_capture_sizes) >= sampler.max_concurrent_rollouts
+
+
+@pytest.mark.parametrize(("name", "sleeps"), [("gsm8k", False), ("qwen3_8b_lora", True)])
+def test_beside_the_learner_vllm_takes_its_budget_and_measures_nothing(name, sleeps, tmp_path):
+    folder = save_config(recipe_on_gpus(name).model.name, tmp_path)
+    config = recipe_on_gpus(name, f"model.name={folder}", gpus=1)
+    place = config, gpu_sharing(config, ["learner", "sampler"], 1), vllm_h100.MEMORY
+    budget, made = gpu_budget(*place), engine_config(folder, config.model, fit_sampler(*place))
+    assert made.model_config.enable_sleep_mode == sleeps
+    assert made.cache_config.kv_cache_memory_bytes == budget.cache
+    assert not made.cache_config.enable_extensible_kv_cache
+    # It starts only if this much is free, which must hold whatever the learner has by then.
+    learner = budget.learner_between_steps if sleeps else budget.learner_room
+    assert made.cache_config.gpu_memory_utilization * budget.total < budget.total - learner
     assert made.aux_output_config.enable_return_routed_experts == made.model_config.is_moe
 
 

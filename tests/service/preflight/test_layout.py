@@ -5,6 +5,8 @@ import json
 import pytest
 import transformers
 
+from tests.support.recipes import save_config
+
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3_30B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48}
@@ -35,7 +37,30 @@ def test_the_large_recipes_are_planned_to_fit(project, recipe, family, sizes, bi
     assert plan["parameters"] / 1e9 == pytest.approx(billions, abs=0.06)
     assert plan["published"] == 2 * plan["parameters"]
     assert 20e9 < sum(plan["memory"].values()) < 72e9
+    assert plan["gpu"]["fits"]
     assert not (project.folder / "runs").exists()
+
+
+def test_an_8b_adapter_fits_one_80_gb_card_by_default_and_all_its_weights_do_not(project):
+    model = f"model.name={save_config('Qwen/Qwen3-8B', project.folder / 'model')}"
+
+    def plan(*words):
+        return project.run("plan", *words[:1], model, *words[1:], "--gpus", "1")
+
+    side_by_side = json.loads(plan("gsm8k", "--json"))["gpu"]
+    in_turns = json.loads(plan("qwen3_8b_lora", "--json"))["gpu"]
+    assert side_by_side["gradient_checkpointing"]
+    for gpu, learner in ((side_by_side, "learner"), (in_turns, "learner_between_steps")):
+        assert gpu["fits"]
+        engine = gpu["engine_weights"] + gpu["engine_overhead"] + gpu["cache"]
+        assert gpu[learner] + engine <= gpu["total"] < 80 * 2**30
+        assert gpu["cache_tokens"] == gpu["cache"] // (2 * 36 * 8 * 128 * 2) > 100_000
+    assert in_turns["learner"] + in_turns["engine_asleep"] <= in_turns["total"]
+    assert in_turns["cache"] > 1.5 * side_by_side["cache"]
+    shown = plan("gsm8k", "model.use_peft=false")
+    assert "KV cache" in shown
+    assert "The learner does not fit" in shown
+    assert "set model.use_peft" in shown
 
 
 def test_a_pruning_run_is_not_planned_as_if_it_were_an_ordinary_one(project):

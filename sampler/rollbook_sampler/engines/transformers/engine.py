@@ -87,6 +87,15 @@ class TransformersEngine:
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return await self._on_thread(self._policy.score, tokens, pictures)
 
+    async def sleep(self) -> None:
+        if self._stepping is not None:
+            await self._stepping  # which may still be dropping cancelled requests
+        self._start_afresh()  # recorded graphs would point to where the weights were
+        await self._on_thread(self._policy.offload)
+
+    async def wake(self) -> None:
+        await self._on_thread(self._policy.restore)
+
     async def close(self) -> None:
         if self._stepping is not None:
             self._stepping.cancel()
@@ -105,10 +114,13 @@ class TransformersEngine:
                 if (future := self._waiting.get(request)) and not future.done():
                     future.set_result(None)
 
-    def _fail(self, error: Exception) -> None:
+    def _start_afresh(self) -> None:
         sampled = self._batch.sampled_tokens
         self._arrivals, self._batch = [], self._new_batch()
         self._batch.sampled_tokens = sampled
+
+    def _fail(self, error: Exception) -> None:
+        self._start_afresh()
         for future in self._waiting.values():
             if not future.done():
                 future.set_exception(error)

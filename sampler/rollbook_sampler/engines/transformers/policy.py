@@ -1,5 +1,6 @@
 """The model inside the Transformers engine, and how a version is loaded into it."""
 
+import gc
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -77,6 +78,19 @@ class Policy:
 
     def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return self.lm.score(tokens, pictures)
+
+    def offload(self) -> None:
+        """Move the model to host memory, and hand the GPU's back."""
+        if self.lm.device.type != "cuda":
+            return
+        if self._embedder:
+            self._embedder.cache.clear()
+        self.lm.model.to("cpu")
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        self.lm.model.to(self.lm.device)
 
     @torch.no_grad()
     def _load_whole(self, folder: Path) -> None:

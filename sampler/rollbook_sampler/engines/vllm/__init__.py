@@ -17,7 +17,7 @@ from pydantic import Field, model_validator
 from rollbook_core.config import Section
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
-from rollbook_sampler.engines import Backend, Engine
+from rollbook_sampler.engines import Backend, Engine, MemoryBudget
 
 if TYPE_CHECKING:
     from rollbook_sampler.settings import SamplerSettings
@@ -34,12 +34,19 @@ _RESERVED_ARGS = {
     "enable_expert_parallel",
     "gpu_memory_utilization",
 }
+UNBUDGETED_SHARE = 0.5  # of the memory, for an engine that is started with no budget
 
 
 class VllmOptions(Section):
     inf_tp_size: int = Field(1, ge=1, description="vLLM: GPUs in a replica (tensor parallel).")
     inf_ep_size: int = Field(1, ge=1, description="vLLM: 1, or `inf_tp_size` to spread experts.")
-    inf_mem_ratio: float = Field(0.5, gt=0, lt=1, description="vLLM: its share of GPU memory.")
+    inf_mem_ratio: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="vLLM: a replica's share of its GPU's memory. Unset: 0.85, or what the "
+        "workers that share the GPU leave.",
+    )
     vllm_args: dict[str, bool | int | float | str] = Field(
         {}, description="vLLM: further engine arguments, such as `enforce_eager`."
     )
@@ -58,11 +65,21 @@ class VllmOptions(Section):
 
 class VllmBackend(Backend):
     name, title, package, options = "vllm", "vLLM", "vllm", VllmOptions
+    reserves_memory = True
 
     def why_unsuitable(self, *, has_gpu: bool) -> str | None:
         if not has_gpu:
             return "there is no GPU here"
         return None if importlib.util.find_spec("vllm") else "vLLM is not installed"
+
+    def within(self, sampler: "SamplerSettings", budget: MemoryBudget) -> "SamplerSettings":
+        arguments: dict[str, object] = {"enable_sleep_mode": True} if budget.sleeps else {}
+        if budget.cache_bytes:
+            # Left to itself, vLLM would count what other processes allocate as its own. With this,
+            # its share is only the memory that must be free when it starts.
+            arguments["kv_cache_memory_bytes"] = budget.cache_bytes
+        changes = {"inf_mem_ratio": budget.share, "vllm_args": arguments | sampler.vllm_args}
+        return sampler.model_copy(update=changes)
 
     async def start(
         self,
@@ -76,5 +93,6 @@ class VllmBackend(Backend):
         from rollbook_sampler.engines.vllm.engine import VllmEngine
 
         if not alone:
-            sampler = sampler.model_copy(update={"inf_mem_ratio": sampler.inf_mem_ratio / 2})
+            share = sampler.inf_mem_ratio or UNBUDGETED_SHARE
+            sampler = sampler.model_copy(update={"inf_mem_ratio": share / 2})
         return await VllmEngine.start(folder, model, sampler, read)

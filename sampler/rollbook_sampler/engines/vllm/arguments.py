@@ -7,6 +7,7 @@ from pathlib import Path
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.models.settings import ModelSettings, with_window
 from rollbook_core.models.vision.families import family_of
+from rollbook_sampler.engines.vllm import UNBUDGETED_SHARE
 from rollbook_sampler.engines.vllm.adapters import lora_arguments
 from rollbook_sampler.settings import SamplerSettings
 
@@ -36,7 +37,7 @@ def engine_arguments(
         "logprobs_mode": "processed_logprobs",
         "tensor_parallel_size": sampler.inf_tp_size,
         "enable_expert_parallel": sampler.inf_ep_size > 1,
-        "gpu_memory_utilization": sampler.inf_mem_ratio,
+        "gpu_memory_utilization": sampler.inf_mem_ratio or UNBUDGETED_SHARE,
         # Left to choose inside an actor, vLLM would ask Ray for GPUs that the actor already holds.
         "distributed_executor_backend": "mp" if sampler.inf_tp_size > 1 else "uni",
         "worker_extension_cls": f"{__package__}.worker.Extension",
@@ -68,7 +69,7 @@ def engine_arguments(
             raise ConfigError("sampler.inf_ep_size: vLLM spreads experts only over GPUs. Set 1.")
         # Prompts are shared in whole blocks, and the default of 128 exceeds many a prompt.
         arguments |= {"enforce_eager": True, "block_size": 32}
-        if not sampler.changed(["inf_mem_ratio"]):
+        if sampler.inf_mem_ratio is None:
             arguments["kv_cache_memory_bytes"] = 1 << 30  # not half of the machine's memory
     return arguments | sampler.vllm_args
 

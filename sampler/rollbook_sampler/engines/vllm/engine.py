@@ -114,6 +114,13 @@ class VllmEngine:
         lines = zip(prompt["prompt_token_ids"][1:], last.prompt_logprobs[1:], strict=True)
         return np.array([line[token].logprob for token, line in lines], np.float32)
 
+    async def sleep(self) -> None:
+        # At level 1 weights and adapters wait in host memory, for the next patch to apply to.
+        await self._llm.sleep(level=1)
+
+    async def wake(self) -> None:
+        await self._llm.wake_up()
+
     async def close(self) -> None:
         await shut_down(self._llm)
         self._scratch.cleanup()
