@@ -16,8 +16,6 @@ _RESERVED_ARGS = (
     "trust_remote_code",
     "max_lora_rank",
     "mm_device_do_normalize",
-    "enable_mixed_moe_lora_format",
-    "scheduling_policy",
     "enable_return_routed_experts",
 )
 # The sampler waits for a probe's score, so it goes before rollouts, which have 0.
