@@ -38,6 +38,8 @@ def store_settings(request):
 
 
 class Engine(Scripted):
+    takes_patches = False
+
     async def close(self):
         pass
 
