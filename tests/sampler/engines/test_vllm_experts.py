@@ -8,6 +8,8 @@ import pytest
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
 from rollbook_sampler.engines.vllm import launch
+from rollbook_sampler.engines.vllm.requests import Reply
+from rollbook_sampler.engines.vllm.weights import Target
 from rollbook_sampler.settings import SamplerSettings
 from tests.support.engines import Driver, make_prompt, more_tokens, versions_of
 from tests.support.mixtures import assert_experts_match, make_mixture
@@ -51,7 +53,27 @@ def across(driver, change):
     return driver.run(scenario(driver.engine))[0]
 
 
+def test_a_rollout_that_moves_to_another_adapter_keeps_what_it_had(driver, folders, monkeypatch):
+    """A CPU serves no adapter on a mixture, so both versions are the model as named."""
+    driver.update(0, None)
+    loader, keep, given = driver.engine._loader, Reply.keep_experts, []
+
+    def watched(reply, last):
+        keep(reply, last)
+        given.append(len(reply._experts[-1]))
+
+    async def move(_engine):
+        loader.current = Target(1)
+
+    monkeypatch.setattr(Reply, "keep_experts", watched)
+    monkeypatch.setattr(loader, "current", Target(0))
+    row = across(driver, move).row
+    assert given == [row.spans[0].stop - 1, len(row.spans[1].logprobs)]
+    assert_experts_match(row, dict.fromkeys((0, 1), load(folders[0])))
+
+
 def test_a_group_a_cached_turn_and_an_update_in_flight(driver, folders):
+    driver.update(0, None)
     models = dict(enumerate(map(load, folders)))
     made = driver.generate(PROMPT, [1, 2, 3], Sampling(30))
     made += driver.generate(np.append(made[0].row.tokens, PROMPT[:4]), [4], Sampling(1))

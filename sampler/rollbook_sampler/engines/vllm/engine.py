@@ -154,6 +154,10 @@ class VllmEngine:
         async with self._request(target, prompt, params) as outputs:
             async for output in outputs:
                 if can_move and target is not self._loader.current:
+                    await self._llm.abort(output.request_id)
+                    # Only a request's last output has the experts of the tokens so far.
+                    [*_, last] = [output, *[each async for each in outputs]]
+                    reply.keep_experts(last.outputs[0])
                     return
                 reply.extend(output.outputs[0], target.version)
                 self.sampled_tokens += len(output.outputs[0].token_ids)
