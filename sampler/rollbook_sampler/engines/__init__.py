@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
-from rollbook_core.config import Section
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Split, Stop, Task, Weights
 
 if TYPE_CHECKING:
+    from rollbook_core.config import Section
+    from rollbook_core.models.settings import ModelSettings
     from rollbook_sampler.settings import SamplerSettings
 
 
@@ -104,7 +104,7 @@ class Backend(ABC):
     name: str  # as `sampler.engine` gives it
     title: str  # as people write it
     package: str | None = None  # an extra of Rollbook's that it needs
-    options: type[Section] = Section  # the keys of `sampler` that it reads and others may not
+    options: "type[Section]"  # the keys of `sampler` that it reads and others may not
     reserves_memory = False  # whether it takes its whole share of a GPU as it starts
 
     def why_unsuitable(self, *, has_gpu: bool) -> str | None:
@@ -119,7 +119,7 @@ class Backend(ABC):
     async def start(
         self,
         folder: Path,
-        model: ModelSettings,
+        model: "ModelSettings",
         sampler: "SamplerSettings",
         read: Read = no_blobs,
         *,

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 
 from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import RunError
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights
 from rollbook_sampler.engines import Generation
@@ -23,6 +22,9 @@ from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.graphs import CudaRecorder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,7 +37,7 @@ class TransformersEngine:
     def __init__(
         self,
         folder: Path,
-        model: ModelSettings,
+        model: "ModelSettings",
         cache_bytes: int = 0,
         read: Read = no_blobs,
         *,

@@ -11,7 +11,6 @@ from rollbook_core.models.causal_lm import CausalLM, compute_dtype, load_model, 
 from rollbook_core.models.kernels.cpu_linear import speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
 from rollbook_core.models.lora import attach_saved_adapter, load_adapter_weights
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, no_blobs
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
     from peft import PeftModel
     from transformers import PreTrainedModel
 
+    from rollbook_core.models.settings import ModelSettings
+
 
 class Policy:
     lm: CausalLM
@@ -33,7 +34,7 @@ class Policy:
     _holds_base: bool
     _adapted: "PeftModel | None"
 
-    def __init__(self, folder: Path, settings: ModelSettings, read: Read = no_blobs) -> None:
+    def __init__(self, folder: Path, settings: "ModelSettings", read: Read = no_blobs) -> None:
         self._base, self._settings = folder, settings
         self._embedder = None
         if family := family_of(folder):
