@@ -101,5 +101,8 @@ def test_layers_inside_a_wrapper_are_found_recomputed_and_planned(family):
 
     sizes = sorted(sum(w.numel() for w in layer.parameters()) for layer in layers)
     gathered = model.num_parameters() - sum(sizes) + 2 * sizes[-1]
-    estimator = Estimator(config, ModelSettings(name="m"), LearnerSettings(ranks=2), torch.float32)
-    assert estimator.estimate(8, 0).memory["weights in use"] == 2 * 4 * gathered
+    settings = ModelSettings(name="m", freeze_vision_modules=True)
+    estimator = Estimator(config, settings, LearnerSettings(ranks=2), torch.float32)
+    # Encoders that text does not reach have no gradient.
+    frozen = 0 if family == "opt" else model.num_parameters() - model.get_decoder().num_parameters()
+    assert estimator.estimate(8, 0).memory["weights in use"] == 4 * (2 * gathered - frozen)

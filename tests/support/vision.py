@@ -3,6 +3,7 @@
 import hashlib
 import io
 from fractions import Fraction
+from unittest import mock
 
 import av
 import numpy as np
@@ -21,12 +22,18 @@ from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.models.vision.sources import Source
 
 # Tests run over the registry, so a new family needs only an entry in `_TINY_MODELS`.
-FAMILIES = [family.model_types[0] for family in families.FAMILIES]
+FAMILIES = [family.model_types[0] for family in families.FAMILIES if family.name != "Qwen3.5"]
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<image>"] + [
     f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)
 ]
+_GEMMA_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+_QWEN_PART = "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
@@ -46,19 +53,25 @@ _SMOL_TEMPLATE = (
 def make_vlm(folder, family="qwen2_5_vl", *, seed=0, **changes):
     torch.manual_seed(seed)
     extra, configure = _TINY_MODELS[family]
+    named = extra if isinstance(extra, dict) else {}  # its processor asks for these by name
+    extra = [*named.values()] or extra
     words = [*_SPECIAL, *extra, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = transformers.Qwen2Tokenizer(
         vocab={word: i for i, word in enumerate(words)},
         merges=[],
         eos_token="<|im_end|>",
         extra_special_tokens=[*_SPECIAL, *extra],
+        **named,
     )
     text = {"vocab_size": len(words), "hidden_size": 64, "intermediate_size": 96}
     text |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
     text |= {"max_position_embeddings": 2048, "initializer_range": 0.1}
     text |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0} | changes
     config, processor = configure(family, text, tokenizer)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    if family == "gemma3":  # whose projection starts at zero, which would hide every picture
+        torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
 
@@ -67,9 +80,18 @@ def _qwen(family, text, tokenizer):
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "num_heads": 2}
     vision |= {"out_hidden_size": text["hidden_size"], "initializer_range": 0.1}
-    if family == "qwen3_vl":
+    if family.startswith("qwen3_5"):
+        text |= {"layer_types": ["linear_attention", "full_attention"]}
+        text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        rope |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    if family == "qwen3_5_moe":
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        text |= {"shared_expert_intermediate_size": 32}
+    if family.startswith("qwen3"):
         text |= {"head_dim": 32, "rope_parameters": rope | {"mrope_interleaved": True}}
-        vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
+        vision |= {"num_position_embeddings": 16}
+        vision |= {"deepstack_visual_indexes": [0]} if family == "qwen3_vl" else {}
         patch, kind, videos = 16, transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
     else:
         text |= {"rope_parameters": rope}
@@ -90,24 +112,59 @@ def _qwen(family, text, tokenizer):
 def _smolvlm(family, text, tokenizer):
     vision = {"hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
     vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 16}
-    config = transformers.Idefics3Config(
+    config = transformers.AutoConfig.for_model(
+        family,
         text_config=text | {"model_type": "llama"},
         vision_config=vision,
         scale_factor=2,
         image_token_id=5,
         pad_token_id=0,
     )
-    images = transformers.Idefics3ImageProcessor(
-        size={"longest_edge": 128}, max_image_size={"longest_edge": 64}
+    sizes = {"size": {"longest_edge": 128}, "max_image_size": {"longest_edge": 64}}
+    if family == "idefics3":
+        images = transformers.Idefics3ImageProcessor(**sizes)
+        return config, transformers.Idefics3Processor(images, tokenizer, 4, _SMOL_TEMPLATE)
+    images = transformers.SmolVLMImageProcessor(**sizes)
+    videos = transformers.SmolVLMVideoProcessor(**sizes)
+    with _spelling_four():
+        return config, transformers.SmolVLMProcessor(images, tokenizer, videos, 4, _SMOL_TEMPLATE)
+
+
+def _spelling_four():
+    """SmolVLM2's processor needs a package that spells numbers. Our clips have four frames."""
+    name = "transformers.models.smolvlm.processing_smolvlm.num2words"
+    return mock.patch(name, {4: "four"}.__getitem__)
+
+
+def _gemma(family, text, tokenizer):
+    # An image has more tokens than the window.
+    text |= {"head_dim": 32, "sliding_window": 12}
+    text |= {"layer_types": ["sliding_attention", "full_attention"]}
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    vision |= {
+        "num_attention_heads": 2,
+        "image_size": 64,
+        "patch_size": 8,
+        "vision_use_head": False,
+    }
+    ids = {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=16, **ids
     )
-    return config, transformers.Idefics3Processor(images, tokenizer, 4, _SMOL_TEMPLATE)
+    images = transformers.Gemma3ImageProcessor(size={"height": 64, "width": 64})
+    template = _QWEN_TEMPLATE.replace(_QWEN_PART, "<start_of_image>")
+    return config, transformers.Gemma3Processor(images, tokenizer, template, 16)
 
 
 # By model type: its added tokens, and what makes its config and its processor.
 _TINY_MODELS = {
     "qwen2_5_vl": (_QWEN_TOKENS, _qwen),
     "qwen3_vl": (_QWEN_TOKENS, _qwen),
+    "qwen3_5": (_QWEN_TOKENS, _qwen),
+    "qwen3_5_moe": (_QWEN_TOKENS, _qwen),
+    "gemma3": (_GEMMA_TOKENS, _gemma),
     "idefics3": (_SMOL_TOKENS, _smolvlm),
+    "smolvlm": (_SMOL_TOKENS, _smolvlm),
 }
 
 
@@ -164,6 +221,7 @@ class Studio:
         text = "".join(part if isinstance(part, str) else media_tag(part) for part in parts)
         return self.tokenizer.encode_prompt(text)
 
+    @_spelling_four()
     def stock_inputs(self, *parts):
         """What Transformers' processor makes of the same message, from the stored frames."""
         processor = transformers.AutoProcessor.from_pretrained(self.folder)
@@ -202,7 +260,7 @@ def stock_logprobs(model, inputs, reply):
     inputs = {key: value for key, value in inputs.items() if key != "attention_mask"}
     start = inputs["input_ids"].shape[1]
     inputs["input_ids"] = torch.cat([inputs["input_ids"], reply], 1)
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], reply * 0], 1)
+    for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[key] = torch.cat([inputs[key], reply * 0], 1)
     logits = model(**inputs, use_cache=False).logits[0, start - 1 : -1]
     return logits.log_softmax(-1).gather(-1, reply.T)[:, 0]

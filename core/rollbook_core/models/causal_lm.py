@@ -34,6 +34,7 @@ from rollbook_core.models.fast_paths import (
     why_not,
 )
 from rollbook_core.models.kernels import attention, eager
+from rollbook_core.models.layers import text_decoder
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
@@ -70,8 +71,17 @@ def load_config(folder: Path, settings: "ModelSettings") -> PreTrainedConfig:
     return with_window(config, settings.sliding_window_length)
 
 
-def model_class(model_type: str) -> "type[transformers.AutoModelForCausalLM]":
-    if model_type in BY_MODEL_TYPE:
+def model_class(
+    model_type: str, text_part: bool = False
+) -> "type[transformers.AutoModelForCausalLM]":
+    """Of some multimodal models, Transformers' causal LM is only the text part."""
+    from transformers.models.auto import modeling_auto as auto
+
+    if model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        is_whole = model_type in BY_MODEL_TYPE and not text_part
+    else:
+        is_whole = model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if is_whole:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -83,7 +93,7 @@ def load_model(
     config = load_config(folder, settings)
     options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
     with _explaining_errors(settings):
-        model, report = model_class(config.model_type).from_pretrained(
+        model, report = model_class(config.model_type, settings.text_part).from_pretrained(
             folder, config=config, dtype=dtype, **options
         )
     if missing := sorted(report["missing_keys"]):
@@ -114,7 +124,7 @@ class CausalLM:
         device: torch.device | None = None,
     ) -> None:
         self.model, self.embedder = model, embedder
-        self._decoder = embedder.family.decoder(model) if embedder else model.base_model
+        self._decoder = text_decoder(model)
         self.device: torch.device = device or model.device
         self.config = model.config.get_text_config()
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]

@@ -3,11 +3,15 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollbook_core.errors import ModelError, first_line
-from rollbook_core.models.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
@@ -23,13 +27,12 @@ _DATA_FILE = re.compile(r"""["'](\w[\w.-]*\.(?:json|txt|model|tiktoken|jinja))["
 _DOWNLOADS_AT_ONCE = 8
 
 
-def model_folder(model: ModelSettings) -> Path:
+def model_folder(model: "ModelSettings") -> Path:
     """Return the local folder of a model, downloading it if it is not in the cache."""
-    path = Path(model.name).expanduser()
-    if path.exists() or model.name.startswith((".", "/", "~")):
+    if _is_local(model.name):
         if model.revision:
             raise ModelError(f"model.revision has no effect on a folder ({model.name}). Remove it.")
-        folder = path.resolve()
+        folder = Path(model.name).expanduser().resolve()
     else:
         folder = _cached(model) or _download(model)
     if problem := _what_is_missing(folder):
@@ -37,7 +40,35 @@ def model_folder(model: ModelSettings) -> Path:
     return folder
 
 
-def _cached(model: ModelSettings) -> Path | None:
+def refuse_quantised(model: "ModelSettings") -> None:
+    """Rounded weights cannot follow an update. This downloads nothing but config.json."""
+    from huggingface_hub import hf_hub_download
+
+    config: object = None
+    with suppress(Exception):  # `model_folder` says what is wrong with the name or the file
+        if _is_local(model.name):
+            file = Path(model.name).expanduser() / "config.json"
+        else:
+            folder = _cached(model)
+            file = (
+                folder / "config.json"
+                if folder
+                else Path(hf_hub_download(model.name, "config.json", revision=model.revision))
+            )
+        config = json.loads(file.read_bytes()).get("quantization_config")
+    if isinstance(config, dict):
+        raise ModelError(
+            f"model.name: {model.name} is quantised ({config.get('quant_method')}), and Rollbook "
+            "trains only plain weights. Name a bfloat16 release of it, or make one as "
+            "docs/reference/models.md shows."
+        )
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).expanduser().exists() or name.startswith((".", "/", "~"))
+
+
+def _cached(model: "ModelSettings") -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -52,7 +83,7 @@ def _cached(model: ModelSettings) -> Path | None:
     return folder if tokenizer is not None and not _what_is_missing(folder) else None
 
 
-def _download(model: ModelSettings) -> Path:
+def _download(model: "ModelSettings") -> Path:
     """Ask for each file by name, as Transformers does: a mirror may be unable to list them."""
     from huggingface_hub import hf_hub_download
 
@@ -76,7 +107,7 @@ def _download(model: ModelSettings) -> Path:
     return folder
 
 
-def _fetch(model: ModelSettings, folder: Path, name: str) -> None:
+def _fetch(model: "ModelSettings", folder: Path, name: str) -> None:
     """Download a file, unless the hub says that there is none. Any other failure is raised."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from rollbook_core.config import Section
 
@@ -62,6 +62,17 @@ class ModelSettings(Section):
     feature_cache_gib: float = Field(
         0.5, ge=0, description="Memory in each worker for what the vision encoder has computed."
     )
+    _text_part: bool = PrivateAttr(False)
+
+    @property
+    def text_part(self) -> bool:
+        """Whether the run's stored weights are named as in the model's text part alone."""
+        return self._text_part
+
+    def with_text_part(self, text_part: bool) -> Self:
+        copy = self.model_copy()
+        copy._text_part = text_part
+        return copy
 
     @model_validator(mode="after")
     def _options_can_act(self) -> Self:

@@ -60,9 +60,8 @@ class Tokenizer:
         self._expander = PlaceholderExpander(self.family, TOKEN_BREAK) if self.family else None
         if self.family:
             self._inner.chat_template = _processors_template(folder) or self._inner.chat_template
-            if self._inner.chat_template is None:
-                raise ModelError(f"model.name: {folder} has no chat template to place images by.")
-        has_template = self._inner.chat_template is not None
+        if not (has_template := self._inner.chat_template is not None):
+            self.family = self._expander = None  # only a template can place pictures
         self.template = ChatTemplate.of(self._inner, self._expander) if has_template else None
         self.channels = self.template.channels if self.template else None
         self.controls = ControlTokens(folder, self._inner, self.template)

@@ -45,7 +45,8 @@ def new_model(
     config: PreTrainedConfig, settings: "ModelSettings", dtype: torch.dtype
 ) -> PreTrainedModel:
     remote = settings.trust_remote_code
-    return model_class(config.model_type).from_config(config, dtype=dtype, trust_remote_code=remote)
+    kind = model_class(config.model_type, settings.text_part)
+    return kind.from_config(config, dtype=dtype, trust_remote_code=remote)
 
 
 def open_tensors(

@@ -16,7 +16,7 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.kernels.cpu_linear import pack_frozen_linears, speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
 from rollbook_core.models.vision.embedder import VisionEmbedder
-from rollbook_core.models.vision.families import Family, family_of
+from rollbook_core.models.vision.families import Family, family_of, frozen_modules
 from rollbook_core.models.vision.images import Read
 from rollbook_core.weights.model_files import load_in_place, open_tensors
 from rollbook_learner.engines.activations import recompute_layers
@@ -112,7 +112,7 @@ def select_trainable(
     saved: Path | None,
 ) -> PeftModel | None:
     """Freeze what is not trained. Return PEFT's wrapper, if an adapter is."""
-    frozen = family.frozen_modules(settings) if family else None
+    frozen = frozen_modules(model, settings, family)
     if not settings.use_peft:
         for name, parameter in model.named_parameters():
             if frozen and re.fullmatch(frozen, name):

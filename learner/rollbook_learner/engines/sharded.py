@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from rollbook_core.models.layers import decoder_layers
+from rollbook_core.models.layers import decoder_layers, text_decoder
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_learner.engines.local import TrainEngine, tensor_aliases
 from rollbook_learner.engines.logprobs import PackedBatch
@@ -48,7 +48,7 @@ class ShardedEngine(TrainEngine):
     ) -> None:
         super().__init__(model, dtype, ranks)
         self._settings, self._embedder, self._aliases = settings, embedder, tensor_aliases(model)
-        self._decoder = embedder.family.decoder(model) if embedder else model.base_model
+        self._decoder = text_decoder(model)
         self._vision_modules = [
             name
             for name, _ in model.named_modules()

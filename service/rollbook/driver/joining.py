@@ -106,6 +106,10 @@ def _plan(config: Config, run: Run) -> Plan:
             f"Run {run.name} is running with another config: {'; '.join(clashes)}. "
             "Give this job the same file and overrides."
         )
-    source = recorded_model(run).model_dump(include={"name", "revision"})
-    plan = Plan(config, config.run.folder, config.model.model_copy(update=source))
+    recorded = recorded_model(run)
+    source = recorded.model_dump(include={"name", "revision"})
+    if row.identity.get("vision_is_frozen"):
+        source |= {"freeze_vision_modules": True, "fix_vit": False}
+    model = config.model.model_copy(update=source).with_text_part(recorded.text_part)
+    plan = Plan(config, config.run.folder, model)
     return replace(plan, frozen_models=pinned_frozen_models(config, plan.model))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
+from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver import Result, comparable, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
@@ -13,10 +14,12 @@ from rollbook.output.summary import summarise
 from rollbook.preflight import datasets, offline_data
 from rollbook.preflight.identity import changes_since, content_versions, training_changes
 from rollbook.preflight.inputs import Inputs, check_inputs
+from rollbook.preflight.model_options import as_trained
 from rollbook.preflight.prompts import check_call_format
 from rollbook.preflight.start_model import pinned_frozen_models
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.models.conversations import check_has_reply
+from rollbook_core.models.hub import refuse_quantised
 from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queues import evals
@@ -25,6 +28,8 @@ from rollbook_storage.weights import versions
 
 def train(config: Config) -> Result:
     inputs = check_inputs(config)
+    if not config.model.name.startswith(RUN_PREFIX):
+        refuse_quantised(config.model)
     if not config.warm_start:
         return _train(config, inputs)
     if not warm_start.is_over(config):
@@ -46,9 +51,11 @@ def _train(config: Config, inputs: Inputs) -> Result:
         open_as_driver(config, digest, inputs.reward_versions) as opened,
         Display(opened.run, config) as display,
     ):
+        opened = replace(opened, model=as_trained(config, opened.model, inputs.training))
         frozen_models = pinned_frozen_models(config, opened.model)
         contents = content_versions(config, frozen_models)
-        opened = replace(opened, identity=opened.identity | {"versions": contents})
+        found = {"versions": contents, "vision_is_frozen": opened.model.freeze_vision_modules}
+        opened = replace(opened, identity=opened.identity | found)
         curve, checkpoint = evals.curve_of(opened.run), _checkpoint(opened)
         changes = _changes_that_need_a_step(config, opened)
         if changes and checkpoint.step >= config.learner.max_steps:

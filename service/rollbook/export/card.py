@@ -1,5 +1,6 @@
 """The model card that goes with exported weights. It names only what trained them."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +10,7 @@ import yaml
 from rollbook.config.effects import StoredConfig, training_settings, without_folders
 from rollbook.config.extension import EXTENSIONS, extension_of
 from rollbook.output.terminal import number
+from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.redaction import without_keys
 from rollbook_storage.queries import curves, reports
@@ -30,7 +32,7 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     loss = Path(config["objective"]["loss"]).name
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
-    has_vision = row.identity["family"] is not None
+    has_vision = row.identity["family"] is not None or _has_no_causal_lm(base)
     header = {
         "library_name": {"adapter": "peft", "model": "transformers"}.get(kind, "rollbook"),
         "pipeline_tag": "image-text-to-text" if has_vision else "text-generation",
@@ -52,6 +54,16 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     if posted := configs.count_posted(run, version.step):
         sections.append(f"It was also trained on {posted} tasks that were posted to the run.")
     return "\n\n".join(sections) + "\n"
+
+
+def _has_no_causal_lm(base: ModelSettings) -> bool:
+    """As with Mistral 3, which Transformers loads only with its vision tower."""
+    config = json.loads((model_folder(base) / "config.json").read_bytes())
+    if "text_config" not in config:
+        return False
+    from rollbook_core.models.causal_lm import model_class
+
+    return model_class(config["model_type"], text_part=True).__name__ != "AutoModelForCausalLM"
 
 
 def _usage(config: StoredConfig, kind: str, has_vision: bool) -> Iterator[str]:

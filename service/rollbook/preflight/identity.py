@@ -68,7 +68,8 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         "model.architecture": values["model.architecture"],  # only a merge depends on it
         "model.source": model.name,
         "model.revision": model.revision,
-        "family": family_name(folder),
+        "model.text_part": model.text_part,
+        "family": None if model.text_part else family_name(folder),
         "environment_reads": environment_reads(config),
         **{
             key: each.fingerprint(model) if each is config.extension else None

@@ -101,7 +101,7 @@ class TaskFitter:
         if (sources := sources_of(task)) and self._preparer is None:
             raise DataError(
                 f"{_name(task)} has {'an image' if sources[0].kind == 'image' else 'a video'}, "
-                f"but model.name is not a {NAMES} model. SmolVLM2 is not supported."
+                f"but model.name is not a {NAMES} model with a chat template."
             )
         return sources
 

@@ -40,8 +40,20 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
         unless = "the model is a Qwen: this one scales everything to whole tiles"
         refuse_idle("model", model, ["min_pixels"], unless)
         refuse_idle("data", config.data, ["video_total_pixels", "video_min_pixels"], unless)
+    if family.has_one_size:
+        unless = "the model takes several sizes: this one scales everything to one square"
+        refuse_idle("model", model, ["max_pixels"], unless)
     if model.max_pixels and model.max_pixels < family.least_pixels:
         raise ConfigError(f"model.max_pixels: this model needs at least {family.least_pixels}.")
+
+
+def as_trained(config: Config, model: ModelSettings, training: Dataset | None) -> ModelSettings:
+    """Freeze vision weights that no row can reach, so that they keep their values at no cost."""
+    # Stored rollouts, posted tasks and tools' results may all have pictures.
+    is_known = training and not (config.data.wait_for_tasks or config.sampler.is_multi_turn)
+    if training and is_known and not {"image", "video"} & set(training.features):
+        return model.model_copy(update={"freeze_vision_modules": True, "fix_vit": False})
+    return model
 
 
 def check_against_tasks(config: Config, *datasets: Dataset | None) -> None:

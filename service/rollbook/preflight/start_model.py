@@ -59,7 +59,16 @@ def recorded_model(run: Run) -> ModelSettings:
         name=str(copy) if copy.is_dir() else row.identity["model.source"],
         revision=row.identity["model.revision"],
         **{key: row.config["model"][key] for key in ("trust_remote_code", *WINDOW_OPTIONS)},
-    )
+    ).with_text_part(trains_text_part(row.identity))
+
+
+def trains_text_part(identity: JsonObject) -> bool:
+    """Whether a stored run has only the text part of a model that a new run would load whole.
+
+    Runs that do not record this loaded Qwen3.5 without its vision tower, under other names.
+    """
+    is_text = bool(identity) and identity.get("family") is None
+    return bool(identity.get("model.text_part", is_text))
 
 
 def fingerprints(folder: Path, is_adapted: bool) -> dict[str, str]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
-from cachetools import LRUCache
 from torch import Tensor
 
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
@@ -31,6 +30,8 @@ class FeatureCache:
     """What frozen vision modules made of recent pictures, by placeholder id."""
 
     def __init__(self, max_bytes: int) -> None:
+        from cachetools import LRUCache  # which a text model does without
+
         self._lru = LRUCache[int, Tensor](max_bytes, getsizeof=lambda tensor: tensor.nbytes)
 
     @property

@@ -1,15 +1,19 @@
-"""Decoding images as a viewer would show them, and storing frames without loss."""
+"""Decoding images as a viewer would show them, and storing frames without loss.
+
+Code that runs text models imports this for its types, so each function imports what it needs.
+"""
 
 import io
 import struct
 import warnings
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
 
-from rollbook_core.data.rows import BadRowError
+if TYPE_CHECKING:
+    from PIL import Image
 
 Frames = NDArray[np.uint8]  # [frames, height, width, RGB]
 Size = tuple[int, int]  # width, height
@@ -20,18 +24,22 @@ MAX_PIXELS = 64_000_000  # in an image, a video's frame, or all the frames that 
 # Named, because Pillow would hand some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "PPM")
 _TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
 }
 
 
-def decode_image(data: bytes) -> Image.Image:
+def decode_image(data: bytes) -> "Image.Image":
     """Return the first frame, upright and in RGB, with white behind whatever is transparent."""
+    from PIL import Image
+
+    from rollbook_core.data.rows import BadRowError
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about sizes, which are checked here, and metadata
@@ -50,22 +58,30 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def refuse_oversized(kind: str, size: Size) -> None:
+    from rollbook_core.data.rows import BadRowError
+
     if size[0] * size[1] > MAX_PIXELS:
         detail = f"{size[0]} by {size[1]}"
         raise BadRowError(f"the {kind} has more than {MAX_PIXELS:,} pixels", detail)
 
 
-def resized(image: Image.Image, size: Size) -> NDArray[np.uint8]:
+def resized(image: "Image.Image", size: Size) -> NDArray[np.uint8]:
+    from PIL import Image
+
     return np.array(image.resize(size, Image.Resampling.BICUBIC))
 
 
 def to_png(frames: Frames) -> bytes:
+    from PIL import Image
+
     stream = io.BytesIO()
     Image.fromarray(frames.reshape(-1, *frames.shape[2:])).save(stream, "PNG", compress_level=1)
     return stream.getvalue()
 
 
 def from_png(data: bytes, size: Size) -> Frames:
+    from PIL import Image
+
     return np.array(Image.open(io.BytesIO(data), formats=["PNG"])).reshape(-1, *size[::-1], 3)
 
 
@@ -74,14 +90,18 @@ def no_blobs(digest: str) -> bytes:
     raise KeyError(digest)
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _upright(image: "Image.Image") -> "Image.Image":
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on a malformed one."""
+    from PIL import ExifTags, Image
+
     image.load()  # which turns a TIFF, and removes its tag
     turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    return image if turn is None else image.transpose(Image.Transpose[turn])
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: "Image.Image") -> "Image.Image":
+    from PIL import Image
+
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, turning nearly all of it white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if not image.has_transparency_data:

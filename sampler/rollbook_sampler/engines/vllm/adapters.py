@@ -20,7 +20,7 @@ from rollbook_core.errors import ConfigError
 from rollbook_core.models.causal_lm import load_config
 from rollbook_core.models.lora import ADAPTER_WEIGHTS, attach_new_adapter
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.models.vision.families import BY_MODEL_TYPE
+from rollbook_core.models.vision.families import BY_MODEL_TYPE, frozen_modules
 from rollbook_core.weights.adapters import scalings
 from rollbook_core.weights.checksums import checksum, total
 from rollbook_core.weights.model_files import ModelFiles, new_model
@@ -131,7 +131,7 @@ def _adapted_model(folder: Path, settings: ModelSettings) -> "PreTrainedModel":
     family = BY_MODEL_TYPE.get(config.model_type)
     with init_empty_weights(include_buffers=False):
         model = new_model(config, settings, torch.float32)
-        attach_new_adapter(model, settings, family.frozen_modules(settings) if family else None)
+        attach_new_adapter(model, settings, frozen_modules(model, settings, family))
     return model
 
 

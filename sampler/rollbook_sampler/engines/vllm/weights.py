@@ -71,7 +71,9 @@ class FullLoader:
 
     async def start(self) -> None:
         await self._llm.update_weight_version("0")
-        await self._call("open_base_files", str(self._base), self._model.model_dump())
+        await self._call(
+            "open_base_files", str(self._base), self._model.model_dump(), self._model.text_part
+        )
         base = await self._expected(Weights("full", self._base))
         self._matching = Matching(base, await self._held(self._dtype))
         if unproved := self._matching.unproved:

@@ -28,9 +28,9 @@ class Extension:
     model_config: Any
     reload_weights: Any
 
-    def open_base_files(self, folder: str, settings: dict[str, Any]) -> None:
+    def open_base_files(self, folder: str, settings: dict[str, Any], text_part: bool) -> None:
         """vLLM's loader knows tensors by the names that the base model's files give them."""
-        model = ModelSettings.model_construct(**settings)
+        model = ModelSettings.model_construct(**settings).with_text_part(text_part)
         self._base_files = ModelFiles(Path(folder), model, self.model_config.dtype)
 
     def load_shards(self, folder: str) -> None:

@@ -7,17 +7,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from rollbook_core.errors import ModelError, first_line
-from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Frames, Size
 from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
     from transformers import PreTrainedConfig, PreTrainedModel
     from transformers.image_processing_utils import BaseImageProcessor
+
+    from rollbook_core.models.settings import ModelSettings
 
 
 class Family(ABC):
@@ -31,6 +32,8 @@ class Family(ABC):
     placeholder_tokens: ClassVar[tuple[str, ...]]
     template_takes_text: ClassVar[bool]  # or only lists of parts
     has_grid_positions: ClassVar[bool]  # multimodal rotary positions
+    has_one_size: ClassVar[bool] = False  # to which every picture is scaled
+    two_way_layers: ClassVar[tuple[str, ...]] = ()  # kinds in which a picture sees itself whole
     # Patterns of module names. The encoder is the rest of the tower, and the decoder all else.
     tower: ClassVar[str]
     mergers: ClassVar[str]
@@ -39,7 +42,7 @@ class Family(ABC):
         self._folder = folder
 
     @classmethod
-    def frozen_modules(cls, settings: ModelSettings) -> str | None:
+    def frozen_modules(cls, settings: "ModelSettings") -> str | None:
         """Return a pattern that matches the whole name of each module or weight not to train."""
         if settings.freeze_vision_modules:
             return rf"{cls.tower}\..*"
@@ -59,7 +62,7 @@ class Family(ABC):
         """The smallest `max_pixels` that it can honour."""
 
     @abstractmethod
-    def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
+    def fit_image(self, image: "Image", min_pixels: int | None, max_pixels: int | None) -> Frames:
         """Resize as the model's own pipeline does."""
 
     @abstractmethod
@@ -85,6 +88,10 @@ class Family(ABC):
     @abstractmethod
     def expand_placeholder(self, picture: MediaItem) -> str:
         """Return the text that replaces it, with a placeholder token for each feature."""
+
+    def clip_text(self, times: tuple[float, ...], frame: str) -> str:
+        """Write a clip as a series of images, for a model that was not trained on video."""
+        return "".join(f"\nFrame at {time:.1f} s:{frame}" for time in times) + "\n"
 
     def count_tokens(self, picture: MediaItem) -> int:
         return sum(map(self.expand_placeholder(picture).count, self.placeholder_tokens))
@@ -112,9 +119,11 @@ class Family(ABC):
     def merge(self, model: "PreTrainedModel", states: "Tensor") -> "Tensor":
         """Return [levels, tokens, width]: embeddings, then what is added to the first layers."""
 
-    @abstractmethod
     def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
         """Return the language model without its head."""
+        from rollbook_core.models.layers import text_decoder
+
+        return text_decoder(model)
 
     def _load(self, loader: str) -> Any:
         import transformers

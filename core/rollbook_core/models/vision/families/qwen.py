@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
 
 from rollbook_core.models.vision.families.base import Family
 from rollbook_core.models.vision.images import Frames, Size, resized
@@ -14,6 +13,7 @@ from rollbook_core.models.vision.media_tags import kind_of
 from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor, nn
     from transformers import BaseVideoProcessor, PreTrainedModel
 
@@ -37,7 +37,7 @@ class Qwen25(Family):
     def least_pixels(self) -> int:
         return 4 * self._cell**2
 
-    def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
+    def fit_image(self, image: "Image", min_pixels: int | None, max_pixels: int | None) -> Frames:
         limits = self.processor_size(min_pixels, max_pixels)
         size = self._fit(image.size, limits["shortest_edge"], limits["longest_edge"])
         return resized(image, size)[None]
@@ -88,7 +88,8 @@ class Qwen25(Family):
     def speed_up_encoder(self, model: "PreTrainedModel") -> None:
         from rollbook_core.models.kernels.windows import batch_windows
 
-        for block in getattr(model.model.visual, "blocks", ()):  # a later stage has none
+        # A later pipeline stage has no blocks, and a model's text part no tower.
+        for block in getattr(getattr(model.model, "visual", None), "blocks", ()):
             batch_windows(block.attn)
 
     def encode(self, model: "PreTrainedModel", pixels: dict[str, "Tensor"]) -> "Tensor":
@@ -110,9 +111,6 @@ class Qwen25(Family):
         by_patch = states.reshape(len(states), -1, self.config.vision_config.hidden_size)
         pairs = zip(self._merger_modules(model), by_patch, strict=True)
         return torch.stack([merger(level) for merger, level in pairs])
-
-    def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
-        return model.model.language_model
 
     @property
     def _cell(self) -> int:
@@ -141,7 +139,7 @@ class Qwen3(Qwen25):
     """It is told the time in text before each pair of frames, and not by positions."""
 
     name = "Qwen3-VL"
-    model_types = ("qwen3_vl", "qwen3_vl_moe")
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
 
     def expand_placeholder(self, picture: MediaItem) -> str:
         if not picture.times:

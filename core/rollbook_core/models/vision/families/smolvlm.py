@@ -1,16 +1,16 @@
 """SmolVLM and Idefics3: square tiles and an overview, with a fixed number of tokens for each."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from PIL.Image import Image
 
 from rollbook_core.models.vision.families.base import Family
 from rollbook_core.models.vision.images import Frames, Size
 from rollbook_core.types import Grid, MediaItem
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from torch import Tensor
     from transformers import PreTrainedModel
 
@@ -19,7 +19,7 @@ _EDGE = "<fake_token_around_image>"
 
 class SmolVlm(Family):
     name = "SmolVLM"
-    model_types = ("idefics3",)
+    model_types: ClassVar[tuple[str, ...]] = ("idefics3",)
     placeholder_tokens = ("<image>",)
     template_takes_text = False
     has_grid_positions = False
@@ -30,7 +30,7 @@ class SmolVlm(Family):
     def least_pixels(self) -> int:
         return self._tile**2
 
-    def fit_image(self, image: Image, min_pixels: int | None, max_pixels: int | None) -> Frames:
+    def fit_image(self, image: "Image", min_pixels: int | None, max_pixels: int | None) -> Frames:
         import torch
         from transformers.image_utils import SizeDict
 
@@ -72,8 +72,8 @@ class SmolVlm(Family):
     def expand_placeholder(self, picture: MediaItem) -> str:
         tokens = "<image>" * self._side**2
         overview = f"{_EDGE}<global-img>{tokens}{_EDGE}"
-        if picture.times:  # it was not trained on video, so a clip is a series of images
-            return "".join(f"\nFrame at {time:.1f} s:{overview}" for time in picture.times) + "\n"
+        if picture.times:
+            return self.clip_text(picture.times, overview)
         columns, rows = (length // self._tile for length in picture.size)
         lines = [
             "".join(f"{_EDGE}<row_{row + 1}_col_{each + 1}>{tokens}" for each in range(columns))
@@ -108,9 +108,6 @@ class SmolVlm(Family):
     def merge(self, model: "PreTrainedModel", states: "Tensor") -> "Tensor":
         features: Tensor = model.model.connector(states)
         return features.flatten(0, 1)[None]
-
-    def decoder(self, model: "PreTrainedModel") -> "PreTrainedModel":
-        return model.model.text_model
 
     @property
     def _tile(self) -> int:
