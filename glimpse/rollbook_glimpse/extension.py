@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rollbook_core.config import Section
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read, no_blobs
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class GlimpseBackend(Backend):
-    name, title = "transformers", "Transformers"
+    name, title, options = "transformers", "Transformers", Section
 
     async def start(
         self,

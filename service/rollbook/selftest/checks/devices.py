@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -55,5 +54,5 @@ def checksums(bench: Bench) -> Measured:
     writer.write(shards, folder / "patch")
     fold(whole, [folder / "patch"], folder / "patched")
     patched, expected_bits = load_file(folder / "patched")["w"], bits(masters.cpu().bfloat16())
-    wrong = np.count_nonzero(bits(patched) != expected_bits)
+    wrong = int((bits(patched) != expected_bits).sum())
     return within(wrong, 0, "a patch's bits", f"{2 * len(masters) / seconds / 1e9:,.1f} GB/s")
