@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import peft
 import torch
@@ -14,13 +15,15 @@ from transformers import PreTrainedModel
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_model
-from rollbook_core.models.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from rollbook_core.models.settings import ModelSettings
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def attach_new_adapter(
-    model: PreTrainedModel, settings: ModelSettings, frozen: str | None = None
+    model: PreTrainedModel, settings: "ModelSettings", frozen: str | None = None
 ) -> PeftModel:
     """Adapt `model` in place, but not modules that match `frozen`. Return PEFT's wrapper."""
     config = peft.LoraConfig(
@@ -81,7 +84,7 @@ def adapters_off(model: PreTrainedModel) -> Iterator[bool]:
 
 
 def save_merged(
-    base: Path, settings: ModelSettings, adapter: Path, out: Path, dtype: torch.dtype
+    base: Path, settings: "ModelSettings", adapter: Path, out: Path, dtype: torch.dtype
 ) -> None:
     model = load_model(base, settings, dtype, torch.device("cpu"))
     attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
