@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollbook_core.models.causal_lm import CausalLM
-from rollbook_core.models.kernels.attention import TreeAttention
+from rollbook_core.models.kernels.attention import LayerOptions, TreeAttention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.types import Ids
 from rollbook_glimpse.masks import Prompt
@@ -53,14 +53,14 @@ class LayerwiseForward:
     ) -> None:
         """`join` adds the keys and values of the tree's other nodes to those of these."""
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(query: Tensor, key: Tensor, value: Tensor, how: LayerOptions) -> Tensor:
             own = torch.cat([key.to(value.dtype), value])  # rotary may have widened it
             entries = join(own) if join else own
             # Under gradient checkpointing this runs again, in the backward pass.
             self.entries.setdefault(layer, entries)
             if keep_queries:
-                self.queries.setdefault(layer, query[0] * scale)
-            return self._attention(query.to(value.dtype), entries[:1], entries[1:], scale)
+                self.queries.setdefault(layer, query[0] * how.scale)
+            return self._attention(query.to(value.dtype), entries[:1], entries[1:], how)
 
         if len(self.states):
             options = {"position_embeddings": self._rotary, "rollbook_attention": attend}

@@ -87,13 +87,13 @@ def test_every_cache_layer_holds_the_text_and_the_kept_tokens_and_an_update_keep
         running = asyncio.ensure_future(ask(engine, qwen, parts, length=30))
         while engine.sampled_tokens < 4:
             await asyncio.sleep(0)
-        shape = engine._batch._lanes[None].decoder._prompts.entries(0).shape
+        [held] = engine._batch._lanes[None].decoder._prompts.view()[0]
         await engine.update(1, None)
-        return shape, await running
+        return held.shape, await running
 
     shape, made = asyncio.run(interrupted())
     kept, (reply, logprobs) = made[0].row.pruning.kept, reply_of(made[0])
-    assert (shape[0], shape[3]) == (4, (qwen.prompt(*parts) >= 0).sum() + kept.sum())
+    assert (shape[0], shape[3]) == (2 * 4, (qwen.prompt(*parts) >= 0).sum() + kept.sum())
     assert [span.version for span in made[0].row.spans] == [0, 1]
     expected = masked_logprobs(load_vlm(qwen.folder), qwen.stock_inputs(*parts), reply, kept)
     assert logprobs == pytest.approx(expected.numpy(), abs=1e-4)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollbook_core.models.causal_lm import CausalLM
-from rollbook_core.models.kernels import attention, eager
+from rollbook_core.models.kernels import attention
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.prefix_tree import PrefixTree
 from rollbook_core.models.settings import ModelSettings
@@ -55,12 +55,13 @@ def rows_of(length, count):
 
 
 @pytest.mark.parametrize(
-    ("family", "rows"), [("llama", 1), ("llama", 2), ("mistral", 1), ("gemma2", 1)]
+    ("family", "rows"),
+    [("llama", 1), ("llama", 2), ("mistral", 2), ("gemma2", 2), ("qwen3_5_text", 2)],
 )
 def test_ten_times_the_row_takes_ten_times_the_memory(family, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "DEEP", 128)
     monkeypatch.setattr(attention, "DEEP_BLOCK", 64)
-    monkeypatch.setattr(eager, "BLOCK", 64)
+    monkeypatch.setattr(attention, "OWN_CODE_BLOCK", 64)
     lm, peaks = CausalLM(load(make_model(tmp_path, family, hidden_size=16))), []
     for length in (200, 2000):
         tree = PrefixTree.of([np.concatenate(row) for row in rows_of(length, rows)])

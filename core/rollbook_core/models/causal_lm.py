@@ -6,7 +6,7 @@ sequences share a prefix. So each is tried on a few tokens at the start, in fast
 that fails is run in the plain way, and the user is told.
 """
 
-import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,17 +23,19 @@ from transformers.utils import ModelOutput
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models import fast_paths as checks
+from rollbook_core.models.experts import count_experts
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
     EAGER_BLOCKS,
-    LONG_SHARING,
     PREFIX_SHARING,
+    RECURRENT_TREES,
+    SHORT_ROPE,
     SLIDING_ATTENTION,
     TREE_ATTENTION,
     announce,
     why_not,
 )
-from rollbook_core.models.kernels import attention, eager
+from rollbook_core.models.kernels import attention, eager, long_rope, recurrent
 from rollbook_core.models.layers import text_decoder
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
@@ -44,9 +46,10 @@ from rollbook_core.types import Floats, Ids, MediaItem
 if TYPE_CHECKING:
     from rollbook_core.models.settings import ModelSettings
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
+_OTHER_KNOWN_LAYERS = {"mlp", "moe"}
 _WINDOW_KEYS = ("sliding_window", "window_size", "attention_chunk_size")
-Attend = attention.Attend | eager.Attend
 
 
 def pick_device() -> torch.device:
@@ -129,11 +132,15 @@ class CausalLM:
         self.config = model.config.get_text_config()
         sizes = [getattr(self.config, key, None) for key in _WINDOW_KEYS]
         self._window = min((size for size in sizes if isinstance(size, int) and size), default=None)
+        self._two_way_layers = embedder.family.two_way_layers if embedder else ()
         self._reasons: dict[str, str | None] = {}
+        self.is_recurrent, self.has_attention = False, True
+        self.rope = long_rope.LongRope()
+        long_rope.fix_dynamic_scaling(self._decoder)
         self._detect_capabilities()
-        context = getattr(self.config, "max_position_embeddings", None) or math.inf
-        if self.is_on(PREFIX_SHARING) and self._window and self._window < context:
-            self.decide(LONG_SHARING, f"its attention has a window of {self._window:,} tokens")
+        self._follow_rope_switch()
+        if self._two_way_layers and not (self.calls_back and self._shares_long_rows):
+            raise ModelError("model.name: pictures that attend both ways need tree attention.")
         if embedder:
             embedder.family.speed_up_encoder(model)
 
@@ -148,8 +155,15 @@ class CausalLM:
         return self.is_on(TREE_ATTENTION)
 
     @property
-    def _calls_back(self) -> bool:
+    def calls_back(self) -> bool:
+        """Whether all mixing of tokens is left to us, be it by SDPA, its own code or a state."""
+        if not self.has_attention:
+            return self.is_on(RECURRENT_TREES)
         return self.takes_callback or self.is_on(EAGER_BLOCKS)
+
+    @property
+    def _shares_long_rows(self) -> bool:
+        return self.tree_budget(sys.maxsize) == sys.maxsize
 
     @property
     def _has_separate_head(self) -> bool:
@@ -167,8 +181,14 @@ class CausalLM:
 
     def tree_budget(self, wanted: int) -> int:
         """Return how many nodes a forked tree may have; 0 if sequences must be run apart."""
-        # Our mask replaces the model's, so it is right only where no window would have acted.
-        return min(wanted, self._window or wanted) if self.is_on(PREFIX_SHARING) else 0
+        if not self.is_on(PREFIX_SHARING):
+            return 0
+        # Our mask replaces the model's, so a window that no layer names must not come to act.
+        return min(wanted, self._window) if self._hides_window and self._window else wanted
+
+    @property
+    def _hides_window(self) -> bool:
+        return self._reasons.get(SLIDING_ATTENTION) is not None
 
     def body(self, tokens: Tensor | None, **arguments: object) -> tuple[Tensor, ModelOutput]:
         """Return the states that `head` turns into logits, and the model's whole output."""
@@ -195,42 +215,54 @@ class CausalLM:
     def inputs(self, tree: PrefixTree, nodes: Indices) -> ModelInputs:
         """Return `body`'s arguments for [rows, length] nodes of a tree."""
         if self.embedder and tree.pictures:
-            return self.embedder.inputs(self.model, tree, nodes)
-        tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
-        return {"tokens": tokens, "position_ids": positions}
+            inputs = self.embedder.inputs(self.model, tree, nodes)
+        else:
+            tokens, positions = self.tensor(tree.tokens[nodes]), self.tensor(tree.positions[nodes])
+            inputs = {"tokens": tokens, "position_ids": positions}
+        if tree.depth > self.rope.switch:
+            marks = self.tensor(self.rope.marks(tree)[nodes])
+            inputs["position_ids"] = inputs["position_ids"] + marks
+        return inputs
 
     def shift_after(self, tokens: Ids, pictures: Sequence[MediaItem]) -> int:
         """Return what to add to a later token's index to get its position id."""
         return self.embedder.shift_after(tokens, pictures) if self.embedder and pictures else 0
 
     def tree_states(self, tree: PrefixTree) -> Tensor:
-        """Return [nodes, width] states, each as if its sequence had been run alone."""
-        return self.states_from(self.inputs(tree, np.arange(len(tree))[None]), tree)
+        """Return [nodes, width] states, each as if the tokens up to it had been run alone."""
+        wanted = None
+        if 0 < self.rope.switch < tree.depth:
+            tree, wanted = self.rope.split(tree)
+        states = self.states_from(self.inputs(tree, np.arange(len(tree))[None]), tree)
+        return states if wanted is None else states[self.tensor(wanted)]
 
     def states_from(self, inputs: ModelInputs, tree: PrefixTree) -> Tensor:
         """Return a tree's states from `inputs`, by the best attention that the model allows."""
-        slides = len(tree) > (self._window or len(tree))
-        if self._calls_back and (not slides or self.is_on(SLIDING_ATTENTION)):
-            sliding = self._attention(tree, self._window) if slides else None
-            return self.attended_states(inputs, self._attention(tree, None), sliding)
+        if self.calls_back and not (self._hides_window and tree.depth > (self._window or 0)):
+            recur = recurrent.TreeRecurrence(tree, self.device) if self.is_recurrent else None
+            return self.attended_states(inputs, self.tree_attention(tree), recur)
         if not tree.is_chain:
             inputs["attention_mask"] = self._tree_mask(tree)
         elif not tree.pictures:
             del inputs["position_ids"]  # some architectures take none
         return self.body(**inputs, use_cache=False)[0][0]
 
+    def tree_attention(self, tree: PrefixTree, nodes: Indices | None = None) -> attention.Attend:
+        """Return the attention of these nodes, by default all, over the tree."""
+        return attention.TreeAttention(tree, self.device, nodes, self._two_way_layers)
+
     def attended_states(
-        self, inputs: ModelInputs, attend: Attend, sliding: Attend | None = None
+        self, inputs: ModelInputs, attend: attention.Attend, recur: recurrent.Recur | None = None
     ) -> Tensor:
         """Run one flat row, with `attend` in place of the model's attention.
 
-        If `sliding` is given, the layers that have a window call that instead.
+        Layers with a recurrent state call `recur`. Without it, they take the row for one sequence.
         """
         # Any 4-D mask stops the model from building its own.
         unused = torch.zeros((1, 1, 1, 1), dtype=self.model.dtype, device=self.device)
         inputs = inputs | {"attention_mask": unused, "rollbook_attention": attend}
-        if sliding:
-            inputs["rollbook_sliding_attention"] = sliding
+        if self.is_recurrent:
+            inputs |= recurrent.as_argument(self._decoder, recur or recurrent.as_one_sequence)
         return self.body(**inputs, use_cache=False)[0][0]
 
     @torch.no_grad()
@@ -248,21 +280,51 @@ class CausalLM:
         """A path is on while it is tried, so that its check runs the code that will be used."""
         self._reasons[CHUNKED_LOGITS] = None
         self.decide(CHUNKED_LOGITS, why_not(checks.head_runs_alone, self))
-        layers = set(getattr(self.config, "layer_types", None) or ())
-        if getattr(self.model, "_is_stateful", False) or layers - _ATTENTION_LAYERS:
-            for path in (TREE_ATTENTION, PREFIX_SHARING):
-                self.decide(path, "it has layers with a recurrent state")
+        if not self._try_recurrence():
+            self.decide(PREFIX_SHARING, "its layers carry a state from token to token")
             return
-        self._try_attention(TREE_ATTENTION, "sdpa", attention.NAME, checks.layers_call_back)
-        if not self.takes_callback and self.model.config._attn_implementation != "sdpa":
+        if self.has_attention:
+            self._try_attention(TREE_ATTENTION, "sdpa", attention.NAME, checks.layers_call_back)
+        if not self.calls_back and self.model.config._attn_implementation != "sdpa":
             self._try_attention(EAGER_BLOCKS, "eager", eager.NAME, checks.blocks_change_nothing)
-        if self._calls_back:
-            self.decide(PREFIX_SHARING, None)
-            if self._window:
-                self.decide(SLIDING_ATTENTION, why_not(checks.layers_name_their_window, self))
+        if self.calls_back:
+            reason = None if self.has_attention else why_not(checks.branches_stay_apart, self)
+        elif self.is_recurrent:
+            reason = "that needs tree attention"
         else:  # a plain mask may still do
             reason = why_not(checks.positions_are_taken, self)
-            self.decide(PREFIX_SHARING, reason or why_not(checks.branches_stay_apart, self))
+            reason = reason or why_not(checks.branches_stay_apart, self)
+        context = getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        if self.decide(PREFIX_SHARING, reason) and self._window and self._window < context:
+            self.decide(SLIDING_ATTENTION, why_not(checks.layers_name_their_window, self))
+
+    def _try_recurrence(self) -> bool:
+        """Return whether every layer mixes tokens either by attention or by a state we can fork."""
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if not getattr(self.model, "_is_stateful", False) and layers <= _ATTENTION_LAYERS:
+            return True
+        if unknown := layers - _ATTENTION_LAYERS - _RECURRENT_LAYERS - _OTHER_KNOWN_LAYERS:
+            return self.decide(RECURRENT_TREES, f"it has layers of the kind {min(unknown)}")
+        if not recurrent.take_over_mixers(self._decoder):
+            return self.decide(RECURRENT_TREES, "its layers keep their state in their own way")
+        self.is_recurrent = True
+        self.has_attention = eager.own_code(self._decoder) is not None
+        self.is_recurrent = self.decide(RECURRENT_TREES, why_not(checks.states_carry_over, self))
+        return self.is_recurrent
+
+    def _follow_rope_switch(self) -> None:
+        if (found := long_rope.switching_embedding(self._decoder)) is None:
+            return
+        rotary, switch = found
+        if not self._shares_long_rows:
+            raise ModelError(
+                f"model.name: its position scaling changes after {switch:,} tokens, and sampler "
+                "and learner can agree across that only with prefix sharing, which it cannot have."
+            )
+        long_rope.follow_marks(rotary, switch)
+        # Routing replay has one record for a token, so a token cannot be run twice.
+        why_off = "it is a mixture of experts" if count_experts(self.config) else None
+        self.rope = long_rope.LongRope(switch if self.decide(SHORT_ROPE, why_off) else 0)
 
     def _try_attention(self, path: str, stock: str, ours: str, check: checks.Check) -> None:
         """Put our attention implementation in the place of a `stock` one, if it passes."""
@@ -273,13 +335,6 @@ class CausalLM:
         self._reasons[path] = None
         if not self.decide(path, why_not(check, self) or why_not(checks.branches_stay_apart, self)):
             self.model.set_attn_implementation(stock)
-
-    def _attention(self, tree: PrefixTree, window: int | None) -> Attend:
-        if self.is_on(EAGER_BLOCKS):
-            return eager.EagerTreeAttention(tree, self.device, window)
-        if window:
-            return attention.TreeAttention(tree, self.device, window=window)
-        return attention.for_tree(tree, self.device)
 
     def _tree_mask(self, tree: PrefixTree) -> Tensor:
         node = torch.arange(len(tree), device=self.device)

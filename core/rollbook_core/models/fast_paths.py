@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from rollbook_core.errors import first_line
+from rollbook_core.models.kernels.attention import LayerOptions
+from rollbook_core.models.kernels.recurrent import Mixer
 from rollbook_core.models.prefix_tree import PrefixTree
 
 if TYPE_CHECKING:
@@ -28,7 +30,8 @@ CHUNKED_LOGITS = "chunked logits"
 TREE_ATTENTION = "tree attention"
 EAGER_BLOCKS = "its own attention in blocks"
 PREFIX_SHARING = "prefix sharing"
-LONG_SHARING = "prefix sharing in long rows"
+RECURRENT_TREES = "recurrent layers on prefix trees"
+SHORT_ROPE = "LongRoPE's short factors"
 SLIDING_ATTENTION = "sliding-window attention in blocks"
 SHARED_DECODING = "shared decoding"
 CUDA_GRAPHS = "CUDA graphs"
@@ -38,13 +41,18 @@ _COSTS = {
     TREE_ATTENTION: "The model's own attention runs, which may be slower.",
     EAGER_BLOCKS: "Memory may grow with the square of a row's length.",
     PREFIX_SHARING: "A group's prompt is computed for each of its rows.",
-    LONG_SHARING: "Longer rows are trained apart, and the Transformers engine decodes them apart.",
-    SLIDING_ATTENTION: "Memory grows with the square of a row that is longer than the window.",
+    RECURRENT_TREES: "They run on one whole row at a time.",
+    SHORT_ROPE: "Sequences of every length take the long ones, as in vLLM with a long context.",
+    SLIDING_ATTENTION: "A row that is longer than the window is decoded and trained by itself, and "
+    "memory grows with the square of its length.",
     SHARED_DECODING: "The Transformers engine decodes each request by itself.",
     CUDA_GRAPHS: "Each decode step launches its kernels one by one.",
 }
 # Tokens at either end are often reserved ones, whose untrained embeddings are all alike.
 _PLACES_IN_VOCABULARY = (0.2, 0.3, 0.4)
+# The attention in those kinds of layer that are not named after it.
+_ATTENTION_IN = dict.fromkeys(("linear_attention", "conv", "mamba", "mlp", "moe"), "")
+_ATTENTION_IN |= {"hybrid": "full_attention", "hybrid_sliding": "sliding_attention"}
 
 Check = Callable[["CausalLM", int], str | None]  # given the first of the token ids to use
 
@@ -95,9 +103,9 @@ def layers_call_back(lm: "CausalLM", first: int) -> str | None:
     """Given the very call that it would make itself, the model must give its own states."""
     tokens, calls = lm.tensor([[first, first + 1, first + 2]]), []
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
         calls.append(1)
-        output = sdpa(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        output = sdpa(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
         return output.transpose(1, 2).contiguous()
 
     ours = lm.attended_states({"tokens": tokens, "position_ids": lm.tensor([[0, 1, 2]])}, attend)
@@ -142,20 +150,53 @@ def branches_stay_apart(lm: "CausalLM", first: int) -> str | None:
 
 def layers_name_their_window(lm: "CausalLM", first: int) -> str | None:
     """Each layer that slides must say so when it calls back, as it would to FlashAttention."""
+    if not lm.calls_back:
+        return "that needs tree attention"
     kinds = getattr(lm.config, "layer_types", None)
-    expected = kinds or ["sliding_attention"] * lm.config.num_hidden_layers
+    kinds = kinds or ["sliding_attention"] * lm.config.num_hidden_layers
+    expected = [_ATTENTION_IN.get(kind, kind) for kind in kinds]
     called: list[str] = []
 
-    def noting(kind: str) -> Callable[..., Tensor]:
-        def attend(query: Tensor, _key: Tensor, value: Tensor, _how: object) -> Tensor:
-            called.append(kind)
-            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+    def attend(query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
+        called.append(layer.kind)
+        return attend_to_nothing(query, key, value, layer)
 
-        return attend
+    lm.attended_states(short_row(lm, first), attend)
+    is_named = called == [kind for kind in expected if kind]
+    return None if is_named else "its layers do not name their window"
 
-    inputs = {"tokens": lm.tensor([[first, first + 1]]), "position_ids": lm.tensor([[0, 1]])}
-    lm.attended_states(inputs, noting("full_attention"), noting("sliding_attention"))
-    return None if called == list(expected) else "its layers do not name their window"
+
+def states_carry_over(lm: "CausalLM", first: int) -> str | None:
+    """Any part of a state that is not a number must spoil the tokens that are run from it.
+
+    Only float32 is precise enough to show also that a row gives the same in two parts as whole.
+    """
+    is_precise = lm.model.dtype == torch.float32 and not torch.is_autocast_enabled(lm.device.type)
+    faults: list[str] = []
+    tried: list[int] = []
+
+    def recur(layer: int, mixer: Mixer, inputs: Tensor) -> Tensor:
+        tried.append(layer)
+        whole, head, tail = mixer(inputs, {})[0], inputs[:, :2], inputs[:, 2:]
+        state = mixer(head, {})[1]
+        spoiled = (state | {key: part * torch.nan} for key, part in state.items())
+        if not state or any(mixer(tail, each)[0].isfinite().all() for each in spoiled):
+            faults.append("its layers cannot run several tokens from a given state")
+        elif is_precise and not same(mixer(tail, state)[0], whole[:, 2:]):
+            faults.append("its layers give other states when a row is run in parts")
+        return whole
+
+    lm.attended_states(short_row(lm, first, 4), attend_to_nothing, recur)
+    return next(iter(faults), None) if tried else "its layers do not pass their cache on"
+
+
+def short_row(lm: "CausalLM", first: int, length: int = 2) -> dict[str, Tensor]:
+    positions = lm.tensor(np.arange(length)[None])
+    return {"tokens": first + positions, "position_ids": positions}
+
+
+def attend_to_nothing(query: Tensor, _key: Tensor, value: Tensor, _layer: LayerOptions) -> Tensor:
+    return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
 
 def _within(left: Tensor, right: Tensor, tolerance: float) -> bool:

@@ -59,6 +59,25 @@ class PrefixTree:
         """Whether the tree has no fork, so that plain causal attention is right."""
         return bool(self.positions[-1] == len(self) - 1)
 
+    @property
+    def depth(self) -> int:
+        """The length of the longest sequence."""
+        return int(self.positions.max()) + 1
+
+    def parents(self) -> Indices:
+        """Return the node before each one in its sequence, and -1 for a first token."""
+        parents = np.full(len(self), -1)
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        return parents
+
+    def picture_ends(self) -> Indices:
+        """Return, for each node, the one after its run of placeholders; for text, the next one."""
+        goes_on = (self.tokens[1:] < 0) & (np.diff(self.tokens) == 0)
+        goes_on &= np.diff(self.positions) == 1
+        starts = np.flatnonzero(np.append(~goes_on, True)) + 1
+        return starts[np.searchsorted(starts, np.arange(len(self)), side="right")]
+
 
 def pack(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[tuple[int, int]]]:
     """Split sequences into trees of at most `budget` nodes, as (group, member) indices.

@@ -78,14 +78,14 @@ class PrunedDecoder(SharedDecoder):
         tails = [(number, reply) for number, (_, replies) in enumerate(groups) for reply in replies]
         continuation = ContinuationTree.of(survivors, tails)
         forward = lm.pruned(prompt_pass or PromptForward(lm, prompts), continuation)
-        entries = torch.stack(list(forward.entries.values()))
+        entries = torch.cat(list(forward.entries.values())).permute(2, 0, 1, 3).flatten(1)
         slots: dict[int, int] = {}  # of each request's prompt
         for (number, _), path in zip(tails, continuation.tree.paths, strict=True):
             nodes, split, prompt = lm.tensor(path), len(survivors[number]), prompts[number]
             if number not in slots:
-                slots[number] = self._prompts.append(entries[..., nodes[:split], :])
+                slots[number] = self._prompts.append(entries[nodes[:split]])
             self._prompt_of.append(slots[number])
-            self._reply_of.append(self._replies.append(entries[..., nodes[split:], :]))
+            self._reply_of.append(self._replies.append(entries[nodes[split:]]))
             # Positions go on from the whole prompt's, not from the cache's length.
             dropped = len(prompt.tokens) - split
             self._shifts.append(lm.shift_after(prompt.tokens, prompt.pictures) + dropped)

@@ -43,7 +43,7 @@ class ParallelCausalLM(CausalLM):
             inputs = {"tokens": None, "inputs_embeds": received[None], "position_ids": positions}
         if cp.size == 1:
             return self.states_from(inputs, tree)
-        attend = ulysses_attention(attention.for_tree(tree, self.device), len(tree), cp)
+        attend = ulysses_attention(self.tree_attention(tree), len(tree), cp)
         return self.attended_states(inputs, attend)
 
     def _detect_capabilities(self) -> None:

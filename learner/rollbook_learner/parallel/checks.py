@@ -67,6 +67,8 @@ def _unsupported(
     text = config.get_text_config()
     if layout.cp_size > 1 and getattr(text, "sliding_window", None):
         return "cp_size does not combine with sliding-window attention"
+    if (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        return f"{layout.changed(SPLITS)[0]} does not combine with LongRoPE position scaling"
     deepstack = len(getattr(getattr(config, "vision_config", None), "deepstack_visual_indexes", ()))
     if deepstack > text.num_hidden_layers // layout.pp_size:
         return f"pp_size leaves the first stage fewer than the {deepstack} layers that see pictures"

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from torch import Tensor, nn
 
-from rollbook_core.models.kernels.attention import Attend
+from rollbook_core.models.kernels.attention import Attend, LayerOptions
 from rollbook_core.models.prefix_tree import Indices
 from rollbook_learner.parallel.collectives import ParallelGroup
 
@@ -29,8 +29,8 @@ def ulysses_attention(attend: Attend, length: int, cp: ParallelGroup) -> Attend:
         arrived = cp.all_to_all(own[0].unflatten(0, (cp.size, -1)))
         return arrived.transpose(0, 1).flatten(1, 2)[None, :, :length]
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        full = attend(by_head(query), by_head(key), by_head(value), scale)[0]
+    def attention(query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
+        full = attend(by_head(query), by_head(key), by_head(value), layer)[0]
         padded = nn.functional.pad(full, (0, 0, 0, 0, 0, -length % cp.size))
         arrived = cp.all_to_all(padded.unflatten(0, (cp.size, -1)))
         return arrived.transpose(0, 1).flatten(1, 2)[None]

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rollbook_core.models.kernels import eager
-from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK
+from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK, OWN_CODE_BLOCK
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
@@ -114,7 +114,7 @@ class PassMemory:
 
     def _masks(self, tokens: int, row: int) -> float:
         if self._is_eager:  # one block's scores, in several forms and with their gradients
-            return 16 * eager.BLOCK * row * int(getattr(self._text, "num_attention_heads", 0))
+            return 16 * OWN_CODE_BLOCK * row * int(getattr(self._text, "num_attention_heads", 0))
         if row <= DEEP:  # each node has a row that covers its path and its block
             return tokens * (2 * max(row, DEEP_BLOCK) if self._on_gpu else row) * self._itemsize
         return 0 if self._on_gpu else 2 * DEEP_BLOCK * row * self._itemsize

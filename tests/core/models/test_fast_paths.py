@@ -1,6 +1,7 @@
 """The checks decide alike in every precision, and the user hears of what they turn off."""
 
-import numpy as np
+from copy import deepcopy
+
 import pytest
 import torch
 import transformers
@@ -9,25 +10,23 @@ from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.fast_paths import (
     CHUNKED_LOGITS,
     EAGER_BLOCKS,
-    LONG_SHARING,
     PREFIX_SHARING,
+    RECURRENT_TREES,
     SLIDING_ATTENTION,
     TREE_ATTENTION,
     announce,
 )
-from rollbook_core.models.kernels import attention, eager
-from rollbook_core.models.prefix_tree import PrefixTree
-from tests.support.models import COMMON, FAMILIES
+from tests.support.models import COMMON, FAMILIES, MIXERS
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 TREES = {TREE_ATTENTION, PREFIX_SHARING}
-OFF = {"gemma2": {TREE_ATTENTION, LONG_SHARING}, "mistral": {LONG_SHARING}}
-OFF |= {"bloom": TREES | {EAGER_BLOCKS}, "mamba": TREES, "lfm2": TREES}
+OFF = {"gemma2": {TREE_ATTENTION}, "gpt_oss": {TREE_ATTENTION}, "bloom": TREES | {EAGER_BLOCKS}}
+OFF["mamba"] = {RECURRENT_TREES, PREFIX_SHARING}  # its scan in Transformers takes no state
 
 
 def built(family="llama", dtype=torch.float32, **changes):
     torch.manual_seed(0)
-    sizes = COMMON | FAMILIES.get(family, {}) | changes
+    sizes = deepcopy(COMMON | (MIXERS | FAMILIES).get(family, {}) | changes)
     config = transformers.AutoConfig.for_model(family, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config).eval().to(dtype)
 
@@ -37,7 +36,7 @@ def paths_off(model):
 
 
 @DTYPES
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MIXERS)
 def test_each_family_gets_its_paths(family, dtype):
     assert paths_off(built(family, dtype)) == OFF.get(family, set())
 
@@ -95,33 +94,19 @@ def test_a_gentle_cap_on_logits_that_the_config_does_not_name_is_caught(dtype):
 
 def test_a_path_that_is_off_is_announced_once_with_its_reason(caplog):
     announce.cache_clear()
-    for family in ("llama", "lfm2", "lfm2"):
+    for family in ("llama", "mamba", "mamba"):
         CausalLM(built(family))
     assert len(caplog.records) == 2
-    assert "lfm2 without prefix sharing: it has layers with a recurrent state" in caplog.text
+    assert "mamba without prefix sharing: its layers carry a state" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("family", "deep"),
-    [("mistral", False), ("gemma3_text", True), ("gemma2", False), ("gpt_oss", False)],
-)
-def test_a_row_longer_than_the_window_gives_the_models_own_gradient(family, deep, monkeypatch):
-    monkeypatch.setattr(eager, "BLOCK", 32)
-    if deep:
-        monkeypatch.setattr(attention, "DEEP", 16)
-        monkeypatch.setattr(attention, "DEEP_BLOCK", 16)
-    mixed = {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 32}
-    mixed |= {"num_local_experts": 4} if family == "gpt_oss" else {}
-    model = built(family, sliding_window=6, **{} if family == "mistral" else mixed)
-    tokens = np.random.default_rng(0).integers(3, 300, 150)
-    expected = model(torch.tensor(tokens[None])).logits[0]
+def test_a_window_that_no_layer_names_keeps_long_rows_apart():
+    model = built("mistral")
+    assert CausalLM(model).tree_budget(100) == 100
+    model.config.layer_types = ["sliding_attention", "full_attention"]
     lm = CausalLM(model)
-    ours = lm.head(lm.tree_states(PrefixTree.of([tokens])))
-    assert lm.is_on(SLIDING_ATTENTION)
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
-    weights = list(model.parameters())
-    gradients = (torch.autograd.grad(each.square().mean(), weights) for each in (ours, expected))
-    torch.testing.assert_close(*gradients)
+    assert lm.fast_paths[SLIDING_ATTENTION] == "its layers do not name their window"
+    assert lm.tree_budget(100) == 6
 
 
 def test_cudnn_attention_is_off_and_nothing_else():

@@ -6,7 +6,12 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from rollbook_core.models.kernels import attention
-from rollbook_core.models.kernels.attention import FlexTreeAttention, TreeAttention, visibility
+from rollbook_core.models.kernels.attention import (
+    FlexTreeAttention,
+    LayerOptions,
+    TreeAttention,
+    visibility,
+)
 from rollbook_core.models.prefix_tree import PrefixTree, pack
 
 # A tiny alphabet makes shared prefixes common; 256 would sort before 1 as little-endian bytes.
@@ -58,11 +63,11 @@ def test_attention_in_blocks_equals_causal_attention_on_each_sequence(deep, wind
     tree = PrefixTree.of(sequences)
     shapes = (4, 8), (2, 8), (2, 6)  # narrower values, as DeepSeek has
     inputs = [torch.randn(1, heads, len(tree), width).requires_grad_() for heads, width in shapes]
-    attend = TreeAttention(tree, torch.device("cpu"), window=window)
+    attend = TreeAttention(tree, torch.device("cpu"))
 
-    output = attend(*inputs, 0.3)
+    output = attend(*inputs, LayerOptions(0.3, window))
 
-    assert len(attend.blocks) > 3
+    assert len(tree) > 3 * 64
     alone = []
     for path in tree.paths:
         mask = torch.ones(len(path), len(path), dtype=torch.bool).tril().triu(1 - (window or 99))
@@ -75,6 +80,22 @@ def test_attention_in_blocks_equals_causal_attention_on_each_sequence(deep, wind
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_pictures_tokens_see_each_other_in_the_layers_that_say_so(window):
+    stem = np.concatenate([np.arange(50), np.full(30, -5), [7], np.full(60, -5), [8]])
+    sequences = [np.append(stem, tail) for tail in ([1, 2], [3, -6, -6, -6, 4], [3, -7, -7])]
+    tree, layer = PrefixTree.of(sequences, ["some pictures"]), LayerOptions(0.3, window)
+    inputs = torch.randn(3, 1, 2, len(tree), 8)
+
+    output = TreeAttention(tree, torch.device("cpu"), None, [layer.kind])(*inputs, layer)
+
+    for tokens, path in zip(sequences, tree.paths, strict=True):
+        runs = torch.tensor(np.cumsum(np.diff(tokens, prepend=0) != 0))
+        mask = (runs <= runs[:, None]).triu(1 - (window or 999))
+        alone = sdpa(*inputs[:, :, :, path], mask, scale=0.3).transpose(1, 2)
+        torch.testing.assert_close(output[:, path], alone)
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_sees_what_the_tree_allows_and_skips_the_rest():
     random = np.random.default_rng(0)
@@ -84,8 +105,8 @@ def test_flex_attention_sees_what_the_tree_allows_and_skips_the_rest():
     )
     flex, nodes = FlexTreeAttention(tree, torch.device("cpu")), torch.arange(len(tree))
     query, key, value = (torch.randn(1, heads, len(tree), 16) for heads in (4, 2, 2))
-    expected = TreeAttention(tree, torch.device("cpu"))(query, key, value, 0.3)
-    torch.testing.assert_close(flex(query, key, value, 0.3), expected)
+    expected = TreeAttention(tree, torch.device("cpu"))(query, key, value, LayerOptions(0.3))
+    torch.testing.assert_close(flex(query, key, value, LayerOptions(0.3)), expected)
 
     # Only the compiled kernel reads the blocks, so they are checked apart.
     spare = -len(tree) % 128

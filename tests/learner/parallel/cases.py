@@ -95,9 +95,19 @@ OTHERS += [
     Case(family, each) for family in ("gpt2", "mistral") for each in (layout("FSDP"), zero(3))
 ]
 OTHERS += [
-    Case(family, each, learner={"gradient_checkpointing": True})
-    for family in ("gemma3", "gemma4")
+    Case(family, each, learner={"gradient_checkpointing": True} | DAMPED)
+    for family in ("gemma3", "gemma4", "qwen3_5_text")
     for each in (layout("FSDP"), zero(3))
+]
+OTHERS += [
+    Case(
+        family,
+        layout("FSDP"),
+        model=LORA,
+        learner={"gradient_checkpointing": True} | DAMPED,
+        steps=2,
+    )
+    for family in ("qwen3_5_text", "phi3")
 ]
 OTHERS += [
     Case("qwen2_5_vl", each, model={option: True}, steps=2)

@@ -7,7 +7,9 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollbook_core.models.causal_lm import CausalLM
-from rollbook_sampler.engines.transformers.decode_step import Rows, decode
+from rollbook_core.models.kernels.attention import LayerOptions
+from rollbook_sampler.engines.transformers.decode_step import Memory, Rows, decode
+from rollbook_sampler.engines.transformers.kv_pool import KvLayout
 from rollbook_sampler.engines.transformers.shared_decoder import can_share_prompts
 from tests.support.models import load, make_model
 
@@ -20,18 +22,20 @@ class OneLayer:
     def __init__(self, *projections):
         self.projections = projections
 
-    def attended_states(self, _inputs, attend):
-        return attend(*self.projections, WIDTH**-0.5)
+    def attended_states(self, _inputs, attend, _recur):
+        return attend(*self.projections, LayerOptions(WIDTH**-0.5))
 
 
 def attended(query, keys, values):
     """Two rows with one prompt. Keys and values are [rows, heads, positions, width]."""
-    entries = torch.stack([keys, values])[None]
-    prompts, replies = entries[:, :, :1, :, :PROMPT], entries[..., PROMPT:, :].clone()
+    entries = torch.stack([keys, values])
+    prompts, replies = entries[:, :1, :, :PROMPT], entries[..., PROMPT:, :].clone()
     zeros = np.zeros(2, np.int64)
     rows = Rows(zeros, zeros, zeros, zeros + PROMPT, zeros + REPLY - 1)
     latest = (each[:, :, -1].transpose(0, 1)[None] for each in (query, keys, values))
-    return decode(OneLayer(*latest), prompts, replies, rows.as_inputs(rows.shape()).to(keys.device))
+    layout = KvLayout([(2, keys.shape[1], WIDTH)], [((0, 0), (0, 1))])
+    memory = Memory(rows.shape(), layout, [prompts], [replies], {})
+    return decode(OneLayer(*latest), memory, rows.as_inputs(rows.shape()).to(keys.device))
 
 
 def projections():

@@ -84,7 +84,7 @@ def assert_all_match(requests, models):
             assert_matches(generation, request.prompt, request.sampling, models)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "qwen3_5_text", "gemma4_text"])
 def test_replays_match_the_reference_as_rows_and_weights_change(family, recorder, tmp_path, caplog):
     base = make_model(tmp_path / "base", family)
     adapter = make_adapter(tmp_path / "adapter", base, seed=1)

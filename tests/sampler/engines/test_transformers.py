@@ -12,7 +12,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.engine import TransformersEngine
-from rollbook_sampler.engines.transformers.kv_pool import KvPool
+from rollbook_sampler.engines.transformers.kv_pool import KvLayout, KvPool
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.prefix_cache import PrefixCache
 from rollbook_sampler.engines.transformers.requests import Request, _invert_cdf
@@ -68,7 +68,7 @@ def test_every_family_matches_its_reference_as_requests_join_and_weights_change(
         Request(make_prompt(1, 3), [9, 10], Sampling(9, frequency_penalty=0.5)),
     ]
     policy = policy_of(folders[0])
-    assert policy.shares_prompts or family not in ("llama", "qwen2", "qwen3", "qwen3_moe")
+    assert policy.shares_prompts == (family not in ("bloom", "mamba"))
     batch = Batch(policy)
     run(batch, requests[:1], steps=3)
     run(batch, requests[1:3], steps=3)
@@ -164,11 +164,12 @@ def test_a_failed_step_reaches_its_callers_and_the_engine_goes_on(base, tmp_path
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.data())
 def test_the_pool_holds_what_a_list_of_sequences_would(data):
-    pool, expected = KvPool(), []
+    layout = KvLayout([(2, 1, 3), (1, 2, 2)], [])
+    pool, expected = KvPool(layout, torch.float32, torch.device("cpu")), []
     generator = torch.Generator().manual_seed(0)
 
     def entries(length):
-        return torch.rand(2, 2, 1, length, 3, generator=generator)
+        return torch.rand(length, layout.features, generator=generator)
 
     for action in data.draw(st.lists(st.sampled_from(["append", "extend", "keep"]), max_size=25)):
         if action == "append" or not expected:
@@ -177,16 +178,19 @@ def test_the_pool_holds_what_a_list_of_sequences_would(data):
         elif action == "extend":
             pool.extend()
             for slot, old in enumerate(expected):
-                expected[slot] = torch.cat([old, entries(1)], dim=-2)
-                pool.layers()[:, :, slot, :, old.shape[-2]] = expected[slot][..., -1, :]
+                expected[slot] = torch.cat([old, entries(1)])
+                for group, part in zip(
+                    pool.view()[0], layout.by_group(expected[slot]), strict=True
+                ):
+                    group[:, slot, :, len(old)] = part[:, :, -1]
         else:
             sources = data.draw(st.lists(st.integers(0, len(expected) - 1), max_size=20))
             slots = pool.keep(sources)
             assert sorted(slots) == list(range(len(sources)))
             expected = [expected[source] for _, source in sorted(zip(slots, sources, strict=True))]
-        assert pool.lengths == [each.shape[-2] for each in expected]
+        assert pool.lengths == list(map(len, expected))
         for slot, each in enumerate(expected):
-            assert torch.equal(pool.layers()[:, :, slot, :, : each.shape[-2]], each)
+            assert torch.equal(pool.entries(slot), each)
 
 
 def next_turn(request, rollout, seed):
@@ -248,16 +252,23 @@ def test_the_cache_returns_a_true_prefix_and_keeps_to_its_size(sequences, room):
     def entries(tokens):
         """A value that tells the whole prefix, as real keys and values do."""
         values = np.cumsum((tokens + 1) * 4.0 ** np.arange(len(tokens)))
-        return torch.tensor(values, dtype=torch.float32).view(1, 1, 1, -1, 1)
+        return torch.tensor(values, dtype=torch.float32).view(-1, 1)
 
     cache = PrefixCache(4 * room)
     for tokens in (np.array(each, np.int32) for each in sequences):
         whole = entries(tokens)
         cache.add(tokens, lambda start, whole=whole: whole[..., start:, :])
         assert cache.bytes <= 4 * room
-        found = torch.cat([whole[..., :0, :], *cache.find(tokens)], dim=-2)
-        assert torch.equal(found, whole[..., : found.shape[-2], :])
-        assert found.shape[-2] == len(tokens) or room < 8
+        found = torch.cat([whole[:0], *cache.find(tokens)])
+        assert torch.equal(found, whole[: len(found)])
+        assert len(found) == len(tokens) or room < 8
+
+        cut = 1 + len(tokens) // 2
+        cache.add_state(tokens[:cut], {"last": whole[cut - 1]})
+        assert cache.bytes <= 4 * room
+        length, state = cache.find_state(tokens)
+        assert not length or torch.equal(state["last"], whole[length - 1])
+        assert length >= cut or room < 9
 
 
 @pytest.mark.parametrize("size", [1, 5, 128, 129, 1000])

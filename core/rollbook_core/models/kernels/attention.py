@@ -5,20 +5,21 @@ keyword `rollbook_attention` hands its queries, keys and values to that function
 plain SDPA. Tree attention, context parallelism and the sampler's KV cache all enter there.
 
 A dense mask for a tree would take nodes × nodes memory, nearly all of it for pairs that cannot see
-each other. `TreeAttention` and `FlexTreeAttention` both work in blocks and skip those pairs.
+each other. `Blocks` and `FlexTreeAttention` both work in blocks and skip those pairs.
 
 Every process that runs a model imports this module, so SDPA's kernels are chosen here too.
 """
 
 import math
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -26,22 +27,83 @@ from transformers.masking_utils import sdpa_mask
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 
 NAME = "rollbook"
-# From [1, heads, nodes, width] queries, keys and values and the scale, to [1, nodes, heads, width].
-Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 _SMALLEST_BLOCK = {"cpu": 64, "cuda": 1024}
 # Smaller blocks skip more of what is hidden, but each has a copy of its path's keys.
 _BLOCKS_IN_A_PATH = {"cpu": 5, "cuda": 1}
 # Masks take nodes × depth memory, so from this depth on none is kept.
 DEEP = 2048
 DEEP_BLOCK = 1024
+OWN_CODE_BLOCK = 256  # a model's own code holds all the scores of a block
 _FLEX_BLOCK = 128
 _MASK_ALIGNMENT = 16
-# Options by which a layer changes its scores. An `Attend` would ignore them.
+# Options by which a layer changes its scores, and which SDPA cannot express.
 _SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
+# From queries, keys, values and a mask, to [1, queries, heads, width].
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+class LayerOptions(NamedTuple):
+    """How one layer attends."""
+
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None
+    sinks: Tensor | None = None  # for each head, a score that takes weight and has no value
+    own_code: Kernel | None = None  # given if SDPA cannot do what the layer does
+
+    @property
+    def kind(self) -> str:
+        return "sliding_attention" if self.window else "full_attention"
+
+
+# From [1, heads, nodes, width] queries, keys and values, to [1, nodes, heads, width].
+Attend = Callable[[Tensor, Tensor, Tensor, LayerOptions], Tensor]
 
 
 class TreeAttention:
-    """Attention over a prefix tree, a block of nodes at a time, with no nodes × nodes mask.
+    """Attention over a prefix tree, for every layer of one pass. Like layers share their masks."""
+
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        nodes: Indices | None = None,
+        two_way_layers: Collection[str] = (),
+    ) -> None:
+        """Queries are those of `nodes`, by default all. Keys and values are the whole tree's.
+
+        In the kinds of layer that `two_way_layers` names, a picture's tokens all see each other.
+        """
+        self._tree, self._device, self._nodes = tree, device, nodes
+        self._two_way_layers = two_way_layers if tree.pictures else ()
+        self._blocks: dict[tuple[int | None, bool, bool], Blocks] = {}
+        self._depth = tree.depth
+        # For layers of plain attention. It has no backward pass on a CPU.
+        self.uses_flex = device.type == "cuda" and nodes is None and self._depth > DEEP
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
+        tree, nodes = self._tree, self._nodes
+        window = layer.window if layer.window and layer.window < self._depth else None
+        two_way, has_own_code = layer.kind in self._two_way_layers, layer.own_code is not None
+        if not (window or two_way or has_own_code):
+            if tree.is_chain and query.shape[2] == len(tree):
+                return _sdpa(query, key, value, layer.scale, is_causal=True).contiguous()
+            if self.uses_flex:
+                return self._flex(query, key, value, layer)
+        if (kind := (window, two_way, has_own_code)) not in self._blocks:
+            size = OWN_CODE_BLOCK if has_own_code else None
+            self._blocks[kind] = Blocks(tree, self._device, nodes, window, size, two_way=two_way)
+        if layer.own_code:
+            return self._blocks[kind].attend_by(layer.own_code, query, key, value)
+        return self._blocks[kind].attend(query, key, value, layer.scale)
+
+    @cached_property
+    def _flex(self) -> "FlexTreeAttention":
+        return FlexTreeAttention(self._tree, self._device)
+
+
+class Blocks:
+    """A tree's nodes in blocks, which attend one at a time, with no nodes × nodes mask.
 
     In depth-first order, whatever a block's nodes can see before the block lies on the path to
     its first node. So a block attends to that path and itself, and skips the rest of the tree.
@@ -54,41 +116,38 @@ class TreeAttention:
         self,
         tree: PrefixTree,
         device: torch.device,
-        nodes: Indices | None = None,
-        window: int | None = None,
-        block_size: int | None = None,
+        nodes: Indices | None,
+        window: int | None,
+        size: int | None,
+        *,
+        two_way: bool,
     ) -> None:
-        """Queries are those of `nodes`, by default all. Keys and values are the whole tree's.
-
-        With a `window`, a node sees only that many of its path's last nodes, itself included.
-        """
         nodes = np.arange(len(tree)) if nodes is None else nodes
-        self._is_causal = tree.is_chain and len(nodes) == len(tree) and window is None
         self._tree, self._window = tree, window
         self._ends = torch.tensor(tree.ends, device=device)
         self._positions = torch.tensor(tree.positions, device=device)
-        depth = int(tree.positions.max()) + 1
-        self._is_deep = depth > DEEP
-        size = max(_SMALLEST_BLOCK[device.type], math.ceil(depth / _BLOCKS_IN_A_PATH[device.type]))
-        size = block_size or (min(size, DEEP_BLOCK) if self._is_deep else size)
+        self._picture_ends = tree.picture_ends() if two_way else None
+        self._is_deep = tree.depth > DEEP
+        if size is None:
+            size = math.ceil(tree.depth / _BLOCKS_IN_A_PATH[device.type])
+            size = max(_SMALLEST_BLOCK[device.type], min(size, window or size))
+            size = min(size, DEEP_BLOCK) if self._is_deep else size
         consecutive_runs = np.split(nodes, np.flatnonzero(np.diff(nodes) > 1) + 1)
-        self.blocks = [
+        self.ranges = [
             range(start, min(start + size, run[-1] + 1))
             for run in consecutive_runs
             for start in run[::size].tolist()
         ]
         self._masks: list[Tensor] = []
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self._is_causal:
-            return _sdpa(query, key, value, scale, is_causal=True).contiguous()
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         query, key = query.to(value.dtype), key.to(value.dtype)  # rotary may have widened them
         if self._is_deep:
             output: Tensor = _RecomputedBlocks.apply(self, query, key, value, scale)
             return output
         if not self._masks:
             key_nodes, masks = zip(
-                *(self.view_of(b, value.dtype) for b in self.blocks), strict=True
+                *(self.view_of(b, value.dtype) for b in self.ranges), strict=True
             )
             self._key_nodes, self._masks = torch.cat(key_nodes), list(masks)
         heights, widths = zip(*(mask.shape for mask in self._masks), strict=True)
@@ -96,23 +155,40 @@ class TreeAttention:
         blocks = zip(query.split(heights, 2), keys, values, self._masks, strict=True)
         return torch.cat([_sdpa(q, k, v, scale, mask) for q, k, v, mask in blocks], dim=1)
 
+    def attend_by(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """A kernel that would keep its scores for the backward pass is run again there."""
+
+        # Keys and values are no arguments, or offloading would copy them for each block.
+        def attend(block: range, queries: Tensor) -> Tensor:
+            nodes, mask = self.view_of(block, value.dtype)
+            return kernel(queries, gathered(key, nodes), gathered(value, nodes), mask[None, None])
+
+        parts = zip(self.ranges, query.split([len(block) for block in self.ranges], 2), strict=True)
+        if len(self.ranges) == 1 or not torch.is_grad_enabled():
+            return torch.cat([attend(*part) for part in parts], dim=1)
+        return torch.cat([checkpoint(attend, *part, use_reentrant=False) for part in parts], dim=1)
+
     def view_of(self, block: range, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Return the nodes that a block may see, and its mask over them."""
-        depths = self._tree.positions[block.start : block.stop]
-        own = torch.arange(block.start, block.stop, device=self._ends.device)
+        depths, device = self._tree.positions[block.start : block.stop], self._ends.device
+        own = torch.arange(block.start, block.stop, device=device)
         is_ancestor = self._ends[: block.start] > block.start
         ancestors = is_ancestor.nonzero_static(size=int(depths[0]))[:, 0]
         if self._window:
             ancestors = ancestors[max(0, depths.min() + 1 - self._window) :]
-        keys = torch.cat([ancestors, own])
+        stop = block.stop if self._picture_ends is None else self._picture_ends[block[-1]]
+        keys = torch.cat([ancestors, torch.arange(block.start, stop, device=device)])
         # Additive and with aligned rows, or SDPA would make each layer a copy that is.
         padded = len(keys) + -len(keys) % _MASK_ALIGNMENT
-        mask = torch.zeros((len(own), padded), dtype=dtype, device=own.device)[:, : len(keys)]
+        mask = torch.zeros((len(own), padded), dtype=dtype, device=device)[:, : len(keys)]
         start = 0 if self._window else depths.min()  # all of the block sees what is above it
-        hidden = ~visibility(own, keys[start:], self._ends)
+        visible = visibility(own, keys[start:], self._ends)
+        if self._picture_ends is not None:
+            ends = torch.tensor(self._picture_ends[block.start : block.stop], device=device)
+            visible |= (own[:, None] < keys[start:]) & (keys[start:] < ends[:, None])
         if self._window:
-            hidden |= self._positions[keys] <= self._positions[own, None] - self._window
-        mask[:, start:].masked_fill_(hidden, -torch.inf)
+            visible &= self._positions[keys] > self._positions[own, None] - self._window
+        mask[:, start:].masked_fill_(~visible, -torch.inf)
         return keys, mask
 
 
@@ -121,26 +197,26 @@ class _RecomputedBlocks(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, tree: TreeAttention, query: Tensor, key: Tensor, value: Tensor, scale: float
+        ctx: Any, blocks: Blocks, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        ctx.tree, ctx.scale = tree, scale
+        ctx.blocks, ctx.scale = blocks, scale
         ctx.save_for_backward(query, key, value)
-        queries, outputs = query.split([len(block) for block in tree.blocks], 2), []
-        for block, own in zip(tree.blocks, queries, strict=True):
-            nodes, mask = tree.view_of(block, value.dtype)
+        queries, outputs = query.split([len(block) for block in blocks.ranges], 2), []
+        for block, own in zip(blocks.ranges, queries, strict=True):
+            nodes, mask = blocks.view_of(block, value.dtype)
             outputs.append(_sdpa(own, gathered(key, nodes), gathered(value, nodes), scale, mask))
         return torch.cat(outputs, dim=1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = (each.detach() for each in ctx.saved_tensors)
-        heights = [len(block) for block in ctx.tree.blocks]
-        parts = zip(ctx.tree.blocks, query.split(heights, 2), grad.split(heights, 1), strict=True)
+        heights = [len(block) for block in ctx.blocks.ranges]
+        parts = zip(ctx.blocks.ranges, query.split(heights, 2), grad.split(heights, 1), strict=True)
         # A prompt's keys get a term from every block, too many to add up in bfloat16.
         for_key, for_value = (torch.zeros_like(each, dtype=torch.float32) for each in (key, value))
         for_queries = []
         for block, own, own_grad in parts:
-            nodes, mask = ctx.tree.view_of(block, value.dtype)
+            nodes, mask = ctx.blocks.view_of(block, value.dtype)
             q, k, v = own.detach(), gathered(key, nodes), gathered(value, nodes)
             inputs = q.requires_grad_(), k.requires_grad_(), v.requires_grad_()
             with torch.enable_grad():
@@ -198,18 +274,11 @@ class FlexTreeAttention:
             seq_lengths=(len(tree), len(tree)),
         )
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
         query, key = query.to(value.dtype), key.to(value.dtype)  # rotary may have widened them
-        options = {"block_mask": self.mask, "scale": scale, "enable_gqa": True}
+        options = {"block_mask": self.mask, "scale": layer.scale, "enable_gqa": True}
         output: Tensor = _flex(compiled=query.is_cuda)(query, key, value, **options)
         return output.transpose(1, 2).contiguous()
-
-
-def for_tree(tree: PrefixTree, device: torch.device) -> Attend:
-    # Flex attention has no backward pass on a CPU, and a chain needs no mask anywhere.
-    if device.type == "cuda" and not tree.is_chain and tree.positions.max() >= DEEP:
-        return FlexTreeAttention(tree, device)
-    return TreeAttention(tree, device)
 
 
 def _block_lists(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,17 +307,20 @@ def _forward(
     attention_mask: Tensor | None,
     *,
     rollbook_attention: Attend | None = None,
-    rollbook_sliding_attention: Attend | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if rollbook_attention is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if ignored := [name for name in _SCORE_OPTIONS if options.get(name) is not None]:
         raise ValueError(f"its attention takes {ignored[0]}")
+    return rollbook_attention(query, key, value, layer_options(query, options)), None
+
+
+def layer_options(query: Tensor, options: dict[str, Any]) -> LayerOptions:
+    """Read the keywords by which a layer describes itself to FlashAttention."""
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if rollbook_sliding_attention and options.get("sliding_window"):
-        return rollbook_sliding_attention(query, key, value, scale), None
-    return rollbook_attention(query, key, value, scale), None
+    window = options.get("sliding_window") or None
+    return LayerOptions(scale, window, options.get("softcap"), options.get("s_aux"))
 
 
 AttentionInterface.register(NAME, _forward)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from rollbook_core.models.kernels.attention import NAME
+from rollbook_core.models.kernels.attention import NAME, LayerOptions
 
 
 class WindowAttention:
@@ -25,9 +25,10 @@ class WindowAttention:
         self._by_size = torch.tensor(order, device=device)
         self._back = self._by_size.argsort()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
         batches = zip(*map(self._batches, (query, key, value)), strict=True)
-        outputs = [sdpa(q, k, v, scale=scale).transpose(1, 2).flatten(0, 1) for q, k, v in batches]
+        attended = (sdpa(q, k, v, scale=layer.scale) for q, k, v in batches)
+        outputs = [each.transpose(1, 2).flatten(0, 1) for each in attended]
         if len(outputs) == 1:
             return outputs[0][None]
         return torch.cat(outputs).index_select(0, self._back)[None]

@@ -8,9 +8,11 @@ Rows that one decoder can run together form a lane. Usually there is a single la
 If the model needs its own kind of cache, each request has a lane to itself.
 
 When the weights change, every cache is dropped. Running requests then join again as if they were
-new, with their replies so far, so each token comes from a single version.
+new, with their replies so far, so each token comes from a single version. A request also joins
+again when it reaches the length at which the model's position scaling changes.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -47,27 +49,34 @@ class Decoder(Protocol):
 class Lane:
     """A decoder and the branch in each of its rows."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        self.decoder = decoder
+    def __init__(self, decoder: Decoder, switch: int = sys.maxsize) -> None:
+        """A row is run anew once it has more than `switch` tokens."""
+        self.decoder, self.switch = decoder, switch
         self.branches: list[Branch] = []
 
     def step(self, arrivals: list[Request]) -> list[Tensor]:
         """Return the states for every row's next token, in parts that follow `branches`."""
-        states = self._advance() + self._add(arrivals)
+        running = dict.fromkeys(rollout.request for branch in self.branches for rollout in branch)
+        switching = [
+            each for each in running if each.length == self.switch + 1 and not each.finished
+        ]
+        states = self._advance(switching) + self._add(switching + arrivals)
         if log := self.decoder.experts:
             for branch, pieces in zip(self.branches, log.rows, strict=True):
                 for rollout in branch:
                     rollout.note_experts(pieces[-1])
         return states
 
-    def _advance(self) -> list[Tensor]:
+    def _advance(self, switching: list[Request]) -> list[Tensor]:
         """Feed each row its last token. Ended rollouts leave, and the others may fork."""
         forks: dict[tuple[int, int], Branch] = {}  # by parent row and token
         for row, branch in enumerate(self.branches):
             if ended := next((rollout for rollout in branch if rollout.ending), None):
                 self.decoder.remember(row, np.concatenate([ended.request.prompt, ended.reply[:-1]]))
             for rollout in branch:
-                if not rollout.ending and not rollout.request.cancelled:
+                if not (
+                    rollout.ending or rollout.request.cancelled or rollout.request in switching
+                ):
                     forks.setdefault((row, rollout.draws[-1].token), []).append(rollout)
         self.branches = list(forks.values())
         if not forks:
@@ -125,7 +134,8 @@ class Batch:
         if self._graphs and not self._graphs.is_usable:
             self._recorder = None  # or every version would try, and warn, again
         if self._recorder and None in self._lanes and self._policy.loads_in_place(weights):
-            self._lanes = {None: Lane(self._lanes[None].decoder)}  # whose recordings still hold
+            self._lanes = {None: self._lanes[None]}  # whose recordings still hold
+            self._lanes[None].branches = []
             self._lanes[None].decoder.clear()
         else:
             self._lanes, self._graphs = {}, None
@@ -147,9 +157,9 @@ class Batch:
         lm = self._policy.lm
         experts = ExpertLog.of(lm) if self._policy._settings.routing_replay else None
         if not shared:
-            return Lane(NativeDecoder(lm, experts))
+            return Lane(NativeDecoder(lm, experts), lm.rope.switch)
         self._graphs = Graphs(lm, self._recorder) if self._recorder else None
-        return Lane(SharedDecoder(lm, self._cache, self._graphs, experts))
+        return Lane(SharedDecoder(lm, self._cache, self._graphs, experts), lm.rope.switch)
 
     def _draw(self, branches: list[Branch], states: list[Tensor]) -> None:
         start = 0

@@ -3,6 +3,8 @@
 Prompts and replies are in separate pools, so attention has two parts, joined before the softmax.
 For the prompt's part, the queries of a group's rows are gathered side by side. The prompt's keys
 and values are then read once for the group, not once for each row.
+A layer with a short window reads only the end of each. A layer with a recurrent state takes the
+rows as a batch of single tokens, and overwrites their states.
 
 A step reads nothing back from the device, and its inputs are one tensor. So it can be recorded once
 for a shape, and replayed.
@@ -17,7 +19,10 @@ import torch
 from torch import Tensor
 
 from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.kernels.attention import LayerOptions
+from rollbook_core.models.kernels.recurrent import Mixer, State, of_layer
 from rollbook_core.models.prefix_tree import Indices
+from rollbook_sampler.engines.transformers.kv_pool import KvLayout
 
 
 class Shape(NamedTuple):
@@ -62,49 +67,123 @@ class Rows(NamedTuple):
         return torch.from_numpy(np.concatenate([columns.ravel(), group_rows.ravel()]))
 
 
-def decode(lm: CausalLM, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
-    """Return each row's state, and write its keys and values into `replies`.
+class Memory(NamedTuple):
+    """The pools, cut to a step's shape. A group is [tensors, slots, heads, positions, width]."""
 
-    The pools' views are [layers, 2, slots, heads, positions, width], of the inputs' shape.
-    """
-    end = (len(Rows._fields) + 1) * replies.shape[2]
-    columns, group_rows = inputs[:end].view(-1, replies.shape[2]), inputs[end:]
-    attention = _Attention(prompts, replies, columns[2:], group_rows.view(prompts.shape[2], -1))
-    return lm.attended_states({"tokens": columns[:1], "position_ids": columns[1:2]}, attention)
+    shape: Shape
+    layout: KvLayout
+    prompts: list[Tensor]
+    replies: list[Tensor]
+    states: State
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.prompts, *self.replies, *self.states.values()]
+
+
+def decode(lm: CausalLM, memory: Memory, inputs: Tensor) -> Tensor:
+    """Return each row's state, and add its token to what `memory` holds of the replies."""
+    end = (len(Rows._fields) + 1) * memory.shape.rows
+    columns, group_rows = inputs[:end].view(-1, memory.shape.rows), inputs[end:]
+    attention = _Attention(memory, columns[2:], group_rows.view(memory.shape.prompts, -1))
+
+    def recur(layer: int, mixer: Mixer, inputs: Tensor) -> Tensor:
+        outputs, after = mixer(inputs.transpose(0, 1), of_layer(memory.states, layer))
+        for key, part in after.items():
+            if part is not memory.states[key]:
+                memory.states[key].copy_(part)
+        return outputs.transpose(0, 1)
+
+    tokens = {"tokens": columns[:1], "position_ids": columns[1:2]}
+    return lm.attended_states(tokens, attention, recur)
+
+
+def attention_weights(scores: Tensor, mask: Tensor, layer: LayerOptions) -> Tensor:
+    """Take float32 products, as [rows, key heads, queries of each key head, keys]."""
+    # The scale is applied in float32, as scaling the queries would round them again.
+    if layer.softcap:
+        scores = mask.add((scores * (layer.scale / layer.softcap)).tanh(), alpha=layer.softcap)
+    else:
+        scores = mask.add(scores, alpha=layer.scale)
+    if layer.sinks is None:
+        return scores.softmax(-1)
+    sinks = layer.sinks.float().view(*scores.shape[1:3], 1).expand(len(scores), -1, -1, -1)
+    return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+
+
+class _Visible(NamedTuple):
+    """What the layers of one window read: [slots, count] positions, or None for all."""
+
+    in_prompts: Tensor | None
+    in_replies: Tensor | None
+    mask: Tensor
 
 
 class _Attention:
-    def __init__(
-        self, prompts: Tensor, replies: Tensor, columns: Tensor, group_rows: Tensor
-    ) -> None:
-        groups, prompt_lengths, self._offsets, ranks = columns
-        self._layers = zip(prompts, replies, strict=True)
-        heads, group_size, device = replies.shape[3], group_rows.shape[1], columns.device
-        self._rows = torch.arange(len(groups), device=device)
-        head = torch.arange(heads, device=device)
-        # Between [rows, heads] and [prompts, heads, group size], both flattened.
-        self._to_groups = (group_rows[:, None] * heads + head[:, None]).flatten()
-        self._to_rows = ((groups[:, None] * heads + head) * group_size + ranks[:, None]).flatten()
-        hidden = [
-            torch.arange(prompts.shape[-2], device=device) >= prompt_lengths[:, None],
-            torch.arange(replies.shape[-2], device=device) > self._offsets[:, None],
-        ]
-        self._mask = (~torch.cat(hidden, dim=-1)).float().log()[:, None, None]
+    def __init__(self, memory: Memory, columns: Tensor, group_rows: Tensor) -> None:
+        self._groups, self._prompt_lengths, self._offsets, self._ranks = columns
+        self._memory, self._layers, self._group_rows = (
+            memory,
+            iter(memory.layout.layers),
+            group_rows,
+        )
+        self._rows = self._counting(memory.shape.rows)
+        self._by_window: dict[int | None, _Visible] = {}
+        self._by_heads: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
         """Take [1, heads, rows, width] projections and return [1, rows, heads, width]."""
-        (prompt_keys, prompt_values), (reply_keys, reply_values) = next(self._layers)
-        reply_keys[self._rows, :, self._offsets] = key[0].transpose(0, 1).to(reply_keys)
-        reply_values[self._rows, :, self._offsets] = value[0].transpose(0, 1).to(reply_values)
+        if layer.window not in self._by_window:
+            self._by_window[layer.window] = self._visible(layer.window)
+        in_prompts, in_replies, mask = self._by_window[layer.window]
+        held = []
+        for (group, index), latest in zip(next(self._layers), (key, value), strict=True):
+            prompts, replies = (
+                self._memory.prompts[group][index],
+                self._memory.replies[group][index],
+            )
+            replies[self._rows, :, self._offsets] = latest[0].transpose(0, 1).to(replies)
+            held.append((_at(prompts, in_prompts), _at(replies, in_replies)))
+        (prompt_keys, reply_keys), (prompt_values, reply_values) = held
 
         # [rows, key heads, queries of each key head, width]
-        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
+        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).to(reply_keys)
         scores = [self._times_prompt(query, prompt_keys.mT, _scores), _scores(query, reply_keys.mT)]
-        # The scale is applied in float32, as scaling the queries would round them again.
-        weights = self._mask.add(torch.cat(scores, dim=-1), alpha=scaling).softmax(-1).to(query)
+        weights = attention_weights(torch.cat(scores, dim=-1), mask, layer).to(query)
         on_prompt, on_reply = weights.split([score.shape[-1] for score in scores], dim=-1)
         output = self._times_prompt(on_prompt, prompt_values) + on_reply @ reply_values
         return output.flatten(1, 2)[None]
+
+    def _visible(self, window: int | None) -> _Visible:
+        shape, lengths = self._memory.shape, self._prompt_lengths[:, None]
+        offsets = self._offsets[:, None]
+        in_prompts = self._last(window, shape.prompt_length, lengths[self._group_rows[:, 0]])
+        in_replies = self._last(window, shape.reply_length, offsets + 1)
+        prompt = (
+            self._counting(shape.prompt_length) if in_prompts is None else in_prompts[self._groups]
+        )
+        reply = self._counting(shape.reply_length) if in_replies is None else in_replies
+        is_held = torch.cat([prompt < lengths, reply <= offsets], dim=-1)
+        if window:
+            is_held &= torch.cat([lengths + offsets - prompt, offsets - reply], dim=-1) < window
+        return _Visible(in_prompts, in_replies, is_held.float().log()[:, None, None])
+
+    def _last(self, window: int | None, room: int, lengths: Tensor) -> Tensor | None:
+        """Return the last positions of each slot, if copying those beats reading all."""
+        if not window or room < 3 * window:
+            return None
+        return (lengths - window).clamp(min=0) + self._counting(window)
+
+    def _counting(self, count: int) -> Tensor:
+        return torch.arange(count, device=self._offsets.device)
+
+    def _regrouping(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Return indices from [rows, heads] to [prompts, heads, group size] and back, flattened."""
+        if heads not in self._by_heads:
+            head, group_size = self._counting(heads), self._group_rows.shape[1]
+            to_groups = self._group_rows[:, None] * heads + head[:, None]
+            to_rows = (self._groups[:, None] * heads + head) * group_size + self._ranks[:, None]
+            self._by_heads[heads] = to_groups.flatten(), to_rows.flatten()
+        return self._by_heads[heads]
 
     def _times_prompt(
         self,
@@ -114,10 +193,19 @@ class _Attention:
     ) -> Tensor:
         """Multiply each row by its group's matrix, reading that matrix once for the group."""
         rows, heads, queries, width = by_row.shape
-        grouped = by_row.flatten(0, 1).index_select(0, self._to_groups)
+        to_groups, to_rows = self._regrouping(heads)
+        grouped = by_row.flatten(0, 1).index_select(0, to_groups)
         product = multiply(grouped.view(len(by_group), heads, -1, width), by_group)
         by_rank = product.view(-1, queries, product.shape[-1])
-        return by_rank.index_select(0, self._to_rows).unflatten(0, (rows, heads))
+        return by_rank.index_select(0, to_rows).unflatten(0, (rows, heads))
+
+
+def _at(slots: Tensor, positions: Tensor | None) -> Tensor:
+    """Take [slots, count] positions from [slots, heads, positions, width] keys or values."""
+    if positions is None:
+        return slots
+    slot, head = (torch.arange(size, device=slots.device) for size in slots.shape[:2])
+    return slots[slot[:, None, None], head[:, None], positions[:, None]]
 
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ inputs into the recorded tensor and launches the graph.
 A graph runs no Python, so it is wrong for a model whose code depends on its inputs' values. The
 first replay of each recording is therefore compared with a plain step, and graphs are given up if
 they differ. Both run the same kernels on the same shapes, so this needs no allowance for bfloat16.
-Recordings are also dropped when a pool of keys and values grows, as it then moves.
+A step that is repeated must start from the same recurrent states, so those are put back each time.
+Recordings are also dropped when a pool grows, as it then moves.
 """
 
 from collections import Counter
@@ -21,7 +22,7 @@ from torch import Tensor
 from rollbook_core.errors import first_line
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.fast_paths import CUDA_GRAPHS, same
-from rollbook_sampler.engines.transformers.decode_step import Shape, decode
+from rollbook_sampler.engines.transformers.decode_step import Memory, Shape, decode
 
 Step = Callable[[], Tensor]
 # Given a step, it returns one that repeats the same operations on the same memory.
@@ -75,53 +76,67 @@ class Graphs:
         self._addresses: object = None
         self.is_usable = True
 
-    def decode(self, shape: Shape, prompts: Tensor, replies: Tensor, inputs: Tensor) -> Tensor:
-        self._reset_if_moved(prompts, replies)
-        step = partial(decode, self._lm, prompts, replies)
+    def decode(self, memory: Memory, inputs: Tensor) -> Tensor:
+        self._reset_if_moved(memory.tensors())
+        step, shape = partial(decode, self._lm, memory), memory.shape
         if recording := self._recordings.get(shape):
             recording.inputs.copy_(inputs)
-            return recording.replay() if recording.is_checked else self._checked(recording, step)
-        inputs = inputs.to(prompts.device, copy=True)
+            if recording.is_checked:
+                return recording.replay()
+            return self._checked(recording, step, _undoing(memory))
+        inputs = inputs.to(self._lm.device, copy=True)
         self._uses[shape] += 1
         if self._uses[shape] >= _USES_BEFORE_RECORDING:
+            undo = _undoing(memory)
             try:
                 self._recordings[shape] = _Recording(inputs, self._record(partial(step, inputs)))
             except RuntimeError as error:
                 self._give_up(first_line(error))
+            undo()
         return step(inputs)
 
-    def _reset_if_moved(self, *pools: Tensor) -> None:
+    def _reset_if_moved(self, pools: list[Tensor]) -> None:
         """A pool that has grown has moved, and recordings would write where it was."""
         if (addresses := [(each.data_ptr(), each.stride()) for each in pools]) != self._addresses:
             self._addresses, self._record = addresses, self._make_recorder()
             self._recordings: dict[Shape, _Recording] = {}
             self._uses: Counter[Shape] = Counter()
 
-    def _checked(self, recording: _Recording, step: Callable[[Tensor], Tensor]) -> Tensor:
+    def _checked(
+        self, recording: _Recording, step: Callable[[Tensor], Tensor], undo: Callable[[], None]
+    ) -> Tensor:
         """The first replay has new inputs, so it shows any value recorded as a constant."""
+
+        def again() -> Tensor:
+            undo()
+            return step(recording.inputs)
+
         replayed = recording.replay().clone()
-        plain = step(recording.inputs)
-        recording.is_checked = same(replayed, plain) or self._is_noise(
-            replayed, plain, recording, step
-        )
+        plain = again()
+        recording.is_checked = same(replayed, plain) or _is_noise(replayed, plain, again)
         if recording.is_checked:
             self._lm.decide(CUDA_GRAPHS, None)
         else:
             self._give_up("a replay gave another result")
         return plain
 
-    def _is_noise(
-        self,
-        replayed: Tensor,
-        plain: Tensor,
-        recording: _Recording,
-        step: Callable[[Tensor], Tensor],
-    ) -> bool:
-        """Kernels that add in no fixed order make plain steps differ among themselves as much."""
-        others = (step(recording.inputs) for _ in range(_REPEATS))
-        spread = max(float((other - plain).float().norm()) for other in others)
-        return float((replayed - plain).float().norm()) <= 2 * spread
-
     def _give_up(self, reason: str) -> None:
         self._lm.decide(CUDA_GRAPHS, reason)
         self.is_usable, self._recordings = False, {}
+
+
+def _is_noise(replayed: Tensor, plain: Tensor, again: Step) -> bool:
+    """Kernels that add in no fixed order make plain steps differ among themselves as much."""
+    spread = max(float((again() - plain).float().norm()) for _ in range(_REPEATS))
+    return float((replayed - plain).float().norm()) <= 2 * spread
+
+
+def _undoing(memory: Memory) -> Callable[[], None]:
+    """Return what puts the recurrent states back. A repeated step writes the same keys anyway."""
+    saved = {key: part.clone() for key, part in memory.states.items()}
+
+    def undo() -> None:
+        for key, part in saved.items():
+            memory.states[key].copy_(part)
+
+    return undo

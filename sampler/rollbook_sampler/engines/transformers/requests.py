@@ -36,6 +36,11 @@ class Request:
     def finished(self) -> bool:
         return all(rollout.ending for rollout in self.rollouts)
 
+    @property
+    def length(self) -> int:
+        """That of its running rollouts, with the prompt. They all draw in the same steps."""
+        return len(self.prompt) + max(len(rollout.draws) for rollout in self.rollouts)
+
     def generations(self) -> list[Generation]:
         return [rollout.generation() for rollout in self.rollouts]
 

@@ -23,6 +23,7 @@ from rollbook_sampler.engines.vllm.arguments import (
 from rollbook_sampler.settings import SamplerSettings
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
     from vllm.config import VllmConfig
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -59,6 +60,7 @@ def launch(
     logging.getLogger("vllm").setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"vllm\.")
     config = engine_config(folder, model, sampler)
+    check_long_rope(config.model_config.hf_text_config, config.model_config.max_model_len)
 
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -113,6 +115,20 @@ def engine_config(folder: Path, model: ModelSettings, sampler: SamplerSettings) 
             cannot_record,
         )
     return config
+
+
+def check_long_rope(config: "PreTrainedConfig", max_model_len: int) -> None:
+    """vLLM takes the long factors at every length if any sequence may outgrow the short ones."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope" or rope["short_factor"] == rope["long_factor"]:
+        return
+    if max_model_len > (switch := rope["original_max_position_embeddings"]):
+        raise ConfigError(
+            f"sampler.vllm_args.max_model_len: above {switch:,}, vLLM scales the positions of "
+            "short sequences as this model does only for long ones, so the learner would disagree. "
+            "Lower it, or set sampler.engine=transformers. To train with the long scaling "
+            "throughout, copy long_factor to short_factor in the model's config.json."
+        )
 
 
 def _config_from(fields: dict[str, object], sampler: SamplerSettings) -> "VllmConfig":

@@ -23,20 +23,20 @@ _HEADS = 4
 
 def causal(bench: Bench, dtype: str) -> Measured:
     tree = PrefixTree.of([make_prompt(333)])
-    return _compare(bench, dtype, attention.for_tree(tree, bench.device), _visible(tree))
+    return _compare(bench, dtype, attention.TreeAttention(tree, bench.device), _visible(tree))
 
 
 def blocks(bench: Bench, dtype: str, window: int | None = None) -> Measured:
     tree = _forked(701 if bench.has_gpu else 201)
-    attend = attention.TreeAttention(tree, bench.device, window=window)
-    expect(len(attend.blocks) > 1, "the tree was not divided into blocks")
-    return _compare(bench, dtype, attend, _visible(tree, window))
+    attend = attention.TreeAttention(tree, bench.device)
+    return _compare(bench, dtype, attend, _visible(tree, window), window=window)
 
 
 def deep(bench: Bench, dtype: str) -> Measured:
     """From this depth on, the backward pass makes each block's mask again."""
     tree = _forked(attention.DEEP - 100)
-    return _compare(bench, dtype, attention.TreeAttention(tree, bench.device), _visible(tree))
+    attend = attention.TreeAttention(tree, bench.device, np.arange(len(tree)))  # so not by flex
+    return _compare(bench, dtype, attend, _visible(tree))
 
 
 def pictures(bench: Bench, dtype: str) -> Measured:
@@ -52,8 +52,8 @@ def flex(bench: Bench, dtype: str) -> Measured:
     found = []
     for opening in (attention.DEEP + 1, attention.DEEP + 300):
         tree = _forked(opening)
-        attend = attention.for_tree(tree, bench.device)
-        expect(isinstance(attend, attention.FlexTreeAttention), "flex attention was not chosen")
+        attend = attention.TreeAttention(tree, bench.device)
+        expect(attend.uses_flex, "flex attention was not chosen")
         found.append(_compare(bench, dtype, attend, _visible(tree)))
     return max(found, key=lambda each: each.error or 0)
 
@@ -86,7 +86,12 @@ def _visible(tree: PrefixTree, window: int | None = None) -> Tensor:
 
 
 def _compare(
-    bench: Bench, dtype: str, attend: attention.Attend, visible: Tensor, key_heads: int = 2
+    bench: Bench,
+    dtype: str,
+    attend: attention.Attend,
+    visible: Tensor,
+    key_heads: int = 2,
+    window: int | None = None,
 ) -> Measured:
     torch.manual_seed(0)
     nodes, width = len(visible), 128 if bench.has_gpu else 16
@@ -96,14 +101,15 @@ def _compare(
         for heads in (_HEADS, key_heads, key_heads, _HEADS)
     )
 
-    def plain(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def plain(query: Tensor, key: Tensor, value: Tensor, layer: attention.LayerOptions) -> Tensor:
         key, value = (each.repeat_interleave(_HEADS // key_heads, 1) for each in (key, value))
-        scores = (query * scale @ key.mT).masked_fill(~visible, -torch.inf)
+        scores = (query * layer.scale @ key.mT).masked_fill(~visible, -torch.inf)
         return (scores.softmax(-1) @ value).transpose(1, 2)
 
     def results(function: attention.Attend, given: list[Tensor]) -> list[Tensor]:
         query, key, value = (each.detach().transpose(1, 2).requires_grad_() for each in given[:3])
-        output = function(query, key, value, 0.7 * width**-0.5)  # not the kernels' default scale
+        layer = attention.LayerOptions(0.7 * width**-0.5, window)  # not the default scale
+        output = function(query, key, value, layer)
         return [output, *torch.autograd.grad(output, (query, key, value), given[3])]
 
     expected = results(plain, [each.float() for each in (*inputs, upstream)])
