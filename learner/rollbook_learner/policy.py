@@ -63,7 +63,7 @@ class Policy:
         self._frozen = {
             key: loader.frozen(frozen)
             for key, frozen in (frozen_models or {}).items()
-            if not (model.use_peft and frozen.name == model.name)
+            if frozen.adapter or not (model.use_peft and frozen.name == model.name)
         }
 
     @property

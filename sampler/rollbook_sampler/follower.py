@@ -31,7 +31,11 @@ class _Fetched:
 
 
 class VersionFollower:
-    def __init__(self, session: WorkerSession, engine: Engine, probes: ProbeCheck) -> None:
+    def __init__(
+        self, session: WorkerSession, engine: Engine, probes: ProbeCheck, start: Weights | None
+    ) -> None:
+        """`start` is the adapter that the run began with, which the store does not hold."""
+        self._start = start
         self._session, self._run, self._engine, self._probes = session, session.run, engine, probes
         self.held = self.wanted = 0
         self.fetching: asyncio.Task[_Fetched] | None = None
@@ -82,7 +86,7 @@ class VersionFollower:
 
     def _fetch(self, version: versions.Version, cleanup: ExitStack) -> Weights | None:
         folder = cleanup.enter_context(versions.scratch_folder(self._run))
-        return versions.fetch_weights(self._run, version, folder, self._base)
+        return versions.fetch_weights(self._run, version, folder, self._base) or self._start
 
     async def _load(self, fetched: _Fetched) -> None:
         version, began = fetched.version, time.monotonic()

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
-from rollbook_core.types import Task
+from rollbook_core.types import Task, Weights
+from rollbook_sampler.agreement import check_weights
 from rollbook_sampler.engines import Backend, Engine
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.queues.staleness import StalenessBudget
@@ -37,4 +39,12 @@ class SamplerJob:
         engine = await backend.start(model_folder(model), model, self.settings, read, alone=alone)
         stack.push_async_callback(engine.close)
         self.engines.append(engine)
+        if weights := start_weights(model):
+            await engine.update(0, weights)
+            await check_weights(engine, 0, weights)
         return engine
+
+
+def start_weights(model: ModelSettings) -> Weights | None:
+    """Return what version 0 adds to the model as named."""
+    return Weights("lora", Path(model.adapter)) if model.adapter else None

@@ -20,7 +20,7 @@ from rollbook_core.types import Trajectory
 from rollbook_sampler.agreement import ProbeCheck
 from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.follower import VersionFollower
-from rollbook_sampler.job import SamplerJob
+from rollbook_sampler.job import SamplerJob, start_weights
 from rollbook_sampler.rollouts.registry import open_rollouts
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment, SamplingQueue
@@ -70,7 +70,9 @@ class Sampler:
         self._rollouts = await open_rollouts(stack, self._run, job)
         self._engine = await job.start_engine(stack, job.model, self._run.media.get)
         probes = ProbeCheck(self._engine, job.model, job.max_logprob_gap)
-        self._versions = VersionFollower(self._session, self._engine, probes)
+        self._versions = VersionFollower(
+            self._session, self._engine, probes, start_weights(job.model)
+        )
         stack.push_async_callback(self._versions.close)
         stack.push_async_callback(self._cancel_running)
         return True

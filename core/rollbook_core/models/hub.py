@@ -13,6 +13,7 @@ from rollbook_core.errors import ModelError, first_line
 if TYPE_CHECKING:
     from rollbook_core.models.settings import ModelSettings
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = (
     *(_INDEX, "generation_config.json"),
@@ -27,16 +28,44 @@ _DATA_FILE = re.compile(r"""["'](\w[\w.-]*\.(?:json|txt|model|tiktoken|jinja))["
 _DOWNLOADS_AT_ONCE = 8
 
 
-def model_folder(model: "ModelSettings") -> Path:
-    """Return the local folder of a model, downloading it if it is not in the cache."""
-    if _is_local(model.name):
+def model_folder(model: "ModelSettings", *, weights: bool = True) -> Path:
+    """Return the local folder of a model, downloading it, or all but its weights, if need be."""
+    if is_local(model.name):
         if model.revision:
             raise ModelError(f"model.revision has no effect on a folder ({model.name}). Remove it.")
         folder = Path(model.name).expanduser().resolve()
     else:
-        folder = _cached(model) or _download(model)
-    if problem := _what_is_missing(folder):
+        folder = _cached(model) or _download(model, weights)
+    if problem := _what_is_missing(folder, weights):
         raise ModelError(f"model.name: {model.name} is not a model: {problem}.")
+    return folder
+
+
+def adapter_folder(name: str) -> Path:
+    """Return the local folder of a PEFT adapter, downloading it if it is not in the cache."""
+    folder = Path(name).expanduser().resolve() if is_local(name) else _adapter_from_hub(name)
+    for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (folder / file).is_file():
+            raise ModelError(f"model.adapter: {name} is not a PEFT adapter: it has no {file}.")
+    return folder
+
+
+def _adapter_from_hub(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    from rollbook_core.models.settings import ModelSettings
+
+    try:
+        if isinstance(cached := try_to_load_from_cache(name, ADAPTER_WEIGHTS), str):
+            return Path(cached).parent
+        folder = Path(hf_hub_download(name, ADAPTER_CONFIG)).parent
+        for file in ("tokenizer_config.json", "chat_template.jinja", ADAPTER_WEIGHTS):
+            _fetch(ModelSettings(name=name), folder, file)
+    except Exception as error:  # the hub client raises from three unrelated families
+        raise ModelError(
+            f"model.adapter: {name} is not a folder here, and the Hugging Face hub did not "
+            f"provide it ({first_line(error.__cause__ or error)})."
+        ) from error
     return folder
 
 
@@ -46,7 +75,7 @@ def refuse_quantised(model: "ModelSettings") -> None:
 
     config: object = None
     with suppress(Exception):  # `model_folder` says what is wrong with the name or the file
-        if _is_local(model.name):
+        if is_local(model.name):
             file = Path(model.name).expanduser() / "config.json"
         else:
             folder = _cached(model)
@@ -64,7 +93,7 @@ def refuse_quantised(model: "ModelSettings") -> None:
         )
 
 
-def _is_local(name: str) -> bool:
+def is_local(name: str) -> bool:
     return Path(name).expanduser().exists() or name.startswith((".", "/", "~"))
 
 
@@ -83,7 +112,7 @@ def _cached(model: "ModelSettings") -> Path | None:
     return folder if tokenizer is not None and not _what_is_missing(folder) else None
 
 
-def _download(model: "ModelSettings") -> Path:
+def _download(model: "ModelSettings", weights: bool) -> Path:
     """Ask for each file by name, as Transformers does: a mirror may be unable to list them."""
     from huggingface_hub import hf_hub_download
 
@@ -97,12 +126,17 @@ def _download(model: "ModelSettings") -> Path:
                 asked |= names
                 names = _named_by_own_code(folder) - asked
             # Last, so that an interrupted download never passes for a cached model.
-            list(threads.map(partial(_fetch, model, folder), _weight_files(folder)))
+            list(
+                threads.map(
+                    partial(_fetch, model, folder), _weight_files(folder) if weights else ()
+                )
+            )
     except Exception as error:  # the hub client raises from three unrelated families
         cause = first_line(error.__cause__ or error)
         raise ModelError(
             f"model.name: {model.name} is not a folder here, and the Hugging Face hub did not "
-            f"provide it ({cause}). Check the spelling; a private model needs HF_TOKEN."
+            f"provide it ({cause}). Check the spelling; a private model needs HF_TOKEN, and an "
+            "adapter belongs in model.adapter."
         ) from error
     return folder
 
@@ -143,18 +177,18 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
 
 
-def _what_is_missing(folder: Path) -> str | None:
+def _what_is_missing(folder: Path, weights: bool = True) -> str | None:
     if not folder.is_dir():
         return "there is no such folder"
     if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            return "it is an adapter; merge it into its base model (rollbook export --merge)"
+        if (folder / ADAPTER_CONFIG).is_file():
+            return "it is an adapter, and a whole model is needed here (rollbook export --merge)"
         return "it has no config.json"
     try:
         for file in (folder / "config.json", folder / "generation_config.json"):
             if file.exists():
                 json.loads(file.read_bytes())
-        shards = _weight_files(folder)
+        shards = _weight_files(folder) if weights else []
     except (ValueError, KeyError) as error:
         return (
             f"its config, generation config or weight index is not valid JSON ({first_line(error)})"

@@ -39,6 +39,9 @@ class ModelSettings(Section):
         "auto", description="Compute precision. `auto` is bfloat16 on a GPU, else float32."
     )
     use_peft: bool = Field(False, description="Train a LoRA adapter instead of all weights.")
+    adapter: str | None = Field(
+        None, min_length=1, description="A PEFT LoRA folder or hub id to go on training."
+    )
     lora_r: int = Field(16, ge=1, description="The adapter's rank.")
     lora_alpha: float = Field(32, gt=0, description="The adapter is scaled by alpha / rank.")
     lora_target_modules: list[str] | Literal["all-linear"] = Field(
@@ -76,7 +79,7 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _options_can_act(self) -> Self:
-        if not self.use_peft:
+        if not (self.use_peft or self.adapter):
             self.refuse_idle(LORA_OPTIONS, "use_peft is true")
         if not self.slide_window:
             self.refuse_idle(["sliding_window_length"], "slide_window is true")

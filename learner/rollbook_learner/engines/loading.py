@@ -43,7 +43,8 @@ class Loader:
             # Float32 masters: in bfloat16 an update of 1e-6 would round to nothing.
             dtype = torch.float32
         model = self._model(folder, settings, dtype)
-        peft_model = select_trainable(model, settings, family_of(folder), saved)
+        start = Path(settings.adapter) if settings.adapter else None
+        peft_model = select_trainable(model, settings, family_of(folder), saved or start)
         if self._settings.gradient_checkpointing:
             recompute_layers(model)
         resumed = None if settings.use_peft else saved
@@ -54,8 +55,10 @@ class Loader:
         """Return a model that only scores. On several ranks it is always sharded by FSDP."""
         settings = settings.model_copy(update={"freeze_vision_modules": True})
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
-        model = self._model(folder, settings, dtype).requires_grad_(False)
-        return self._engine_for(model, None, settings, dtype, Fsdp())
+        model = self._model(folder, settings, dtype)
+        if settings.adapter:
+            lora.attach_saved_adapter(model, Path(settings.adapter), trainable=False)
+        return self._engine_for(model.requires_grad_(False), None, settings, dtype, Fsdp())
 
     def _model(
         self, folder: Path, settings: "ModelSettings", dtype: torch.dtype

@@ -17,7 +17,9 @@ from rollbook.output.terminal import size
 from rollbook.preflight import layout
 from rollbook.preflight.inputs import Inputs, check_inputs, require_packages
 from rollbook.preflight.prompts import check_call_format, load_tokenizer
+from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
+from rollbook_core.models.hub import is_local, model_folder, refuse_quantised
 from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_storage.blobs import open_backend
@@ -37,9 +39,11 @@ class EnvironmentCheck:
     def notes(self) -> Iterator[Note]:
         """A failed check does not stop the others, so that one call finds every problem."""
         checks = {
+            "adapter": self._adapter,
             "packages": self._packages,
             "tasks, rewards and tools": self._inputs,
             "model": self._model,
+            "family": self._family,
             "replies": self._replies,
             "database": self._database,
             "blobs": self._blobs,
@@ -50,6 +54,14 @@ class EnvironmentCheck:
                 yield from (Note(level, topic, text) for level, text in check())
             except RollbookError as error:
                 yield Note("problem", topic, str(error))
+
+    def _adapter(self) -> Iterator[tuple[Level, str]]:
+        """It comes first, as an adapter may name the model that the other checks look at."""
+        self._config = with_start_adapter(self._config)
+        if (model := self._config.model).adapter:
+            layers = model.lora_target_modules
+            where = layers if isinstance(layers, str) else ", ".join(layers)
+            yield "ok", f"It goes on from {model.adapter}, of rank {model.lora_r} on {where}."
 
     def _packages(self) -> Iterator[tuple[Level, str]]:
         require_packages(self._config)
@@ -70,6 +82,8 @@ class EnvironmentCheck:
         if config.model.name.startswith(RUN_PREFIX):
             yield "note", "It is another run's result, which is checked when this run starts."
             return
+        if is_local(config.model.name):
+            model_folder(config.model)  # which names a file that is missing
         layout.check_learner(config, config.model)
         needed: float = sum(self._estimate.memory.values())
         if layout.has_gpu():
@@ -79,6 +93,15 @@ class EnvironmentCheck:
             needed = (needed + self._estimate.offloaded) * learner.world_size + self._copies()
         text = f"It needs about {size(needed)}, and {where} has {size(free)} free."
         yield ("ok", text) if needed < free else ("warning", f"{text} See `rollbook plan`.")
+
+    def _family(self) -> Iterator[tuple[Level, str]]:
+        from rollbook.doctor import family
+
+        if not (model := self._config.model).name.startswith(RUN_PREFIX):
+            architecture = layout.model_config(model)
+            refuse_quantised(model)
+            yield "ok", family.describe(architecture)
+            yield from family.describe_fast_paths(architecture, model)
 
     def _replies(self) -> Iterator[tuple[Level, str]]:
         from rollbook_sampler.rollouts.formats import reply_formats

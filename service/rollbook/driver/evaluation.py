@@ -8,6 +8,7 @@ from rollbook.launch.plan import Plan
 from rollbook.output.progress import Display
 from rollbook.preflight import datasets
 from rollbook.preflight.agent import environment_checker, find_tools
+from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
 from rollbook_storage.queries import reports
@@ -19,6 +20,7 @@ from rollbook_storage.weights import versions
 def evaluate(config: Config, step: int | None) -> Result:
     if not config.evaluates:
         raise ConfigError("data.eval is not set, so there is nothing to evaluate on.")
+    config = with_start_adapter(config)
     if config.warm_start:
         part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
         config = part(config)

@@ -15,6 +15,7 @@ from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.worker_group import WorkerGroup
 from rollbook.output.terminal import counted
 from rollbook.preflight.identity import changes_since
+from rollbook.preflight.start_adapter import adopted, with_start_adapter
 from rollbook.preflight.start_model import pinned_frozen_models, recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
 from rollbook_storage.queries import reports
@@ -34,6 +35,7 @@ _MAY_DIFFER = (
 
 def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
     """Work until the run ends. Return False if a signal came first."""
+    config = with_start_adapter(config)
     config = warm_start.main_part(config) if config.warm_start else config
     _wait_until_live(config, say)
     with Store(config.store, config.run.folder, retries=True) as store:
@@ -111,5 +113,5 @@ def _plan(config: Config, run: Run) -> Plan:
     if row.identity.get("vision_is_frozen"):
         source |= {"freeze_vision_modules": True, "fix_vit": False}
     model = config.model.model_copy(update=source).with_text_part(recorded.text_part)
-    plan = Plan(config, config.run.folder, model)
+    plan = Plan(config, config.run.folder, adopted(model, config.run.folder))
     return replace(plan, frozen_models=pinned_frozen_models(config, plan.model))

@@ -11,6 +11,7 @@ from rollbook.preflight.identity import identity_of, refuse_contradictions
 from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
+from rollbook.preflight.start_adapter import adopted
 from rollbook.preflight.start_model import pinned, start_model_folder, trains_text_part
 from rollbook.runs import open_other_run
 from rollbook_core.errors import StoreError
@@ -64,6 +65,7 @@ def open_as_driver(
                 run, "weights", "pictures", consequence="it cannot be resumed or evaluated"
             )
             model = model.with_text_part(past.step > 0 and trains_text_part(past.identity))
+            model = adopted(model, config.run.folder)
             identity = identity_of(config, model, train_digest)
             identity["reward_versions"] = reward_versions
             refuse_contradictions(config, identity, past)

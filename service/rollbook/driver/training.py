@@ -16,6 +16,7 @@ from rollbook.preflight.identity import changes_since, content_versions, trainin
 from rollbook.preflight.inputs import Inputs, check_inputs
 from rollbook.preflight.model_options import as_trained
 from rollbook.preflight.prompts import check_call_format
+from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook.preflight.start_model import pinned_frozen_models
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_core.models.conversations import check_has_reply
@@ -27,6 +28,7 @@ from rollbook_storage.weights import versions
 
 
 def train(config: Config) -> Result:
+    config = with_start_adapter(config)
     inputs = check_inputs(config)
     if not config.model.name.startswith(RUN_PREFIX):
         refuse_quantised(config.model)

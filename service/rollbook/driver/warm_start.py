@@ -30,7 +30,8 @@ def supervised_part(config: Config) -> Config:
 
 
 def main_part(config: Config) -> Config:
-    model = config.model.model_copy(update={"name": RUN_PREFIX + _name(config), "revision": None})
+    merged = {"name": RUN_PREFIX + _name(config), "revision": None, "adapter": None}
+    model = config.model.model_copy(update=merged)
     return config.model_copy(update={"model": model})
 
 

@@ -32,6 +32,8 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     loss = Path(config["objective"]["loss"]).name
     on_hub = not Path(base.name).is_absolute()
     start = base.name if on_hub else Path(config["model"]["name"]).name
+    adapter = config["model"].get("adapter")
+    origin = f" from the adapter `{without_folders(adapter.rstrip('/'))}`" if adapter else ""
     has_vision = row.identity["family"] is not None or _has_no_causal_lm(base)
     header = {
         "library_name": {"adapter": "peft", "model": "transformers"}.get(kind, "rollbook"),
@@ -43,7 +45,7 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
     sections = [
         f"---\n{yaml.safe_dump(header)}---",
         f"# {run.name}",
-        f"{_OPENINGS[kind]} `{start}`, trained with Rollbook for {version.step} steps, "
+        f"{_OPENINGS[kind]} `{start}`, trained with Rollbook{origin} for {version.step} steps, "
         f"most recently with {loss}. The base model's licence applies.",
         *_usage(config, kind, has_vision),
         "## Held-out reward",

@@ -6,6 +6,7 @@ a run resumes, and those changes are listed for the user.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from rollbook.config import Config
@@ -29,6 +30,7 @@ _EXTENSIONS = {f"model.{extension.key}": extension for extension in EXTENSIONS}
 _FIXED_ONCE_SAMPLED = (
     "model.name",
     "model.tensors",
+    "model.adapter",
     "vocabulary",
     "model.chat",
     "run.seed",
@@ -50,7 +52,11 @@ _FIXED_ONCE_TRAINED = (
     "objective.loss",
     "sampler.num_generations",
 )
-_FINGERPRINTED = {"model.name": "other weights", "data.train": "other tasks"}
+_FINGERPRINTED = {
+    "model.name": "other weights",
+    "model.adapter": "other weights",
+    "data.train": "other tasks",
+}
 
 
 def identity_of(config: Config, model: ModelSettings, train_digest: str | None) -> JsonObject:
@@ -66,6 +72,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     identity = {key: values[key] for key in fixed if key in values}
     identity |= {
         "model.architecture": values["model.architecture"],  # only a merge depends on it
+        "model.adapter": model.adapter and Path(model.adapter).name,  # a digest of it
         "model.source": model.name,
         "model.revision": model.revision,
         "model.text_part": model.text_part,
@@ -100,6 +107,8 @@ def refuse_contradictions(config: Config, identity: JsonObject, past: PreviousSt
         fixed += _FIXED_ONCE_SAMPLED
     if past.step > 0:
         fixed += _FIXED_ONCE_TRAINED
+    if past.identity:  # earlier releases could not start from an adapter
+        past = replace(past, identity={"model.adapter": None} | past.identity)
     # Either side may lack a key: an evaluation, for one, has no training tasks.
     known = [key for key in fixed if key in identity and key in past.identity]
     differing = (key for key in known if identity[key] != past.identity[key])
@@ -121,7 +130,7 @@ def training_changes(config: Config, past: PreviousState) -> list[str]:
         return []
     records = past.config, config.for_the_record()
     before, now = (flatten(training_settings(record)) for record in records)
-    by_content = ("model.name", "model.revision", "data.train")
+    by_content = ("model.name", "model.adapter", "model.revision", "data.train")
     # The default of tool_connections has changed, and a run that finished under the old one must
     # still be accepted with its own config file.
     known = flatten(past.config).keys() - {*by_content, "sampler.tool_connections"}
@@ -145,6 +154,8 @@ def _clash(key: str, identity: JsonObject, past: PreviousState) -> str:
         return (
             "model.name has other special tokens or another chat template than the run began with"
         )
+    if key == "model.adapter" and past.identity[key] is None:
+        return "model.adapter is set, and the run began without one"
     key = "model.name" if key == "model.tensors" else key
     if key not in _FINGERPRINTED:
         return f"{key} was {json.dumps(past.identity[key])} and is now {json.dumps(identity[key])}"

@@ -45,7 +45,9 @@ def estimate(config: Config, *, on_gpu: bool) -> "Estimate":
     dtype = compute_dtype(model, torch.device("cuda" if on_gpu else "cpu"))
     # Under LoRA the starting model is there already, beneath the adapter.
     apart = [
-        name for name in objective.algorithm.frozen_models().values() if name or not model.use_peft
+        name
+        for name in objective.algorithm.frozen_models().values()
+        if name or model.adapter or not model.use_peft
     ]
     estimator = Estimator(model_config(model), model, config.learner, dtype, on_gpu=on_gpu)
     sampler, tokens = config.sampler, micro_batch_tokens(config, on_gpu=on_gpu)

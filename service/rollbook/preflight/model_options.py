@@ -49,6 +49,8 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
 
 def as_trained(config: Config, model: ModelSettings, training: Dataset | None) -> ModelSettings:
     """Freeze vision weights that no row can reach, so that they keep their values at no cost."""
+    if model.adapter:  # which says what is trained
+        return model
     # Stored rollouts, posted tasks and tools' results may all have pictures.
     is_known = training and not (config.data.wait_for_tasks or config.sampler.is_multi_turn)
     if training and is_known and not {"image", "video"} & set(training.features):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def load_tokenizer(model: ModelSettings, template_kwargs: Mapping[str, object]) -> "Tokenizer":
     from rollbook_core.models.tokenizer import Tokenizer
 
-    folder, trusted = model_folder(model), model.trust_remote_code
+    folder, trusted = model_folder(model, weights=False), model.trust_remote_code
     return Tokenizer(folder, trust_remote_code=trusted, template_kwargs=template_kwargs)
 
 

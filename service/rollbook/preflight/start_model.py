@@ -28,8 +28,9 @@ def pinned_frozen_models(config: Config, model: ModelSettings) -> dict[str, Mode
     """Return the models that the algorithm scores by, by the key that names each."""
     same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
     start = ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
+    began_with = model if model.adapter else start
     return {
-        key: start if name is None else _pinned_like(start, f"objective.{key}", name)
+        key: began_with if name is None else _pinned_like(start, f"objective.{key}", name)
         for key, name in config.objective.algorithm.frozen_models().items()
     }
 
@@ -107,18 +108,22 @@ def _checksum(file: Path) -> int:
 
 
 def _chat_fingerprint(folder: Path) -> str:
-    """Cover the special tokens and the chat template, in whichever file that is kept."""
+    """Cover the special tokens and the chat template."""
+    added = _read(folder / "tokenizer.json").get("added_tokens", ())
+    tokens = [(each["id"], each["content"]) for each in added]
+    return hashlib.sha256(json.dumps([tokens, chat_template_in(folder)]).encode()).hexdigest()
 
-    def read(name: str) -> JsonObject:
-        return json.loads(file.read_bytes()) if (file := folder / name).exists() else {}
 
-    template = (read("tokenizer_config.json") | read("chat_template.json")).get("chat_template")
+def chat_template_in(folder: Path) -> str | list[JsonObject] | None:
+    """Return the chat template, or several by name, in whichever file that is kept."""
     if (file := folder / "chat_template.jinja").exists():
-        template = file.read_text("utf-8")
-    tokens = [
-        (each["id"], each["content"]) for each in read("tokenizer.json").get("added_tokens", ())
-    ]
-    return hashlib.sha256(json.dumps([tokens, template]).encode()).hexdigest()
+        return file.read_text("utf-8")
+    both = _read(folder / "tokenizer_config.json") | _read(folder / "chat_template.json")
+    return both.get("chat_template")
+
+
+def _read(file: Path) -> JsonObject:
+    return json.loads(file.read_bytes()) if file.exists() else {}
 
 
 def _architecture_fingerprint(folder: Path) -> str:

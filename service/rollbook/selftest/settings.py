@@ -28,7 +28,12 @@ def model_keys(folder: Path, dtype: str, *, lora: bool = False) -> dict[str, obj
 
 
 def model_settings(folder: Path, dtype: str, *, lora: bool = False) -> "ModelSettings":
-    defaults = {"revision": None, "lora_target_modules": "all-linear", "routing_replay": True}
+    defaults = {
+        "revision": None,
+        "adapter": None,
+        "lora_target_modules": "all-linear",
+        "routing_replay": True,
+    }
     off = ("trust_remote_code", "slide_window", "use_rslora", "use_dora", "text_part")
     keys = defaults | dict.fromkeys(off, False) | model_keys(folder, dtype, lora=lora)
     return cast("ModelSettings", SimpleNamespace(**keys))

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from rollbook.preflight.start_model import pinned
 from rollbook_core.errors import ModelError
-from rollbook_core.models.hub import model_folder
+from rollbook_core.models.hub import adapter_folder, model_folder, refuse_quantised
 from rollbook_core.models.settings import ModelSettings
 from tests.support.mcp_servers import serve_app
 
@@ -125,3 +125,20 @@ def test_a_missing_shard_or_model_is_named(mirror):
         model_folder(MODEL)
     with pytest.raises(ModelError, match=r"owner/other is not a folder here.*404"):
         model_folder(ModelSettings(name="owner/other"))
+
+
+def test_a_tokenizer_or_a_refusal_costs_no_weights(mirror):
+    mirror.files[MAIN]["config.json"] = '{"quantization_config": {"quant_method": "mxfp4"}}'
+    with pytest.raises(ModelError, match=r"quantised \(mxfp4\)"):
+        refuse_quantised(MODEL)
+    assert "tokenizer.json" in contents(model_folder(MODEL, weights=False))
+    assert not any(path.endswith(".safetensors") for path in mirror.asked)
+    assert contents(model_folder(MODEL)) == mirror.files[MAIN]
+
+
+def test_an_adapter_comes_from_the_hub_once(mirror):
+    mirror.files[MAIN] = {"adapter_config.json": "{}", "adapter_model.safetensors": "tensors"}
+    assert contents(adapter_folder(MODEL.name)) == mirror.files[MAIN]
+    mirror.asked.clear()
+    assert contents(adapter_folder(MODEL.name)) == mirror.files[MAIN]
+    assert not mirror.asked

@@ -5,6 +5,7 @@ silence some tensors that have no layer. So an adapter is attached here to the m
 weights, to see what the learner's will hold. One that vLLM cannot serve whole is merged instead.
 """
 
+import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -49,7 +50,8 @@ def lora_arguments(folder: Path, settings: ModelSettings, *, on_cpu: bool) -> di
     experts = {name for name, each in layers.items() if getattr(each, "num_experts", 1) > 1}
     is_paired = 2 * sum(f"{name}.base_layer" in experts for name in experts) == len(experts)
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
-    adapts_vision = model.config.model_type in BY_MODEL_TYPE and not settings.freeze_vision_modules
+    family = BY_MODEL_TYPE.get(model.config.model_type)
+    adapts_vision = family is not None and any(re.match(family.tower, name) for name in layers)
     if (
         settings.use_dora
         or adapts_vision
@@ -131,7 +133,10 @@ def _adapted_model(folder: Path, settings: ModelSettings) -> "PreTrainedModel":
     family = BY_MODEL_TYPE.get(config.model_type)
     with init_empty_weights(include_buffers=False):
         model = new_model(config, settings, torch.float32)
-        attach_new_adapter(model, settings, frozen_modules(model, settings, family))
+        if settings.adapter:
+            scalings(model, Path(settings.adapter))  # which adapts it as that folder says
+        else:
+            attach_new_adapter(model, settings, frozen_modules(model, settings, family))
     return model
 
 

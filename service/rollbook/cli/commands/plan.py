@@ -15,6 +15,7 @@ from rollbook.launch.hardware import gpu_sharing
 from rollbook.launch.plan import Plan
 from rollbook.output.terminal import counted, printable, size, table
 from rollbook.preflight import layout
+from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook_core.errors import ConfigError
 from rollbook_sampler.engines.registry import BACKENDS
 
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     config, on_gpu = load_config(arguments.config, arguments.overrides), arguments.device == "gpu"
+    config = with_start_adapter(config)
     if config.model.name.startswith(RUN_PREFIX):
         raise ConfigError("model.name names a run. To plan, name the model that it began with.")
     if config.extension:
