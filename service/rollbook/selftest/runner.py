@@ -25,7 +25,7 @@ from rollbook_core.errors import ConfigError
 
 _SHARE_OF_ONE_CHECK = 0.5  # of the whole time, after which a check is taken to hang
 _SECONDS_TO_CLOSE = 10
-_LOG_LINES = 40
+_LOG_LINES = 60
 _OUT_OF_TIME = "the time ran out: name it, or raise --minutes"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ON_THIS_MACHINE = {

@@ -36,7 +36,7 @@ class _Warnings(logging.Handler):
 
 
 def serve(rank: int, ranks: int, port: int, pipe: int, listener: int | None = None) -> None:
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Thread(target=_end_with_the_runner, daemon=True).start()

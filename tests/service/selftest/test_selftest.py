@@ -139,7 +139,7 @@ def test_ranks_agree_after_a_hang_and_a_run_learns_after_a_ranks_crash(tmp_path)
     assert (status, hang["status"], crash["status"]) == (1, "failed", "failed")
     assert "did not end" in hang["note"]
     assert "in checksums" in hang["log"]
-    assert "Aborted" in crash["log"]
+    assert "Abort" in crash["note"] + crash["log"]  # the other rank may speak first
     assert [each["status"] for each in results.values()] == ["passed"] * 3, results
 
 
