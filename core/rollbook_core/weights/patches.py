@@ -24,11 +24,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rollbook_core.errors import StoreError
-from rollbook_core.weights.checksums import Checksums, bits, checksum
+from rollbook_core.weights.checksums import Checksums, bits, checksum, total
 from rollbook_core.weights.shards import Header, Shard, added_up
 
 _ENTRY = struct.Struct("<QB8s")  # the count, a gap's bytes, and the numbers' dtype
 _CHANGES = "changes"
+_CHUNK = 1 << 22  # larger copies would be fresh pages each time, which cost more than comparing
 
 
 class PatchWriter:
@@ -41,15 +42,25 @@ class PatchWriter:
     def write(self, shards: Sequence[Shard], file: Path) -> None:
         """Write the patch that leads to these weights, which then count as published."""
         entries, sums = {}, {}
-        for number, shard in enumerate(shards):
-            new, old = shard.copied(), self.published[number].values
-            sums[shard.name] = checksum(new if shard.values.is_cpu else shard.values, self._dtype)
-            positions = np.flatnonzero(bits(new).numpy() != bits(old).numpy())
+        for shard, published in zip(shards, self.published, strict=True):
+            old = published.values.view(-1)
+            positions, sums[shard.name] = self._update(old, shard.values.reshape(-1))
             if len(positions):
-                entries[shard.name] = _encode(positions, new.view(-1)[positions])
-                self.published[number] = replace(shard, values=new)
+                entries[shard.name] = _encode(positions, old[positions])
         places = {shard.name: shard.place for shard in shards if shard.name in entries}
         save_file(entries, file, Header(places, Checksums(self._dtype, sums)).as_metadata())
+
+    def _update(self, old: Tensor, live: Tensor) -> tuple[np.ndarray, int]:
+        """Bring a copy up to date. Return where it differed, and the live weights' checksum."""
+        positions, sums = [], []
+        for start in range(0, len(live), _CHUNK):
+            new = live[start : start + _CHUNK].to(old.dtype)
+            sums.append(checksum(new, self._dtype))
+            now, before = bits(new).cpu().numpy(), bits(old[start : start + _CHUNK]).numpy()
+            changed = np.flatnonzero(now != before)
+            before[changed] = now[changed]
+            positions.append(changed + start)
+        return np.concatenate(positions or [np.zeros(0, np.int64)]), total(sums)
 
 
 def fold(whole: Path, patches: Sequence[Path], out: Path) -> None:
