@@ -19,11 +19,11 @@ from tests.support.models import make_model
 
 CONFIG = {
     "run": {"name": "kept", "dir": "run"},
-    "model": {"name": "./model"},
+    "model": {"name": "./model", "torch_dtype": "bfloat16"},
     "data": {"train": "tasks.jsonl", "eval": "tasks.jsonl", "max_eval_tasks": 2},
     "sampler": {"max_new_tokens": 8, "num_generations": 4, "top_logprobs": 2, "max_staleness": 0},
     "rewards": ["letters.py:letters"],
-    "learner": {"max_steps": 2, "groups_per_step": 2, "learning_rate": 1e-3},
+    "learner": {"max_steps": 2, "groups_per_step": 2, "learning_rate": 1e-5},
 }
 REWARD = "def letters(completion):\n    return sum(map(str.isalpha, completion)) / 8\n"
 

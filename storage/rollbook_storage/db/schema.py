@@ -84,6 +84,9 @@ workers = sa.Table(
     sa.Column("version", sa.Integer),  # kept from clean-up while the worker loads it
 )
 
+# For turns on a shared GPU.
+tickets = sa.Table("rb_tickets", metadata, _id(), _link("worker_id", "workers"))
+
 restarts = sa.Table(
     "rb_restarts",
     metadata,

@@ -4,13 +4,10 @@ A worker that wants the GPUs takes a ticket, and has its turn once no worker of 
 an earlier one. So samplers work together, the learner works alone, and neither can starve. A worker
 gives its ticket back only after it has freed its memory.
 
-A ticket is a row of the workers' table that is never live, so no view or count shows it. It counts
-for as long as the process with its host, id and role may still hold memory: until that has left or
+A ticket counts for as long as its worker's process may still hold memory: until that has left or
 been ended, or has been silent for so long that its driver must have ended it.
 """
 
-import os
-import socket
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -19,10 +16,9 @@ import sqlalchemy as sa
 
 from rollbook_storage.db.columns import Now
 from rollbook_storage.db.notifications import ChangeListener, Role
-from rollbook_storage.db.schema import workers
+from rollbook_storage.db.schema import tickets, workers
 from rollbook_storage.runs.workers import WorkerSession
 
-_TICKET = "turn of the "  # and then the role
 _LONGEST_SLEEP_SECONDS = 1.0
 
 
@@ -37,9 +33,8 @@ class Turns:
 
     def __init__(self, session: WorkerSession, role: Role, times: TurnTimes) -> None:
         self._session, self._run, self._times = session, session.run, times
-        self._role = _TICKET + role
+        self._role = role
         self._awaited = f"the {'samplers' if role == 'learner' else 'learner'} to leave the GPU"
-        self._ticket: int | None = None
 
     def __enter__(self) -> Self:
         # Its own, as the session's may be in use on another thread.
@@ -51,17 +46,15 @@ class Turns:
 
     def take(self) -> bool:
         """Wait for a turn. Return False if the run is stopped first."""
-        own = {"run_id": self._run.id, "host": socket.gethostname(), "pid": os.getpid()}
         with self._run.change() as db:
             self._run.lock(db)  # so that tickets appear in the order of their ids
-            db.execute(workers.delete().filter_by(**own, role=self._role))  # of a former process
-            ticket = workers.insert().values(**own, role=self._role, expires_at=0)
-            self._ticket = mine = db.execute(ticket.returning(workers.c.id)).scalar_one()
+            ticket = tickets.insert().values(worker_id=self._session.id)
+            mine = db.execute(ticket.returning(tickets.c.id)).scalar_one()
         while earlier := [each for each in self._tickets() if each.id < mine]:
-            if orphans := [each.id for each in earlier if not each.has_owner]:
+            if orphans := [each.worker_id for each in earlier if not each.has_owner]:
                 self._session.set_waiting_for("a lost worker's memory to come free")
                 time.sleep(self._times.teardown_seconds)
-                self._delete(workers.c.id.in_(orphans), workers.c.id < mine)
+                self._delete(orphans)
             elif all(each.role == self._role for each in earlier):
                 break
             elif self._session.should_stop():
@@ -74,25 +67,17 @@ class Turns:
         return True
 
     def give_back(self) -> None:
-        self._delete(workers.c.id == self._ticket)
-        self._ticket = None
+        self._delete([self._session.id])
 
     def is_wanted(self) -> bool:
         """Whether a worker of the other role is waiting for this turn to end."""
         return any(each.has_owner and each.role != self._role for each in self._tickets())
 
-    def _tickets(self) -> list[sa.Row[tuple[int, str, bool]]]:
-        owner = workers.alias()
-        has_owner = sa.exists().where(
-            *(owner.c[name] == workers.c[name] for name in ("run_id", "host", "pid")),
-            _TICKET + owner.c.role == workers.c.role,
-            owner.c.expires_at > Now() - self._times.frozen_seconds,
-        )
-        query = sa.select(*workers.c["id", "role"], has_owner.label("has_owner")).where(
-            workers.c.run_id == self._run.id, workers.c.role.startswith(_TICKET)
-        )
-        return list(self._run.store.database.run_alone(query))
+    def _tickets(self) -> list[sa.Row[tuple[int, int, str, bool]]]:
+        has_owner = workers.c.expires_at > Now() - self._times.frozen_seconds
+        query = sa.select(tickets, workers.c.role, has_owner.label("has_owner")).join(workers)
+        return list(self._run.store.database.run_alone(query.filter_by(run_id=self._run.id)))
 
-    def _delete(self, *which: sa.ColumnElement[bool]) -> None:
+    def _delete(self, worker_ids: list[int]) -> None:
         with self._run.change() as db:
-            db.execute(workers.delete().where(workers.c.role.startswith(_TICKET), *which))
+            db.execute(tickets.delete().where(tickets.c.worker_id.in_(worker_ids)))
