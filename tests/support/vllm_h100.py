@@ -30,6 +30,7 @@ def import_wheel(cache):
     torch.accelerator.empty_cache = lambda: None
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.cuda.Stream = torch.cuda.Event = MagicMock
+    torch.cuda.current_device = lambda: "cpu"
 
     from vllm import platforms
     from vllm.platforms.cuda import NonNvmlCudaPlatform
@@ -50,7 +51,9 @@ def import_wheel(cache):
 
     from vllm.model_executor.layers.fused_moe import GateLinear
     from vllm.model_executor.models import registry
+    from vllm.triton_utils import triton
 
+    triton.Config = lambda kwargs, **more: types.SimpleNamespace(kwargs=kwargs, **more)
     registry._run_in_subprocess = lambda inspect: inspect()  # where there would be no H100
     GateLinear._register_sm90_bf16x3_warmup = lambda self: None  # which imports a kernel
 
@@ -66,12 +69,10 @@ def build_model(config, scratch):
     config.device_config.device = cpu
     with set_current_vllm_config(config):
         distributed.init_distributed_environment(1, 0, f"file://{scratch}/group", 0, "gloo")
+        distributed.destroy_model_parallel()  # the last model's, whose weight loaders asked it
         distributed.initialize_model_parallel(backend="gloo")
-        try:
-            model = get_model(vllm_config=config)
-            if config.lora_config:
-                manager = LRUCacheWorkerLoRAManager(config, cpu, model.embedding_modules)
-                manager.create_lora_manager(model, config)
-        finally:
-            distributed.destroy_model_parallel()
+        model = get_model(vllm_config=config)
+        if config.lora_config:
+            manager = LRUCacheWorkerLoRAManager(config, cpu, model.embedding_modules)
+            manager.create_lora_manager(model, config)
     return model, manager

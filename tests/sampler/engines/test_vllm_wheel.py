@@ -5,6 +5,7 @@ import os
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rollbook.launch.gpu_memory import fit_sampler, gpu_budget
 from rollbook.launch.hardware import gpu_sharing
@@ -31,15 +32,17 @@ from tests.support import vllm_h100
 from tests.support.learning import make_policy
 from tests.support.models import FAMILIES, make_model
 from tests.support.recipes import GPU_RECIPES, recipe_on_gpus, save_config
+from tests.support.text_part import make_qwen3_5
 from tests.support.vision import make_vlm
 from tests.support.weights import Channel, assert_same_bits
 
 pytestmark = pytest.mark.wheel
 
 EAGER = SamplerSettings(vllm_args={"enforce_eager": True})
+TEXT_ONLY = SamplerSettings(vllm_args=EAGER.vllm_args | {"language_model_only": True})
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 GLM = {"head_dim": 32, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-MORE_FAMILIES = {"glm4_moe": GLM, "mixtral": {"num_local_experts": 4}}
+MORE_FAMILIES = {"glm4_moe": GLM, "mixtral": {"num_local_experts": 4}, "phi3": {}}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -107,6 +110,8 @@ def test_vllm_records_experts_or_says_why_not(model, arguments, records, warning
         ("qwen3_moe", {"lora_target_modules": ATTENTION}),
         ("glm4_moe", {}),
         ("mixtral", {}),
+        ("qwen3_5", {"freeze_vision_modules": True}),
+        ("gemma3", {}),
         ("qwen2_5_vl", {"freeze_vision_modules": True}),
         ("qwen3_vl", {"freeze_vision_modules": True}),
         ("idefics3", {"freeze_vision_modules": True}),
@@ -122,14 +127,13 @@ def test_vllm_holds_an_adapter_whole(family, changes, tmp_path, monkeypatch):
     plain = load_model(base, settings, torch.float32, torch.device("cpu"))
     peft.PeftModel.from_pretrained(plain, adapter).merge_and_unload().save_pretrained(merged)
 
-    model, manager = vllm_h100.build_model(engine_config(base, settings, EAGER), tmp_path)
+    model, manager = build(base, settings, tmp_path)
     served = ServedAdapters(base, settings, torch.bfloat16)
     served.copy(adapter, tmp_path / "copy")
     manager.add_adapter(lora_request(1, tmp_path / "copy"))
     held = added_up([adapter_pieces(manager._adapter_manager, 1, torch.bfloat16)])
     assert {layer: value for layer, value in held.items() if value} == served.checksums(adapter)
-    merged_config = engine_config(merged, ModelSettings(name=str(merged)), EAGER)
-    expected, _ = vllm_h100.build_model(merged_config, tmp_path)
+    expected, _ = build(merged, ModelSettings(name=str(merged)), tmp_path)
     torch.testing.assert_close(weights(model), weights(expected), atol=0.01, rtol=0.01)
 
 
@@ -140,6 +144,7 @@ def test_vllm_holds_an_adapter_whole(family, changes, tmp_path, monkeypatch):
         ("qwen3", {"lora_target_modules": ["q_proj", "lm_head"]}),
         ("qwen3_moe", {"lora_target_modules": ["down_proj"]}),
         ("qwen2_5_vl", {}),
+        ("phi3", {}),
     ],
 )
 def test_an_adapter_that_vllm_would_cut_short_is_merged(family, changes, tmp_path, monkeypatch):
@@ -148,28 +153,37 @@ def test_an_adapter_that_vllm_would_cut_short_is_merged(family, changes, tmp_pat
     assert engine_config(base, settings, EAGER).lora_config is None
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "glm4_moe", "mixtral", "qwen2_5_vl"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_moe", "glm4_moe", "mixtral", "qwen2_5_vl", "qwen3_5"]
+)
 def test_a_patch_leaves_vllm_with_the_weights_of_a_whole_load(family, tmp_path, monkeypatch):
     from rollbook_sampler.engines.vllm import patching
 
     base, dtype = tiny(family, tmp_path / "base", monkeypatch), torch.bfloat16
+    # As after the first version, also where vLLM keeps float32.
+    file = base / "model.safetensors"
+    save_file({key: values.to(dtype) for key, values in load_file(file).items()}, file)
     policy, channel = make_policy(base, dtype="bfloat16"), Channel(tmp_path)
     held = Held(channel.publish(policy), None)
-    for weight in policy.parameters.values():
-        weight.data += 0.1 * (torch.rand_like(weight) < 0.1)
+    # Without a processor, vLLM leaves the encoder out.
+    left_out = {name for name in policy.parameters if family == "qwen3_5" and ".visual." in name}
+    for name, weight in policy.parameters.items():
+        if name not in left_out:
+            weight.data += 0.1 * (torch.rand_like(weight) < 0.1)
     changes = Changes(channel.receive(channel.publish(policy), held).folder)
 
-    model, _ = vllm_h100.build_model(engine_config(base, policy.settings, EAGER), tmp_path)
+    model, _ = build(base, policy.settings, tmp_path)
     files = ModelFiles(base, policy.settings, dtype)
     matching = Matching(files.checksums(dtype), added_up([model_pieces(model, dtype)]))
-    assert (matching.unproved, patching.why_no_patches(model)) == ([], None)
+    assert patching.why_no_patches(model) is None
+    assert left_out.issuperset(matching.unproved)
     assert matching.differing(changes.checksums(), added_up([model_pieces(model, dtype)]))
     assert patching.apply_patch(model, changes, files) is None
     assert not matching.differing(changes.checksums(), added_up([model_pieces(model, dtype)]))
 
     policy.save_weights(tmp_path / "shards")
     files.save_trained(ShardFiles(tmp_path / "shards"), base)
-    whole, _ = vllm_h100.build_model(engine_config(base, policy.settings, EAGER), tmp_path)
+    whole, _ = build(base, policy.settings, tmp_path)
     assert_same_bits(dict(model.named_parameters()), dict(whole.named_parameters()))
 
 
@@ -179,10 +193,17 @@ def test_an_adapter_on_a_tied_head_is_refused(tiny_model):
         lora_arguments(tiny_model, settings, on_cpu=False)
 
 
+def build(folder, settings, scratch):
+    sampler = EAGER if any(folder.glob("*processor_config.json")) else TEXT_ONLY
+    return vllm_h100.build_model(engine_config(folder, settings, sampler), scratch)
+
+
 def tiny(family, folder, monkeypatch):
     if family in MORE_FAMILIES:
         monkeypatch.setitem(FAMILIES, family, MORE_FAMILIES[family])
-    if family in FAMILIES:
+    if family == "qwen3_5":
+        return make_qwen3_5(folder)
+    if family in (*FAMILIES, "gemma3"):
         return make_model(folder, family, tie_word_embeddings=False)
     return make_vlm(folder, family)
 
@@ -214,7 +235,8 @@ def weights(model):
             found[f"{name}.base_layer.weight"] += a @ b.T
         elif hasattr(layer, "lora_a_stacked"):
             delta = product(layer.lora_a_stacked, layer.lora_b_stacked)
-            found[f"{name}.base_layer.weight"] += delta[0]
+            if delta.any():  # it also wraps convolutions, whose weights have another shape
+                found[f"{name}.base_layer.weight"] += delta[0]
     return {name.replace(".base_layer", ""): value for name, value in found.items()}
 
 
