@@ -5,6 +5,7 @@ call, so that every rank enters the same collectives in the same order.
 """
 
 import gc
+import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 import torch
 
 from rollbook_core.cpu_sharing import busy
+from rollbook_core.errors import StoreError
 from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_learner.job import LearnerJob
 from rollbook_learner.parallel.mesh import Ranks
@@ -21,6 +23,7 @@ from rollbook_learner.trainer import StepInterruptedError, StepOutcome
 from rollbook_learner.uploads import Uploads
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.queues.groups import Group
+from rollbook_storage.runs.configs import has_changed_precision
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights.transport import Sent
@@ -46,6 +49,7 @@ class Rank:
                 should_stop=self._session.should_stop,
             )
         self.policy = self.trainer.policy
+        self.trainer.inherits_rounding = has_changed_precision(self._run)
         self._session.set_waiting_for(None)
 
     def train_step(self, batch: Sequence[Group], step: int, ages: Mapping[int, int]) -> StepOutcome:
@@ -76,14 +80,21 @@ class Rank:
     @contextmanager
     def _fetched(self, manifest: Manifest) -> Iterator[Path]:
         """The ranks of a node fetch one copy between them."""
-        ranks = self._ranks
+        ranks, host, failure = self._ranks, socket.gethostname(), None
         with scratch_folder(self._run) as own:
-            folder = next(filter(Path.is_dir, ranks.all_gather_object(own)))
+            # Over a network file system, another node's new files may not be listed for a while.
+            offered = ranks.all_gather_object((host, own))
+            folder = next(its for where, its in offered if where == host and its.is_dir())
             folders = ranks.all_gather_object(folder)
             sharing = [rank for rank, its in enumerate(folders) if its == folder]
             names = sorted(manifest)[sharing.index(ranks.index) :: len(sharing)]
-            self._run.blobs.get_folder({name: manifest[name] for name in names}, folder)
-            ranks.all_gather_object(None)
+            try:
+                self._run.blobs.get_folder({name: manifest[name] for name in names}, folder)
+            except StoreError as error:
+                failure = error
+            # Were the folder deleted under another rank, it would report a good blob as missing.
+            if first := next(filter(None, ranks.all_gather_object(failure)), None):
+                raise first
             yield folder
             ranks.all_gather_object(None)
 

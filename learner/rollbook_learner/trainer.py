@@ -74,7 +74,8 @@ class Trainer:
         self.policy, self._objective, self._settings = policy, objective, settings
         self._algorithm = objective.algorithm
         self._engine, self._ranks, self._should_stop = policy.engine, policy.ranks, should_stop
-        self.max_logprob_gap = settings.max_logprob_gap or TOLERANCE[policy.engine.dtype]
+        # The next step's rollouts, or the weights that sampled them, may be from a run in bfloat16.
+        self.inherits_rounding = False
         self._weights_changed = False
         context = getattr(policy.lm.config, "max_position_embeddings", None)
         self.max_tokens = min(filter(None, [settings.max_tokens, context]), default=None)
@@ -116,6 +117,9 @@ class Trainer:
         self, groups: Sequence[Group], step: int, ages: Mapping[int, int]
     ) -> StepOutcome:
         """Take the step that follows `step`. `ages` says how many steps old each version is."""
+        dtype = torch.bfloat16 if self.inherits_rounding else self._engine.dtype
+        self.max_logprob_gap = self._settings.max_logprob_gap or TOLERANCE[dtype]
+        self.inherits_rounding = False
         self._routing.warn_if_unable(groups)
         every = (
             examples_of(each, self._objective, ages, self.max_tokens, replays=self._routing.replays)

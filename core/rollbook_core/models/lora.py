@@ -54,7 +54,7 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
 
 @torch.no_grad()
 def load_adapter_weights(peft_model: PeftModel, folder: Path) -> None:
-    saved, own = load_file(folder / ADAPTER_WEIGHTS), _adapter_tensors(peft_model)
+    saved, own = load_file(folder / ADAPTER_WEIGHTS), adapter_tensors(peft_model)
     shapes = [{(name, value.shape) for name, value in each.items()} for each in (saved, own)]
     if differing := sorted(shapes[0] ^ shapes[1]):
         raise ModelError(f"The adapter in {folder} does not fit the model, at {differing[0][0]}.")
@@ -90,7 +90,7 @@ def save_merged(
     attach_saved_adapter(model, adapter, trainable=False).merge_and_unload().save_pretrained(out)
 
 
-def _adapter_tensors(peft_model: PeftModel) -> dict[str, torch.Tensor]:
+def adapter_tensors(peft_model: PeftModel) -> dict[str, torch.Tensor]:
     """Return the adapter's own tensors by their saved names.
 
     PEFT's functions for this take a third of a second on a small model, skip names they do not

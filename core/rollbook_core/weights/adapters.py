@@ -9,8 +9,7 @@ from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
-from rollbook_core.models.lora import ADAPTER_WEIGHTS
-from rollbook_core.models.lora import _adapter_tensors as adapter_tensors
+from rollbook_core.models.lora import ADAPTER_WEIGHTS, adapter_tensors
 from rollbook_core.weights.checksums import Checksums
 
 

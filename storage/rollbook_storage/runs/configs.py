@@ -34,6 +34,12 @@ def newest_config(run: Run) -> sa.ScalarSelect[int]:
     return sa.select(sa.func.max(configs.c.id)).filter_by(run_id=run.id).scalar_subquery()
 
 
+def has_changed_precision(run: Run) -> bool:
+    with run.read() as db:
+        recorded = db.scalars(sa.select(configs.c.config).filter_by(run_id=run.id)).all()
+    return len({config.get("model", {}).get("torch_dtype") for config in recorded}) > 1
+
+
 def config_spans(run: Run, last_step: int) -> list[ConfigSpan]:
     """Return what trained the weights of a step, leaving out steps that were skipped or undone."""
     query = (

@@ -83,3 +83,9 @@ def test_a_loader_that_does_nothing_stops_the_run_at_the_first_version(project, 
     assert "on policy version 1: the engine does not hold" in project.refusal(
         "train", "toy.yaml", *PATCHED
     )
+
+
+def test_a_run_goes_on_in_float32_and_is_held_to_that_after_one_step(project):
+    project.train(*SYNCHRONOUS, "learner.max_steps=1")
+    project.train(*SYNCHRONOUS, "learner.max_steps=3", "model.torch_dtype=float32")
+    assert series(project, "limit/max_logprob_gap") == [0.25, 0.25, 0.001]
