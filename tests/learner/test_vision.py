@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollbook_core.errors import ModelError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Row, Sampling, Span, Trajectory
 from rollbook_learner.policy import Policy
@@ -68,15 +69,21 @@ def test_frozen_parts_stay_and_their_features_are_reused(
     _, groups = batch_of(studio)
     reads, read = [], studio.read
     studio.read = lambda digest: reads.append(digest) or read(digest)
+    if lora and family == "gemma3":  # whose merger has no linear layer to adapt
+        trained = trained - {"merger"}
+        if "fix_vit" in option:
+            with pytest.raises(ModelError, match="names no layer of it"):
+                policy_of(studio, use_peft=lora, **option)
+            return
     policy = policy_of(studio, use_peft=lora, **option)
     before = {name: value.clone() for name, value in policy.lm.model.named_parameters()}
     for _ in range(2):
         train(policy, groups, IMITATE, learning_rate=1e-2)
 
     def part(name):
-        if re.search("merger|connector", name):
+        if re.match(r"model\.(visual\.\w*merger|merger|connector|multi_modal_projector)", name):
             return "merger"
-        return "encoder" if re.search("visual|vision_model", name) else "decoder"
+        return "encoder" if re.search("visual|vision_", name) else "decoder"
 
     after = policy.lm.model.named_parameters()
     assert {part(name) for name, value in after if not value.equal(before[name])} == trained

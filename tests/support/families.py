@@ -3,6 +3,7 @@
 import torch
 import transformers
 
+from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from tests.support.models import COMMON, make_config, make_tokenizer
 from tests.support.vision import make_vlm
 
@@ -16,7 +17,10 @@ TITLES = {
     "gpt_oss": "gpt-oss",
     "glm4_moe": "GLM-4 MoE",
     "mistral3": "Mistral 3",
+    "smolvlm": "SmolVLM2",
+    "minicpmv4_6": "MiniCPM-V 4.6",
 }
+IN_VLLM = [*TITLES]
 _EXPERTS = {"head_dim": 32, "num_experts_per_tok": 2}
 _TEXT = {
     "phi3": {},
@@ -28,7 +32,7 @@ _PIXTRAL |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28,
 
 
 def make_family(folder, family):
-    if family in ("qwen3_5", "qwen3_5_moe", "gemma3"):
+    if family in BY_MODEL_TYPE:
         return make_vlm(folder, family)
     if family == "mistral3":
         text = COMMON | {"model_type": "mistral", "head_dim": 32, "sliding_window": None}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers
 
 from rollbook_core.data import DataSettings
@@ -22,7 +23,7 @@ from rollbook_core.models.vision.preparer import Preparer
 from rollbook_core.models.vision.sources import Source
 
 # Tests run over the registry, so a new family needs only an entry in `_TINY_MODELS`.
-FAMILIES = [family.model_types[0] for family in families.FAMILIES if family.name != "Qwen3.5"]
+FAMILIES = [family.model_types[0] for family in families.FAMILIES]
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<image>"] + [
@@ -33,6 +34,14 @@ _GEMMA_TOKENS = {
     "eoi_token": "<end_of_image>",
     "image_token": "<image_soft_token>",
 }
+_MINICPM_TOKENS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"} | {
+    f"{name}_{end}_token": f"<{slash}{name}>"
+    for name in ("image", "slice", "image_id")
+    for end, slash in (("start", ""), ("end", "/"))
+}
+_DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+_DELTA_NET |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_DELTA_NET |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _QWEN_PART = "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -72,6 +81,10 @@ def make_vlm(folder, family="qwen2_5_vl", *, seed=0, **changes):
     if family == "gemma3":  # whose projection starts at zero, which would hide every picture
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
+    if family == "gemma3":  # as its released files name the tower, which is what vLLM knows
+        tensors = load_file(file := folder / "model.safetensors")
+        old, new = "vision_tower.", "vision_tower.vision_model."
+        save_file({k.replace(old, new): v for k, v in tensors.items()}, file, {"format": "pt"})
     processor.save_pretrained(folder)
     return folder
 
@@ -81,9 +94,7 @@ def _qwen(family, text, tokenizer):
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 48, "num_heads": 2}
     vision |= {"out_hidden_size": text["hidden_size"], "initializer_range": 0.1}
     if family.startswith("qwen3_5"):
-        text |= {"layer_types": ["linear_attention", "full_attention"]}
-        text |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-        text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+        text |= _DELTA_NET
         rope |= {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
     if family == "qwen3_5_moe":
         text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -126,11 +137,11 @@ def _smolvlm(family, text, tokenizer):
         return config, transformers.Idefics3Processor(images, tokenizer, 4, _SMOL_TEMPLATE)
     images = transformers.SmolVLMImageProcessor(**sizes)
     videos = transformers.SmolVLMVideoProcessor(**sizes)
-    with _spelling_four():
+    with spelling_four():
         return config, transformers.SmolVLMProcessor(images, tokenizer, videos, 4, _SMOL_TEMPLATE)
 
 
-def _spelling_four():
+def spelling_four():
     """SmolVLM2's processor needs a package that spells numbers. Our clips have four frames."""
     name = "transformers.models.smolvlm.processing_smolvlm.num2words"
     return mock.patch(name, {4: "four"}.__getitem__)
@@ -156,6 +167,25 @@ def _gemma(family, text, tokenizer):
     return config, transformers.Gemma3Processor(images, tokenizer, template, 16)
 
 
+def _minicpm(family, text, tokenizer):
+    rope = {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    text |= _DELTA_NET | {"model_type": "qwen3_5_text", "rope_parameters": rope}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    vision |= {"num_attention_heads": 2, "image_size": 64, "patch_size": 8}
+    config = transformers.MiniCPMV4_6Config(
+        text_config=text,
+        vision_config=vision,
+        insert_layer_id=0,
+        image_token_id=3,
+        video_token_id=4,
+    )
+    sizes = {"scale_resolution": 64, "patch_size": 8, "max_slice_nums": 4}
+    images = transformers.MiniCPMV4_6ImageProcessor(**sizes)
+    videos = transformers.MiniCPMV4_6VideoProcessor(**sizes)
+    template = _QWEN_TEMPLATE.replace(_QWEN_PART, "<|image_pad|>")
+    return config, transformers.MiniCPMV4_6Processor(images, videos, tokenizer, template)
+
+
 # By model type: its added tokens, and what makes its config and its processor.
 _TINY_MODELS = {
     "qwen2_5_vl": (_QWEN_TOKENS, _qwen),
@@ -163,6 +193,7 @@ _TINY_MODELS = {
     "qwen3_5": (_QWEN_TOKENS, _qwen),
     "qwen3_5_moe": (_QWEN_TOKENS, _qwen),
     "gemma3": (_GEMMA_TOKENS, _gemma),
+    "minicpmv4_6": (_MINICPM_TOKENS, _minicpm),
     "idefics3": (_SMOL_TOKENS, _smolvlm),
     "smolvlm": (_SMOL_TOKENS, _smolvlm),
 }
@@ -221,7 +252,7 @@ class Studio:
         text = "".join(part if isinstance(part, str) else media_tag(part) for part in parts)
         return self.tokenizer.encode_prompt(text)
 
-    @_spelling_four()
+    @spelling_four()
     def stock_inputs(self, *parts):
         """What Transformers' processor makes of the same message, from the stored frames."""
         processor = transformers.AutoProcessor.from_pretrained(self.folder)
@@ -242,7 +273,8 @@ class Studio:
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
         if "3VL" in type(processor).__name__:  # each pair of frames has a wrapper of its own
             text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
-        return processor(text=[text], **media, do_resize=False, return_tensors="pt")
+        resizes = "MiniCPM" in type(processor).__name__  # whose images are stored as they are
+        return processor(text=[text], **media, do_resize=resizes, return_tensors="pt")
 
 
 def load_vlm(folder, adapter=None):

@@ -61,6 +61,8 @@ def describe_fast_paths(
 def fast_paths(config: PreTrainedConfig, model: ModelSettings) -> dict[str, str | None]:
     """Return what `CausalLM.fast_paths` will be in the Transformers engine, CUDA graphs aside."""
     narrow = meta_model(_narrowed(config), model, torch.float32)
+    for weight in narrow.parameters():
+        replace_data(weight, torch.zeros(()).expand(weight.shape))
     used = [*text_decoder(narrow).parameters(), *narrow.get_output_embeddings().parameters()]
     if sum(weight.numel() for weight in used) > _MOST_WEIGHTS:
         raise ValueError("it cannot be made small enough to try here")
@@ -68,10 +70,11 @@ def fast_paths(config: PreTrainedConfig, model: ModelSettings) -> dict[str, str 
     for weight in used:
         noise = 0.1 * torch.randn(weight.shape, generator=random)
         replace_data(weight, noise + (weight.ndim == 1))
+    narrow(input_ids=torch.tensor([[1, 2]]))  # or every trial would blame the model's own code
     workers_log = logging.getLogger("rollbook_core.models.fast_paths")
     workers_log.disabled = True
     try:
-        lm = CausalLM(narrow, device=torch.device("cpu"))
+        lm = CausalLM(narrow)
         can_share_prompts(lm)
     finally:
         workers_log.disabled = False
@@ -86,10 +89,11 @@ def _narrowed(config: PreTrainedConfig) -> PreTrainedConfig:
         if isinstance(size := getattr(text, key, None), int):
             setattr(text, key, min(size, most))
     text.pad_token_id = 0
-    if heads := getattr(text, "num_attention_heads", None):
+    if getattr(text, "is_heterogeneous", False):  # its layers differ in their heads
+        text.hidden_size = 16
+    elif heads := getattr(text, "num_attention_heads", None):
         is_grouped = (getattr(text, "num_key_value_heads", None) or heads) < heads
-        text.hidden_size, text.num_attention_heads = text.hidden_size // heads * 2, 2
+        head_size = getattr(text, "head_dim", None) or text.hidden_size // heads
+        text.hidden_size, text.num_attention_heads = 2 * head_size, 2
         text.num_key_value_heads = 1 if is_grouped else 2
-        if getattr(text, "num_global_key_value_heads", None):
-            text.num_global_key_value_heads = 1
     return config

@@ -40,8 +40,8 @@ def check_against_model(config: Config, model: ModelSettings) -> None:
         unless = "the model is a Qwen: this one scales everything to whole tiles"
         refuse_idle("model", model, ["min_pixels"], unless)
         refuse_idle("data", config.data, ["video_total_pixels", "video_min_pixels"], unless)
-    if family.has_one_size:
-        unless = "the model takes several sizes: this one scales everything to one square"
+    if not family.takes_max_pixels:
+        unless = "the model is a Qwen or a SmolVLM: this one chooses its sizes itself"
         refuse_idle("model", model, ["max_pixels"], unless)
     if model.max_pixels and model.max_pixels < family.least_pixels:
         raise ConfigError(f"model.max_pixels: this model needs at least {family.least_pixels}.")

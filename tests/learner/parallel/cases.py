@@ -3,6 +3,7 @@
 from itertools import combinations
 from pathlib import Path
 
+from tests.support.families import TITLES
 from tests.support.layouts import Case
 
 FAMILIES = ("qwen3", "qwen3_moe", "qwen2_5_vl")
@@ -109,6 +110,21 @@ OTHERS += [
     )
     for family in ("qwen3_5_text", "phi3")
 ]
+_VERY_DAMPED = {"adam_epsilon": 1e-4}  # Gemma 4 magnifies the rounding of a first step
+# The table in docs/reference/models.md has these.
+EVERY_FAMILY = [
+    Case(
+        family,
+        layout("FSDP"),
+        model=model,
+        learner=_VERY_DAMPED,
+        lengths=[[9, 2], [3, 1]],
+        steps=steps,
+    )
+    for family in TITLES
+    for model, steps in (({}, 1), (LORA, 2))
+]
+OTHERS += EVERY_FAMILY
 OTHERS += [
     Case("qwen2_5_vl", each, model={option: True}, steps=2)
     for option in ("fix_vit", "freeze_vision_modules")

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_core.types import Ids
 from tests.learner.parallel.cases import MATRIX, OTHERS, RESUMED, ROUNDED
+from tests.support.families import TITLES, make_family
 from tests.support.layouts import launch, run_case
-from tests.support.models import make_model
-from tests.support.vision import FAMILIES as VISION
+from tests.support.models import FAMILIES, make_model
 from tests.support.vision import Studio, make_vlm
 from tests.support.weights import read_tensors
 
@@ -26,7 +27,7 @@ VARIANTS = {
 
 def build(folder, family):
     """Return a model's folder, prompts with their pictures, and the pictures' blobs."""
-    if family in VISION:
+    if family in BY_MODEL_TYPE:
         studio = Studio(make_vlm(folder, family, hidden_size=128, **SPLITTABLE))
         first, second = studio.image(60, 90), studio.image(120, 60, 1)
         messages = [(first, "and", second, "?"), ("Only text",), (second, "?")]
@@ -34,7 +35,10 @@ def build(folder, family):
         prompts = [studio.prompt(*parts) for parts in messages]
         return folder, list(zip(prompts, shown, strict=True)), studio.blobs
     architecture, changes = VARIANTS.get(family, (family, {}))
-    make_model(folder, architecture, **SPLITTABLE, **changes)
+    if family in TITLES and family not in FAMILIES:
+        make_family(folder, family)
+    else:
+        make_model(folder, architecture, **SPLITTABLE, **changes)
     prompts: list[Ids] = [np.array([10, 11, 12, *range(30, 30 + n)]) for n in (24, 1, 6)]
     return folder, [(prompt, ()) for prompt in prompts], {}
 

@@ -112,6 +112,20 @@ def test_images_and_clips_sampled_together_agree_with_the_learner(rig, tmp_path)
             rig.assert_agrees(made.row, pictures)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "minicpmv4_6"])
+def test_a_reply_to_pictures_has_the_stock_models_log_probs(tiny_vlm, family, tmp_path):
+    rig = Rig(tiny_vlm(family), "transformers", {}, tmp_path)
+    parts = (rig.studio.image(60, 90), "or", rig.studio.image(150, 60, 2), "?")
+    future, pictures = rig.generate(parts)
+    replies = future.result()
+    rig.driver.close()
+    stock, inputs = load_vlm(rig.studio.folder), rig.studio.stock_inputs(*parts)
+    for made in replies:
+        rig.assert_agrees(made.row, pictures)
+        expected = stock_logprobs(stock, inputs, reply_of(made)).detach()
+        np.testing.assert_allclose(made.row.spans[0].logprobs, expected, atol=TOLERANCE)
+
+
 def test_the_same_image_after_an_update_is_as_on_a_fresh_engine(rig):
     parts = ("What is", rig.studio.image(90, 60, 3), "showing, and what else can you say of it?")
     [before] = rig.generate(parts, [1])[0].result()

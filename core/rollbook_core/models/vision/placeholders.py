@@ -35,12 +35,12 @@ class PlaceholderExpander:
         """Put the messages' media tags where the template has written placeholders."""
         tags = [tag for message in messages for tag in MEDIA_TAG.findall(message["content"])]
         done = []
-        for tag in tags:
+        for number, tag in enumerate(tags):
             placeholder = self._family.placeholder(picture_at(tag))
             before, found, rendered = rendered.partition(placeholder)
             if not found:
                 raise DataError("the model's chat template leaves out an image or a video")
-            done += [before, tag]
+            done += [before, self._family.label(number), tag]
         return "".join([*done, rendered])
 
     def expand(self, text: str) -> tuple[str, list[MediaItem]]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from rollbook_core.errors import ConfigError
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, from_png
 from rollbook_core.models.vision.placeholders import to_model_ids
@@ -71,6 +72,11 @@ class PromptBuilder:
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
 
         assert self._family is not None
+        if not self._family.vllm_takes_pixels:
+            raise ConfigError(
+                f"Rollbook cannot show {self._family.name} pictures in vLLM. Set sampler.engine "
+                "to transformers."
+            )
         items, hashes, ranges = (defaultdict[str, list[object]](list) for _ in range(3))
         for picture in {each.placeholder_id: each for each in pictures}.values():
             if not len(places := np.flatnonzero(tokens == picture.placeholder_id)):

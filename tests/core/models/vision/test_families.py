@@ -17,7 +17,15 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.placeholders import from_model_ids, runs_of, to_model_ids
-from tests.support.vision import FAMILIES, Studio, film, load_vlm, noise, stock_logprobs
+from tests.support.vision import (
+    FAMILIES,
+    Studio,
+    film,
+    load_vlm,
+    noise,
+    spelling_four,
+    stock_logprobs,
+)
 
 REPLY = [70, 80, 90, 100]
 
@@ -29,8 +37,8 @@ def lm_of(studio, keeps=None):
 
 
 @torch.no_grad()
-def assert_as_stock(studio, *parts):
-    prompt, inputs = studio.prompt(*parts), studio.stock_inputs(*parts)
+def assert_as_stock(studio, *parts, inputs=None):
+    prompt, inputs = studio.prompt(*parts), inputs or studio.stock_inputs(*parts)
     pictures = [part for part in parts if not isinstance(part, str)]
     assert to_model_ids(prompt, pictures).tolist() == inputs["input_ids"][0].tolist()
     ours = lm_of(studio).score(np.append(prompt, REPLY), pictures)[-len(REPLY) :]
@@ -62,7 +70,7 @@ def test_an_image_keeps_to_max_pixels_and_its_grids_cover_its_tokens(tiny_vlm, f
     adapter = Studio(tiny_vlm(family)).tokenizer.family
     limit = 3 * adapter.least_pixels
     picture = Studio(tiny_vlm(family), max_pixels=limit).image(640, 300)
-    assert picture.size[0] * picture.size[1] <= limit
+    assert picture.size[0] * picture.size[1] <= limit or not adapter.takes_max_pixels
     assert sum(map(len, adapter.token_grids(picture))) == adapter.count_tokens(picture)
 
 
@@ -92,6 +100,22 @@ def test_stored_pixels_are_those_of_the_stock_pipeline(tiny_vlm, family, size):
     ours = studio.tokenizer.family.pixels(picture, studio.frames(picture))["pixel_values"]
     assert picture.original_size == size
     assert torch.equal(ours, theirs.reshape(ours.shape))
+
+
+def test_smolvlm2_is_told_of_a_clip_in_its_processors_words(tiny_vlm, tmp_path):
+    studio = Studio(tiny_vlm("smolvlm"))
+    clip = studio.video(film(tmp_path / "a.mp4", np.arange(20) / 10))
+    timing = {"total_num_frames": 4, "fps": 2, "frames_indices": [*range(4)], "duration": 2}
+    with spelling_four():
+        inputs = transformers.AutoProcessor.from_pretrained(studio.folder)(
+            text=["user:See<video>When?<|im_end|>\nassistant:"],
+            videos=[studio.frames(clip)],
+            video_metadata=[timing],
+            do_sample_frames=False,
+            do_resize=False,
+            return_tensors="pt",
+        )
+    assert_as_stock(studio, "See", clip, "When?", inputs=inputs)
 
 
 def test_max_pixels_lowers_the_number_of_tiles(tiny_vlm):

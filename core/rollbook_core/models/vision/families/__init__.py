@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollbook_core.models.vision.families.base import Family
+from rollbook_core.models.vision.families.gemma import Gemma3
+from rollbook_core.models.vision.families.minicpm import MiniCpmV
 from rollbook_core.models.vision.families.qwen import Qwen3, Qwen25
 from rollbook_core.models.vision.families.qwen3_5 import Qwen35
 from rollbook_core.models.vision.families.smolvlm import SmolVlm
@@ -30,7 +32,7 @@ __all__ = [
     "frozen_modules",
 ]
 
-FAMILIES: tuple[type[Family], ...] = (Qwen25, Qwen3, Qwen35, SmolVlm, SmolVlm2)
+FAMILIES: tuple[type[Family], ...] = (Qwen25, Qwen3, Qwen35, Gemma3, SmolVlm, SmolVlm2, MiniCpmV)
 
 BY_MODEL_TYPE = {model_type: family for family in FAMILIES for model_type in family.model_types}
 NAMES = f"{', '.join(family.name for family in FAMILIES[:-1])} or {FAMILIES[-1].name}"

@@ -32,7 +32,8 @@ class Family(ABC):
     placeholder_tokens: ClassVar[tuple[str, ...]]
     template_takes_text: ClassVar[bool]  # or only lists of parts
     has_grid_positions: ClassVar[bool]  # multimodal rotary positions
-    has_one_size: ClassVar[bool] = False  # to which every picture is scaled
+    takes_max_pixels: ClassVar[bool] = True
+    vllm_takes_pixels: ClassVar[bool] = True  # as `pixels` returns them
     two_way_layers: ClassVar[tuple[str, ...]] = ()  # kinds in which a picture sees itself whole
     # Patterns of module names. The encoder is the rest of the tower, and the decoder all else.
     tower: ClassVar[str]
@@ -65,9 +66,9 @@ class Family(ABC):
     def fit_image(self, image: "Image", min_pixels: int | None, max_pixels: int | None) -> Frames:
         """Resize as the model's own pipeline does."""
 
-    @abstractmethod
     def processor_size(self, min_pixels: int | None, max_pixels: int | None) -> dict[str, int]:
         """Return the `size` with which the model's own image processor keeps to these limits."""
+        raise NotImplementedError
 
     @abstractmethod
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
@@ -88,6 +89,10 @@ class Family(ABC):
     @abstractmethod
     def expand_placeholder(self, picture: MediaItem) -> str:
         """Return the text that replaces it, with a placeholder token for each feature."""
+
+    def label(self, number: int) -> str:
+        """Return what comes before a conversation's picture of this number."""
+        return ""
 
     def clip_text(self, times: tuple[float, ...], frame: str) -> str:
         """Write a clip as a series of images, for a model that was not trained on video."""
