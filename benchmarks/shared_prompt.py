@@ -22,6 +22,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from rollbook_sampler.engines.transformers import batch, policy, requests
 from rollbook_storage.queues.groups import Group
+from tests.support.models import make_tokenizer
 from tests.support.records import group
 
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "vocab_size": 4096, "head_dim": 64}
@@ -85,6 +86,7 @@ def main() -> None:
             torch.manual_seed(0)
             config = transformers.AutoConfig.for_model(name, **SIZES | own)
             transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            make_tokenizer().save_pretrained(folder)
             sampling, training = measure(Path(folder), options)
         print(f"{name:13} {sampling:7.2f} s {training:7.2f} s {sampling + training:6.2f} s")
 
