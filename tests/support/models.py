@@ -80,13 +80,16 @@ MIXERS = {
 
 def make_config(family, **changes):
     if family not in ("gemma3", "gemma4"):
-        own = (MIXERS | FAMILIES)[family]
-        return transformers.AutoConfig.for_model(family, **deepcopy(COMMON | own | changes))
+        sizes = deepcopy(COMMON | (MIXERS | FAMILIES)[family] | changes)
+        if family == "phi3":  # its 16 factors need heads that are 32 wide
+            sizes["hidden_size"] = 32 * sizes["num_attention_heads"]
+        return transformers.AutoConfig.for_model(family, **sizes)
     # Their decoder is inside a wrapper, beside a vision tower. Gemma 4's last layers borrow keys.
     text = COMMON | {"head_dim": 32, "num_hidden_layers": 4, "sliding_window": 40} | changes
     text["layer_types"] = ["sliding_attention", "full_attention"] * 2
     if family == "gemma4":
-        text |= {"num_kv_shared_layers": 2, "global_head_dim": 64}
+        # Its scores are not scaled, so wide random heads would magnify rounding.
+        text |= {"num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 16}
         text |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     vision |= {"num_hidden_layers": 5, "image_size": 32, "patch_size": 8}
