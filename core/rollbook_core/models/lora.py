@@ -36,20 +36,25 @@ def attach_new_adapter(
         use_dora=settings.use_dora,
     )
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT sets by itself
-            peft_model = peft.get_peft_model(model, config)
+        return _adapted(model, config)
     except ValueError as error:
         raise ModelError(f"model.lora_target_modules: {first_line(error)}") from error
-    return peft_model.eval()
 
 
 def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> PeftModel:
     config = peft.LoraConfig.from_pretrained(str(folder))
     config.inference_mode, config.base_model_name_or_path = not trainable, None
-    peft_model = peft.get_peft_model(model, config)
+    peft_model = _adapted(model, config)
     load_adapter_weights(peft_model, folder)
-    return peft_model.eval()
+    return peft_model
+
+
+def _adapted(model: PreTrainedModel, config: peft.LoraConfig) -> PeftModel:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT sets by itself
+        # We exclude a frozen tower whether or not any of its layers is a target.
+        warnings.filterwarnings("ignore", "You have passed exclude_modules")
+        return peft.get_peft_model(model, config).eval()
 
 
 @torch.no_grad()

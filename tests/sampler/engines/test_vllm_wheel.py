@@ -1,6 +1,7 @@
 """The pinned vLLM, as built for GPUs, takes each GPU recipe's arguments and all of an adapter."""
 
 import os
+import shutil
 
 import peft
 import pytest
@@ -29,12 +30,13 @@ from rollbook_sampler.engines.vllm.launch import engine_config
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_storage.weights.transport import Held
 from tests.support import vllm_h100
+from tests.support.families import IN_VLLM, make_family
 from tests.support.learning import make_policy
 from tests.support.models import FAMILIES, make_model
 from tests.support.recipes import GPU_RECIPES, recipe_on_gpus, save_config
 from tests.support.text_part import make_qwen3_5
 from tests.support.vision import make_vlm
-from tests.support.weights import Channel, assert_same_bits
+from tests.support.weights import Channel, assert_same_bits, save_as_model
 
 pytestmark = pytest.mark.wheel
 
@@ -111,7 +113,7 @@ def test_vllm_records_experts_or_says_why_not(model, arguments, records, warning
         ("glm4_moe", {}),
         ("mixtral", {}),
         ("qwen3_5", {"freeze_vision_modules": True}),
-        ("gemma3", {}),
+        ("gemma3", {"freeze_vision_modules": True}),
         ("qwen2_5_vl", {"freeze_vision_modules": True}),
         ("qwen3_vl", {"freeze_vision_modules": True}),
         ("idefics3", {"freeze_vision_modules": True}),
@@ -185,6 +187,19 @@ def test_a_patch_leaves_vllm_with_the_weights_of_a_whole_load(family, tmp_path, 
     files.save_trained(ShardFiles(tmp_path / "shards"), base)
     whole, _ = build(base, policy.settings, tmp_path)
     assert_same_bits(dict(model.named_parameters()), dict(whole.named_parameters()))
+
+
+@pytest.mark.parametrize("family", IN_VLLM)
+def test_vllm_loads_a_familys_export(family, tmp_path):
+    base, dtype = make_family(tmp_path / "base", family), torch.bfloat16
+    policy = make_policy(base, dtype="bfloat16")
+    for weight in policy.parameters.values():
+        weight.data += 0.1 * torch.randn_like(weight)
+    out = save_as_model(policy, shutil.copytree(base, tmp_path / "out"))
+    model, _ = vllm_h100.build_model(engine_config(out, policy.settings, EAGER), tmp_path)
+    exported = ModelFiles(out, policy.settings, dtype).checksums(dtype)
+    unproved = Matching(exported, added_up([model_pieces(model, dtype)])).unproved
+    assert not set(unproved) & policy.parameters.keys()
 
 
 def test_an_adapter_on_a_tied_head_is_refused(tiny_model):
