@@ -3,6 +3,8 @@
 The reference is Transformers' plain pass over one sequence.
 """
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -161,6 +163,13 @@ def test_dynamic_scaling_is_replayed_and_equals_the_models_own(tmp_path):
     run(Batch(policy, 0, lambda: record_on_tape), [request])
     assert policy.lm.is_on(CUDA_GRAPHS)
     assert_exact([request], {0: load(tmp_path)})
+
+
+def test_a_dropped_model_frees_its_recurrent_layers_at_once(tmp_path):
+    lm = CausalLM(load(make_model(tmp_path, "qwen3_5_text")))
+    weight = weakref.ref(lm.model.model.layers[0].linear_attn.out_proj.weight)
+    del lm
+    assert weight() is None
 
 
 def test_borrowed_keys_are_held_once(tmp_path):

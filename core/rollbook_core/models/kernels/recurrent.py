@@ -15,7 +15,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,18 +41,18 @@ _LONGEST_CALL = {"cpu": 512, "cuda": 8192}
 _PADDING = 0.25  # of the longest chain in a batch
 
 
-def take_over_mixers(decoder: nn.Module) -> int:
-    """Have the mixers follow `as_argument` when they are given it, and return their number."""
-    mixers = [
-        module
-        for module in decoder.modules()
-        if hasattr(module, "layer_idx")
-        and any(isinstance(child, nn.Conv1d) for child in module.children())
-        and _cache_argument(type(module).forward)
-    ]
-    for module in mixers:
-        module.forward = partial(_forward, module)
-    return len(mixers)
+def take_over_mixers(decoder: nn.Module) -> bool:
+    """Have the mixers follow `as_argument` when they are given it, and say if there are any."""
+    for module in decoder.modules():
+        has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
+        is_mixer = has_convolution and hasattr(module, "layer_idx")
+        if (
+            is_mixer
+            and not isinstance(module, _Following)
+            and _cache_argument(type(module).forward)
+        ):
+            module.__class__ = _following(type(module))
+    return any(isinstance(module, _Following) for module in decoder.modules())
 
 
 def as_argument(decoder: nn.Module, recur: Recur) -> dict[str, Cache]:
@@ -194,19 +194,28 @@ class _Messenger(Cache):
         return key, value
 
 
-def _forward(module: Any, *arguments: Any, **options: Any) -> Any:
-    given = (each for each in (*arguments, *options.values()) if isinstance(each, _Messenger))
-    if (messenger := next(given, None)) is None:
-        return type(module).forward(module, *arguments, **options)
-    inputs = arguments[0] if arguments else options["hidden_states"]
-    return messenger.recur(module.layer_idx, partial(_mix, module), inputs)
+class _Following:
+    """Added to a mixer's class. A `forward` set on the layer would make a reference cycle."""
+
+    stock: Any
+    layer_idx: int
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        given = (each for each in (*arguments, *options.values()) if isinstance(each, _Messenger))
+        if (messenger := next(given, None)) is None:
+            return self.stock.forward(self, *arguments, **options)
+        inputs = arguments[0] if arguments else options["hidden_states"]
+        return messenger.recur(self.layer_idx, self._mix, inputs)
+
+    def _mix(self, inputs: Tensor, state: State) -> tuple[Tensor, State]:
+        own, layer = _MixerCache(state), self.layer_idx
+        output = self.stock.forward(self, inputs, **{_cache_argument(self.stock.forward): own})
+        kinds = {"conv": own.conv_states, "recurrent": own.recurrent_states}
+        return output, {(layer, kind, n): each for kind in kinds for n, each in kinds[kind].items()}
 
 
-def _mix(module: Any, inputs: Tensor, state: State) -> tuple[Tensor, State]:
-    own, layer = _MixerCache(state), module.layer_idx
-    output = type(module).forward(module, inputs, **{_cache_argument(type(module).forward): own})
-    kinds = {"conv": own.conv_states, "recurrent": own.recurrent_states}
-    return output, {(layer, kind, n): each for kind in kinds for n, each in kinds[kind].items()}
+def _following(stock: type) -> type:
+    return type(stock.__name__, (_Following, stock), {"stock": stock})
 
 
 class _MixerCache:
