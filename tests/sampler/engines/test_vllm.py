@@ -9,10 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from rollbook_core.errors import ConfigError, ModelError, RunError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Weights
+from rollbook_core.weights.patches import Change
 from rollbook_sampler.engines.vllm.arguments import engine_arguments, longest_sequence
 from rollbook_sampler.settings import SamplerSettings
 from tests.support.engines import (
@@ -207,3 +209,23 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda whole: whole[2:4],
+        lambda whole: whole.narrow(2, 3, 4),
+        lambda whole: whole[1].T.contiguous(),
+        lambda whole: whole[:, 1:2, 1::2].permute(2, 0, 1),
+    ],
+)
+def test_a_patch_reaches_whatever_slice_a_rank_takes(take):
+    from rollbook_sampler.engines.vllm.patching import _SparseCopies
+
+    whole = torch.arange(1.0, 211).view(5, 6, 7)
+    held, positions = take(whole).clone(), torch.arange(0, 210, 4)
+    with _SparseCopies([Change("w", whole.shape, positions, -whole.take(positions))]) as copies:
+        held.copy_(take(copies.stand_ins[0][1]))
+    assert torch.equal(held, take(whole.put(positions, -whole.take(positions))))

@@ -1,16 +1,19 @@
-"""Applying a patch to the model inside a vLLM worker, through the model's own weight loader."""
+"""Applying a patch to the model inside a vLLM worker, through the model's own weight loader.
 
-from collections.abc import Callable, Iterator
-from typing import Any
+Only the loader knows where a stored tensor goes: into which fused parameter, and which slice of it
+on this rank. So it is given a stand-in on the meta device, of which it takes views as usual. Where
+it would copy a view, the view's offset and strides say which changed numbers fall within it, and
+just those are written. The cost thus follows the size of the patch, and not that of the model.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader.checkpoint_weight_patch import (
-    CheckpointWeightPatch,
-    load_checkpoint_weight_patches,
-)
 
 from rollbook_core.weights.model_files import ModelFiles
 from rollbook_core.weights.patches import Change, Changes
@@ -43,36 +46,63 @@ def apply_patch(model: nn.Module, changes: Changes, base: ModelFiles) -> str | N
     device = next(model.parameters()).device
     try:
         for change in changes:
-            patches = list(_as_stored(change, base, device))
-            with _NansAssignNothing():
-                load_checkpoint_weight_patches(model, patches, validate_unique_indices=False)
+            stored = list(_as_stored(change, base, device))
+            with torch.no_grad(), _SparseCopies(stored) as copies:
+                cast(Any, model).load_weights(iter(copies.stand_ins))
     except Exception as error:  # noqa: BLE001 - whatever it was, a whole load may still work
         return f"vLLM's loader refused a patch: {error!r}"
     return None
 
 
-class _NansAssignNothing(TorchFunctionMode):
-    """NaN marks an unchanged number. vLLM heeds that in `copy_`, but Mamba's loader assigns."""
+class _SparseCopies(TorchFunctionMode):
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self.stand_ins = [(c.name, c.values.new_empty(c.shape, device="meta")) for c in changes]
+        storages = (each.untyped_storage() for _, each in self.stand_ins)
+        self._changes = dict(zip(storages, changes, strict=True))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.__setitem__ and isinstance(args[2], Tensor):
-            target, index, values = args[0], args[1], args[2].to(args[0])
-            args = target, index, values.where(~values.isnan(), target[index])
+        if func is Tensor.copy_ and args[1].is_meta:
+            return self._copy(args[0], args[1])
+        if func is Tensor.__setitem__ and isinstance(args[2], Tensor) and args[2].is_meta:
+            return self._copy(args[0][args[1]], args[2])  # as Mamba's loader does
+        if func in (Tensor.contiguous, Tensor.to) and args[0].is_meta:
+            return args[0]
         return func(*args, **kwargs or {})
 
+    def _copy(self, target: Tensor, view: Tensor) -> Tensor:
+        if (change := self._changes.get(view.untyped_storage())) is None:
+            raise ValueError("it computes with the weights before it stores them")
+        if target.numel() != view.numel():
+            raise ValueError("it broadcasts a weight")
+        positions, values = change.positions, change.values
+        if not (view.is_contiguous() and view.numel() == math.prod(change.shape)):
+            positions, inside = _positions_in(view, positions)
+            positions, values = positions[inside], values[inside]
+        return target.put_(positions.to(target.device), values.to(target))
 
-def _as_stored(
-    change: Change, base: ModelFiles, device: torch.device
-) -> Iterator[CheckpointWeightPatch]:
+
+def _positions_in(view: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
+    """Return where positions of its storage lie in the flattened view, and which lie in it."""
+    rest = stored - view.storage_offset()
+    positions, inside = torch.zeros_like(rest), rest >= 0
+    for dim in sorted(range(view.ndim), key=view.stride, reverse=True):
+        if view.shape[dim] > 1:
+            index, rest = rest // view.stride(dim), rest % view.stride(dim)
+            inside &= index < view.shape[dim]
+            positions += index * math.prod(view.shape[dim + 1 :])
+    return positions, inside & (rest == 0)
+
+
+def _as_stored(change: Change, base: ModelFiles, device: torch.device) -> Iterator[Change]:
     positions, values = change.positions.to(device), change.values.to(device)
     if key := base.stored_name(change.name):
-        yield CheckpointWeightPatch(key, tuple(change.shape), values.dtype, values, positions)
+        yield Change(key, change.shape, positions, values)
         return
     # Converting moves numbers about, so the changed ones are found again among NaNs.
     marked = values.new_full(change.shape, torch.nan).put_(positions, values)
     for key, tensor in base.as_stored({change.name: marked}).items():
         flat = tensor.reshape(-1)
         found = flat.isnan().logical_not_().nonzero()[:, 0]
-        yield CheckpointWeightPatch(key, tuple(tensor.shape), flat.dtype, flat[found], found)
+        yield Change(key, tensor.shape, found, flat[found])
