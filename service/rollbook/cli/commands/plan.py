@@ -155,7 +155,9 @@ def _describe(config: Config, estimate: "Estimate", tokens: int, on_gpu: bool) -
     if replicas:
         each = size((estimate.sampler_weights + estimate.sampler_packed) / sampler.inf_tp_size)
         head.append(f"Samplers: {each} of weights a {device}, and their cache beside it")
-    tables = {f"Memory a learner {device}": memory, "Weight traffic a step": traffic}
+    # How small a patch is depends on the learning rate and the weights.
+    often = "a step, at most: most versions are patches" if estimate.published_copy else "a step"
+    tables = {f"Memory a learner {device}": memory, f"Weight traffic {often}": traffic}
     shown = [
         table([title, ""], [(k, size(v)) for k, v in t.items()]) for title, t in tables.items()
     ]
