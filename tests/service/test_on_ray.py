@@ -94,12 +94,12 @@ def test_a_run_stays_on_loopback_and_ctrl_c_stops_it_after_a_checkpoint(
 
 
 def test_a_killed_driver_leaves_no_process_and_its_run_resumes(agent, monkeypatch):
-    model = make_model(agent.folder / "sliding", "mistral", sliding_window=1000)
+    model = make_model(agent.folder / "capped", "gemma2")
     words = [*AGENT, "learner.save_steps=2", f"model.name={model}"]
     with launched(*words, "learner.max_steps=1000") as process:
         shown = read_until(process, r"step +3/")
         # What a worker says of a fast path reaches the terminal, and not again for each version.
-        assert 1 <= shown.count("Running mistral without prefix sharing in long rows") <= 2
+        assert 1 <= shown.count("Running gemma2 without tree attention") <= 2
         family = process.children(recursive=True)
         assert ["server.py"] in [each.cmdline()[-1:] for each in family if each.is_running()]
         # Ray's two agents would linger for a minute.

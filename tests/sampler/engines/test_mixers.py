@@ -28,6 +28,7 @@ from tests.sampler.engines.test_transformers import count_embedded_tokens, next_
 from tests.support.engines import make_prompt
 from tests.support.learning import assert_same
 from tests.support.models import MIXERS, load, make_config, make_model
+from tests.support.vision import Studio
 
 SWITCH = MIXERS["phi3"]["original_max_position_embeddings"]
 
@@ -163,6 +164,23 @@ def test_dynamic_scaling_is_replayed_and_equals_the_models_own(tmp_path):
     run(Batch(policy, 0, lambda: record_on_tape), [request])
     assert policy.lm.is_on(CUDA_GRAPHS)
     assert_exact([request], {0: load(tmp_path)})
+
+
+@torch.no_grad()
+def test_a_prefill_in_chunks_keeps_a_two_way_picture_whole(tiny_vlm, monkeypatch):
+    monkeypatch.setitem(shared_decoder.PREFILL_TOKENS, "cpu", 16)
+    studio = Studio(tiny_vlm("gemma3"))
+    policy = Policy(studio.folder, ModelSettings(name=str(studio.folder)), studio.read)
+    picture, whole = studio.image(60, 60), np.arange(50, 110)
+    run_of_ids = studio.prompt(picture)[studio.prompt(picture) < 0]
+    # The first prompt is a chunk, and the next chunk would end inside the last one's picture.
+    openings = [[3, *whole], [4, *whole[:40]], [5, *whole[:17], *run_of_ids, 9]]
+    requests = [Request(np.array(each), [1], Sampling(2), [picture]) for each in openings]
+    run(Batch(policy, 1 << 24), requests)
+    row = requests[-1].generations()[0].row
+    assert len(run_of_ids) > 2
+    expected = policy.score(row.tokens, [picture])[-2:]
+    np.testing.assert_allclose(row.spans[0].logprobs, expected, atol=1e-5)
 
 
 def test_a_dropped_model_frees_its_recurrent_layers_at_once(tmp_path):
