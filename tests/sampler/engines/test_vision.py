@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollbook_core.errors import ConfigError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.models.vision.placeholders import runs_of
@@ -124,6 +125,18 @@ def test_a_reply_to_pictures_has_the_stock_models_log_probs(tiny_vlm, family, tm
         rig.assert_agrees(made.row, pictures)
         expected = stock_logprobs(stock, inputs, reply_of(made)).detach()
         np.testing.assert_allclose(made.row.spans[0].logprobs, expected, atol=TOLERANCE)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("family", ["gemma3", "minicpmv4_6"])
+def test_pictures_that_this_vllm_would_get_wrong_are_refused(tiny_vlm, family):
+    from rollbook_sampler.engines.vllm.requests import PromptBuilder
+
+    studio = Studio(tiny_vlm(family))
+    picture, prompts = studio.image(60, 60), PromptBuilder(studio.folder, studio.read)
+    assert prompts.build(studio.prompt("Only text"), ())
+    with pytest.raises(ConfigError, match=r"Set sampler\.engine to transformers"):
+        prompts.build(studio.prompt(picture), [picture])
 
 
 def test_the_same_image_after_an_update_is_as_on_a_fresh_engine(rig):

@@ -70,12 +70,15 @@ class PromptBuilder:
             return prompt
         from vllm.inputs import mm_input
         from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+        from vllm.platforms import current_platform
 
         assert self._family is not None
-        if not self._family.vllm_takes_pixels:
+        # Its CPU backend would silently let a picture's tokens see only those before them.
+        is_one_way = self._family.two_way_layers and current_platform.is_cpu()
+        if is_one_way or not self._family.vllm_takes_pixels:
             raise ConfigError(
-                f"Rollbook cannot show {self._family.name} pictures in vLLM. Set sampler.engine "
-                "to transformers."
+                f"Rollbook cannot show {self._family.name} pictures in vLLM"
+                f"{' on a CPU' if is_one_way else ''}. Set sampler.engine to transformers."
             )
         items, hashes, ranges = (defaultdict[str, list[object]](list) for _ in range(3))
         for picture in {each.placeholder_id: each for each in pictures}.values():

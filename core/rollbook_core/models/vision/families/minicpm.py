@@ -4,6 +4,8 @@ Its processor scales the overview and the slices from the image itself, each to 
 an image is stored as it is, and scaled when it is encoded.
 """
 
+import inspect
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -97,10 +99,15 @@ class MiniCpmV(Family):
         features: Tensor = model.model.merger.mlp[0](states)
         return features[None]
 
-    @property
-    def _sizes(self) -> tuple[int, int, str]:
-        processor = self.image_processor
-        return processor.scale_resolution, processor.patch_size, processor.downsample_mode
+    @cached_property
+    def _sizes(self) -> list[int | str]:
+        """The settings that its processor's resizing takes: fewer in Transformers 5.19."""
+        processor, keys = (
+            self.image_processor,
+            ("scale_resolution", "patch_size", "downsample_mode"),
+        )
+        taken = inspect.signature(processor.find_best_resize).parameters
+        return [getattr(processor, key) for key in keys if key in taken]
 
     def _scaled(self, size: Size, *, enlarges: bool) -> tuple[int, int]:
         height, width = self.image_processor.find_best_resize(size[::-1], *self._sizes, enlarges)
