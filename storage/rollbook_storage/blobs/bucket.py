@@ -41,6 +41,7 @@ _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _TRANSIENT_CODES = (
     *("RequestTimeout", "SlowDown", "OperationAborted", "ConditionalRequestConflict"),
     *("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"),  # damaged on the way
+    "416",  # an empty object's answer to a range, cut off before it says so
     "NoSuchUpload",  # as when the answer to completing it was lost, and the request repeated
 )
 _STALE_KEY_CODES = (

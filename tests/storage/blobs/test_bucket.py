@@ -70,7 +70,7 @@ def test_a_run_retries_transient_errors(s3, weights, tmp_path, fault, operations
     for operation in operations.split():
         s3.fail(fault, operation, times=LONG)
     manifest = blobs.put_folder(weights)
-    blobs.get_folder(dict(sorted(manifest.items(), reverse=True)), tmp_path / "out")
+    blobs.get_folder(manifest, tmp_path / "out")
     blobs.delete({manifest["small"]})
 
     assert blobs.digests() == {manifest["large"], manifest["empty"]}
