@@ -155,7 +155,7 @@ class Batch:
 
     def _new_lane(self, *, shared: bool) -> Lane:
         lm = self._policy.lm
-        experts = ExpertLog.of(lm) if self._policy._settings.routing_replay else None
+        experts = ExpertLog.of(lm) if self._policy.records_experts else None
         if not shared:
             return Lane(NativeDecoder(lm, experts), lm.rope.switch)
         self._graphs = Graphs(lm, self._recorder) if self._recorder else None

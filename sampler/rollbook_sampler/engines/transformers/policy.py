@@ -42,7 +42,7 @@ class Policy:
             self._embedder = VisionEmbedder(
                 family, read, "states" if settings.fix_vit else "features", gib
             )
-        self.version = 0
+        self.version, self.records_experts = 0, settings.routing_replay
         self._load_whole(folder)
 
     def load(self, version: int, weights: Weights | None) -> None:
