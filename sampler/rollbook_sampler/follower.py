@@ -105,13 +105,12 @@ class VersionFollower:
         number, weights = fetched.version.number, fetched.weights
         try:
             await self._engine.update(number, weights)
-            await check_weights(self._engine, number, weights)
         except UnusablePatchError as error:
             logging.getLogger(__name__).warning("Loading each version whole: %s", error)
             self._takes_patches, self._base = False, None
             weights = await asyncio.to_thread(self._fetch, fetched.version, fetched.cleanup)
             await self._engine.update(number, weights)
-            await check_weights(self._engine, number, weights)
+        await check_weights(self._engine, number, weights)
         return weights
 
     def _keep_as_base(self, fetched: _Fetched, whole: Path | None) -> None:

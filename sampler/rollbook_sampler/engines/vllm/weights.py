@@ -9,6 +9,8 @@ import asyncio
 import itertools
 import logging
 import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -92,8 +94,10 @@ class FullLoader:
         if weights and weights.kind == "lora":
             raise ModelError(f"Version {version} is an adapter, but model.use_peft is false.")
         await self._llm.pause_generation(mode="keep", clear_cache=True)
-        if weights or not self._holds_base:
-            await self._overwrite(weights or Weights("full", self._base))
+        if weights and weights.kind == "patch":
+            await self._patch(weights)
+        elif weights or not self._holds_base:
+            await self._overwrite(weights.folder if weights else self._base)
         self._holds_base = weights is None
         await self._llm.update_weight_version(str(version))
         await self._llm.resume_generation()
@@ -103,31 +107,35 @@ class FullLoader:
             return []
         return await self._compare(await self._expected(weights or Weights("full", self._base)))
 
-    async def _overwrite(self, weights: Weights) -> None:
-        path, refusals = str(weights.folder.resolve()), []
-        patched = Changes(weights.folder).names if weights.kind == "patch" else set()
-        # Only a checksum would show a patch that a loader has applied wrongly.
-        if unproved := patched.intersection(self._matching.unproved):
-            raise UnusablePatchError(f"no checksum can prove a patch to {min(unproved)}.")
-        try:
-            if weights.kind == "patch":
-                refusals = await self._call("apply_patch", path)
-            elif has_shards(weights.folder):
+    async def _overwrite(self, folder: Path) -> None:
+        path = str(folder.resolve())
+        async with self._loading(path):
+            if has_shards(folder):
                 await self._call("load_shards", path)
             else:
                 await self._llm.collective_rpc("reload_weights", kwargs={"weights_path": path})
+
+    async def _patch(self, patch: Weights) -> None:
+        # Only a checksum would show a patch that a loader has applied wrongly.
+        if unproved := Changes(patch.folder).names.intersection(self._matching.unproved):
+            raise UnusablePatchError(f"no checksum can prove a patch to {min(unproved)}.")
+        path, self._holds_base = str(patch.folder.resolve()), False
+        async with self._loading(path):
+            refusals = await self._call("apply_patch", path)
+        if refusal := next(filter(None, refusals), None):
+            raise UnusablePatchError(refusal)
+        # Checked within the pause, as the run may go on with the whole version instead.
+        if wrong := await self._compare(await self._expected(patch)):
+            raise UnusablePatchError(f"vLLM's loader applied a patch wrongly to {wrong[0]}.")
+        self._proved_patch = patch
+
+    @asynccontextmanager
+    async def _loading(self, path: str) -> AsyncIterator[None]:
+        try:
+            yield
         except Exception as error:  # vLLM raises a worker's failure as a bare Exception
             await shut_down(self._llm)  # half-loaded weights are no version at all
             raise ModelError(f"vLLM could not load {path}: {first_line(error)}") from error
-        if weights.kind != "patch":
-            return
-        # Checked within the pause, as the run may go on with the whole version instead.
-        self._holds_base = False
-        if refusal := next(filter(None, refusals), None):
-            raise UnusablePatchError(refusal)
-        if wrong := await self._compare(await self._expected(weights)):
-            raise UnusablePatchError(f"vLLM's loader applied a patch wrongly to {wrong[0]}.")
-        self._proved_patch = weights
 
     async def _expected(self, weights: Weights) -> Checksums:
         return await asyncio.to_thread(expected_checksums, weights, self._model, self._dtype)
