@@ -74,13 +74,13 @@ class Family(ABC):
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         """Return the size of a clip's frames."""
 
-    @abstractmethod
     def token_id(self, *, video: bool) -> int:
-        """Return the id of the placeholder token."""
+        """Return the id of the placeholder token. By default a clip is shown as images."""
+        return int(self.config.image_token_id)
 
-    @abstractmethod
     def part_type(self, picture: MediaItem) -> str:
         """Return the kind of message part that the chat template is given for it."""
+        return "image"
 
     @abstractmethod
     def placeholder(self, picture: MediaItem) -> str:

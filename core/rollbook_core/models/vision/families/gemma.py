@@ -44,12 +44,6 @@ class Gemma3(Family):
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         return self._edge, self._edge
 
-    def token_id(self, *, video: bool) -> int:
-        return int(self.config.image_token_id)
-
-    def part_type(self, picture: MediaItem) -> str:
-        return "image"
-
     def placeholder(self, picture: MediaItem) -> str:
         return _START
 

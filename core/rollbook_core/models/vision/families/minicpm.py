@@ -45,12 +45,6 @@ class MiniCpmV(Family):
         height, width = self._scaled(size, enlarges=True)
         return width, height
 
-    def token_id(self, *, video: bool) -> int:
-        return int(self.config.image_token_id)
-
-    def part_type(self, picture: MediaItem) -> str:
-        return "image"
-
     def placeholder(self, picture: MediaItem) -> str:
         return _TOKEN
 

@@ -60,12 +60,6 @@ class SmolVlm(Family):
     def frame_size(self, size: Size, frames: int, total_pixels: int, min_pixels: int) -> Size:
         return self._tile, self._tile
 
-    def token_id(self, *, video: bool) -> int:
-        return int(self.config.image_token_id)
-
-    def part_type(self, picture: MediaItem) -> str:
-        return "image"
-
     def placeholder(self, picture: MediaItem) -> str:
         return "<image>"
 
