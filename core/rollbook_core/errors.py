@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 from rollbook_core.redaction import hide
 
+# Between the message of an error in a user's function and its frames.
+TRACEBACK = "\n\nTraceback (most recent call last):\n"
+
 
 class RollbookError(Exception):
     """Something the user can fix, said in one message, which holds no secret."""

@@ -15,6 +15,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from rollbook_core.errors import TRACEBACK
+
 Message = dict[str, Any]
 Schemas = Sequence[dict[str, Any]]  # of tools, in OpenAI's layout
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message
@@ -324,7 +326,12 @@ class Score:
     function: str
     version: str
     value: float | None
-    error: str | None = None
+    error: str | None = None  # if a user's function raised, `TRACEBACK` and its frames follow
+
+    @property
+    def message(self) -> str | None:
+        """The error without its traceback."""
+        return self.error and self.error.partition(TRACEBACK)[0]
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ def describe(verdict: Verdict) -> Row:
     added: Row = {"reward": verdict.reward}
     if len(verdict.scores) > 1:
         added["reward_scores"] = {score.function: score.value for score in verdict.scores}
-    if errors := [f"{score.function}: {score.error}" for score in verdict.scores if score.error]:
+    if errors := [f"{score.function}: {score.message}" for score in verdict.scores if score.error]:
         added["reward_error"] = "; ".join(errors)
     return added
 

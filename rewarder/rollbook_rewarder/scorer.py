@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from rollbook_core.errors import DataError, did_you_mean
+from rollbook_core.errors import TRACEBACK, DataError, did_you_mean
 from rollbook_core.redaction import hide
 from rollbook_core.types import Score, Task, Verdict
 from rollbook_rewarder.episodes import capped_at_limits, verdicts_by_ending
@@ -27,6 +27,7 @@ from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 
 T = TypeVar("T")
 _MAX_ERROR_LENGTH = 1000
+_MAX_LINE_LENGTH, _LINES_AT_EACH_END = 300, 10  # of a traceback
 _SYNONYMS = {"agentcpm": "asearcher", "asearcher": "agentcpm"}
 
 
@@ -207,11 +208,19 @@ class _Scores:
             if isinstance(outcome, float) and not math.isfinite(outcome):
                 outcome = Failure(f"returned {outcome}, not a number")
             if isinstance(outcome, Failure):
-                error = hide(outcome.error)[:_MAX_ERROR_LENGTH]
-                self.by_index[index] = Score(label, version, None, error)
+                self.by_index[index] = Score(label, version, None, _shortened(hide(outcome.error)))
             else:
                 self.by_index[index] = Score(label, version, outcome)
         self.pending = []
+
+
+def _shortened(error: str) -> str:
+    """A long traceback keeps both ends: the user's own function, and where the error arose."""
+    message, heading, frames = error.partition(TRACEBACK)
+    lines = [line[:_MAX_LINE_LENGTH] for line in frames.splitlines()]
+    if len(lines) > 2 * _LINES_AT_EACH_END:
+        lines[_LINES_AT_EACH_END:-_LINES_AT_EACH_END] = ["  ..."]
+    return message[:_MAX_ERROR_LENGTH] + heading + "\n".join(lines)
 
 
 async def _score_pending(request: Request, all_scores: list[_Scores]) -> list[Verdict]:

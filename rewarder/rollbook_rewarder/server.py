@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
 from rollbook_core.errors import DataError
 from rollbook_core.net.guard import Guard, Tokens, explain_invalid, json_response, problem
-from rollbook_core.types import Message, Task
+from rollbook_core.types import Message, Task, Verdict
 from rollbook_rewarder.reward import Request
 from rollbook_rewarder.scorer import Scorer
 
@@ -61,9 +61,15 @@ def reward_router(scorer: Scorer) -> APIRouter:
             except DataError as error:
                 return problem(422, str(error))
             verdicts = await asyncio.wrap_future(await run_in_threadpool(scorer.submit, request))
-        return json_response(200, {"results": [asdict(verdict) for verdict in verdicts]})
+        return json_response(200, {"results": list(map(_as_json, verdicts))})
 
     return router
+
+
+def _as_json(verdict: Verdict) -> dict[str, object]:
+    """A caller is not shown tracebacks, which name the server's files."""
+    scores = [asdict(score) | {"error": score.message} for score in verdict.scores]
+    return asdict(verdict) | {"scores": scores}
 
 
 def _is_public(path: str) -> bool:

@@ -47,7 +47,7 @@ def rewards(scorer, completions, answer=None, prompt="Why?", **columns):
 
 def outcomes(scorer, completions, *arguments, **columns):
     found = verdicts(scorer, completions, *arguments, **columns)
-    return [verdict.scores[0].error or verdict.reward for verdict in found]
+    return [verdict.scores[0].message or verdict.reward for verdict in found]
 
 
 def prompt_field(body, name):

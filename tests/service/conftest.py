@@ -13,6 +13,7 @@ from PIL import Image
 
 from rollbook.api.app import create_app
 from rollbook.cli import main
+from rollbook_core.errors import TRACEBACK
 from rollbook_core.types import Grid, MediaItem, Pruning
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
@@ -74,7 +75,7 @@ class Project:
         self._capsys.readouterr()
         assert main([str(word) for word in words]) == 1
         message = self._capsys.readouterr().err
-        assert "Traceback" not in message
+        assert message.count("Traceback") == message.count(TRACEBACK)  # only a reward's own
         return message
 
     def failure(self, *words):

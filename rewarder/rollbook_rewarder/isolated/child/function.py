@@ -11,7 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rollbook_core.errors import ConfigError
+from rollbook_core.errors import TRACEBACK, ConfigError
 from rollbook_core.plugins import scripts
 from rollbook_rewarder.isolated.child.main import RewardHandler, describe_error
 from rollbook_rewarder.isolated.child.process_state import ProcessState, runs_leftover_code
@@ -178,9 +178,7 @@ def _copy(value: T) -> T:
 
 def _results(returned: object, group_size: int | None, score_keys: tuple[str, ...]) -> list[Result]:
     if isinstance(returned, BaseException):
-        frames = [f for f in traceback.extract_tb(returned.__traceback__) if f.filename != __file__]
-        where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-        return [describe_error(returned) + where] * (group_size or 1)
+        return [_with_traceback(returned)] * (group_size or 1)
     if group_size is None:
         return [_result(returned, score_keys)]
     values = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -189,6 +187,22 @@ def _results(returned: object, group_size: int | None, score_keys: tuple[str, ..
     if len(values) != group_size:
         return [f"returned {len(values)} scores for {group_size} completions"] * group_size
     return [_result(value, score_keys) for value in values]
+
+
+def _with_traceback(error: BaseException) -> str:
+    """The lines of source are left out: errors are stored, and a line may spell out a key."""
+    report = traceback.TracebackException.from_exception(error, lookup_lines=False, compact=True)
+    parts = [report]
+    for part in parts:
+        frames = [(f.filename, f.lineno, f.name, "") for f in part.stack if f.filename != __file__]
+        part.stack = traceback.StackSummary.from_list(frames)  # type: ignore[arg-type]
+        parts += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
+    if not report.stack:
+        return describe_error(error)
+    last = report.stack[-1]
+    where = f" ({Path(last.filename).name}, line {last.lineno})"
+    text = "".join(report.format()).removeprefix(TRACEBACK.lstrip()).rstrip()
+    return describe_error(error) + where + TRACEBACK + text
 
 
 def _result(value: Any, score_keys: tuple[str, ...]) -> Result:

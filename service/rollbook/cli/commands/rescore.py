@@ -4,7 +4,7 @@ import argparse
 
 from rollbook.cli.options import add_config_arguments
 from rollbook.config import load_config
-from rollbook.output.terminal import number, shorten, table
+from rollbook.output.terminal import number, printable, table
 from rollbook_core.errors import ConfigError
 from rollbook_rewarder.rescore import Comparison, Report, rescore
 from rollbook_storage.store import Store
@@ -42,7 +42,7 @@ def _as_text(report: Report, name: str, dry_run: bool) -> str:
         table(_HEADER, [*rows, _row("(reward)", report.reward)]) + "\n",
     ]
     for error, count in report.errors.most_common(_ERRORS_SHOWN):
-        lines.append(f"{count:,} failed with {shorten(error, 300)}")
+        lines.append(f"{count:,} failed with {printable(error, keep_lines=True)}")
     if dry_run:
         lines.append("Nothing was stored.")
     else:

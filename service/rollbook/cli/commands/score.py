@@ -72,7 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
             count += 1
             mean.add(verdict.reward)
             if "reward_error" in added and verdict.reward is None:
-                errors, first_error = errors + 1, first_error or added["reward_error"]
+                failed = (f"{each.function}: {each.error}" for each in verdict.scores if each.error)
+                errors, first_error = errors + 1, first_error or "; ".join(failed)
     if not count:
         raise DataError(f"{arguments.file}: holds no rows.")
     sys.stdout.flush()
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
         summary += f" {errors:,} failed, first with {first_error}"
     if errors > scorer.settings.max_failure_rate * count:
         raise RunError(summary)
-    print(printable(summary), file=sys.stderr)
+    print(printable(summary, keep_lines=True), file=sys.stderr)
     return 0
 
 

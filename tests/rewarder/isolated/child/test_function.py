@@ -1,5 +1,6 @@
 """What a user's function may return or raise, and what makes it unusable."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.rewarder.support import (
     outcomes,
     rewards,
     scorer_of,
+    verdicts,
 )
 
 EXAMPLES = Path(__file__).parents[4] / "examples" / "rewards"
@@ -40,6 +42,39 @@ def test_what_is_not_a_number_is_a_failure_and_spares_the_rest(plugin, capfd):
 def test_the_wrong_number_of_scores_fails_the_group(plugin):
     with scorer_of(plugin("def f(completions): return [1]")) as scorer:
         assert outcomes(scorer, ["a", "b"]) == ["returned 1 scores for 2 completions"] * 2
+
+
+def test_an_error_comes_with_its_traceback_and_cause_but_no_source(plugin):
+    source = """
+def lookup(text):
+    return {"sk-written-in-the-file": 1}[text]
+
+def down(depth):
+    return up(depth - 1) if depth else lookup("absent")
+
+def up(depth):
+    return down(depth)
+
+def f(completion):
+    try:
+        return down(int(completion))
+    except KeyError as error:
+        raise ValueError("cannot grade") from error
+"""
+    with scorer_of(plugin(source)) as scorer:
+        short, long = (each.scores[0] for each in verdicts(scorer, ["0", "200"]))
+    assert short.message == long.message == "ValueError: cannot grade (mine.py, line 15)"
+    assert re.findall(r'mine.py", line (\d+), in (\w+)', short.error) == [
+        ("13", "f"),
+        ("6", "down"),
+        ("3", "lookup"),
+        ("15", "f"),
+    ]
+    assert "KeyError: 'absent'" in short.error
+    assert "sk-written" not in short.error
+    assert len(long.error.splitlines()) < 30
+    assert "line 13, in f" in long.error
+    assert "in lookup" in long.error
 
 
 def test_options_and_secrets_are_passed_and_secrets_never_quoted(plugin):
