@@ -15,9 +15,11 @@ from rollbook_core.types import Task
 from rollbook_storage.db.columns import storable
 from rollbook_storage.queries.details import Details, Rollout
 from rollbook_storage.queries.pages import RowDict
+from rollbook_storage.queries.text import Phrase, prompt_messages
 from rollbook_storage.store import Run
 
 EXCERPT = 300  # characters
+_LEAD = 30  # characters before a match
 _PRUNED = "`rollbook prune` deleted this trajectory's tokens and log-probs. Its text is kept."
 
 
@@ -30,9 +32,16 @@ def run(line: RowDict) -> RowDict:
     }
 
 
-def summary(line: RowDict, wanted: str | None) -> RowDict:
+def summary(line: RowDict, wanted: Phrase | None) -> RowDict:
     texts = {"prompt": storable(question(line["prompt"])), "completion": line["completion"]}
-    return line | {name: _excerpt(text, wanted) for name, text in texts.items()}
+    shown = line | {name: _excerpt(text, wanted) for name, text in texts.items()}
+    if wanted:
+        # From the last message back, as the question tells tasks apart and the opening does not.
+        messages = reversed(prompt_messages(line["prompt"]))
+        in_prompt = next((each for each in messages if wanted.regex.search(each[1])), None)
+        for name, found in (("prompt_match", in_prompt), ("rollout_match", line["found"])):
+            shown[name] = found and {"place": found[0], "pieces": _marked(found[1], wanted)}
+    return shown
 
 
 def group(found: Details) -> RowDict:
@@ -69,8 +78,21 @@ def _task(task: Task) -> RowDict:
     return {name: _plain(value) for name, value in parts.items()} | {"pictures": pictures}
 
 
-def _excerpt(text: str, wanted: str | None) -> str:
-    found = wanted and re.search(re.escape(wanted), text, re.IGNORECASE)
+def _marked(text: str, wanted: Phrase) -> list[str]:
+    """Return the text around the first match, as pieces of which every second is a match."""
+    first, *rest = re.split(f"({wanted.regex.pattern})", re.sub(r"\s+", " ", text))
+    pieces = [first if len(first) <= _LEAD else "…" + first[-_LEAD:]]
+    room = EXCERPT // 3
+    for match, between in zip(rest[::2], rest[1::2], strict=True):
+        if len(between) >= room:
+            return [*pieces, match, between[: max(room, 0)] + "…"]
+        pieces += [match, between]
+        room -= len(match) + len(between)
+    return pieces
+
+
+def _excerpt(text: str, wanted: Phrase | None) -> str:
+    found = wanted and wanted.regex.search(text)
     start = found.start() - EXCERPT // 8 if found and found.start() > EXCERPT // 4 else 0
     end = start + EXCERPT
     opening = "…" if start > 0 else ""

@@ -117,9 +117,16 @@ class _Facts(BaseModel):
     advantage: float | None
 
 
+class Match(BaseModel):
+    place: str = Field(description="A message's role, `reply`, `turn 2, tool result` or the like.")
+    pieces: list[str] = Field(description="The text around it. Every second piece is a match.")
+
+
 class TrajectorySummary(_Facts):
     prompt: str = Field(description="The start of the text, or of the last user message.")
     completion: str = Field(description="Its start, or the part that `text` matches.")
+    prompt_match: Match | None = Field(None, description="Where the prompt has `text`.")
+    rollout_match: Match | None = Field(None, description="Where what followed it has `text`.")
 
 
 class Picture(BaseModel):

@@ -15,6 +15,7 @@ from rollbook_storage.queries.pages import (
     view,
     within,
 )
+from rollbook_storage.queries.text import Phrase
 from rollbook_storage.store import Run, Store
 
 _RUNS = view("runs", status=Text, reason=Text, step=Id, created_at=Number)
@@ -26,7 +27,7 @@ _VERSIONS = view("policy_versions", policy_version=Id, status=Text)
 def runs(store: Store, paging: Paging, *, status: str | None, name: str | None) -> Page:
     query = _runs().where(*matching((_RUNS.c.status, status)))
     if name:
-        query = query.where(_RUNS.c.run.icontains(name, autoescape=True))
+        query = query.where(Phrase(name).found_in(_RUNS.c.run))
     with store.database.read() as db:
         return page_by(db, query, schema.runs.c.id, paging)
 

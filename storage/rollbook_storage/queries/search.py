@@ -5,18 +5,21 @@ until its page is full or its time is up, and then says where to go on.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
 from rollbook_storage.db.columns import Column, Id, Query, Text
 from rollbook_storage.db.schema import (
+    evals,
     groups,
     scores,
     steps,
     tasks,
+    tool_calls,
     trajectories,
     turns,
     uses,
@@ -33,12 +36,19 @@ from rollbook_storage.queries.pages import (
     view,
     within,
 )
+from rollbook_storage.queries.text import Phrase, prompt_messages
 from rollbook_storage.store import Run
 
 PUBLIC = view("trajectories", trajectory_id=Id, group_id=Id, task_id=Id, status=Text, reason=Text)
 FIRST_WINDOW = 128  # groups
 SEARCH_SECONDS = 0.1
 _MAX_ID = 2**63 - 1
+# The texts of a rollout that are searched, each with the name of its place.
+_OWN_TEXTS = {"completion": "reply", "final_answer": "final answer", "error": "error"}
+_EPISODE_TEXTS = {
+    turns: {"completion": "reply", "observation": "environment"},
+    tool_calls: {"result": "tool result", "arguments": "tool call", "tool": "tool call"},
+}
 
 
 @dataclass(frozen=True)
@@ -56,21 +66,32 @@ class Filter:
     reason: str | None = None
     text: str | None = None
 
+    @cached_property
+    def phrase(self) -> Phrase | None:
+        return Phrase(self.text) if self.text else None
+
 
 def find_trajectories(run: Run, wanted: Filter, paging: Paging) -> Page:
-    """Return rows of the `trajectories` view, each with its task's prompt."""
+    """Return rows of the `trajectories` view, each with its task's prompt.
+
+    With a text to find, a row's `found` has the place and the whole of the rollout's first text
+    that holds it. It is None if only the prompt does.
+    """
     key = trajectories.c["group_id", "id"]
     with run.read() as db:
         query = _trajectories(wanted).with_only_columns(*key)
-        found = _search(db, _groups(db, run, wanted), query, list(key), paging)
-        rows = (
+        found = _search(db, run, wanted, query, list(key), paging)
+        chosen = (
             everything(PUBLIC)
             .add_columns(tasks.c.prompt)
             .join(tasks, tasks.c.id == PUBLIC.c.task_id)
             .where(PUBLIC.c.trajectory_id.in_([row["id"] for row in found.rows]))
         )
-        in_order = paging.in_order(rows, PUBLIC.c.group_id, PUBLIC.c.trajectory_id)
-        return Page(fetch_dicts(db, in_order), found.next)
+        rows = fetch_dicts(db, paging.in_order(chosen, PUBLIC.c.group_id, PUBLIC.c.trajectory_id))
+        if wanted.phrase:
+            texts = _texts_with(db, wanted.phrase, [row["trajectory_id"] for row in rows])
+            rows = [row | {"found": texts.get(row["trajectory_id"])} for row in rows]
+        return Page(rows, found.next)
 
 
 def find_scores(
@@ -93,16 +114,13 @@ def find_scores(
         query = query.where(scores.c.error.is_not(None) if failed else scores.c.error.is_(None))
     key = [trajectories.c.group_id, *scores.c["trajectory_id", "function", "version"]]
     with run.read() as db:
-        return _search(db, _groups(db, run, wanted), query, key, paging)
+        return _search(db, run, wanted, query, key, paging)
 
 
 def _search(
-    db: Connection,
-    of_groups: list[ColumnElement[bool]],
-    query: Query,
-    key: Sequence[Column],
-    paging: Paging,
+    db: Connection, run: Run, wanted: Filter, query: Query, key: Sequence[Column], paging: Paging
 ) -> Page:
+    of_groups = _groups(db, run, wanted)
     began, size, after = time.monotonic(), FIRST_WINDOW, paging.after
     first_id, last_id = (_MAX_ID, 0) if paging.newest_first else (0, _MAX_ID)
     rows: list[RowDict] = []
@@ -117,6 +135,9 @@ def _search(
         # Said of both tables, as planners carry only equalities across a join.
         inside = [column.between(low, high) for column in (groups.c.id, trajectories.c.group_id)]
         rest = query.where(*of_groups, *inside)
+        if wanted.phrase:
+            window = sa.select(groups.c.task_id).where(*of_groups, groups.c.id.between(low, high))
+            rest = rest.where(_in_prompt(db, wanted.phrase, window) | _in_rollout(wanted.phrase))
         if after:
             rest = rest.where(paging.beyond(key, after))
         rows += fetch_dicts(db, paging.in_order(rest, *key).limit(paging.limit + 1 - len(rows)))
@@ -146,11 +167,14 @@ def _groups(db: Connection, run: Run, wanted: Filter) -> list[ColumnElement[bool
         (groups.c.task_id, wanted.task_id),
         (groups.c.eval_id, wanted.eval_id),
     )
-    if wanted.split:
+    if wanted.split in ("train", "eval"):
         eval_id = groups.c.eval_id + 0  # not by its index, in which nearly every group is NULL
         conditions.append(eval_id.is_(None) if wanted.split == "train" else eval_id.is_not(None))
     if wanted.step is not None:
-        conditions.append(groups.c.id.in_(db.scalars(_groups_of_step(run, wanted.step)).all()))
+        ids = list(db.scalars(_groups_of_step(run, wanted.step)))
+        if wanted.split in ("eval", "all"):
+            ids += db.scalars(_groups_evaluated_at(run, wanted.step))
+        conditions.append(_among(groups.c.id, ids))
     return conditions
 
 
@@ -165,6 +189,13 @@ def _groups_of_step(run: Run, step: int) -> sa.CompoundSelect[int]:
     return sa.union(batch, sa.select(groups.c.id).filter_by(run_id=run.id, settled_step=step))
 
 
+def _groups_evaluated_at(run: Run, step: int) -> sa.Select[int]:
+    evaluated = sa.and_(versions.c.run_id == run.id, versions.c.version == evals.c.version)
+    theirs = sa.select(evals.c.id).join(versions, evaluated)
+    theirs = theirs.where(evals.c.run_id == run.id, versions.c.step == step, ~versions.c.abandoned)
+    return sa.select(groups.c.id).where(groups.c.eval_id.in_(theirs))
+
+
 def _trajectories(wanted: Filter) -> Query:
     query = (
         sa.select(trajectories.c.id)
@@ -175,18 +206,48 @@ def _trajectories(wanted: Filter) -> Query:
     )
     if outcome := matching((PUBLIC.c.status, wanted.status), (PUBLIC.c.reason, wanted.reason)):
         query = query.where(_exists(PUBLIC.c.trajectory_id == trajectories.c.id, *outcome))
-    if wanted.text:
-        query = query.join(tasks, tasks.c.id == groups.c.task_id).where(_contains(wanted.text))
     return query
 
 
-def _contains(text: str) -> ColumnElement[bool]:
-    prompt, last, any_turn = (
-        column.icontains(text, autoescape=True)
-        for column in (tasks.c.prompt, trajectories.c.completion, turns.c.completion)
-    )
-    earlier = _exists(turns.c.trajectory_id == trajectories.c.id, any_turn)
-    return sa.or_(last, prompt, sa.and_(trajectories.c.turns > 1, earlier))
+def _in_prompt(db: Connection, phrase: Phrase, task_ids: sa.Select[int]) -> ColumnElement[bool]:
+    """Chats are stored as JSON, so their messages are read here, once for each task."""
+    prompts = db.execute(sa.select(tasks.c.id, tasks.c.prompt).where(tasks.c.id.in_(task_ids)))
+    found = [
+        task_id
+        for task_id, prompt in prompts.all()
+        if any(phrase.regex.search(text) for _, text in prompt_messages(prompt))
+    ]
+    return _among(groups.c.task_id, found)
+
+
+def _in_rollout(phrase: Phrase) -> ColumnElement[bool]:
+    def in_any(table: sa.Table, names: Iterable[str]) -> ColumnElement[bool]:
+        return sa.or_(*(phrase.found_in(table.c[name]) for name in names))
+
+    in_episode = [
+        _exists(table.c.trajectory_id == trajectories.c.id, in_any(table, names))
+        for table, names in _EPISODE_TEXTS.items()
+    ]
+    return sa.or_(in_any(trajectories, _OWN_TEXTS), *in_episode)
+
+
+def _texts_with(db: Connection, phrase: Phrase, ids: list[int]) -> dict[int, tuple[str, str]]:
+    """Return the place and the text of each trajectory's first match."""
+    found: dict[int, tuple[str, str]] = {}
+    for table, places in {trajectories: _OWN_TEXTS, **_EPISODE_TEXTS}.items():
+        owner, *order = table.primary_key
+        query = sa.select(table).where(owner.in_([each for each in ids if each not in found]))
+        for row in fetch_dicts(db, query.order_by(*order)):
+            turn = f"turn {row['turn']}, " if "turn" in row else ""
+            for name, place in places.items():
+                if phrase.regex.search(row[name] or ""):
+                    found.setdefault(row[owner.name], (turn + place, row[name]))
+    return found
+
+
+def _among(column: Column, ids: list[int]) -> ColumnElement[bool]:
+    """The ids are written into the statement, as there may be more than it can have parameters."""
+    return column.in_(sa.bindparam(None, ids, Id, expanding=True, literal_execute=True))
 
 
 def _exists(*conditions: ColumnElement[bool]) -> ColumnElement[bool]:

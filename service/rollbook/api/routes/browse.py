@@ -36,7 +36,9 @@ class VersionQuery(ListQuery):
 
 class TrajectoryQuery(ListQuery):
     step: Count | None = Field(None, description="Its batch, and the flat groups that it replaced.")
-    split: Literal["train", "eval"] | None = None
+    split: Literal["train", "eval", "all"] | None = Field(
+        None, description="With `eval` or `all`, a step has the evaluations of its weights too."
+    )
     eval_id: Id | None = None
     task_id: Id | None = None
     group_id: Id | None = None
@@ -46,7 +48,7 @@ class TrajectoryQuery(ListQuery):
     ending: Ending | None = None
     status: Words | None = None
     reason: Words | None = None
-    text: Words | None = Field(None, description="In the prompt or any reply, whatever its case.")
+    text: Words | None = Field(None, description="In any message, reply or tool result.")
 
     def filter(self) -> search.Filter:
         return search.Filter(**self.model_dump(include=set(search.Filter.__annotations__)))
@@ -100,8 +102,9 @@ def list_versions(run: CurrentRun, query: Annotated[VersionQuery, Query()]) -> J
 
 @router.get("/{run}/trajectories", response_model=Page[records.TrajectorySummary])
 def list_trajectories(run: CurrentRun, query: Annotated[TrajectoryQuery, Query()]) -> JsonObject:
-    page = search.find_trajectories(run, query.filter(), query.paging(int, int))
-    return answer(page) | {"items": [presenting.summary(line, query.text) for line in page.rows]}
+    wanted = query.filter()
+    page = search.find_trajectories(run, wanted, query.paging(int, int))
+    return answer(page) | {"items": [presenting.summary(row, wanted.phrase) for row in page.rows]}
 
 
 @router.get("/{run}/scores", response_model=Page[records.Score])
