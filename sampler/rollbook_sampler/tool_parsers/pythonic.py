@@ -39,6 +39,8 @@ _KEYWORD = re.compile(
     rf"{PYTHON_TEXT} | (?<![^\s(,])(?P<name>{_NAME})\s*+=(?!=) | (?P<template>\b[fF][rR]?['\"])",
     re.X | re.S,
 )
+_SHORT_STRING = re.compile(r"""(["'])(?!\1\1)""")
+_LINE_BREAK = re.compile(r"\\.|[\n\r]", re.S)  # an escape is matched to be skipped
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 _NOT_LITERAL = "Each argument must be a literal: a quoted string, number, list, dict or boolean."
 _WARNING_FILTERS = threading.Lock()  # they are global, and `catch_warnings` swaps them
@@ -195,6 +197,8 @@ def _read_keywords(source: str) -> dict[str, object]:
     def rename(token: re.Match[str]) -> str:
         if token["template"]:  # the one construct that `ast` parses in quadratic time
             raise MalformedError(_NOT_LITERAL)
+        if _SHORT_STRING.match(token[0]):  # LFM2.5's templates leave line breaks in these
+            return _LINE_BREAK.sub(_escaped, token[0])
         if not token["name"]:
             return token[0]
         names.append(token["name"])
@@ -207,6 +211,10 @@ def _read_keywords(source: str) -> dict[str, object]:
     if len(set(names)) != len(values):
         raise MalformedError("An argument is given twice.")
     return dict(zip(names, values, strict=False))
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return {"\n": r"\n", "\r": r"\r"}.get(found[0], found[0])
 
 
 def _parse(source: str) -> ast.expr:
