@@ -22,7 +22,7 @@ from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.kv_pool import KvLayout
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
-from rollbook_sampler.engines.vllm.launch import check_long_rope
+from rollbook_sampler.engines.vllm.launch import check_delta_nets, check_long_rope
 from tests.sampler.engines.test_graphs import record_on_tape
 from tests.sampler.engines.test_transformers import count_embedded_tokens, next_turn, policy_of, run
 from tests.support.engines import make_prompt
@@ -154,6 +154,13 @@ def test_vllm_is_refused_a_context_at_which_it_would_scale_short_sequences_too()
         check_long_rope(config, SWITCH + 1)
     config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
     check_long_rope(config, SWITCH + 1)
+
+
+def test_vllm_is_refused_a_delta_net_in_float32():
+    check_delta_nets(make_config("llama"), torch.float32)
+    check_delta_nets(make_config("qwen3_5_text"), torch.bfloat16)
+    with pytest.raises(ConfigError, match=r"model\.torch_dtype"):
+        check_delta_nets(make_config("qwen3_5_text"), torch.float32)
 
 
 @torch.no_grad()

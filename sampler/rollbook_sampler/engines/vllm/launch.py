@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from pydantic import ValidationError
 
 from rollbook_core.errors import ConfigError, ModelError, RunError, first_line
@@ -61,6 +62,7 @@ def launch(
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"vllm\.")
     config = engine_config(folder, model, sampler)
     check_long_rope(config.model_config.hf_text_config, config.model_config.max_model_len)
+    check_delta_nets(config.model_config.hf_text_config, config.model_config.dtype)
 
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -128,6 +130,15 @@ def check_long_rope(config: "PreTrainedConfig", max_model_len: int) -> None:
             "short sequences as this model does only for long ones, so the learner would disagree. "
             "Lower it, or set sampler.engine=transformers. To train with the long scaling "
             "throughout, copy long_factor to short_factor in the model's config.json."
+        )
+
+
+def check_delta_nets(config: "PreTrainedConfig", dtype: torch.dtype) -> None:
+    """vLLM would start, and then die at its first request."""
+    if dtype == torch.float32 and hasattr(config, "linear_num_value_heads"):
+        raise ConfigError(
+            "model.torch_dtype: vLLM cannot run this model's linear attention in float32. "
+            "Set it to bfloat16, or sampler.engine=transformers."
         )
 
 
