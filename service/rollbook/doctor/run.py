@@ -8,6 +8,8 @@ from typing import Self
 
 from rollbook.doctor import Note
 from rollbook.output.terminal import counted, shorten
+from rollbook_learner.objectives.policy_gradient import UsersLoss
+from rollbook_learner.objectives.settings import ALGORITHMS
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.queries.reports import Progress
@@ -15,6 +17,7 @@ from rollbook_storage.store import Run
 
 _RECENT_STEPS = 10
 _FLAT = ("zero_advantage", "flat_group")
+_KEEP_ENTROPY = ("epsilon_higher", "kl_coef", "beta")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class RunStats:
     scores: list[RowDict]
     restarts: list[RowDict]
     unusable: list[RowDict]
+    loss: str
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -41,6 +45,7 @@ class RunStats:
             reports.recent_scores(run),
             reports.restarts(run),
             reports.unusable_tasks(run),
+            run.row().config["objective"]["loss"],
         )
 
     def recent(self, name: str) -> float:
@@ -126,12 +131,14 @@ def _truncation(stats: RunStats) -> Iterator[Note]:
 def _entropy(stats: RunStats) -> Iterator[Note]:
     series = stats.metrics.get("entropy", [])
     if len(series) >= 6 and (last := fmean(series[-3:])) < 0.2 * (first := fmean(series[:3])):
+        own = ALGORITHMS.get(stats.loss, UsersLoss).option_keys()
+        keys = " or ".join(f"objective.{key}" for key in _KEEP_ENTROPY if key in own)
         yield Note(
             "warning",
             "entropy collapse",
             f"Entropy fell from {first:.2f} to {last:.2f}, so the policy has all but stopped "
-            "exploring. Unless the tasks are solved, lower learner.learning_rate, or raise "
-            "objective.epsilon_higher or objective.kl_coef.",
+            "exploring. Unless the tasks are solved, lower learner.learning_rate"
+            f"{keys and f', or raise {keys}'}.",
         )
 
 

@@ -20,6 +20,7 @@ HEALTHY = RunStats(
     [{"function": "judge", "error": None}] * 99 + [{"function": "judge", "error": "429"}],
     [],
     [],
+    "GRPO",
 )
 FALLEN = replace(HEALTHY.held_out, points=[Point(1, 0, 0.5), Point(2, 30, 0.3)])
 FLAT = {"split": "train", "status": "abandoned", "reason": "zero_advantage", "trajectories": 300}
@@ -57,6 +58,20 @@ def test_each_kind_of_trouble_is_named_and_no_other(change, topic, words):
     found = worries(replace(HEALTHY, **change))
     assert found.keys() == {topic}
     assert words in found[topic]
+
+
+@pytest.mark.parametrize(
+    ("loss", "advice"),
+    [
+        ("GRPO", ", or raise objective.epsilon_higher or objective.kl_coef."),
+        ("mine.py:loss", ", or raise objective.kl_coef."),
+        ("DPO", ", or raise objective.beta."),
+        ("CrossEntropy", "."),
+    ],
+)
+def test_advice_names_only_keys_that_the_loss_takes(loss, advice):
+    stats = replace(HEALTHY, loss=loss, **measured(entropy=[2.0] * 5 + [0.1] * 5))
+    assert worries(stats)["entropy collapse"].endswith(f"learner.learning_rate{advice}")
 
 
 @pytest.mark.parametrize(
