@@ -7,7 +7,7 @@ from rollbook_core.errors import DataError
 from rollbook_core.models.demonstrations import demonstration
 from rollbook_core.models.replies import final_answer
 from rollbook_core.models.tokenizer import Tokenizer
-from rollbook_core.types import Task
+from rollbook_core.types import Span, Task
 from rollbook_sampler.rollouts.agent.chat import Chat
 from rollbook_sampler.rollouts.agent.context import Context
 from tests.sampler.rollouts.test_replies import ExternalAgent, sample, tools
@@ -93,6 +93,24 @@ def test_an_external_agent_gets_no_channels_and_its_echo_keeps_the_sampled_ids(o
     assert agent.engine.prompts[1] == [*first.rows[0].tokens, *stock.encode(bridge)]
 
 
+def test_return_is_trained_on_but_never_read(oss):
+    folder, stock = oss
+    agent = ExternalAgent(folder, stock.encode(f"{FINAL}7<|return|>"))
+    message, first = agent.ask(user("Go"))
+    agent.ask(user("Go"), message, user("More"))
+    chat = [user("Go"), assistant("7"), user("More")]
+    expected = stock.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert agent.engine.prompts[1] == expected
+
+    context = Context(Chat(Tokenizer(folder), None), chat[:1], ())
+    reply = first.rows[0].tokens[len(context.tokens) :]
+    for _ in range(2):
+        context.record(reply, [Span(len(context.tokens), 0, np.zeros(len(reply), np.float32))])
+        context.append("7", reply, chat[2:])
+    assert context.rows[1].tokens.tolist() == [*expected, *reply]
+    assert stock.decode(context.rows[0].tokens).endswith("7<|return|>")
+
+
 def test_a_summary_is_put_in_the_final_channel(oss):
     folder, stock = oss
     context = Context(Chat(Tokenizer(folder), None), [user("Go")], ())
@@ -144,6 +162,7 @@ def test_a_written_call_keeps_the_words_beside_it(tmp_path, name):
     [
         ("gptoss", calling({"a": 1}, {"a": 2}), "all but a reply's first call"),
         ("lfm2_2_5_vl_v2", calling({"a": 'x"y'}), "cannot be read back"),
+        ("lfm2_2_5", calling({"a": r"C:\new"}), "cannot be read back"),
         ("qwen3_coder", calling({"a": "</function>"}), "cannot be read back"),
     ],
 )

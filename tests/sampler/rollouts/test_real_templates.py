@@ -67,7 +67,7 @@ THINKING = {"enable_thinking": True, "thinking": True}
 TEMPLATES = published_templates()
 ARGUMENTS = [
     {
-        "code": "  if é < 1: {x}",
+        "code": "  if é < 1:\n    {x}",
         "count": 21,
         "flag": True,
         "items": [1.5, {"b": "c"}],
@@ -184,12 +184,9 @@ def check_reasoning(model):
 
 def check_a_second_question(model):
     reply = model.chat.written_reply(assistant("Seven"), [])
-    bridge = model.chat.between(reply, [user("More")], [user("Go")])
-    ours = model.stock.decode([*reply, *bridge.ids]).partition("Seven")[2]
+    added = model.chat.through_responses(reply, [user("More")], [user("Go")])
+    ours = model.stock.decode(added.ids).partition("Seven")[2]
     theirs = model.render([user("Go"), assistant("Seven"), user("More")]).partition("Seven")[2]
-    # The token that was sampled stays, where the template would end an earlier turn with another.
-    if other := matching({"gptoss": "<|end|>", "olmo3": IM_END}, model.name):
-        theirs = theirs.replace(other, model.end, 1)
     assert ours == theirs
 
 
@@ -201,7 +198,7 @@ def check_text_stays_text(model):
     def controls(question, result):
         results = [{"role": "tool", "name": "note", "tool_call_id": "call00001", "content": result}]
         opening = model.chat.opening([user(question)], ())
-        bridge = model.chat.between(opening.ids[:0], results, [user(question)])
+        bridge = model.chat.through_responses(opening.ids[:0], results, [user(question)])
         return [each for each in (*opening.ids, *bridge.ids) if each in added]
 
     assert controls(special, markup) == controls("a", "a")

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -125,7 +126,9 @@ PIECES = st.sampled_from([*SPECIAL, "</tool_response>", "<|", "end", "|>", "<", 
 @given(st.lists(PIECES | st.text(max_size=5)).map("".join))
 def test_control_token_text_in_a_result_stays_text(chat, result):
     def bridge(content):
-        return chat.between([*ids("a"), EOS], [{"role": "tool", "content": content}]).ids
+        return chat.through_responses(np.array([EOS]), [{"role": "tool", "content": content}]).ids[
+            1:
+        ]
 
     def controls(tokens):
         return [token for token in tokens.tolist() if token < 3 or token >= 320]

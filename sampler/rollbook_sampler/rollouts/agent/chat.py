@@ -12,7 +12,6 @@ Templates differ in what they can show: tools, calls, results, a system message.
 rendering probes, and writes as plain text whatever the template would leave out.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -121,7 +120,7 @@ class Chat:
         quoted: T = self.tokenizer.controls.quote(value, "tool")
         return quoted
 
-    def between(
+    def through_responses(
         self,
         reply: Ids,
         responses: list[Message],
@@ -129,20 +128,29 @@ class Chat:
         tools: Schemas = (),
         prefill: str = "",
     ) -> Prompt:
-        """Return the ids from the end of a reply, through these messages, to the next reply."""
+        """Return the ids from the start of a reply, through these messages, to the next reply."""
         bridge = self._bridge(earlier, tools, responses, prefill)
-        closing, tokenizer = self._closing_length(bridge.ids), self.tokenizer
+        return Prompt(np.concatenate(self._joined(reply, bridge.ids)), bridge.lead)
+
+    def _joined(self, reply: Ids, bridge: Ids) -> tuple[Ids, Ids]:
+        """Return what stays of each, so that the turn is closed once."""
+        closing, tokenizer = self._closing_length(bridge), self.tokenizer
         if len(tokenizer.without_eos(reply)) == len(reply):
-            return bridge
+            return reply, bridge
+        # Some templates end only a chat's last turn with this token, so the model has never read
+        # it. gpt-oss's writes `<|end|>` for an earlier `<|return|>`.
+        is_final = reply[-1] == tokenizer.controls.turn_end
         if not closing:
-            # gpt-oss stops at `<|return|>`, which takes the place of the template's `<|end|>`.
             end = tokenizer.channels.end_message if tokenizer.channels else None
-            is_replaced = end and tokenizer.token_id(end) in bridge.ids[:1].tolist()
-            return Prompt(bridge.ids[1:], bridge.lead) if is_replaced else bridge
-        # The template's stop token follows one that it would never end a reply with.
-        stops = {int(reply[-1]), int(bridge.ids[closing - 1])}
-        is_closed = len(stops) == 1 or stops <= tokenizer.controls.closer_ids
-        return Prompt(bridge.ids[closing if is_closed else closing - 1 :], bridge.lead)
+            if not (end and tokenizer.token_id(end) in bridge[:1].tolist()):
+                return reply, bridge
+            closing = 1
+        else:
+            stops = {int(reply[-1]), int(bridge[closing - 1])}
+            # The template's stop token follows one that it would never end a reply with.
+            if len(stops) > 1 and not stops <= tokenizer.controls.closer_ids:
+                return reply, bridge[closing - 1 :]
+        return (reply[:-1], bridge[closing - 1 :]) if is_final else (reply, bridge[closing:])
 
     def written_reply(
         self,
@@ -167,14 +175,16 @@ class Chat:
         return np.append(reply[:-1], ids[end - 1]) if (end := self._closing_length(ids)) else reply
 
     def _refuse_unread_calls(self, calls: Sequence[Call], reply: Ids) -> None:
-        """Some templates do not escape a string, and so would teach a malformed call."""
+        """Some templates do not escape a string, and so would teach a malformed or other call."""
         text = self.tokenizer.decode(self.tokenizer.without_eos(reply), keep_special=True)
-        read = Counter(call.name for call in self.calls.parse(text) if not call.error)
-        if lost := Counter(call.name for call in calls) - read:
-            raise DataError(
-                f"the call of `{next(iter(lost))}` cannot be read back once it is written in the "
-                "model's format. Its arguments may hold that format's quotes or tags"
-            )
+        read = [call for call in self.calls.parse(text) if not call.error]
+        for call in calls:
+            if (found := next((each for each in read if _is_read_as(call, each)), None)) is None:
+                raise DataError(
+                    f"the call of `{call.name}` cannot be read back once it is written in the "
+                    "model's format. Its arguments may hold that format's quotes, escapes or tags"
+                )
+            read.remove(found)
 
     def _bridge(
         self, earlier: Sequence[Message], tools: Schemas, responses: list[Message], prefill: str
@@ -343,6 +353,16 @@ def calls_of(message: Message) -> list[Call]:
         raise DataError(
             "each of `tool_calls` needs a `name`, and `arguments` as an object"
         ) from None
+
+
+def _is_read_as(written: Call, read: Call) -> bool:
+    """Only strings are compared, as without its schema a value may be read as another type."""
+    pairs = ((value, read.arguments.get(key)) for key, value in written.arguments.items())
+    return written.name == read.name and all(
+        ours.strip() == theirs.strip()
+        for ours, theirs in pairs
+        if isinstance(ours, str) and isinstance(theirs, str)
+    )
 
 
 def _shortened(message: Message) -> Message:

@@ -6,6 +6,7 @@ turn's ids exactly, the prefix cache can serve it, and the learner trains on the
 
 A rewrite, such as a summary or a new list of tools, builds the context again. The replies that stay
 keep their sampled ids. The context then no longer continues the last row, so a new row begins.
+One also begins where the template puts another token in place of a reply's stop token.
 """
 
 from collections.abc import Sequence
@@ -127,9 +128,9 @@ class Context:
         if reply is None:
             reply = chat.unsampled_reply(exchange.text.removeprefix(self.lead))
         responses = chat.quoted(list(exchange.responses))
-        bridge = chat.between(reply, responses, self.messages, self.tools)
-        self.tokens: Ids = np.concatenate([self.tokens, reply, bridge.ids])
-        self.lead: str = bridge.lead
+        added = chat.through_responses(reply, responses, self.messages, self.tools)
+        self.tokens: Ids = np.concatenate([self.tokens, added.ids])
+        self.lead: str = added.lead
         self._exchanges.append(exchange)
 
     def _rebuild(self, exchanges: list[_Exchange], prefill: str = "") -> None:

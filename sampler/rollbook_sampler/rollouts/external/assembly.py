@@ -66,7 +66,8 @@ def _rows_and_turns(exchanges: Sequence[Exchange]) -> tuple[list[Row], list[Turn
         row = replace(row, spans=spans)
         if rows and continues(row, rows[-1]):
             row = row.after(rows.pop())
-        elif rows:
+        # The template, and not the agent, changes a stop token alone.
+        elif rows and shared_length(rows[-1].tokens, row.tokens) != len(rows[-1].tokens) - 1:
             turns[-1] = replace(turns[-1], rewrite="messages")
         rows.append(row)
         turns.append(turn)

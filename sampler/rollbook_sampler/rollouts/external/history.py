@@ -33,7 +33,7 @@ def prompt_for(
     echoes = {i: found for i, each in enumerate(messages) if (found := echoed(each, past))}
     tokens = np.empty(0, np.int32)
     reply, start, prefill = None, 0, ""
-    # Each pass adds the messages up to the next echo, and then that echo's sampled ids.
+    # Each pass adds the last echo's sampled ids, and then the messages up to the next echo.
     for stop in [*echoes, len(messages)]:
         part = messages[start:stop]
         if stop in echoes:
@@ -45,12 +45,11 @@ def prompt_for(
         if reply is None:
             made = chat.opening(part, tools, prefill)
         else:
-            made = chat.between(reply, part, messages[: start - 1], tools, prefill)
+            made = chat.through_responses(reply, part, messages[: start - 1], tools, prefill)
         tokens = np.concatenate([tokens, made.ids])
         if stop in echoes:
             alike = [each for each in echoes[stop] if each.reply.get("prefill", "") == prefill]
             reply, start = _likeliest(alike, tokens), stop + 1
-            tokens = np.concatenate([tokens, reply])
     return Prompt(tokens, made.lead), prefill
 
 
