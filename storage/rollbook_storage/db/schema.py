@@ -59,6 +59,10 @@ runs = sa.Table(
     sa.Column("learner_id", Id),  # the only worker whose commits are accepted
     _required("created_at", Number, default=Now()),
     sa.Column("eval_settings", Json),  # those of the evaluations that the learner asks for
+    # Of a branch. Its steps up to `parent_step` are copies, which the views leave out.
+    sa.Column("parent", Text),
+    sa.Column("parent_step", sa.Integer),
+    sa.Column("ancestors", Json),  # see `rollbook_storage.runs.branches.Ancestor`
 )
 
 # One for each start of a run.
@@ -136,6 +140,10 @@ tasks = sa.Table(
     sa.Column("idempotency_key", Text),
     sa.Column("digest", Text),  # of what was posted with that key
     sa.Column("source", Text),  # its own file; unset, its data set's
+    sa.Column("first_epoch", sa.Integer),  # the one in which it joined this run; unset, 0
+    # What a branch's ancestors found, whose groups it does not have.
+    sa.Column("inherited_trained", sa.Boolean),
+    sa.Column("inherited_flat", sa.Integer),  # flat groups in a row
     sa.Index("rb_tasks_queue", "dataset_id", "epoch", "turn"),
     sa.Index("rb_tasks_pages", "run_id", "id"),
     sa.Index(
@@ -156,6 +164,15 @@ held_out = sa.Table(
     sa.Column("key", Text, primary_key=True),
 )
 
+# Likewise for the tasks that trained the weights that a branch began with.
+trained_keys = sa.Table(
+    "rb_trained_keys",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("matcher", Text, primary_key=True),  # how tasks were turned into these keys
+    sa.Column("key", Text, primary_key=True),
+)
+
 versions = sa.Table(
     "rb_versions",
     metadata,
@@ -170,6 +187,8 @@ versions = sa.Table(
     sa.Column("gap", Number),  # the largest that a sampler has measured on the probe
     _required("abandoned", sa.Boolean, default=False),
     _required("created_at", Number, default=Now()),
+    sa.Column("kept_for", Text),  # why the last clean-up left its checkpoint
+    sa.Column("kept_bytes", sa.BigInteger),  # without those that a later kept step shares
 )
 
 steps = sa.Table(

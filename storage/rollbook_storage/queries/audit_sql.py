@@ -69,7 +69,7 @@ CHECKS = {
     "nothing_lost": (
         "Every task that was drawn has a group, and work that was rolled back was queued again",
         f"""SELECT 'task ' || t.id FROM rb_tasks t WHERE t.run_id = :run AND t.epoch > 0
-             AND t.epoch % {SET_ASIDE}
+             AND t.epoch % {SET_ASIDE} - coalesce(t.first_epoch, 0)
                  > (SELECT count(DISTINCT epoch) FROM rb_groups WHERE task_id = t.id)
            UNION ALL
            SELECT 'group ' || id FROM (

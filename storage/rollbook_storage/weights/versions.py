@@ -63,6 +63,13 @@ def stored_version(run: Run, step: int | None = None) -> Version:
         return _stored(db, run, step)
 
 
+def kept_steps(run: Run) -> list[int]:
+    """Return the steps that a branch can start from, in order."""
+    query = sa.text("SELECT step FROM kept_steps WHERE run = :run ORDER BY step")
+    with run.read() as db:
+        return list(db.scalars(query, {"run": run.name}))
+
+
 def step_of_epoch(run: Run, epoch: int) -> int:
     """Return the step whose checkpoint was kept at the end of an epoch, counted from 1."""
     query = sa.select(versions.c.epochs, versions.c.step).where(_surviving(run))
