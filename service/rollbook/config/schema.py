@@ -48,6 +48,7 @@ class RunSettings(Section):
     report_to: list[Literal["tensorboard", "wandb"]] = Field(
         [], description="Also send step metrics to these."
     )
+    log_completions: bool = Field(True, description="Print a completion about once a minute.")
     joined_roles: list[Literal["sampler", "rewarder"]] = Field(
         [], description="Workers that this job leaves to others, started by `rollbook join`."
     )

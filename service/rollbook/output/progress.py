@@ -3,6 +3,7 @@
 import os
 import time
 from contextlib import suppress
+from statistics import median
 from typing import Self
 
 from rich.console import Console, Group
@@ -15,7 +16,7 @@ from rollbook.config import Config
 from rollbook.launch.hardware import faster_engines
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
-from rollbook.output.terminal import counted, duration, number, printable, shorten
+from rollbook.output.terminal import counted, duration, number, printable, question, shorten
 from rollbook.output.trackers import Trackers
 from rollbook.preflight.datasets import Dataset
 from rollbook_core.errors import StoreError
@@ -27,6 +28,8 @@ from rollbook_storage.store import Run
 
 _TRACKED = ("loss", "trained_tokens", "max_staleness", "seconds")
 _STEPS_WITH_LATE_METRICS = 4
+_SECONDS_BETWEEN_COMPLETIONS = 60
+_PROMPT_WIDTH, _COMPLETION_WIDTH = 96, 280
 _QUIET_SECONDS = 30  # without a terminal, say what the run waits for after this long
 
 
@@ -46,7 +49,7 @@ class Display:
         self._console = _Console(highlight=False, soft_wrap=True)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._trackers = Trackers(config)
-        self._began = self._last_said = time.monotonic()
+        self._began = self._last_said = self._next_completion = time.monotonic()
         self._step = 0
         self._step_seconds: list[float] = []
         self._tracked: dict[int, set[str]] = {}  # the metrics sent so far, of the last few steps
@@ -145,15 +148,40 @@ class Display:
             else f"loss {number(line['loss'], '+.4f')}  tokens {line['trained_tokens']:>5}"
             f"  staleness {line['max_staleness']}"
         )
+        left = "" if self._console.is_terminal else self._time_left(self._step)  # the bar has it
         self.say(
             f"step {line['step']:>{len(total)}}/{total}  reward {number(line['reward'])}  "
-            f"{outcome}  {line['seconds']:.1f}s"
+            f"{outcome}  {line['seconds']:.1f}s{left}"
         )
+        self._show_rewards()
+        if self._config.run.log_completions and time.monotonic() >= self._next_completion:
+            self._show_completion()
         if self._config.run.report_to:
             self._trackers.log(self._step, {name: line[name] for name in _TRACKED})
             self._tracked[self._step] = set()
             self._tracked.pop(self._step - _STEPS_WITH_LATE_METRICS, None)
             self._track_new_metrics()
+
+    def _show_rewards(self) -> None:
+        labels = [reward.label or reward.name for reward in self._config.rewards]
+        if len(labels) > 1 and self._config.samples:
+            means = reports.step_metrics(self._run, self._step)
+            parts = [f"{label} {number(means.get(f'reward/{label}'))}" for label in labels]
+            self.say(f"  {'  '.join(parts)}", "dim")
+
+    def _show_completion(self) -> None:
+        """The one that the step favoured most, which is where a hack shows first."""
+        if found := reports.most_favoured(self._run, self._step):
+            self._next_completion = time.monotonic() + _SECONDS_BETWEEN_COMPLETIONS
+            self.say(f"  > {shorten(question(found['prompt']), _PROMPT_WIDTH)}", "dim")
+            completion = shorten(found["completion"], _COMPLETION_WIDTH, keep_end=True)
+            self.say(f"  {completion}  [reward {number(found['reward'])}]", "dim")
+
+    def _time_left(self, step: int) -> str:
+        steps_left, seconds = self._config.learner.max_steps - step, self._step_seconds
+        if not seconds or steps_left <= 0:
+            return ""
+        return f", about {duration(steps_left * median(seconds))} left"
 
     def _track_new_metrics(self) -> None:
         """A step gains some once its version is published, and more once that is sampled from."""
@@ -193,12 +221,8 @@ class Display:
             )
 
     def _bar(self, progress: Progress) -> Group:
-        total, seconds = self._config.learner.max_steps, self._step_seconds
-        label = duration(self.elapsed)
-        if seconds and progress.step < total:
-            label += (
-                f", about {duration((total - progress.step) * sum(seconds) / len(seconds))} left"
-            )
+        total = self._config.learner.max_steps
+        label = duration(self.elapsed) + self._time_left(progress.step)
         row = Table.grid(padding=(0, 1))
         if self._trains:
             row.add_row(

@@ -16,9 +16,11 @@ def printable(text: str, *, keep_lines: bool = False) -> str:
     return _CONTROL.sub(spell, text)
 
 
-def shorten(text: str, width: int) -> str:
-    text = printable(text)
-    return text if len(text) <= width else text[: width - 1] + "…"
+def shorten(text: str, width: int, *, keep_end: bool = False) -> str:
+    if len(text := printable(text)) <= width:
+        return text
+    end = width // 2 if keep_end else 0
+    return text[: width - 1 - end] + "…" + text[len(text) - end :]
 
 
 def question(prompt: str) -> str:

@@ -56,6 +56,21 @@ def step_metrics(run: Run, step: int) -> dict[str, float | None]:
     return {row["name"]: row["value"] for row in _select(run, query, step=step)}
 
 
+def most_favoured(run: Run, step: int) -> RowDict | None:
+    """Return the prompt, completion and reward of a step's rollout with the highest advantage."""
+    rollouts, all_steps = schema.trajectories, schema.steps
+    newest = sa.select(sa.func.max(all_steps.c.id)).filter_by(run_id=run.id, step=step)
+    query = (
+        sa.select(schema.tasks.c.prompt, rollouts.c.completion, rollouts.c.reward)
+        .select_from(schema.uses.join(groups).join(schema.tasks).join(rollouts))
+        .where(schema.uses.c.step_id == newest.scalar_subquery(), rollouts.c.origin != "reference")
+        .where(rollouts.c.reward.is_not(None))
+        .order_by(sa.func.coalesce(rollouts.c.advantage, 0).desc(), rollouts.c.id)
+    )
+    with run.read() as db:
+        return next(iter(fetch_dicts(db, query.limit(1))), None)
+
+
 def metric_series(run: Run) -> dict[str, list[float]]:
     """Return each metric's values, in the order of the steps that have one."""
     query = "SELECT name, value FROM metrics WHERE run = :run AND value IS NOT NULL ORDER BY step"

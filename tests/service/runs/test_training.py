@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rollbook
+from rollbook.output.terminal import printable
 from rollbook_core.types import Sampling
 from tests.support import local_workers
 from tests.support.models import load, make_model, make_tokenizer, reference_chosen
@@ -31,11 +32,19 @@ def test_a_model_learns_on_either_store_and_every_rollout_is_accounted_for(proje
         "learner.max_steps=12",
         "learner.eval_steps=6",
         "sampler.replicas=2",
+        "rewards=[mine.py:letters, {name: 'mine.py:constant', label: one, weight: 0}]",
     )
 
     def sql(query):
         return project.sql(query, url=store_settings.database_url)
 
+    [(mean,)] = sql("SELECT reward FROM steps WHERE step = 1")
+    [(completion, reward)] = sql(
+        "SELECT completion, reward FROM trajectories WHERE trained_step = 1 "
+        "ORDER BY advantage DESC, trajectory_id LIMIT 1"
+    )
+    assert f" left\n  mine.py:letters {mean:.3f}  one 1.000\n  > Task " in shown
+    assert f"\n  {printable(completion)}  [reward {reward:.3f}]\n" in shown
     evals = sql("SELECT step, reward, tasks FROM evals ORDER BY step")
     assert [(step, tasks) for step, _, tasks in evals] == [(0, 48), (6, 48), (12, 48)]
     assert evals[-1][1] > evals[0][1] + 0.2
