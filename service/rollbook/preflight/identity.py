@@ -6,7 +6,7 @@ a run resumes, and those changes are listed for the user.
 """
 
 import json
-from dataclasses import replace
+from collections.abc import Iterable
 from pathlib import Path
 
 from rollbook.config import Config
@@ -107,16 +107,26 @@ def refuse_contradictions(config: Config, identity: JsonObject, past: PreviousSt
         fixed += _FIXED_ONCE_SAMPLED
     if past.step > 0:
         fixed += _FIXED_ONCE_TRAINED
-    if past.identity:  # earlier releases could not start from an adapter
-        past = replace(past, identity={"model.adapter": None} | past.identity)
-    # Either side may lack a key: an evaluation, for one, has no training tasks.
-    known = [key for key in fixed if key in identity and key in past.identity]
-    differing = (key for key in known if identity[key] != past.identity[key])
-    if clashes := dict.fromkeys(_clash(key, identity, past) for key in differing):
+    if found := clashes(fixed, identity, past):
         raise ConfigError(
-            f"This config contradicts the stored run {config.run.name}: {'; '.join(clashes)}. "
+            f"This config contradicts the stored run {config.run.name}: {'; '.join(found)}. "
             "Restore the setting to resume it, or set another run.name to start afresh."
         )
+
+
+def differing(keys: Iterable[str], identity: JsonObject, past: PreviousState) -> list[str]:
+    # Earlier releases could not start from an adapter.
+    before = past.identity and {"model.adapter": None} | past.identity
+    # Either side may lack a key: an evaluation, for one, has no training tasks.
+    return [
+        key for key in keys if key in identity and identity[key] != before.get(key, identity[key])
+    ]
+
+
+def clashes(keys: Iterable[str], identity: JsonObject, past: PreviousState) -> list[str]:
+    """Return a sentence for each of these keys that differs."""
+    found = differing(keys, identity, past)
+    return list(dict.fromkeys(_clash(key, identity, past) for key in found))
 
 
 def changes_since(config: Config, past: PreviousState) -> list[str]:
@@ -154,7 +164,7 @@ def _clash(key: str, identity: JsonObject, past: PreviousState) -> str:
         return (
             "model.name has other special tokens or another chat template than the run began with"
         )
-    if key == "model.adapter" and past.identity[key] is None:
+    if key == "model.adapter" and past.identity.get(key) is None:
         return "model.adapter is set, and the run began without one"
     key = "model.name" if key == "model.tensors" else key
     if key not in _FINGERPRINTED:
