@@ -10,9 +10,10 @@ from pathlib import Path
 from rollbook_core.errors import DataError, did_you_mean
 
 HUB = "hf:"
+IN_PYTHON = "python:"  # rows that were given to `rollbook.train`
 ARITHMETIC = "builtin:arithmetic"  # the one source that is no file
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*")
-_ITEM = re.compile(r"(?:hf:|builtin:)?[^:]+")
+_ITEM = re.compile(r"(?:hf:|builtin:|python:)?[^:]+")
 
 
 def split_list(text: str) -> list[str]:

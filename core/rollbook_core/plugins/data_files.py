@@ -14,7 +14,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rollbook_core.plugins import scripts
 from rollbook_core.plugins.sources import (
     content_of,
     digest_of,
@@ -22,6 +24,9 @@ from rollbook_core.plugins.sources import (
     plugin_files,
     project_files,
 )
+
+if TYPE_CHECKING:
+    from rollbook_core.plugins.pickling import Contents
 
 _READERS = ("read", "load", "genfromtxt", "fromfile")
 _WRITERS = ("write_", "save", "to_csv", "to_json", "to_parquet", "to_pickle", "tofile")
@@ -33,10 +38,25 @@ _MAX_PATH_PARTS = 3  # texts that are joined to make one path
 
 def source_fingerprint(name: str) -> str:
     """Digest the file of `file.py:name` or `module:name`, its imports and data. Nothing is run."""
-    named, imported = plugin_files(name)
-    data = data_files_of({file: content_of(file) for file in imported}, (), {})
-    parts = [digest_of(named, imported), *sorted(digest_of_data(file).hex() for file in data)]
+    if contents := scripts.carried_contents(name):
+        imported, data = files_of_carried(contents, {})
+        code = contents.digest + digest_of([], imported)
+    else:
+        named, imported = plugin_files(name)
+        data = data_files_of({file: content_of(file) for file in imported}, (), {})
+        code = digest_of(named, imported)
+    parts = [code, *sorted(digest_of_data(file).hex() for file in data)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def files_of_carried(
+    contents: "Contents", options: Mapping[str, object]
+) -> tuple[set[Path], set[Path]]:
+    """Return the project's modules that a callable sent by value uses, and the data it reads."""
+    imported = {file for module in contents.modules for file in plugin_files(f"{module}:")[1]}
+    sources = {file: content_of(file) for file in imported}
+    sources |= {Path.cwd() / str(place): text for place, text in enumerate(contents.sources)}
+    return imported, data_files_of(sources, (), {**contents.texts, **options})
 
 
 def digest_of_data(file: Path) -> bytes:

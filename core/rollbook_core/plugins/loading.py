@@ -37,6 +37,11 @@ def is_plugin(name: str) -> bool:
 def load_function(name: str) -> Callable[..., Any]:
     if (script := scripts.current()) and name in script.names:
         return script.functions[name]
+    if name.startswith(scripts.BY_VALUE):
+        raise ConfigError(
+            f"{name}: this function was given in Python, so only that program has it. Do this "
+            "from there, or name the function as file.py:function."
+        )
     source, _, attribute = name.rpartition(":")
     module = load_module(name)
     function = getattr(module, attribute, None)

@@ -1,22 +1,32 @@
-"""Carrying a running script's own functions to other processes.
+"""Carrying the callables of a running script or notebook to other processes.
 
-A worker gets a user's function by importing its file. A script that calls `rollbook.train` with no
-main guard cannot be imported without being run again, so its functions are sent by value, with the
-globals that they use as those are at the call.
+A config names functions, and a worker gets each by importing its file. That does not work for a
+closure or for a notebook's function, and importing a script with no main guard would run it again.
+Such callables get a name here if they have none, and travel by value in a `Script`, with the
+variables that they use as those are at the call.
 """
 
 import ast
+import functools
 import logging
 import pickle
+import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rollbook_core.errors import ConfigError
+from rollbook_core.redaction import remember_secret
+
+if TYPE_CHECKING:
+    from rollbook_core.plugins.pickling import Contents
+
+BY_VALUE = "python:"  # begins the name of a callable that no process can import
 logger = logging.getLogger(__name__)
 _unpickling = threading.Lock()
 Functions = dict[str, Callable[..., object]]
@@ -26,12 +36,13 @@ Functions = dict[str, Callable[..., object]]
 class Script:
     file: Path | None  # a notebook has none
     names: tuple[str, ...]  # as the config spells them
-    pickled: bytes
+    pickled: bytes = field(repr=False)
     import_path: tuple[str, ...]
+    # Of those whose version does not come from the file.
+    contents: Mapping[str, "Contents"] = field(default_factory=dict, repr=False)
 
-    @cached_property
+    @functools.cached_property
     def functions(self) -> Functions:
-        sys.path += [entry for entry in self.import_path if entry not in sys.path]
         functions: Functions = pickle.loads(self.pickled)
         return functions
 
@@ -46,7 +57,7 @@ class Script:
         return functions
 
     def __reduce__(self) -> tuple[type["Script"], tuple[object, ...]]:
-        return Script, (self.file, self.names, self.pickled, self.import_path)
+        return Script, tuple(getattr(self, each.name) for each in fields(self))
 
 
 _current: Script | None = None
@@ -56,49 +67,88 @@ def current() -> Script | None:
     return _current
 
 
+def carried_contents(name: str) -> "Contents | None":
+    return _current.contents.get(name) if _current else None
+
+
 def adopt(script: Script | None) -> None:
     global _current
     _current = script
+    if script:
+        sys.path += [entry for entry in script.import_path if entry not in sys.path]
+        for contents in script.contents.values():
+            for secret in contents.secrets:
+                remember_secret(secret)
+
+
+def short_name(function: Callable[..., object]) -> str:
+    """Return what people would call it: `lambda` for a lambda, and an object by its class."""
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return re.sub(r"[^\w.-]", "", getattr(function, "__name__", type(function).__name__))
+
+
+def add_named(given: Functions, function: Callable[..., object], name: str | None = None) -> str:
+    """Add a callable under the name by which a config is to know it, and return that."""
+    from rollbook_core.plugins.pickling import is_importable
+
+    wanted = name or short_name(function)
+    if wanted == getattr(function, "__qualname__", None) and is_importable(function):
+        full = f"{function.__module__}:{wanted}"
+    else:
+        full, number = BY_VALUE + wanted, 1
+        while given.get(full, function) is not function:
+            number += 1
+            full = f"{BY_VALUE}{wanted}_{number}"
+    given[full] = function
+    return full
 
 
 @contextmanager
-def carrying(settings: object) -> Iterator[None]:
-    """Make the functions of the running script that these settings name available meanwhile."""
+def carrying(settings: object, given: Functions | None = None) -> Iterator[None]:
+    """Make the callables that these settings name available meanwhile, to workers too."""
     before = _current
-    adopt(_capture(set(_texts(settings))))
+    adopt(_capture(set(_texts(settings)), given or {}))
     try:
         yield
     finally:
         adopt(before)
 
 
-def _capture(texts: set[str]) -> Script | None:
+def _capture(texts: set[str], given: Functions) -> Script | None:
     main = sys.modules["__main__"]
     path = Path(getattr(main, "__file__", ""))
     file = path.resolve() if path.suffix == ".py" and path.is_file() else None
-    functions: Functions = {}
+    named: Functions = {}
     for name in sorted(texts):
         source, _, attribute = name.rpartition(":")
         if source and callable(function := getattr(main, attribute, None)):
             is_own = file is not None and _names_file(source, file) and not _is_guarded(file)
             if is_own or source == "__main__":
-                functions[name] = function
-    if not functions:
+                named[name] = function
+    if not named and not given:
         return None
 
-    import cloudpickle
+    from rollbook_core.plugins import pickling
 
+    unfiled = {name: each for name, each in given.items() if name.startswith(BY_VALUE)}
+    if file is None:
+        unfiled |= named
+    contents = {name: pickling.contents_of(short_name(f), f) for name, f in unfiled.items()}
     try:
-        pickled = cloudpickle.dumps(functions)
+        pickled = pickling.dumps(named | unfiled)
     except Exception as error:  # noqa: BLE001 - an object's own pickling may raise anything
+        if file is None or not named:
+            raise ConfigError(f"{', '.join(unfiled)} cannot be sent to workers: {error}") from None
         logger.warning(
             "%s cannot be sent to the workers (%s), so each imports the script as far as its "
             "first call of rollbook.train or rollbook.evaluate.",
-            ", ".join(functions),
+            ", ".join(named),
             error,
         )
-        return None
-    script = Script(file, tuple(functions), pickled, tuple(filter(None, sys.path)))
+        named, pickled = {}, pickling.dumps(unfiled)
+    functions = named | unfiled
+    script = Script(file, tuple(functions), pickled, tuple(filter(None, sys.path)), contents)
     vars(script)["functions"] = functions  # this process needs no copies
     return script
 

@@ -1,7 +1,8 @@
 """From a YAML file and overrides to plain values, remembering where each came from."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from rollbook_core.parsing import Key, YamlError, dotted, load_yaml
 
 Origins = dict[Key, str]
 Templates = dict[Key, Template]
+Override = str | tuple[str, object]  # `key=value`, or a dotted key with its value
 
+IN_A_MAPPING = "config"  # stands where an error would name the file
 MAX_BYTES = 256 << 10
 MAX_VALUES = 10_000
 MAX_DEPTH = 16
@@ -45,10 +48,16 @@ def read_config(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], O
 
 
 def read_with_templates(
-    path: Path, overrides: Sequence[str]
+    source: Path | Mapping[str, Any], overrides: Sequence[Override]
 ) -> tuple[dict[str, Any], Origins, Templates]:
     origins: Origins = {}
-    values = _read_with_bases(path, origins, MAX_FILES)
+    if isinstance(source, Path):
+        values = _read_with_bases(source, origins, MAX_FILES)
+    else:
+        own: Origins = {(section,): IN_A_MAPPING for section in source}
+        values = _with_bases(
+            _with_folder(dict(source), os.getcwd()), own, Path(), origins, MAX_FILES
+        )
     for override in overrides:
         _apply(override, values, origins)
     # An empty section, as when its lines are commented out, is no section.
@@ -70,9 +79,15 @@ def _read_with_bases(path: Path, origins: Origins, files_left: int) -> dict[str,
     if not isinstance(values, dict):
         raise ConfigError(f"{path}: expected sections such as `model:` and `data:`.")
     values = _with_folder(values, str(path.resolve().parent))
+    return _with_bases(values, own, path.parent, origins, files_left)
+
+
+def _with_bases(
+    values: dict[str, Any], own: Origins, folder: Path, origins: Origins, files_left: int
+) -> dict[str, Any]:
     base: dict[str, Any] = {}
     if (name := values.pop("extends", None)) is not None:
-        base = _read_with_bases(find_config(str(name), path.parent), origins, files_left - 1)
+        base = _read_with_bases(find_config(str(name), folder), origins, files_left - 1)
         # A recipe built on another is a run of its own.
         if isinstance(base.get("run"), dict):
             base["run"].pop("name", None)
@@ -106,10 +121,12 @@ def _parse(content: bytes | str, source: str) -> tuple[object, Origins]:
     return values, {key: f"{source}, line {line}" for key, line in lines.items()}
 
 
-def _apply(override: str, values: dict[str, Any], origins: Origins) -> None:
-    name, equals, text = override.partition("=")
-    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
+def _apply(override: Override, values: dict[str, Any], origins: Origins) -> None:
+    is_text = isinstance(override, str)
+    name, *given = override.split("=", 1) if isinstance(override, str) else override
+    if not given or not isinstance(name, str) or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name):
         raise ConfigError("An override is written key=value, as in learner.max_steps=10.")
+    value = _override_value(name, str(given[0])) if is_text else given[0]
     key: Key = tuple(int(part) if part.isdecimal() else part for part in name.split("."))
     parent: Any = values
     try:
@@ -119,12 +136,12 @@ def _apply(override: str, values: dict[str, Any], origins: Origins) -> None:
                 child = {"name": child}
             parent[part] = child if isinstance(child, dict | list) else {}
             parent = parent[part]
-        parent[key[-1]] = _override_value(name, text)
+        parent[key[-1]] = value
     except (IndexError, TypeError):
         raise ConfigError(f"{name}: that list has no such entry. Entries count from 0.") from None
     for known in [known for known in origins if known[: len(key)] == key]:
         del origins[known]
-    origins[key] = "command line"
+    origins[key] = "command line" if is_text else "arguments"
 
 
 def _override_value(name: str, text: str) -> object:

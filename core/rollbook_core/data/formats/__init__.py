@@ -21,7 +21,7 @@ from rollbook_core.data.formats.arrow import (
 from rollbook_core.data.formats.text import BLANK, TextFile, undecodable
 from rollbook_core.data.names import KNOWN
 from rollbook_core.data.rows import BadRowError, Fields, Rows
-from rollbook_core.data.sources import HUB, existing_file, is_dataset
+from rollbook_core.data.sources import HUB, IN_PYTHON, existing_file, is_dataset
 from rollbook_core.errors import DataError
 
 # People add the codec, as in `.parquet.gzip`, though the compression is inside the file.
@@ -48,6 +48,10 @@ def open_rows(
     selection: DatasetSelection | None = None,
 ) -> tuple[str, Rows]:
     """Return a source's format, in words, and its rows. `known` names help to find a header."""
+    if source.startswith(IN_PYTHON):
+        from rollbook_core.data.formats.objects import read_offered
+
+        return "Python objects", read_offered(source)
     location = os.path.expanduser(source.removeprefix(HUB))
     if is_dataset(source):
         if not os.path.isdir(location) and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", location):

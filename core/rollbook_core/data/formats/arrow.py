@@ -69,10 +69,19 @@ def read_arrow(name: str, path: Path) -> Rows:
         with pyarrow.memory_map(str(path)) as file:
             opener = pyarrow.ipc.open_file if file.read(6) == b"ARROW1" else pyarrow.ipc.open_stream
             file.seek(0)
-            table = opener(file).read_all()
-            yield from _rows(name, table.to_batches(_BATCH_ROWS), _column_decoders(table.schema))
+            yield from read_table(name, opener(file).read_all())
     except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
         raise DataError(f"{name}: not a readable Arrow file: {first_line(error)}") from None
+
+
+def read_table(name: str, table: "pyarrow.Table") -> Rows:
+    return _rows(name, table.to_batches(_BATCH_ROWS), _column_decoders(table.schema))
+
+
+def read_dataset(name: str, dataset: Any) -> Rows:
+    dataset = dataset.with_format("arrow")  # so that images stay encoded
+    decoders = _column_decoders(dataset.data.schema, dataset.features.to_dict())
+    return _rows(name, dataset.iter(_BATCH_ROWS), decoders)
 
 
 def open_dataset(name: str, location: str, selection: DatasetSelection) -> tuple[str, Rows]:
@@ -86,9 +95,7 @@ def open_dataset(name: str, location: str, selection: DatasetSelection) -> tuple
             "Choose one with data.train_split or data.eval_split."
         )
     chosen = chosen or next(iter(splits))
-    dataset = splits[chosen].with_format("arrow")  # so that images stay encoded
-    decoders = _column_decoders(dataset.data.schema, dataset.features.to_dict())
-    return chosen, _rows(f"{name}, {chosen}", dataset.iter(_BATCH_ROWS), decoders)
+    return chosen, read_dataset(f"{name}, {chosen}", splits[chosen])
 
 
 def _load_splits(name: str, location: str, selection: DatasetSelection) -> dict[str, Any]:
@@ -125,23 +132,23 @@ def _rows(
     for number, row in enumerate(rows, 1):
         row.pop("__index_level_0__", None)  # pandas's index
         try:
-            fields = _decode_members(decoders, _as_json(row))
+            fields = _decode_members(decoders, as_json(row))
         except BadRowError as error:
             yield f"{name}, row {number}", error
         else:
             yield f"{name}, row {number}", fields
 
 
-def _as_json(value: object) -> Any:
+def as_json(value: object) -> Any:
     """Return a value as JSON can hold it."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, dict):
-        plain = {key: _as_json(item) for key, item in value.items()}
+        plain = {key: as_json(item) for key, item in value.items()}
         return plain | {key: _without_nulls(plain[key]) for key in plain.keys() & _TOOL_COLUMNS}
     if isinstance(value, list):
         is_map = bool(value) and isinstance(value[0], tuple)
-        return {str(k): _as_json(v) for k, v in value} if is_map else [_as_json(v) for v in value]
+        return {str(k): as_json(v) for k, v in value} if is_map else [as_json(v) for v in value]
     if isinstance(value, float):
         if math.isnan(value):
             return None

@@ -67,7 +67,7 @@ class Handler(RewardHandler):
         # In a returned dict, EasyR1 reads `overall` and verl `score`.
         is_easy_r1 = self._signature.shape in (Shape.RECORD, Shape.RECORDS)
         self._score_keys = ("overall", "score") if is_easy_r1 else ("score", "overall")
-        digest = None if has_fixed_version else self._source.digest(found, options)
+        digest = None if has_fixed_version else self._source.digest(name, found, options)
         self.info = FunctionInfo(self._signature, digest)
 
     def __call__(self, calls: list[FunctionCall]) -> list[list[Result]]:

@@ -10,7 +10,6 @@ depend on the other rewards, and two projects may each have a `utils.py`.
 """
 
 import functools
-import hashlib
 import inspect
 import os
 import sys
@@ -21,7 +20,7 @@ from typing import Any
 
 from rollbook_core.errors import ConfigError
 from rollbook_core.plugins import loading, scripts
-from rollbook_core.plugins.data_files import data_files_of, digest_of_data
+from rollbook_core.plugins.data_files import data_files_of, digest_of_data, files_of_carried
 from rollbook_core.plugins.sources import content_of, digest_of, project_files
 from rollbook_rewarder.isolated.child import swift_stub
 from rollbook_rewarder.isolated.child.main import LOADED_VARIABLE
@@ -44,8 +43,9 @@ class UserSource:
         loading.refuse_runs()
         sys.addaudithook(self._audit)
         if self._script:
-            self._file = self._script.file
-            _name_in_main(loading.load_function(name))
+            self._file = None if name in self._script.contents else self._script.file
+            for function in self._script.functions.values():
+                _name_in_main(function)
         else:
             self.module = import_plugin(name)
             os.environ[LOADED_VARIABLE] = name
@@ -69,18 +69,24 @@ class UserSource:
         found = loading.load_function(name)
         return found, any(found is each for each in registered.values())
 
-    def digest(self, function: Callable[..., object], options: Mapping[str, object]) -> str:
+    def digest(
+        self, name: str, function: Callable[..., object], options: Mapping[str, object]
+    ) -> str:
         """Cover the code, and the data files that it reads."""
+        if contents := scripts.carried_contents(name):
+            modules, data = files_of_carried(contents, options)
+            self._contents |= {file: content_of(file) for file in modules}
+            return contents.digest + digest_of([], modules) + self._digest_of_data(data)
         code = self._digest_of_code(function)
-        data = data_files_of(self._contents, self._opened, options)
+        return code + self._digest_of_data(data_files_of(self._contents, self._opened, options))
+
+    def _digest_of_data(self, data: set[Path]) -> str:
         for file in data - self._data.keys():
             self._data[file] = file.stat().st_mtime_ns, digest_of_data(file)
-        return code + "".join(sorted(self._data[file][1].hex() for file in data))
+        return "".join(sorted(self._data[file][1].hex() for file in data))
 
     def _digest_of_code(self, function: Callable[..., object]) -> str:
         """Cover the named file, the one that defines the function, and the project's imports."""
-        if self._file is None and self._script:
-            return hashlib.sha256(self._script.pickled).hexdigest()
         while isinstance(function, functools.partial):
             function = function.func
         module = getattr(inspect.unwrap(function), "__module__", None) or ""
