@@ -20,6 +20,7 @@ from rollbook_learner.settings import LearnerSettings
 from tests.support.learning import make_policy, train
 from tests.support.models import COMMON, load, make_config, make_model
 from tests.support.records import group, trajectory
+from tests.support.vision import FAMILIES, Studio
 
 
 class PeakBytes(TorchDispatchMode):
@@ -71,10 +72,21 @@ def test_ten_times_the_row_takes_ten_times_the_memory(family, rows, tmp_path, mo
     assert 8 < peaks[1] / peaks[0] < 11
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_step_holds_about_what_was_planned(lora, recomputes, tmp_path):
-    folder = make_model(tmp_path, "qwen3", num_hidden_layers=4, intermediate_size=192)
+DELTA_NETS = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+DELTA_NETS |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "recomputes"),
+    [
+        *(("qwen3", lora, recomputes) for lora in (False, True) for recomputes in (False, True)),
+        ("qwen3_5_text", False, False),
+        ("qwen3_5_text", True, True),
+    ],
+)
+def test_a_step_holds_about_what_was_planned(family, lora, recomputes, tmp_path):
+    layers = {} if family == "qwen3" else DELTA_NETS
+    folder = make_model(tmp_path, family, num_hidden_layers=4, intermediate_size=192, **layers)
     options = {"gradient_checkpointing": recomputes, "micro_batch_tokens": 1040}
     members = [trajectory(*row) for row in rows_of(320, 4)]
     groups = [group([0, 1, 2, 3], members, number=number) for number in range(2)]
@@ -86,6 +98,18 @@ def test_a_step_holds_about_what_was_planned(lora, recomputes, tmp_path):
     planned = estimator.estimate(1040, 0, row=320).memory
     held = counter.peak + planned["optimizer"] + planned["weights"]
     assert 0.9 < sum(planned.values()) / held < 1.25
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_trained_vision_encoder_is_planned_with_the_patches_that_it_sees(family, tiny_vlm):
+    studio = Studio(tiny_vlm(family))
+    picture, kind = studio.image(64, 64), studio.tokenizer.family
+    pixels = kind.pixels(picture, studio.frames(picture))["pixel_values"]
+    vision, tokens = kind.config.vision_config, kind.count_tokens(picture)
+    patch = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+    assert kind.most_patches(kind.config, tokens, 1) == pixels.numel() / patch
+    estimator = Estimator(kind.config, ModelSettings(name="m"), LearnerSettings(), torch.float32)
+    assert estimator.estimate(tokens, 0).memory["vision encoder"] > pixels.nbytes
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "opt"])

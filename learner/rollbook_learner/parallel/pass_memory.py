@@ -1,15 +1,17 @@
 """What a forward and a backward pass hold beside the weights: activations and logits.
 
 Each term is a tensor that autograd saves in a Llama-like layer, in bytes a token. Where the size
-depends on the shape of the prefix tree, it is that of a tree that forks.
+depends on the shape of the prefix tree, it is that of a tree that forks. Recurrent layers differ
+too much for a formula, so one is run on the meta device, and what it saves is counted.
 """
 
 import math
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
-from rollbook_core.models.kernels import eager
+from rollbook_core.models.kernels import eager, recurrent
 from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK, OWN_CODE_BLOCK
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
@@ -17,6 +19,7 @@ from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_learner.settings import LearnerSettings
 
 _ROWS_IN_CPU_CACHE = 64  # as in engines/logprobs.py
+_WHOLE_CHUNKS = 256  # tokens that a recurrent layer does not pad
 
 
 class PassMemory:
@@ -39,7 +42,11 @@ class PassMemory:
         # One process trains float32 weights under autocast, so states between layers are float32.
         self._autocasts = not (model.use_peft or learner.is_distributed) and dtype.itemsize < 4
         self._state_size = 4 if self._autocasts else dtype.itemsize
-        layer = decoder_layers(built)[-1]
+        layers = decoder_layers(built)
+        mixers = [mixer for each in layers for mixer in recurrent.mixers_in(each)]
+        self._mixer = _saved_by_mixer(mixers[0], text.hidden_size, dtype) if mixers else 0
+        self._recurrent_share = len(mixers) / len(layers) if self._mixer else 0
+        layer = next((each for each in layers[::-1] if not recurrent.mixers_in(each)), layers[-1])
         self._norms = [name for name, _ in layer.named_modules() if "norm" in name.split(".")[-1]]
         self._is_eager = text._attn_implementation == "eager"
         self._keeps_scores = self._is_eager and not eager.own_code(layer)
@@ -61,13 +68,15 @@ class PassMemory:
         layer = (
             self._norms_of_layer() + (self._attention(tokens, row) + self._mlp()) / layout.tp_size
         )
-        kept = hidden * self._state_size if layout.gradient_checkpointing else layer
+        mixing = 2 * self._norm(hidden) + hidden * self._itemsize + self._mixer + self._mlp()
+        average = layer + self._recurrent_share * (mixing - layer)
+        kept = hidden * self._state_size if layout.gradient_checkpointing else average
         # A pipeline's first stage has a micro-batch in flight for each stage.
         layers = self._depth // layout.pp_size * (layout.pp_size - stage)
         saved = 0 if layout.activation_offloading else kept * layers
         # Going backward, a layer is made again or fetched, and has gradients of its widest tensors.
         is_absent = layout.gradient_checkpointing or layout.activation_offloading
-        working = layer * is_absent + self._mlp() / 2 / layout.tp_size
+        working = max(layer, mixing) * is_absent + self._mlp() / 2 / layout.tp_size
         ends = self._norm(hidden) + 3 * hidden * self._state_size  # on the way to the head
         own = tokens / layout.cp_size
         return own * (saved + ends) + self._masks(tokens, row), own * working
@@ -130,15 +139,14 @@ class PassMemory:
 
     def _vision(self, tokens: int, row: int) -> float:
         """A frozen encoder's cache, or a trained one's activations with a picture for each row."""
-        if self._config.model_type not in BY_MODEL_TYPE:
+        if (family := BY_MODEL_TYPE.get(self._config.model_type)) is None:
             return 0
         if self._model.freeze_vision_modules or self._model.fix_vit:
             return self._model.feature_cache_gib * 2**30
         vision, layout = self._config.vision_config, self._learner
-        side = getattr(vision, "spatial_merge_size", None) or self._config.scale_factor
-        patches = tokens * side**2  # a picture's tokens are among the micro-batch's
+        pictures = math.ceil(tokens / row)
+        patches = family.most_patches(self._config, tokens, pictures)
         if self._model.max_pixels:
-            pictures = math.ceil(tokens / row)
             patches = min(patches, pictures * self._model.max_pixels // vision.patch_size**2)
         width, depth = vision.hidden_size, getattr(vision, "depth", 0) or vision.num_hidden_layers
         inner = vision.intermediate_size * (4 if vision.hidden_act == "silu" else 2)
@@ -157,3 +165,22 @@ class PassMemory:
             return float(32 * rows * self._text.vocab_size)
         # The logits, the same less their maximum, and the exponentials of those.
         return float(3 * 4 * rows * self._text.vocab_size / layout.tp_size)
+
+
+def _saved_by_mixer(mixer: nn.Module, width: int, dtype: torch.dtype) -> float:
+    """Return the bytes that each further token adds, or 0 if its kernels need a real device."""
+
+    def saved(length: int) -> int:
+        storages = set[torch.UntypedStorage]()
+        inputs = torch.empty(1, length, width, dtype=dtype, device="meta", requires_grad=True)
+        note = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: storages.add(tensor.untyped_storage()), lambda _: inputs
+        )
+        with torch.enable_grad(), note:
+            mixer(inputs)
+        return sum(each.nbytes() for each in storages)
+
+    try:
+        return (saved(2 * _WHOLE_CHUNKS) - saved(_WHOLE_CHUNKS)) / _WHOLE_CHUNKS
+    except (RuntimeError, ValueError, TypeError):
+        return 0

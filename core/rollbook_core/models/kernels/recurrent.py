@@ -41,16 +41,18 @@ _LONGEST_CALL = {"cpu": 512, "cuda": 8192}
 _PADDING = 0.25  # of the longest chain in a batch
 
 
+def mixers_in(module: nn.Module) -> list[nn.Module]:
+    return [
+        each
+        for each in module.modules()
+        if hasattr(each, "layer_idx") and any(isinstance(c, nn.Conv1d) for c in each.children())
+    ]
+
+
 def take_over_mixers(decoder: nn.Module) -> bool:
     """Have the mixers follow `as_argument` when they are given it, and say if there are any."""
-    for module in decoder.modules():
-        has_convolution = any(isinstance(child, nn.Conv1d) for child in module.children())
-        is_mixer = has_convolution and hasattr(module, "layer_idx")
-        if (
-            is_mixer
-            and not isinstance(module, _Following)
-            and _cache_argument(type(module).forward)
-        ):
+    for module in mixers_in(decoder):
+        if not isinstance(module, _Following) and _cache_argument(type(module).forward):
             module.__class__ = _following(type(module))
     return any(isinstance(module, _Following) for module in decoder.modules())
 

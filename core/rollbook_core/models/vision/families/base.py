@@ -49,6 +49,11 @@ class Family(ABC):
             return rf"{cls.tower}\..*"
         return rf"(?!{cls.mergers}\.){cls.tower}\..*" if settings.fix_vit else None
 
+    @classmethod
+    @abstractmethod
+    def most_patches(cls, config: "PreTrainedConfig", tokens: int, pictures: int) -> int:
+        """Return how many patches the encoder may see for so many pictures among these tokens."""
+
     @cached_property
     def config(self) -> "PreTrainedConfig":
         return self._load("AutoConfig")

@@ -12,7 +12,7 @@ from rollbook_core.types import Grid, MediaItem
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _START, _TOKEN = "<start_of_image>", "<image_soft_token>"
 
@@ -27,6 +27,11 @@ class Gemma3(Family):
     two_way_layers = ("full_attention", "sliding_attention")
     tower = r"model\.(vision_tower|multi_modal_projector)"
     mergers = r"model\.multi_modal_projector"
+
+    @classmethod
+    def most_patches(cls, config: "PreTrainedConfig", tokens: int, pictures: int) -> int:
+        vision = config.vision_config
+        return int(pictures * (vision.image_size // vision.patch_size) ** 2)
 
     @property
     def least_pixels(self) -> int:

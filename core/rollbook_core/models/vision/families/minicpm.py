@@ -18,7 +18,7 @@ from rollbook_core.types import Grid, MediaItem
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _TOKEN = "<|image_pad|>"
 
@@ -33,6 +33,10 @@ class MiniCpmV(Family):
     vllm_takes_pixels = False  # it wants each slice apart, under other names
     tower = r"model\.(vision_tower|merger)"
     mergers = r"model\.merger"
+
+    @classmethod
+    def most_patches(cls, config: "PreTrainedConfig", tokens: int, pictures: int) -> int:
+        return tokens * (4 if config.downsample_mode == "4x" else 16)
 
     @property
     def least_pixels(self) -> int:

@@ -15,7 +15,7 @@ from rollbook_core.types import Grid, MediaItem
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor, nn
-    from transformers import BaseVideoProcessor, PreTrainedModel
+    from transformers import BaseVideoProcessor, PreTrainedConfig, PreTrainedModel
 
 _MOST_CELLS_IN_A_FRAME = 768  # as in qwen-vl-utils
 
@@ -32,6 +32,10 @@ class Qwen25(Family):
     @cached_property
     def video_processor(self) -> "BaseVideoProcessor":
         return self._load("AutoVideoProcessor")
+
+    @classmethod
+    def most_patches(cls, config: "PreTrainedConfig", tokens: int, pictures: int) -> int:
+        return int(tokens * config.vision_config.spatial_merge_size**2)
 
     @property
     def least_pixels(self) -> int:

@@ -12,7 +12,7 @@ from rollbook_core.types import Grid, MediaItem
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _EDGE = "<fake_token_around_image>"
 
@@ -25,6 +25,10 @@ class SmolVlm(Family):
     has_grid_positions = False
     tower = r"model\.(vision_model|connector)"
     mergers = r"model\.connector"
+
+    @classmethod
+    def most_patches(cls, config: "PreTrainedConfig", tokens: int, pictures: int) -> int:
+        return int(tokens * config.scale_factor**2)
 
     @property
     def least_pixels(self) -> int:
