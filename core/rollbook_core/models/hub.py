@@ -44,6 +44,11 @@ def model_folder(model: "ModelSettings", *, weights: bool = True) -> Path:
 def adapter_folder(name: str) -> Path:
     """Return the local folder of a PEFT adapter, downloading it if it is not in the cache."""
     folder = Path(name).expanduser().resolve() if is_local(name) else _adapter_from_hub(name)
+    if (folder / "adapter_model.bin").is_file() and not (folder / ADAPTER_WEIGHTS).is_file():
+        raise ModelError(
+            f"model.adapter: the weights of {name} are only in a pickle, adapter_model.bin. "
+            f"Load it with PEFT and call save_pretrained, which writes {ADAPTER_WEIGHTS}."
+        )
     for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / file).is_file():
             raise ModelError(f"model.adapter: {name} is not a PEFT adapter: it has no {file}.")

@@ -40,6 +40,10 @@ _PLACEMENT = (
     *("target_modules", "target_parameters", "exclude_modules", "fan_in_fan_out"),
     *("layers_to_transform", "layers_pattern"),
 )
+_NAME_LAYERS = (
+    *("target_modules", "target_parameters", "exclude_modules"),
+    *("rank_pattern", "alpha_pattern"),
+)
 # These do not change what a saved adapter computes. Rollbook trains without dropout.
 _PASSED_OVER = (
     *("peft_type", "task_type", "peft_version", "auto_mapping", "inference_mode", "revision"),
@@ -193,12 +197,13 @@ def _fitted(model: ModelSettings, folder: Path) -> "PeftModel":
     saved = _checked_config(model, folder)
     if model.lora_target_modules == "all-linear":
         _refuse_fewer_layers(model, folder)
-    tensors = _without_base_weights(model, load_file(folder / ADAPTER_WEIGHTS))
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
     if not_text := unused_by_text(base):
         tensors = _named_as_in_whole(base, tensors, saved)
         names = (key.removeprefix(_WRAPPER) for key in tensors)
         if not saved.get("exclude_modules") and not any(re.fullmatch(not_text, n) for n in names):
             saved["exclude_modules"] = not_text  # whose layers may be named like the decoder's
+    tensors = _without_base_weights(model, tensors)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # what it passes over is refused below
@@ -257,9 +262,10 @@ def _named_as_in_whole(
     parts = "|".join(name for name, _ in decoder.named_children())
 
     def renamed(name: str, before: str = "") -> str:
-        return re.sub(rf"^(\^?{before})model\\?\.(?={parts})", rf"\1{path}.", name)
+        """In a regex, a name may also start a group or an alternative."""
+        return re.sub(rf"(^{before}|[\^(|:])model\\?\.(?=[(?:]*(?:{parts}))", rf"\1{path}.", name)
 
-    for key in ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern"):
+    for key in _NAME_LAYERS:
         if isinstance(names := saved.get(key), str):
             saved[key] = renamed(names)
         elif isinstance(names, dict):

@@ -102,11 +102,22 @@ def test_an_adapter_on_experts_keeps_its_scaling(tmp_path):
     assert_is(start(tmp_path, name=base, adapter=tmp_path / "theirs", **keys), stock)
 
 
-def test_an_adapter_of_the_text_part_fits_the_whole_model(tmp_path):
+@pytest.mark.parametrize(
+    "keys",
+    [
+        QV | {"alpha_pattern": {"model.layers.1.self_attn.v_proj": 30}},
+        {"target_modules": r"^(model\.layers\.0\.mlp\.up_proj|model\.layers\.1\..*down_proj)$"},
+        {
+            "target_modules": ["up_proj", "embed_tokens"],
+            "exclude_modules": ["model.layers.0.mlp.up_proj"],
+        },
+    ],
+    ids=["pattern", "regex", "embeddings-excluded"],
+)
+def test_an_adapter_of_the_text_part_fits_the_whole_model(tmp_path, keys):
     base = make_family(tmp_path / "base", "qwen3_5")
     text_part = transformers.AutoModelForCausalLM.from_pretrained(base)
-    pattern = {"model.layers.1.self_attn.v_proj": 30}
-    stock = save_stock(tmp_path / "theirs", text_part, **QV, alpha_pattern=pattern)
+    stock = save_stock(tmp_path / "theirs", text_part, **keys)
     policy = start(tmp_path, name=tmp_path / "theirs")
     assert_is(policy, stock)
     assert policy.settings.freeze_vision_modules
@@ -164,6 +175,13 @@ def test_what_cannot_be_honoured_is_named(tiny_model, tmp_path, saved, edited, k
     edit(folder, **edited)
     with pytest.raises(RollbookError, match=message):
         start(tmp_path, name=tiny_model, adapter=folder, **keys)
+
+
+def test_a_pickle_is_refused_with_the_way_to_convert_it(tiny_model, tmp_path):
+    stock = save_stock(tmp_path / "safe", load(tiny_model), **QV)
+    stock.save_pretrained(tmp_path / "theirs", safe_serialization=False)
+    with pytest.raises(RollbookError, match=r"only in a pickle.*save_pretrained"):
+        start(tmp_path, name=tmp_path / "theirs")
 
 
 def test_other_embeddings_or_another_template_are_refused(tiny_model, tmp_path):
