@@ -1,5 +1,6 @@
 """LoRA adapters, in PEFT's folder format."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,12 +27,18 @@ def attach_new_adapter(
     model: PreTrainedModel, settings: "ModelSettings", frozen: str | None = None
 ) -> PeftModel:
     """Adapt `model` in place, but not modules that match `frozen`. Return PEFT's wrapper."""
+    # Llama 4's router is a linear layer to PEFT, which cannot add to the tuple that it returns.
+    routers = [
+        re.escape(name)
+        for name, each in model.named_modules()
+        if isinstance(each, torch.nn.Linear) and type(each).__name__.endswith("Router")
+    ]
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha,
         target_modules=settings.lora_target_modules,
-        exclude_modules=frozen,
+        exclude_modules="|".join(filter(None, [frozen, *routers])) or None,
         use_rslora=settings.use_rslora,
         use_dora=settings.use_dora,
     )
