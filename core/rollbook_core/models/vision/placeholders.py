@@ -64,12 +64,15 @@ class PlaceholderExpander:
         pieces = MEDIA_TAG.split(content)
         if len(pieces) == 1 and self._family.template_takes_text:
             return self._quoted(content)
+        opens_with_text = len(pieces) == 1 or (
+            self._family.clip_opens_with_text and picture_at(pieces[1]).times
+        )
         return [
             {"type": self._family.part_type(picture_at(piece))}
             if index % 2
             else {"type": "text", "text": self._quoted(piece)}
             for index, piece in enumerate(pieces)
-            if piece or len(pieces) == 1
+            if piece or (index == 0 and opens_with_text)
         ]
 
     def _quoted(self, text: str) -> str:

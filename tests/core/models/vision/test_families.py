@@ -118,6 +118,18 @@ def test_smolvlm2_is_told_of_a_clip_in_its_processors_words(tiny_vlm, tmp_path):
     assert_as_stock(studio, "See", clip, "When?", inputs=inputs)
 
 
+def test_smolvlm2s_template_puts_a_space_before_a_clip_but_not_an_image(tiny_vlm, tmp_path):
+    from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
+
+    studio = Studio(tiny_vlm("smolvlm"))
+    studio.tokenizer.template.inner.chat_template = DEFAULT_CHAT_TEMPLATE
+    clip = studio.video(film(tmp_path / "a.mp4", np.arange(20) / 10))
+    for picture, start in ((clip, "User: You are"), (studio.image(60, 60), "User:<fake")):
+        ids = studio.prompt(picture, "When?")
+        text = studio.tokenizer.decode(ids[ids >= 0], keep_special=True)
+        assert text.startswith(f"<|im_start|>{start}")
+
+
 def test_max_pixels_lowers_the_number_of_tiles(tiny_vlm):
     folder = tiny_vlm("idefics3")
     sizes = [Studio(folder, max_pixels=most).image(90, 40).size for most in (4096, 8192, 10**6)]

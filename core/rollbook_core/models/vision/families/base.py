@@ -32,6 +32,7 @@ class Family(ABC):
     placeholder_tokens: ClassVar[tuple[str, ...]]
     template_takes_text: ClassVar[bool]  # or only lists of parts
     has_grid_positions: ClassVar[bool]  # multimodal rotary positions
+    clip_opens_with_text: ClassVar[bool] = False  # so the template spaces it as it does text
     takes_max_pixels: ClassVar[bool] = True
     vllm_takes_pixels: ClassVar[bool] = True  # as `pixels` returns them
     two_way_layers: ClassVar[tuple[str, ...]] = ()  # kinds in which a picture sees itself whole

@@ -15,6 +15,7 @@ _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ni
 class SmolVlm2(SmolVlm):
     name = "SmolVLM2"
     model_types = ("smolvlm",)
+    clip_opens_with_text = True
 
     def clip_text(self, times: tuple[float, ...], frame: str) -> str:
         from transformers.models.smolvlm import processing_smolvlm as stock
