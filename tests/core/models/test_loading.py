@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from rollbook_core.errors import ModelError
@@ -11,10 +12,11 @@ from rollbook_core.models.causal_lm import load_model
 from rollbook_core.models.demonstrations import demonstration
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.kernels.cpu_linear import speed_up_linears
+from rollbook_core.models.lora import adapter_tensors, attach_new_adapter
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Task
-from tests.support.models import EOS, TEMPLATE, make_tokenizer
+from tests.support.models import COMMON, EOS, TEMPLATE, make_tokenizer
 
 CHAT = [
     {"role": "user", "content": "a"},
@@ -103,3 +105,11 @@ def test_a_written_reply_is_imitated_rather_than_the_bare_answer(tiny_model, col
     task = Task("k", "6 * 7?", "42", {column: "Six sevens make 42."})
     made = demonstration(task, Tokenizer(tiny_model), None)
     assert trained_texts(made) == [["Six sevens make 42.<|end|>"]]
+
+
+def test_all_linear_layers_do_not_include_a_router_that_returns_its_choices():
+    config = transformers.AutoConfig.for_model("phimoe", **COMMON, num_local_experts=4)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    adapted = attach_new_adapter(model, ModelSettings(name="m", use_peft=True))
+    assert adapted(input_ids=torch.tensor([[5, 6]])).logits.isfinite().all()
+    assert any("q_proj.lora_A" in name for name in adapter_tensors(adapted))
