@@ -48,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _overview().parse_args(words[:1]).command
         module = importlib.import_module(f"rollbook.cli.commands.{command.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"rollbook {command}", description=module.__doc__)
+        for name in (None, "store"):
+            parser.register("action", name, _Once)
         module.add_arguments(parser)
         with hidden_in_output():
             status: int = module.run(parser.parse_intermixed_args(words[1:]))
@@ -66,6 +68,24 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
     print(hide("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+
+
+class _Once(argparse.Action):
+    """Stores a value. Of a flag that is given twice, argparse would drop the first in silence."""
+
+    _is_given = False
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        if self._is_given and option_string:
+            parser.error(f"{option_string} is given twice, and takes one value")
+        self._is_given = True
+        setattr(namespace, self.dest, values)
 
 
 class _Version(argparse.Action):

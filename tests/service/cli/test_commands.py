@@ -39,6 +39,21 @@ def test_every_command_has_help(command, capsys):
     assert f"rollbook {command}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "status --dir a --dir b",
+        "serve --port 1 --port=2",
+        "sql --url a query --url b",
+        "export out --run a --run b",
+    ],
+)
+def test_a_flag_that_takes_one_value_is_refused_twice(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert f"{words.split()[1 + ('export' in words)]} is given twice" in capsys.readouterr().err
+
+
 def test_sql_prints_the_same_json_on_both_databases(where, capsys):
     query = """SELECT completion, count(*) AS n, sum(trained_count) AS n, avg(prompt_tokens) AS mean
                FROM trajectories GROUP BY 1"""
