@@ -16,14 +16,19 @@ PROMETHEUS = DataSourceRef("prometheus", "rollbook-prometheus")
 VIEWS = DataSourceRef("grafana-postgresql-datasource", "rollbook-sql")
 CHOSEN = '{run=~"$run"}'
 OF_RUN = "run = ${run:sqlstring}"
-# Over the tasks that got a score at every step.
+# The mean of the sets' means, each over the tasks that got a score at every step.
 HELD_OUT = f"""
-    WITH e AS (SELECT step, max(eval_id) AS eval_id FROM evals
-               WHERE {OF_RUN} AND on_curve = 1 AND tasks > 0 GROUP BY step)
-    SELECT step, avg(reward) AS reward FROM (
-        SELECT e.step, j.reward, count(*) OVER (PARTITION BY j.task_id) AS scores
-        FROM e JOIN trajectories j USING (eval_id) WHERE j.reward IS NOT NULL) AS scored
-    WHERE scores = (SELECT count(*) FROM e) GROUP BY step ORDER BY step"""
+    WITH e AS (SELECT step, eval_set, max(eval_id) AS eval_id,
+                      count(*) OVER (PARTITION BY eval_set) AS points FROM evals
+               WHERE {OF_RUN} AND on_curve = 1 AND tasks > 0 GROUP BY step, eval_set),
+    scored AS (SELECT e.step, e.eval_set, e.points, avg(j.reward) AS reward,
+                      count(*) OVER (PARTITION BY j.task_id) AS scores
+               FROM e JOIN trajectories j USING (eval_id) WHERE j.reward IS NOT NULL
+               GROUP BY e.step, e.eval_set, e.points, j.task_id),
+    by_set AS (SELECT step, avg(reward) AS reward FROM scored
+               WHERE scores = points GROUP BY step, eval_set)
+    SELECT step, avg(reward) AS reward FROM by_set GROUP BY step
+    HAVING count(*) = (SELECT count(DISTINCT eval_set) FROM e) ORDER BY step"""
 
 
 @dataclass
@@ -101,7 +106,7 @@ def service() -> str:
         now("Status", gauge("run_status"), "{{run}}: {{status}}", named, "none"),
         now("Step", gauge("step"), "{{run}}", both, "none"),
         now("Since the last step", since, "{{run}}", both, "s"),
-        over_time("Reward", {"training": gauge("reward"), "held out": gauge("eval_reward")}),
+        over_time("Reward", {"training": gauge("reward"), "{{eval_set}}": gauge("eval_reward")}),
         over_time(
             "Tokens a second",
             {"sampled": rate("sampled_tokens"), "trained": rate("trained_tokens")},

@@ -23,7 +23,7 @@ class LearnerJob:
     staleness_budget: StalenessBudget
     group_size: int
     frozen_models: Mapping[str, ModelSettings] = field(default_factory=dict)
-    eval_dataset_id: int | None = None
+    eval_dataset_ids: tuple[int, ...] = ()
     offline_dataset_id: int | None = None  # set: train on these stored groups, with sampling off
     has_samplers: bool = True
     template_kwargs: Mapping[str, Any] | None = None

@@ -192,8 +192,8 @@ class Learner:
     ) -> None:
         settings, step, sent = self._settings, version.step, weights.result()
         is_due = step == settings.max_steps or step % (settings.eval_steps or step + 1) == 0
-        eval_dataset_id = self._job.eval_dataset_id if is_due else None
-        publication = Publication(sent.manifest, sent.uploaded_bytes, probe, eval_dataset_id)
+        eval_dataset_ids = self._job.eval_dataset_ids if is_due else ()
+        publication = Publication(sent.manifest, sent.uploaded_bytes, probe, eval_dataset_ids)
         self._queue.publish(version.number, publication)
         if cleans:
             self._clean_up()

@@ -10,6 +10,7 @@ from rollbook_rewarder.scorer import Scorer
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_rewarder.worker import FailureMonitor, request_for
 from rollbook_storage.queues.evals import cap_held_out
+from rollbook_storage.runs.pass_rules import choose_rules, record_rules
 from rollbook_storage.runs.rescoring import (
     Rescoring,
     StoredGroup,
@@ -114,6 +115,13 @@ def rescore_as_driver(
         return _score_again(driver.run, rewards, settings, system_prompt, writer)
 
 
+def record_pass_rules(
+    run: Run, rewards: Sequence[RewardSettings], settings: RewarderSettings
+) -> None:
+    entries = [reward.model_dump(include={"name", "label", "weight"}) for reward in rewards]
+    record_rules(run, choose_rules(entries, settings.thresholds_by_label(rewards)))
+
+
 def _score_again(
     run: Run,
     rewards: Sequence[RewardSettings],
@@ -141,6 +149,7 @@ def _score_again(
             with run.change() as db:
                 run.lock(db)
                 cap_held_out(db, run)
+            record_pass_rules(run, rewards, settings)
     return report
 
 

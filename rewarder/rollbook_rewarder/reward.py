@@ -52,6 +52,7 @@ class Request:
     system_prompt: str | None = None  # for a prompt that has none
     read_blob: Callable[[str], bytes] | None = None  # gives a run's stored media
     is_from_a_run: bool = False  # then the task was checked, and completions hold their prefill
+    is_held_out: bool = False  # then a score must mean the same in every evaluation
     may_read_files: bool = True  # not for a task that came over the network
 
     @property

@@ -3,6 +3,7 @@
 Which of these options a reward may have, its kind declares. See `registry`.
 """
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import Field, SecretStr, model_validator
@@ -97,10 +98,26 @@ class RewarderSettings(SecretSection):
         0.5, ge=0, le=1, description="Stop if a larger share of recent rewards fail. 1 never stops."
     )
     failure_window: int = Field(32, ge=1, description="How many groups count as recent.")
+    pass_thresholds: dict[str, float] = Field(
+        {}, description="The least score, by reward, of [a pass](evaluation.md#what-is-a-pass)."
+    )
     judge: JudgeSettings | None = Field(None, description="The judge of rewards that name none.")
     agent_config_path: str | None = Field(
         None, description="A YAML file whose `scorer_agent` is that judge."
     )
+
+    def thresholds_by_label(self, rewards: Sequence[RewardSettings]) -> dict[str, float]:
+        """A user's function may be named without its file."""
+        labels, found = [reward.label or reward.name for reward in rewards], {}
+        for name, threshold in self.pass_thresholds.items():
+            meant = [each for each in labels if each == name]
+            meant = meant or [each for each in labels if each.rpartition(":")[2] == name]
+            if len(meant) != 1:
+                raise ValueError(
+                    f"rewarder.pass_thresholds: {name} must name one of {', '.join(labels)}."
+                )
+            found[meant[0]] = threshold
+        return found
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

@@ -41,7 +41,7 @@ class _Job:
     lease: Lease
     trajectory_ids: list[int]
     verdicts: Future[list[Verdict]]
-    is_lone_episode: bool  # as a held-out one is, which the store caps across its evaluation
+    is_held_out_episode: bool  # which the store caps across its evaluation
 
 
 class Rewarder:
@@ -88,7 +88,7 @@ class Rewarder:
             lease,
             trajectory_ids=[group.records[index].id for index in indices],
             verdicts=self._scorer.submit(request),
-            is_lone_episode=len(request.episodes or ()) == 1,
+            is_held_out_episode=group.is_held_out and bool(request.episodes),
         )
 
     def _store(self, queue: ScoringQueue, jobs: list[_Job]) -> None:
@@ -96,7 +96,7 @@ class Rewarder:
             job.lease: dict(zip(job.trajectory_ids, job.verdicts.result(), strict=True))
             for job in jobs
         }
-        queue.submit(by_lease, caps=any(job.is_lone_episode for job in jobs))
+        queue.submit(by_lease, caps=any(job.is_held_out_episode for job in jobs))
         # After the write, so that the errors are on record when the run stops.
         for job in jobs:
             verdicts = job.verdicts.result()
@@ -124,6 +124,7 @@ def request_for(
         stored_rewards=[record.reward for record in group.records],
         system_prompt=system_prompt,
         is_from_a_run=True,
+        is_held_out=group.is_held_out,
         read_blob=lambda digest: run.media.get(digest),
     )
 
@@ -158,7 +159,7 @@ class FailureMonitor:
         for verdict in verdicts:
             self._warn_of_first_errors(verdict)
         causes = [self._cause(verdict) for verdict in verdicts if verdict.reward is None]
-        has_no_rival = self._has_pairwise and len(verdicts) == 1 and causes == [_NOTHING_APPLIED]
+        has_no_rival = self._has_pairwise and causes == [_NOTHING_APPLIED] * len(verdicts)
         if not verdicts or has_no_rival:
             return
         self._recent.append((len(causes) / len(verdicts), causes))

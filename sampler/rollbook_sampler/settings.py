@@ -15,6 +15,9 @@ class SamplerSettings(EpisodeSettings, EngineSettings):
     )
     replicas: int = Field(1, ge=1, description="Sampler actors, each with its own engine.")
     num_generations: int = Field(8, ge=1, description="Rollouts of each training task.")
+    num_generations_eval: int = Field(
+        1, ge=1, description="Rollouts of each held-out task, and the largest k of pass@k."
+    )
     max_new_tokens: int = Field(256, ge=1, description="The longest reply.")
     max_prompt_tokens: int | None = Field(
         None,
@@ -62,7 +65,8 @@ class SamplerSettings(EpisodeSettings, EngineSettings):
         choices = {
             "engine": backend.name,
             "update_in_flight": in_flight,
-            "max_concurrent_rollouts": self.max_concurrent_rollouts or (256 if has_gpu else 64),
+            "max_concurrent_rollouts": self.max_concurrent_rollouts
+            or max(256 if has_gpu else 64, self.num_generations_eval),
         }
         return self.model_copy(update=choices)
 
@@ -70,6 +74,11 @@ class SamplerSettings(EpisodeSettings, EngineSettings):
     def _options_fit(self) -> Self:
         if self.outside_agents:
             self.refuse_idle(["remove_experience", "target_concurrency"], "outside_agents is false")
+        if self.eval_temperature == 0 or self.top_k == 1 or self.min_p == 1:
+            unless = "evaluation samples: with greedy decoding, a task's rollouts are all the same"
+            self.refuse_idle(["num_generations_eval"], unless)
+        if (self.max_concurrent_rollouts or self.num_generations_eval) < self.num_generations_eval:
+            raise ValueError("max_concurrent_rollouts must be at least num_generations_eval.")
         if self.max_prompt_tokens and (self.context_margin or 0) >= self.max_prompt_tokens:
             raise ValueError("context_margin must be less than max_prompt_tokens.")
         return self

@@ -139,7 +139,9 @@ class Sampler:
     async def _start_admitted(self) -> None:
         settings, group_size = self._job.settings, self._rollouts.group_size
         occupancy = self._rollouts.occupancy
-        capacity = max(settings.max_concurrent_rollouts or 1, group_size)
+        eval_size = settings.num_generations_eval
+        largest = max(group_size, eval_size)
+        capacity = max(settings.max_concurrent_rollouts or 1, largest)
         in_flight = sum(len(work.slots) for work in self._running.values())
         free = capacity - in_flight + occupancy.finished_early
         # Prompts are cheaper to prefill together than as each place comes free.
@@ -148,9 +150,11 @@ class Sampler:
         if settings.target_concurrency:
             if (room := settings.target_concurrency - occupancy.generating) <= 0:
                 return
-            free = min(free, max(room, group_size))
-        admitted = await asyncio.to_thread(self._queue.claim, self._versions.held, free, group_size)
-        self._was_refused = not admitted and free >= group_size
+            free = min(free, max(room, largest))
+        admitted = await asyncio.to_thread(
+            self._queue.claim, self._versions.held, free, group_size, eval_size
+        )
+        self._was_refused = not admitted and free >= largest
         for work in admitted:
             self._running[asyncio.create_task(self._sample(work))] = work
 

@@ -142,7 +142,8 @@ class SimulatedRun:
             staleness = max(self.version.step - (g.policy_step or 0) for g in batch)
             result = StepResult([g.id for g in batch], 0.5, 4, staleness, 1.0, skip_reason)
             number = self.learner.commit(result, "lora").number
-            self.learner.publish(number, Publication(files, 1, probe, eval_dataset_id))
+            evaluated = [eval_dataset_id] if eval_dataset_id else []
+            self.learner.publish(number, Publication(files, 1, probe, evaluated))
             if checkpoint:
                 self.learner.add_checkpoint(number, self.upload(f"optimizer {label}"))
             with self.run.read() as db:

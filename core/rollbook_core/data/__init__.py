@@ -25,7 +25,7 @@ def source_of(data: DataSettings, split: Split) -> str | None:
         return data.train
     if data.val_split_ratio:
         return f"{data.val_split_ratio * 100:g}% of {data.train}"
-    return data.eval
+    return ", ".join(data.eval.values()) if isinstance(data.eval, dict) else data.eval
 
 
 def read_tasks(
@@ -38,6 +38,8 @@ def read_tasks(
     clamps_boxes: bool = True,
 ) -> Iterator[Task]:
     """Stream a split's tasks, the same ones on every call. A bad row raises DataError.
+
+    Of several held-out sets, pass one at a time: see `DataSettings.held_out_sets`.
 
     As the stream is read, `skipped` gains the rows left out, by reason. A split held out by
     `val_split_ratio` adds none, because its rows are counted with the training split. Without

@@ -56,7 +56,7 @@ class Reader:
 
     def tasks(self) -> Iterator[Task]:
         data, is_train = self.data, self.split == "train"
-        sources = split_list(data.train if is_train else data.eval or "")
+        sources = split_list(data.train) if is_train else data.eval_sources
         if not sources:
             raise DataError(f"data.{self.split} names no tasks.")
         listed = (None if is_train else data.eval_image_folders) or data.image_folders

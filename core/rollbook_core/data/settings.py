@@ -1,6 +1,7 @@
 """The `data` section of the config."""
 
 import io
+import re
 from typing import Literal, Self
 
 from pydantic import Field, JsonValue, field_validator, model_validator
@@ -12,6 +13,8 @@ from rollbook_core.data.sources import SOURCE_KINDS, split_list
 from rollbook_core.models.settings import check_template_kwargs
 
 Columns = dict[Role, str | tuple[str, ...] | None]
+EVAL_SET = "eval"  # the name of a single held-out set that has none of its own
+_SET_NAME = re.compile(r"\w[\w.+-]{0,49}")
 CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_min_pixels"]
 
 
@@ -20,13 +23,17 @@ class DataSettings(Section):
         min_length=1,
         description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`.",
     )
-    eval: str | None = Field(
-        None, min_length=1, description="Held-out tasks, likewise. Never trained on."
+    eval: str | dict[str, str] | None = Field(
+        None,
+        description="Held-out tasks, likewise, or [several sets](evaluation.md#several-sets) by "
+        "name. Never trained on.",
     )
     val_split_ratio: float = Field(
         0, ge=0, lt=1, description="Instead of `eval`, hold out this share of `train`."
     )
-    max_eval_tasks: int | None = Field(None, ge=1, description="Use only the first N eval tasks.")
+    max_eval_tasks: int | None = Field(
+        None, ge=1, description="Use only the first N tasks of each held-out set."
+    )
     system_prompt: str | None = Field(None, description="Added to prompts that have none.")
     chat_template_kwargs: dict[str, JsonValue] = Field(
         default_factory=dict,
@@ -78,12 +85,50 @@ class DataSettings(Section):
         "v1", description="Temporal grounding: with reasoning, without, or with a fixed outline."
     )
 
-    @field_validator("train", "eval", "image_folders", "eval_image_folders", mode="before")
+    def held_out_sets(self) -> dict[str, Self]:
+        """Return each set's name, with settings in which it is the only one."""
+        if not isinstance(self.eval, dict):
+            return {EVAL_SET: self} if self.eval or self.val_split_ratio else {}
+        folders, sets = split_list(self.eval_image_folders or self.image_folders or ""), {}
+        is_one_for_each_file = len(folders) > 1
+        for name, sources in self.eval.items():
+            own = {"eval": sources}
+            if is_one_for_each_file:
+                count = len(split_list(sources))
+                own["eval_image_folders"], folders = ":".join(folders[:count]), folders[count:]
+            sets[name] = self.model_copy(update=own)
+        return sets
+
+    @property
+    def eval_sources(self) -> list[str]:
+        listed = self.eval.values() if isinstance(self.eval, dict) else [self.eval or ""]
+        return [source for each in listed for source in split_list(each)]
+
+    @field_validator("train", "image_folders", "eval_image_folders", mode="before")
     @classmethod
     def _join_lists(cls, value: object) -> object:
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
             return ":".join(value)
         return value
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _one_set_or_several(cls, value: object) -> object:
+        def sources(given: object, key: str) -> object:
+            joined = cls._join_lists(given)
+            if not joined or isinstance(joined, list | dict | bool):
+                raise ValueError(f"{key} must name a task file, or a list of them.")
+            return joined
+
+        if not isinstance(value, dict):
+            return None if value is None else sources(value, "it")
+        sets = {str(name): each for name, each in value.items() if each is not None}
+        for name in sets:
+            if not _SET_NAME.fullmatch(name):
+                raise ValueError(
+                    f"{name!r} cannot name a set. Use up to 50 letters, digits and . _ + -"
+                )
+        return {name: sources(each, f"the set {name}") for name, each in sets.items()} or None
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -124,7 +169,7 @@ class DataSettings(Section):
 
     @model_validator(mode="after")
     def _options_suit_the_sources(self) -> Self:
-        train, held_out = split_list(self.train), split_list(self.eval or "")
+        train, held_out = split_list(self.train), self.eval_sources
         by_split = {"train": train, "eval": held_out, "train or eval": train + held_out}
         for kind in SOURCE_KINDS:
             for option in kind.options:

@@ -162,9 +162,12 @@ class PairwiseReward(JudgeReward[None]):
             return [Failure(problem)] * len(indices)
         [question] = questions
         texts = [context.transcript(context.reply_messages(request, i)).strip() for i in members]
-        if len(texts) == 1:  # a held-out task has one rollout, which meets the reference instead
+        all_pairs = list(combinations(members, 2))
+        # Among themselves they would always win half, so held-out rollouts meet the reference.
+        if len(texts) == 1 or request.is_held_out:
             if request.task.answer in (None, ""):
-                return [None]
+                return [None] * len(indices)
+            all_pairs = [(one, len(texts)) for one in members]
             texts.append(str(request.task.answer).strip())
 
         async def wins(one: int, other: int) -> float | Failure:
@@ -176,7 +179,6 @@ class PairwiseReward(JudgeReward[None]):
             )
             return _opposite(verdict) if is_swapped else verdict
 
-        all_pairs = combinations(range(len(texts)), 2)
         pairs = [(one, other) for one, other in all_pairs if one in indices or other in indices]
         verdicts = await asyncio.gather(*(wins(one, other) for one, other in pairs))
         results: list[list[float | Failure]] = [[] for _ in texts]

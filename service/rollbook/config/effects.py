@@ -17,7 +17,10 @@ SAMPLER_HARDWARE = ("replicas", "max_concurrent_rollouts", *EngineSettings.model
 _NOT_TRAINING = {
     "model": {"feature_cache_gib"},
     "data": {"eval", "max_eval_tasks", "eval_image_folders", "eval_split", "wait_for_tasks"},
-    "sampler": {*SAMPLER_HARDWARE, "target_concurrency", "eval_temperature", "top_logprobs"},
+    "sampler": {
+        *SAMPLER_HARDWARE,
+        *("target_concurrency", "eval_temperature", "num_generations_eval", "top_logprobs"),
+    },
     "learner": {
         *LayoutSettings.model_fields,
         *("micro_batch_tokens", "loss_seq_chunk_size", "output_router_logits"),
@@ -56,6 +59,8 @@ def evaluation_settings(record: StoredConfig) -> StoredConfig:
     settings = {key: sampler[key] for key in _SHAPE_ROLLOUTS}
     if sampler["eval_temperature"] is not None:
         settings["temperature"] = sampler["eval_temperature"]
+    if sampler["num_generations_eval"] > 1:
+        settings["num_generations"] = sampler["num_generations_eval"]
     settings |= {each.key: _shareable(record["model"].get(each.key)) for each in EXTENSIONS}
     return {k: v for k, v in settings.items() if v is not None and v is not False and v != []}
 

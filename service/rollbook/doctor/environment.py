@@ -71,7 +71,10 @@ class EnvironmentCheck:
 
     def _inputs(self) -> Iterator[tuple[Level, str]]:
         inputs = self._checked = check_inputs(self._config)
-        counts = [dataset.size if dataset else 0 for dataset in (inputs.training, inputs.held_out)]
+        counts = (
+            inputs.training.size if inputs.training else 0,
+            sum(x.size for x in inputs.held_out),
+        )
         tools = f", and {len(inputs.tools)} tools" if inputs.tools else ""
         yield "ok", f"{counts[0]} training and {counts[1]} held-out tasks can be used{tools}."
 

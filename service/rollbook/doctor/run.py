@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Self
 
 from rollbook.doctor import Note
+from rollbook.output.evaluations import of_set
 from rollbook.output.terminal import counted, shorten
 from rollbook_learner.objectives.policy_gradient import UsersLoss
 from rollbook_learner.objectives.settings import ALGORITHMS
@@ -26,7 +27,7 @@ class RunStats:
 
     progress: Progress
     metrics: dict[str, list[float]]
-    held_out: curves.Curve
+    held_out: dict[str, curves.Curve]
     steps: list[RowDict]
     trajectory_counts: list[RowDict]
     scores: list[RowDict]
@@ -39,7 +40,7 @@ class RunStats:
         return cls(
             reports.progress(run),
             reports.metric_series(run),
-            curves.comparable_curve(run, reports.evals(run)),
+            curves.comparable_curves(run, reports.evals(run)),
             reports.steps(run),
             reports.trajectory_counts(run),
             reports.recent_scores(run),
@@ -159,17 +160,22 @@ def _rewards(stats: RunStats) -> Iterator[Note]:
 
 
 def _held_out(stats: RunStats) -> Iterator[Note]:
-    if len(points := stats.held_out.points) < 2:
+    for name, curve in stats.held_out.items():
+        yield from _fall_of_curve(stats, name, curve)
+
+
+def _fall_of_curve(stats: RunStats, name: str, curve: curves.Curve) -> Iterator[Note]:
+    if len(points := curve.points) < 2:
         return
     best, last = max(points, key=lambda point: point.reward), points[-1]
     since = [s["reward"] for s in stats.steps[best.step : last.step] if s["reward"] is not None]
     third = max(1, len(since) // 3)
     # One standard error of the difference, taking rewards to vary as they do in training.
-    noise = stats.recent("reward/std") * (2 / stats.held_out.tasks) ** 0.5
+    noise = stats.recent("reward/std") * (2 / curve.tasks) ** 0.5
     if since and best.reward - last.reward > noise:
         before, after = fmean(since[:third]), fmean(since[-third:])
         fell = (
-            f"Held-out reward fell from {best.reward:.3f} at step {best.step} to "
+            f"Held-out reward{of_set(name)} fell from {best.reward:.3f} at step {best.step} to "
             f"{last.reward:.3f} at step {last.step}"
         )
         if after > before:

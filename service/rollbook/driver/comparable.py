@@ -11,7 +11,7 @@ from rollbook.runs import open_other_run
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.types import ENDING, Schemas
-from rollbook_rewarder.rescore import rescore_as_driver
+from rollbook_rewarder.rescore import record_pass_rules, rescore_as_driver
 from rollbook_rewarder.reward import version_of
 from rollbook_storage.queues import evals, held_out
 from rollbook_storage.runs import rescoring
@@ -29,12 +29,13 @@ def rescore_if_changed(config: Config, opened: OpenedRun, say: Say) -> None:
         )
         say(f"Scored {report.trajectories:,} rollouts again. The old scores are kept, uncounted.")
     rescoring.take_outdated_off_curve(run, versions)
+    record_pass_rules(run, config.rewards, config.rewarder)
 
 
-def hold_out(config: Config, opened: OpenedRun, dataset_id: int | None, say: Say) -> bool:
-    """Keep training and held-out tasks apart. Return whether any are left to evaluate on."""
+def hold_out(config: Config, opened: OpenedRun, sets: evals.Sets, say: Say) -> dict[str, int]:
+    """Keep training and held-out tasks apart. Return the sets with any left to evaluate on."""
     start = trained_before(config, opened)
-    overlap = held_out.hold_out(opened.run, config.for_the_record(), dataset_id, start)
+    overlap = held_out.hold_out(opened.run, config.for_the_record(), list(sets.values()), start)
     if overlap.left_out and not overlap.trainable and not config.data.wait_for_tasks:
         raise DataError(
             f"All {overlap.left_out} training tasks are also held out, so none can be trained on. "
@@ -44,7 +45,7 @@ def hold_out(config: Config, opened: OpenedRun, dataset_id: int | None, say: Say
         say(f"Tasks left out of training, as they are also held out: {overlap.left_out}")
     if overlap.trained_on:
         say(f"Tasks left out of evaluation, as the run has trained on them: {overlap.trained_on}")
-    return overlap.held_out > 0
+    return {name: i for name, i in sets.items() if held_out.count_to_evaluate(opened.run, i)}
 
 
 def trained_before(config: Config, opened: OpenedRun) -> held_out.TrainedTasks | None:

@@ -5,14 +5,15 @@ from rollbook.driver import Result, comparable, warm_start
 from rollbook.driver.opening import open_as_driver
 from rollbook.driver.supervision import supervise
 from rollbook.launch.plan import Plan
+from rollbook.output.evaluations import of_set
 from rollbook.output.progress import Display
 from rollbook.preflight import datasets
 from rollbook.preflight.agent import environment_checker, find_tools
 from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook_core.errors import ConfigError, RunError
 from rollbook_rewarder.scorer import task_checker
-from rollbook_storage.queries import reports
-from rollbook_storage.queues.evals import request_extra_eval
+from rollbook_storage.queries import curves, reports
+from rollbook_storage.queues.evals import request_extra_evals
 from rollbook_storage.queues.held_out import count_trained_on
 from rollbook_storage.weights import versions
 
@@ -25,7 +26,7 @@ def evaluate(config: Config, step: int | None) -> Result:
         part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
         config = part(config)
     can_score = task_checker(config.rewards, config.rewarder)
-    held_out = datasets.scan(config, "eval", can_score, environment_checker(config))
+    held_out = datasets.scan_held_out(config, can_score, environment_checker(config))
     tools = find_tools(config)
     with (
         open_as_driver(config, None, can_score.versions) as opened,
@@ -38,19 +39,22 @@ def evaluate(config: Config, step: int | None) -> Result:
         lifecycle.record_config(
             past.config if past.step else config.for_the_record(), opened.identity
         )
-        dataset_id = datasets.store(run, config, opened.model, held_out, display.say)
-        display.describe_data(None, held_out)
+        sets = datasets.store_held_out(run, config, opened.model, held_out, display.say)
+        display.describe_data(*held_out)
         display.describe_tools(tools)
         if past.step == 0:
             display.say(f"Run {run.name} has not trained, so this scores the model as named.")
         comparable.rescore_if_changed(config, opened, display.say)
         start = comparable.trained_before(config, opened)
-        if trained_on := count_trained_on(run, config.for_the_record(), dataset_id, start):
-            display.say(f"The run has trained on {trained_on} of these tasks.", "yellow")
+        trained_on = []
+        for name, dataset_id in sets.items():
+            if count := count_trained_on(run, config.for_the_record(), dataset_id, start):
+                trained_on.append(name)
+                display.say(
+                    f"The run has trained on {count} of these tasks{of_set(name)}.", "yellow"
+                )
         settings = comparable.settings_of_evaluations(config, tools)
-        eval_id = request_extra_eval(
-            run, dataset_id, version.number, settings, is_held_out=not trained_on
-        )
+        ids = request_extra_evals(run, sets, version.number, settings, trained_on=trained_on)
         plan = Plan(config, config.run.folder, opened.model, trains=False)
         try:
             finished = supervise(
@@ -60,10 +64,10 @@ def evaluate(config: Config, step: int | None) -> Result:
             # Evaluating a run does not change how far its training got.
             was_cut_off = past.status in ("running", "stopping")
             lifecycle.set_status("stopped" if was_cut_off else past.status, past.reason)
-        rewards = [line["reward"] for line in reports.evals(run) if line["eval_id"] == eval_id]
-        if finished and rewards in ([], [None]):
+        reward = curves.mean_reward([x for x in reports.evals(run) if x["eval_id"] in ids])
+        if finished and reward is None:
             lines = [*reports.unusable_tasks(run), *reports.trajectory_counts(run)]
             reasons = sorted({x["reason"] for x in lines if x["split"] == "eval" and x["reason"]})
             why = ", ".join(reasons) or "the run has trained on all of them"
             raise RunError(f"No held-out task got a score ({why}).")
-        return Result(run.name, finished, version.step, rewards[0] if rewards else None)
+        return Result(run.name, finished, version.step, reward if finished else None)

@@ -1,6 +1,7 @@
 """`rollbook train`, from a checked config to the closing summary."""
 
 from dataclasses import replace
+from itertools import product
 
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
@@ -25,6 +26,7 @@ from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queues import evals
 from rollbook_storage.weights import versions
+from rollbook_storage.weights.best import best_versions
 
 
 def train(config: Config) -> Result:
@@ -63,7 +65,7 @@ def _train(config: Config, inputs: Inputs) -> Result:
         if changes and checkpoint.step >= config.learner.max_steps:
             raise _nothing_to_train(config, "reached learner.max_steps", changes)
         plan = _store_inputs(config, opened, inputs, frozen_models, display.say)
-        display.describe_data(inputs.training if config.data.train else None, inputs.held_out)
+        display.describe_data(inputs.training if config.data.train else None, *inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
         plan = _resume(plan, opened, display)
@@ -84,10 +86,10 @@ def _train(config: Config, inputs: Inputs) -> Result:
 
 def _result(opened: OpenedRun, finished: bool) -> Result:
     step = reports.progress(opened.run).step
-    evaluations = curves.on_curve(reports.evals(opened.run))
-    is_evaluated = evaluations and evaluations[-1]["step"] == step
+    last = [each[-1] for each in curves.by_set(reports.evals(opened.run)).values()]
+    is_evaluated = all(each["step"] == step for each in last)
     return Result(
-        opened.run.name, finished, step, evaluations[-1]["reward"] if is_evaluated else None
+        opened.run.name, finished, step, curves.mean_reward(last) if is_evaluated else None
     )
 
 
@@ -141,8 +143,8 @@ def _store_inputs(
         datasets.store(run, config, model, training, say)
     else:
         offline_id = offline_data.store_chat_file(run, config, model, training, inputs.tools, say)
-    eval_id = datasets.store(run, config, model, held_out, say) if held_out else None
-    return Plan(config, config.run.folder, model, frozen_models, eval_id, offline_id)
+    eval_sets = datasets.store_held_out(run, config, model, held_out, say)
+    return Plan(config, config.run.folder, model, frozen_models, eval_sets, offline_id)
 
 
 def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
@@ -167,15 +169,19 @@ def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
 
 
 def _make_comparable(plan: Plan, opened: OpenedRun, inputs: Inputs, say: datasets.Say) -> Plan:
-    config, dataset_id = plan.config, plan.eval_dataset_id
-    has_held_out = comparable.hold_out(config, opened, dataset_id, say)
+    config, run = plan.config, opened.run
+    sets = comparable.hold_out(config, opened, plan.eval_sets, say)
     comparable.rescore_if_changed(config, opened, say)
-    if dataset_id is None or not (has_held_out and config.evaluates):
-        evals.drop_unfinished_evals(opened.run)
-        return replace(plan, eval_dataset_id=None)
-    settings = comparable.settings_of_evaluations(config, inputs.tools)
-    evals.start_curve(opened.run, dataset_id, settings)
-    return plan
+    if not (sets and config.evaluates):
+        evals.drop_unfinished_evals(run)
+        return replace(plan, eval_sets={})
+    with run.read() as db:
+        best_so_far = best_versions(db, run)
+    evals.start_curve(run, sets, comparable.settings_of_evaluations(config, inputs.tools))
+    # On a new curve it has no score yet, and clean-up would take it unseen.
+    for version, dataset_id in product(sorted(best_so_far), sets.values()):
+        evals.request_eval(run, dataset_id, version)
+    return replace(plan, eval_sets=sets)
 
 
 def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
@@ -183,8 +189,8 @@ def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
     ending = opened.past.reason if opened.past.status == "finished" else None
 
     def evaluate(version: int) -> None:
-        if plan.eval_dataset_id is not None:
-            evals.request_eval(run, plan.eval_dataset_id, version)
+        for dataset_id in plan.eval_sets.values():
+            evals.request_eval(run, dataset_id, version)
 
     def work(supervisor: Supervisor) -> None:
         nonlocal ending

@@ -9,16 +9,20 @@ import yaml
 
 from rollbook.config.effects import StoredConfig, training_settings, without_folders
 from rollbook.config.extension import EXTENSIONS, extension_of
+from rollbook.output.evaluations import caveat, what_passes
 from rollbook.output.terminal import number
+from rollbook_core.data.settings import EVAL_SET
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.redaction import without_keys
 from rollbook_storage.queries import curves, reports
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.queues.evals import curve_of
 from rollbook_storage.queues.held_out import count_trained_on
 from rollbook_storage.runs import configs
 from rollbook_storage.runs.configs import ConfigSpan
 from rollbook_storage.store import Run
+from rollbook_storage.weights.best import best_version
 from rollbook_storage.weights.versions import Version
 
 _OPENINGS = {"model": "A fine-tune of", "adapter": "A LoRA adapter for"} | {
@@ -86,18 +90,39 @@ def _usage(config: StoredConfig, kind: str, has_vision: bool) -> Iterator[str]:
 
 
 def _held_out(run: Run, step: int) -> Iterator[str]:
-    lines = [line for line in curves.on_curve(reports.evals(run)) if line["step"] <= step]
-    if not (curve := curves.comparable_curve(run, lines)).points:
+    evaluations = [line for line in reports.evals(run) if line["step"] <= step]
+    by_set = curves.comparable_curves(run, evaluations)
+    if not (held_out := curve_of(run)) or not any(curve.points for curve in by_set.values()):
         yield "These weights were not scored on held-out tasks."
         return
+    if (best := best_version(run)) and best.step == step:
+        yield (
+            f"Step {step} has the best held-out reward of the run's kept steps. Choosing by that "
+            f"reward makes it an optimistic estimate. {caveat(run, best)}"
+        ).rstrip()
+    for name, lines in curves.by_set(evaluations).items():
+        if name != EVAL_SET:
+            yield f"### {name}"
+        yield from _one_set(run, by_set[name], lines, step)
+        # Runs of earlier releases may have trained on their held-out tasks.
+        if seen := count_trained_on(run, run.row().config, held_out[0][name]):
+            yield f"{seen} of these tasks were also trained on."
+
+
+def _one_set(run: Run, curve: curves.Curve, lines: list[RowDict], step: int) -> Iterator[str]:
     data = " ".join(map(without_folders, lines[0]["source"].split(" ")))
     rows = [f"| {p.step} | {number(p.reward)} | {curve.tasks} | {data} |" for p in curve.points]
     yield "\n".join(["| Step | Mean reward | Tasks | Data |", "|---|---|---|---|", *rows])
     yield f"Every row has the same tasks and rewards, and these settings: `{lines[0]['settings']}`."
-    # Runs of earlier releases may have trained on their held-out tasks.
-    held_out = curve_of(run)
-    if held_out and (seen := count_trained_on(run, run.row().config, held_out[0])):
-        yield f"{seen} of these tasks were also trained on."
+    if lines[-1]["step"] == step:
+        metrics = curves.metrics_of(run, lines[-1]["eval_id"])
+        figures = [
+            f"`{name}` {number(each.value)} ± {number(each.stderr)}"
+            for name, each in metrics.items()
+            if name.startswith("pass@")
+        ]
+        if len(figures) > 1:
+            yield f"These weights have {', '.join(figures)}, where {what_passes(run, metrics)}."
 
 
 def _settings(stretches: list[ConfigSpan]) -> Iterator[str]:

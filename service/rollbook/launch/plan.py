@@ -29,7 +29,7 @@ class Plan:
     run_dir: Path
     model: ModelSettings  # pinned
     frozen_models: dict[str, ModelSettings] = field(default_factory=dict)  # pinned too
-    eval_dataset_id: int | None = None
+    eval_sets: dict[str, int] = field(default_factory=dict)  # the data sets' ids, by name
     offline_dataset_id: int | None = None
     trains: bool = True
     script: scripts.Script | None = field(default_factory=scripts.current)
@@ -106,7 +106,7 @@ class Plan:
             self._staleness_budget(),
             config.sampler.num_generations,
             self.frozen_models,
-            self.eval_dataset_id,
+            tuple(self.eval_sets.values()),
             self.offline_dataset_id,
             has_samplers="sampler" in self.roles,
             template_kwargs=config.data.chat_template_kwargs,

@@ -16,6 +16,7 @@ from rollbook.config import Config
 from rollbook.launch.hardware import faster_engines
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
+from rollbook.output import evaluations
 from rollbook.output.terminal import counted, duration, number, printable, question, shorten
 from rollbook.output.trackers import Trackers
 from rollbook.preflight.datasets import Dataset
@@ -83,7 +84,8 @@ class Display:
         )
         for dataset in filter(None, datasets):
             kind = "training" if dataset.split == "train" else "held-out"
-            self.say(f"{dataset.size} {kind} tasks from {dataset.source}")
+            name = evaluations.of_set(dataset.name)
+            self.say(f"{dataset.size} {kind} tasks{name} from {dataset.source}")
             for reason, count in dataset.skipped.items():
                 self.say(f"  skipped {count} rows: {reason}", "yellow")
 
@@ -193,32 +195,12 @@ class Display:
 
     def _show_eval(self, line: RowDict) -> None:
         self._evals.add(line["eval_id"])
-        unscored = f" ({line['unscored']} more had no score)" if line["unscored"] else ""
-        self.say(
-            f"eval at step {line['step']}: reward {number(line['reward'])} "
-            f"on {line['tasks']} held-out tasks{unscored}",
-            "cyan",
-        )
-        if not line["on_curve"]:
-            self.say("  It has other tasks or settings than the run's curve, and is kept apart.")
-            return
-        lines = curves.on_curve(reports.evals(self._run))
-        if lines and lines[0]["step"] < line["step"]:
-            self._compare_with(lines[0], line)
-        if self._config.run.report_to:
-            conditions = curves.conditions(self._run, line["eval_id"])
-            self._trackers.log_curve(curves.compare(self._run, lines), conditions)
-
-    def _compare_with(self, first: RowDict, line: RowDict) -> None:
-        """The two printed means compare as they are only if they cover the same tasks."""
-        pair = curves.compare(self._run, [first, line])
-        if pair.points and pair.tasks < max(first["tasks"], line["tasks"]):
-            then, now = (number(point.reward) for point in pair.points)
-            self.say(
-                f"  On the {pair.tasks} that also got a score at step {first['step']}: "
-                f"{then} then, {now} now",
-                "cyan",
-            )
+        curve = []
+        if line["on_curve"]:
+            curve = curves.by_set(reports.evals(self._run)).get(line["eval_set"], [])
+        for text in evaluations.describe(self._run, line, curve, in_full=not self._trains):
+            self.say(text, "cyan")
+        self._trackers.log_evaluations(self._run, curve)
 
     def _bar(self, progress: Progress) -> Group:
         total = self._config.learner.max_steps

@@ -3,13 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from rollbook.config import Config
+from rollbook_core.data.settings import EVAL_SET
 from rollbook_core.errors import ConfigError, first_line
-from rollbook_storage.queries.curves import Curve
+from rollbook_storage.queries import curves
+from rollbook_storage.queries.curves import Curve, Metrics
+from rollbook_storage.queries.pages import RowDict
+from rollbook_storage.store import Run
 
 if TYPE_CHECKING:
     from tensorboard.summary import Writer
@@ -30,15 +34,30 @@ class Trackers:
         if self._wandb is not None:
             self._wandb.log(present | {"step": step})
 
-    def log_curve(self, curve: Curve, conditions: object) -> None:
-        """Send the held-out points that are new.
+    def log_evaluations(self, run: Run, lines: list[RowDict]) -> None:
+        """Send what is new of one set's curve."""
+        if not (self._config.run.report_to and lines):
+            return
+        conditions = curves.conditions(run, lines[-1]["eval_id"])
+        if thresholds := self._config.rewarder.pass_thresholds:
+            conditions += (thresholds,)
+        curve, name = curves.compare(run, lines), lines[-1]["eval_set"]
+        self.log_curve(curve, conditions, partial(curves.metrics_of, run), name)
+
+    def log_curve(
+        self, curve: Curve, conditions: object, metrics_of: Callable[[int], Metrics], name: str
+    ) -> None:
+        """Send the points of a set's curve that are new, with their evaluations' metrics.
 
         A tracker cannot take a point back. So when the tasks that the points share, the settings,
-        the rewards or a point's value change, the whole curve is sent under the next name.
+        the rewards or a point's value change, the whole curve is sent under the next names.
         """
         if not curve.points:
             return
-        file = self._config.run.folder / "trackers" / f"{self._config.run.name}.json"
+        prefix, stem = "eval", self._config.run.name
+        if name != EVAL_SET:
+            prefix, stem = f"eval/{name}", f"{stem}/{name}"
+        file = self._config.run.folder / "trackers" / f"{stem}.json"
         sent = json.loads(file.read_bytes()) if file.exists() else []
         content = json.dumps([conditions, curve.positions], sort_keys=True)
         key = hashlib.sha256(content.encode()).hexdigest()[:16]
@@ -50,10 +69,14 @@ class Trackers:
                 break
         else:
             sent.append([key, {}])
-        name = f"eval/reward_{place + 1}" if place else "eval/reward"
+        suffix = f"_{place + 1}" if place else ""
         for point in curve.points:
             if str(point.eval_id) not in sent[place][1]:
-                self.log(point.step, {name: point.reward})
+                values: dict[str, float | None] = {}
+                for metric_name, metric in metrics_of(point.eval_id).items():
+                    values[f"{prefix}/{metric_name}{suffix}"] = metric.value
+                    values[f"{prefix}/{metric_name}{suffix}/stderr"] = metric.stderr
+                self.log(point.step, values | {f"{prefix}/reward{suffix}": point.reward})
         sent[place][1] |= now
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_suffix(".new")
@@ -70,7 +93,10 @@ class Trackers:
     def _tensorboard(self) -> "Writer":
         from tensorboard.summary import Writer
 
-        return Writer(str(self._config.run.folder / "tensorboard"))
+        run = self._config.run
+        # TensorBoard takes all the logs in a folder for one run's.
+        own = "" if run.folder.name == run.name else run.name
+        return Writer(str(run.folder / "tensorboard" / own))
 
 
 def _start_wandb(config: Config) -> "WandbRun":

@@ -4,8 +4,8 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from rollbook.config import Config
@@ -14,6 +14,7 @@ from rollbook_core.data import DataSettings, has_media, read_tasks, source_of
 from rollbook_core.data.media import fingerprint
 from rollbook_core.data.names import IMAGES, LENGTH_LIMITS, TIME_R1_FRAMES, VIDEOS
 from rollbook_core.data.rows import BadRowError
+from rollbook_core.data.settings import EVAL_SET
 from rollbook_core.errors import DataError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.coordinates import has_coordinates
@@ -36,11 +37,27 @@ class Dataset:
     skipped: Counter[str] = field(default_factory=Counter)
     features: frozenset[str] = frozenset()  # what has to be fitted to the model
     needs_the_template: bool = False
+    name: str = EVAL_SET  # of a held-out set
 
 
 def scan(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
     """Read a split once, run the checks on each task, and describe what was found."""
-    data = config.data_for(split)
+    return _scan(config, config.data_for(split), split, checks)
+
+
+def scan_held_out(config: Config, *checks: Callable[[Task], None]) -> list[Dataset]:
+    by_digest: dict[str, Dataset] = {}
+    for name, data in config.data.held_out_sets().items():
+        dataset = replace(_scan(config, data, "eval", checks), name=name)
+        if twin := by_digest.get(dataset.digest):
+            raise DataError(f"data.eval: {twin.name} and {name} have the same tasks. Remove one.")
+        by_digest[dataset.digest] = dataset
+    return list(by_digest.values())
+
+
+def _scan(
+    config: Config, data: DataSettings, split: Split, checks: Sequence[Callable[[Task], None]]
+) -> Dataset:
     source = source_of(data, split)
     assert source is not None
     if not source:  # all are yet to be posted
@@ -92,6 +109,12 @@ def store(run: Run, config: Config, model: ModelSettings, dataset: Dataset, say:
         return known
     content = tasks_of(run, config, model, dataset, say)
     return add_dataset(run, split, dataset.source, digest, content, task_order(config))
+
+
+def store_held_out(
+    run: Run, config: Config, model: ModelSettings, sets: Sequence[Dataset], say: Say
+) -> dict[str, int]:
+    return {each.name: store(run, config, model, each, say) for each in sets}
 
 
 def task_order(config: Config) -> TaskOrder:

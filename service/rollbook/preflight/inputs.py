@@ -19,7 +19,7 @@ from rollbook_rewarder.scorer import task_checker
 @dataclass(frozen=True)
 class Inputs:
     training: Dataset | None
-    held_out: Dataset | None
+    held_out: list[Dataset]
     tools: Schemas
     reward_versions: dict[str, str]
 
@@ -35,8 +35,8 @@ def check_inputs(config: Config) -> Inputs:
     rollout_checks.append(environment_checker(config))
     checks = rollout_checks if config.samples else [check_has_reply]
     training = None if config.trains_on_stored else datasets.scan(config, "train", *checks)
-    held_out = datasets.scan(config, "eval", *rollout_checks) if config.evaluates else None
-    check_against_tasks(config, training, held_out)
+    held_out = datasets.scan_held_out(config, *rollout_checks)
+    check_against_tasks(config, training, *held_out)
     return Inputs(training, held_out, find_tools(config), can_score.versions if can_score else {})
 
 

@@ -120,6 +120,7 @@ datasets = sa.Table(
     _required("digest", Text),
     sa.Column("posted", sa.BigInteger),  # how many tasks the API has added to it
     sa.Column("screened", sa.BigInteger),  # how many held-out keys it was last compared with
+    sa.Column("name", Text),  # of a held-out set; unset, it is `eval`
     sa.UniqueConstraint("run_id", "split", "digest", name="rb_datasets_content"),
 )
 
@@ -226,6 +227,16 @@ evals = sa.Table(
     _required("version", sa.Integer),
     sa.Column("settings", Json),
     sa.Column("on_curve", sa.Boolean),
+)
+
+# See `rollbook_storage.runs.pass_rules`.
+pass_rules = sa.Table(
+    "rb_pass_rules",
+    metadata,
+    _link("run_id", "runs", primary_key=True),
+    sa.Column("function", Text, primary_key=True),
+    _required("threshold", Number),
+    _required("place", sa.Integer),
 )
 
 groups = sa.Table(

@@ -1,11 +1,13 @@
 """Held-out figures that may be set side by side.
 
 A reward can fail on other tasks in each evaluation, and means over different tasks say nothing
-of progress. So compared means are over the tasks that got a score in all of the evaluations.
+of progress. So compared means are over the tasks that got a score in all of the evaluations. A task
+counts once, with the mean of its scored rollouts. Each held-out set has a curve of its own.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import sqlalchemy as sa
 
@@ -39,10 +41,60 @@ class Curve:
         return len(self.positions)
 
 
-def on_curve(evaluations: Sequence[RowDict]) -> list[RowDict]:
-    """Choose from `reports.evals` those of the curve: the newest of each step, by step."""
-    newest = {each["step"]: each for each in evaluations if each["on_curve"] and each["tasks"]}
-    return [newest[step] for step in sorted(newest)]
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    stderr: float | None  # None for a single task
+    tasks: int
+
+
+Metrics = dict[str, Metric]  # by name
+
+
+def by_set(evaluations: Sequence[RowDict]) -> dict[str, list[RowDict]]:
+    """Choose from `reports.evals` those of each set's curve: the newest of each step, by step."""
+    newest: dict[str, dict[int, RowDict]] = {}
+    for each in evaluations:
+        if each["on_curve"] and each["tasks"]:
+            newest.setdefault(each["eval_set"], {})[each["step"]] = each
+    return {name: [rows[step] for step in sorted(rows)] for name, rows in newest.items()}
+
+
+def newest_evals(run: Run) -> list[RowDict]:
+    """Return each set's finished evaluation of the latest step, without reading the others."""
+    query = sa.select(evals.c.dataset_id, evals.c.id).filter_by(run_id=run.id, on_curve=True)
+    one = sa.text("SELECT * FROM evals WHERE eval_id = :id")
+    found: dict[int, RowDict] = {}
+    with run.read() as db:
+        newest_first = query.order_by(evals.c.version.desc(), evals.c.id.desc())
+        for dataset_id, eval_id in db.execute(newest_first).all():
+            if dataset_id not in found and (row := db.execute(one, {"id": eval_id}).first()):
+                found[dataset_id] = row._asdict()
+    return list(found.values())
+
+
+def mean_reward(evaluations: Sequence[RowDict]) -> float | None:
+    """Return one figure for a step's evaluations, in which each set has the same weight."""
+    rewards = [each["reward"] for each in evaluations if each["reward"] is not None]
+    return fmean(rewards) if rewards else None
+
+
+def metrics_of(run: Run, eval_id: int) -> Metrics:
+    """Return a finished evaluation's metrics: rewards, then pass@k by k, then lengths."""
+    query = sa.text(
+        "SELECT name, value, stderr, tasks FROM eval_metrics WHERE run = :run AND eval_id = :id"
+    )
+    with run.read() as db:
+        if db.dialect.name == "postgresql":  # compiling the view takes longer than reading it
+            db.exec_driver_sql("SET LOCAL jit = off")
+        rows = db.execute(query, {"run": run.name, "id": eval_id}).all()
+    return {name: Metric(*rest) for name, *rest in sorted(rows, key=lambda row: _order(row.name))}
+
+
+def _order(name: str) -> tuple[int, int, str]:
+    if name.startswith("pass@"):
+        return 1, int(name.removeprefix("pass@")), name
+    return 0 if name.startswith("reward") else 2, 0, name
 
 
 def first_and_last(evaluations: Sequence[RowDict]) -> list[RowDict]:
@@ -50,9 +102,12 @@ def first_and_last(evaluations: Sequence[RowDict]) -> list[RowDict]:
     return [evaluations[0], evaluations[-1]] if len(evaluations) > 1 else list(evaluations)
 
 
-def comparable_curve(run: Run, evaluations: Sequence[RowDict]) -> Curve:
-    """Return the run's curve, or its two ends if failures between them halve its tasks."""
-    chosen = on_curve(evaluations)
+def comparable_curves(run: Run, evaluations: Sequence[RowDict]) -> dict[str, Curve]:
+    """Return each set's curve, or its two ends if failures between them halve its tasks."""
+    return {name: _comparable(run, chosen) for name, chosen in by_set(evaluations).items()}
+
+
+def _comparable(run: Run, chosen: Sequence[RowDict]) -> Curve:
     whole = compare(run, chosen)
     if all(each["tasks"] == whole.tasks for each in chosen):
         return whole
@@ -63,10 +118,12 @@ def comparable_curve(run: Run, evaluations: Sequence[RowDict]) -> Curve:
 def compare(run: Run, evaluations: Sequence[RowDict]) -> Curve:
     """Average evaluations of the same data, which may be another run's, over their common tasks."""
     scored = (
-        sa.select(groups.c.eval_id, tasks.c.position, trajectories.c.reward)
+        sa.select(groups.c.eval_id, tasks.c.position)
+        .add_columns(sa.func.avg(trajectories.c.reward).label("reward"))
         .select_from(groups.join(tasks).join(trajectories))
         .where(groups.c.eval_id.in_([each["eval_id"] for each in evaluations]))
         .where(trajectories.c.reward.is_not(None), tasks.c.skip_reason.is_distinct_from(TRAINED_ON))
+        .group_by(groups.c.eval_id, tasks.c.position)
         .cte()
     )
     common = sa.select(scored.c.position).group_by(scored.c.position)

@@ -131,15 +131,18 @@ def count_held_out(run: Run) -> int:
 
 
 def before_and_after(run: Run, first_eval: int, last_eval: int, count: int) -> list[RowDict]:
-    """Return the first held-out tasks with their completions in two evaluations."""
+    """Return the first held-out tasks with their first completions in two evaluations."""
     return _select(
         run,
         """SELECT t.prompt, t.answer, a.completion AS before, a.reward AS reward_before,
                   b.completion AS after, b.reward AS reward_after
            FROM trajectories a
            JOIN trajectories b ON b.task_id = a.task_id AND b.eval_id = :last
+            AND b.trajectory_id = (SELECT min(id) FROM rb_trajectories WHERE group_id = b.group_id)
            JOIN tasks t ON t.task_id = a.task_id
-           WHERE a.run = :run AND a.eval_id = :first ORDER BY a.task_id LIMIT :count""",
+           WHERE a.run = :run AND a.eval_id = :first
+             AND a.trajectory_id = (SELECT min(id) FROM rb_trajectories WHERE group_id = a.group_id)
+           ORDER BY a.task_id LIMIT :count""",
         first=first_eval,
         last=last_eval,
         count=count,

@@ -1,21 +1,26 @@
-"""Evaluations: one rollout of each held-out task, all from one policy version.
+"""Evaluations: rollouts of each task of a held-out set, all from one policy version.
 
 An evaluation is queued as a group for each task. Samplers and rewarders handle those like any
 others, and the learner never sees them.
 
-A run's curve is the evaluations that have the tasks and settings of its latest start. Others, such
-as one at another temperature, are stored beside it and never compared with it.
+A set's curve is its evaluations that have the tasks and settings of the run's latest start. Others,
+such as one at another temperature, are stored beside it and never compared with it. A set is known
+by its tasks, so its curve goes on under another name.
 """
+
+from collections.abc import Collection, Mapping
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
+from rollbook_core.data.settings import EVAL_SET
 from rollbook_core.types import ANSWERED, AT_A_LIMIT, ENDING, ENDING_VERSION
 from rollbook_storage.db.bulk import update_rows, upsert_rows
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.db.schema import (
     TRAINED_ON,
     UNSCORED,
+    datasets,
     evals,
     groups,
     scores,
@@ -25,25 +30,26 @@ from rollbook_storage.db.schema import (
 from rollbook_storage.store import Run
 
 Settings = JsonObject  # all that decides an evaluation's rollouts, besides its tasks and weights
+Sets = Mapping[str, int]  # the data sets' ids, by name
 _SETTINGS_CHANGED = "settings_changed"
 
 
-def start_curve(run: Run, dataset_id: int, settings: Settings) -> None:
-    """Make the evaluations with these tasks and settings, past and future, the run's curve."""
+def start_curve(run: Run, sets: Sets, settings: Settings) -> None:
+    """Make the evaluations with these tasks and settings, past and future, the run's curves."""
     with run.change() as db:
         run.lock(db)
         run.update(db, eval_settings=settings)
         _drop_unfinished(db, run, settings)
-        alike = _comparable_evals(db, run, dataset_id, settings)
+        for name, dataset_id in sets.items():
+            db.execute(datasets.update().filter_by(id=dataset_id).values(name=name))
+        alike = _comparable_evals(db, run, settings, sets.values())
         db.execute(evals.update().filter_by(run_id=run.id).values(on_curve=evals.c.id.in_(alike)))
 
 
-def curve_of(run: Run) -> tuple[int, Settings] | None:
-    """Return the data set and the settings of the run's curve, if it has one."""
-    query = sa.select(evals.c.dataset_id, evals.c.settings).filter_by(run_id=run.id, on_curve=True)
+def curve_of(run: Run) -> tuple[Sets, Settings] | None:
+    """Return the sets and the settings of the run's curves, if it has any."""
     with run.read() as db:
-        row = db.execute(query.limit(1)).first()
-    return (row.dataset_id, row.settings) if row else None
+        return _curve(db, run)
 
 
 def request_eval(run: Run, dataset_id: int, version: int) -> int:
@@ -56,16 +62,25 @@ def request_eval(run: Run, dataset_id: int, version: int) -> int:
         return known or queue_eval(db, run, dataset_id, version)
 
 
-def request_extra_eval(
-    run: Run, dataset_id: int, version: int, settings: Settings, *, is_held_out: bool
-) -> int:
-    """Queue an evaluation that joins the curve only if it is like it, or the run has none."""
+def request_extra_evals(
+    run: Run, sets: Sets, version: int, settings: Settings, *, trained_on: Collection[str] = ()
+) -> list[int]:
+    """Queue an evaluation of each set. It joins a curve that it is like, or begins the first.
+
+    The sets named in `trained_on` are not held out, and do neither.
+    """
     with run.change() as db:
         run.lock(db)
         _drop_unfinished(db, run, settings)
-        curve = set(db.scalars(sa.select(evals.c.id).filter_by(run_id=run.id, on_curve=True)))
-        fits = not curve or not curve.isdisjoint(_comparable_evals(db, run, dataset_id, settings))
-        return _queue(db, run, dataset_id, version, settings, on_curve=fits and is_held_out)
+        own_sets, own_settings = _curve(db, run) or ({}, settings)
+        ids = []
+        for name, dataset_id in sets.items():
+            is_own = dataset_id in own_sets.values()
+            if not is_own:
+                db.execute(datasets.update().filter_by(id=dataset_id).values(name=name))
+            fits = settings == own_settings and (is_own or not own_sets) and name not in trained_on
+            ids.append(_queue(db, run, dataset_id, version, settings, on_curve=fits))
+        return ids
 
 
 def queue_eval(db: Connection, run: Run, dataset_id: int, version: int) -> int:
@@ -82,9 +97,9 @@ def drop_unfinished_evals(run: Run) -> None:
 def cap_held_out(db: Connection, run: Run) -> None:
     """Lower the reward of each episode that hit a limit to the lowest of an answered one.
 
-    A held-out task has one rollout, so the episodes of all the run's evaluations with the same
-    tasks and settings are one group. The result does not depend on the order of scoring. The run
-    must be locked.
+    A held-out task may have no answered rollout, so the episodes of all the run's evaluations with
+    the same tasks and settings are one group. The result does not depend on the order of scoring.
+    The run must be locked.
     """
     held_out = (
         sa.select(trajectories.c.id, trajectories.c.reward, trajectories.c.ending)
@@ -125,14 +140,20 @@ def _queue(
     return eval_id
 
 
+def _curve(db: Connection, run: Run) -> tuple[Sets, Settings] | None:
+    query = sa.select(datasets.c.name, datasets.c.id, evals.c.settings).join_from(evals, datasets)
+    rows = db.execute(query.where(evals.c.run_id == run.id, evals.c.on_curve).distinct()).all()
+    return ({row.name or EVAL_SET: row.id for row in rows}, rows[0].settings) if rows else None
+
+
 def _comparable_evals(
-    db: Connection, run: Run, dataset_id: int | None, settings: Settings | None
+    db: Connection, run: Run, settings: Settings | None, dataset_ids: Collection[int] | None = None
 ) -> set[int]:
-    """Return the evaluations with these settings, on this data set or else on any."""
-    rows = db.execute(sa.select(evals).filter_by(run_id=run.id))
-    return {
-        row.id for row in rows if row.settings == settings and dataset_id in (None, row.dataset_id)
-    }
+    """Return the evaluations with these settings, on these data sets or else on any."""
+    query = sa.select(evals).filter_by(run_id=run.id)
+    if dataset_ids is not None:
+        query = query.where(evals.c.dataset_id.in_(list(dataset_ids)))
+    return {row.id for row in db.execute(query) if row.settings == settings}
 
 
 def _drop_unfinished(db: Connection, run: Run, settings: Settings | None) -> None:
@@ -142,7 +163,7 @@ def _drop_unfinished(db: Connection, run: Run, settings: Settings | None) -> Non
         .where(groups.c.run_id == run.id, groups.c.status.in_(UNSCORED))
         .where(
             groups.c.eval_id > 0,
-            groups.c.eval_id.not_in(_comparable_evals(db, run, None, settings)),
+            groups.c.eval_id.not_in(_comparable_evals(db, run, settings)),
         )
         .values(status="dropped", reason=_SETTINGS_CHANGED, worker_id=None)
     )

@@ -29,7 +29,7 @@ from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
 from rollbook_storage.store import Run
 
 _GROUPS = (
-    sa.select(groups.c.id, groups.c.epoch, groups.c.policy_step, tasks.c.position, *TASK_COLUMNS)
+    sa.select(*groups.c["id", "epoch", "policy_step", "eval_id"], tasks.c.position, *TASK_COLUMNS)
     .join_from(groups, tasks)
     .where(groups.c.id.in_(sa.bindparam("ids", expanding=True)))
     .order_by(groups.c.id)
@@ -67,6 +67,7 @@ class Group:
     epoch: int
     policy_step: int | None  # of the weights that sampled its oldest token; None if offline
     records: list[Record]
+    is_held_out: bool = False
 
 
 def insert_trajectories(db: Connection, by_group: Mapping[int, Sequence[Trajectory]]) -> list[int]:
@@ -145,7 +146,9 @@ def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
     if not ids:
         return []
     found = {
-        row.id: Group(row.id, task_from(row), row.position, row.epoch, row.policy_step, [])
+        row.id: Group(
+            row.id, task_from(row), row.position, row.epoch, row.policy_step, [], bool(row.eval_id)
+        )
         for row in db.execute(_GROUPS, {"ids": ids})
     }
     for key, group_id, reward, advantage, left_out, data in select_binary(db, _TRAJECTORIES, ids):

@@ -17,7 +17,7 @@ the held-out task is left out of the evaluations instead.
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -126,9 +126,9 @@ def trained_tasks(run: Run) -> TrainedTasks:
 
 
 def hold_out(
-    run: Run, config: JsonObject, dataset_id: int | None, start: TrainedTasks | None = None
+    run: Run, config: JsonObject, dataset_ids: Collection[int], start: TrainedTasks | None = None
 ) -> Overlap:
-    """Add a data set to what the run holds out, and skip the training tasks that repeat any.
+    """Add data sets to what the run holds out, and skip the training tasks that repeat any.
 
     No worker may be running. It is too late for a task that a surviving step has trained on, or
     the run that made the `start` model, so that one is left out of the evaluations instead.
@@ -136,14 +136,15 @@ def hold_out(
     with run.change() as db:
         run.lock(db)
         matcher = _matcher(db, run, config)
-        own = matcher.keys_by_id(_read(db, tasks.c.dataset_id == dataset_id))
-        if rows := [{"run_id": run.id, "key": key} for keys in own.values() for key in keys]:
-            db.execute(insert(db, held_out).on_conflict_do_nothing(), rows)
+        for dataset_id in dataset_ids:
+            own = matcher.keys_by_id(_read(db, tasks.c.dataset_id == dataset_id))
+            if rows := [{"run_id": run.id, "key": key} for keys in own.values() for key in keys]:
+                db.execute(insert(db, held_out).on_conflict_do_nothing(), rows)
         known = set(db.scalars(sa.select(held_out.c.key).filter_by(run_id=run.id)))
         # Writing to the posted tasks' set also makes posters wait for the new keys.
         unscreened = datasets.update().where(
             datasets.c.run_id == run.id,
-            sa.or_(datasets.c.split != "eval", datasets.c.id == dataset_id),
+            sa.or_(datasets.c.split != "eval", datasets.c.id.in_(dataset_ids)),
             datasets.c.screened.is_distinct_from(len(known)),
         )
         if db.execute(unscreened.values(screened=len(known))).rowcount and known:
@@ -153,12 +154,13 @@ def hold_out(
             ]
             skip_tasks(db, repeats)
             too_late = tasks.update().values(skip_reason=TRAINED_ON)
-            trained_on = _trained_on(db, dataset_id, _trained(db, run, config), start)
+            trained = _trained(db, run, config)
+            trained_on = (i for each in dataset_ids for i in _trained_on(db, each, trained, start))
             for some in batched(trained_on, _ROWS_AT_ONCE):
                 db.execute(too_late.where(tasks.c.id.in_(some)))
         return Overlap(
             *_count(db, _is_training(run), HELD_OUT),
-            *_count(db, tasks.c.dataset_id == dataset_id, TRAINED_ON),
+            *_count(db, tasks.c.dataset_id.in_(dataset_ids), TRAINED_ON),
         )
 
 
@@ -168,6 +170,11 @@ def count_trained_on(
     """Count the tasks of an evaluation to come that the run has trained on."""
     with run.read() as db:
         return len(_trained_on(db, dataset_id, _trained(db, run, config), start))
+
+
+def count_to_evaluate(run: Run, dataset_id: int) -> int:
+    with run.read() as db:
+        return _count(db, tasks.c.dataset_id == dataset_id, TRAINED_ON)[1]
 
 
 def are_held_out(db: Connection, run: Run, candidates: Sequence[Task]) -> list[bool]:
@@ -205,7 +212,7 @@ def _trained(db: Connection, run: Run, config: JsonObject) -> TrainedTasks:
     return TrainedTasks(matcher, {key for _, task in rows for key in matcher.lookup_keys(task)})
 
 
-def _trained_on(db: Connection, dataset_id: int | None, *trained: TrainedTasks | None) -> set[int]:
+def _trained_on(db: Connection, dataset_id: int, *trained: TrainedTasks | None) -> set[int]:
     """Return those of a data set's tasks in use that were trained on."""
     in_use = tasks.c.dataset_id == dataset_id, tasks.c.skip_reason.is_distinct_from(TRAINED_ON)
     return {

@@ -61,8 +61,13 @@ class SamplingQueue:
         self._resamples = LeaseQueue(self._run, "sampling", queued, groups.c.missing.is_not(None))
         self._expects_work = False  # its last claim got some, and left batch slots free
 
-    def claim(self, version: int, rollouts: int, group_size: int) -> list[Assignment]:
-        """Lease about `rollouts` rollouts' worth of the work that `version` is fit for."""
+    def claim(
+        self, version: int, rollouts: int, group_size: int, eval_size: int = 1
+    ) -> list[Assignment]:
+        """Lease about `rollouts` rollouts' worth of the work that `version` is fit for.
+
+        A training group has `group_size` rollouts, and a held-out one `eval_size`.
+        """
         # With all slots taken every sampler asks in vain, so it first counts without the lock.
         if not (self._expects_work or self._may_have_work(count_queue(None, self._run, version))):
             return []
@@ -76,9 +81,9 @@ class SamplingQueue:
             if counts.is_open:  # training first, so that the learner has work during an evaluation
                 leases = self._admit(db, counts, rollouts // group_size)
                 spare = rollouts - len(leases) * group_size
-                leases += self._take_eval_groups(db, counts, version, spare)
+                leases += self._take_eval_groups(db, counts, version, spare // eval_size)
             self._expects_work = bool(leases) and counts.admissible(self._budget) > len(leases)
-            return self._assignments(db, leases, group_size)
+            return self._assignments(db, leases, group_size, eval_size)
 
     def submit(self, finished: Mapping[Lease, Sequence[Trajectory]]) -> set[int]:
         """Store whole groups, and return the ids of those whose lease still held.
@@ -159,14 +164,16 @@ class SamplingQueue:
             notify(db, self._run.id, "sampler")
         return leases
 
-    def _assignments(self, db: Connection, leases: list[Lease], size: int) -> list[Assignment]:
+    def _assignments(
+        self, db: Connection, leases: list[Lease], size: int, eval_size: int
+    ) -> list[Assignment]:
         if not leases:
             return []
         by_id = {lease.group_id: lease for lease in leases}
         assignments = []
         for row in db.execute(_ASSIGNED, {"ids": list(by_id)}):
             split: Split = "eval" if row.eval_id else "train"
-            rollouts = 1 if row.eval_id else row.missing or size
+            rollouts = eval_size if row.eval_id else row.missing or size
             slots = range(row.stored, row.stored + rollouts)
             assignments.append(
                 Assignment(by_id[row.id], split, task_from(row), row.position, row.epoch, slots)

@@ -77,7 +77,7 @@ class Publication:
     files: Manifest
     uploaded_bytes: int
     probe: Probe | None
-    eval_dataset_id: int | None = None
+    eval_dataset_ids: Sequence[int] = ()
 
 
 class TrainingQueue:
@@ -154,8 +154,8 @@ class TrainingQueue:
         with self._fenced(wakes_samplers=True) as db:
             db.execute(versions.update().filter_by(run_id=self._run.id, version=number), values)
             record_metrics(db, self._run, number, {"published_bytes": publication.uploaded_bytes})
-            if publication.eval_dataset_id is not None:
-                queue_eval(db, self._run, publication.eval_dataset_id, number)
+            for dataset_id in publication.eval_dataset_ids:
+                queue_eval(db, self._run, dataset_id, number)
 
     def add_checkpoint(
         self, number: int, files: Manifest | None, epochs: int | None = None

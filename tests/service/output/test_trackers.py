@@ -31,5 +31,6 @@ def test_a_tracker_gets_the_curve_again_when_a_point_has_changed(project, monkey
     trackers, sent = Trackers(load_config("toy.yaml")), []
     monkeypatch.setattr(trackers, "log", lambda step, values: sent.append((step, *values)))
     for rewards in ([0], [0, 1], [-2, 1]):
-        trackers.log_curve(Curve([Point(i, i, r) for i, r in enumerate(rewards)], [0]), None)
+        curve = Curve([Point(i, i, r) for i, r in enumerate(rewards)], [0])
+        trackers.log_curve(curve, None, lambda _: {}, "eval")
     assert sent == [(step, name) for name in ("eval/reward", "eval/reward_2") for step in (0, 1)]

@@ -106,7 +106,7 @@ def test_before_and_after_are_over_the_same_tasks_and_other_evaluations_stay_apa
     curves = [
         [float(make_ndarray(event.tensor_proto)) for event in events.Tensors(name)]
         for name in sorted(events.Tags()["tensors"])
-        if name.startswith("eval/")
+        if re.fullmatch(r"eval/reward(_\d)?", name)
     ]
     assert [each for each in curves if len(each) > 1] == [pytest.approx([before, after])]
 
@@ -136,8 +136,8 @@ def test_settings_that_train_nothing_are_refused_and_the_card_has_the_rest_by_st
         ("Step 2 changed these", ""),
         ("", "0.002"),
     ]
-    # Shorter replies begin a new curve, with a start of its own.
-    assert project.sql("SELECT step FROM evals WHERE on_curve = 1 ORDER BY 1") == [(0,), (2,)]
+    # Shorter replies begin a new curve, with a start of its own and the best step so far.
+    assert project.sql("SELECT step FROM evals WHERE on_curve = 1 ORDER BY 1") == [(0,), (1,), (2,)]
     assert "0.002" not in card_of(project, "--step", 1).partition("## Settings")[2]
 
 

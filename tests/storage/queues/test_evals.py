@@ -61,7 +61,7 @@ def test_compared_means_are_over_the_tasks_that_always_got_a_score(play):
     dataset = add_eval(played.run, [f"q{i}" for i in range(30)])
     table = [[None if draw.random() < 0.3 else draw.random() for _ in range(30)] for _ in range(3)]
     for rewards in table:
-        evals.request_extra_eval(played.run, dataset, 0, {}, is_held_out=True)
+        evals.request_extra_evals(played.run, {"eval": dataset}, 0, {})
         evaluate(played, rewards)
     common = [i for i in range(30) if all(rewards[i] is not None for rewards in table)]
 
@@ -77,16 +77,16 @@ def test_the_curve_has_one_set_of_tasks_and_settings(play):
     own, other = add_eval(played.run, ["a", "b"]), add_eval(played.run, ["c"], "other")
     warm, cold = {"temperature": 1.0}, {"temperature": 0.0}
     on_curve = "SELECT on_curve FROM evals ORDER BY eval_id"
-    evals.start_curve(played.run, own, warm)
+    evals.start_curve(played.run, {"eval": own}, warm)
     evals.request_eval(played.run, own, 0)
     evaluate(played, [1.0, 1.0])
     for dataset, settings in ((other, warm), (own, cold), (own, warm)):
-        evals.request_extra_eval(played.run, dataset, 0, settings, is_held_out=True)
+        evals.request_extra_evals(played.run, {"eval": dataset}, 0, settings)
         evaluate(played, [0.0, 0.0])
     assert played.query(on_curve) == [(1,), (0,), (0,), (1,)]
 
     # This one is interrupted, and must not be finished at another temperature.
-    evals.request_extra_eval(played.run, own, 0, warm, is_held_out=True)
-    evals.start_curve(played.run, own, cold)
+    evals.request_extra_evals(played.run, {"eval": own}, 0, warm)
+    evals.start_curve(played.run, {"eval": own}, cold)
     evaluate(played, [0.0, 0.0])
     assert played.query(on_curve) == [(0,), (0,), (1,), (0,)]

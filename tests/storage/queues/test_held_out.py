@@ -80,7 +80,7 @@ def test_a_task_that_is_held_out_is_not_drawn_from_a_file_or_from_the_api(play):
     played = play(2, 0, 10, tasks=4)
     post_tasks(played.run, [Posting(Task("early", "task 9"))], 10)
     dataset = add_eval(played.run, ["task 0", "task 2", "task 9"])
-    assert hold_out(played.run, {}, dataset) == Overlap(3, 2, 0, 3)
+    assert hold_out(played.run, {}, [dataset]) == Overlap(3, 2, 0, 3)
     late = [Posting(Task("late", chat("u task 9"))), Posting(Task("new", "task 10"))]
     assert [receipt.held_out for receipt in post_tasks(played.run, late, 10)] == [True, False]
     played.lifecycle.retry_skipped_tasks()
@@ -95,7 +95,7 @@ def test_a_task_that_is_held_out_is_not_drawn_from_a_file_or_from_the_api(play):
 def test_a_posted_picture_is_recognised_once_it_is_fitted(play):
     played = play(2, 0, 10, tasks=2)
     shown = Task("e", "Which?", None, {SHOWN: [{"digest": "red"}]})
-    hold_out(played.run, {}, add_dataset(played.run, "eval", "e", "e", [shown], played.order))
+    hold_out(played.run, {}, [add_dataset(played.run, "eval", "e", "e", [shown], played.order)])
     post_tasks(played.run, [Posting(Task("p", "Which?", None, {"image_paths": ["sha256:1"]}))], 9)
     posted = played.claim()[0]
     played.sampler.replace_task(posted.lease, Task("p", "Which?", None, shown.columns))
@@ -108,7 +108,7 @@ def test_held_out_tasks_named_later_are_dropped_if_waiting_and_not_evaluated_if_
     played.step(checkpoint=True)  # trains tasks 0 and 1, while 2 and 3 wait
     dataset = add_eval(played.run, ["task 1", "task 2", "task 7"])
 
-    assert hold_out(played.run, {}, dataset) == Overlap(2, 6, 1, 2)
+    assert hold_out(played.run, {}, [dataset]) == Overlap(2, 6, 1, 2)
 
     evals.request_eval(played.run, dataset, played.version.number)
     assert {group.task.key for _ in range(2) for group in played.step()} == {"3", "4", "5", "6"}

@@ -90,8 +90,9 @@ def list_evals(run: CurrentRun, query: Annotated[ListQuery, Query()]) -> JsonObj
 
 @router.get("/{run}/held-out", response_model=records.HeldOut)
 def get_held_out(run: CurrentRun) -> JsonObject:
-    """The held-out reward by step, over the same tasks and with the same settings."""
-    curve = curves.comparable_curve(run, reports.evals(run))
+    """The first held-out set's reward by step, over the same tasks and with the same settings."""
+    by_set = curves.comparable_curves(run, reports.evals(run))
+    curve = next(iter(by_set.values()), curves.Curve([], []))
     return {"tasks": curve.tasks, "points": list(map(vars, curve.points))}
 
 

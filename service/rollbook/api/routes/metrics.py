@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from rollbook.api.routes import CurrentStore
 from rollbook_core.types import Ending
 from rollbook_storage.db.schema import OPEN
-from rollbook_storage.queries import history, monitoring, reports
+from rollbook_storage.queries import curves, history, monitoring, reports
 from rollbook_storage.queries.pages import Paging
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
@@ -28,7 +28,7 @@ METRICS = {
     "loss": ("gauge", None, "Its loss."),
     "staleness_steps": ("gauge", None, "The age of its oldest trained token."),
     "step_metric": ("gauge", "name", "Each of its other metrics."),
-    "eval_reward": ("gauge", None, "The mean reward of the newest evaluation on the curve."),
+    "eval_reward": ("gauge", "eval_set", "The mean reward of a set's newest evaluation."),
     "logprob_gap": ("gauge", None, "The latest gap between sampler's and learner's log-probs."),
     "logprob_gap_limit": ("gauge", None, "The gap that stops the run."),
     "tasks_waiting": ("gauge", None, "Training tasks that have not been sampled yet."),
@@ -55,7 +55,7 @@ _ZEROS = [
     *((name, role) for name in ("restarts", "workers", "workers_waiting") for role in _ROLES),
     *(("groups", status) for status in OPEN),
 ]
-_RECENT = Paging(4)  # the newest step may not have been checked, nor evaluation finished
+_RECENT = Paging(4)  # the newest step may not have been checked
 _one_at_a_time = threading.Lock()
 
 Readings = dict[tuple[str, ...], float | None]  # by name, then the label's value
@@ -112,8 +112,7 @@ def _read(run: Run, tally: monitoring.RunTotals) -> Readings:
 
 
 def _latest(run: Run, step: int) -> Iterator[tuple[tuple[str, ...], float | None]]:
-    evaluations = [line for line in history.evals(run, _RECENT).rows if line["on_curve"]]
-    yield ("eval_reward",), evaluations[0]["reward"] if evaluations else None
+    yield from ((("eval_reward", x["eval_set"]), x["reward"]) for x in curves.newest_evals(run))
     if not (steps := history.steps(run, _RECENT, step - _RECENT.limit, None, True).rows):
         yield ("last_step_timestamp_seconds",), run.row().created_at
         return

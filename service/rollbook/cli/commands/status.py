@@ -28,14 +28,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _facts(run: Run) -> JsonObject:
     progress, evals = reports.progress(run), reports.evals(run)
-    curve = curves.comparable_curve(run, evals)
+    points = [
+        asdict(point) | {"tasks": curve.tasks, "eval_set": name}
+        for name, curve in curves.comparable_curves(run, evals).items()
+        for point in curve.points
+    ]
     return {
         "run": run.name,
         **asdict(progress),
         "max_steps": run.row().config.get("learner", {}).get("max_steps"),
         "steps": reports.steps(run, after=progress.step - _LATEST),
         "evals": evals,
-        "held_out_reward": [asdict(point) | {"tasks": curve.tasks} for point in curve.points],
+        "held_out_reward": points,
         "other_evals": [line for line in evals if not line["on_curve"]],
         "also_held_out": reports.count_held_out(run),
         "trajectories": reports.trajectory_counts(run),
@@ -57,7 +61,7 @@ def _paragraphs(facts: JsonObject) -> list[str]:
             *("step", "reward", "loss", "trained_tokens"),
             *("max_staleness", "logprob_gap", "seconds"),
         ],
-        "held_out_reward": ["step", "reward", "tasks"],
+        "held_out_reward": ["step", "reward", "tasks", "eval_set"],
         "other_evals": ["step", "reward", "tasks", "unscored", "source", "settings"],
         "trajectories": ["split", "status", "reason", "trajectories"],
         "unusable_tasks": ["split", "reason", "tasks"],
