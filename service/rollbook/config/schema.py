@@ -45,6 +45,12 @@ class RunSettings(Section):
     seed: int = Field(
         0, ge=0, lt=2**63, description="For task order, sampling and adapter weights."
     )
+    parent: str | None = Field(
+        None, min_length=1, description="Start as a branch of the run with this name or folder."
+    )
+    parent_step: int | None = Field(
+        None, ge=0, lt=2**31, description="The kept step of `parent` to go on from."
+    )
     report_to: list[Literal["tensorboard", "wandb"]] = Field(
         [], description="Also send step metrics to these."
     )
@@ -58,6 +64,12 @@ class RunSettings(Section):
     frozen_seconds: float = Field(
         60, ge=1, description="A worker that does not answer for this long is replaced."
     )
+
+    @model_validator(mode="after")
+    def _names_a_whole_origin(self) -> Self:
+        if (self.parent is None) != (self.parent_step is None):
+            raise ValueError("parent and parent_step go together. Set both, or neither.")
+        return self
 
     @property
     def folder(self) -> Path:
