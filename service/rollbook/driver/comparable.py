@@ -22,8 +22,12 @@ def rescore_if_changed(config: Config, opened: OpenedRun, say: Say) -> None:
     if not config.rewards:
         return
     run, versions = opened.run, opened.identity["reward_versions"]
-    if changed := rescoring.outdated_functions(run, versions) - {ENDING}:
-        say(f"The run has scores of another version of {', '.join(sorted(changed))}. Rescoring.")
+    weights = [[reward.name, reward.weight] for reward in config.rewards]
+    is_another_sum = opened.identity["rewards"] != weights
+    changed = ", ".join(sorted(rescoring.outdated_functions(run, versions) - {ENDING}))
+    if is_another_sum or changed:
+        cause = "other rewards or weights" if is_another_sum else f"another version of {changed}"
+        say(f"The run has scores of {cause}. Rescoring.")
         report = rescore_as_driver(
             opened.lifecycle.session, config.rewards, config.rewarder, config.data.system_prompt
         )

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.preflight.identity import identity_of, refuse_contradictions
+from rollbook.driver.going_on import refuse_contradictions
+from rollbook.preflight.identity import identity_of
 from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
@@ -68,9 +69,12 @@ def open_as_driver(
             model = adopted(model, config.run.folder)
             identity = identity_of(config, model, train_digest)
             identity["reward_versions"] = reward_versions
-            refuse_contradictions(config, identity, past)
+            refuse_contradictions(config, run, identity, past)
             if not past.has_trajectories:
                 lifecycle.forget_tasks()
+            elif "rewards" in past.identity:
+                # They say how the stored rewards were summed, so only a rescoring changes them.
+                identity["rewards"] = past.identity["rewards"]
             _empty_scratch(run)
             yield OpenedRun(run, lifecycle, past, model, past.identity | identity)
 

@@ -6,20 +6,20 @@ from itertools import product
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.driver import Result, comparable, warm_start
+from rollbook.driver import Result, comparable, going_on, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
 from rollbook.launch.plan import Plan
 from rollbook.output.progress import Display
 from rollbook.output.summary import summarise
 from rollbook.preflight import datasets, offline_data
-from rollbook.preflight.identity import changes_since, content_versions, training_changes
+from rollbook.preflight.identity import changes_since, content_versions
 from rollbook.preflight.inputs import Inputs, check_inputs
 from rollbook.preflight.model_options import as_trained
 from rollbook.preflight.prompts import check_call_format
 from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook.preflight.start_model import pinned_frozen_models
-from rollbook_core.errors import ConfigError, RunError
+from rollbook_core.errors import RunError
 from rollbook_core.models.conversations import check_has_reply
 from rollbook_core.models.hub import refuse_quantised
 from rollbook_core.models.settings import ModelSettings
@@ -61,9 +61,11 @@ def _train(config: Config, inputs: Inputs) -> Result:
         found = {"versions": contents, "vision_is_frozen": opened.model.freeze_vision_modules}
         opened = replace(opened, identity=opened.identity | found)
         curve, checkpoint = evals.curve_of(opened.run), _checkpoint(opened)
-        changes = _changes_that_need_a_step(config, opened)
+        changes = going_on.changes_that_need_a_step(config, opened.identity, opened.past)
         if changes and checkpoint.step >= config.learner.max_steps:
-            raise _nothing_to_train(config, "reached learner.max_steps", changes)
+            raise going_on.nothing_to_train(
+                config, opened.run, "reached learner.max_steps", changes
+            )
         plan = _store_inputs(config, opened, inputs, frozen_models, display.say)
         display.describe_data(inputs.training if config.data.train else None, *inputs.held_out)
         _say_what_to_serve(config, display)
@@ -75,11 +77,11 @@ def _train(config: Config, inputs: Inputs) -> Result:
             # No step was trained with the changes, so put back the record of what was.
             contents = opened.past.identity.get("versions", contents)
             opened.lifecycle.record_config(
-                opened.past.config, opened.identity | {"versions": contents}
+                opened.past.config, opened.run.row().identity | {"versions": contents}
             )
             if curve:
                 evals.start_curve(opened.run, *curve)
-            raise _nothing_to_train(config, opened.run.row().reason, changes)
+            raise going_on.nothing_to_train(config, opened.run, opened.run.row().reason, changes)
         summarise(opened.run, config, display, finished)
         return _result(opened, finished)
 
@@ -90,28 +92,6 @@ def _result(opened: OpenedRun, finished: bool) -> Result:
     is_evaluated = all(each["step"] == step for each in last)
     return Result(
         opened.run.name, finished, step, curves.mean_reward(last) if is_evaluated else None
-    )
-
-
-def _changes_that_need_a_step(config: Config, opened: OpenedRun) -> list[str]:
-    """Return the settings that a result would be taken to have been trained with."""
-    if not opened.past.step or (config.warm_start and not config.samples):
-        return []  # a warm start that is over is passed by on the way to the run proper
-    changes = training_changes(config, opened.past)
-    before = opened.past.identity.get("versions", {})
-    for key, version in opened.identity["versions"].items():
-        if before.get(key, version) != version:
-            changes.append(f"{key} has other content")
-    if opened.past.status != "finished":  # it may be ended where it stopped
-        return [change for change in changes if not change.startswith("learner.max_steps ")]
-    return changes
-
-
-def _nothing_to_train(config: Config, reason: str, changes: list[str]) -> ConfigError:
-    return ConfigError(
-        f"Run {config.run.name} has no step left to train ({reason}), so these changes would train "
-        f"nothing: {'; '.join(changes)}. Set another run.name to start afresh with them, or "
-        "raise learner.max_steps or data.epochs to go on."
     )
 
 
@@ -139,6 +119,8 @@ def _store_inputs(
     check_call_format(config, model, inputs.tools)
     if training is None:
         offline_id = offline_data.copy_stored(run, config, model)
+    elif going_on.has_other_tasks(opened.identity, opened.past):
+        going_on.take_more_tasks(config, run, model, opened.past, inputs, say)
     elif config.samples:
         datasets.store(run, config, model, training, say)
     else:
@@ -155,6 +137,8 @@ def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
     opened.lifecycle.record_config(config.for_the_record(), opened.identity)
     opened.lifecycle.roll_back()
     changes = changes_since(config, past)
+    if going_on.has_other_tasks(opened.identity, past):
+        changes.append(going_on.OTHER_TASKS)
     is_over = checkpoint.step >= config.learner.max_steps or (
         past.status == "finished" and not changes
     )

@@ -6,9 +6,10 @@ from contextlib import suppress
 from rollbook.config import Config
 from rollbook.config.extension import RunObjectiveSettings
 from rollbook.config.schema import RUN_PREFIX
+from rollbook.preflight.refusals import RefusedResumeError, afresh
 from rollbook.preflight.start_model import start_model_folder, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX
-from rollbook_core.errors import ConfigError, StoreError
+from rollbook_core.errors import StoreError
 from rollbook_core.models.hub import model_folder
 from rollbook_storage.queries import reports
 from rollbook_storage.store import Store
@@ -61,10 +62,11 @@ def _refuse_another_model(config: Config, store: Store) -> None:
     else:
         is_same = weights_fingerprint(model_folder(model)) == first.identity["model.name"]
     if not is_same:
-        raise ConfigError(
+        raise RefusedResumeError(
             f"This config contradicts the stored run {config.run.name}: model.name has other "
-            f"weights than its warm start began with, from {began_with}. Restore the setting to "
-            "resume it, or set another run.name to start afresh."
+            f"weights than its warm start began with, from {began_with}. Restore that to resume "
+            "the run as it was.",
+            [afresh(config, store.run(config.run.name))],
         )
 
 

@@ -57,6 +57,8 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
         "## Settings",
         *_settings(stretches),
     ]
+    for step, added in configs.count_added(run, version.step).items():
+        sections.append(f"It was also trained on {added} tasks that were added after step {step}.")
     if posted := configs.count_posted(run, version.step):
         sections.append(f"It was also trained on {posted} tasks that were posted to the run.")
     return "\n\n".join(sections) + "\n"

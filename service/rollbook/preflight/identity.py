@@ -15,7 +15,6 @@ from rollbook.config.extension import EXTENSIONS
 from rollbook.preflight.agent import environment_reads
 from rollbook.preflight.start_model import fingerprints, weights_fingerprint
 from rollbook_core.data.settings import CLIP_OPTIONS
-from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import LORA_OPTIONS, WINDOW_OPTIONS, ModelSettings
 from rollbook_core.models.vision.families import family_name
@@ -26,13 +25,17 @@ from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import PreviousState
 
 _EXTENSIONS = {f"model.{extension.key}": extension for extension in EXTENSIONS}
+START_MODEL = (
+    *("model.name", "model.tensors", "model.adapter", "vocabulary", "model.chat", "warm_start"),
+    *_EXTENSIONS,
+)
+# These say which tensors a checkpoint and its optimizer have.
+TRAINED_PART = tuple(
+    f"model.{key}" for key in ("use_peft", *LORA_OPTIONS, "freeze_vision_modules", "fix_vit")
+)
 # Stored rollouts mean what they do only under these...
 _FIXED_ONCE_SAMPLED = (
-    "model.name",
-    "model.tensors",
-    "model.adapter",
-    "vocabulary",
-    "model.chat",
+    *START_MODEL,
     "run.seed",
     "rewards",
     "data.train",
@@ -40,18 +43,11 @@ _FIXED_ONCE_SAMPLED = (
     "data.system_prompt",
     "data.chat_template_kwargs",
     "sampler.environment",
-    "warm_start",
-    *_EXTENSIONS,
     *(f"model.{key}" for key in ("min_pixels", "max_pixels", *WINDOW_OPTIONS)),
     *(f"data.{key}" for key in ("coordinate_frame", *CLIP_OPTIONS)),
 )
 # ...and stored steps and checkpoints only under these.
-_FIXED_ONCE_TRAINED = (
-    "model.use_peft",
-    *(f"model.{key}" for key in (*LORA_OPTIONS, "freeze_vision_modules", "fix_vit")),
-    "objective.loss",
-    "sampler.num_generations",
-)
+_FIXED_ONCE_TRAINED = (*TRAINED_PART, "objective.loss", "sampler.num_generations")
 _FINGERPRINTED = {
     "model.name": "other weights",
     "model.adapter": "other weights",
@@ -101,17 +97,20 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
     return identity
 
 
-def refuse_contradictions(config: Config, identity: JsonObject, past: PreviousState) -> None:
+def fixed_keys(config: Config, identity: JsonObject, past: PreviousState) -> list[str]:
+    """Return the keys in which this start may not differ from the run."""
     fixed: list[str] = []
     if past.has_trajectories:
         fixed += _FIXED_ONCE_SAMPLED
     if past.step > 0:
         fixed += _FIXED_ONCE_TRAINED
-    if found := clashes(fixed, identity, past):
-        raise ConfigError(
-            f"This config contradicts the stored run {config.run.name}: {'; '.join(found)}. "
-            "Restore the setting to resume it, or set another run.name to start afresh."
-        )
+    free = set()
+    if config.samples and flatten(past.config).get("sampler.enable_sampling"):
+        free.add("data.train")  # its tasks are compared one by one, as they are stored
+    # A config that shares no reward with the run is more likely another experiment.
+    if dict(identity.get("rewards", ())).keys() & dict(past.identity.get("rewards", ())):
+        free.add("rewards")
+    return [key for key in fixed if key not in free]
 
 
 def differing(keys: Iterable[str], identity: JsonObject, past: PreviousState) -> list[str]:

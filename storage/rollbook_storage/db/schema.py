@@ -142,6 +142,7 @@ tasks = sa.Table(
     sa.Column("digest", Text),  # of what was posted with that key
     sa.Column("source", Text),  # its own file; unset, its data set's
     sa.Column("first_epoch", sa.Integer),  # the one in which it joined this run; unset, 0
+    sa.Column("added_step", sa.Integer),  # after which a resume added it
     # What a branch's ancestors found, whose groups it does not have.
     sa.Column("inherited_trained", sa.Boolean),
     sa.Column("inherited_flat", sa.Integer),  # flat groups in a row

@@ -66,6 +66,20 @@ def count_posted(run: Run, last_step: int) -> int:
         return db.execute(query).scalar_one()
 
 
+def count_added(run: Run, last_step: int) -> dict[int, int]:
+    """Count the tasks that trained those weights, by the step after which a resume added them."""
+    query = (
+        sa.select(tasks.c.added_step, sa.func.count(groups.c.task_id.distinct()))
+        .select_from(uses.join(groups).join(tasks))
+        .where(uses.c.step_id.in_(_trained_steps(run, last_step)))
+        .where(tasks.c.added_step.is_not(None), groups.c.trained_count > 0)
+        .group_by(tasks.c.added_step)
+        .order_by(tasks.c.added_step)
+    )
+    with run.read() as db:
+        return dict(db.execute(query).all())
+
+
 def _trained_steps(run: Run, last_step: int) -> sa.Select[int]:
     its_version = sa.and_(versions.c.run_id == run.id, versions.c.version == steps.c.version)
     return (

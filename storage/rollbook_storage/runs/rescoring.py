@@ -83,9 +83,21 @@ def take_outdated_off_curve(run: Run, versions: Mapping[str, str]) -> None:
     """An evaluation whose tokens were pruned keeps its old scores, so it is not compared."""
     if "tokens" in pruned_parts(run):
         outdated = _outdated(run, versions).where(scores.c.function.in_(versions))
-        theirs = evals.update().where(evals.c.id.in_(outdated))
         with run.write() as db:
-            db.execute(theirs.values(settings={"rewards": "outdated"}, on_curve=False))
+            _take_off_curve(db, outdated)
+
+
+def _take_off_curve(db: Connection, eval_ids: sa.Select[int]) -> None:
+    theirs = evals.update().where(evals.c.id.in_(eval_ids))
+    db.execute(theirs.values(settings={"rewards": "outdated"}, on_curve=False))
+
+
+def _pruned_evals(run: Run) -> sa.Select[int]:
+    return (
+        sa.select(groups.c.eval_id)
+        .select_from(groups.join(trajectories).outerjoin(payloads))
+        .where(groups.c.run_id == run.id, groups.c.eval_id > 0, payloads.c.trajectory_id.is_(None))
+    )
 
 
 def _outdated(run: Run, versions: Mapping[str, str]) -> sa.Select[int]:
@@ -182,7 +194,10 @@ class Rescoring:
                 )
             for chunk in batched(self._reopened, _ROWS_PER_WRITE):
                 _reopen(db, chunk)
-            self._run.update(db, identity=self._run.lock(db).identity | {"rewards": rewards})
+            identity = self._run.lock(db).identity
+            if identity.get("rewards") != rewards:
+                _take_off_curve(db, _pruned_evals(self._run))
+            self._run.update(db, identity=identity | {"rewards": rewards})
         return len(self._reopened)
 
     def _stage_scores(self, stored: StoredGroup, record: Record, new: Sequence[Score]) -> None:

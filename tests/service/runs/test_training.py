@@ -1,6 +1,8 @@
 """Whole runs of a tiny model, through the command line."""
 
 import json
+import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,19 +157,51 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project,
     other = make_model(project.folder / "other", seed=1)
     views = ("runs", "tasks", "trajectories", "steps", "evals")
     before = [project.sql(f"SELECT * FROM {view}") for view in views]
-    for change in (
-        f"model.name={other}",
-        "data.train=eval.jsonl",
-        "run.seed=1",
-        LORA,
-        "rewards=exact_match",
-        "objective.loss=GSPO",
-    ):
-        message = project.refusal("train", "toy.yaml", change)
-        assert change.split("=")[0] in message
-        assert "contradicts" in message
+    for change, way in {
+        f"model.name={other}": "run.name=toy-2\n",
+        "data.train=eval.jsonl": """'data.train=["train.jsonl", "eval.jsonl"]'""",
+        "run.seed=1": "run.name=toy-2 run.parent=toy run.parent_step=4",
+        LORA: "run.name=toy-2 model.name=run:toy",
+        "rewards=exact_match": "rollbook rescore toy.yaml learner.max_steps=5 rewards=exact_match",
+        "objective.loss=GSPO": "toy.yaml learner.max_steps=5 objective.loss=GSPO run.name",
+    }.items():
+        message = project.refusal("train", "toy.yaml", "learner.max_steps=5", change)
+        cause, _, ways = message.partition("\n")
+        assert change.split("=")[0] in cause
+        assert "contradicts" in cause
+        assert way in ways
     assert "is missing" in project.refusal("train", "toy.yaml", "store.blob_url=elsewhere")
     assert [project.sql(f"SELECT * FROM {view}") for view in views] == before
+
+
+def test_a_run_goes_on_with_more_tasks_and_another_reward_by_the_commands_it_names(
+    project, trained
+):
+    trained()
+    project.write_tasks("more.jsonl", [{"prompt": f"More {i}"} for i in range(600)])
+    rewards = "rewards=[{name: 'mine.py:letters', weight: 2}, 'mine.py:constant']"
+    before = project.sql("SELECT step, reward FROM evals ORDER BY step")
+    words = ["train", "toy.yaml", "data.train=more.jsonl", rewards]
+    for cause in ("no step left", "200 tasks from train.jsonl would be gone"):
+        message = project.refusal(*words)
+        assert cause in message
+        _, *words = shlex.split(message.splitlines()[2])
+
+    shown = project.run(*words)
+
+    assert "Added 600 training tasks" in shown
+    after = project.sql("SELECT step, reward FROM evals WHERE on_curve = 1 ORDER BY step")
+    assert after[:2] == [(step, pytest.approx(2 * reward + 1)) for step, reward in before]
+    added = project.value(
+        "SELECT count(DISTINCT task_id) FROM trajectories JOIN tasks USING (task_id) "
+        "WHERE added_step = 4 AND trained_step > 4"
+    )
+    project.run("export", "out")
+    first, second = Path("out/README.md").read_text().split("Steps 5 to 8 changed these")
+    assert ("py:constant" in first, "py:constant" in second) == (False, True)
+    assert f"trained on {added} tasks that were added after step 4" in second
+    project.run("verify")
+    assert "Rescoring" not in project.run(*words)
 
 
 def test_a_mistake_that_only_a_worker_can_see_is_named_and_can_be_mended(project):

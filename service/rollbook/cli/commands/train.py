@@ -5,6 +5,7 @@ import argparse
 import rollbook
 from rollbook.cli import INTERRUPTED
 from rollbook.cli.options import add_config_arguments
+from rollbook.preflight.refusals import naming_commands
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,5 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    result = rollbook.train(arguments.config, arguments.overrides)
+    with naming_commands(arguments.config, arguments.overrides):
+        result = rollbook.train(arguments.config, arguments.overrides)
     return 0 if result.finished else INTERRUPTED

@@ -14,6 +14,7 @@ revision, down_revision = "0007", "0006"
 def upgrade() -> None:
     """One function for each part, in the order in which they depend on each other."""
     _add_branches()
+    _mark_added_tasks()
     _measure_evaluations()
 
 
@@ -51,6 +52,12 @@ def _add_branches() -> None:
         WHERE NOT v.abandoned AND v.step >= coalesce(r.parent_step, 0)
           AND (v.step = 0 OR (v.checkpoint IS NOT NULL AND p.run_id IS NULL))"""
     )
+
+
+def _mark_added_tasks() -> None:
+    op.add_column("rb_tasks", sa.Column("added_step", sa.Integer))
+    columns = "coalesce(t.source, d.source) AS source, t.added_step"
+    _replace_view("tasks", VIEWS["tasks"].replace("d.source", columns))
 
 
 _EVALUATIONS = """
