@@ -73,7 +73,7 @@ class Learner:
         self._uploads, self._is_tidy = self._rank.uploads, False
         self._publishing = self._checkpointing = self._uploads.versions.submit(self._clean_up)
         self._committed_updates = 0
-        self._step_began = time.monotonic()
+        self._step_began, self._seconds_paused = time.monotonic(), 0.0
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -108,7 +108,9 @@ class Learner:
                 if upload.done():
                     upload.result()
             if self._session.is_paused():
+                began = time.monotonic()
                 self._session.wait("the run to be resumed")
+                self._seconds_paused += time.monotonic() - began
                 continue
             if self._assign_advantages():
                 continue
@@ -172,11 +174,14 @@ class Learner:
         began, self._step_began = self._step_began, time.monotonic()
         gap, policy = self._rank.trainer.max_logprob_gap, self._rank.policy
         held, policy.seconds_held = policy.seconds_held, 0.0
+        paused, self._seconds_paused = self._seconds_paused, 0.0
         timing = {
-            "seconds/wait": self._train_began - began,
+            "seconds/wait": self._train_began - began - paused,
             "seconds/train": trained - self._train_began - held,
             "seconds/publish": self._step_began - trained + held,
         }
+        if paused:
+            timing["seconds/paused"] = paused
         return StepResult(
             [group.id for group in batch],
             outcome.loss,

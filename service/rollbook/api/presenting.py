@@ -14,8 +14,10 @@ from rollbook_core.redaction import without_keys
 from rollbook_core.types import Task
 from rollbook_storage.db.columns import storable
 from rollbook_storage.queries.details import Details, Rollout
+from rollbook_storage.queries.pace import Pace
 from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.queries.text import Phrase, prompt_messages
+from rollbook_storage.runs.workers import LIVE
 from rollbook_storage.store import Run
 
 EXCERPT = 300  # characters
@@ -29,6 +31,16 @@ def run(line: RowDict) -> RowDict:
         "config": config,
         "model": config.get("model", {}).get("name"),
         "max_steps": config.get("learner", {}).get("max_steps"),
+    }
+
+
+def pace(recent: Pace | None, shown_run: RowDict) -> RowDict | None:
+    if recent is None:
+        return None
+    step, max_steps = shown_run["step"], shown_run["max_steps"]
+    goes_on = max_steps and shown_run["status"] in LIVE
+    return vars(recent) | {
+        "seconds_left": recent.seconds_left(step, max_steps) if goes_on else None
     }
 
 

@@ -32,12 +32,19 @@ class Worker(BaseModel):
     waiting_for: str | None
 
 
+class Pace(BaseModel):
+    step_seconds: float
+    tokens_per_second: float = Field(description="Of those that were trained on.")
+    seconds_left: float | None = Field(description="Until `max_steps`, if the run is live.")
+
+
 class RunDetail(RunSummary):
     config: dict[str, Any]
     workers: list[Worker]
     queues: dict[str, int] = Field(description="Open groups by status.")
     restarts: dict[str, int] = Field(description="Replaced workers by role.")
     pruned: list[str] = Field(description="What `rollbook prune` has deleted.")
+    pace: Pace | None = Field(description="Over the last steps, without pauses.")
 
 
 class Step(BaseModel):

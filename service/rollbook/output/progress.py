@@ -3,7 +3,6 @@
 import os
 import time
 from contextlib import suppress
-from statistics import median
 from typing import Self
 
 from rich.console import Console, Group
@@ -23,6 +22,7 @@ from rollbook.preflight.datasets import Dataset
 from rollbook_core.errors import StoreError
 from rollbook_core.types import Schemas
 from rollbook_storage.queries import curves, reports
+from rollbook_storage.queries.pace import Pace, recent_pace
 from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.queries.reports import Progress
 from rollbook_storage.store import Run
@@ -52,7 +52,7 @@ class Display:
         self._trackers = Trackers(config)
         self._began = self._last_said = self._next_completion = time.monotonic()
         self._step = 0
-        self._step_seconds: list[float] = []
+        self._pace: Pace | None = None
         self._tracked: dict[int, set[str]] = {}  # the metrics sent so far, of the last few steps
         self._evals = {line["eval_id"] for line in reports.evals(run)}
 
@@ -142,7 +142,7 @@ class Display:
 
     def _show_step(self, line: RowDict) -> None:
         self._step = line["step"]
-        self._step_seconds = [*self._step_seconds[-9:], line["seconds"]]
+        self._pace = recent_pace(self._run)
         total = str(self._config.learner.max_steps)
         outcome = (
             f"skipped: {line['skip_reason']}"
@@ -180,10 +180,8 @@ class Display:
             self.say(f"  {completion}  [reward {number(found['reward'])}]", "dim")
 
     def _time_left(self, step: int) -> str:
-        steps_left, seconds = self._config.learner.max_steps - step, self._step_seconds
-        if not seconds or steps_left <= 0:
-            return ""
-        return f", about {duration(steps_left * median(seconds))} left"
+        seconds = self._pace and self._pace.seconds_left(step, self._config.learner.max_steps)
+        return f", about {duration(seconds)} left" if seconds else ""
 
     def _track_new_metrics(self) -> None:
         """A step gains some once its version is published, and more once that is sampled from."""

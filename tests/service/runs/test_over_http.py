@@ -58,6 +58,9 @@ def test_a_run_without_a_file_trains_on_what_is_posted_and_waits_for_more(projec
             time.sleep(0.05)
         client.pause()
         client.add_tasks({"prompt": f"Later {n}", "priority": n} for n in range(5))
+        paused = ("learner", "the run to be resumed")
+        while paused not in [(w.role, w.waiting_for) for w in client.info().workers]:
+            time.sleep(0.05)
         client.resume()
 
     with beside_the_run(project, feed):
@@ -67,6 +70,7 @@ def test_a_run_without_a_file_trains_on_what_is_posted_and_waits_for_more(projec
         (2, f"Later {n}") for n in (2, 3, 4)
     ]
     assert project.value("SELECT count(*) FROM tasks WHERE status = 'unused'") == 2
+    assert project.sql("SELECT step FROM metrics WHERE name = 'seconds/paused'") == [(2,)]
 
 
 @pytest.mark.cluster

@@ -13,6 +13,7 @@ from rollbook.runs import with_own_blobs
 from rollbook_core.types import Ending
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import curves, details, history, monitoring, reports, search
+from rollbook_storage.queries.pace import recent_pace
 from rollbook_storage.runs.retention import pruned_parts
 
 router = APIRouter(prefix="/v1/runs", tags=["records"])
@@ -69,7 +70,9 @@ def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> JsonO
 @router.get("/{run}", response_model=records.RunDetail)
 def get_run(run: CurrentRun) -> JsonObject:
     progress = reports.progress(run)
-    return presenting.run(history.one_run(run)) | {
+    shown = presenting.run(history.one_run(run))
+    return shown | {
+        "pace": presenting.pace(recent_pace(run), shown),
         "workers": progress.workers,
         "queues": progress.queues,
         "restarts": monitoring.restart_counts(run),
