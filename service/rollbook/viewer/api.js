@@ -1,6 +1,16 @@
 // Reading from the API, and the addresses of the viewer's own pages.
 
 const TOKEN = "rollbook.token";
+const ADVICE = [
+  [/valid integer/, "must be a whole number"],
+  [/(valid|finite) number/, "must be a number"],
+  [/greater than or equal to (\S+)/, "must be $1 or more"],
+  [/less than/, "is too large"],
+  [/at most (\d+ \w+)/, "may have at most $1"],
+  [/should be ('.*')/, "must be $1"],
+  [/Extra inputs/, "in the address means nothing here"],
+  [/^/, "is not valid"],
+];
 
 export class ApiError extends Error {
   constructor(status, message) {
@@ -15,13 +25,26 @@ export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 export const runPath = (run, ...rest) => ["runs", run, ...rest].map(encodeURIComponent).join("/");
 export const link = (path, query) => `#/${path}${search(query)}`;
+/** Have the address follow a change that the page has made in place. */
+export const setAddress = (path, query) => history.replaceState(history.state, "", link(path, query));
 
 export async function request(path, query, signal) {
   const headers = hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
-  const response = await fetch(`v1/${path}${search(query)}`, { headers, signal });
+  const response = await fetch(`v1/${path}${search(query)}`, { headers, signal }).catch(() => {
+    throw new ApiError(null, "The server does not answer.");
+  });
   if (response.ok) return response;
+  if (response.status === 401) dispatchEvent(new Event("tokenrefused"));
   const { detail } = await response.json().catch(() => ({}));
-  throw new ApiError(response.status, detail ?? `The server answered ${response.status}.`);
+  throw new ApiError(response.status, detail ? inPlainWords(detail) : `The server answered ${response.status}.`);
+}
+
+/** The API names a bad parameter for programmers. Here it comes from a field or from the address. */
+function inPlainWords(detail) {
+  const [, name, fault] = detail.match(/^(?:query|path)\.([^:]*): ([^;]*)/) ?? [];
+  if (name == null) return detail;
+  const [pattern, advice] = ADVICE.find(([each]) => each.test(fault));
+  return `The ${name.replaceAll("_", " ")} ${fault.match(pattern)[0].replace(pattern, advice)}.`;
 }
 
 export async function get(path, query, signal) {
@@ -54,16 +77,19 @@ export function keepFresh(signal, refresh) {
   const tick = async () => {
     if (signal.aborted) return;
     if (!document.hidden) {
-      // A server that restarts is back by the next tick. Until then the page says it is behind.
-      const failed = await refresh().then(() => false, () => true);
-      if (!signal.aborted) document.body.classList.toggle("behind", failed);
+      // A server that restarts is back by the next tick. Until then the page says why it is behind.
+      const problem = await refresh().then(() => "", (error) => error.message);
+      if (!signal.aborted) document.getElementById("behind").textContent = problem;
     }
     setTimeout(tick, 4000);
   };
   setTimeout(tick, 4000);
 }
 
+/** An array gives its parameter once for each of its values. */
 function search(query = {}) {
-  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
+  const given = Object.entries(query)
+    .flatMap(([name, values]) => [values].flat().map((value) => [name, value]))
+    .filter(([, value]) => value != null && value !== "");
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }

@@ -10,10 +10,11 @@ import { runPage } from "./page-run.js";
 import { runsPage } from "./page-runs.js";
 import { trajectoryPage } from "./page-trajectory.js";
 import { empty } from "./parts.js";
+import { currentPlace, leave, restore } from "./places.js";
 
 const THEME = "rollbook.theme";
 const main = document.getElementById("page");
-let leaving;
+let leaving, place;
 
 function route(signal) {
   const address = new URL(location.hash.slice(1) || "/", location.origin);
@@ -25,10 +26,12 @@ function route(signal) {
     kind === "groups" ? [id, groupPage, `Group ${id}`] : [id, trajectoryPage, `Trajectory ${id}`],
   ].filter(([applies]) => applies);
   const query = Object.fromEntries(address.searchParams);
-  return { run, id, query, signal, build: steps.at(-1)[1], trail: steps.map((each) => each.slice(2)) };
+  return { run, id, query, signal, memory: place.memory, build: steps.at(-1)[1], trail: steps.map((each) => each.slice(2)) };
 }
 
 async function show() {
+  if (place && !main.hasAttribute("aria-busy")) leave(place, main);
+  place = currentPlace();
   leaving?.abort();
   const { signal } = (leaving = new AbortController());
   let page, content;
@@ -37,18 +40,28 @@ async function show() {
     page = route(signal);
     content = await page.build(page);
   } catch (error) {
-    content = error.status === 401 ? signIn() : empty("This page cannot be shown", error.message);
+    content = empty("This page cannot be shown", error.message);
   }
   if (signal.aborted) return;
-  const trail = page?.trail ?? [["Runs", ""]];
+  present(content, page?.trail);
+  restore(place, main);
+}
+
+function present(content, trail = [["Runs", ""]]) {
   fill(document.getElementById("trail"), trail.map(([name, path], i) =>
     i === trail.length - 1 ? h("span", name) : h("a", { href: link(path) }, name)));
   document.title = `${trail.at(-1)[0]} · Rollbook`;
-  document.body.classList.remove("behind");
+  fill(document.getElementById("behind"));
   fill(main, content).removeAttribute("aria-busy");
-  main.querySelector("[type=password]")?.focus();
   hideTip();
-  scrollTo(0, 0);
+}
+
+/** Any request may be the one that is refused: a page's first, a refresh, a search or a picture. */
+function askForToken() {
+  leaving.abort();
+  place = null;
+  present(signIn(), [["Sign in"]]);
+  main.querySelector("input").focus();
 }
 
 function signIn() {
@@ -74,10 +87,11 @@ document.getElementById("theme").addEventListener("click", () => {
   setTheme((localStorage.getItem(THEME) ?? system) === "dark" ? "light" : "dark");
 });
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target.matches("input")) return;
+  if (event.key !== "/" || event.target.matches("input, textarea")) return;
   event.preventDefault();
   main.querySelector("[type=search]")?.focus();
 });
 addEventListener("hashchange", show);
+addEventListener("tokenrefused", askForToken);
 setTheme(localStorage.getItem(THEME));
 show();

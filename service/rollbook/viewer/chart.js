@@ -4,12 +4,14 @@ import { fill, h, hideTip, showTip, svg } from "./dom.js";
 import { number } from "./parts.js";
 
 const SMOOTH_FROM = 30; // points
+const REACH = 9; // pixels around a dot that count as the dot
 
 export function chart(series, { height = 130, bare = false, chosen = null, onPick = null } = {}) {
   const drawn = series
     .map((each) => ({ ...each, points: each.points.filter((point) => point.y != null) }))
     .filter((each) => each.points.length);
   const box = h(`div.chart.${onPick ? "pickable" : ""}`, { "--height": `${height}px` });
+  box.isDrawn = true;
   if (!drawn.length) return fill(box, h("p.muted", "No steps yet"));
   const observer = new ResizeObserver(() => {
     if (!box.isConnected) return observer.disconnect();
@@ -31,11 +33,11 @@ export const legend = (series) => h("span.legend",
   series.filter((each) => each.points.length).map((each) => h(`span.key.${each.kind}`, each.name)));
 
 function draw(series, width, height, { bare, chosen, onPick }) {
-  const points = series.flatMap((each) => each.points);
+  const points = series.flatMap((each) => each.points.map((point) => ({ ...point, of: each })));
   const xs = extent(points.map((point) => point.x), 1);
   const ys = extent(points.map((point) => point.y));
   const yTicks = ticks(ys, height > 180 ? 5 : 3);
-  const labels = 12 + 7 * Math.max(...yTicks.map((at) => number(at).length));
+  const labels = 12 + 7 * Math.max(...yTicks.map((at) => tickLabel(at).length));
   const [left, right, top, bottom] = bare ? [5, 5, 5, 5] : [labels, 16, 10, 22];
   const x = scale(xs, left, width - right);
   const y = scale([yTicks[0], yTicks.at(-1)], height - bottom, top);
@@ -46,7 +48,7 @@ function draw(series, width, height, { bare, chosen, onPick }) {
   const picture = svg("svg", { width, height, role: "img", "aria-label": label },
     !bare && yTicks.map((at) => [
       svg("line.grid", { x1: left, x2: width - right, y1: y(at), y2: y(at) }),
-      svg("text", { x: left - 8, y: y(at) + 4, "text-anchor": "end" }, number(at)),
+      svg("text", { x: left - 8, y: y(at) + 4, "text-anchor": "end" }, tickLabel(at)),
     ]),
     !bare && xTicks.map((at) => svg("text", { x: x(at), y: height - 5, "text-anchor": "middle" }, number(at))),
     chosen != null && rule("chosen", chosen),
@@ -54,24 +56,26 @@ function draw(series, width, height, { bare, chosen, onPick }) {
     cursor);
   if (bare) return picture;
 
+  // A dot is wider than a step of a long run, so within its reach it comes before the nearest step.
   const under = (event) => {
-    const at = event.clientX - picture.getBoundingClientRect().left;
-    const step = least(points, (point) => Math.abs(x(point.x) - at)).x;
-    return series.flatMap((each) =>
-      each.points.filter((point) => point.x === step).map((point) => ({ ...point, of: each })));
+    const box = picture.getBoundingClientRect();
+    const across = (point) => Math.abs(x(point.x) - (event.clientX - box.left));
+    const away = (point) => Math.hypot(across(point), y(point.y) - (event.clientY - box.top));
+    const dots = points.filter((point) => point.of.kind === "second" && away(point) <= REACH);
+    if (dots.length) return least(dots, away);
+    const step = least(points, across).x;
+    return least(points.filter((point) => point.x === step), away);
   };
   picture.addEventListener("pointermove", (event) => {
-    const found = under(event);
+    const step = under(event).x;
+    const found = points.filter((point) => point.x === step);
     fill(cursor, rule("cursor", found[0].x),
       found.map((point) => svg(`circle.dot.${point.of.kind}`, { cx: x(point.x), cy: y(point.y), r: 4.5 })));
     showTip(event, h("b", `Step ${number(found[0].x)}`),
       found.map((point) => h(`div.key.${point.of.kind}`, point.of.name, h("b", number(point.y)))));
   });
   picture.addEventListener("pointerleave", () => [fill(cursor), hideTip()]);
-  picture.addEventListener("click", (event) => {
-    const at = event.clientY - picture.getBoundingClientRect().top;
-    onPick?.(least(under(event), (point) => Math.abs(y(point.y) - at)).source);
-  });
+  picture.addEventListener("click", (event) => onPick?.(under(event).source));
   return picture;
 }
 
@@ -107,6 +111,11 @@ function extent(values, margin = null) {
   if (high - low > Math.abs(high) * 1e-9) return [low, high];
   const around = margin ?? (Math.abs(low) / 2 || 1);
   return [low === 0 ? 0 : low - around, high + around];
+}
+
+/** With every digit that it has, since neighbours may differ only in the last. */
+function tickLabel(at) {
+  return at !== 0 && Math.abs(at) < 0.001 ? at.toExponential() : (at + 0).toLocaleString("en", { maximumSignificantDigits: 12 });
 }
 
 /** Round numbers that enclose the extent. */

@@ -18,6 +18,25 @@ export function fill(element, ...children) {
   return add(element, children);
 }
 
+/**
+ * Like `fill`, but nodes that are already right stay, so a refresh keeps the selection and the focus.
+ * They keep their listeners too. An element whose `isDrawn` is set is always replaced.
+ */
+export function update(element, ...children) {
+  return patch(element, fill(document.createElement("div"), children));
+}
+
+function patch(element, fresh) {
+  const [present, wanted] = [[...element.childNodes], [...fresh.childNodes]];
+  wanted.forEach((node, i) => {
+    if (i >= present.length) element.append(node);
+    else if (node.isDrawn || !node.cloneNode().isEqualNode(present[i].cloneNode())) present[i].replaceWith(node);
+    else patch(present[i], node);
+  });
+  for (const node of present.slice(wanted.length)) node.remove();
+  return element;
+}
+
 export function add(element, ...children) {
   for (const child of children.flat(Infinity)) {
     if (child != null && child !== false) element.append(child);

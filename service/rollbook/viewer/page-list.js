@@ -1,10 +1,10 @@
 // A run's trajectories, filtered. The filters live in the address, so a view can be shared.
 
-import { get, getSteps, link, runPath } from "./api.js";
+import { get, getSteps, link, runPath, setAddress } from "./api.js";
 import { chart, legend, rewardSeries } from "./chart.js";
 import { add, fill, h } from "./dom.js";
 import { behind } from "./page-run.js";
-import { advantage, badge, card, empty, number, reward, runHeading, words } from "./parts.js";
+import { advantage, badge, card, empty, lastShownAs, marked, number, reward, runHeading, words } from "./parts.js";
 
 const PAGE = 64;
 const CHOICES = {
@@ -14,7 +14,7 @@ const CHOICES = {
 };
 const FIELDS = ["text", "step", "min_reward", "max_reward", ...Object.keys(CHOICES), "order"];
 
-export async function listPage({ run: name, query, signal }) {
+export async function listPage({ run: name, query, signal, memory }) {
   const [run, steps, { points: evals }] = await Promise.all([
     get(runPath(name), {}, signal),
     getSteps(name, [], { metrics: false }, signal),
@@ -25,14 +25,14 @@ export async function listPage({ run: name, query, signal }) {
   let search;
   const change = (values) => {
     query = Object.fromEntries(Object.entries({ ...query, ...values }).filter(([, value]) => value != null && value !== ""));
-    history.replaceState(null, "", link(runPath(name, "trajectories"), query));
+    setAddress(runPath(name, "trajectories"), query);
     for (const field of FIELDS) {
       if (form.elements[field] !== document.activeElement) form.elements[field].value = query[field] ?? "";
     }
     const chosen = query.step ?? evals.find((each) => each.eval_id === +query.eval_id)?.step;
     const onPick = (point) => {
       document.activeElement.blur();
-      change({ step: null, eval_id: null, ...behind(point) });
+      change({ step: null, eval_id: null, split: null, ...behind(point, evals) });
     };
     fill(curve, chart(series, { height: 120, chosen, onPick }));
     const chip = (label, keys) => h("button.chip", { type: "button", onclick: () => change(Object.fromEntries(keys.map((key) => [key, null]))) }, label);
@@ -41,7 +41,8 @@ export async function listPage({ run: name, query, signal }) {
       Object.keys(query).length > 0 && chip("Clear", Object.keys(query)));
     search?.abort();
     search = new AbortController();
-    fill(results, table(name, query, AbortSignal.any([signal, search.signal])));
+    if (memory.address !== location.hash) Object.assign(memory, { address: location.hash, found: { items: [] } });
+    fill(results, table(name, query, memory.found, AbortSignal.any([signal, search.signal])));
   };
   const form = filters(change, chips, signal);
   change({});
@@ -57,7 +58,7 @@ function filters(change, chips, signal) {
     timer = setTimeout(read, event.target.matches("select") ? 0 : 250);
   };
   const bound = (name, label, more) => h("label.bound", label, h("input", { name, type: "number", ...more }));
-  const searching = "Search prompts and replies";
+  const searching = "Search prompts, replies and tools";
   const select = (name, any, options) => h("select", { name, "aria-label": name },
     h("option", { value: "" }, any), options.map(([value, label]) => h("option", { value }, label)));
   const form = h("form.filters", { oninput, onsubmit: (event) => event.preventDefault() },
@@ -71,47 +72,60 @@ function filters(change, chips, signal) {
   return form;
 }
 
-function table(run, query, signal) {
+/** The filters mean what the page shows: rewards as they are rounded, and a step's evaluations too. */
+function asRequest(query) {
+  const bound = (text, direction) => (Number.isFinite(+text) ? lastShownAs(+text, direction) : text);
+  return { split: "all", ...query, min_reward: bound(query.min_reward, -1), max_reward: bound(query.max_reward, 1) };
+}
+
+/** `found` has the `items` loaded so far, and where they go on. It outlives the table. */
+function table(run, query, found, signal) {
   const titles = ["Group", "Prompt", "Completion", "Reward", "Advantage", "Tokens", "Ending", "Outcome"];
   const rows = h("table.rollouts", h("thead", h("tr", titles.map((title) => h(`th.${title === "Reward" ? "value" : title.toLowerCase()}`, title)))));
   const footer = h("div.footer");
   const box = h("div", h("div.card.flush", rows), footer);
-  let group, after;
+  let group;
   const append = (item) => {
     const isFirst = group?.id !== item.group_id;
     if (isFirst) group = { id: item.group_id, body: rows.appendChild(h("tbody")) };
-    add(group.body, row(run, item, isFirst, query.text));
+    add(group.body, row(run, item, isFirst));
     for (const cell of group.body.querySelectorAll("[rowspan]")) cell.rowSpan = group.body.rows.length;
+  };
+  const finish = () => {
+    if (!group) return fill(box, empty("No trajectories", Object.keys(query).length ? "None match these filters." : "None have been sampled yet."));
+    fill(footer, found.after ? h("button", { onclick: more }, "Show more") : h("span.muted", "That is all."));
   };
   const more = async () => {
     fill(footer, h("span.muted.busy", "Searching…"));
     try {
       // A search that is slow answers with short pages, and goes on from where it was.
-      for (let found = 0; found < PAGE && after !== null; ) {
-        const page = await get(runPath(run, "trajectories"), { ...query, limit: PAGE - found, after }, signal);
+      for (const wanted = found.items.length + PAGE; found.items.length < wanted && found.after !== null; ) {
+        const paging = { limit: wanted - found.items.length, after: found.after };
+        const page = await get(runPath(run, "trajectories"), { ...asRequest(query), ...paging }, signal);
         page.items.forEach(append);
-        [found, after] = [found + page.items.length, page.next];
+        found.items.push(...page.items);
+        found.after = page.next;
       }
     } catch (error) {
-      if (error.status === 401) return location.reload();
-      return fill(footer, h("p.notice.bad", error.message));
+      return fill(group ? footer : box, h("p.notice.bad", error.message));
     }
-    if (!group) return fill(box, empty("No trajectories", Object.keys(query).length ? "None match these filters." : "None have been sampled yet."));
-    fill(footer, after ? h("button", { onclick: more }, "Show more") : h("span.muted", "That is all."));
+    finish();
   };
-  more();
+  found.items.forEach(append);
+  if (group) finish();
+  else more();
   return box;
 }
 
-function row(run, item, isFirst, wanted) {
+function row(run, item, isFirst) {
   const to = (...path) => ({ href: link(runPath(run, ...path)) });
   const outcome = item.status === "trained" ? h("span.badge.good", `step ${item.trained_step}`) : badge(item.reason ?? item.status, item.status);
   return h("tr",
     isFirst && [
       h("td.group", { rowspan: 1 }, h("a", { ...to("groups", item.group_id), title: "Compare the group" }, `#${item.group_id}`)),
-      h("td.prompt", { rowspan: 1 }, h("a.excerpt", to("groups", item.group_id), marked(item.prompt, wanted))),
+      h("td.prompt", { rowspan: 1 }, excerpt(to("groups", item.group_id), item.prompt, item.prompt_match, ["prompt", "user"])),
     ],
-    h("td.completion", h("a.excerpt", to("trajectories", item.trajectory_id), item.completion.trim() ? marked(item.completion, wanted) : h("i.muted", "empty"))),
+    h("td.completion", excerpt(to("trajectories", item.trajectory_id), item.completion, item.rollout_match, ["reply"])),
     h("td", reward(item)),
     h("td.advantage", advantage(item.advantage)),
     h("td.tokens.figure", number(item.completion_tokens)),
@@ -119,8 +133,7 @@ function row(run, item, isFirst, wanted) {
     h("td", outcome));
 }
 
-function marked(text, wanted) {
-  if (!wanted) return text;
-  const pattern = new RegExp(`(${wanted.replace(/[^\p{L}\p{N}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`)})`, "iu");
-  return text.split(pattern).map((piece, i) => (i % 2 ? h("mark", piece) : piece));
+function excerpt(target, text, match, usualPlaces) {
+  if (!match) return h("a.excerpt", target, text.trim() ? text : h("i.muted", "empty"));
+  return h("a.excerpt.found", target, !usualPlaces.includes(match.place) && h("span.place", match.place), marked(match.pieces));
 }

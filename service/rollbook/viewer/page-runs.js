@@ -1,9 +1,9 @@
 // The store's runs, each with its reward curve.
 
-import { get, keepFresh, link, runPath } from "./api.js";
+import { get, keepFresh, link, runPath, setAddress } from "./api.js";
 import { chart, rewardSeries } from "./chart.js";
-import { fill, h } from "./dom.js";
-import { ago, badge, empty, number } from "./parts.js";
+import { h, update } from "./dom.js";
+import { ago, badge, dotted, empty, number } from "./parts.js";
 
 const RUNS = 24;
 const STEPS = 300;
@@ -17,14 +17,14 @@ export async function runsPage({ query, signal }) {
     const { items, next } = await get("runs", { ...query, limit: RUNS }, signal);
     const cards = await Promise.all(items.map((run) => withCurve(run, curves, signal)));
     if (mine !== asked || shown === (shown = JSON.stringify([items, query]))) return;
-    fill(list,
+    update(list,
       items.length ? h("div.runs", cards.map(runCard)) : query.name ? empty("No such run", "Try fewer letters.")
         : empty("No runs yet", "Start one with ", h("code", "rollbook train CONFIG"), " on this store."),
       next && h("p.footer", h("a.button", { href: link("", { ...query, after: next }) }, "Older runs")));
   };
   const oninput = (event) => {
     query = { name: event.target.value };
-    history.replaceState(null, "", link("", query));
+    setAddress("", query);
     refresh();
   };
   await refresh();
@@ -50,7 +50,7 @@ function runCard({ run, steps, evals }) {
   const figure = (name, value) => h("div", h("span.muted", name), h("b.figure", value));
   return h("a.card.run", { href: link(runPath(run.run)) },
     h("h2", h("span", run.run), badge(run.status, run.reason)),
-    h("p.muted", [run.model, ago(run.created_at)].filter(Boolean).join(" · ")),
+    h("p.muted", dotted(run.model, ago(run.created_at))),
     chart(rewardSeries(steps, evals), { height: 72, bare: true }),
     h("div.figures",
       figure("Step", number(run.step) + (run.max_steps ? ` / ${number(run.max_steps)}` : "")),

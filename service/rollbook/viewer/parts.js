@@ -17,6 +17,18 @@ export function number(value) {
   return size < 0.001 ? value.toExponential(1).replace(".0e", "e") : String(+value.toPrecision(3));
 }
 
+/** The furthest value from `shown`, going up (1) or down (-1), that `number` still shows as it. */
+export function lastShownAs(shown, direction) {
+  if (+number(shown).replaceAll(",", "") !== shown) return shown;
+  let [inside, outside] = [shown, shown + (direction * Math.abs(shown)) / 10];
+  for (let i = 0; i < 60; i++) {
+    const middle = (inside + outside) / 2;
+    if (number(middle) === number(shown)) inside = middle;
+    else outside = middle;
+  }
+  return inside;
+}
+
 export const signed = (value) => (value > 0 ? "+" : "") + number(value).replace(/^-/, "−");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
@@ -39,9 +51,10 @@ export function badge(name, title) {
 }
 
 /** A failure is not a zero, so it never looks like one. */
-export function reward({ reward: value, reason }) {
+export function reward({ reward: value, reason, advantage, origin }) {
   if (value == null) {
-    const failed = reason === "no_score";
+    const failedLater = advantage != null && origin !== "given"; // when it was rescored
+    const failed = reason === "no_score" || failedLater;
     return h(`span.reward.${failed ? "failed" : "none"}`, failed ? "no score" : "–");
   }
   const strength = Math.min(1, Math.abs(value));
@@ -52,6 +65,12 @@ export function advantage(value) {
   const tone = value > 0 ? "up" : value < 0 ? "down" : "muted";
   return h(`span.figure.${tone}`, { title: "Advantage" }, signed(value));
 }
+
+/** Text in pieces, of which every second is a match. */
+export const marked = (pieces) => pieces.map((piece, i) => (i % 2 ? h("mark", piece) : piece));
+
+/** Short facts on one line, each in a node of its own, so that one can change while another is selected. */
+export const dotted = (...parts) => parts.filter(Boolean).map((part, i) => [i > 0 && " · ", part]);
 
 export const card = (title, ...content) => h("section.card", h("h2", title), content);
 export const notice = (...content) => h("p.notice", content);
@@ -67,7 +86,7 @@ export function runHeading(run, tab) {
   return h("div.heading",
     h("div",
       h("h1", run.run, badge(run.status)),
-      h("p.muted", [run.model, `started ${ago(run.created_at)}`, run.reason].filter(Boolean).join(" · "))),
+      h("p.muted", dotted(run.model, `started ${ago(run.created_at)}`, run.reason))),
     h("nav.switch", tabs.map(([name, path]) =>
       h("a", { href: link(path), "aria-current": name === tab && "page" }, name))));
 }

@@ -16,6 +16,10 @@ from pydantic import SecretStr
 from rollbook.api.app import create_app
 from rollbook_core.net.guard import Tokens
 from rollbook_storage.queues.staleness import StalenessBudget
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Store
+from tests.support.chats import chat_run
+from tests.support.filled import hacked_and_mended, long_run
 from tests.support.records import SimulatedRun
 from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
 
@@ -40,6 +44,18 @@ def site(shown):
         browser.close()
 
 
+@pytest.fixture(scope="module")
+def filled(tmp_path_factory):
+    """A second server, over the runs `long`, `chats`, `hacked` and `mended`."""
+    folder = tmp_path_factory.mktemp("filled")
+    with Store(StoreSettings(), folder, create=True) as store, ExitStack() as stack:
+        long_run(store)
+        hacked_and_mended(store)
+        chat_run(stack, store)
+        with serving(create_app(store)) as address:
+            yield f"http://{address}/#/"
+
+
 @pytest.fixture
 def page(site, request):
     """A signed-in page, on which no script may fail and nothing may be fetched from elsewhere."""
@@ -47,16 +63,23 @@ def page(site, request):
     opened, faults = browser.new_page(base_url=address), []
     opened.on("pageerror", faults.append)
     opened.on("console", lambda said: "status of 4" in said.text or faults.append(said.text))
-    opened.on("request", lambda r: address in r.url or faults.append(r.url))
-    opened.goto("/")
-    opened.get_by_label("Token").fill(TOKEN)
-    opened.keyboard.press("Enter")
-    expect(opened.get_by_role("heading", name="Runs")).to_be_visible()
+    opened.on("request", lambda r: "http://127.0.0.1:" in r.url or faults.append(r.url))
+    opened.clock.install()
+    if "filled" not in request.fixturenames:
+        opened.goto("/")
+        opened.get_by_label("Token").fill(TOKEN)
+        opened.keyboard.press("Enter")
+        expect(opened.get_by_role("heading", name="Runs")).to_be_visible()
     yield opened
     if folder := os.environ.get("VIEWER_SCREENSHOTS"):
         opened.screenshot(path=Path(folder, f"{request.node.originalname}.png"), full_page=True)
     opened.close()
     assert faults == []
+
+
+def refresh(page):
+    """Have a live page's next refresh come now."""
+    page.clock.fast_forward(4000)
 
 
 def test_a_models_markup_stays_text_on_every_page(shown, page):
@@ -134,7 +157,11 @@ def test_the_curves_follow_a_live_run_back_to_its_checkpoint(shown, page):
         played.submit(played.claim())
         played.score(lambda _: 0.75)
         played.step()
+        page.locator("h1").evaluate("h1 => getSelection().selectAllChildren(h1)")
+        selected = page.evaluate("getSelection().toString()")
+        refresh(page)
         expect(reward).to_have_text("0.75")
+        assert page.evaluate("getSelection().toString()") == selected != ""
         page.locator(".chart svg").first.hover()
         expect(page.get_by_role("tooltip")).to_have_text(f"Step 2Training{newest}")
 
@@ -174,3 +201,86 @@ def test_the_viewer_dims_the_picture_except_where_tokens_were_kept(site, app_wit
             seen = Image.open(io.BytesIO(frame.screenshot())).convert("L").resize((4, 2), 0)
             assert np.flatnonzero(np.array(seen) > 200).tolist() == [3, 4]
     assert faults == []
+
+
+def test_a_token_that_stops_working_brings_back_the_form(page):
+    page.goto(RUN)
+    expect(page.locator(".tile").first).to_be_visible()
+    page.evaluate("sessionStorage.setItem('rollbook.token', 'of-the-server-before')")
+    refresh(page)
+    page.get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(page.locator(".tile").first).to_contain_text("about 2 min left")
+
+
+def test_every_row_that_a_search_finds_shows_its_match(filled, page):
+    page.goto(f"{filled}runs/chats/trajectories")
+    is_in_sight = """mark => {
+        const [own, box] = [mark, mark.closest(".excerpt")].map((e) => e.getBoundingClientRect());
+        return own.top >= box.top - 1 && own.bottom <= box.bottom + 1;
+    }"""
+    for text, places, marks in [
+        ('"hello world"', [], ['"Hello World"', '"hello world"']),
+        ("\\boxed{}", ["system"] * 2, ["\\boxed{}"] * 2),
+        ("über", ["assistant"], ["Über"]),
+        ("needle", ["turn 1, tool result"], ["NEEDLE", "needle"]),
+    ]:
+        page.get_by_role("searchbox").fill(text)
+        expect(page.locator("mark")).to_have_text(marks)
+        expect(page.locator(".place")).to_have_text(places)
+        assert all(mark.evaluate(is_in_sight) for mark in page.locator("mark").all())
+
+
+def test_every_pixel_of_a_held_out_dot_opens_its_evaluation(filled, page):
+    page.goto(f"{filled}runs/long/trajectories")
+    dot = page.locator(".second .dot").nth(1).bounding_box()
+    for offset in range(-3, 4):
+        page.mouse.click(dot["x"] + dot["width"] / 2 + offset, dot["y"] + dot["height"] / 2)
+        assert page.url.endswith("trajectories?eval_id=2")
+    page.goto(f"{filled}runs/long")
+    expect(page.locator(".chart svg").last).to_be_visible()
+    for chart in page.locator(".chart svg").all():  # the loss goes from 1 to 1.01
+        labels = chart.locator("text[text-anchor=end]").all_text_contents()
+        assert len(set(labels)) == len(labels) > 1
+
+
+def test_filters_mean_what_the_page_shows(filled, page):
+    rollouts, rewards = f"{filled}runs/long/trajectories", page.locator("td .reward")
+    page.goto(f"{rollouts}?step=500&split=eval")
+    expect(rewards).to_have_count(12)
+    page.get_by_label("split").select_option("")
+    expect(rewards).to_have_count(52)
+    shown = rewards.all_text_contents()
+    for value in ("0.667", "0.333"):  # one is rounded up, and the other down
+        page.get_by_label("Reward ≥").fill(value)
+        page.get_by_label("Reward ≤").fill(value)
+        expect(rewards).to_have_text([value] * shown.count(value))
+    page.get_by_label("Step", exact=True).fill("1.5")
+    expect(page.locator(".notice")).to_have_text("The step must be a whole number.")
+    page.goto(f"{rollouts}/x")
+    expect(page.get_by_text("The trajectory id must be a whole number.")).to_be_visible()
+
+
+def test_going_back_finds_the_list_as_it_was_left(filled, page):
+    page.goto(f"{filled}runs/long/trajectories")
+    rows = page.locator("td.completion a")
+    for count in (128, 192):
+        page.get_by_role("button", name="Show more").click()
+        expect(rows).to_have_count(count)
+    rows.nth(150).scroll_into_view_if_needed()
+    place = rows.nth(150).bounding_box()
+    rows.nth(150).click()
+    expect(page.locator(".sequence")).to_be_visible()
+    page.go_back()
+    expect(rows).to_have_count(192)
+    assert rows.nth(150).bounding_box() == place
+
+
+def test_no_ending_or_outcome_is_cut_short(filled, page):
+    assert page.viewport_size["width"] == 1280
+    for path, marker in (("trajectories?group_id=1", ".rollouts"), ("groups/1", ".member")):
+        page.goto(f"{filled}runs/long/{path}")
+        expect(page.locator(marker).first).to_be_visible()
+        expect(page.locator("main .card .badge", has_text="length limit error")).to_have_count(4)
+        for each in page.locator(".card, .card .badge").all():
+            assert each.evaluate("each => each.scrollWidth <= each.clientWidth")
