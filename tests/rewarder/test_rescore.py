@@ -71,6 +71,8 @@ def test_rescoring_asks_again_only_for_what_failed(store, judge):
     assert sql(run, "SELECT count(error), sum(counted) FROM scores") == [(0, 4)]
     assert column(run, "trained_count FROM trajectories ORDER BY trajectory_id") == [1, 0, 0, 0]
     assert column(run, "left_out FROM rb_trajectories WHERE id = 4") == [None]
+    outcome = "SELECT status, reason FROM trajectories WHERE trajectory_id = 2"
+    assert sql(run, outcome) == [("abandoned", "scored_late")]
 
 
 def test_a_new_version_that_is_broken_changes_no_reward(store, plugin):

@@ -1,4 +1,4 @@
-"""Named held-out sets and their metrics, branches of runs, and text that can be searched."""
+"""Named held-out sets and their metrics, branches of runs, and scores that came late."""
 
 import json
 
@@ -16,6 +16,7 @@ def upgrade() -> None:
     _add_branches()
     _mark_added_tasks()
     _measure_evaluations()
+    _name_late_scores()
 
 
 def _add_branches() -> None:
@@ -180,6 +181,15 @@ def _measure_evaluations() -> None:
                      WHERE oid = 'evals'::regclass AND privilege_type = 'SELECT' AND grantee > 0"""
         for role in db.scalars(sa.text(readers)).all():
             op.execute(f"GRANT SELECT ON eval_metrics, eval_task_metrics TO {role}")
+
+
+def _name_late_scores() -> None:
+    """A rollout that a step left out for want of a score may get one when it is rescored."""
+    query = VIEWS["trajectories"].replace(
+        "j.left_out = 'no_score' OR", "(j.left_out = 'no_score' AND j.reward IS NULL) OR"
+    )
+    late = "WHEN j.left_out = 'no_score' AND j.reward IS NOT NULL THEN 'scored_late'"
+    _replace_view("trajectories", query.replace("ELSE coalesce(", f"{late} ELSE coalesce("))
 
 
 def _replace_view(name: str, query: str) -> None:
