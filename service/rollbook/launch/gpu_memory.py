@@ -27,6 +27,7 @@ _MOST_BY_CHOICE = 0.93  # of the card: no default fills it, as the figures are e
 _CONTEXT = 3 * GIB // 4  # CUDA's own, in each process
 _GRAPHS = GIB  # an engine's CUDA graphs, which stay while it sleeps
 _FRAGMENTATION = 1.1
+_WITHOUT_KEYS = ("linear_attention", "conv", "mamba")  # their state does not grow with a row
 _KEPT_BETWEEN_STEPS = ("weights", "gradients", "optimizer", "reference")
 _PREFILL_TOKENS, _PREFILL_TOKENS_ON_SMALL_CARDS, _SMALL_CARD = 16384, 8192, 70 * GIB  # vLLM's
 
@@ -195,7 +196,8 @@ def _engine_sizes(config: Config, estimate: "Estimate", total: int) -> tuple[int
     key_heads = max(
         1, (getattr(layer, "num_key_value_heads", None) or heads) // sampler.inf_tp_size
     )
-    token = 2 * text.num_hidden_layers * key_heads * head * itemsize
+    recurrent = sum(kind in _WITHOUT_KEYS for kind in getattr(text, "layer_types", None) or ())
+    token = 2 * max(1, text.num_hidden_layers - recurrent) * key_heads * head * itemsize
 
     inner = getattr(layer, "intermediate_size", None) or 4 * hidden
     prefill = _PREFILL_TOKENS if total >= _SMALL_CARD else _PREFILL_TOKENS_ON_SMALL_CARDS

@@ -10,15 +10,20 @@ from rollbook.launch.gpu_memory import Sharing
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.plan import Plan
 from rollbook_core.errors import ConfigError
+from rollbook_core.models.vision.families import FAMILIES
 from rollbook_sampler.engines import Backend
+from rollbook_sampler.engines.vllm import VllmOptions
 from rollbook_storage.runs.workers import Role
 
 # More than half of a GPU, so that Ray never puts two ranks on one.
 _SHARE_OF_A_RANK = 0.51
 
 
-def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
-    """Fill in the choices left to the hardware, and refuse what this cluster cannot run."""
+def fit_to_cluster(plan: Plan, cluster: Cluster, family: str | None = None) -> Plan:
+    """Fill in the choices left to the hardware, and refuse what this cluster cannot run.
+
+    `family` names the kind of vision model, if it is one.
+    """
     config = plan.config
     is_embedded = (config.store.database_url or "sqlite").startswith("sqlite")
     is_embedded = is_embedded or not config.store.blob_url
@@ -35,7 +40,7 @@ def fit_to_cluster(plan: Plan, cluster: Cluster) -> Plan:
     if plan.trains and config.learner.activation_offloading and not cluster.gpus:
         raise ConfigError("learner.activation_offloading has no effect without a GPU. Remove it.")
     has_gpu = cluster.gpus > 0
-    backend = _backend(config, has_gpu)
+    backend = _backend(config, has_gpu, family)
     has_one_model = not config.objective.algorithm.trains_on_pairs
     has_graphs = has_gpu and has_one_model and "cuda_graphs" in backend.options.model_fields
     samples_here = "sampler" not in config.run.joined_roles
@@ -59,12 +64,15 @@ def faster_engines(config: Config) -> list[str]:
     ]
 
 
-def _backend(config: Config, has_gpu: bool) -> Backend:
+def _backend(config: Config, has_gpu: bool, family: str | None) -> Backend:
     if config.extension:
         return config.extension.backend
     for backend, reason in config.sampler.passed_over(has_gpu=has_gpu).items():
         if idle := config.sampler.changed(backend.options.model_fields):
             raise ConfigError(f"sampler.{idle[0]} is for {backend.title}, but {reason}.")
+    suits_vllm = all(each.vllm_takes_pixels for each in FAMILIES if each.name == family)
+    if not (suits_vllm or config.sampler.changed(VllmOptions.model_fields)):
+        return config.sampler.backend
     return config.sampler.backend_for_hardware(has_gpu=has_gpu)
 
 

@@ -55,7 +55,7 @@ class WorkerGroup:
         registry: WorkerRegistry,
         say: Callable[[str], None],
     ) -> None:
-        plan = fit_to_cluster(plan, cluster)
+        plan = fit_to_cluster(plan, cluster, registry.run.row().identity.get("family"))
         self.plan = replace(plan, sharing=gpu_sharing(plan.config, roles, cluster.gpus))
         self.ending: str | None = None  # why the learner finished, once it has
         self.error: RollbookError | None = None  # the first that no replacement would mend

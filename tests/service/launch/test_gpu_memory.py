@@ -1,6 +1,7 @@
 """Dividing a GPU's memory: no placement that Ray may choose overcommits a card."""
 
 import pytest
+from transformers import AutoConfig
 
 from rollbook.launch.gpu_memory import GIB, Sharing, fit_learner, fit_sampler, gpu_budget
 from rollbook.launch.hardware import gpu_sharing
@@ -54,6 +55,15 @@ def test_what_the_user_has_set_is_kept(tiny_model):
     assert budget.sampler == pytest.approx(0.99 * CARD)
     assert (budget.learner_fits, budget.gradient_checkpointing) == (False, False)
     assert gpu_budget(*placed(tiny_model, 1, words[0])).gradient_checkpointing
+
+
+def test_only_layers_with_keys_take_room_in_the_cache(tmp_path):
+    folder = make_model(tmp_path, "qwen3_5_text")
+    budget, config = gpu_budget(*placed(folder, 1)), AutoConfig.from_pretrained(folder)
+    layers = config.layer_types.count("full_attention")
+    assert 0 < layers < config.num_hidden_layers
+    numbers = 2 * layers * config.num_key_value_heads * config.head_dim
+    assert budget.cache_tokens == budget.cache // (2 * numbers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

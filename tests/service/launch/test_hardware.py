@@ -40,6 +40,13 @@ def test_the_engine_and_gpu_shares_follow_the_hardware(
     }
 
 
+def test_a_model_whose_pictures_vllm_cannot_be_shown_samples_with_transformers(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+    for family, engine in [("MiniCPM-V 4.6", "transformers"), ("Gemma 3", "vllm")]:
+        plan = fit_to_cluster(Plan(load(), Path(), load().model), Cluster(1, 1, {}), family)
+        assert plan.config.sampler.engine == engine
+
+
 def test_without_vllm_a_gpu_samples_with_transformers(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     plan = fit_to_cluster(Plan(load(), Path(), load().model), Cluster(1, 1, {}))
