@@ -10,7 +10,8 @@ from starlette.exceptions import HTTPException
 
 from rollbook.api.bodies import Limits
 from rollbook.api.long_polling import LongPolls
-from rollbook.api.routes import browse, control, episodes, metrics, tasks, viewer
+from rollbook.api.routes import analysis, browse, control, episodes, metrics, runs, tasks, viewer
+from rollbook.catalog import Catalog
 from rollbook_core import errors
 from rollbook_core.net.guard import Guard, Tokens, explain_invalid, problem
 from rollbook_storage.store import Store
@@ -30,7 +31,7 @@ class Problem(BaseModel):
 
 
 def create_app(
-    store: Store,
+    source: Store | Catalog,
     *,
     host: str = "127.0.0.1",
     tokens: Tokens | None = None,
@@ -41,8 +42,9 @@ def create_app(
     tokens.check_fit_for(host)
     # The stock documentation pages load scripts from a CDN.
     app = FastAPI(title="Rollbook", version=version("rollbook"), docs_url=None, redoc_url=None)
-    app.state.store, app.state.limits, app.state.long_polls = store, limits, LongPolls()
-    for module in (control, tasks, episodes, browse, metrics, viewer):
+    app.state.catalog = source if isinstance(source, Catalog) else Catalog(source)
+    app.state.limits, app.state.long_polls = limits, LongPolls()
+    for module in (control, tasks, episodes, runs, browse, analysis, metrics, viewer):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     _describe_tokens(app)
     app.add_middleware(Guard, tokens, limits.body_bytes, _is_public)

@@ -15,7 +15,7 @@ from rollbook.api.bodies import MAX_WAITING_REQUESTS
 from rollbook_core.errors import QueueFullError, StoreError
 from rollbook_storage.db.notifications import ChangeListener
 from rollbook_storage.queues.external import ExchangeKey, agent_side
-from rollbook_storage.store import Run
+from rollbook_storage.store import Run, Store
 
 T = TypeVar("T")
 # A waiter also polls for itself this often, which is how it learns of an episode's or a run's end.
@@ -32,7 +32,8 @@ class _Waiter:
 class LongPolls:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiters: dict[int, list[_Waiter]] = {}  # by run, for as long as it is watched
+        # By run, for as long as it is watched.
+        self._waiters: dict[tuple[Store, int], list[_Waiter]] = {}
 
     async def wait_for(
         self,
@@ -56,16 +57,16 @@ class LongPolls:
             return None
         finally:
             with self._lock:
-                self._waiters[run.id].remove(waiter)
+                self._waiters[_key(run)].remove(waiter)
 
     def _enter(self, run: Run, waiter: _Waiter) -> None:
         with self._lock:
             if sum(map(len, self._waiters.values())) >= MAX_WAITING_REQUESTS:
                 raise QueueFullError(f"{MAX_WAITING_REQUESTS} requests are waiting already.")
-            if run.id not in self._waiters:
-                self._waiters[run.id] = []
+            if _key(run) not in self._waiters:
+                self._waiters[_key(run)] = []
                 threading.Thread(target=self._watch, args=(run,), daemon=True).start()
-            self._waiters[run.id].append(waiter)
+            self._waiters[_key(run)].append(waiter)
 
     def _watch(self, run: Run) -> None:
         while True:
@@ -83,15 +84,20 @@ class LongPolls:
     def _has_waiters(self, run: Run) -> bool:
         """Whether anyone waits. If not, the next to come starts a new watcher."""
         with self._lock:
-            if not self._waiters[run.id]:
-                del self._waiters[run.id]
-            return run.id in self._waiters
+            if not self._waiters[_key(run)]:
+                del self._waiters[_key(run)]
+            return _key(run) in self._waiters
 
     def _wake_ready(self, run: Run) -> None:
         with self._lock:
-            waiters = list(self._waiters[run.id])
+            waiters = list(self._waiters[_key(run)])
         news = agent_side.poll(run, [each.key for each in waiters if each.key])
         ready = [each for each in waiters if each.key is None][: news.offered]
         for waiter in ready + [each for each in waiters if each.key in news.answered]:
             with suppress(RuntimeError):  # its loop has closed
                 waiter.loop.call_soon_threadsafe(waiter.woken.set)
+
+
+def _key(run: Run) -> tuple[Store, int]:
+    """Runs in different folders have the same id."""
+    return run.store, run.id

@@ -1,8 +1,8 @@
 """The `rollbook` command.
 
 Each subcommand is a module in commands/ that is named after it, and is imported only when it is
-asked for, so that the command starts at once. options.py and listening.py hold the arguments that
-several share. A `RollbookError` becomes one line and exit status 1.
+asked for, so that the command starts at once. options.py, analysis_options.py and listening.py hold
+the arguments that several share. A `RollbookError` becomes one line and exit status 1.
 """
 
 import argparse
@@ -26,7 +26,9 @@ COMMANDS = {
     "selftest": "check this machine's devices and packages on tiny models",
     "verify": "audit a run's rows and blobs",
     "eval": "score a run's weights on its held-out tasks",
-    "status": "show where a run is and what it waits for",
+    "status": "list the runs, or show where one is and what it waits for",
+    "trace": "find when a behaviour began to rise, and which reward paid for it",
+    "compare": "compare runs, or steps, by curves, settings and held-out tasks",
     "sql": "run a read-only query on the store",
     "export": "write a run's model, adapter or trajectories",
     "prune": "delete the weights, pictures or tokens of runs that are over",

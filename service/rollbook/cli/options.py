@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.runs import WARM_START_SUFFIX, main_run_names
+from rollbook.catalog import Catalog, run_folders
+from rollbook.runs import main_run_names
 from rollbook_core.errors import ConfigError
 from rollbook_storage.db.connection import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
+
+_RUNS = Path("runs")
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,17 +25,31 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_store_arguments(parser: argparse.ArgumentParser, *, one_run: bool = True) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--dir", type=Path, help="a run's folder (default: the only one in ./runs)")
+    where.add_argument("--dir", type=Path, help="a run's folder, or one of runs (default: ./runs)")
     where.add_argument("--url", help="a database URL (default: $ROLLBOOK_DATABASE_URL)")
     if one_run:
-        parser.add_argument("--run", help="the run's name, if the store holds several")
+        parser.add_argument("--run", help="the run's name, if there are several")
 
 
 def store_place(arguments: argparse.Namespace) -> tuple[str | None, Path]:
     """Return the database's URL, if it is not the embedded one, and the run's folder."""
-    url = arguments.url or (None if arguments.dir else os.environ.get("ROLLBOOK_DATABASE_URL"))
-    folder = arguments.dir or (Path() if url else _only_run_folder(getattr(arguments, "run", None)))
-    return url or None, folder.expanduser().absolute()
+    url, folder = _named_place(arguments)
+    if url or not _holds_runs(arguments, folder):
+        return url, folder
+    folders = run_folders(folder)
+    if folders and (key := getattr(arguments, "run", None)):
+        with Catalog(folder) as catalog:
+            run = catalog.run(key)
+        arguments.dir, arguments.run = run.store.run_dir, run.name  # `FOLDER:NAME` said both
+        return None, run.store.run_dir
+    if len(folders) == 1:
+        return None, folders[0]
+    if not folders and arguments.dir:
+        return None, folder  # opening it says what is missing
+    shown = [os.path.relpath(each) for each in folders]
+    found = f" There are {', '.join(shown)}." if folders else ""
+    by_name = "--run NAME, " if folders and hasattr(arguments, "run") else ""
+    raise ConfigError(f"Say which store to open, with {by_name}--dir DIR or --url URL.{found}")
 
 
 def open_store(arguments: argparse.Namespace) -> Store:
@@ -43,16 +60,37 @@ def open_store(arguments: argparse.Namespace) -> Store:
 @contextmanager
 def open_run(arguments: argparse.Namespace) -> Iterator[Run]:
     with open_store(arguments) as store:
-        names = [arguments.run] if arguments.run else main_run_names(store)
-        if len(names) != 1:
-            raise ConfigError(f"Choose a run with --run. The store holds: {', '.join(names)}.")
-        yield store.run(names[0])
+        yield store.run(arguments.run) if arguments.run else only_run(store)
 
 
-def _only_run_folder(name: str | None) -> Path:
-    folders = sorted(path.parent for path in Path("runs").glob(f"*/{EMBEDDED_FILE}"))
-    chosen = [each for each in folders if name in (None, each.name, each.name + WARM_START_SUFFIX)]
-    if len(chosen) == 1:
-        return chosen[0]
-    found = f" There are {', '.join(map(str, folders))}." if folders else ""
-    raise ConfigError(f"Say which store to open, with --dir DIR or --url URL.{found}")
+def only_run(store: Store) -> Run:
+    if len(names := main_run_names(store)) != 1:
+        raise ConfigError(f"Choose a run with --run. The store holds: {', '.join(names)}.")
+    return store.run(names[0])
+
+
+@contextmanager
+def open_catalog(
+    arguments: argparse.Namespace, blob_url: str | None = None, *, create: bool = False
+) -> Iterator[Catalog]:
+    """Open all the runs at the place that is named. `create` allows an empty database at a URL."""
+    url, folder = _named_place(arguments)
+    settings = StoreSettings(database_url=url, blob_url=blob_url)
+    if not url and _holds_runs(arguments, folder):
+        with Catalog(folder, settings) as catalog:
+            yield catalog
+    else:
+        with Store(settings, folder, create=create and url is not None) as store:
+            yield Catalog(store)
+
+
+def _named_place(arguments: argparse.Namespace) -> tuple[str | None, Path]:
+    url = arguments.url or (None if arguments.dir else os.environ.get("ROLLBOOK_DATABASE_URL"))
+    folder = arguments.dir or (Path() if url else _RUNS)
+    return url or None, folder.expanduser().absolute()
+
+
+def _holds_runs(arguments: argparse.Namespace, folder: Path) -> bool:
+    """Whether it is a folder of runs' folders, which may still be empty, and no run's own."""
+    is_own = os.path.exists(folder / EMBEDDED_FILE)
+    return not arguments.dir or (os.path.isdir(folder) and not is_own)

@@ -1,4 +1,4 @@
-"""The numbers behind `/metrics`. They come from rows, so no worker needs a port of its own."""
+"""The numbers behind `/metrics` and `status`. They come from rows, so no worker needs a port."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from rollbook_storage.db.schema import (
     tool_calls,
     trajectories,
 )
+from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.store import Run, Store
 
 _WATCHED_SECONDS = 24 * 3600
@@ -51,6 +52,19 @@ def watched_runs(store: Store) -> list[str]:
     query = sa.select(runs.c.name).where(sa.or_(live, last_step > Now() - _WATCHED_SECONDS))
     with store.database.read() as db:
         return list(db.scalars(query.order_by(runs.c.id)))
+
+
+def dated_runs(store: Store) -> list[tuple[Run, float]]:
+    """Return every run, with the time at which it was made."""
+    query = sa.select(*schema.runs.c["id", "name", "blob_prefix", "created_at"]).order_by("id")
+    with store.database.read() as db:
+        return [(Run(store, *key), created_at) for *key, created_at in db.execute(query)]
+
+
+def kept_steps(run: Run) -> list[RowDict]:
+    query = sa.text("SELECT step, reason, bytes FROM kept_steps WHERE run = :run ORDER BY step")
+    with run.read() as db:
+        return [dict(row) for row in db.execute(query, {"run": run.name}).mappings()]
 
 
 def step_totals(run: Run) -> tuple[int, int]:

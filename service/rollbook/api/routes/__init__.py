@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-from fastapi import Depends, HTTPException, Path, Request
+from fastapi import Depends, Path, Request
 
 from rollbook.api.bodies import Limits
-from rollbook_core.errors import did_you_mean
-from rollbook_storage.store import Run, Store
+from rollbook.catalog import Catalog
+from rollbook_storage.store import Run
 
 
-async def _store(request: Request) -> Store:
-    store: Store = request.app.state.store
-    return store
+async def _catalog(request: Request) -> Catalog:
+    catalog: Catalog = request.app.state.catalog
+    return catalog
 
 
 async def _limits(request: Request) -> Limits:
@@ -19,16 +19,14 @@ async def _limits(request: Request) -> Limits:
     return limits
 
 
-CurrentStore = Annotated[Store, Depends(_store)]
+CurrentCatalog = Annotated[Catalog, Depends(_catalog)]
 PathId = Annotated[int, Path(ge=0, lt=2**63)]
 CurrentLimits = Annotated[Limits, Depends(_limits)]
+_RUN = "The run's name, or `FOLDER:NAME` if several folders hold that name."
 
 
-def _run(store: CurrentStore, run: Annotated[str, Path(description="The run's name.")]) -> Run:
-    if run not in (names := store.run_names()):
-        hint = did_you_mean(run[:200], names)
-        raise HTTPException(404, f"There is no run named {run[:200]!r}.{hint}")
-    return store.run(run)
+def _run(catalog: CurrentCatalog, run: Annotated[str, Path(description=_RUN)]) -> Run:
+    return catalog.run(run)
 
 
 CurrentRun = Annotated[Run, Depends(_run)]

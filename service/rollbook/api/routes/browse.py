@@ -8,7 +8,7 @@ from pydantic import Field
 from rollbook.api import presenting, records
 from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
-from rollbook.api.routes import CurrentRun, CurrentStore
+from rollbook.api.routes import CurrentRun
 from rollbook.runs import with_own_blobs
 from rollbook_core.types import Ending
 from rollbook_storage.db.columns import JsonObject
@@ -18,11 +18,6 @@ from rollbook_storage.runs.retention import pruned_parts
 
 router = APIRouter(prefix="/v1/runs", tags=["records"])
 PathId = Annotated[int, Path(ge=0, le=MAX_ID)]
-
-
-class RunQuery(ListQuery):
-    status: Words | None = None
-    name: Words | None = Field(None, description="Part of the name.")
 
 
 class StepQuery(ListQuery):
@@ -59,12 +54,6 @@ class ScoreQuery(TrajectoryQuery):
     function: Words | None = None
     failed: bool | None = None
     counted: bool | None = None
-
-
-@router.get("", response_model=Page[records.RunSummary])
-def list_runs(store: CurrentStore, query: Annotated[RunQuery, Query()]) -> JsonObject:
-    page = history.runs(store, query.paging(int), status=query.status, name=query.name)
-    return answer(page) | {"items": [presenting.run(line) for line in page.rows]}
 
 
 @router.get("/{run}", response_model=records.RunDetail)

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from rollbook.api.bodies import Body
-from rollbook.api.routes import CurrentRun, CurrentStore
+from rollbook.api.routes import CurrentCatalog, CurrentRun
 from rollbook_core.errors import StoreError
 from rollbook_storage.runs import lifecycle
 
@@ -26,10 +26,10 @@ async def health() -> Status:
 
 
 @router.get("/ready")
-def ready(store: CurrentStore) -> Status:
-    """The database answers too. It needs no token."""
+def ready(catalog: CurrentCatalog) -> Status:
+    """The database answers too, if there is only one. It needs no token."""
     try:
-        store.run_names()
+        catalog.check()
     except StoreError:  # whose message is not for strangers
         raise StoreError("The database cannot be used.") from None
     return Status(status="ready")

@@ -3,12 +3,13 @@
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 
-from rollbook.api.routes import CurrentStore
+from rollbook.api.routes import CurrentCatalog
 from rollbook_core.types import Ending
 from rollbook_storage.db.schema import OPEN
 from rollbook_storage.queries import curves, history, monitoring, reports
@@ -62,15 +63,19 @@ Readings = dict[tuple[str, ...], float | None]  # by name, then the label's valu
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-def metrics(request: Request, store: CurrentStore) -> Response:
+def metrics(request: Request, catalog: CurrentCatalog) -> Response:
     """Prometheus metrics of the runs that are live or took a step in the last day."""
     with _one_at_a_time:
-        known = getattr(request.app.state, "tallies", {})
-        tallies = {
-            n: known.get(n) or monitoring.RunTotals() for n in monitoring.watched_runs(store)
-        }
+        known, tallies, found = getattr(request.app.state, "tallies", {}), {}, {}
+        entries, unreadable = catalog.entries()
+        watched = cache(monitoring.watched_runs)
+        for entry in entries:
+            with catalog.reading(entry.folder, unreadable):
+                if entry.run.name in watched(entry.run.store):
+                    key = entry.key, entry.created_at  # a folder may be made anew
+                    tallies[key] = known.get(key) or monitoring.RunTotals()
+                    found[entry.key] = _read(entry.run, tallies[key])
         request.app.state.tallies = tallies
-        found = {name: _read(store.run(name), tally) for name, tally in tallies.items()}
     return Response(generate_latest(_Collected(found)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

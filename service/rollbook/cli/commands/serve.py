@@ -10,11 +10,10 @@ import sys
 from rollbook.api.app import create_app
 from rollbook.api.bodies import MAX_BODY_BYTES, MAX_QUEUED_TASKS, Limits
 from rollbook.cli import listening
-from rollbook.cli.options import add_store_arguments, store_place
+from rollbook.cli.options import add_store_arguments, open_catalog
 from rollbook_core.errors import ConfigError
 from rollbook_core.net.guard import Tokens
 from rollbook_storage.settings import StoreSettings
-from rollbook_storage.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,19 +30,20 @@ def run(arguments: argparse.Namespace) -> int:
     limits = Limits(listening.body_limit(arguments), arguments.max_queued_tasks)
     tokens = Tokens(*map(listening.token_in, ("ROLLBOOK_API_TOKEN", "ROLLBOOK_READ_TOKEN")))
     tokens.check_fit_for(host := arguments.host)
-    with _open_store(arguments) as store, listening.listen(host, arguments.port) as listener:
-        app = create_app(store, host=host, tokens=tokens, limits=limits)
+    with (
+        # A shared service starts before its first run does.
+        open_catalog(arguments, _blob_url(arguments), create=True) as catalog,
+        listening.listen(host, arguments.port) as listener,
+    ):
+        app = create_app(catalog, host=host, tokens=tokens, limits=limits)
         print(f"Serving at {listening.address(host, listener)}", file=sys.stderr)
         listening.serve(app, listener)
     return 0
 
 
-def _open_store(arguments: argparse.Namespace) -> Store:
-    url, folder = store_place(arguments)
-    blobs = arguments.blob_url or os.environ.get("ROLLBOOK_BLOB_URL") or None
+def _blob_url(arguments: argparse.Namespace) -> str | None:
+    url = arguments.blob_url or os.environ.get("ROLLBOOK_BLOB_URL") or None
     try:
-        settings = StoreSettings(database_url=url, blob_url=blobs)
+        return StoreSettings(blob_url=url).blob_url
     except ValueError:
         raise ConfigError("--blob-url must be minio://…, s3://… or a folder.") from None
-    # A shared service starts before its first run does.
-    return Store(settings, folder, create=url is not None)
