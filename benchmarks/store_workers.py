@@ -36,6 +36,7 @@ from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
 from rollbook_storage.weights import versions
+from rollbook_storage.weights.keeping import Retention
 
 GROUP, PROMPT_TOKENS, COMPLETION_TOKENS, TASKS = 8, 100, 1000, 20_000
 ORDER = TaskOrder(seed=0)
@@ -242,5 +243,5 @@ def _commit(queue: TrainingQueue, batch: list[Group], done: int) -> int:
     version = queue.commit(result, "lora")
     # Versions have no files, as their traffic is the object store's.
     queue.publish(version.number, Publication({}, 0, Probe([1] * 25, [-1.0] * 24, 0.1)))
-    queue.clean_up(keep_checkpoints=1)
+    queue.clean_up(Retention(1))
     return version.step

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rollbook_learner.parallel.settings import LayoutSettings
 
@@ -48,8 +48,21 @@ class LearnerSettings(LayoutSettings):
         None, ge=1, description="Evaluate this often, besides before and after."
     )
     eval_on_start: bool = Field(True, description="Evaluate the model before training.")
-    save_steps: int = Field(10, ge=1, description="Checkpoint this often, and on stopping.")
-    save_total_limit: int = Field(2, ge=1, description="Checkpoints kept.")
+    save_steps: int = Field(
+        10,
+        ge=1,
+        description="Checkpoint this often, and on stopping. Unless it is set, small weights are "
+        "also saved at early and at evaluated steps.",
+    )
+    save_total_limit: int = Field(2, ge=1, description="The newest checkpoints that are kept.")
+    save_history_gib: float = Field(
+        10,
+        ge=0,
+        le=1e9,
+        description="Disk for older checkpoints, spread over the run. If `save_total_limit` is "
+        "set, the default is 0.",
+    )
+    save_best: bool = Field(True, description="Keep the weights with the best held-out reward.")
     save_each_epoch: bool = Field(
         False, description="Also checkpoint as each epoch ends, and keep all of those."
     )
@@ -62,6 +75,17 @@ class LearnerSettings(LayoutSettings):
         description="The largest mean gap allowed between sampler and learner. "
         "Unset: 0.001 in float32, 0.25 in bfloat16.",
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_limit_caps_the_disk(cls, values: object) -> object:
+        if isinstance(values, dict) and "save_total_limit" in values:
+            return {"save_history_gib": 0} | values
+        return values
+
+    @property
+    def history_bytes(self) -> int:
+        return int(self.save_history_gib * 2**30)
 
     @property
     def updates_per_step(self) -> int:

@@ -22,6 +22,7 @@ from rollbook_storage.runs.turns import Turns
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
+from rollbook_storage.weights.keeping import Retention
 from rollbook_storage.weights.transport import Sent
 
 
@@ -31,6 +32,11 @@ class Learner:
     def __init__(self, run: Run, job: LearnerJob, ranks: Ranks) -> None:
         self._run, self._job, self._settings, self._ranks = run, job, job.settings, ranks
         self._skipped: list[str] = []
+        settings = job.settings
+        self._retention = Retention(
+            settings.save_total_limit, settings.history_bytes, settings.save_best
+        )
+        self._weight_bytes = 0  # of a whole version, which is the first that a learner sends
         self._probes = Probes(
             job.model, run.media.put, always_a_picture=job.trainer_class.always_probes_a_picture
         )
@@ -146,10 +152,9 @@ class Learner:
 
     def _commit(self, batch: list[Group], outcome: StepOutcome) -> None:
         """Count the step, and have its weights stored while the next one is trained."""
-        settings, step, trained = self._settings, self._version.step + 1, time.monotonic()
-        saves = step == settings.max_steps or step % settings.save_steps == 0
+        step, trained = self._version.step + 1, time.monotonic()
         self._publishing.result()
-        if saves:
+        if saves := self._saves(step):
             self._settle()
         probe = None
         if self._job.has_samplers:
@@ -169,6 +174,20 @@ class Learner:
             self._checkpointing = self._uploads.checkpoints.submit(
                 self._attach, version, checkpoint, self._publishing
             )
+
+    def _saves(self, step: int) -> bool:
+        settings = self._settings
+        if step == settings.max_steps or step % settings.save_steps == 0:
+            return True
+        return "save_steps" not in settings.model_fields_set and (
+            self._retention.wants_extra_checkpoint(
+                step, self._weight_bytes, is_evaluated=self._evaluates(step)
+            )
+        )
+
+    def _evaluates(self, step: int) -> bool:
+        every = self._settings.eval_steps
+        return step == self._settings.max_steps or (every is not None and step % every == 0)
 
     def _result(self, batch: list[Group], outcome: StepOutcome, trained: float) -> StepResult:
         began, self._step_began = self._step_began, time.monotonic()
@@ -195,9 +214,9 @@ class Learner:
     def _publish(
         self, version: versions.Version, probe: Probe | None, weights: Future[Sent], cleans: bool
     ) -> None:
-        settings, step, sent = self._settings, version.step, weights.result()
-        is_due = step == settings.max_steps or step % (settings.eval_steps or step + 1) == 0
-        eval_dataset_ids = self._job.eval_dataset_ids if is_due else ()
+        sent = weights.result()
+        self._weight_bytes = max(self._weight_bytes, sent.uploaded_bytes)
+        eval_dataset_ids = self._job.eval_dataset_ids if self._evaluates(version.step) else ()
         publication = Publication(sent.manifest, sent.uploaded_bytes, probe, eval_dataset_ids)
         self._queue.publish(version.number, publication)
         if cleans:
@@ -210,7 +229,7 @@ class Learner:
         self._queue.add_checkpoint(version.number, checkpoint.result())
 
     def _clean_up(self) -> None:
-        self._queue.clean_up(self._settings.save_total_limit)
+        self._queue.clean_up(self._retention)
         self._is_tidy = True
 
     def _settle(self) -> None:

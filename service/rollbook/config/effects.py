@@ -25,7 +25,7 @@ _NOT_TRAINING = {
         *LayoutSettings.model_fields,
         *("micro_batch_tokens", "loss_seq_chunk_size", "output_router_logits"),
         *("eval_steps", "eval_on_start", "save_steps", "save_total_limit", "save_each_epoch"),
-        *("max_skipped_steps", "max_logprob_gap"),
+        *("save_history_gib", "save_best", "max_skipped_steps", "max_logprob_gap"),
     },
 }
 _SHAPE_ROLLOUTS = (

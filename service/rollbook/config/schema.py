@@ -225,7 +225,7 @@ class Config(Section):
         if self.warm_start:
             self._idle("run", ["joined_roles"], "warm_start is unset, as no job can join that")
         if not self.evaluates:
-            self._idle("learner", ["eval_steps", "eval_on_start"], "data.eval is set")
+            self._idle("learner", ["eval_steps", "eval_on_start", "save_best"], "data.eval is set")
             self._idle("sampler", ["eval_temperature", "num_generations_eval"], "data.eval is set")
             self._idle("rewarder", ["pass_thresholds"], "data.eval is set")
         self.rewarder.thresholds_by_label(self.rewards)

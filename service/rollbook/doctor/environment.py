@@ -24,6 +24,7 @@ from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
+from rollbook_storage.weights.keeping import LONGEST_HISTORY
 
 if TYPE_CHECKING:
     from rollbook_learner.parallel.memory import Estimate
@@ -144,11 +145,19 @@ class EnvironmentCheck:
         folder = Path(url.removeprefix("file://")).expanduser().absolute()
         there = next(each for each in (folder, *folder.parents) if each.exists())
         open_backend(str(there)).check()
-        free, needed = shutil.disk_usage(there).free, 0
+        free, needed, history, learner = shutil.disk_usage(there).free, 0, 0, config.learner
         with suppress(RollbookError):  # which the model's check reports
             each = self._estimate.checkpoint + self._estimate.published
-            needed = each * (config.learner.save_total_limit + 1)
+            # A short run saves extra steps, but never more than every other one.
+            history = min(learner.history_bytes // each, LONGEST_HISTORY, learner.max_steps // 2)
+            needed = each * (learner.save_total_limit + 1 + history)
+            needed += self._estimate.published if learner.save_best and config.evaluates else 0
         text = f"Weights will take about {size(needed)}, and {there} has {size(free)} free."
+        if needed and learner.history_bytes and learner.history_bytes < each:
+            text += (
+                f" A checkpoint takes {size(each)}, so learner.save_history_gib keeps no older "
+                "step to branch from."
+            )
         yield "ok" if needed < free else "problem", text
 
     def _judges(self) -> Iterator[tuple[Level, str]]:

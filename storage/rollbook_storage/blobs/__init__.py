@@ -44,6 +44,9 @@ class Backend(Protocol):
 
     def names(self, prefix: str) -> set[str]: ...
 
+    def sizes(self, prefix: str) -> dict[str, int]:
+        """Return the bytes of each of those."""
+
     def delete(self, key: str) -> None: ...
 
 
@@ -104,6 +107,9 @@ class Blobs:
 
     def digests(self) -> set[str]:
         return retry(lambda: self._backend.names(self._prefix), self._retry_seconds())
+
+    def sizes(self) -> dict[str, int]:
+        return retry(lambda: self._backend.sizes(self._prefix), self._retry_seconds())
 
     def delete(self, digests: set[str]) -> None:
         for digest in digests:

@@ -128,13 +128,16 @@ class BucketBackend:
         return self._size(key) is not None
 
     def names(self, prefix: str) -> set[str]:
+        return set(self.sizes(prefix))
+
+    def sizes(self, prefix: str) -> dict[str, int]:
         folder = f"{self._location.root}{prefix}/"
 
-        def listing(client: BaseClient) -> set[str]:
+        def listing(client: BaseClient) -> dict[str, int]:
             lister = client.get_paginator("list_objects_v2")
             pages = lister.paginate(Bucket=self._location.bucket, Prefix=folder, Delimiter="/")
             entries = (entry for page in pages for entry in page.get("Contents", ()))
-            return {entry["Key"].removeprefix(folder) for entry in entries}
+            return {entry["Key"].removeprefix(folder): entry["Size"] for entry in entries}
 
         return self._call(listing)
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollbook_core.errors import StoreError
@@ -29,7 +29,7 @@ class FolderBackend:
         with self._writing():
             target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                _link_or_copy(file, partial)
+                link_or_copy(file, partial)
                 _sync(partial)
                 partial.replace(target)
             finally:
@@ -37,13 +37,20 @@ class FolderBackend:
             _sync(target.parent)
 
     def get(self, key: str, file: Path) -> None:
-        _link_or_copy(self._root / key, file)
+        link_or_copy(self._root / key, file)
 
     def has(self, key: str) -> bool:
         return (self._root / key).is_file()
 
     def names(self, prefix: str) -> set[str]:
         return {path.name for path in (self._root / prefix).glob("*")}
+
+    def sizes(self, prefix: str) -> dict[str, int]:
+        found = {}
+        for name in self.names(prefix):
+            with suppress(FileNotFoundError):  # it was deleted meanwhile
+                found[name] = (self._root / prefix / name).stat().st_size
+        return found
 
     def delete(self, key: str) -> None:
         (self._root / key).unlink(missing_ok=True)
@@ -56,7 +63,7 @@ class FolderBackend:
             raise StoreError(f"Cannot write blobs in {self.name}: {error.strerror}") from error
 
 
-def _link_or_copy(source: Path, target: Path) -> None:
+def link_or_copy(source: Path | str, target: Path | str) -> None:
     try:
         os.link(source, target)
     except OSError:

@@ -47,12 +47,8 @@ from rollbook_storage.queues.tasks import TaskOrder, epochs_drawn, has_tasks_lef
 from rollbook_storage.runs.configs import newest_config
 from rollbook_storage.runs.recovery import roll_back
 from rollbook_storage.runs.workers import WorkerSession
-from rollbook_storage.weights.versions import (
-    Version,
-    newest_version,
-    record_metrics,
-    release_old_versions,
-)
+from rollbook_storage.weights.keeping import Retention, release_old_versions
+from rollbook_storage.weights.versions import Version, newest_version, record_metrics
 
 _SCORED_GROUPS_PER_READ = 256
 
@@ -175,16 +171,16 @@ class TrainingQueue:
             ended = self._epochs_ended(db)
         return ended if ended > saved else None
 
-    def clean_up(self, keep_checkpoints: int) -> None:
+    def clean_up(self, retention: Retention) -> None:
         """Delete the blobs of old versions, and of uploads that no row names.
 
         So the learner must have no upload under way.
         """
         # Listed before the fence is checked, so that a successor's uploads are not on the list.
-        present = self._run.blobs.digests()
+        present = self._run.blobs.sizes()
         with self._fenced() as db:
-            in_use = release_old_versions(db, self._run, keep_checkpoints)
-        self._run.blobs.delete(present - in_use)
+            in_use = release_old_versions(db, self._run, retention, present)
+        self._run.blobs.delete(present.keys() - in_use)
 
     @contextmanager
     def _fenced(self, *, wakes_samplers: bool = False) -> Iterator[Connection]:

@@ -1,4 +1,4 @@
-"""Policy versions and checkpoints: finding them, fetching them and cleaning up old ones."""
+"""Policy versions and checkpoints: finding them, holding them and fetching them."""
 
 import shutil
 import tempfile
@@ -17,7 +17,7 @@ from rollbook_core.types import MediaItem, Probe, Weights
 from rollbook_storage.blobs import Manifest
 from rollbook_storage.db.columns import Now
 from rollbook_storage.db.notifications import notify
-from rollbook_storage.db.schema import UNSCORED, evals, groups, metrics, steps, versions, workers
+from rollbook_storage.db.schema import evals, groups, metrics, steps, versions
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run, insert
 from rollbook_storage.weights import registry
@@ -55,6 +55,14 @@ def newest_version(db: Connection, run: Run, *conditions: ColumnElement[bool]) -
 
 def newest_checkpoint(db: Connection, run: Run) -> Version:
     return newest_version(db, run, versions.c.checkpoint.is_not(None))
+
+
+def first_version(run: Run) -> Version | None:
+    """Return the one that the run began from, unless it is a branch's and was cleaned up."""
+    with run.read() as db:
+        step = run.row(db).parent_step or 0
+        first = newest_version(db, run, versions.c.step == step, _has_weights())
+    return first if first.step == step else None
 
 
 def stored_version(run: Run, step: int | None = None) -> Version:
@@ -188,33 +196,9 @@ def steps_of(db: Connection, run: Run, numbers: Iterable[int]) -> dict[int, int]
     return dict(db.execute(_STEPS, {"run": run.id, "numbers": list(set(numbers))}).all())
 
 
-def release_old_versions(db: Connection, run: Run, keep_checkpoints: int) -> set[str]:
-    """Forget the files that nothing needs, and return the digests still in use."""
-    run.lock_files(db, shared=False)
-    mine, number = versions.c.run_id == run.id, versions.c.version
-    checkpoints = sa.select(number).where(_surviving(run), versions.c.checkpoint.is_not(None))
-    kept = set(db.scalars(checkpoints.order_by(number.desc()).limit(keep_checkpoints)))
-    kept |= set(db.scalars(checkpoints.where(versions.c.epochs.is_not(None))))
-    live = workers.c.run_id == run.id, workers.c.expires_at > Now(), workers.c.version.is_not(None)
-    pins = db.execute(sa.select(workers.c.role, workers.c.version).where(*live)).all()
-    kept |= {version for role, version in pins if role == "exporter"}
-    expired = sa.and_(mine, versions.c.checkpoint.is_not(None), number.not_in(kept))
-    db.execute(versions.update().where(expired).values(checkpoint=None))
-
-    needed = {*kept, _newest_whole(db, run).number, *(version for _, version in pins)}
-    needed |= set(db.scalars(_under_evaluation(run.id, *UNSCORED)))
-    unneeded = sa.and_(mine, versions.c.files.is_not(None), number.not_in(needed), ~is_unchecked())
-    db.execute(versions.update().where(unneeded).values(files=None, probe=None))
-
-    left = sa.select(versions.c.files, versions.c.checkpoint).where(mine, _has_weights())
-    return {
-        digest for row in db.execute(left) for files in row for digest in (files or {}).values()
-    }
-
-
 def _stored(db: Connection, run: Run, step: int | None) -> Version:
     if step is None:
-        return _newest_whole(db, run)
+        return newest_whole(db, run)
     kept = sa.select(versions).where(_surviving(run), _has_weights()).order_by(versions.c.step)
     by_step = {row.step: _version(row) for row in db.execute(kept)}
     if step not in by_step:
@@ -226,20 +210,18 @@ def _stored(db: Connection, run: Run, step: int | None) -> Version:
 @cache  # every sampler asks whenever it is woken
 def _wanted(run_id: int) -> sa.Select[Any]:
     mine = sa.select(versions.c.version).where(versions.c.run_id == run_id)
-    duties = sa.union_all(
-        mine.where(is_unchecked()), _under_evaluation(run_id, "queued")
-    ).subquery()
+    duties = sa.union_all(mine.where(is_unchecked()), under_evaluation(run_id, "queued")).subquery()
     whole = mine.where(~versions.c.abandoned, _has_weights()).order_by(versions.c.version.desc())
     oldest_duty = sa.select(sa.func.min(duties.c.version)).scalar_subquery()
     return sa.select(sa.func.coalesce(oldest_duty, whole.limit(1).scalar_subquery(), 0))
 
 
-def _newest_whole(db: Connection, run: Run) -> Version:
+def newest_whole(db: Connection, run: Run) -> Version:
     """A step commits before its weights are stored, and until then its version has no files."""
     return newest_version(db, run, _has_weights())
 
 
-def _under_evaluation(run_id: int, *statuses: str) -> sa.Select[Any]:
+def under_evaluation(run_id: int, *statuses: str) -> sa.Select[Any]:
     # `+ 0` stops planners from going through the groups of every past evaluation.
     open_groups = sa.select(groups.c.eval_id + 0).where(
         groups.c.run_id == run_id, groups.c.status.in_(statuses)

@@ -75,7 +75,7 @@ def test_sampling_waits_for_no_checkpoint_and_an_engine_may_refuse_patches(proje
     assert project.value("SELECT max(policy_version) FROM trajectories") == 4
     assert "Every check holds" in project.run("verify")
     kept = "SELECT step FROM policy_versions WHERE status = 'checkpoint' ORDER BY step"
-    assert project.sql(kept) == [(4,), (5,)]
+    assert project.sql(kept) == [(2,), (4,), (5,)]
 
 
 def test_a_loader_that_does_nothing_stops_the_run_at_the_first_version(project, monkeypatch):

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from rollbook_core.types import Episode, Row, Score, Span, ToolCall, Turn, Unhinted, Verdict
 from rollbook_storage.queries import reports
 from rollbook_storage.queues import sampling
+from rollbook_storage.weights.keeping import Retention
 from tests.support.records import AWKWARD, trajectory
 
 
@@ -108,7 +109,7 @@ def test_runs_in_one_database_do_not_see_each_other(play):
     first.commit(checkpoint=True)
     second.step()
     second.restart_learner()
-    second.learner.clean_up(1)
+    second.learner.clean_up(Retention(1))
 
     assert first.query("SELECT run, step FROM steps") == [("first", 1)]
     first.run.blobs.require(first.version.files)

@@ -15,6 +15,7 @@ from rollbook_storage.queues.leases import MAX_LOST_LEASES
 from rollbook_storage.queues.sampling import SamplingQueue
 from rollbook_storage.queues.scoring import ScoringQueue
 from rollbook_storage.runs.workers import WorkerSession
+from rollbook_storage.weights.keeping import Retention
 
 
 def test_a_sampler_that_wakes_after_its_lease_expired_is_refused(play):
@@ -104,7 +105,7 @@ def test_a_replaced_learner_cannot_commit_or_clean_up(play):
     stale = played.learner
     played.restart_learner()
     played.learner = stale
-    for write in (played.commit, lambda: stale.clean_up(1)):
+    for write in (played.commit, lambda: stale.clean_up(Retention(1))):
         with pytest.raises(LeaseLostError):
             write()
     assert played.query("SELECT count(*) FROM steps") == [(0,)]

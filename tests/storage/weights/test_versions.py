@@ -2,6 +2,7 @@ import pytest
 
 from rollbook_core.errors import StoreError
 from rollbook_storage.weights import versions
+from rollbook_storage.weights.keeping import Retention
 
 
 def stored(played):
@@ -13,7 +14,7 @@ def test_clean_up_keeps_the_newest_version_and_the_last_checkpoints(play):
     played = play()
     for step in range(1, 8):
         played.step(checkpoint=step % 2 == 0)
-        played.learner.clean_up(keep_checkpoints=2)
+        played.learner.clean_up(Retention(2))
     assert stored(played) == {4: "checkpoint", 6: "checkpoint", 7: "stored"}
     assert len(played.run.blobs.digests()) == 5
     with pytest.raises(StoreError, match="It has steps 0, 4, 6, 7"):
@@ -27,13 +28,13 @@ def test_clean_up_spares_a_version_that_a_slow_sampler_is_loading(play, tmp_path
     pinned = versions.pin_wanted_version(slow)
     for _ in range(3):
         played.step()
-        played.learner.clean_up(1)
+        played.learner.clean_up(Retention(1))
 
     weights = versions.fetch_weights(played.run, pinned, tmp_path / "weights")
 
     assert (weights.folder / "file").read_text().startswith("weights")
     played.expire(slow)
-    played.learner.clean_up(1)
+    played.learner.clean_up(Retention(1))
     assert stored(played) == {4: "stored"}
 
 
@@ -42,7 +43,7 @@ def test_every_version_waits_for_a_sampler_to_check_it(play):
     played.fill()
     for _ in range(3):
         played.commit(checked=False)
-        played.learner.clean_up(1)
+        played.learner.clean_up(Retention(1))
     seen = []
     while played.lifecycle.has_sampling_left():
         seen.append(versions.wanted_version(played.run))
@@ -70,7 +71,7 @@ def test_a_failed_upload_shows_no_version_and_its_remains_are_swept(play, store,
 
     assert versions.wanted_version(played.run) == 0
     assert len(played.run.blobs.digests()) == 1
-    played.learner.clean_up(1)
+    played.learner.clean_up(Retention(1))
     assert played.run.blobs.digests() == set()
 
 
@@ -79,7 +80,7 @@ def test_clean_up_spares_a_checkpoint_that_is_being_exported(play):
     played.step(checkpoint=True)
     with versions.held_version(played.run) as held:
         played.step(checkpoint=True)
-        played.learner.clean_up(1)
+        played.learner.clean_up(Retention(1))
         played.run.blobs.require(held.checkpoint)
-    played.learner.clean_up(1)
+    played.learner.clean_up(Retention(1))
     assert stored(played) == {2: "checkpoint"}
