@@ -7,10 +7,10 @@ the caller may have to supply that.
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
-from rollbook_core.errors import ConfigError, StoreError
+from rollbook_core.errors import ConfigError, NoRunError, StoreError
 from rollbook_storage.db.connection import EMBEDDED_FILE
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
@@ -55,24 +55,49 @@ def with_own_blobs(run: Run) -> Run:
     return own
 
 
+def holds_run(settings: StoreSettings, run_dir: Path, name: str) -> bool:
+    with suppress(NoRunError), Store(settings, run_dir) as store:
+        return name in store.run_names()
+    return False
+
+
+def open_other_run(key: str, name: str, own: Store) -> AbstractContextManager[Run]:
+    return find_other_run(key, name, own.settings, own.run_dir)
+
+
 @contextmanager
-def open_other_run(key: str, name: str, own: Store) -> Iterator[Run]:
-    """Open the run of this name in our database, else the one in folder NAME or beside ours."""
-    if name in own.run_names():
-        with Store(own.settings, own.run_dir) as store:
-            run = store.run(name)
-            # The stored URL has no secret, so a run in our bucket is reached with our URL.
-            has_url = run.row().config.get("store", {}).get("blob_url")
-            locate_blobs(run, own.settings.blob_url if has_url else None, strict=False)
-            yield run
+def find_other_run(key: str, name: str, settings: StoreSettings, run_dir: Path) -> Iterator[Run]:
+    """Open the run of this name in our database, else the one in folder NAME or beside ours.
+
+    `FOLDER:NAME` chooses among the runs of a folder. Our own store need not exist yet.
+    """
+    if holds_run(settings, run_dir, name):
+        with Store(settings, run_dir) as store:
+            yield _with_blobs(store.run(name), settings.blob_url)
         return
-    places = [Path(name).expanduser(), own.run_dir.parent / name, Path("runs", name)]
-    folder = next((place for place in places if (place / EMBEDDED_FILE).is_file()), None)
+    place, chosen = name, None
+    if ":" in name and not Path(name).exists():
+        place, _, chosen = name.rpartition(":")
+    places = [Path(place).expanduser(), run_dir.parent / place, Path("runs", place)]
+    folder = next((each for each in places if (each / EMBEDDED_FILE).is_file()), None)
     if folder is None:
         raise ConfigError(f"{key}: {name} is neither a run in this database nor a run's folder.")
     with Store(StoreSettings(), folder.absolute()) as store:
-        if len(names := main_run_names(store)) != 1:
-            raise ConfigError(f"{key}: {folder} must hold one run, not {len(names)}.")
-        run = store.run(names[0])
-        locate_blobs(run, None, strict=False)
-        yield run
+        names = [chosen] if chosen else main_run_names(store)
+        if len(names := [folder.name] if folder.name in names else names) != 1:
+            raise ConfigError(
+                f"{key}: {folder} must hold one run, not {len(names)}. Name it as {folder}:NAME."
+            )
+        yield _with_blobs(store.run(names[0]), settings.blob_url)
+
+
+def _with_blobs(run: Run, our_url: str | None) -> Run:
+    """A stored URL has no secret, so a run in our bucket is reached with our URL."""
+    recorded = run.row().config.get("store", {}).get("blob_url")
+    is_usable = not recorded or ("***" not in recorded and _is_there(recorded))
+    locate_blobs(run, None if is_usable else our_url, strict=False)
+    return run
+
+
+def _is_there(blob_url: str) -> bool:
+    return "://" in blob_url or Path(blob_url).is_dir()

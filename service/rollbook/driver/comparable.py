@@ -1,14 +1,11 @@
 """What a driver does before its workers start, so that the run's figures can be compared."""
 
-from contextlib import suppress
-
 from rollbook.config import Config
 from rollbook.config.effects import evaluation_settings
-from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.opening import OpenedRun
 from rollbook.preflight.datasets import Say
-from rollbook.runs import open_other_run
-from rollbook_core.errors import ConfigError, DataError
+from rollbook.preflight.start_model import trained_start_model
+from rollbook_core.errors import DataError
 from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.types import ENDING, Schemas
 from rollbook_rewarder.rescore import record_pass_rules, rescore_as_driver
@@ -54,12 +51,7 @@ def hold_out(config: Config, opened: OpenedRun, sets: evals.Sets, say: Say) -> d
 
 def trained_before(config: Config, opened: OpenedRun) -> held_out.TrainedTasks | None:
     """Return the tasks of the run whose result this one starts from, unless that is gone."""
-    if not (config.model.name.startswith(RUN_PREFIX) and config.evaluates):
-        return None
-    name = config.model.name.removeprefix(RUN_PREFIX)
-    with suppress(ConfigError), open_other_run("model.name", name, opened.run.store) as other:
-        return held_out.trained_tasks(other)
-    return None
+    return trained_start_model(config.model.name, opened.run.store) if config.evaluates else None
 
 
 def settings_of_evaluations(config: Config, tools: Schemas) -> evals.Settings:

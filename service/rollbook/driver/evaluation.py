@@ -1,7 +1,7 @@
 """`rollbook eval`: samplers and rewarders without a learner."""
 
 from rollbook.config import Config
-from rollbook.driver import Result, comparable, warm_start
+from rollbook.driver import Result, branching, comparable, warm_start
 from rollbook.driver.opening import open_as_driver
 from rollbook.driver.supervision import supervise
 from rollbook.launch.plan import Plan
@@ -21,7 +21,7 @@ from rollbook_storage.weights import versions
 def evaluate(config: Config, step: int | None) -> Result:
     if not config.evaluates:
         raise ConfigError("data.eval is not set, so there is nothing to evaluate on.")
-    config = with_start_adapter(config)
+    config = branching.with_parent(with_start_adapter(config), may_start=False)
     if config.warm_start:
         part = warm_start.main_part if warm_start.is_over(config) else warm_start.supervised_part
         config = part(config)

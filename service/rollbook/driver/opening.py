@@ -12,9 +12,14 @@ from rollbook.preflight.identity import identity_of
 from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
+from rollbook.preflight.parent import copy_start_model, parent_state, refuse_another_model
 from rollbook.preflight.start_adapter import adopted
-from rollbook.preflight.start_model import pinned, start_model_folder, trains_text_part
-from rollbook.runs import open_other_run
+from rollbook.preflight.start_model import (
+    open_start_run,
+    pinned,
+    start_model_folder,
+    trains_text_part,
+)
 from rollbook_core.errors import StoreError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.db.columns import JsonObject
@@ -33,6 +38,7 @@ class OpenedRun:
     past: PreviousState
     model: ModelSettings
     identity: JsonObject
+    parent: PreviousState | None = None  # set if it is a branch that has yet to start
 
 
 @contextmanager
@@ -65,10 +71,14 @@ def open_as_driver(
             refuse_if_pruned(
                 run, "weights", "pictures", consequence="it cannot be resumed or evaluated"
             )
-            model = model.with_text_part(past.step > 0 and trains_text_part(past.identity))
+            parent = parent_state(config) if config.run.parent and not past.config else None
+            before = parent or past
+            model = model.with_text_part(before.step > 0 and trains_text_part(before.identity))
             model = adopted(model, config.run.folder)
             identity = identity_of(config, model, train_digest)
             identity["reward_versions"] = reward_versions
+            if parent:
+                refuse_another_model(config, identity, parent)
             refuse_contradictions(config, run, identity, past)
             if not past.has_trajectories:
                 lifecycle.forget_tasks()
@@ -76,7 +86,7 @@ def open_as_driver(
                 # They say how the stored rewards were summed, so only a rescoring changes them.
                 identity["rewards"] = past.identity["rewards"]
             _empty_scratch(run)
-            yield OpenedRun(run, lifecycle, past, model, past.identity | identity)
+            yield OpenedRun(run, lifecycle, past, model, past.identity | identity, parent)
 
 
 def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
@@ -87,10 +97,11 @@ def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
     folder = start_model_folder(config.run.folder, name, config.model.name)
     if name not in store.run_names() or not store.run(name).row().config:
         shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
+        if config.run.parent:
+            copy_start_model(config, folder)
     if not folder.is_dir():
-        other_name = config.model.name.removeprefix(RUN_PREFIX)
-        with open_other_run("model.name", other_name, store) as other:
-            export_model(other, folder, merge=True)
+        with open_start_run(config.model.name, store) as (other, step):
+            export_model(other, folder, step=step, merge=True)
     return pinned(config.model.model_copy(update={"name": str(folder)}))
 
 

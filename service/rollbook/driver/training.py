@@ -6,7 +6,7 @@ from itertools import product
 from rollbook.config import Config
 from rollbook.config.extension import EXTENSIONS
 from rollbook.config.schema import RUN_PREFIX
-from rollbook.driver import Result, comparable, going_on, warm_start
+from rollbook.driver import Result, branching, comparable, going_on, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
 from rollbook.launch.plan import Plan
@@ -30,7 +30,7 @@ from rollbook_storage.weights.best import best_versions
 
 
 def train(config: Config) -> Result:
-    config = with_start_adapter(config)
+    config = branching.with_parent(with_start_adapter(config))
     inputs = check_inputs(config)
     if not config.model.name.startswith(RUN_PREFIX):
         refuse_quantised(config.model)
@@ -70,6 +70,8 @@ def _train(config: Config, inputs: Inputs) -> Result:
         display.describe_data(inputs.training if config.data.train else None, *inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
+        if opened.parent:
+            branching.start(plan, opened, display.say)
         plan = _resume(plan, opened, display)
         plan = _make_comparable(plan, opened, inputs, display.say)
         finished = _run(plan, opened, display)
@@ -186,8 +188,8 @@ def _run(plan: Plan, opened: OpenedRun, display: Display) -> bool:
             lambda: supervisor.workers.has("sampler") and lifecycle.has_sampling_left()
         )
 
-    if plan.config.learner.eval_on_start:
-        evaluate(0)
+    if plan.config.learner.eval_on_start and (first := versions.first_version(run)):
+        evaluate(first.number)
     if not plan.trains:
         _refuse_if_nothing_was_trained(opened)
         evaluate(versions.stored_version(run).number)
@@ -212,6 +214,11 @@ def _refuse_if_nothing_was_trained(opened: OpenedRun) -> None:
         for line in lines
         if line["split"] == "train" and line["reason"]
     ]
+    if not counts and (step := opened.run.row().parent_step):
+        raise RunError(
+            f"The parent had used up these tasks by step {step}. Raise data.epochs, add tasks, or "
+            "branch from an earlier step."
+        )
     message = f"The run had nothing to train on ({'; '.join(counts)})."
     if any("advantage" in count or "flat" in count for count in counts):
         message += (

@@ -31,13 +31,17 @@ def supervised_part(config: Config) -> Config:
 
 
 def main_part(config: Config) -> Config:
-    merged = {"name": RUN_PREFIX + _name(config), "revision": None, "adapter": None}
+    # A branch names its ancestor's result already.
+    name = config.model.name if config.run.parent else RUN_PREFIX + _name(config)
+    merged = {"name": name, "revision": None, "adapter": None}
     model = config.model.model_copy(update=merged)
     return config.model_copy(update={"model": model})
 
 
 def is_over(config: Config) -> bool:
     """Whether the run proper has sampled, after which another starting model is refused."""
+    if config.run.parent:
+        return True
     with suppress(StoreError), Store(config.store, config.run.folder) as store:
         name = config.run.name
         if name in store.run_names() and reports.trajectory_counts(store.run(name)):

@@ -19,7 +19,7 @@ from rollbook_storage.queries import curves, reports
 from rollbook_storage.queries.pages import RowDict
 from rollbook_storage.queues.evals import curve_of
 from rollbook_storage.queues.held_out import count_trained_on
-from rollbook_storage.runs import configs
+from rollbook_storage.runs import branches, configs
 from rollbook_storage.runs.configs import ConfigSpan
 from rollbook_storage.store import Run
 from rollbook_storage.weights.best import best_version
@@ -51,17 +51,30 @@ def model_card(run: Run, version: Version, base: ModelSettings, kind: str) -> st
         f"# {run.name}",
         f"{_OPENINGS[kind]} `{start}`, trained with Rollbook{origin} for {version.step} steps, "
         f"most recently with {loss}. The base model's licence applies.",
+        *_lineage(earlier := branches.ancestors(run)),
         *_usage(config, kind, has_vision),
         "## Held-out reward",
         *_held_out(run, version.step),
         "## Settings",
         *_settings(stretches),
     ]
-    for step, added in configs.count_added(run, version.step).items():
+    inherited = [pair for each in earlier for pair in each.added]
+    for step, added in (*inherited, *configs.count_added(run, version.step).items()):
         sections.append(f"It was also trained on {added} tasks that were added after step {step}.")
-    if posted := configs.count_posted(run, version.step):
+    if posted := configs.count_posted(run, version.step) + sum(each.posted for each in earlier):
         sections.append(f"It was also trained on {posted} tasks that were posted to the run.")
     return "\n\n".join(sections) + "\n"
+
+
+def _lineage(ancestors: list[branches.Ancestor]) -> Iterator[str]:
+    first = 1
+    for each in ancestors:
+        if each.step >= first:
+            steps = (
+                f"Step {first} was" if first == each.step else f"Steps {first} to {each.step} were"
+            )
+            yield f"{steps} taken by the run `{each.run}`, and a branch went on from there."
+        first = each.step + 1
 
 
 def _has_no_causal_lm(base: ModelSettings) -> bool:

@@ -37,7 +37,8 @@ def _report(run: Run, config: Config) -> Iterator[str]:
     sets = curves.by_set(reports.evals(run))
     for name, evals in sets.items():
         title = f"Held-out reward{of_set(name)}"
-        base = _before_warm_start(run, evals) if config.warm_start else []
+        has_own_warm_start = config.warm_start and not config.run.parent
+        base = _before_warm_start(run, evals) if has_own_warm_start else []
         curve = curves.compare(run, [*base, *curves.first_and_last(evals)])
         if base and curve.points:
             yield f"{title} before the warm start: {number(curve.points[0].reward)}"

@@ -7,6 +7,7 @@ from functools import cache
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.preflight.datasets import Dataset, Say, tasks_of
+from rollbook.preflight.parent import open_parent
 from rollbook.preflight.prompts import load_tokenizer
 from rollbook.preflight.start_model import vocabulary_fingerprint
 from rollbook.runs import open_other_run
@@ -45,6 +46,13 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
     key = json.dumps([recorded["train"], recorded["where"], config.objective.loss])
     if known := offline.find_offline(run, key):
         return known
+    if config.run.parent and run.row().parent is None:
+        # A branch takes its parent's copy, as their source may have grown or gone.
+        with open_parent(config) as (parent, _):
+            if theirs := offline.find_offline(parent, key):
+                return _copy(
+                    parent, run, offline.choose_offline(parent, theirs), key, config, model
+                )
     with open_other_run("data.train", data.train.removeprefix(RUN_PREFIX), run.store) as source:
         refuse_if_pruned(source, "tokens", "pictures", consequence="it cannot be trained on")
         try:
@@ -61,8 +69,19 @@ def copy_stored(run: Run, config: Config, model: ModelSettings) -> int:
                 f"data.train: run {source.name} used another tokenizer than {config.model.name}, "
                 "so its token ids would mean something else."
             )
-        _copy_pictures(source, run, offline.read_stored(source, chosen), model)
-        return offline.add_offline(run, data.train, key, offline.read_stored(source, chosen))
+        return _copy(source, run, chosen, key, config, model)
+
+
+def _copy(
+    source: Run,
+    run: Run,
+    chosen: list[tuple[int, int]],
+    key: str,
+    config: Config,
+    model: ModelSettings,
+) -> int:
+    _copy_pictures(source, run, offline.read_stored(source, chosen), model)
+    return offline.add_offline(run, config.data.train, key, offline.read_stored(source, chosen))
 
 
 def _copy_pictures(

@@ -17,6 +17,8 @@ from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError
 from rollbook_storage.store import Run
 
+NO_PARENT: dict[str, object] = {"run.parent": None, "run.parent_step": None}
+
 
 @dataclass(frozen=True)
 class Way:
@@ -26,7 +28,7 @@ class Way:
 
     @property
     def overrides(self) -> list[str]:
-        return [f"{key}={_as_typed(value)}" for key, value in self.changes.items()]
+        return [f"{key}={as_typed(value)}" for key, value in self.changes.items()]
 
 
 class RefusedResumeError(ConfigError):
@@ -63,7 +65,11 @@ def afresh(config: Config, run: Run) -> Way:
 
 
 def from_its_weights(config: Config, run: Run, step: int) -> Way:
-    changes = _as_a_new_run(config, run) | {"model.name": RUN_PREFIX + run.name}
+    return with_weights_of(config, run.name, step, _as_a_new_run(config, run))
+
+
+def with_weights_of(config: Config, name: str, step: int, changes: dict[str, object]) -> Way:
+    changes = changes | {"model.name": f"{RUN_PREFIX}{name}@{step}"}
     inherited = {
         "model.adapter": config.model.adapter,
         "model.revision": config.model.revision,
@@ -79,7 +85,7 @@ def as_a_branch(config: Config, run: Run, step: int) -> Way:
 
 
 def _as_a_new_run(config: Config, run: Run) -> dict[str, object]:
-    return {"run.name": _free_name(config, run)}
+    return {"run.name": _free_name(config, run)} | (NO_PARENT if config.run.parent else {})
 
 
 def _free_name(config: Config, run: Run) -> str:
@@ -88,7 +94,7 @@ def _free_name(config: Config, run: Run) -> str:
     return next(n for n in names if n not in taken and not (config.run.folder.parent / n).exists())
 
 
-def _as_typed(value: object) -> str:
+def as_typed(value: object) -> str:
     """Return what an override reads back as this value."""
     is_plain = isinstance(value, str) and value[:1].isalpha() and shlex.quote(value) == value
     is_word = is_plain and str(value).lower() not in ("true", "false", "null", "yes", "no")

@@ -2,16 +2,22 @@
 
 import hashlib
 import json
+import re
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollbook.config import Config
+from rollbook.config.schema import RUN_PREFIX
+from rollbook.runs import open_other_run
 from rollbook_core.errors import ConfigError, ModelError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import WINDOW_OPTIONS, ModelSettings
 from rollbook_storage.db.columns import JsonObject
-from rollbook_storage.store import Run
+from rollbook_storage.queues.held_out import TrainedTasks, trained_tasks
+from rollbook_storage.store import Run, Store
 
 _SAMPLE_BYTES = 1 << 20
 _NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "use_cache")
@@ -49,6 +55,24 @@ def start_model_folder(run_dir: Path, run_name: str, model_name: str) -> Path:
     """Return where a run that starts from another run's result keeps those weights."""
     which = hashlib.sha256(f"{run_name}/{model_name}".encode()).hexdigest()[:12]
     return run_dir / "start-model" / which
+
+
+@contextmanager
+def open_start_run(model_name: str, own: Store) -> Iterator[tuple[Run, int | None]]:
+    """Open the run that `run:NAME` or `run:NAME@STEP` names as a model, and yield that step."""
+    name, step = model_name.removeprefix(RUN_PREFIX), None
+    if found := re.fullmatch(r"(.+)@(\d{1,9})", name):
+        name, step = found[1], int(found[2])
+    with open_other_run("model.name", name, own) as other:
+        yield other, step
+
+
+def trained_start_model(model_name: str, own: Store) -> TrainedTasks | None:
+    """Return the tasks that trained a model, if it is the result of a run that is still there."""
+    if model_name.startswith(RUN_PREFIX):
+        with suppress(ConfigError), open_start_run(model_name, own) as (other, step):
+            return trained_tasks(other, step)
+    return None
 
 
 def recorded_model(run: Run) -> ModelSettings:

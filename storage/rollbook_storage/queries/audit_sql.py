@@ -9,7 +9,7 @@ from rollbook_storage.db.schema import SET_ASIDE
 
 # Every query begins with this: the run's groups (g), its versions (v), its surviving steps (s) and
 # the uses (u) in which those trained on a group. Uses are derived from the steps, never from the
-# counters that the checks are about.
+# counters that the checks are about. A branch's copied uses count whatever it leaves out itself.
 HISTORY = """
     WITH g AS (SELECT * FROM rb_groups WHERE run_id = :run),
     v AS (SELECT * FROM rb_versions WHERE run_id = :run),
@@ -17,8 +17,9 @@ HISTORY = """
               SELECT abandoned FROM rb_versions WHERE run_id = :run AND version = s.version)),
     u AS (SELECT u.group_id, s.step, s.id AS step_id, x.given, x.task_id, x.epoch
           FROM s JOIN rb_uses u ON u.step_id = s.id JOIN rb_groups x ON x.id = u.group_id
-          WHERE s.skip_reason IS NULL AND EXISTS (
+          WHERE s.skip_reason IS NULL AND (EXISTS (
               SELECT 1 FROM rb_trajectories j WHERE j.group_id = u.group_id AND j.left_out IS NULL)
+              OR s.step <= (SELECT coalesce(parent_step, 0) FROM rb_runs WHERE id = :run))
             AND (x.trained_count <> 0 OR coalesce(x.reason, '') <> 'no_score'))
 """
 

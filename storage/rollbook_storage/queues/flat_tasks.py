@@ -2,7 +2,8 @@
 
 A group with equal rewards is flat: its advantages are all zero, so it teaches nothing. A task whose
 last few groups were all flat is no longer drawn. That is worked out from its groups each time, so a
-task comes back if a rollback drops them or the setting changes.
+task comes back if a rollback drops them or the setting changes. A branch counts on from the
+streak that its parent had found.
 """
 
 from collections import defaultdict
@@ -78,7 +79,8 @@ def _flat_among(db: Connection, task_ids: set[int], after: int) -> set[int]:
         .having(sa.func.count(reward) >= 2)
         .order_by(groups.c.id)
     )
-    streaks: dict[int, int] = defaultdict(int)
+    inherited = sa.select(tasks.c.id, tasks.c.inherited_flat).where(tasks.c.id.in_(task_ids))
+    streaks = defaultdict(int, db.execute(inherited.where(tasks.c.inherited_flat > 0)).all())
     for task_id, is_flat in db.execute(history):
         streaks[task_id] = streaks[task_id] + 1 if is_flat else 0
     return {task_id for task_id, streak in streaks.items() if streak >= after}

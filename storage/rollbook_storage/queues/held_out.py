@@ -11,7 +11,8 @@ with the same opening would. The run stores the digests of its held-out tasks as
 training task is looked up in them, whether it comes from a file, the API or offline data.
 
 A match is normally skipped in training. If the run has trained on it already, that is too late, and
-the held-out task is left out of the evaluations instead.
+the held-out task is left out of the evaluations instead. That includes what trained the weights
+that a branch began with, whose keys it keeps.
 """
 
 import hashlib
@@ -19,6 +20,7 @@ import json
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -37,7 +39,11 @@ from rollbook_storage.db.schema import (
     datasets,
     groups,
     held_out,
+    steps,
     tasks,
+    trained_keys,
+    uses,
+    versions,
 )
 from rollbook_storage.queues.tasks import POSTED, TASK_COLUMNS, task_from
 from rollbook_storage.store import Run, insert
@@ -67,6 +73,14 @@ class TaskMatcher:
         # A written conversation has only its messages.
         self._reads = reads if self._is_interactive and sampler.get("enable_sampling", True) else []
         self._cuts_hints = bool(sampler.get("remove_experience"))
+
+    def to_json(self) -> str:
+        sampler = {"outside_agents": self._is_interactive, "remove_experience": self._cuts_hints}
+        return json.dumps([{"sampler": sampler}, self._reads])
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(*json.loads(text))
 
     def keys_by_id(self, rows: Iterable[tuple[int, Task]]) -> dict[int, set[str]]:
         """Rows that are all alike get no keys if an environment makes up their episodes."""
@@ -112,17 +126,20 @@ class TaskMatcher:
         return list(dict.fromkeys([full, without_system, *digests]))
 
 
-@dataclass(frozen=True)
-class TrainedTasks:
-    """The tasks that a run has trained on."""
-
-    matcher: TaskMatcher
-    lookup_keys: set[str]
+# The lookup keys of the tasks that trained some weights, by the matcher that made them, as JSON.
+TrainedTasks = dict[str, set[str]]
 
 
-def trained_tasks(run: Run) -> TrainedTasks:
+def trained_tasks(run: Run, last_step: int | None = None) -> TrainedTasks:
     with run.read() as db:
-        return _trained(db, run, run.row(db).config)
+        return _trained(db, run, run.row(db).config, last_step)
+
+
+def inherit(db: Connection, run: Run, trained: TrainedTasks) -> None:
+    """Keep these tasks out of a new branch's evaluations, whatever becomes of its parent."""
+    rows = ({"run_id": run.id, "matcher": m, "key": key} for m in trained for key in trained[m])
+    for some in batched(rows, _ROWS_AT_ONCE):
+        db.execute(insert(db, trained_keys).on_conflict_do_nothing(), some)
 
 
 def hold_out(
@@ -207,9 +224,15 @@ def _matcher(db: Connection, run: Run, config: JsonObject) -> TaskMatcher:
     return TaskMatcher(config, run.row(db).identity.get("environment_reads"))
 
 
-def _trained(db: Connection, run: Run, config: JsonObject) -> TrainedTasks:
-    matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained())
-    return TrainedTasks(matcher, {key for _, task in rows for key in matcher.lookup_keys(task)})
+def _trained(
+    db: Connection, run: Run, config: JsonObject, last_step: int | None = None
+) -> TrainedTasks:
+    matcher, rows = _matcher(db, run, config), _read(db, _is_training(run), _is_trained(last_step))
+    trained = {matcher.to_json(): {key for _, task in rows for key in matcher.lookup_keys(task)}}
+    inherited = sa.select(*trained_keys.c["matcher", "key"]).filter_by(run_id=run.id)
+    for its_matcher, key in db.execute(inherited):
+        trained.setdefault(its_matcher, set()).add(key)
+    return trained
 
 
 def _trained_on(db: Connection, dataset_id: int, *trained: TrainedTasks | None) -> set[int]:
@@ -218,8 +241,9 @@ def _trained_on(db: Connection, dataset_id: int, *trained: TrainedTasks | None) 
     return {
         task_id
         for each in filter(None, trained)
-        for task_id, keys in each.matcher.keys_by_id(_read(db, *in_use)).items()
-        if not each.lookup_keys.isdisjoint(keys)
+        for matcher, lookup_keys in each.items()
+        for task_id, keys in TaskMatcher.from_json(matcher).keys_by_id(_read(db, *in_use)).items()
+        if not lookup_keys.isdisjoint(keys)
     }
 
 
@@ -228,8 +252,14 @@ def _is_training(run: Run) -> sa.ColumnElement[bool]:
     return tasks.c.dataset_id.in_(sa.select(datasets.c.id).where(*splits))
 
 
-def _is_trained() -> sa.ColumnElement[bool]:
-    return sa.exists().where(groups.c.task_id == tasks.c.id, groups.c.trained_count > 0)
+def _is_trained(last_step: int | None = None) -> sa.ColumnElement[bool]:
+    trained = [groups.c.task_id == tasks.c.id, groups.c.trained_count > 0]
+    if last_step is not None:
+        its_version = sa.and_(*(versions.c[key] == steps.c[key] for key in ("run_id", "version")))
+        by_then = sa.select(uses.c.group_id).join(steps).join(versions, its_version)
+        by_then = by_then.where(steps.c.step <= last_step, ~versions.c.abandoned)
+        trained.append(by_then.where(uses.c.group_id == groups.c.id).correlate(groups).exists())
+    return sa.or_(tasks.c.inherited_trained.is_(True), sa.exists().where(*trained))
 
 
 def _read(db: Connection, *where: sa.ColumnElement[bool]) -> Iterator[tuple[int, Task]]:

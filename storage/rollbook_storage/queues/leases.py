@@ -23,6 +23,7 @@ from rollbook_storage.db.schema import LEASED, QUEUE_ORDER, groups, has_status, 
 from rollbook_storage.store import Run
 
 MAX_LOST_LEASES = 5
+WORKERS_DIED = "workers_died"  # why a group fails that has lost so many
 _ISOLATE_AFTER = 2
 # Whoever waits for several groups' locks takes them in the order of their ids, against deadlocks.
 _LOCK_HELD = (
@@ -111,7 +112,7 @@ def release_leases(db: Connection, run: Run, which: ColumnElement[bool], *, lost
         .where(groups.c.id.in_(ids))
         .values(
             status=sa.case((fails, "failed"), else_=sa.case(LEASED, value=groups.c.status)),
-            reason=sa.case((fails, "workers_died")),
+            reason=sa.case((fails, WORKERS_DIED)),
             lost_leases=lost_leases,
             worker_id=None,
         )

@@ -68,7 +68,7 @@ def extend_training_set(
 
         def new_rows() -> Iterator[TaskRow]:
             for position, task in enumerate(content):
-                if same := stored.get(_digest(task)):
+                if same := stored.get(content_digest(task)):
                     task_id, old_position, own_epoch = same.pop()
                     if position != old_position:
                         moved.append((task_id, position, order.turn(position, own_epoch)))
@@ -78,7 +78,7 @@ def extend_training_set(
         db.execute(tasks.update().where(mine).filter_by(source=None).values(source=dataset.source))
         insert_tasks(db, run.id, dataset.id, new_rows())
         for task in split_off:
-            stored.pop(_digest(task), None)
+            stored.pop(content_digest(task), None)
         if missing := [task_id for same in stored.values() for task_id, _, _ in same]:
             first = db.execute(sa.select(*TASK_COLUMNS).filter_by(id=min(missing))).one()
             raise MissingTasksError(len(missing), task_from(first))
@@ -96,11 +96,11 @@ def _by_content(db: Connection, where: sa.ColumnElement[bool]) -> _Stored:
     query = query.order_by(tasks.c.position.desc()).execution_options(yield_per=_ROWS_AT_ONCE)
     stored: _Stored = defaultdict(list)
     for row in db.execute(query):
-        stored[_digest(task_from(row))].append((row.id, row.position, row.epoch % SET_ASIDE))
+        stored[content_digest(task_from(row))].append((row.id, row.position, row.epoch % SET_ASIDE))
     return stored
 
 
-def _digest(task: Task) -> bytes:
+def content_digest(task: Task) -> bytes:
     """A picture counts by its stored content, and not by where its file lies."""
     columns = task.columns
     if SHOWN in columns:

@@ -41,6 +41,16 @@ def choose_stored(source: Run, where: str | None) -> list[tuple[int, int]]:
         return [(group_id, trajectory_id) for group_id, trajectory_id in rows]
 
 
+def choose_offline(source: Run, dataset_id: int) -> list[tuple[int, int]]:
+    """Return the same for all of an offline data set."""
+    query = sa.select(groups.c.id, trajectories.c.id).select_from(
+        groups.join(tasks).join(trajectories)
+    )
+    with source.read() as db:
+        found = db.execute(query.where(tasks.c.dataset_id == dataset_id))
+        return sorted((group_id, trajectory_id) for group_id, trajectory_id in found)
+
+
 def read_stored(source: Run, chosen: list[tuple[int, int]]) -> Iterator[OfflineGroup]:
     """Yield what `choose_stored` chose, group by group."""
     by_group = (

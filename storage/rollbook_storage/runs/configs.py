@@ -55,11 +55,12 @@ def config_spans(run: Run, last_step: int) -> list[ConfigSpan]:
 
 
 def count_posted(run: Run, last_step: int) -> int:
-    """Count the tasks from the API that trained the weights of a step."""
+    """Count the tasks posted to this run, and not to its parent, that trained a step's weights."""
     query = (
         sa.select(sa.func.count(groups.c.task_id.distinct()))
         .select_from(uses.join(groups).join(tasks).join(datasets))
         .where(uses.c.step_id.in_(_trained_steps(run, last_step)))
+        .where(tasks.c.inherited_trained.is_not(True))
         .where(datasets.c.split == POSTED, groups.c.trained_count > 0)
     )
     with run.read() as db:
@@ -67,7 +68,7 @@ def count_posted(run: Run, last_step: int) -> int:
 
 
 def count_added(run: Run, last_step: int) -> dict[int, int]:
-    """Count the tasks that trained those weights, by the step after which a resume added them."""
+    """Count the tasks that trained those weights, by the step after which they were added."""
     query = (
         sa.select(tasks.c.added_step, sa.func.count(groups.c.task_id.distinct()))
         .select_from(uses.join(groups).join(tasks))

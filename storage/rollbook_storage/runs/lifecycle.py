@@ -75,8 +75,9 @@ class Lifecycle:
             sampled = (
                 sa.select(trajectories.c.id).join(groups).where(groups.c.run_id == self.run.id)
             )
-            has_trajectories = db.scalar(sampled.limit(1)) is not None
             step = newest_version(db, self.run).step
+            # A branch's first steps had theirs in its parent.
+            has_trajectories = step > 0 or db.scalar(sampled.limit(1)) is not None
         return PreviousState(
             row.status, row.reason, row.config, row.identity, step, has_trajectories
         )

@@ -161,7 +161,7 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project,
         f"model.name={other}": "run.name=toy-2\n",
         "data.train=eval.jsonl": """'data.train=["train.jsonl", "eval.jsonl"]'""",
         "run.seed=1": "run.name=toy-2 run.parent=toy run.parent_step=4",
-        LORA: "run.name=toy-2 model.name=run:toy",
+        LORA: "run.name=toy-2 model.name=run:toy@4",
         "rewards=exact_match": "rollbook rescore toy.yaml learner.max_steps=5 rewards=exact_match",
         "objective.loss=GSPO": "toy.yaml learner.max_steps=5 objective.loss=GSPO run.name",
     }.items():
