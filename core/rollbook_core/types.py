@@ -6,7 +6,7 @@ log-probs and the policy version of tokens that were sampled. The rewarder adds 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -327,6 +327,7 @@ class Score:
     version: str
     value: float | None
     error: str | None = None  # if a user's function raised, `TRACEBACK` and its frames follow
+    logged: Mapping[str, object] | None = field(default=None, compare=False)  # by the function
 
     @property
     def message(self) -> str | None:

@@ -68,7 +68,15 @@ class Failure:
     error: str
 
 
-Outcome = float | Failure | None  # None is "not applicable"
+@dataclass(frozen=True)
+class Logged:
+    """A score, with what its function logged about the completion."""
+
+    value: float | None
+    logged: Mapping[str, object]
+
+
+Outcome = float | Failure | Logged | None  # None is "not applicable"
 
 
 class Reward(ABC, Generic[Reference]):

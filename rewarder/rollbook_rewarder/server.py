@@ -69,6 +69,9 @@ def reward_router(scorer: Scorer) -> APIRouter:
 def _as_json(verdict: Verdict) -> dict[str, object]:
     """A caller is not shown tracebacks, which name the server's files."""
     scores = [asdict(score) | {"error": score.message} for score in verdict.scores]
+    for score in scores:
+        if score["logged"] is None:
+            del score["logged"]
     return asdict(verdict) | {"scores": scores}
 
 

@@ -16,64 +16,96 @@ client.py is the Python client of the REST API.
 """
 
 import importlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import RollbookError
-from rollbook_core.redaction import hidden_in_output
 
 if TYPE_CHECKING:
     from rollbook.client import ApiError, Client, Episode, NewTask, data_url
-    from rollbook.config import Config
     from rollbook.driver import Result
+    from rollbook.driver.arguments import ConfigSource, Overrides
+    from rollbook.driver.callbacks import Callback, Event
 
 __all__ = [
     "ApiError",
     "Client",
     "Episode",
+    "Event",
     "NewTask",
+    "Result",
     "RollbookError",
     "data_url",
     "evaluate",
     "train",
 ]
+_HOMES = {"Event": "rollbook.driver.callbacks", "Result": "rollbook.driver"}
 
 
 def __getattr__(name: str) -> Any:
-    """Import the client when it is asked for, so that the command line starts at once."""
+    """Import a class when it is asked for, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'rollbook' has no attribute {name!r}")
-    return getattr(importlib.import_module("rollbook.client"), name)
+    return getattr(importlib.import_module(_HOMES.get(name, "rollbook.client")), name)
 
 
-def train(config: str | Path, overrides: Sequence[str] = ()) -> "Result":
-    """Run or resume a run, as `rollbook train CONFIG key=value ...` does."""
-    with _configured(config, overrides) as loaded:
-        from rollbook.driver.training import train
+def train(
+    config: "ConfigSource",
+    overrides: "Overrides" = (),
+    *,
+    train_data: Any = None,
+    eval_data: Any = None,
+    rewards: Any = None,
+    tools: Any = None,
+    callbacks: "Callback | Sequence[Callback]" = (),
+) -> "Result":
+    """Run or resume a run, as `rollbook train CONFIG key=value ...` does.
 
-        return train(loaded)
+    Args:
+        config: A bundled config's name, a YAML file's path, or a dict of the same sections.
+        overrides: Texts such as `"learner.max_steps=5"`, or a dict of such keys with values.
+        train_data: A list of rows, a data frame, a `datasets.Dataset`, or a file's path.
+        eval_data: Likewise, or a dict of named held-out sets.
+        rewards: Callables and built-in rewards' names. Give a weight as `(reward, 0.5)`.
+        tools: Callables, or a dict of them by name.
+        callbacks: Functions that get an `Event` for each step and evaluation.
+
+    Raises:
+        RollbookError: The arguments are wrong, or the run failed.
+        KeyboardInterrupt: A signal such as Ctrl-C stopped the run, after a checkpoint.
+    """
+    from rollbook_core.plugins.loading import stop_if_importing
+
+    stop_if_importing()
+    from rollbook.driver import arguments, training
+    from rollbook.driver.callbacks import calling_back
+
+    given = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
+    with calling_back(callbacks), arguments.configured(config, overrides, **given) as loaded:
+        return training.train(loaded).stored_by(loaded)
 
 
 def evaluate(
-    config: str | Path, overrides: Sequence[str] = (), *, step: int | None = None
+    config: "ConfigSource",
+    overrides: "Overrides" = (),
+    *,
+    step: int | None = None,
+    train_data: Any = None,
+    eval_data: Any = None,
+    rewards: Any = None,
+    tools: Any = None,
+    callbacks: "Callback | Sequence[Callback]" = (),
 ) -> "Result":
-    """Evaluate a run's newest weights, or those after `step`, as `rollbook eval` does."""
-    with _configured(config, overrides) as loaded:
-        from rollbook.driver.evaluation import evaluate
+    """Evaluate a run's newest weights, or those after `step`, as `rollbook eval` does.
 
-        return evaluate(loaded, step)
+    The other arguments are those of `train`.
+    """
+    from rollbook_core.plugins.loading import stop_if_importing
 
+    stop_if_importing()
+    from rollbook.driver import arguments, evaluation
+    from rollbook.driver.callbacks import calling_back
 
-@contextmanager
-def _configured(config: str | Path, overrides: Sequence[str]) -> Iterator["Config"]:
-    """The caller may be a script that names its own functions, which workers must not run again."""
-    from rollbook_core.plugins import loading, scripts
-
-    loading.stop_if_importing()
-    from rollbook.config import load_config
-
-    loaded = load_config(config, overrides)
-    with scripts.carrying(loaded.model_dump()), hidden_in_output():
-        yield loaded
+    given = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
+    with calling_back(callbacks), arguments.configured(config, overrides, **given) as loaded:
+        return evaluation.evaluate(loaded, step).stored_by(loaded)

@@ -37,11 +37,6 @@ def is_plugin(name: str) -> bool:
 def load_function(name: str) -> Callable[..., Any]:
     if (script := scripts.current()) and name in script.names:
         return script.functions[name]
-    if name.startswith(scripts.BY_VALUE):
-        raise ConfigError(
-            f"{name}: this function was given in Python, so only that program has it. Do this "
-            "from there, or name the function as file.py:function."
-        )
     source, _, attribute = name.rpartition(":")
     module = load_module(name)
     function = getattr(module, attribute, None)
@@ -58,6 +53,11 @@ def load_function(name: str) -> Callable[..., Any]:
 
 def load_module(name: str) -> ModuleType:
     """Import the file or module of `file.py:function` or `module:function`."""
+    if name.startswith(scripts.BY_VALUE):
+        raise ConfigError(
+            f"{name}: this function was given in Python, so only that program has it. Do this "
+            "from there, or name the function as file.py:function."
+        )
     source = name.rpartition(":")[0]
     if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise ConfigError(f"{name}: there is no file {source} (looked from {Path.cwd()}).")

@@ -283,7 +283,7 @@ class _Walk:
         if isinstance(reduced, str):  # its name in its module
             self.modules.add(module := getattr(value, "__module__", None) or "builtins")
             return self._each(module, reduced)
-        make, arguments, state, items, pairs, *_ = (*reduced, None, None, None)
+        make, arguments, state, items, pairs = [*reduced, None, None, None][:5]
         return [*self._each(make, arguments, state, list(items or ())), *self._named(pairs or ())]
 
 

@@ -20,7 +20,15 @@ FILES_CHANGED = (
 )
 CANNOT_OVERLAP = "its calls change the standard streams or the folder, so they cannot overlap"
 
-Result = float | str | None  # a completion's score, an error, or "not applicable"
+
+class LoggedResult(NamedTuple):
+    """A completion's score, with what the function logged about it."""
+
+    score: float | None
+    logged: dict[str, object]
+
+
+Result = float | str | LoggedResult | None  # a completion's score, an error, or "not applicable"
 
 
 class Load(NamedTuple):

@@ -17,8 +17,16 @@ from rollbook_core.types import Task
 from rollbook_rewarder import context
 from rollbook_rewarder.isolated.arguments import CallingConvention
 from rollbook_rewarder.isolated.pool import CallError, HandlerSpec, ProcessPool
-from rollbook_rewarder.isolated.protocol import FunctionCall
-from rollbook_rewarder.reward import Failure, Outcome, Reference, Request, Reward, version_of
+from rollbook_rewarder.isolated.protocol import FunctionCall, LoggedResult, Result
+from rollbook_rewarder.reward import (
+    Failure,
+    Logged,
+    Outcome,
+    Reference,
+    Request,
+    Reward,
+    version_of,
+)
 from rollbook_rewarder.settings import RewardSettings
 
 _FUNCTION_TIMEOUT = 60
@@ -52,7 +60,12 @@ class IsolatedReward(Reward[Reference]):
             results = await self._pool.call(self._handler, call)
         except CallError as error:
             results = [str(error)] * num_results
-        return [Failure(self._hide(each)) if isinstance(each, str) else each for each in results]
+        return list(map(self._outcome, results))
+
+    def _outcome(self, result: Result) -> Outcome:
+        if isinstance(result, LoggedResult):
+            return Logged(*result)
+        return Failure(self._hide(result)) if isinstance(result, str) else result
 
     async def _call_each(self, calls: Sequence[object]) -> list[Outcome]:
         """Run calls that give one result each."""

@@ -5,16 +5,11 @@ open the run and become its one driver (opening.py), store the tasks, go back to
 checkpoint, keep the run's scores comparable (comparable.py), and supervise the workers until they
 finish (supervision.py). evaluation.py does the same without a learner, and warm_start.py puts a
 supervised run first. joining.py adds workers to a run that another job drives.
+
+For a Python caller, arguments.py names its rows and callables in the config, callbacks.py reports
+to it, and result.py is what it gets back.
 """
 
-from dataclasses import dataclass
+from rollbook.driver.result import Result
 
-
-@dataclass(frozen=True)
-class Result:
-    """What `rollbook.train` and `rollbook.evaluate` return."""
-
-    run: str
-    finished: bool  # False if it was stopped by a signal
-    step: int
-    reward: float | None  # the mean held-out reward at that step, if it was evaluated
+__all__ = ["Result"]

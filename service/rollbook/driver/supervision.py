@@ -1,4 +1,4 @@
-"""Running a worker group until its work is done, it fails, or a signal asks it to stop."""
+"""Running a worker group until its work is done, it fails, or it is asked to stop."""
 
 import signal
 import threading
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from rollbook.driver.callbacks import current_caller
 from rollbook.launch.plan import Plan
 from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.worker_group import WorkerGroup
@@ -30,12 +31,14 @@ class Supervisor:
     ) -> None:
         self.workers = workers
         self._lifecycle, self._display, self._stop = lifecycle, display, stop
+        self._caller = current_caller()
 
     def wait_while(self, unfinished: Callable[[], bool]) -> None:
         while self._goes_on(unfinished):
             with suppress(UnreachableError):  # the next transaction waits for the database
                 self.workers.watch(_TICK_SECONDS)
                 self._display.refresh()
+                self._caller.report_news(self._lifecycle.run)
 
     def _goes_on(self, unfinished: Callable[[], bool]) -> bool:
         if self.workers.error:
@@ -45,19 +48,24 @@ class Supervisor:
         try:
             if reason := self._lifecycle.stop_reason():
                 raise _StopRequestedError(reason)
-            return unfinished()
+            if not unfinished():
+                return False
         except UnreachableError:
             return True
+        if self._caller.stop_reason:
+            raise _StopRequestedError(self._caller.stop_reason)
+        return True
 
 
 def supervise(
     plan: Plan, lifecycle: Lifecycle, display: Display, work: Callable[[Supervisor], None]
 ) -> bool:
-    """Start the workers, do `work`, and stop them. Return False if a signal cut it short.
+    """Start the workers, do `work`, and stop them. Return False if it was asked to stop.
 
     On a signal or an error, the run's status and reason say so.
     """
-    launcher = chosen_launcher()
+    launcher, caller = chosen_launcher(), current_caller()
+    caller.start_at_present(lifecycle.run)
     lifecycle.set_status("running")
     lifecycle.run.store.start_retrying()
     roles = [role for role in plan.roles if role not in plan.config.run.joined_roles]
@@ -71,6 +79,7 @@ def supervise(
             finally:
                 _wind_down(workers, lifecycle, display, stop)
     except (_StopRequestedError, KeyboardInterrupt) as request:
+        caller.was_signalled |= isinstance(request, KeyboardInterrupt)
         lifecycle.set_status("stopped", str(request) or _BY_SIGNAL)
         return False
     except Exception as error:
@@ -98,6 +107,7 @@ def _wind_down(
         ended = workers.shut_down()
     WorkerRegistry(lifecycle.run).deregister(ended, to_blame=False)
     display.refresh()
+    current_caller().report_news(lifecycle.run)
     if stop.is_set() and workers.error:
         raise workers.error
 
@@ -105,11 +115,12 @@ def _wind_down(
 @contextmanager
 def stop_on_signal() -> Iterator[threading.Event]:
     """Yield an event that the first signal sets. A second one raises KeyboardInterrupt."""
-    stop = threading.Event()
+    stop, caller = threading.Event(), current_caller()
 
     def handle(*_: object) -> None:
         if stop.is_set():
             raise KeyboardInterrupt
+        caller.was_signalled = True
         stop.set()
 
     on_main_thread = threading.current_thread() is threading.main_thread()

@@ -35,8 +35,7 @@ def grant_reading(database: Database, role: str, password: str) -> list[str]:
 
 def _grant(database: Database, role: str, password: str, *, hashed: bool) -> list[str]:
     with database.write() as db:
-        views = sorted(sa.inspect(db).get_view_names())
-        views = [name for name in views if _is_ours(db, name)]
+        views = our_views(db)
         exists = db.scalar(sa.text("SELECT 1 FROM pg_roles WHERE rolname = :role"), {"role": role})
         login = f'ROLE "{role}" LOGIN PASSWORD {_password_literal(db, role, password, hashed)}'
         if not exists:
@@ -59,9 +58,11 @@ def _grant(database: Database, role: str, password: str, *, hashed: bool) -> lis
     return views
 
 
-def _is_ours(db: Connection, view: str) -> bool:
+def our_views(db: Connection) -> list[str]:
     """The database may hold other programs' views. Each of ours reads the table of runs."""
-    return "rb_runs" in sa.inspect(db).get_view_definition(view)
+    inspector = sa.inspect(db)
+    views = sorted(inspector.get_view_names())
+    return [view for view in views if "rb_runs" in inspector.get_view_definition(view)]
 
 
 def _password_literal(db: Connection, role: str, password: str, hashed: bool) -> str:

@@ -341,6 +341,7 @@ scores = sa.Table(
     sa.Column("value", Number),
     sa.Column("error", ErrorText),
     _required("counted", sa.Boolean, default=True),  # false once a rescoring has replaced it
+    sa.Column("logged", Json),  # what the function logged about the completion, by name
 )
 
 # A rollout that an external agent plays. See `rollbook_storage.queues.external`.

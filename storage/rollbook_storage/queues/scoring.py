@@ -59,10 +59,10 @@ def _write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
     ]
     update_rows(db, [trajectories.c.reward, trajectories.c.left_out], rewards)
     rows = [
-        (key, score.function, score.version, score.value, score.error, True)
+        (key, score.function, score.version, score.value, score.error, score.logged, True)
         for key, verdict in verdicts.items()
         for score in verdict.scores
     ]
     # A rescoring that was cut short may have left an uncounted score of the same version.
-    names = "trajectory_id", "function", "version", "value", "error", "counted"
+    names = "trajectory_id", "function", "version", "value", "error", "logged", "counted"
     upsert_rows(db, [scores.c[name] for name in names], rows)

@@ -48,4 +48,19 @@ def describe_rollouts(db: Connection, run: Run, step: int, batch: list[int]) -> 
     for name, values in samples.items():
         if values:
             found |= {name: float(np.mean(values)), f"{name}/std": float(np.std(values))}
-    return found
+    return found | _logged_means(db, *sampled)
+
+
+def _logged_means(db: Connection, *sampled: sa.ColumnElement[bool]) -> dict[str, float]:
+    """Average what reward functions logged, under each name that has nothing but numbers."""
+    query = sa.select(scores.c.logged).join_from(scores, trajectories)
+    values = defaultdict(list)
+    for logged in db.scalars(query.where(*sampled, scores.c.counted, scores.c.logged.is_not(None))):
+        for name, value in logged.items():
+            if value is not None:
+                values[name].append(value)
+    return {
+        f"logged/{name}": float(np.mean(each))
+        for name, each in values.items()
+        if all(isinstance(value, int | float) for value in each)
+    }

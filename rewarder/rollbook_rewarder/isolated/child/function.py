@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rollbook_core.errors import TRACEBACK, ConfigError
 from rollbook_core.plugins import scripts
+from rollbook_rewarder.isolated.child.call_log import CallLog
 from rollbook_rewarder.isolated.child.main import RewardHandler, describe_error
 from rollbook_rewarder.isolated.child.process_state import ProcessState, runs_leftover_code
 from rollbook_rewarder.isolated.child.source import UserSource
@@ -71,7 +72,8 @@ class Handler(RewardHandler):
         self.info = FunctionInfo(self._signature, digest)
 
     def __call__(self, calls: list[FunctionCall]) -> list[list[Result]]:
-        begun = [(self._call(call), call.group_size) for call in calls]
+        logs = [CallLog(call.group_size or 1) for call in calls]
+        begun = [(self._call(*each), each[0].group_size) for each in zip(calls, logs, strict=True)]
         if any(inspect.isawaitable(value) for value, _ in begun):
             import asyncio
 
@@ -87,9 +89,9 @@ class Handler(RewardHandler):
             raise ConfigError(CANNOT_OVERLAP)
         if self._source.has_changed and not self._has_fixed_version:
             raise ConfigError(FILES_CHANGED)
-        return results
+        return [log.added_to(each) for log, each in zip(logs, results, strict=True)]
 
-    def _call(self, call: FunctionCall) -> object:
+    def _call(self, call: FunctionCall, log: CallLog) -> object:
         """Return what the function returned or raised."""
         # Calls, and the rows of a group, arrive sharing their task's columns.
         arguments: dict[str, object] = {}
@@ -100,7 +102,7 @@ class Handler(RewardHandler):
                 arguments[name] = _copy(value)
         if self._signature.shape is Shape.GROUP:
             state = SimpleNamespace(global_step=arguments.get("trainer_state"))
-            extras = {"trainer_state": state, "log_metric": _discard, "log_extra": _discard}
+            extras = {"trainer_state": state, "log_metric": log.metric, "log_extra": log.extra}
             arguments |= {key: each for key, each in extras.items() if self._signature.accepts(key)}
         try:
             returned = self._function(**arguments | _copy(self._options))
@@ -215,7 +217,3 @@ def _result(value: Any, score_keys: tuple[str, ...]) -> Result:
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     return number if math.isfinite(number) else f"returned {_BRIEF.repr(value)}, not a number"
-
-
-def _discard(*_: object, **__: object) -> None:
-    """TRL hands functions two loggers, which some call unconditionally."""

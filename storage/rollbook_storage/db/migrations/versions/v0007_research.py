@@ -16,6 +16,7 @@ def upgrade() -> None:
     _add_branches()
     _mark_added_tasks()
     _measure_evaluations()
+    _keep_what_rewards_log()
     _name_late_scores()
 
 
@@ -190,6 +191,11 @@ def _name_late_scores() -> None:
     )
     late = "WHEN j.left_out = 'no_score' AND j.reward IS NOT NULL THEN 'scored_late'"
     _replace_view("trajectories", query.replace("ELSE coalesce(", f"{late} ELSE coalesce("))
+
+
+def _keep_what_rewards_log() -> None:
+    op.add_column("rb_scores", sa.Column("logged", sa.Text))
+    _replace_view("scores", VIEWS["scores"].replace("END AS counted", "END AS counted, s.logged"))
 
 
 def _replace_view(name: str, query: str) -> None:

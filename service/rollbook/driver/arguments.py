@@ -1,0 +1,170 @@
+"""From the arguments of `rollbook.train` and `rollbook.evaluate` to a config that names them all.
+
+A config holds only names, so that it can be stored and sent. Rows and callables get names here, and
+can be found by those for as long as the call lasts. The rest of the driver treats them as files.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from pathlib import Path, PurePath
+from typing import Any
+
+from pydantic import SecretStr
+
+from rollbook.config import Config, load_config
+from rollbook.config.reading import Override
+from rollbook_core.data.sources import IN_PYTHON
+from rollbook_core.errors import ConfigError
+from rollbook_core.parsing import Key, dotted
+from rollbook_core.plugins import scripts
+from rollbook_core.redaction import hidden_in_output
+
+ConfigSource = str | Path | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+KEYS = {
+    "train_data": "data.train",
+    "eval_data": "data.eval",
+    "rewards": "rewards",
+    "tools": "sampler.tools",
+}
+_NAME_FUNCTIONS = ("sampler.environment", "objective.loss", "objective.advantage_estimator")
+
+
+@contextmanager
+def configured(config: ConfigSource, overrides: Overrides, **arguments: object) -> Iterator[Config]:
+    """Yield the config, in which each argument that is given replaces its key."""
+    names = _Names()
+    given = {KEYS[name]: value for name, value in arguments.items() if value is not None}
+    if isinstance(config, Mapping):
+        config = names.replace(config, ())
+    elif not isinstance(config, str | PurePath):
+        raise ConfigError(f"The config is a {type(config).__name__}. Give a name, path or dict.")
+    changes: list[Override] = [names.override(*each) for each in given.items()]
+    if isinstance(overrides, Mapping):
+        changes += [names.override(*each) for each in overrides.items()]
+    else:
+        changes += [overrides] if isinstance(overrides, str) else overrides
+    for change in changes[len(given) :]:
+        if (key := change.partition("=")[0] if isinstance(change, str) else change[0]) in given:
+            raise ConfigError(f"{key} is given both as an argument and as an override.")
+    loaded = load_config(config, changes)
+    with names.available(loaded), hidden_in_output():
+        yield loaded
+
+
+class _Names:
+    def __init__(self) -> None:
+        self._functions: scripts.Functions = {}
+        self._rows: dict[str, object] = {}
+
+    @contextmanager
+    def available(self, config: Config) -> Iterator[None]:
+        with scripts.carrying(config.model_dump(), self._functions):
+            if not self._rows:  # which spares the command line an import
+                yield
+                return
+            from rollbook_core.data.formats.objects import offered
+
+            with offered(self._rows):
+                yield
+
+    def override(self, key: str, value: object) -> Override:
+        return key, self.replace(value, tuple(str(key).split(".")))
+
+    def replace(self, value: Any, key: Key) -> Any:
+        """Return what a YAML file would hold at this key."""
+        if value is None or isinstance(value, SecretStr):
+            return value
+        match ".".join(map(str, key)):
+            case "rewards":
+                return self._rewards(value)
+            case "sampler.tools":
+                return self._tools(value)
+            case "data.train":
+                return self._source(value, "train_data")
+            case "data.eval" if isinstance(value, Mapping):
+                return {name: self._source(value[name], f"eval_data/{name}") for name in value}
+            case "data.eval":
+                return self._source(value, "eval_data")
+            case "warm_start.train":
+                return self._source(value, "warm_start")
+            case name if name in _NAME_FUNCTIONS and callable(value):
+                return scripts.add_named(self._functions, value)
+        if isinstance(value, Mapping):
+            return {name: self.replace(each, (*key, name)) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.replace(each, (*key, place)) for place, each in enumerate(value)]
+        return _scalar(value, key)
+
+    def _source(self, data: object, name: str) -> object:
+        if isinstance(data, str | PurePath):
+            return os.fspath(data)
+        if isinstance(data, list | tuple) and data and all(map(_is_a_source, data)):
+            return list(map(os.fspath, data))
+        self._rows[IN_PYTHON + name] = data
+        return IN_PYTHON + name
+
+    def _rewards(self, rewards: Any) -> list[object]:
+        is_list = isinstance(rewards, list | tuple) and not _is_weighted(rewards)
+        entries: list[object] = []
+        labels: list[str] = []
+        for place, entry in enumerate(rewards if is_list else [rewards]):
+            if _is_weighted(entry):
+                entry = {"name": entry[0], "weight": entry[1]}
+            elif callable(entry):
+                entry = {"name": entry}
+            if isinstance(entry, Mapping) and callable(function := entry.get("name")):
+                label = scripts.short_name(function)
+                labels.append(label)
+                label += f"_{labels.count(label)}" if labels.count(label) > 1 else ""
+                name = scripts.add_named(self._functions, function)
+                entry = {"label": label, **entry, "name": name}
+            entries.append(self.replace(entry, ("rewards", place)))
+        return entries
+
+    def _tools(self, tools: Any) -> list[object]:
+        """A mapping gives each tool the name that the model is to call it by."""
+        if not isinstance(tools, Mapping):
+            tools = tools if isinstance(tools, list | tuple) else [tools]
+            named = [(scripts.short_name(each) if callable(each) else "", each) for each in tools]
+        else:
+            named = list(tools.items())
+        names = [name for name, _ in named if name]
+        for name, tool in named:
+            if name and not callable(tool):
+                raise ConfigError(f"tools: {name} is a {type(tool).__name__}, not a callable.")
+            if name == "lambda" or names.count(name) > 1:
+                problem = "a lambda has no name" if name == "lambda" else f"two are called {name}"
+                raise ConfigError(f'tools: {problem}. Name each, as in tools={{"add": function}}.')
+        return [
+            scripts.add_named(self._functions, tool, name) if name else _scalar(tool, ("tools",))
+            for name, tool in named
+        ]
+
+
+def _is_weighted(entry: Any) -> bool:
+    return isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[1], Real)
+
+
+def _is_a_source(item: object) -> bool:
+    """A list of texts holds prompts, unless they read as the names of files or data sets."""
+    if not isinstance(item, str):
+        return isinstance(item, PurePath)
+    endings = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".yaml", ".yml", ".gz")
+    is_named_so = item.startswith(("hf:", "builtin:")) or item.endswith(endings)
+    return (is_named_so and " " not in item) or ("/" in item[1:] and os.path.exists(item))
+
+
+def _scalar(value: object, key: Key) -> object:
+    if isinstance(value, PurePath):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers, as a sweep makes them
+        return value.tolist()
+    if isinstance(value, str | int | float):
+        return value
+    raise ConfigError(
+        f"{dotted(key)} is a {type(value).__name__}, which a config cannot hold. To give an "
+        "object to your function, use functools.partial or a closure."
+    )
