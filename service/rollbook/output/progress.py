@@ -44,10 +44,18 @@ class _Console(Console):
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
+def _new_console() -> Console:
+    """A notebook gets plain lines: it asks for colour as a terminal does, but has no cursor."""
+    is_terminal = False if Console().is_jupyter else None
+    return _Console(
+        highlight=False, soft_wrap=True, force_jupyter=False, force_terminal=is_terminal
+    )
+
+
 class Display:
     def __init__(self, run: Run, config: Config, *, trains: bool = True) -> None:
         self._run, self._config, self._trains = run, config, trains
-        self._console = _Console(highlight=False, soft_wrap=True)
+        self._console = _new_console()
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._trackers = Trackers(config)
         self._began = self._last_said = self._next_completion = time.monotonic()

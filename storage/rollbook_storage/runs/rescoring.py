@@ -168,7 +168,7 @@ class Rescoring:
             return
         with self._fenced() as db:
             new = insert(db, scores).values(counted=False)
-            retried = {"value": new.excluded.value, "error": new.excluded.error}
+            retried = {name: new.excluded[name] for name in ("value", "error", "logged")}
             upsert = new.on_conflict_do_update(index_elements=scores.primary_key, set_=retried)
             db.execute(upsert, self._unwritten)
         self._unwritten = []
