@@ -24,6 +24,11 @@ MOST_SIDES = 8
 _OWN_KEYS = ("run.name", "run.dir", "run.parent", "run.parent_step", "rewards")
 # A file may change under its name, and the run's identity has a digest of each of these.
 _BY_CONTENT = ("data.train", "model.name", "model.adapter")
+_HOW_TO_COMPARE = (
+    "The rewards differ, so only functions with the same version are compared, and a version "
+    "covers its function's whole file. To compare held-out totals, give all the runs the same "
+    "rewards with `rollbook rescore`, which keeps the old scores."
+)
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ def compare_runs(
     for other in sides[1:]:
         found = _matched_sets(sides[0], other, notes)
         held_out += [pair_up(first, second, flips) for first, second in found]
+    if any(m.name == "reward" and m.tasks and m.note for pair in held_out for m in pair.measures):
+        notes.append(_HOW_TO_COMPARE)
     if len({side.data.identity.get("data.train") for side in sides}) > 1:
         notes.append("The runs train on different tasks, and their training curves show that too.")
     return Comparison(

@@ -76,12 +76,12 @@ def trace_run(run: Run, behaviour: Behaviour, *, examples: int, seconds: float) 
     # Once a behaviour has won, the few rollouts without it are odd in other ways too.
     learning = [each for each in training if rise is None or each.step <= rise.until_step]
     credit = credit_for(run, learning)
-    kept_step = _kept_step_before(run, rise, training) if rise else None
+    kept_step = _kept_step_before(run, rise.step, training) if rise else None
     findings = [_how_often(steps, rise)]
     if any(each.matches for each in steps):
         findings += _who_paid(credit)
     if rise:
-        findings.append(_where_to_go(kept_step))
+        findings += _where_to_go(run, kept_step, _kept_step_before(run, rise.likely_step, training))
     return Trace(
         run=run.name,
         behaviour=behaviour,
@@ -138,9 +138,9 @@ def _totals(counts: Sequence[GroupCount]) -> tuple[int, int, float]:
     return rollouts, matches, matches / rollouts
 
 
-def _kept_step_before(run: Run, rise: Rise, training: Sequence[GroupCount]) -> int | None:
+def _kept_step_before(run: Run, start: int, training: Sequence[GroupCount]) -> int | None:
     """Rollouts tell of the weights that sampled them, which are older than their own step."""
-    last_flat = max(each.step for each in training if each.step < rise.step)
+    last_flat = max(each.step for each in training if each.step < start)
     samplers = [each.policy_step for each in training if each.step == last_flat]
     sound = min((step for step in samplers if step is not None), default=last_flat - 1)
     return max((step for step in versions.kept_steps(run) if step <= sound), default=None)
@@ -211,7 +211,12 @@ def _who_paid(credit: Credit) -> list[str]:
     return found
 
 
-def _where_to_go(kept_step: int | None) -> str:
+def _where_to_go(run: Run, kept_step: int | None, likely: int | None) -> list[str]:
+    found = [f"The last kept step before the rise is step {kept_step}."]
     if kept_step is None:
-        return "No step from before the rise is kept."
-    return f"The last kept step before the rise is step {kept_step}."
+        found = ["No step from before the rise is kept."]
+    if likely != kept_step:
+        found.append(f"Step {likely} is kept too, and is likely but not sure to be before it.")
+    if (stored := run.row()).parent and kept_step in (None, stored.parent_step):
+        found.append(f"The run is a branch, so it may have begun earlier: trace {stored.parent}.")
+    return found

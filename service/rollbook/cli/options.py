@@ -93,4 +93,5 @@ def _named_place(arguments: argparse.Namespace) -> tuple[str | None, Path]:
 def _holds_runs(arguments: argparse.Namespace, folder: Path) -> bool:
     """Whether it is a folder of runs' folders, which may still be empty, and no run's own."""
     is_own = os.path.exists(folder / EMBEDDED_FILE)
-    return not arguments.dir or (os.path.isdir(folder) and not is_own)
+    is_empty = os.path.isdir(folder) and not any(folder.glob("*"))
+    return not arguments.dir or is_empty or (not is_own and bool(run_folders(folder)))

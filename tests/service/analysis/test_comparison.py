@@ -43,6 +43,7 @@ def test_tasks_are_paired_by_content_and_the_interval_is_scipys(store):
 def test_a_hacked_run_and_its_mend_are_compared_by_what_they_share(rollbook):
     found = rollbook("compare", "hacked", "mended", "--text", "trust me", "--json")
     assert found["settings"] == [{"key": "rewards.judge.version", "values": ["1", "2"]}]
+    assert "rollbook rescore" in found["notes"][0]
     [paired] = found["held_out"]
     measures, curves = by_name(paired["measures"]), by_name(found["curves"])
     for name in ("reward", "reward/judge"):
