@@ -105,7 +105,8 @@ class GlimpseEmbedder(VisionEmbedder):
         return self.cache.get(picture.placeholder_id, partial(self._encode, model, picture))
 
     def _encode(self, model: PreTrainedModel, picture: MediaItem) -> Tensor:
-        family, pixels, outputs = self.family, self._pixels(model, picture), list[Tensor]()
+        family, outputs = self.family, list[Tensor]()
+        pixels = self._pixels(model, picture, self._frames(picture))
         layers, blocks = [] if picture.times else self._layers, self.encoder.blocks(model)
 
         def record(_module: nn.Module, _inputs: object, output: Tensor) -> None:

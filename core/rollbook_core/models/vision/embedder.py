@@ -6,6 +6,8 @@ once, however many rows show it. Its features then replace the embeddings at its
 What frozen modules have computed is cached between passes.
 """
 
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,9 +17,9 @@ from torch import Tensor
 
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.families import Family
-from rollbook_core.models.vision.images import Read, from_png
+from rollbook_core.models.vision.images import Frames, Read, from_png
 from rollbook_core.models.vision.placeholders import runs_of
-from rollbook_core.types import Ids, MediaItem
+from rollbook_core.types import Ids, MediaItem, derive_seed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -27,7 +29,7 @@ ModelInputs = dict[str, Any]  # keyword arguments of `CausalLM.body`
 
 
 class FeatureCache:
-    """What frozen vision modules made of recent pictures, by placeholder id."""
+    """What frozen vision modules made of recent pictures, by placeholder id or by frame."""
 
     def __init__(self, max_bytes: int) -> None:
         from cachetools import LRUCache  # which a text model does without
@@ -38,14 +40,19 @@ class FeatureCache:
     def bytes(self) -> int:
         return int(self._lru.currsize)
 
-    def get(self, placeholder_id: int, compute: Callable[[], Tensor]) -> Tensor:
-        if placeholder_id in self._lru:
-            return self._lru[placeholder_id]
-        with torch.no_grad():
-            features = compute()
-        if features.nbytes <= self._lru.maxsize:
-            self._lru[placeholder_id] = features
+    def find(self, key: int) -> Tensor | None:
+        return self._lru.get(key)
+
+    def get(self, key: int, compute: Callable[[], Tensor]) -> Tensor:
+        if (features := self.find(key)) is None:
+            with torch.no_grad():
+                features = compute()
+            self.add(key, features)
         return features
+
+    def add(self, key: int, features: Tensor) -> None:
+        if features.nbytes <= self._lru.maxsize:
+            self._lru[key] = features
 
     def clear(self) -> None:
         self._lru.clear()
@@ -114,19 +121,49 @@ class VisionEmbedder:
         return torch.cat(blocks, dim=1)[:, torch.tensor(rows, device=model.device)]
 
     def _features(self, model: "PreTrainedModel", picture: MediaItem) -> Tensor:
-        def encode() -> Tensor:
-            return self.family.encode(model, self._pixels(model, picture))
+        def encode(frames: Frames) -> Tensor:
+            states = self.family.encode(model, self._pixels(model, picture, frames))
+            return self.family.merge(model, states) if self._cached_stage == "features" else states
 
-        if self._cached_stage == "features":
-            return self.cache.get(
-                picture.placeholder_id, lambda: self.family.merge(model, encode())
-            )
-        states = self.cache.get(picture.placeholder_id, encode) if self._cached_stage else encode()
-        return self.family.merge(model, states)
+        if not self._cached_stage:
+            encoded = encode(self._frames(picture))
+        elif picture.times and self.family.encodes_frames_apart:
+            encoded = self._cached_by_frame(picture, encode)
+        else:
+            encoded = self.cache.get(picture.placeholder_id, lambda: encode(self._frames(picture)))
+        return encoded if self._cached_stage == "features" else self.family.merge(model, encoded)
 
-    def _pixels(self, model: "PreTrainedModel", picture: MediaItem) -> dict[str, Tensor]:
-        pixels = self.family.pixels(picture, from_png(self._read(picture.digest), picture.size))
+    @torch.no_grad()
+    def _cached_by_frame(self, clip: MediaItem, encode: Callable[[Frames], Tensor]) -> Tensor:
+        """Encode only the frames that are new: still scenes and overlapping crops repeat theirs.
+
+        The clip's own entry in the cache lists the keys of its frames.
+        """
+        frames = functools.cache(lambda: self._frames(clip))
+        keys = self.cache.get(clip.placeholder_id, lambda: _frame_keys(frames())).tolist()
+        found = {key: kept for key in keys if (kept := self.cache.find(key)) is not None}
+        missing = {key: index for index, key in enumerate(keys) if key not in found}
+        axis = 1 if self._cached_stage == "features" else 0
+        if missing:
+            parts = encode(frames()[list(missing.values())]).chunk(len(missing), axis)
+            for key, part in zip(missing, parts, strict=True):
+                found[key] = part.clone()  # a view would keep all the others in memory
+                self.cache.add(key, found[key])
+        return torch.cat([found[key] for key in keys], axis)
+
+    def _frames(self, picture: MediaItem) -> Frames:
+        return from_png(self._read(picture.digest), picture.size)
+
+    def _pixels(
+        self, model: "PreTrainedModel", picture: MediaItem, frames: Frames
+    ) -> dict[str, Tensor]:
+        pixels = self.family.pixels(picture, frames)
         return {name: value.to(model.device) for name, value in pixels.items()}
+
+
+def _frame_keys(frames: Frames) -> Tensor:
+    """Return a key for each frame's content. None is negative, as placeholder ids are."""
+    return torch.tensor([derive_seed(hashlib.sha256(frame).digest()) for frame in frames])
 
 
 def _occurrences(tree: PrefixTree) -> Indices:

@@ -65,6 +65,30 @@ def test_a_clip_has_a_feature_for_each_token_and_any_stock_log_probs(tiny_vlm, f
         assert_as_stock(studio, studio.image(60, 60), "and", clip, "When?")
 
 
+@pytest.mark.parametrize("keeps", ["states", "features"])
+@pytest.mark.parametrize("family", ["idefics3", "smolvlm", "gemma3"])
+def test_a_frame_that_recurs_is_encoded_once(tiny_vlm, family, keeps, tmp_path, monkeypatch):
+    studio = Studio(tiny_vlm(family))
+    video = film(tmp_path / "a.mp4", [0, 1, 1.5, 2, 2.5, 3])  # still for its first second
+    first, overlapping = studio.video(video, 0, 2), studio.video(video, 1, 3)
+    prompts = [(np.append(studio.prompt(clip), REPLY), [clip]) for clip in (first, overlapping)]
+    lm = lm_of(studio)
+    expected = [lm.score(*prompt) for prompt in prompts]
+    adapter, sizes = studio.tokenizer.family, []
+
+    def encode(model, pixels, encode=adapter.encode):
+        sizes.append(len(pixels["pixel_values"]))
+        return encode(model, pixels)
+
+    monkeypatch.setattr(adapter, "encode", encode)
+    for gib, encoded in ((1, [3, 2]), (0, [3, 4, 3, 4])):
+        sizes.clear()
+        cached = CausalLM(lm.model, VisionEmbedder(adapter, studio.read, keeps, gib))
+        for prompt, logprobs in zip(prompts * 2, expected * 2, strict=True):
+            np.testing.assert_allclose(cached.score(*prompt), logprobs, atol=1e-5)
+        assert sizes == encoded
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_image_keeps_to_max_pixels_and_its_grids_cover_its_tokens(tiny_vlm, family):
     adapter = Studio(tiny_vlm(family)).tokenizer.family

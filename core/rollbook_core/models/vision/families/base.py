@@ -34,6 +34,7 @@ class Family(ABC):
     has_grid_positions: ClassVar[bool]  # multimodal rotary positions
     clip_opens_with_text: ClassVar[bool] = False  # so the template spaces it as it does text
     takes_max_pixels: ClassVar[bool] = True
+    encodes_frames_apart: ClassVar[bool] = False  # so a frame's features are the same in any clip
     vllm_takes_pixels: ClassVar[bool] = True  # as `pixels` returns them
     two_way_layers: ClassVar[tuple[str, ...]] = ()  # kinds in which a picture sees itself whole
     # Patterns of module names. The encoder is the rest of the tower, and the decoder all else.

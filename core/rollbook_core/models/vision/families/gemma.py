@@ -23,6 +23,7 @@ class Gemma3(Family):
     placeholder_tokens = (_TOKEN,)
     template_takes_text = True
     has_grid_positions = False
+    encodes_frames_apart = True
     takes_max_pixels = False
     two_way_layers = ("full_attention", "sliding_attention")
     tower = r"model\.(vision_tower|multi_modal_projector)"

@@ -23,6 +23,7 @@ class SmolVlm(Family):
     placeholder_tokens = ("<image>",)
     template_takes_text = False
     has_grid_positions = False
+    encodes_frames_apart = True
     tower = r"model\.(vision_model|connector)"
     mergers = r"model\.connector"
 
