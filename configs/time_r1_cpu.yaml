@@ -1,4 +1,5 @@
-# Time-R1 on drawn videos, for a CPU. A warm start first shows the small model the format.
+# Time-R1 on drawn videos, for a CPU: SmolVLM learns to say when a shape appears.
+# The warm start teaches only the form of a reply. RL teaches the model to look.
 extends: time_r1
 
 model:
@@ -10,20 +11,34 @@ model:
 data:
   train: builtin:time_r1
   eval: builtin:time_r1
-  max_eval_tasks: 4
   video_max_frames: 4
+  epochs: 1
 
 sampler:
-  max_new_tokens: 64
+  max_new_tokens: 48
+  max_staleness: 0  # at this learning rate, one step changes the policy a lot
+
+# Those of time_r1, and the plain IoU as a metric.
+rewards:
+  - iou_v2
+  - format
+  - mqa_answer_reward
+  - {name: iou, weight: 0}
+  - {name: reward_timestep_pair, weight: 0}
+  - {name: reward_think_length, weight: 0}
+  - {name: reward_keyword_usage, weight: 0}
+  - {name: reward_paragraph_structure, weight: 0}
 
 warm_start:
-  train: builtin:time_r1
-  max_steps: 10
-  groups_per_step: 1
+  train: builtin:time_r1_format
+  max_steps: 16
   learning_rate: 1.0e-3
 
 learner:
-  max_steps: 2
-  groups_per_step: 2
-  learning_rate: 2.0e-4
-  eval_on_start: false
+  max_steps: 13
+  # Each step has one video for each span, so that it favours none of them.
+  groups_per_step: 4
+  max_replaced_groups: 0
+  learning_rate: 5.0e-4
+  lr_scheduler_type: linear
+  eval_on_start: false  # the warm start ends with an evaluation of the same weights

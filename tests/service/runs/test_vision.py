@@ -59,16 +59,22 @@ def test_the_time_r1_recipe_follows_its_curriculum_and_keeps_each_epoch(seeing):
     name = "time_r1_cpu"
     rows = [json.loads(line) for line in seeing.run("tasks", "builtin:time_r1").splitlines()]
     assert [row["task_type"] for row in (rows[0], rows[-1])] == ["tg", "mqa"]
+    assert rows[20]["video_start"] == 2
     seeing.write_tasks("some.jsonl", [rows[0], rows[20], rows[-1], rows[1]])
     scored = run_recipe(
         seeing,
         name,
-        *("data.train=some.jsonl", "data.eval=null", "data.max_eval_tasks=null", "warm_start=null"),
+        *(
+            "data.train=some.jsonl",
+            "data.eval=null",
+            "learner.groups_per_step=2",
+            "warm_start=null",
+        ),
         *("learner.eval_on_start=true", "learner.max_steps=9", "learner.save_total_limit=1"),
         *("model.slide_window=true", "model.sliding_window_length=64", "data.epochs=3"),
         *("data.preprocessed_data_path=frames", "data.video_min_pixels=3136"),
     )
-    assert {"iou_v2", "format", "mqa_answer_reward", "reward_think_length"} < scored
+    assert {"iou_v2", "iou", "format", "mqa_answer_reward", "reward_think_length"} < scored
     order = "SELECT DISTINCT trained_step, task_id FROM trajectories ORDER BY 1, 2"
     assert [task for _, task in seeing.sql(order, run=name)] == [1, 2, 3, 4] * 3
     kept = "SELECT step, epochs FROM policy_versions WHERE status = 'checkpoint' ORDER BY 1"

@@ -13,8 +13,14 @@ from rollbook_core.errors import DataError
 from rollbook_core.types import Split
 
 # Each has a module of its name, with `write(folder, split)`.
-_SUFFIXES = {"digits": "jsonl", "gui_shift": "jsonl", "time_r1": "json", "visual_qa": "yaml"}
-_REVISION = 1  # a change to any of them needs a new one, or old copies would stay in use
+_SUFFIXES = {
+    "digits": "jsonl",
+    "gui_shift": "jsonl",
+    "time_r1": "json",
+    "time_r1_format": "json",
+    "visual_qa": "yaml",
+}
+_REVISION = 2  # a change to any of them needs a new one, or old copies would stay in use
 
 
 def sample_file(name: str, split: Split) -> str:
