@@ -26,7 +26,7 @@ COMMANDS = {
     "doctor": "check a config's environment, or explain a run",
     "selftest": "check this machine's devices and packages on tiny models",
     "verify": "audit a run's rows and blobs",
-    "eval": "score a run's weights on its held-out tasks",
+    "eval": "score a run's weights, or any model, on held-out tasks",
     "status": "list the runs, or show where one is and what it waits for",
     "trace": "find when a behaviour began to rise, and which reward paid for it",
     "compare": "compare runs, or steps, by curves, settings and held-out tasks",

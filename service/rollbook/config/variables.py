@@ -99,6 +99,20 @@ def recorded(settings: Any, templates: Mapping[Key, Template]) -> Any:
     return map_leaves(masked, record)
 
 
+def as_written(stored: object) -> Any:
+    """Return stored settings as a config would have them, naming their variables again."""
+
+    def written(key: Key, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        if MASK in value and key != _PROMPT:
+            raise ConfigError(f"The run was stored without {dotted(key)}. Give its config too.")
+        found = _WITH_DIGEST.fullmatch(value)
+        return found[1] if found else _VARIABLE.sub(r"$\g<0>", value)
+
+    return map_leaves(stored, written)
+
+
 def stored_system_prompt(config: Mapping[str, Any]) -> str | None:
     """Return a stored config's system prompt, reading its variables from this environment."""
     stored: str | None = config["data"]["system_prompt"]

@@ -18,19 +18,25 @@ def of_set(name: str) -> str:
     return "" if name == EVAL_SET else f" of {name}"
 
 
-def describe(run: Run, line: RowDict, curve: list[RowDict], *, in_full: bool) -> Iterator[str]:
-    """`line` is a row of the `evals` view, and `curve` has those of its set's curve."""
+def describe(
+    run: Run, line: RowDict, curve: list[RowDict], *, in_full: bool, subject: str | None = None
+) -> Iterator[str]:
+    """`line` is a row of the `evals` view, and `curve` has those of its set's curve.
+
+    `subject` names weights that are scored apart, whose run has no steps or curve to speak of.
+    """
+    weights = f"for {subject}" if subject else f"at step {line['step']}"
     rollouts = f", {line['rollouts']} rollouts" if line["rollouts"] > line["tasks"] else ""
     unscored = f" ({line['unscored']} more had no score)" if line["unscored"] else ""
     yield (
-        f"eval{of_set(line['eval_set'])} at step {line['step']}: reward {number(line['reward'])} "
+        f"eval{of_set(line['eval_set'])} {weights}: reward {number(line['reward'])} "
         f"on {line['tasks']} held-out tasks{unscored}{rollouts}"
     )
     if line["tasks"]:
         metrics = curves.metrics_of(run, line["eval_id"])
         lines = _table if in_full else _brief
         yield from (f"  {each}" for each in lines(metrics, what_passes(run, metrics)))
-    if not line["on_curve"]:
+    if not (line["on_curve"] or subject):
         yield "  It has other tasks or settings than the run's curve, and is kept apart."
     elif curve and curve[0]["step"] < line["step"]:
         yield from _on_common_tasks(run, curve[0], line)

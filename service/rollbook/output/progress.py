@@ -53,7 +53,10 @@ def _new_console() -> Console:
 
 
 class Display:
-    def __init__(self, run: Run, config: Config, *, trains: bool = True) -> None:
+    def __init__(
+        self, run: Run, config: Config, *, trains: bool = True, subject: str | None = None
+    ) -> None:
+        self._subject = subject  # weights that are scored apart from any training run
         self._run, self._config, self._trains = run, config, trains
         self._console = _new_console()
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
@@ -204,7 +207,8 @@ class Display:
         curve = []
         if line["on_curve"]:
             curve = curves.by_set(reports.evals(self._run)).get(line["eval_set"], [])
-        for text in evaluations.describe(self._run, line, curve, in_full=not self._trains):
+        in_full, subject = not self._trains, self._subject
+        for text in evaluations.describe(self._run, line, curve, in_full=in_full, subject=subject):
             self.say(text, "cyan")
         self._trackers.log_evaluations(self._run, curve)
 

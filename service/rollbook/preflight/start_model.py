@@ -57,12 +57,17 @@ def start_model_folder(run_dir: Path, run_name: str, model_name: str) -> Path:
     return run_dir / "start-model" / which
 
 
+def run_and_step(model_name: str) -> tuple[str, int | None]:
+    """Split `run:NAME` or `run:NAME@STEP`."""
+    name = model_name.removeprefix(RUN_PREFIX)
+    found = re.fullmatch(r"(.+)@(\d{1,9})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
 @contextmanager
 def open_start_run(model_name: str, own: Store) -> Iterator[tuple[Run, int | None]]:
     """Open the run that `run:NAME` or `run:NAME@STEP` names as a model, and yield that step."""
-    name, step = model_name.removeprefix(RUN_PREFIX), None
-    if found := re.fullmatch(r"(.+)@(\d{1,9})", name):
-        name, step = found[1], int(found[2])
+    name, step = run_and_step(model_name)
     with open_other_run("model.name", name, own) as other:
         yield other, step
 

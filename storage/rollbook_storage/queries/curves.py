@@ -81,14 +81,24 @@ def mean_reward(evaluations: Sequence[RowDict]) -> float | None:
 
 def metrics_of(run: Run, eval_id: int) -> Metrics:
     """Return a finished evaluation's metrics: rewards, then pass@k by k, then lengths."""
-    query = sa.text(
-        "SELECT name, value, stderr, tasks FROM eval_metrics WHERE run = :run AND eval_id = :id"
-    )
+    return _metrics(run, "eval_id = :id", id=eval_id).get(eval_id, {})
+
+
+def metrics_on_curves(run: Run) -> dict[int, Metrics]:
+    """Return the same for all the evaluations on the run's curves, by id."""
+    return _metrics(run, "on_curve = 1")
+
+
+def _metrics(run: Run, condition: str, **values: int) -> dict[int, Metrics]:
+    query = "SELECT eval_id, name, value, stderr, tasks FROM eval_metrics WHERE run = :run"
     with run.read() as db:
         if db.dialect.name == "postgresql":  # compiling the view takes longer than reading it
             db.exec_driver_sql("SET LOCAL jit = off")
-        rows = db.execute(query, {"run": run.name, "id": eval_id}).all()
-    return {name: Metric(*rest) for name, *rest in sorted(rows, key=lambda row: _order(row.name))}
+        rows = db.execute(sa.text(f"{query} AND {condition}"), {"run": run.name, **values}).all()
+    found: dict[int, Metrics] = {}
+    for eval_id, name, *figures in sorted(rows, key=lambda row: _order(row.name)):
+        found.setdefault(eval_id, {})[name] = Metric(*figures)
+    return found
 
 
 def _order(name: str) -> tuple[int, int, str]:

@@ -8,7 +8,7 @@ from pydantic import Field
 from rollbook.api import presenting, records
 from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
-from rollbook.api.routes import CurrentRun
+from rollbook.api.routes import CurrentRun, evaluations
 from rollbook.runs import with_own_blobs
 from rollbook_core.types import Ending
 from rollbook_storage.db.columns import JsonObject
@@ -17,6 +17,7 @@ from rollbook_storage.queries.pace import recent_pace
 from rollbook_storage.runs.retention import pruned_parts
 
 router = APIRouter(prefix="/v1/runs", tags=["records"])
+router.include_router(evaluations.router)
 PathId = Annotated[int, Path(ge=0, le=MAX_ID)]
 
 

@@ -1,12 +1,13 @@
 """Named held-out sets and their metrics, branches of runs, and scores that came late."""
 
 import json
+import re
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
 from rollbook_storage.db.migrations.versions.v0001_initial import ID, NOW, VIEWS
-from rollbook_storage.runs.pass_rules import choose_rules
 
 revision, down_revision = "0007", "0006"
 
@@ -62,57 +63,57 @@ def _mark_added_tasks() -> None:
     _replace_view("tasks", VIEWS["tasks"].replace("d.source", columns))
 
 
+# SQLite hands a condition on a view down through one GROUP BY only, and has no statistics to order
+# joins by. So there, {join} fixes that order, and means over tasks are taken in a window.
 _EVALUATIONS = """
     rb_evals e
-    JOIN rb_runs r ON r.id = e.run_id
-    JOIN rb_datasets d ON d.id = e.dataset_id
-    JOIN rb_versions v ON v.run_id = e.run_id AND v.version = e.version
-    JOIN rb_groups g ON g.eval_id = e.id
+    {join} rb_runs r ON r.id = e.run_id
+    {join} rb_datasets d ON d.id = e.dataset_id
+    {join} rb_versions v ON v.run_id = e.run_id AND v.version = e.version
+    {join} rb_groups g ON g.eval_id = e.id
 """
 _IS_FINISHED = """
     NOT v.abandoned AND NOT EXISTS (SELECT 1 FROM rb_groups o WHERE o.eval_id = e.id
                                     AND o.status NOT IN ('evaluated', 'failed'))
 """
+_MEAN = "(SELECT avg(j.reward) FROM rb_trajectories j WHERE j.group_id = g.id)"
+_SCORED = "(SELECT count(j.reward) FROM rb_trajectories j WHERE j.group_id = g.id)"
 _EVALS = f"""
-    SELECT run, step, avg(reward) AS reward, count(reward) AS tasks,
-           count(*) - count(reward) AS unscored, eval_id, policy_version, source, settings,
-           on_curve, eval_set, CAST(sum(rollouts) AS bigint) AS rollouts
-    FROM (SELECT r.name AS run, v.step, e.id AS eval_id, e.version AS policy_version, d.source,
-                 e.settings, CASE WHEN e.on_curve THEN 1 ELSE 0 END AS on_curve,
-                 coalesce(d.name, 'eval') AS eval_set,
-                 avg(j.reward) AS reward, count(j.reward) AS rollouts
-          FROM {_EVALUATIONS} LEFT JOIN rb_trajectories j ON j.group_id = g.id
-          WHERE {_IS_FINISHED}
-          GROUP BY r.name, v.step, e.id, d.source, d.name, g.id) AS by_task
-    GROUP BY run, step, eval_id, policy_version, source, settings, on_curve, eval_set
+    SELECT r.name AS run, v.step, avg({_MEAN}) AS reward, count({_MEAN}) AS tasks,
+           count(*) - count({_MEAN}) AS unscored, e.id AS eval_id, e.version AS policy_version,
+           d.source, e.settings, CASE WHEN e.on_curve THEN 1 ELSE 0 END AS on_curve,
+           coalesce(d.name, 'eval') AS eval_set, CAST(sum({_SCORED}) AS bigint) AS rollouts
+    FROM {_EVALUATIONS} WHERE {_IS_FINISHED}
+    GROUP BY r.name, v.step, e.id, d.source, d.name
 """
 # Each part of a union names its run and evaluation, so that a condition on them reaches the tables.
 _TASK = """
     r.name AS run, e.id AS eval_id, v.step, coalesce(d.name, 'eval') AS eval_set,
     CASE WHEN e.on_curve THEN 1 ELSE 0 END AS on_curve, g.task_id
 """
-_ROLLOUTS = f"{_EVALUATIONS} JOIN rb_trajectories j ON j.group_id = g.id"
+_ROLLOUTS = f"{_EVALUATIONS} {{join}} rb_trajectories j ON j.group_id = g.id"
 _BY_TASK = "GROUP BY r.name, e.id, v.step, d.name, g.task_id"
 # 1 or 0, or -1 if the reward that decides has failed. See `rollbook_storage.runs.pass_rules`.
 _PASSED = """
-    coalesce((SELECT min(CASE WHEN s.value >= p.threshold THEN 1
-                              WHEN s.value < p.threshold THEN 0 ELSE -1 END)
-              FROM rb_scores s JOIN rb_pass_rules p ON p.function = s.function
+    coalesce((SELECT CASE WHEN s.value >= p.threshold THEN 1
+                          WHEN s.value < p.threshold THEN 0 ELSE -1 END AS passed
+              FROM rb_scores s {join} rb_pass_rules p ON p.function = s.function
               WHERE s.trajectory_id = j.id AND p.run_id = e.run_id AND s.counted
                 AND (s.value IS NOT NULL OR s.error IS NOT NULL)
-              GROUP BY p.place ORDER BY p.place LIMIT 1),
+              ORDER BY p.place, passed LIMIT 1),
              CASE WHEN j.reward >= 1 THEN 1 ELSE 0 END)
 """
 _KS = (*range(1, 11), 16, 32, 50, 64, 100, 128, 256, 512, 1024)
 # 1 - C(n - c, k) / C(n, k), of Chen et al. (arXiv:2107.03374), as a product that cannot overflow.
 _PASS_AT_K = f"""
     SELECT run, eval_id, step, eval_set, on_curve, task_id, 'pass@' || k AS name,
-           (WITH RECURSIVE draws (i, all_fail) AS (
-                SELECT 0, CAST(1 AS double precision)
-                UNION ALL
-                SELECT i + 1, all_fail * (n - c - i) / (n - i) FROM draws
-                WHERE i < k AND c > 0 AND all_fail > 1e-18)
-            SELECT 1 - min(all_fail) FROM draws) AS value
+           CASE WHEN c = 0 THEN 0.0 WHEN n - c < k THEN 1.0 ELSE (
+               WITH RECURSIVE draws (i, all_fail) AS (
+                   SELECT 0, CAST(1 AS double precision)
+                   UNION ALL
+                   SELECT i + 1, all_fail * (n - c - i) / (n - i) FROM draws
+                   WHERE i < k AND all_fail > 1e-18)
+               SELECT 1 - min(all_fail) FROM draws) END AS value
     FROM (SELECT t.*, coalesce(ks.column1, t.drawn) AS k
           FROM (SELECT {_TASK}, count(*) AS drawn,
                        count(CASE WHEN j.reward IS NOT NULL AND {_PASSED} >= 0 THEN 1 END) AS n,
@@ -127,7 +128,7 @@ _TASK_METRICS = f"""
     FROM {_ROLLOUTS} WHERE {_IS_FINISHED} AND j.reward IS NOT NULL {_BY_TASK}
     UNION ALL
     SELECT {_TASK}, 'reward/' || s.function, avg(s.value)
-    FROM {_ROLLOUTS} JOIN rb_scores s ON s.trajectory_id = j.id
+    FROM {_ROLLOUTS} {{join}} rb_scores s ON s.trajectory_id = j.id
     WHERE {_IS_FINISHED} AND s.counted AND s.value IS NOT NULL {_BY_TASK}, s.function
     UNION ALL
     {_PASS_AT_K}
@@ -135,16 +136,27 @@ _TASK_METRICS = f"""
     SELECT {_TASK}, 'completion_tokens', avg(CAST(j.completion_tokens AS double precision))
     FROM {_ROLLOUTS} WHERE {_IS_FINISHED} {_BY_TASK}
     UNION ALL
-    SELECT {_TASK}, 'truncated_ratio', avg(CAST(CASE WHEN j.ending IN
-               ('length', 'length_limit_error', 'turns_limit_error')
-               THEN 1 ELSE 0 END AS double precision))
+    SELECT {_TASK}, 'truncated_ratio',
+           avg(CAST(CASE WHEN j.ending IN ('length', 'length_limit_error', 'turns_limit_error')
+                         THEN 1 ELSE 0 END AS double precision))
     FROM {_ROLLOUTS} WHERE {_IS_FINISHED} {_BY_TASK}
 """
-_STDERR = {
-    "postgresql": "stddev_samp(value) / sqrt(count(*))",
-    "sqlite": """CASE WHEN count(*) = 1 THEN NULL WHEN min(value) = max(value) THEN 0.0
-                 ELSE sqrt(abs(avg(value * value) - avg(value) * avg(value)) / (count(*) - 1))
-                 END""",
+_EVAL_METRICS = {
+    "postgresql": f"""
+        SELECT run, eval_id, step, eval_set, name, avg(value) AS value,
+               stddev_samp(value) / sqrt(count(*)) AS stderr, count(*) AS tasks, on_curve
+        FROM ({_TASK_METRICS}) AS by_task GROUP BY run, eval_id, step, eval_set, on_curve, name
+    """,
+    "sqlite": f"""
+        SELECT DISTINCT run, eval_id, step, eval_set, name, mean AS value,
+               CASE WHEN variance < 1e-12 * mean * mean AND tasks > 1 THEN 0.0
+                    ELSE sqrt(variance / (tasks - 1)) END AS stderr, tasks, on_curve
+        FROM (SELECT run, eval_id, step, eval_set, on_curve, name, count(*) OVER alike AS tasks,
+                     avg(value) OVER alike AS mean,
+                     avg(value * value) OVER alike - power(avg(value) OVER alike, 2) AS variance
+              FROM ({_TASK_METRICS})
+              WINDOW alike AS (PARTITION BY eval_id, name, run, step, eval_set, on_curve))
+    """,
 }
 
 
@@ -160,28 +172,40 @@ def _measure_evaluations() -> None:
     )
     db = op.get_bind()
     for run in db.execute(sa.text("SELECT id, config, identity FROM rb_runs")).all():
-        rewards = json.loads(run.config).get("rewards", [])
-        rescored = json.loads(run.identity).get("rewards")
-        if rescored and rescored != [[each["name"], each["weight"]] for each in rewards]:
-            labels = {each["name"]: each["label"] for each in rewards}
-            rewards = [{"name": n, "label": labels.get(n), "weight": w} for n, w in rescored]
-        chosen = {rule.function: rule for rule in choose_rules(rewards, {})}
-        op.bulk_insert(rules, [{"run_id": run.id, **vars(rule)} for rule in chosen.values()])
+        rows = [
+            {"run_id": run.id, "function": label, "threshold": 1.0, "place": place}
+            for place, label in enumerate(_deciding_order(run), 1)
+        ]
+        op.bulk_insert(rules, rows)
 
-    _replace_view("evals", _EVALS)
-    op.execute(f"CREATE VIEW eval_task_metrics AS {_TASK_METRICS}")
-    op.execute(
-        f"""CREATE VIEW eval_metrics AS
-            SELECT run, eval_id, step, eval_set, name, avg(value) AS value,
-                   {_STDERR[db.dialect.name]} AS stderr, count(*) AS tasks, on_curve
-            FROM ({_TASK_METRICS}) AS by_task
-            GROUP BY run, eval_id, step, eval_set, on_curve, name"""
-    )
-    if db.dialect.name == "postgresql":  # whoever may read the evaluations may read their metrics
+    dialect = db.dialect.name
+    join = "CROSS JOIN" if dialect == "sqlite" else "JOIN"
+    _replace_view("evals", _EVALS.format(join=join))
+    op.execute(f"CREATE VIEW eval_task_metrics AS {_TASK_METRICS.format(join=join)}")
+    op.execute(f"CREATE VIEW eval_metrics AS {_EVAL_METRICS[dialect].format(join=join)}")
+    if dialect == "postgresql":  # whoever may read the evaluations may read their metrics
         readers = """SELECT DISTINCT grantee::regrole::text FROM pg_class, aclexplode(relacl)
                      WHERE oid = 'evals'::regclass AND privilege_type = 'SELECT' AND grantee > 0"""
         for role in db.scalars(sa.text(readers)).all():
             op.execute(f"GRANT SELECT ON eval_metrics, eval_task_metrics TO {role}")
+
+
+def _deciding_order(run: sa.Row[Any]) -> list[str]:
+    """Return the labels of a run's rewards, with correctness first and form last."""
+    entries = json.loads(run.config).get("rewards", [])
+    rewards = [(each["name"], each["weight"], each["label"]) for each in entries]
+    rescored = json.loads(run.identity).get("rewards")
+    if rescored and rescored != [[name, weight] for name, weight, _ in rewards]:
+        labels = {name: label for name, _, label in rewards}
+        rewards = [(name, weight, labels.get(name)) for name, weight in rescored]
+
+    def order(reward: tuple[str, float, str | None]) -> tuple[bool, bool, float]:
+        names = f"{reward[0].rpartition(':')[2]} {reward[2] or ''}".lower()
+        is_form = bool(re.search("format|length|style|penalty|diversity", names))
+        return is_form, not re.search("correct|accura", names), -reward[1]
+
+    ordered = sorted(rewards, key=order)
+    return list(dict.fromkeys(label or name for name, weight, label in ordered if weight > 0))
 
 
 def _name_late_scores() -> None:
