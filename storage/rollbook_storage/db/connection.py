@@ -5,6 +5,7 @@ UnreachableError if it is transient. Only the start of a transaction is retried,
 happened yet. An error after that reaches the caller, as a commit that was cut off may have landed.
 """
 
+import math
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -182,6 +183,7 @@ class Database:
             )
             for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
                 connection.execute(f"PRAGMA {pragma}")
+            _ensure_math(connection)
             return connection
 
         return sa.create_engine(
@@ -190,6 +192,15 @@ class Database:
 
 
 _statement = cache(sa.text)
+
+
+def _ensure_math(connection: sqlite3.Connection) -> None:
+    """SQLite can be built without the functions that the view `eval_metrics` calls."""
+    try:
+        connection.execute("SELECT sqrt(1), power(1, 1)")
+    except sqlite3.OperationalError:
+        connection.create_function("sqrt", 1, lambda x: None if x is None else math.sqrt(x))
+        connection.create_function("power", 2, math.pow)
 
 
 def _is_transient(error: BaseException) -> bool:

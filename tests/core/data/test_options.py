@@ -28,6 +28,18 @@ def test_the_validation_split_follows_the_seed(write, read):
     assert source_of(DataSettings(train=file), "eval") is None
 
 
+def test_each_named_set_has_its_own_files_and_image_folders():
+    named = {"a": ["1.csv", "2.csv"], "gone": None, 2024: "3.csv"}
+    sets = DataSettings(train="t.csv", eval=named, eval_image_folders="x:y:z").held_out_sets()
+    assert {name: (each.eval, each.eval_image_folders) for name, each in sets.items()} == {
+        "a": ("1.csv:2.csv", "x:y"),
+        "2024": ("3.csv", "z"),
+    }
+    assert list(DataSettings(train="t.csv", eval=["1.csv", "2.csv"]).held_out_sets()) == ["eval"]
+    with pytest.raises(ValidationError, match="cannot name a set"):
+        DataSettings(train="t.csv", eval={"a/b": "1.csv"})
+
+
 @given(st.lists(st.integers(0, 9)), st.floats(0.001, 0.999), st.integers(0, 99))
 def test_no_prompt_is_in_both_splits_and_neither_is_empty(numbers, ratio, seed):
     tasks = [Task(str(key), f"q{n}") for key, n in enumerate([0, 1, *numbers])]

@@ -84,6 +84,8 @@ def test_other_group_sizes_and_invalid_verdicts(judge):
         assert rewards(scorer, ["bb", "a", "ccc"]) == [0.5, 0, 1]
         assert rewards(scorer, ["longer"], "short") == [1]
         assert rewards(scorer, ["alone"]) == [None]
+        held_out = Request(task_of("four"), ["a", "bb", "longer"], is_held_out=True)
+        assert [verdict.reward for verdict in scorer.score(held_out)] == [0, 0, 1]
         judge.says("both are good")
         assert rewards(scorer, ["x", "y"]) == [None, None]
 

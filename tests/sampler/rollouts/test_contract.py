@@ -49,9 +49,9 @@ def with_rollouts(tiny_model, tmp_path):
             assert type(rollouts) is kind
             engine = await job.start_engine(stack, model, run.media.get)
 
-            async def sample(prompt, position=0):
-                slots = range(rollouts.group_size)
-                work = Assignment(None, "train", Task("1", prompt), position, 0, slots)
+            async def sample(prompt, position=0, split="train"):
+                slots = range(rollouts.group_size if split == "train" else 4)
+                work = Assignment(None, split, Task("1", prompt), position, 0, slots)
                 return await rollouts.sample(work, engine)
 
             return await scenario(rollouts, sample)
@@ -69,6 +69,9 @@ def test_a_group_is_whole_seeded_and_has_the_models_logprobs(kind, with_rollouts
         group, again, other = [await sample("Go", position) for position in (0, 0, 1)]
         assert len({trajectory.seed for trajectory in group}) == len(group) == rollouts.group_size
         assert tokens(group) == tokens(again) != tokens(other)
+        held_out = await sample("Go", split="eval")
+        assert len({(*row,) for row in tokens(held_out)}) == 4
+        assert {trajectory.origin for trajectory in held_out} == {"policy"}
         assert (rollouts.occupancy.generating, rollouts.occupancy.finished_early) == (0, 0)
         return group
 

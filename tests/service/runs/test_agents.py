@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from rollbook.config import load_config
+from rollbook.driver.eval_config import load_for_evaluation
 from tests.support.episodes import TOOL_TEMPLATE
 
 ROOT = Path(__file__).parents[3]
@@ -103,13 +104,16 @@ def test_a_warm_start_teaches_the_call_and_then_rl_begins_from_it(project):
     project.run("export", "model")
     assert "warm_start was" in project.refusal("train", "toy.yaml", "warm_start.max_steps=80")
     assert project.value("SELECT max(step) FROM steps") == 70
-    assert "other weights" in project.refusal("eval", "toy.yaml", "model.name=model")
+    is_apart = [load_for_evaluation("toy.yaml", words)[1] for words in ([], ["model.name=model"])]
+    assert is_apart == [False, True]
     assert "step 70" in project.run("status", "--run", "toy-warm-start")
 
 
 def test_limits_score_zero_and_a_broken_environment_stops_the_run_with_its_cause(project):
-    project.run("eval", "toy.yaml", "sampler.max_turns=2")
+    project.run("eval", "toy.yaml", "sampler.max_turns=2", "sampler.num_generations_eval=2")
     assert project.sql("SELECT DISTINCT function, value FROM scores") == [("ending", 0)]
+    metrics = dict(project.sql("SELECT name, value FROM eval_metrics"))
+    assert (metrics["pass@2"], metrics["truncated_ratio"]) == (0, 1)
 
     project.write_tasks("faults.jsonl", [{"prompt": "Go", "fault": "reset"}])
     words = ("sampler.environment=toys.py:Faulty", "data.train=faults.jsonl", "data.eval=null")

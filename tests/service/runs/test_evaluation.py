@@ -1,6 +1,7 @@
 """Named sets, pass@k, the best step and `rollbook eval`, on one real run."""
 
 import re
+import shutil
 from math import comb
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ from fastapi.testclient import TestClient
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from rollbook.api.app import create_app
+from rollbook.driver.eval_config import load_for_evaluation
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 
@@ -28,7 +30,7 @@ WORDS = [
 ]
 
 
-def test_a_run_with_two_sets_from_training_to_scoring_its_best_step_apart(project):
+def test_a_run_with_two_sets_from_training_to_scoring_its_best_step_apart(project, tiny_model):
     Path("peak.py").write_text(PEAKED)
     project.write_tasks("a.jsonl", [{"prompt": f"Q{i}"} for i in range(9)])
     project.write_tasks("b.jsonl", [{"prompt": each} for each in ("Q0", "Task 5")])
@@ -77,6 +79,12 @@ def test_a_run_with_two_sets_from_training_to_scoring_its_best_step_apart(projec
     assert sorted(sql(replies, "shared/evals/eval-best")) == sorted(at_best)
     assert list(map(sql, everything)) == record
     assert not Path("runs/evals/eval-toy-1/weights").exists()
+
+    moved = shutil.copytree(tiny_model, "moved")
+    assert not load_for_evaluation("toy.yaml", [*WORDS, f"model.name={moved}"])[1]
+    config, is_apart = load_for_evaluation("toy.yaml", [*WORDS, "rewards.1=format"])
+    assert (config.model.name, is_apart) == ("run:toy", True)
+    project.run("verify", "--dir", "shared")
 
 
 @pytest.mark.parametrize(

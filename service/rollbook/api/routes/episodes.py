@@ -33,7 +33,7 @@ router = APIRouter(prefix="/v1/runs/{run}/episodes", tags=["episodes"])
     responses={204: {"description": "None is on offer. Ask again."}},
 )
 async def open_episode(run: CurrentRun, request: Request, body: Opening | None = None) -> Response:
-    """Take the next episode. The run offers `sampler.num_generations` of each task."""
+    """Take the next episode. The run offers a group of them for each task."""
     config = (await run_in_threadpool(run.row)).config
     if config and not config["sampler"].get("outside_agents"):
         raise ConflictError(
