@@ -9,6 +9,7 @@ The scores are those that trained: of the versions and with the weights of the s
 a rescoring those are no longer the ones that count, and today's are given beside them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from rollbook_storage.queries import trace
 from rollbook_storage.queries.trace import GroupCount, Outcome
 from rollbook_storage.store import Run
 
-_MOST_GROUPS = 10_000  # beyond that, an even sample
+_MOST_GROUPS = 5000  # beyond that, an even sample
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def present_weights(run: Run) -> dict[str, float]:
 
 def credit_for(run: Run, counts: Sequence[GroupCount]) -> Credit:
     mixed = [each for each in counts if 0 < len(each.matches) < each.rollouts]
-    sample = {each.group_id: each for each in mixed[:: 1 + (len(mixed) - 1) // _MOST_GROUPS or 1]}
+    stride = max(1, math.ceil(len(mixed) / _MOST_GROUPS))
+    sample = {each.group_id: each for each in mixed[::stride]}
     configs, weights_now = trace.configs_by_step(run), present_weights(run)
     trained: list[_Terms] = []
     today: list[_Terms] = []

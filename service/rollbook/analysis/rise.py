@@ -23,6 +23,7 @@ SIGNIFICANCE = 0.01
 _SHUFFLES, _SHUFFLES_AT_ONCE = 399, 21
 # Longer runs are cut into this many stretches of steps.
 _BINS_TO_TEST, _BINS_TO_DATE = 128, 512
+_GROUPS_TO_SHUFFLE = 10_000
 _POWERS = (0, 1, 2)  # a jump, a line and a parabola
 _ALMOST_AS_GOOD = 6.0  # in deviance; chi-squared's 95% point for two degrees of freedom
 _CLEAR_FALL = 12.0  # likewise, and more as the best of many places is taken
@@ -49,6 +50,14 @@ class _Groups:
     def between(self, start: int, end: int) -> "_Groups":
         return _Groups(self.steps[start:end], self.matches[start:end], self.sizes[start:end])
 
+    def merged(self, about: int) -> "_Groups":
+        """Join neighbours within a step, to leave about this many. They are shuffled as one."""
+        if (width := len(self.steps) // about) < 2:
+            return self
+        place_in_step = np.arange(len(self.steps)) - np.searchsorted(self.steps, self.steps)
+        firsts = np.flatnonzero(place_in_step % width == 0)
+        return _Groups(self.steps[firsts], *self.binned(np.append(firsts, len(self.steps))))
+
     def edges(self, most_bins: int) -> Indices:
         """Return where each bin of whole steps begins, and then the number of groups."""
         firsts = np.unique(self.steps, return_index=True)[1]
@@ -66,7 +75,7 @@ class _Groups:
 def find_rise(steps: list[int], matches: list[int], sizes: list[int]) -> Rise | None:
     """Return the first rise, given each group's step, its rollouts that match, and its size."""
     groups = _Groups(np.array(steps, np.int64), np.array(matches, float), np.array(sizes, float))
-    return _first_rise(groups)
+    return _first_rise(groups.merged(_GROUPS_TO_SHUFFLE))
 
 
 def _first_rise(groups: _Groups) -> Rise | None:

@@ -25,7 +25,7 @@ from rollbook_storage.store import Run
 
 # The REST API shows every column of these.
 VIEWS = ("trajectories", "tasks", "scores", "turns", "tool_calls")
-_KEYS = ("trajectory_id", "group_id", "task_id")
+_KEYS = {"trajectory_id", "group_id", "task_id"}
 _ROWS_AT_ONCE = 2000
 _SCRIPT = Path(__file__).with_name("condition_process.py")
 
@@ -54,15 +54,16 @@ def meeting(db: Connection, run: Run, condition: str, limit: TimeLimit) -> set[i
         scratch.query(f"EXPLAIN SELECT 1 FROM trajectories WHERE {condition}")
         _, read = scratch.query(query)
         # SQLite does not report the columns that USING or NATURAL compare.
+        named = words.union(*columns.values()) if "natural" in words else words
         needed = {
-            view: [name for name in names if name in {*read, *words, *_KEYS} or "natural" in words]
+            view: [name for name in names if name in read | named] or ["run"]
             for view, names in columns.items()
         }
         if "select" in words:  # a subquery may read any of the run's rows
             for view in (each for each in VIEWS if each in {"trajectories", *words}):
                 for rows in _rows(db, run, view, needed[view]):
                     scratch.insert(view, needed[view], rows)
-                for key in set(_KEYS) & set(columns[view]):
+                for key in named & _KEYS & set(columns[view]):
                     scratch.execute(f"CREATE INDEX {view}_{key} ON {view} ({key})")
             return set(scratch.query(query)[0])
         found = set()

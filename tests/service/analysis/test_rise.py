@@ -69,6 +69,11 @@ def test_a_rise_of_any_shape_is_found(rates, first):
     assert first - 3 <= rise_in(np.random.default_rng(0), rates, groups=16).step <= first
 
 
+def test_a_long_run_is_dated_to_a_stretch_that_begins_no_later():
+    rates = np.where(np.arange(1, 1501) > 1000, 0.3, 0.1)
+    assert 980 <= rise_in(np.random.default_rng(0), rates, groups=16).step <= 1001
+
+
 def test_too_little_is_no_rise():
     assert find_rise([], [], []) is None
     assert find_rise([1, 1], [0, 8], [8, 8]) is None

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 
 from rollbook.analysis.credit import FunctionCredit
@@ -27,13 +28,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError("Say what to trace, with --text, --pattern or --where.")
     if arguments.name and arguments.run:
         raise ConfigError("Name one run. `rollbook compare` shows a behaviour in several.")
-    options = {"examples": arguments.examples, "seconds": arguments.seconds}
-    if key := arguments.name or arguments.run:
-        with finding_runs(arguments) as find:
-            found = trace_run(find(key), behaviour, **options)
-    else:
-        with open_run(arguments) as only:
-            found = trace_run(only, behaviour, **options)
+    with ExitStack() as stack:
+        if key := arguments.name or arguments.run:
+            traced = stack.enter_context(finding_runs(arguments))(key)
+        else:
+            traced = stack.enter_context(open_run(arguments))
+        found = trace_run(traced, behaviour, examples=arguments.examples, seconds=arguments.seconds)
     print(json.dumps(asdict(found)) if arguments.json else "\n\n".join(_paragraphs(found)))
     return 0
 
