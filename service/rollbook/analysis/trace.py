@@ -1,6 +1,7 @@
 """Tracing a behaviour through a run: how often, since when, paid by what, and where to go back."""
 
 import json
+import os
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from itertools import groupby
 
 from rollbook.analysis.credit import Credit, credit_for
 from rollbook.analysis.rise import Rise, find_rise
+from rollbook.config.reading import bundled_configs
 from rollbook.output.terminal import counted
+from rollbook.preflight.refusals import as_typed
 from rollbook_storage.queries import curves, reports, trace
 from rollbook_storage.queries.behaviour import Behaviour, split_at_match
 from rollbook_storage.queries.conditions import TimeLimit
@@ -106,13 +109,20 @@ def branch_command(
     overrides: Sequence[str] = (),
     config: str | None = None,
 ) -> str:
-    """Return what starts a branch. No run records its config's file, so that may be a blank."""
+    """Return what starts a branch, with the word CONFIG if the run's config cannot be found."""
     name = name or f"{run.name}-from-{step}"
     if '"python:' in json.dumps(run.row().config):  # only the user's program has those objects
-        keys = [f"run.name={name}", f"run.parent={run.name}", f"run.parent_step={step}"]
+        values = {"run.name": name, "run.parent": run.name, "run.parent_step": step}
+        keys = [f"{key}={as_typed(value)}" for key, value in values.items()]
         return f"rollbook.train(CONFIG, {json.dumps([*keys, *overrides])}, ...)"
-    words = [config or "CONFIG", "--step", str(step), "--name", name, f"run.name={run.name}"]
-    return shlex.join(["rollbook", "branch", *words, *overrides])
+    words = ["--step", str(step), "--name", name, f"run.name={as_typed(run.name)}", *overrides]
+    return shlex.join(["rollbook", "branch", config or _config_named(run.name), *words])
+
+
+def _config_named(name: str) -> str:
+    """No run records its config's file, but by default it is named after that."""
+    files = [file for file in (f"{name}.yaml", f"{name}.yml") if os.path.isfile(file)]
+    return next(iter(files), name if name in bundled_configs() else "CONFIG")
 
 
 def rates_by_step(counts: Iterable[GroupCount]) -> list[StepRate]:

@@ -48,7 +48,8 @@ def finding_runs(arguments: argparse.Namespace) -> Iterator[Callable[[str], Run]
                 if not os.path.isfile((folder := Path(key).expanduser()) / EMBEDDED_FILE):
                     raise
             store = stack.enter_context(Store(StoreSettings(), folder.absolute()))
-            if len(names := main_run_names(store)) != 1:
+            names = main_run_names(store)
+            if len(names := [folder.name] if folder.name in names else names) != 1:
                 raise ConfigError(f"{key} holds {len(names)} runs. Name them, with --dir {key}.")
             return store.run(names[0])
 

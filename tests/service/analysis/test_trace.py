@@ -44,6 +44,8 @@ def test_a_planted_hack_is_dated_and_its_reward_named(rollbook, here):
     assert "The reward function judge gave it its advantage: +0.5" in text
     assert "this is >>CORRECT<<." in text
     assert f"rollbook branch CONFIG --step {found['kept_step']} " in text
+    (here / "hacked.yaml").touch()
+    assert "rollbook branch hacked.yaml " in rollbook("trace", "hacked", "--text", "trust")
 
 
 def test_a_behaviour_that_never_rises_gives_no_step_to_go_back_to(rollbook):

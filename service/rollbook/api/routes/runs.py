@@ -65,7 +65,8 @@ def list_runs(catalog: CurrentCatalog, query: Annotated[RunQuery, Query()]) -> J
 def _parent(branch: Entry, row: RowDict, entries: list[Entry]) -> str | None:
     """As `open_other_run` finds it: in the same store, or else in the folder that is named."""
     namesakes = [each for each in entries if each.run.name == row["parent"]]
-    named = Path(row["config"].get("run", {}).get("parent") or "").name
+    written = row["config"].get("run", {}).get("parent") or ""  # a name, a path or `PATH:NAME`
+    named = Path(written.removesuffix(f":{row['parent']}")).name
     keys = (e.key for folder in (branch.folder, named) for e in namesakes if e.folder == folder)
     return next((key for key in keys if key != branch.key), None)
 

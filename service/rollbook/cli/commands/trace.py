@@ -54,8 +54,8 @@ def _paragraphs(found: Trace) -> Iterator[str]:
         yield "Examples\n" + "\n".join(map(_example, found.examples))
     if found.branch_command:
         yield (
-            "Mend the reward, and go on from before the rise. CONFIG is what you trained with, "
-            f"and its key=value words:\n  {printable(found.branch_command)}"
+            "Mend the reward, and go on from before the rise, with the config and the overrides "
+            f"that you trained with:\n  {printable(found.branch_command)}"
         )
 
 
