@@ -174,18 +174,34 @@ def _onset(groups: _Groups) -> tuple[int, int]:
     place = np.arange(len(matches))
     last_flat = place[:-1, None]
     progress = np.maximum(place - last_flat, 0) / (place[-1] - last_flat)
-    # Each array below is by power, then the last flat bin, then the bin.
+    # From here on, arrays are by kind of fit, then the last flat bin, then the bin.
     shapes = np.stack([np.where(progress > 0, progress**power, 0) for power in _POWERS])
-    level = (matches.cumsum() / sizes.cumsum())[:-1, None]
-    height = (matches.sum() - level * sizes.sum()) / (shapes * sizes).sum(axis=2, keepdims=True)
-    rates = np.clip(level + np.maximum(height, 0) * shapes, 0, 1 - 0.5 / sizes.sum())
+    rates = np.concatenate(_fits(matches, sizes, shapes)).clip(0, 1 - 0.5 / sizes.sum())
     deviance = -2 * _log_likelihood(matches, sizes, rates).sum(axis=2)
-    power, likely = np.unravel_index(deviance.argmin(), deviance.shape)
-    fitted = rates[power, likely]
+    kind, likely = np.unravel_index(deviance.argmin(), deviance.shape)
+    fitted = rates[kind, likely]
     by_group = _scatter(groups.matches, groups.sizes, np.repeat(fitted, np.diff(edges)))
     scatter = max(1, by_group, _scatter(matches, sizes, fitted))
     early = np.argmax(deviance.min(axis=0) <= deviance.min() + _ALMOST_AS_GOOD * scatter)
     return int(groups.steps[edges[early + 1]]), int(groups.steps[edges[likely + 1]])
+
+
+def _fits(matches: Values, sizes: Values, shapes: Values) -> list[Values]:
+    """Fit a level plus a multiple of each shape, in two ways that have a closed form.
+
+    Least squares is near the likelihood's maximum at middling rates. For a rare behaviour it is
+    not, and the level is better taken from the flat bins alone.
+    """
+
+    def mean(values: Values) -> Values:
+        return (values * sizes).sum(axis=-1, keepdims=True) / sizes.sum()
+
+    rates = matches / sizes
+    centred = shapes - mean(shapes)
+    slope = mean(centred * rates) / mean(centred**2)
+    level = (matches.cumsum() / sizes.cumsum())[:-1, None]
+    height = (mean(rates) - level) / mean(shapes)
+    return [mean(rates) + np.maximum(slope, 0) * centred, level + np.maximum(height, 0) * shapes]
 
 
 def _scatter(matches: Values, sizes: Values, rates: Values | float) -> float:
