@@ -132,7 +132,8 @@ class _RunData:
         self.shares: dict[int, float] = {}
         for eval_set, curve in curves.comparable_curves(run, self.evaluations).items():
             self.held_out[eval_set, "reward"] = [(each.step, each.reward) for each in curve.points]
-        for name, by_id in comparison.held_out_curves(run).items():
+        ids = [row["eval_id"] for rows in self.on_curve.values() for row in rows]
+        for name, by_id in comparison.held_out_curves(run, ids).items():
             for eval_set, rows in self.on_curve.items():
                 points = [(r["step"], by_id[r["eval_id"]]) for r in rows if r["eval_id"] in by_id]
                 self.held_out[eval_set, name] = points

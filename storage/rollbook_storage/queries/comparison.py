@@ -20,10 +20,21 @@ _CURVES = sa.text(
          AND (name IN ('reward', 'completion_tokens') OR name LIKE 'reward/%')
        ORDER BY step"""
 )
+# As `eval_metrics` has them. That view would work out pass@k too, which takes ten times as long.
 _HELD_OUT_CURVES = sa.text(
-    """SELECT name, eval_id, value FROM eval_metrics
-       WHERE run = :run AND on_curve = 1 AND (name = 'completion_tokens' OR name LIKE 'reward/%')"""
-)
+    """SELECT name, eval_id, avg(value) FROM (
+           SELECT 'reward/' || s.function AS name, g.eval_id, avg(s.value) AS value
+           FROM rb_groups g CROSS JOIN rb_trajectories j CROSS JOIN rb_scores s
+           WHERE g.eval_id IN :ids AND j.group_id = g.id AND s.trajectory_id = j.id
+             AND s.counted AND s.value IS NOT NULL
+           GROUP BY g.eval_id, g.id, s.function
+           UNION ALL
+           SELECT 'completion_tokens', g.eval_id, avg(CAST(j.completion_tokens AS double precision))
+           FROM rb_groups g CROSS JOIN rb_trajectories j
+           WHERE g.eval_id IN :ids AND j.group_id = g.id
+           GROUP BY g.eval_id, g.id) AS by_task
+       GROUP BY name, eval_id"""
+).bindparams(sa.bindparam("ids", expanding=True))
 _TASK_METRICS = sa.text(
     "SELECT task_id, name, value FROM eval_task_metrics WHERE run = :run AND eval_id = :id"
 )
@@ -42,6 +53,17 @@ def training_curves(run: Run) -> dict[str, Points]:
     with run.read() as db:
         for name, step, value in db.execute(_CURVES, {"run": run.name}):
             found[name].append((step, value))
+    return dict(found)
+
+
+def held_out_curves(run: Run, eval_ids: list[int]) -> dict[str, dict[int, float]]:
+    """Return each function's mean score and the mean length, by name and then by evaluation."""
+    found: dict[str, dict[int, float]] = defaultdict(dict)
+    with run.read() as db:
+        if db.dialect.name == "postgresql":
+            db.exec_driver_sql("SET LOCAL jit = off")
+        for name, eval_id, value in db.execute(_HELD_OUT_CURVES, {"ids": eval_ids or [0]}):
+            found[name][eval_id] = value
     return dict(found)
 
 
@@ -94,14 +116,3 @@ def completion_in(run: Run, group_id: int, function: str | None, *, best: bool) 
     query = sa.select(trajectories.c.completion).filter_by(group_id=group_id)
     with run.read() as db:
         return db.scalar(query.order_by(order, trajectories.c.id).limit(1)) or ""
-
-
-def held_out_curves(run: Run) -> dict[str, dict[int, float]]:
-    """Return each function's mean score and the mean length, by name and then by evaluation."""
-    found: dict[str, dict[int, float]] = defaultdict(dict)
-    with run.read() as db:
-        if db.dialect.name == "postgresql":
-            db.exec_driver_sql("SET LOCAL jit = off")
-        for name, eval_id, value in db.execute(_HELD_OUT_CURVES, {"run": run.name}):
-            found[name][eval_id] = value
-    return dict(found)

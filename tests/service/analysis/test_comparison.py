@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from rollbook.analysis.comparison import compare_runs
+from tests.support.records import query
 from tests.support.scripted import ScriptedRun
 
 
@@ -35,6 +36,12 @@ def test_tasks_are_paired_by_content_and_the_interval_is_scipys(store):
     for flip in math.flips:
         shown = float(flip.baseline_completion), float(flip.other_completion)
         assert shown == ((0, 1) if flip.other > flip.baseline else (1, 0))
+    [curve] = [each for each in found.curves if (each.name, each.eval_set) == ("reward/f", "math")]
+    in_view = "SELECT step, value FROM eval_metrics WHERE name = 'reward/f' AND eval_set = 'math'"
+    for series in curve.series:
+        [point] = query(store, f"{in_view} AND run = '{series.label}'")
+        assert series.points == [pytest.approx(point)]
+    assert curve.note == "the tasks or the sampling settings differ"
     assert "16 in common" in math.notes[0]
     assert "temperature 1 → 0" in math.notes[1]
     assert (code.eval_set, code.measures[0].difference.low) == ("code", None)

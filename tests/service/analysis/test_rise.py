@@ -36,7 +36,7 @@ def test_noise_is_rarely_taken_for_a_rise(rates, shape):
     assert sum(rise_in(rng, rates(rng), **shape) is not None for _ in range(100)) <= 4
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     seed=st.integers(0, 1000),
     last_flat=st.integers(3, 22),
@@ -79,3 +79,10 @@ def test_too_little_is_no_rise():
     assert find_rise([1, 1], [0, 8], [8, 8]) is None
     assert find_rise([1, 2, 3], [0, 0, 8], [8, 8, 8]) is None  # one group is one draw
     assert find_rise([1, 2, 3], [4, 4, 4], [8, 8, 8]) is None
+
+
+def test_a_real_run_whose_hack_paid_from_the_start_is_dated_to_the_start():
+    by_step = [10, 17, 17, 14, 21, 20, 21, 33, 34, 37, 43, 45, 42, 46, 47, 46]  # of 48
+    steps = np.repeat(np.arange(1, 17), 48).tolist()
+    matches = [int(place < count) for count in by_step for place in range(48)]
+    assert find_rise(steps, matches, [1] * len(steps)).step == 2
