@@ -86,6 +86,8 @@ def _check(pattern: str) -> None:
             f"pattern: with its repeats written out it has over {_MAX_PATTERN_SIZE} parts, and "
             "would be too slow. Use smaller counts, or * and +."
         )
+    if any(part[0] == r"\C" for part in _PATTERN_PARTS.finditer(pattern)):
+        raise DataError(r"pattern: \C may match half of a character. Use a full stop.")
     try:
         pc.match_substring_regex("", pattern)
         split_at_match(pattern, "")

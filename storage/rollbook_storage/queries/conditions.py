@@ -21,6 +21,7 @@ import sqlalchemy as sa
 from sqlalchemy import Connection
 
 from rollbook_core.errors import DataError, StoreError, did_you_mean
+from rollbook_storage.db.columns import Query
 from rollbook_storage.store import Run
 
 # The REST API shows every column of these.
@@ -80,7 +81,7 @@ def _columns(db: Connection, view: str) -> list[str]:
 
 
 def _rows(db: Connection, run: Run, view: str, names: list[str]) -> Iterator[list[tuple[Any, ...]]]:
-    query = sa.select(*map(sa.column, names)).select_from(sa.table(view))
+    query: Query = sa.select(*map(sa.column, names)).select_from(sa.table(view))
     query = query.where(sa.column("run") == run.name).execution_options(yield_per=_ROWS_AT_ONCE)
     with db.execute(query) as result:
         for rows in result.partitions():

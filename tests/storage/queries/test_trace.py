@@ -82,6 +82,7 @@ def test_a_search_ends_at_its_time_limit(run):
         ({}, "Say what to look for"),
         ({"text": "\n"}, "blank"),
         ({"pattern": "a(?=b)"}, "no look-around"),
+        ({"pattern": r"\C"}, "half of a character"),
         ({"pattern": "(a"}, "missing"),
         ({"pattern": "(?:[)]?b?c?d?){1000}"}, "too slow"),
     ],
