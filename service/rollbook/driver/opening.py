@@ -13,6 +13,7 @@ from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
 from rollbook.preflight.parent import copy_start_model, parent_state, refuse_another_model
+from rollbook.preflight.refusals import RefusedResumeError, afresh
 from rollbook.preflight.start_adapter import adopted
 from rollbook.preflight.start_model import (
     open_start_run,
@@ -20,11 +21,11 @@ from rollbook.preflight.start_model import (
     start_model_folder,
     trains_text_part,
 )
-from rollbook_core.errors import StoreError
+from rollbook_core.errors import RunError, StoreError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import Lifecycle, PreviousState
-from rollbook_storage.runs.retention import refuse_if_pruned
+from rollbook_storage.runs.retention import PrunedError, refuse_if_pruned
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run, Store
 
@@ -62,14 +63,11 @@ def open_as_driver(
         run = store.ensure_run(config.run.name)
         with WorkerSession(run, "driver") as session:
             lifecycle = Lifecycle(session)
-            past = lifecycle.become_driver()
+            past = _take_charge(config, lifecycle, trains=train_digest is not None)
             past = replace(
                 past,
                 config=config.as_recorded(past.config),
                 identity=config.identity_as_recorded(past.identity),
-            )
-            refuse_if_pruned(
-                run, "weights", "pictures", consequence="it cannot be resumed or evaluated"
             )
             parent = parent_state(config) if config.run.parent and not past.config else None
             before = parent or past
@@ -87,6 +85,20 @@ def open_as_driver(
                 identity["rewards"] = past.identity["rewards"]
             _empty_scratch(run)
             yield OpenedRun(run, lifecycle, past, model, past.identity | identity, parent)
+
+
+def _take_charge(config: Config, lifecycle: Lifecycle, *, trains: bool) -> PreviousState:
+    run = lifecycle.run
+    try:
+        past = lifecycle.become_driver()
+        refuse_if_pruned(
+            run, "weights", "pictures", consequence="it cannot be resumed or evaluated"
+        )
+    except (RunError, PrunedError) as error:
+        if not trains:
+            raise
+        raise RefusedResumeError(str(error), [afresh(config, run)]) from None
+    return past
 
 
 def _result_of_other_run(config: Config, store: Store) -> ModelSettings:

@@ -35,6 +35,10 @@ PARTS: tuple[Part, ...] = get_args(Part)
 _ROWS_PER_DELETE = 2000
 
 
+class PrunedError(StoreError):
+    """What was asked for needs a part of the run that has been deleted."""
+
+
 def pruned_parts(run: Run) -> list[Part]:
     with run.read() as db:
         found = set(db.scalars(sa.select(prunings.c.part).filter_by(run_id=run.id)))
@@ -45,7 +49,7 @@ def refuse_if_pruned(run: Run, *parts: Part, consequence: str) -> None:
     """`consequence` ends the sentence, as in "it cannot be resumed"."""
     if gone := [part for part in pruned_parts(run) if part in parts]:
         what = " and ".join(gone)
-        raise StoreError(
+        raise PrunedError(
             f"`rollbook prune` deleted the {what} of run {run.name}, so {consequence}."
         )
 
