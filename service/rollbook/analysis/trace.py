@@ -115,12 +115,14 @@ def branch_command(
         values = {"run.name": name, "run.parent": run.name, "run.parent_step": step}
         keys = [f"{key}={as_typed(value)}" for key, value in values.items()]
         return f"rollbook.train(CONFIG, {json.dumps([*keys, *overrides])}, ...)"
-    words = ["--step", str(step), "--name", name, f"run.name={as_typed(run.name)}", *overrides]
-    return shlex.join(["rollbook", "branch", config or _config_named(run.name), *words])
+    file, *given = run.row().identity.get("arguments") or [_config_named(run.name)]
+    own = [each for each in given if not each.startswith(("run.name=", "run.parent"))]
+    words = ["--step", str(step), "--name", name, f"run.name={as_typed(run.name)}", *own]
+    return shlex.join(["rollbook", "branch", config or file, *words, *overrides])
 
 
 def _config_named(name: str) -> str:
-    """No run records its config's file, but by default it is named after that."""
+    """For a run with no record of its config's file. By default it is named after that."""
     files = [file for file in (f"{name}.yaml", f"{name}.yml") if os.path.isfile(file)]
     return next(iter(files), name if name in bundled_configs() else "CONFIG")
 

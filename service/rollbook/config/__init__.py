@@ -15,7 +15,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollbook.config.messages import explain
-from rollbook.config.reading import IN_A_MAPPING, Override, find_config, read_with_templates
+from rollbook.config.reading import (
+    IN_A_MAPPING,
+    Override,
+    find_config,
+    read_with_templates,
+    without_secrets,
+)
 from rollbook.config.schema import Config
 from rollbook_core.errors import ConfigError
 
@@ -31,10 +37,14 @@ def load_config(
     if isinstance(values.setdefault("run", {}), dict):
         values["run"].setdefault("name", found.stem if isinstance(found, Path) else _program_name())
     try:
-        return Config.model_validate(values).written_with(templates)
+        config = Config.model_validate(values).written_with(templates)
     except ValidationError as error:
         where = str(found) if isinstance(found, Path) else IN_A_MAPPING
         raise ConfigError(explain(error, origins, where)) from None
+    typed = [each for each in overrides if isinstance(each, str)]
+    if isinstance(found, Path) and len(typed) == len(overrides):
+        return config.started_with([str(source), *map(without_secrets, typed)])
+    return config
 
 
 def _program_name() -> str:

@@ -9,6 +9,8 @@ from typing import Any
 from rollbook.config.variables import Template, map_leaves, read_template, remember_secrets
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.parsing import Key, YamlError, dotted, load_yaml
+from rollbook_core.redaction import MASK, hide, without_keys
+from rollbook_storage.settings import redact
 
 Origins = dict[Key, str]
 Templates = dict[Key, Template]
@@ -142,6 +144,15 @@ def _apply(override: Override, values: dict[str, Any], origins: Origins) -> None
     for known in [known for known in origins if known[: len(key)] == key]:
         del origins[known]
     origins[key] = "command line" if is_text else "arguments"
+
+
+def without_secrets(override: str) -> str:
+    """Return an override as it may be stored. If its value holds a key, all of that is masked."""
+    name, _, text = override.partition("=")
+    value = _override_value(name, text)
+    masked = without_keys({name.rpartition(".")[2]: value})
+    is_safe = [*masked.values()] == [value] and hide(text) == text == redact(text)
+    return override if is_safe else f"{name}={MASK}"
 
 
 def _override_value(name: str, text: str) -> object:

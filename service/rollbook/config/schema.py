@@ -130,6 +130,12 @@ class Config(Section):
     warm_start: WarmStartSettings | None = None
     _templates: dict[Key, Template] = PrivateAttr({})  # where they were written
     _located: dict[Key, Template] = PrivateAttr({})  # and where validation put them
+    _arguments: list[str] | None = PrivateAttr(None)
+
+    @property
+    def arguments(self) -> list[str] | None:
+        """The config's file and its overrides, without secrets, if a command could give them."""
+        return self._arguments
 
     @property
     def samples(self) -> bool:
@@ -159,6 +165,10 @@ class Config(Section):
         self._templates = templates
         self._located = locate(templates, self.model_dump(mode="json"))
         self.hide_secrets()
+        return self
+
+    def started_with(self, arguments: list[str]) -> Self:
+        self._arguments = arguments
         return self
 
     def hide_secrets(self) -> None:

@@ -59,6 +59,7 @@ def _train(config: Config, inputs: Inputs) -> Result:
         frozen_models = pinned_frozen_models(config, opened.model)
         contents = content_versions(config, frozen_models)
         found = {"versions": contents, "vision_is_frozen": opened.model.freeze_vision_modules}
+        found |= {"arguments": config.arguments}  # for the command that branches from it
         opened = replace(opened, identity=opened.identity | found)
         curve, checkpoint = evals.curve_of(opened.run), _checkpoint(opened)
         changes = going_on.changes_that_need_a_step(config, opened.identity, opened.past)

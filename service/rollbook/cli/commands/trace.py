@@ -53,10 +53,8 @@ def _paragraphs(found: Trace) -> Iterator[str]:
     if found.examples:
         yield "Examples\n" + "\n".join(map(_example, found.examples))
     if found.branch_command:
-        yield (
-            "Mend the reward, and go on from before the rise, with the config and the overrides "
-            f"that you trained with:\n  {printable(found.branch_command)}"
-        )
+        command = printable(found.branch_command)
+        yield f"Mend the reward, and go on from before the rise:\n  {command}"
 
 
 def _rates(steps: Sequence[StepRate]) -> str:
