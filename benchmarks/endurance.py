@@ -56,6 +56,7 @@ def steps(folder: Path, count: int) -> None:
     (folder / "mine.py").write_text(_REWARD)
     words = [f"model.name={make_model(folder / 'model')}", "model.use_peft=false", "data.eval=null"]
     words += [f"rewards=[{folder}/mine.py:letters]", "sampler.max_new_tokens=8"]
+    words += ["learner.save_total_limit=2"]  # a history would hide blobs that leak
     words += ["learner.eval_steps=null", "learner.learning_rate=1e-6"]
     words += ["learner.groups_per_step=2", "sampler.num_generations=4", "learner.max_steps=1000000"]
     print("step  median s  MiB, all processes  open files  blobs, MiB  database, MiB")

@@ -10,9 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from rollbook.cli import main
-from rollbook.config import load_config
-from rollbook.preflight.identity import refuse_contradictions
-from rollbook_core.errors import ConfigError
+from rollbook.preflight.identity import clashes
 from rollbook_storage.db import migrations
 from rollbook_storage.runs.lifecycle import PreviousState
 from rollbook_storage.settings import StoreSettings
@@ -61,12 +59,24 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
     assert {value.item() for name, value in moments.items() if name.endswith("/step")} == {3}
 
 
+@pytest.mark.parametrize("unpacked", [Path(__file__).with_name("0004.tar.xz")], indirect=True)
+def test_a_branch_goes_on_from_its_checkpoint(unpacked, monkeypatch):
+    local_workers.install(monkeypatch)
+    assert main(["branch", "kept.yaml", "--step", "2", "--name", "new", "learner.max_steps=3"]) == 0
+    assert main(["verify", "--dir", "run"]) == 0
+    with Store(StoreSettings(), unpacked / "run") as store:
+        run = store.run("new")
+        run.blobs.get_folder(versions.stored_version(run, 3).checkpoint, unpacked / "third")
+    moments = read_tensors("third", "optimizer")
+    assert {value.item() for name, value in moments.items() if name.endswith("/step")} == {3}
+
+
 def test_it_is_known_to_have_had_no_predictor(unpacked):
     with Store(StoreSettings(), unpacked / "run") as store:
         row = store.run("kept").row()
     past = PreviousState(row.status, row.reason, row.config, row.identity, 2, True)
-    with pytest.raises(ConfigError, match=r"model\.glimpse"):
-        refuse_contradictions(load_config("kept.yaml"), {"model.glimpse": "new"}, past)
+    [clash] = clashes(["model.glimpse"], {"model.glimpse": "new"}, past)
+    assert clash.startswith("model.glimpse")
 
 
 def test_the_same_rows_are_migrated_on_postgres(unpacked, new_server_store):

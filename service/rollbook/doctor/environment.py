@@ -24,7 +24,7 @@ from rollbook_core.net.chat_api.settings import Endpoint
 from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
-from rollbook_storage.weights.keeping import LONGEST_HISTORY
+from rollbook_storage.weights.keeping import EARLY_STEPS, LONGEST_HISTORY, Retention
 
 if TYPE_CHECKING:
     from rollbook_learner.parallel.memory import Estimate
@@ -145,19 +145,10 @@ class EnvironmentCheck:
         folder = Path(url.removeprefix("file://")).expanduser().absolute()
         there = next(each for each in (folder, *folder.parents) if each.exists())
         open_backend(str(there)).check()
-        free, needed, history, learner = shutil.disk_usage(there).free, 0, 0, config.learner
+        free, needed, note = shutil.disk_usage(there).free, 0, ""
         with suppress(RollbookError):  # which the model's check reports
-            each = self._estimate.checkpoint + self._estimate.published
-            # A short run saves extra steps, but never more than every other one.
-            history = min(learner.history_bytes // each, LONGEST_HISTORY, learner.max_steps // 2)
-            needed = each * (learner.save_total_limit + 1 + history)
-            needed += self._estimate.published if learner.save_best and config.evaluates else 0
-        text = f"Weights will take about {size(needed)}, and {there} has {size(free)} free."
-        if needed and learner.history_bytes and learner.history_bytes < each:
-            text += (
-                f" A checkpoint takes {size(each)}, so learner.save_history_gib keeps no older "
-                "step to branch from."
-            )
+            needed, note = _kept_weights(config, self._estimate)
+        text = f"Weights will take about {size(needed)}, and {there} has {size(free)} free.{note}"
         yield "ok" if needed < free else "problem", text
 
     def _judges(self) -> Iterator[tuple[Level, str]]:
@@ -172,6 +163,25 @@ class EnvironmentCheck:
     @cached_property
     def _estimate(self) -> "Estimate":
         return layout.estimate(self._config, on_gpu=layout.has_gpu())
+
+
+def _kept_weights(config: Config, estimate: "Estimate") -> tuple[int, str]:
+    """Return the most bytes that a run keeps, and a sentence if that leaves it no history."""
+    learner, each = config.learner, estimate.checkpoint + estimate.published
+    retention = Retention(learner.save_total_limit, learner.history_bytes)
+    saves = -(-learner.max_steps // learner.save_steps)
+    if "save_steps" not in learner.model_fields_set and retention.is_small(estimate.published):
+        saves += sum(s < learner.max_steps and s % learner.save_steps > 0 for s in EARLY_STEPS)
+    older, room = max(0, saves - retention.newest), retention.history_bytes // each
+    needed = each * (retention.newest + 1 + min(older, room, LONGEST_HISTORY))
+    if learner.save_best and config.evaluates:
+        needed += estimate.published
+    if older and retention.history_bytes and not room:
+        return needed, (
+            f" A checkpoint takes {size(each)}, so learner.save_history_gib keeps no older step "
+            "to branch from."
+        )
+    return needed, ""
 
 
 def _ask(endpoint: Endpoint) -> None:

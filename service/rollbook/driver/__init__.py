@@ -4,7 +4,8 @@ It never samples, scores or trains. training.py reads as the list of its steps: 
 open the run and become its one driver (opening.py), store the tasks, go back to the newest
 checkpoint, keep the run's scores comparable (comparable.py), and supervise the workers until they
 finish (supervision.py). evaluation.py does the same without a learner, and warm_start.py puts a
-supervised run first. joining.py adds workers to a run that another job drives.
+supervised run first. branching.py starts a run from a step of another, and joining.py adds workers
+to a run that another job drives.
 
 For a Python caller, arguments.py names its rows and callables in the config, callbacks.py reports
 to it, and result.py is what it gets back.

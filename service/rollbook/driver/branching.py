@@ -4,13 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollbook.config import Config
-from rollbook.config.effects import evaluation_settings, flatten
+from rollbook.config.effects import flatten
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.opening import OpenedRun
 from rollbook.launch.plan import Plan
 from rollbook.preflight import parent as parents
 from rollbook.preflight.datasets import Say, task_order
-from rollbook.preflight.identity import changes_since, differing
+from rollbook.preflight.identity import changes_since, differing, training_changes
 from rollbook.preflight.start_model import trained_start_model, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError, NoRunError
@@ -19,6 +19,7 @@ from rollbook_core.models.settings import LORA_OPTIONS
 from rollbook_storage.db.columns import DbRow
 from rollbook_storage.runs import branches
 from rollbook_storage.runs.data_position import Changes
+from rollbook_storage.runs.lifecycle import PreviousState
 from rollbook_storage.store import Run, Store
 
 _REWARDS = ("rewards", "reward_versions", "sampler.environment")
@@ -43,7 +44,7 @@ def with_parent(config: Config, *, may_start: bool = True) -> Config:
         return config
     if not may_start:
         raise ConfigError(
-            f"The branch {config.run.name} has not started. Train it, or evaluate its parent's step."
+            f"The branch {config.run.name} has not started. Train it, or evaluate its parent."
         )
     with parents.open_parent(config) as (parent, step):
         if config.learner.max_steps <= step:
@@ -64,19 +65,14 @@ def start(plan: Plan, opened: OpenedRun, say: Say) -> None:
     """Give a new branch, whose tasks are stored, its parent's weights and place in the data."""
     config, before = plan.config, opened.parent
     assert before is not None
-    record = config.for_the_record()
     has_same_rewards = not differing(_REWARDS, opened.identity, before)
-    others = opened.identity.keys() - {"data.train", "model.source", "model.revision"}
-    samples_alike = not differing(others, opened.identity, before) and (
-        evaluation_settings(record) == evaluation_settings(before.config)
-    )
-    reuses = config.objective.max_trained_count if samples_alike else 1
+    reuses = config.objective.max_trained_count if _samples_alike(config, opened, before) else 1
     changes = Changes(task_order(config), reuses, has_same_rewards, plan.offline_dataset_id)
     with parents.open_parent(config) as (parent, step):
         say(f"Branching from step {step} of run {parent.name}.")
         if began_with := _before_warm_start(parent):
             opened.identity[_BEFORE_WARM_START] = began_with
-        stored = {"config": record, "identity": opened.identity}
+        stored = {"config": config.for_the_record(), "identity": opened.identity}
         trained = trained_start_model(parent.row().config["model"]["name"], parent.store)
         branches.start_branch(opened.run, parent, step, changes, stored, trained)
     for change in changes_since(config, before):
@@ -86,6 +82,14 @@ def start(plan: Plan, opened: OpenedRun, say: Say) -> None:
         then, now = before.identity["reward_versions"], opened.identity["reward_versions"]
         for name in (name for name in now if then.get(name, now[name]) != now[name]):
             say(f"  changed: the reward {name} has another version")
+
+
+def _samples_alike(config: Config, opened: OpenedRun, parent: PreviousState) -> bool:
+    """Whether the branch would have sampled and scored a task as its parent did."""
+    keys = opened.identity.keys() - {"data.train", "model.source", "model.revision", "arguments"}
+    changed = {change.split()[0] for change in training_changes(config, parent)}
+    sampling = {key for key in changed if key.startswith("sampler.")} - {"sampler.max_staleness"}
+    return not sampling and not differing(keys, opened.identity, parent)
 
 
 def _own_row(config: Config) -> DbRow | None:

@@ -386,3 +386,9 @@ def has_status(*statuses: str) -> sa.ColumnElement[bool]:
     if len(statuses) > 1:
         return groups.c.status.in_(statuses)
     return groups.c.status.between(statuses[0], statuses[0])
+
+
+def is_own_step(run_id: int) -> sa.ColumnElement[bool]:
+    """Match the steps that a run took itself, and not a branch's copies of its parent's."""
+    copied = sa.select(sa.func.coalesce(runs.c.parent_step, 0)).where(runs.c.id == run_id)
+    return sa.and_(steps.c.run_id == run_id, steps.c.step > copied.scalar_subquery())

@@ -72,7 +72,7 @@ def step_totals(run: Run) -> tuple[int, int]:
     steps = schema.steps
     sums = sa.func.sum(steps.c.trained_tokens), sa.func.count(steps.c.skip_reason)
     with run.read() as db:
-        tokens, skipped = db.execute(sa.select(*sums).where(steps.c.run_id == run.id)).one()
+        tokens, skipped = db.execute(sa.select(*sums).where(schema.is_own_step(run.id))).one()
     return int(tokens or 0), skipped
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from rollbook_storage.db.schema import metrics, steps, versions
+from rollbook_storage.db.schema import is_own_step, metrics, steps, versions
 from rollbook_storage.store import Run
 
 _RECENT_STEPS = 20
@@ -31,7 +31,7 @@ def recent_pace(run: Run) -> Pace | None:
     query = (
         sa.select(steps.c.seconds - sa.func.coalesce(metrics.c.value, 0), steps.c.trained_tokens)
         .select_from(steps.join(versions, published).outerjoin(metrics, paused))
-        .where(steps.c.run_id == run.id, ~versions.c.abandoned)
+        .where(is_own_step(run.id), ~versions.c.abandoned)
         .order_by(steps.c.version.desc())
         .limit(_RECENT_STEPS)
     )

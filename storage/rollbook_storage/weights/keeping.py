@@ -22,7 +22,7 @@ from rollbook_storage.weights.best import best_versions
 from rollbook_storage.weights.versions import is_unchecked, newest_whole, under_evaluation
 
 LONGEST_HISTORY = 50  # checkpoints, however small, as clean-up looks at each after every step
-_EARLY_STEPS = (*range(2, 10, 2), *range(10, 51, 5))
+EARLY_STEPS = (*range(2, 10, 2), *range(10, 51, 5))
 _SMALL_IF_SO_MANY_FIT = 10
 
 
@@ -33,13 +33,12 @@ class Retention:
     best: bool = True
 
     def wants_extra_checkpoint(self, step: int, weight_bytes: int, *, is_evaluated: bool) -> bool:
-        """Whether to save a step besides the regular ones, so that a short run has a history too.
+        """Whether to save a step besides the regular ones, so that short runs have a history."""
+        return self.is_small(weight_bytes) and (step in EARLY_STEPS or is_evaluated)
 
-        Only small weights are worth it. Their checkpoint is up to six times their size.
-        """
-        is_small = 0 < 6 * weight_bytes * _SMALL_IF_SO_MANY_FIT <= self.history_bytes
-        is_early = step in _EARLY_STEPS
-        return is_small and (is_early or is_evaluated)
+    def is_small(self, weight_bytes: int) -> bool:
+        """A checkpoint is up to six times the size of the weights that samplers load."""
+        return 0 < 6 * weight_bytes * _SMALL_IF_SO_MANY_FIT <= self.history_bytes
 
 
 def release_old_versions(

@@ -1,6 +1,7 @@
 """Whole runs that branch. tests/storage/runs/test_branches.py has the place in the data."""
 
 import hashlib
+import shlex
 import shutil
 import sqlite3
 from contextlib import closing
@@ -9,6 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+
+from rollbook.analysis.trace import branch_command
+from rollbook.config import load_config
+from rollbook_storage.settings import StoreSettings
+from rollbook_storage.store import Store
 
 SYNCHRONOUS = (
     *("sampler.max_staleness=0", "data.max_eval_tasks=4", "learner.eval_steps=2"),
@@ -41,7 +47,9 @@ def test_with_nothing_changed_it_takes_its_synchronous_parents_steps(project):
     assert "rollbook train toy.yaml" in refusal
     assert "model.name=run:toy@2" in refusal
     assert not Path("runs/new").exists()
-    shown = project.run(*branch, 2)
+    with Store(StoreSettings(), Path("runs/toy")) as store:
+        offered = branch_command(store.run("toy"), 2, name="new")
+    shown = project.run(*shlex.split(offered)[1:])
 
     assert "Branching from step 2 of run toy." in shown
     assert "changed:" not in shown
@@ -93,3 +101,15 @@ def test_it_mends_the_reward_of_a_warm_started_adapter_and_outlives_its_parent(p
     project.run("export", "model", "--merge")
     card = Path("model/README.md").read_text()
     assert all(text in card for text in ("run:toy-warm-start", "mine.py:letters", "other.py:short"))
+
+
+def test_the_arguments_that_are_kept_for_a_branch_hold_no_secret():
+    secret = [
+        "store.database_url=postgresql://me:pw@localhost/db",
+        "store.blob_url=minio://me:a/b@localhost:9000/bucket",
+        "rewards=[{name: 'mine.py:f', options: {api_key: abc}}]",
+        "rewards.0.options.password=abc",
+    ]
+    kept = load_config("quickstart", ["learner.max_steps=3", *secret]).arguments
+    masked = [each.partition("=")[0] + "=***" for each in secret]
+    assert kept == ["quickstart", "learner.max_steps=3", *masked]

@@ -35,10 +35,13 @@ def test_a_run_changes_its_layout_and_outlives_a_rank(project, monkeypatch):
     local_workers.install(monkeypatch, sabotage.kill_the_second_rank_once)
     assert "Replacing the learner" in project.train(*common, "learner.ep_size=2")
     project.train(*common, "run.name=alone")
+    project.run("branch", "toy.yaml", "--step", 2, "--name", "unsplit", *common)
 
     metrics = "SELECT value FROM metrics WHERE name = '{}' ORDER BY step"
     norms = [project.sql(metrics.format("grad_norm"), run=run) for run in ("toy", "alone")]
     assert [n for (n,) in norms[0]] == pytest.approx([n for (n,) in norms[1]], rel=1e-3)
+    branched = project.sql(metrics.format("grad_norm"), run="unsplit")
+    assert [n for (n,) in branched] == pytest.approx([n for (n,) in norms[1][2:]], rel=1e-3)
     assert all(1 <= load <= 2 for (load,) in project.sql(metrics.format("router/max_load")))
     assert set(project.sql(metrics.format("router/replayed"))) == {(1,)}
     assert all(share < 1e-3 for (share,) in project.sql(metrics.format("router/disagreement")))

@@ -9,8 +9,9 @@ import pytest
 from rollbook_core.errors import StoreError
 from rollbook_core.types import Score, Task, Verdict, derive_seed
 from rollbook_storage.db import schema
-from rollbook_storage.queries.audit import audit
+from rollbook_storage.queries.audit import audit, check_rows
 from rollbook_storage.queues import held_out
+from rollbook_storage.queues.offline import OfflineQueue, add_offline
 from rollbook_storage.queues.posted_tasks import Posting, post_tasks
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset
@@ -20,7 +21,7 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from rollbook_storage.weights import versions
 from rollbook_storage.weights.keeping import Retention
-from tests.support.records import IN_ORDER, SimulatedRun
+from tests.support.records import IN_ORDER, SimulatedRun, trajectory
 
 embedded = pytest.mark.parametrize("store", ["embedded"], indirect=True)
 
@@ -177,6 +178,31 @@ def test_posted_tasks_that_were_still_waiting_go_with_it(stack, store, elsewhere
     assert branch.train(3) == batches[1:]
     assert branches.ancestors(branch.run)[0].posted == 1
     branch.assert_sound()
+
+
+@embedded
+def test_offline_data_goes_on_in_the_middle_of_its_epoch(stack, store):
+    def offline(name):
+        played = Played(stack, store, StalenessBudget(2, 0, 99), tasks=0, name=name)
+        written = [(trajectory(origin="given"), 1.0)]
+        content = [(Task(str(i), f"task {i}"), written) for i in range(5)]
+        played.dataset_id = add_offline(played.run, "chats.jsonl", "digest", content)
+        return played
+
+    def train(played, steps):
+        session, budget = played.new_session("learner"), played.staleness_budget
+        played.learner = OfflineQueue(session, budget, TaskOrder(seed=1), played.dataset_id)
+        played.version = played.learner.take_over()
+        played.store_advantages()
+        return [[g.position for g in played.commit(checkpoint=True)] for _ in range(steps)]
+
+    parent, branch = offline("parent"), offline("branch")
+    batches = train(parent, 7)
+    changes = Changes(TaskOrder(seed=1), 1, offline_dataset_id=branch.dataset_id)
+    branches.start_branch(branch.run, parent.run, 4, changes, {})
+
+    assert train(branch, 3) == batches[4:]
+    assert [each.check for each in check_rows(branch.run) if each.violations] == []
 
 
 def test_what_ancestors_trained_on_by_then_is_never_held_out(stack, store, elsewhere):
