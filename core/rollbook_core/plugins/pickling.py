@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import PurePath
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
@@ -38,6 +38,7 @@ _BOOKKEEPING = re.compile(
     r"_abc_impl|__(dict|weakref|doc|module|slotnames|firstlineno|signature|annotate_func)__"
     r"|__pydantic_(?!fields__)\w+"
 )
+_HASH_OF_A_CONFIG = "_original_object_hash"  # in Transformers' models; it varies with the hash seed
 
 
 def dumps(value: object) -> bytes:
@@ -74,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):
             return getattr, place
         if isinstance(value, CodeType):  # cloudpickle would drop the file name of tracebacks
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is functools.cached_property:  # which holds a lock in Python 3.11
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, _CACHED) and not is_importable(value):
             return _cached, (value.cache_parameters(),), value.__wrapped__, None, None, _wrap
         if not isinstance(value, FunctionType | type | ModuleType) or is_importable(value):
@@ -231,6 +234,10 @@ class _Walk:
             return self._each(*place)
         if isinstance(value, CodeType):
             return self._of_code(value)
+        if kind is TypeVar:  # to which cloudpickle gives a random id
+            return self._each(repr(value))
+        if kind is functools.cached_property:
+            return self._each(value.func)
         if isinstance(value, ModuleType | FunctionType | type | _CACHED):
             return self._of_definition(value)
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
@@ -284,6 +291,8 @@ class _Walk:
             self.modules.add(module := getattr(value, "__module__", None) or "builtins")
             return self._each(module, reduced)
         make, arguments, state, items, pairs = [*reduced, None, None, None][:5]
+        if isinstance(state, dict):
+            state = {name: each for name, each in state.items() if name != _HASH_OF_A_CONFIG}
         return [*self._each(make, arguments, state, list(items or ())), *self._named(pairs or ())]
 
 

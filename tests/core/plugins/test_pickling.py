@@ -20,7 +20,7 @@ import dataclasses, enum, functools, os, re
 from collections import Counter
 from os import environ
 from random import random
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 import numpy as np
 from pydantic import BaseModel
 
@@ -39,8 +39,12 @@ class Grade(BaseModel):
     points: int = 4
 
 @dataclasses.dataclass
-class Scale:
-    factor: float
+class Scale(Generic[TypeVar("T")]):
+    size: float
+
+    @functools.cached_property
+    def factor(self):
+        return self.size
 
     def times(self, value):
         return self.factor * value
@@ -95,7 +99,7 @@ def test_every_edit_that_could_change_a_score_gives_a_new_version_and_nothing_el
         CELL.replace("def make", "# A comment\n\n\ndef make"),
         CELL.replace("UNUSED = 1", "UNUSED = 2"),
         CELL.replace("sk-0123", "sk-9999"),
-        CELL + "reward('fig')",
+        CELL + "fibonacci(9)",
     ]:
         assert version(defined(same, "<cell 7>")) == first
     assert hide("key sk-0123456789abcdef0123, banana") == "key ***, banana"
@@ -112,6 +116,21 @@ print(contents_of("reward", reward).digest, pickle.load(open("sent", "rb"))("a f
     environment = os.environ | {"PYTHONHASHSEED": "77"}
     printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=environment)
     assert printed.decode().split() == [pickling.contents_of("f", function).digest, "21.5"]
+
+
+def test_a_captured_model_counts_by_its_weights_and_not_by_its_hashes():
+    import torch
+    from transformers import GenerationConfig, LlamaConfig
+
+    def version_with(weight, object_hash):
+        model = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+        torch.nn.init.constant_(model.weight, weight)
+        model.generation_config = GenerationConfig.from_model_config(LlamaConfig())
+        assert hasattr(model.generation_config, "_original_object_hash")
+        model.generation_config._original_object_hash = object_hash
+        return version(lambda completion: model)
+
+    assert version_with(1, 1) == version_with(1, 2) != version_with(2, 1)
 
 
 def test_a_copy_has_the_names_of_its_annotations_and_draws_other_random_numbers():

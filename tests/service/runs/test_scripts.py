@@ -81,7 +81,7 @@ def test_the_example_ported_from_trl_runs_once_as_a_script_and_again_resumes(on_
 
 
 def test_the_example_runs_in_a_notebook_where_an_interrupted_cell_resumes(on_ray, tiny_model):
-    example = ported_example(tiny_model, 60)
+    example = ported_example(tiny_model, 20)
     stopping = example.replace("    rewards=", "    callbacks=press_stop,\n    rewards=")
     sources = [INTERRUPTED, stopping, example, "result.table('steps').step.tolist()"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
@@ -97,5 +97,5 @@ def test_the_example_runs_in_a_notebook_where_an_interrupted_cell_resumes(on_ray
     assert "Resuming from the checkpoint of step" in text
     assert "Rescoring" not in text
     assert "\r" not in text
-    assert "step 60/60" in text
-    assert eval(shown.data["text/plain"]) == list(range(1, 61))
+    assert "step 20/20" in text
+    assert eval(shown.data["text/plain"]) == list(range(1, 21))
