@@ -17,6 +17,7 @@ client.py is the Python client of the REST API.
 
 import importlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollbook_core.errors import RollbookError
@@ -77,35 +78,59 @@ def train(
     from rollbook_core.plugins.loading import stop_if_importing
 
     stop_if_importing()
-    from rollbook.driver import arguments, training
+    from rollbook.config import load_config
+    from rollbook.driver import training
+    from rollbook.driver.arguments import Arguments
     from rollbook.driver.callbacks import calling_back
 
-    given = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
-    with calling_back(callbacks), arguments.configured(config, overrides, **given) as loaded:
+    given = Arguments(
+        config, overrides, train_data=train_data, eval_data=eval_data, rewards=rewards, tools=tools
+    )
+    loaded = load_config(given.config, given.overrides)
+    with calling_back(callbacks), given.available(loaded):
         return training.train(loaded).stored_by(loaded)
 
 
 def evaluate(
-    config: "ConfigSource",
+    config: "ConfigSource | None" = None,
     overrides: "Overrides" = (),
     *,
     step: int | None = None,
+    best: bool = False,
+    model: str | Path | None = None,
+    adapter: str | Path | None = None,
     train_data: Any = None,
     eval_data: Any = None,
     rewards: Any = None,
     tools: Any = None,
     callbacks: "Callback | Sequence[Callback]" = (),
 ) -> "Result":
-    """Evaluate a run's newest weights, or those after `step`, as `rollbook eval` does.
+    """Score a run's weights, or any model or adapter, as `rollbook eval` does.
 
-    The other arguments are those of `train`.
+    The arguments that are not described here are those of `train`.
+
+    Args:
+        config: It may be left out if `model` is given.
+        step: A kept step of the run, or 0. Default: the newest.
+        best: Take the kept step with the best held-out reward.
+        model: A hub id, a model's or an adapter's folder, or `run:NAME`, to score instead.
+        adapter: A PEFT adapter for the model.
     """
     from rollbook_core.plugins.loading import stop_if_importing
 
     stop_if_importing()
-    from rollbook.driver import arguments, evaluation
+    from rollbook.driver import evaluation
+    from rollbook.driver.arguments import Arguments
     from rollbook.driver.callbacks import calling_back
+    from rollbook.driver.eval_config import load_for_evaluation
 
-    given = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
-    with calling_back(callbacks), arguments.configured(config, overrides, **given) as loaded:
-        return evaluation.evaluate(loaded, step).stored_by(loaded)
+    objects = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
+    given = Arguments({} if config is None else config, overrides, **objects)
+    loaded, apart = load_for_evaluation(
+        None if config is None else given.config,
+        given.overrides,
+        model=str(model) if model else None,
+        adapter=str(adapter) if adapter else None,
+    )
+    with calling_back(callbacks), given.available(loaded):
+        return evaluation.evaluate(loaded, step, best=best, apart=apart)

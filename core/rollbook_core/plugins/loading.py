@@ -35,8 +35,8 @@ def is_plugin(name: str) -> bool:
 
 
 def load_function(name: str) -> Callable[..., Any]:
-    if (script := scripts.current()) and name in script.names:
-        return script.functions[name]
+    if (script := scripts.current()) and name in script.pickles:
+        return script.function(name)
     source, _, attribute = name.rpartition(":")
     module = load_module(name)
     function = getattr(module, attribute, None)

@@ -21,6 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import PurePath
+from tokenize import TokenError
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any, TypeVar
 
@@ -260,7 +261,7 @@ class _Walk:
         return self._of_function(value)
 
     def _of_function(self, function: FunctionType) -> Iterable[bytes]:
-        with suppress(OSError, TypeError, SyntaxError):
+        with suppress(OSError, TypeError, SyntaxError, TokenError):
             self.sources.append(textwrap.dedent(inspect.getsource(function)).encode())
         code, defaults = function.__code__, function.__defaults__ or ()
         cells: dict[str, object] = {}

@@ -20,7 +20,6 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollbook_core.errors import ConfigError
 from rollbook_core.redaction import remember_secret
 
 if TYPE_CHECKING:
@@ -35,25 +34,30 @@ Functions = dict[str, Callable[..., object]]
 @dataclass(frozen=True)
 class Script:
     file: Path | None  # a notebook has none
-    names: tuple[str, ...]  # as the config spells them
-    pickled: bytes = field(repr=False)
+    # By name, as the config spells it. Those of one section share a pickle, and so their
+    # variables, but a rollout that copies its tools does not copy what the rewards hold.
+    pickles: Mapping[str, bytes] = field(repr=False)
     import_path: tuple[str, ...]
     # Of those whose version does not come from the file.
     contents: Mapping[str, "Contents"] = field(default_factory=dict, repr=False)
 
     @functools.cached_property
-    def functions(self) -> Functions:
-        functions: Functions = pickle.loads(self.pickled)
-        return functions
+    def loaded(self) -> Functions:
+        return {}
 
-    def new_functions(self) -> Functions:
-        """Return copies with globals and classes of their own."""
+    def function(self, name: str) -> Callable[..., object]:
+        if name not in self.loaded:
+            self.loaded.update(pickle.loads(self.pickles[name]))
+        return self.loaded[name]
+
+    def new_functions(self, name: str) -> Functions:
+        """Return copies of those in this one's section, with globals and classes of their own."""
         from cloudpickle import cloudpickle
 
         with _unpickling:
             # It would otherwise fill in the class that it made last time, which is still in use.
             cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
-            functions: Functions = pickle.loads(self.pickled)
+            functions: Functions = pickle.loads(self.pickles[name])
         return functions
 
     def __reduce__(self) -> tuple[type["Script"], tuple[object, ...]]:
@@ -105,22 +109,23 @@ def add_named(given: Functions, function: Callable[..., object], name: str | Non
 
 
 @contextmanager
-def carrying(settings: object, given: Functions | None = None) -> Iterator[None]:
+def carrying(settings: Mapping[str, object], given: Functions | None = None) -> Iterator[None]:
     """Make the callables that these settings name available meanwhile, to workers too."""
     before = _current
-    adopt(_capture(set(_texts(settings)), given or {}))
+    adopt(_capture([set(_texts(each)) for each in settings.values()], given or {}))
     try:
         yield
     finally:
         adopt(before)
 
 
-def _capture(texts: set[str], given: Functions) -> Script | None:
+def _capture(sections: list[set[str]], given: Functions) -> Script | None:
     main = sys.modules["__main__"]
     path = Path(getattr(main, "__file__", ""))
     file = path.resolve() if path.suffix == ".py" and path.is_file() else None
+    used = {text for texts in sections for text in texts}
     named: Functions = {}
-    for name in sorted(texts):
+    for name in sorted(used):
         source, _, attribute = name.rpartition(":")
         if source and callable(function := getattr(main, attribute, None)):
             is_own = file is not None and _names_file(source, file) and not _is_guarded(file)
@@ -131,25 +136,26 @@ def _capture(texts: set[str], given: Functions) -> Script | None:
 
     from rollbook_core.plugins import pickling
 
-    unfiled = {name: each for name, each in given.items() if name.startswith(BY_VALUE)}
+    unfiled = {name: f for name, f in given.items() if name in used and name.startswith(BY_VALUE)}
     if file is None:
         unfiled |= named
     contents = {name: pickling.contents_of(short_name(f), f) for name, f in unfiled.items()}
     try:
-        pickled = pickling.dumps(named | unfiled)
+        pickling.dumps(named)
     except Exception as error:  # noqa: BLE001 - an object's own pickling may raise anything
-        if file is None or not named:
-            raise ConfigError(f"{', '.join(unfiled)} cannot be sent to workers: {error}") from None
         logger.warning(
             "%s cannot be sent to the workers (%s), so each imports the script as far as its "
             "first call of rollbook.train or rollbook.evaluate.",
             ", ".join(named),
             error,
         )
-        named, pickled = {}, pickling.dumps(unfiled)
-    functions = named | unfiled
-    script = Script(file, tuple(functions), pickled, tuple(filter(None, sys.path)), contents)
-    vars(script)["functions"] = functions  # this process needs no copies
+        named = {}
+    functions, pickles = named | unfiled, {}
+    for names in sections:
+        together = {name: each for name, each in functions.items() if name in names}
+        pickles |= dict.fromkeys(together, pickling.dumps(together))
+    script = Script(file, pickles, tuple(filter(None, sys.path)), contents)
+    script.loaded.update(functions)  # this process needs no copies
     return script
 
 

@@ -6,14 +6,14 @@ can be found by those for as long as the call lasts. The rest of the driver trea
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path, PurePath
 from typing import Any
 
 from pydantic import SecretStr
 
-from rollbook.config import Config, load_config
+from rollbook.config import Config
 from rollbook.config.reading import Override
 from rollbook_core.data.sources import IN_PYTHON
 from rollbook_core.errors import ConfigError
@@ -32,48 +32,43 @@ KEYS = {
 _NAME_FUNCTIONS = ("sampler.environment", "objective.loss", "objective.advantage_estimator")
 
 
-@contextmanager
-def configured(config: ConfigSource, overrides: Overrides, **arguments: object) -> Iterator[Config]:
-    """Yield the config, in which each argument that is given replaces its key."""
-    names = _Names()
-    given = {KEYS[name]: value for name, value in arguments.items() if value is not None}
-    if isinstance(config, Mapping):
-        config = names.replace(config, ())
-    elif not isinstance(config, str | PurePath):
-        raise ConfigError(f"The config is a {type(config).__name__}. Give a name, path or dict.")
-    changes: list[Override] = [names.override(*each) for each in given.items()]
-    if isinstance(overrides, Mapping):
-        changes += [names.override(*each) for each in overrides.items()]
-    else:
-        changes += [overrides] if isinstance(overrides, str) else overrides
-    for change in changes[len(given) :]:
-        if (key := change.partition("=")[0] if isinstance(change, str) else change[0]) in given:
-            raise ConfigError(f"{key} is given both as an argument and as an override.")
-    loaded = load_config(config, changes)
-    with names.available(loaded), hidden_in_output():
-        yield loaded
+class Arguments:
+    """A call's config and overrides as `load_config` takes them. Each of `KEYS` is an override."""
 
-
-class _Names:
-    def __init__(self) -> None:
+    def __init__(self, config: ConfigSource, overrides: Overrides, **objects: object) -> None:
         self._functions: scripts.Functions = {}
         self._rows: dict[str, object] = {}
+        if not isinstance(config, str | PurePath | Mapping):
+            raise ConfigError(
+                f"The config is a {type(config).__name__}. Give a name, path or dict."
+            )
+        self.config = self._plain(config, ()) if isinstance(config, Mapping) else config
+        given = {KEYS[name]: value for name, value in objects.items() if value is not None}
+        self.overrides = [self._override(*each) for each in given.items()]
+        if isinstance(overrides, Mapping):
+            self.overrides += [self._override(*each) for each in overrides.items()]
+        else:
+            self.overrides += [overrides] if isinstance(overrides, str) else overrides
+        for each in self.overrides[len(given) :]:
+            if (key := each.partition("=")[0] if isinstance(each, str) else each[0]) in given:
+                raise ConfigError(f"{key} is given both as an argument and as an override.")
 
     @contextmanager
     def available(self, config: Config) -> Iterator[None]:
-        with scripts.carrying(config.model_dump(), self._functions):
-            if not self._rows:  # which spares the command line an import
-                yield
-                return
-            from rollbook_core.data.formats.objects import offered
+        """Let the rows and callables that the loaded config names be found meanwhile."""
+        with ExitStack() as stack:
+            stack.enter_context(scripts.carrying(config.model_dump(), self._functions))
+            if self._rows:  # or else the command line is spared the import
+                from rollbook_core.data.formats.objects import offered
 
-            with offered(self._rows):
-                yield
+                stack.enter_context(offered(self._rows))
+            stack.enter_context(hidden_in_output())
+            yield
 
-    def override(self, key: str, value: object) -> Override:
-        return key, self.replace(value, tuple(str(key).split(".")))
+    def _override(self, key: str, value: object) -> Override:
+        return key, self._plain(value, tuple(str(key).split(".")))
 
-    def replace(self, value: Any, key: Key) -> Any:
+    def _plain(self, value: Any, key: Key) -> Any:
         """Return what a YAML file would hold at this key."""
         if value is None or isinstance(value, SecretStr):
             return value
@@ -93,9 +88,9 @@ class _Names:
             case name if name in _NAME_FUNCTIONS and callable(value):
                 return scripts.add_named(self._functions, value)
         if isinstance(value, Mapping):
-            return {name: self.replace(each, (*key, name)) for name, each in value.items()}
+            return {name: self._plain(each, (*key, name)) for name, each in value.items()}
         if isinstance(value, list | tuple):
-            return [self.replace(each, (*key, place)) for place, each in enumerate(value)]
+            return [self._plain(each, (*key, place)) for place, each in enumerate(value)]
         return _scalar(value, key)
 
     def _source(self, data: object, name: str) -> object:
@@ -121,7 +116,7 @@ class _Names:
                 label += f"_{labels.count(label)}" if labels.count(label) > 1 else ""
                 name = scripts.add_named(self._functions, function)
                 entry = {"label": label, **entry, "name": name}
-            entries.append(self.replace(entry, ("rewards", place)))
+            entries.append(self._plain(entry, ("rewards", place)))
         return entries
 
     def _tools(self, tools: Any) -> list[object]:

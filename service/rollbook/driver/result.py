@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from rollbook.config import Config
+from rollbook.export.best import best_step
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_storage.db.read_role import our_views
 from rollbook_storage.queries.user_sql import read_only_query
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Run, Store
-from rollbook_storage.weights.best import best_version
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -92,9 +92,7 @@ class Result:
             return self.step if step is None else step
         if step is not None:
             raise ConfigError("step and best both choose the weights. Give one of them.")
-        if (version := best_version(run)) is None:
-            raise ConfigError(f"Run {run.name} has no best step, as none that it keeps was scored.")
-        return version.step
+        return best_step(run)
 
     @contextmanager
     def _opened(self) -> Iterator[Run]:

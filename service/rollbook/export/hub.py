@@ -27,12 +27,12 @@ def push_to_hub(
     beside = run.store.run_dir if run.store.run_dir.is_dir() else None
     with tempfile.TemporaryDirectory(prefix=".push-", dir=beside) as folder:
         what = export_model(run, Path(folder, "model"), step=step, merge=merge)
-        message = f"Upload {what} of run {run.name}"
-        return what, upload(Path(folder, "model"), repo_id, message, private=private, token=token)
+        title = f"{what} of run {run.name}"
+        return what, upload(Path(folder, "model"), repo_id, title, private=private, token=token)
 
 
 def upload(
-    folder: Path, repo_id: str, message: str, *, private: bool, token: str | None = None
+    folder: Path, repo_id: str, title: str, *, private: bool, token: str | None = None
 ) -> str:
     api = HfApi(token=token)
     try:
@@ -45,7 +45,7 @@ def upload(
         api.upload_folder(
             repo_id=url.repo_id,
             folder_path=folder,
-            commit_message=message,
+            commit_message=f"Upload {title}",
             delete_patterns=_REPLACED,
         )
     except ConfigError:

@@ -87,7 +87,7 @@ def defined(source, file="<cell 1>"):
 
 def version(function):
     name = scripts.add_named(given := {}, function, "reward")
-    with scripts.carrying([], given):
+    with scripts.carrying({"rewards": name}, given):
         return source_fingerprint(name)
 
 

@@ -299,7 +299,9 @@ def test_an_episodes_environment_and_tools_share_state_with_nobody_else(
     if is_a_script:
         exec(SHOP, script := {"__name__": "__main__"})
         pickled = cloudpickle.dumps({name: script[name.rpartition(":")[2]] for name in names})
-        monkeypatch.setattr(scripts, "_current", scripts.Script(file, names, pickled, ()))
+        monkeypatch.setattr(
+            scripts, "_current", scripts.Script(file, dict.fromkeys(names, pickled), ())
+        )
 
     async def scenario():
         settings = {"environment": names[0], "tools": names[1:], "tool_call_parser": "pythonic"}

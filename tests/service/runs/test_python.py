@@ -4,18 +4,29 @@ import asyncio
 import functools
 import json
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.torch import load, load_file
 
 import rollbook
-from rollbook.driver.arguments import configured
+from rollbook.config import load_config
+from rollbook.driver.arguments import Arguments
 from rollbook_sampler.tools.toolbox import open_toolbox
 from tests.support.hub_server import local_hub
 
 API_KEY = "sk-0123456789abcdef0123"
+GRADER_KEY = "open sesame"
+
+
+@contextmanager
+def configured(config, overrides, **objects):
+    given = Arguments(config, overrides, **objects)
+    with given.available(loaded := load_config(given.config, given.overrides)):
+        yield loaded
 
 
 def paying(scale, api_key=API_KEY):
@@ -57,7 +68,11 @@ def test_a_program_trains_stops_resumes_and_takes_its_results(
             {"learner.max_steps": max_steps},
             train_data=pd.DataFrame(chats("Task", 50)),
             eval_data={"one": chats("Q", 3), "two": chats("R", 2)},
-            rewards=[paying(scale), (Length(), 0.01), {"name": "last_number", "weight": 0}],
+            rewards=[
+                {"name": paying(scale), "secrets": {"grader": GRADER_KEY}},
+                (Length(), 0.01),
+                {"name": "last_number", "weight": 0},
+            ],
             callbacks=[events.append, lambda event: event.kind == "step" and then(event)],
             **others,
         )
@@ -107,15 +122,25 @@ def test_a_program_trains_stops_resumes_and_takes_its_results(
     assert result.sql("SELECT count(DISTINCT version) AS n FROM scores").n[0] == 4
 
     adapter = result.export("best", best=True)
+    apart = rollbook.evaluate(model=adapter, eval_data=["Z"], rewards=lambda completion: 7)
+    assert (apart.reward, list(apart.table("trajectories").reward)) == (7, [7])
     with local_hub(monkeypatch) as hub:
         assert result.push_to_hub("toy", best=True) == f"{hub.url}/me/toy"
         assert hub.files["me/toy"] == {file.name: file.read_bytes() for file in adapter.iterdir()}
         assert hub.is_private == {"me/toy": True}
+        project.run("export", "merged", "--merge", "--push-to-hub", "me/toy")
+        assert not any("adapter" in name for name in hub.files["me/toy"])
+        pushed = load(hub.files["me/toy"]["model.safetensors"])
+        assert all(pushed[k].equal(v) for k, v in load_file("merged/model.safetensors").items())
+        project.run("export", "--push-to-hub", "us/open", "--public")
+        assert "is public" in project.refusal("export", "--push-to-hub", "us/open")
         with pytest.raises(rollbook.RollbookError, match="hf auth login"):
             result.push_to_hub("toy", token="hf_wrong")
-        assert len(hub.messages) == 1
+        assert len(hub.messages) == 3
     for file in [*Path("runs").rglob("*"), *adapter.iterdir()]:
-        assert not file.is_file() or API_KEY.encode() not in file.read_bytes()
+        content = file.read_bytes() if file.is_file() else b""
+        assert API_KEY.encode() not in content
+        assert GRADER_KEY.encode() not in content
 
 
 def test_each_rollout_gets_its_own_copy_of_a_tools_state():

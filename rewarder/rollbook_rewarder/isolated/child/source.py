@@ -30,7 +30,7 @@ class UserSource:
     def __init__(self, name: str) -> None:
         source = name.rpartition(":")[0]
         script = scripts.current()
-        self._script = script if script and name in script.names else None
+        self._script = script if script and name in script.pickles else None
         self._is_loading = True
         self._executed: list[Path] = []  # while it was loaded
         self._contents: dict[Path, bytes] = {}
@@ -44,7 +44,8 @@ class UserSource:
         sys.addaudithook(self._audit)
         if self._script:
             self._file = None if name in self._script.contents else self._script.file
-            for function in self._script.functions.values():
+            self._script.function(name)
+            for function in self._script.loaded.values():
                 _name_in_main(function)
         else:
             self.module = import_plugin(name)

@@ -41,8 +41,8 @@ class ModuleCopies:
 
     def function(self, name: str) -> Callable[..., object]:
         """Return a copy of `file.py:function` or `module:function`, which has been loaded."""
-        if (script := scripts.current()) and name in script.names:
-            self._from_script = self._from_script or script.new_functions()
+        if (script := scripts.current()) and name in script.pickles:
+            self._from_script = self._from_script or script.new_functions(name)
             return self._from_script[name]
         module, attribute = load_module(name), name.rpartition(":")[2]
         function: Callable[..., object] = getattr(self._copy_of_named(module), attribute)

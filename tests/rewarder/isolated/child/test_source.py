@@ -102,7 +102,7 @@ def test_a_running_script_sends_its_functions_with_their_present_globals(plugin,
         print("started", file=open("log", "a"))
         def f(completion): return scale * len(completion)
         for scale, name in [(1, "mine.py:f"), (2, "mine:f"), (3, "__main__:f")]:
-            with scripts.carrying([name]), Scorer([RewardSettings(name=name)]) as scorer:
+            with scripts.carrying({"rewards": name}), Scorer([RewardSettings(name=name)]) as scorer:
                 [verdict] = scorer.score(Request(Task("", ""), ["ab"]))
                 print(verdict.reward, *scorer.versions.values())
     """)
@@ -182,7 +182,8 @@ def test_a_scripts_function_may_give_its_helpers_to_forked_processes(plugin, tmp
         def f(completion):
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 return pool.apply(size, [completion])
-        with scripts.carrying(["mine.py:f"]), Scorer([RewardSettings(name="mine.py:f")]) as scorer:
+        name = "mine.py:f"
+        with scripts.carrying({"rewards": name}), Scorer([RewardSettings(name=name)]) as scorer:
             print(scorer.score(Request(Task("", ""), ["ab"]))[0].reward)
     """)
     command = [sys.executable, "mine.py"]
