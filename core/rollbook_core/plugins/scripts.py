@@ -150,7 +150,8 @@ def _capture(sections: list[set[str]], given: Functions) -> Script | None:
             error,
         )
         named = {}
-    functions, pickles = named | unfiled, {}
+    functions = named | unfiled
+    pickles: dict[str, bytes] = {}
     for names in sections:
         together = {name: each for name, each in functions.items() if name in names}
         pickles |= dict.fromkeys(together, pickling.dumps(together))

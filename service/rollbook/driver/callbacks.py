@@ -109,6 +109,6 @@ def calling_back(callbacks: Callback | Sequence[Callback]) -> Iterator[None]:
     finally:
         _caller.reset(token)
     if caller.was_signalled:
-        raise KeyboardInterrupt from caller.error
+        raise KeyboardInterrupt("A signal stopped the run.") from caller.error
     if caller.error:
         raise caller.error

@@ -13,6 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with naming_commands(arguments.config, arguments.overrides):
-        result = rollbook.train(arguments.config, arguments.overrides)
+    try:
+        with naming_commands(arguments.config, arguments.overrides):
+            result = rollbook.train(arguments.config, arguments.overrides)
+    except KeyboardInterrupt as interrupt:
+        if not interrupt.args:
+            raise
+        return INTERRUPTED  # the run has said where it stopped, and the terminal may be gone
     return 0 if result.finished else INTERRUPTED
