@@ -45,6 +45,14 @@ class RunDetail(RunSummary):
     restarts: dict[str, int] = Field(description="Replaced workers by role.")
     pruned: list[str] = Field(description="What `rollbook prune` has deleted.")
     pace: Pace | None = Field(description="Over the last steps, without pauses.")
+    parent: str | None = Field(description="The run that it is a branch of.")
+    parent_step: int | None
+    kept_steps: list[int] = Field(description="Those that a branch can start from.")
+
+
+class BranchCommand(BaseModel):
+    command: str = Field(description="Quoted for a POSIX shell. A run made in Python gets a call.")
+    needs_config: bool = Field(description="The run did not record its file, so it says CONFIG.")
 
 
 class Step(BaseModel):

@@ -25,6 +25,13 @@ export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 export const runPath = (run, ...rest) => ["runs", run, ...rest].map(encodeURIComponent).join("/");
 export const link = (path, query) => `#/${path}${search(query)}`;
+/** Open a page, and load it anew if it is the one that is open. */
+export function go(path, query) {
+  if (location.hash !== link(path, query)) return void (location.hash = link(path, query));
+  history.replaceState(null, "");
+  dispatchEvent(new HashChangeEvent("hashchange"));
+}
+
 /** Have the address follow a change that the page has made in place. */
 export const setAddress = (path, query) => history.replaceState(history.state, "", link(path, query));
 
@@ -49,6 +56,17 @@ function inPlainWords(detail) {
 
 export async function get(path, query, signal) {
   return (await request(path, query, signal)).json();
+}
+
+/**
+ * Return a run with its relatives, which may lie in other folders. Two folders may hold runs of one
+ * name, so links to it are made from its `address`.
+ */
+export async function getRun(address, signal) {
+  const [run, all] = await Promise.all([get(runPath(address), {}, signal), getAll("runs", {}, signal)]);
+  const listed = all.find((each) => each.run === address);
+  const servedParent = all.find((each) => each.run === listed?.parent_run);
+  return { ...run, address, servedParent, branches: all.filter((each) => each.parent_run === address) };
 }
 
 export async function getAll(path, query, signal) {

@@ -4,30 +4,46 @@
 
 import { hasToken, link, runPath, setToken } from "./api.js";
 import { fill, h, hideTip } from "./dom.js";
+import { branchPage } from "./page-branch.js";
+import { comparePage } from "./page-compare.js";
 import { groupPage } from "./page-group.js";
+import { heldOutPage } from "./page-held-out.js";
 import { listPage } from "./page-list.js";
 import { runPage } from "./page-run.js";
 import { runsPage } from "./page-runs.js";
+import { tracePage } from "./page-trace.js";
 import { trajectoryPage } from "./page-trajectory.js";
 import { empty } from "./parts.js";
 import { currentPlace, leave, restore } from "./places.js";
 
 const THEME = "rollbook.theme";
+const TABS = {
+  "held-out": [heldOutPage, "Held out"],
+  trajectories: [listPage, "Trajectories"],
+  groups: [listPage, "Trajectories", "trajectories"],
+  trace: [tracePage, "Trace"],
+  branch: [branchPage, "Branch"],
+};
 const main = document.getElementById("page");
 let leaving, place;
 
 function route(signal) {
-  const address = new URL(location.hash.slice(1) || "/", location.origin);
-  const [, , run, kind, id] = address.pathname.split("/").map(decodeURIComponent);
+  const { pathname, searchParams: parameters } = new URL(location.hash.slice(1) || "/", location.origin);
+  const [, section, run, kind, id] = pathname.split("/").map(decodeURIComponent);
+  const [tabPage, tab, path = kind] = Object.hasOwn(TABS, kind) ? TABS[kind] : [noSuchPage, kind];
   const steps = [
     [true, runsPage, "Runs", ""],
+    [section === "compare", comparePage, "Compare"],
     [run, runPage, run, runPath(run)],
-    [kind, listPage, "Trajectories", runPath(run, "trajectories")],
-    kind === "groups" ? [id, groupPage, `Group ${id}`] : [id, trajectoryPage, `Trajectory ${id}`],
+    [kind, tabPage, tab, runPath(run, path)],
+    [id && kind === "groups", groupPage, `Group ${id}`],
+    [id && kind === "trajectories", trajectoryPage, `Trajectory ${id}`],
   ].filter(([applies]) => applies);
-  const query = Object.fromEntries(address.searchParams);
-  return { run, id, query, signal, memory: place.memory, build: steps.at(-1)[1], trail: steps.map((each) => each.slice(2)) };
+  const page = { run, id, parameters, query: Object.fromEntries(parameters), signal, memory: place.memory };
+  return { ...page, build: steps.at(-1)[1], trail: steps.map((each) => each.slice(2)) };
 }
+
+const noSuchPage = () => empty("There is no such page", "Check the address.");
 
 async function show() {
   if (place && !main.hasAttribute("aria-busy")) leave(place, main);

@@ -4,7 +4,7 @@ import { get, link, runPath } from "./api.js";
 import { replies, scores, task } from "./conversation.js";
 import { h } from "./dom.js";
 import { keptTokens } from "./kept.js";
-import { advantage, badge, counted, empty, notice, number, reward } from "./parts.js";
+import { advantage, badge, counted, empty, notice, number, reward, sentence } from "./parts.js";
 import { shading } from "./tokens.js";
 
 const MOST_SHADED = 40000; // tokens
@@ -30,7 +30,7 @@ export async function groupPage(page) {
           " · ", h("a", list({ task_id: group.task_id }), "every try at this task"))),
       segments.some((each) => each.texts) && shading(segments)),
     h("section.card.conversation", task(page, group.task), keptTokens(page, members)),
-    note && notice(note),
+    note && notice(sentence(note)),
     members.length ? h("div.members", members.toSorted(best).map((each) => member(page, each, group.task)))
       : empty("No rollouts", "This group has not been sampled."));
 }

@@ -1,6 +1,6 @@
 // A run's trajectories, filtered. The filters live in the address, so a view can be shared.
 
-import { get, getSteps, link, runPath, setAddress } from "./api.js";
+import { get, getRun, getSteps, link, runPath, setAddress } from "./api.js";
 import { chart, legend, rewardSeries } from "./chart.js";
 import { add, fill, h } from "./dom.js";
 import { behind } from "./page-run.js";
@@ -15,13 +15,13 @@ const CHOICES = {
 const FIELDS = ["text", "step", "min_reward", "max_reward", ...Object.keys(CHOICES), "order"];
 
 export async function listPage({ run: name, query, signal, memory }) {
-  const [run, steps, { points: evals }] = await Promise.all([
-    get(runPath(name), {}, signal),
+  const [run, steps, { sets }] = await Promise.all([
+    getRun(name, signal),
     getSteps(name, [], { metrics: false }, signal),
-    get(runPath(name, "held-out"), {}, signal),
+    get(runPath(name, "eval-metrics"), { metrics: false }, signal),
   ]);
   const [curve, chips, results] = [h("div"), h("span.chips"), h("div")];
-  const series = rewardSeries(steps, evals);
+  const series = rewardSeries(steps, sets);
   let search;
   const change = (values) => {
     query = Object.fromEntries(Object.entries({ ...query, ...values }).filter(([, value]) => value != null && value !== ""));
@@ -29,16 +29,18 @@ export async function listPage({ run: name, query, signal, memory }) {
     for (const field of FIELDS) {
       if (form.elements[field] !== document.activeElement) form.elements[field].value = query[field] ?? "";
     }
-    const chosen = query.step ?? evals.find((each) => each.eval_id === +query.eval_id)?.step;
+    const evaluation = sets.flatMap((set) => set.points).find((each) => each.eval_id === +query.eval_id);
+    const chosen = /^\d+$/.test(query.step) ? +query.step : evaluation?.step;
     const onPick = (point) => {
       document.activeElement.blur();
-      change({ step: null, eval_id: null, split: null, ...behind(point, evals) });
+      change({ step: null, eval_id: null, split: null, ...behind(point, sets) });
     };
     fill(curve, chart(series, { height: 120, chosen, onPick }));
     const chip = (label, keys) => h("button.chip", { type: "button", onclick: () => change(Object.fromEntries(keys.map((key) => [key, null]))) }, label);
     fill(chips,
       Object.keys(query).filter((key) => !FIELDS.includes(key)).map((key) => chip(`${words(key)} ${query[key]} ×`, [key])),
-      Object.keys(query).length > 0 && chip("Clear", Object.keys(query)));
+      Object.keys(query).length > 0 && chip("Clear", Object.keys(query)),
+      query.text && h("a.button.chip", { href: link(runPath(name, "trace"), { text: query.text }) }, "Trace this text"));
     search?.abort();
     search = new AbortController();
     if (memory.address !== location.hash) Object.assign(memory, { address: location.hash, found: { items: [] } });
@@ -58,7 +60,7 @@ function filters(change, chips, signal) {
     timer = setTimeout(read, event.target.matches("select") ? 0 : 250);
   };
   const bound = (name, label, more) => h("label.bound", label, h("input", { name, type: "number", ...more }));
-  const searching = "Search prompts, replies and tools";
+  const searching = "Search the text";
   const select = (name, any, options) => h("select", { name, "aria-label": name },
     h("option", { value: "" }, any), options.map(([value, label]) => h("option", { value }, label)));
   const form = h("form.filters", { oninput, onsubmit: (event) => event.preventDefault() },

@@ -1,60 +1,69 @@
 // A run's curves, workers and config.
 
-import { get, getSteps, keepFresh, link, runPath } from "./api.js";
+import { get, getRun, getSteps, go, keepFresh, runPath } from "./api.js";
+import { branchEvents, family, keptKey, keptMarks } from "./branching.js";
 import { bySteps, chart, legend, rewardSeries } from "./chart.js";
 import { h, update } from "./dom.js";
-import { card, duration, facts, notice, number, runHeading, signed, words } from "./parts.js";
+import { card, duration, facts, folded, notice, number, runHeading, signed, tile, words } from "./parts.js";
 
 const COLUMNS = ["loss", "logprob_gap", "max_staleness", "trained_tokens", "seconds"];
 const FIRST = ["completion_tokens", "entropy", "kl", "grad_norm", "truncated_ratio", "turns", "tool_failure_ratio"];
 
 /** The filter for the rollouts behind a point of a curve. */
-export function behind(point, evals) {
+export function behind(point, sets) {
   if (point.eval_id) return { eval_id: point.eval_id };
-  return { step: point.step, split: evals.some((each) => each.step === point.step) ? "train" : null };
+  const isEvaluated = sets.some((set) => set.points.some((each) => each.step === point.step));
+  return { step: point.step, split: isEvaluated ? "train" : null };
 }
+
+export const bestEvent = ({ best_step: step }) => (step == null ? [] : [{ step, label: `best: step ${step}` }]);
 
 export async function runPage({ run: name, signal }) {
   const [top, curves, more, state, config] = [h("div"), h("div.stack"), h("div.charts"), h("div"), h("pre.text")];
-  const onPick = (point) => (location.hash = link(runPath(name, "trajectories"), behind(point, evals)));
-  let steps = [], evals, shown;
+  const onPick = (point) => go(runPath(name, "trajectories"), behind(point, heldOut.sets));
+  let steps = [], run, heldOut, shown;
   const refresh = async () => {
-    const [run, heldOut, fresh] = await Promise.all([
-      get(runPath(name), {}, signal),
-      get(runPath(name, "held-out"), {}, signal),
+    [run, heldOut, steps] = await Promise.all([
+      getRun(name, signal),
+      get(runPath(name, "eval-metrics"), { metrics: false }, signal),
       getSteps(name, steps, {}, signal),
     ]);
-    [steps, evals] = [fresh, heldOut.points];
-    update(top, runHeading(run, "Curves"), tiles(run, steps, heldOut),
+    update(top, runHeading(run, "Curves"), tiles(run, steps, heldOut.sets),
       run.pruned.length > 0 && notice(`This run's ${run.pruned.join(" and ")} have been pruned.`));
     update(state, activity(run));
-    if (shown === (shown = JSON.stringify([steps.at(-1), heldOut, run.config]))) return;
-    const series = rewardSeries(steps, heldOut.points);
+    if (shown === (shown = JSON.stringify([steps.at(-1), heldOut, run.config, run.kept_steps, run.branches]))) return;
+    const series = rewardSeries(steps, heldOut.sets);
+    const marks = { kept: keptMarks(run), events: [...bestEvent(heldOut), ...branchEvents(run)] };
     const small = (metric) => smallChart(metric, steps, onPick);
     const [main, others] = metricNames(steps);
     update(curves,
-      card(["Reward", h("span.muted", "Click a point for its rollouts"), legend(series)], chart(series, { height: 260, onPick })),
+      card(["Reward", h("span.muted", "Click a point for its rollouts"), legend(series, keptKey(run))],
+        chart(series, { height: 280, onPick, ...marks })),
+      family(run),
       h("div.charts", main.map(small)));
     update(more, others.map(small));
     update(config, JSON.stringify(run.config, null, 2));
   };
   await refresh();
   keepFresh(signal, refresh);
-  const folded = (title, content) => h("details.section", h("summary", title), content);
   return h("div.stack", top, curves, state, folded("More metrics", more), folded("Config", h("div.card", config)));
 }
 
-function tiles(run, steps, { points, tasks }) {
-  const [last, first, latest] = [steps.at(-1), points[0], points.at(-1)];
-  const gain = first !== latest && latest.reward - first.reward;
+function tiles(run, steps, sets) {
   const left = run.pace?.seconds_left;
-  const tile = (name, value, note) => h("div.card.tile", h("span.muted", name), h("b.figure", value), h("span.muted", note));
   return h("div.tiles",
     tile("Step", number(run.step), run.max_steps && `of ${number(run.max_steps)}${left > 0 ? `, about ${duration(left)} left` : ""}`),
-    tile("Reward", number(last?.reward), "at the last step"),
-    tile("Held out", number(latest?.reward), gain !== false ? `${signed(gain)} since step ${first.step}, on ${tasks} tasks` : latest && `at step ${latest.step}`),
+    tile("Reward", number(steps.at(-1)?.reward), "at the last step"),
+    sets.length ? sets.map((set) => heldOutTile(set, sets.length > 1)) : tile("Held out", number(null)),
     tile("Trained tokens a second", number(run.pace?.tokens_per_second), run.pace && `${duration(run.pace.step_seconds)} a step`),
     tile("Log-prob gap", number(steps.findLast((step) => step.logprob_gap != null)?.logprob_gap), "sampler to learner"));
+}
+
+function heldOutTile({ eval_set: name, points, tasks }, isNamed) {
+  const [first, latest] = [points[0], points.at(-1)];
+  const note = first === latest ? latest && `at step ${latest.step}`
+    : `${signed(latest.reward - first.reward)} since step ${first.step}, on ${tasks} tasks`;
+  return tile(isNamed ? `Held out: ${name}` : "Held out", number(latest?.reward), note);
 }
 
 function metricNames(steps) {

@@ -4,7 +4,7 @@ import { get, link, runPath } from "./api.js";
 import { replies, scores, task } from "./conversation.js";
 import { h } from "./dom.js";
 import { keptTokens } from "./kept.js";
-import { advantage, asText, badge, card, counted, facts, notice, number, reward, words } from "./parts.js";
+import { advantage, asText, badge, card, counted, facts, notice, number, reward, sentence, words } from "./parts.js";
 import { sequence, shading } from "./tokens.js";
 
 const NEUTRAL = { top_p: 1, top_k: 0, min_p: 0, presence_penalty: 0, frequency_penalty: 0, repetition_penalty: 1, top_logprobs: 0 };
@@ -22,7 +22,7 @@ export async function trajectoryPage(page) {
     h("div.split",
       h("div.stack",
         h("section.card.conversation", task(page, rollout.task), keptTokens(page, [rollout]), replies(page, rollout, rollout.task.pictures)),
-        rollout.note && notice(rollout.note),
+        rollout.note && notice(sentence(rollout.note)),
         rollout.rows.map((row, i) => card(
           [`As the model saw it${rollout.rows.length > 1 ? `, sequence ${i + 1}` : ""}`,
             h("span.muted", counted(row.reduce((sum, each) => sum + each.ids.length, 0), "token"))],

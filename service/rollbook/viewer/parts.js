@@ -1,8 +1,9 @@
 // Numbers as text, and the small parts that every page uses.
 
 import { link, runPath } from "./api.js";
-import { h } from "./dom.js";
+import { fill, h } from "./dom.js";
 
+const TABS = { Curves: [], "Held out": ["held-out"], Trajectories: ["trajectories"], Trace: ["trace"], Branch: ["branch"] };
 const TONES = {
   good: ["finished", "trained", "evaluated", "completed"],
   live: ["running"],
@@ -29,6 +30,8 @@ export function lastShownAs(shown, direction) {
   return inside;
 }
 
+export const withError = (value, error) => number(value) + (error == null ? "" : ` ± ${number(+error.toPrecision(2))}`);
+export const percent = (share) => `${number(100 * share)}%`;
 export const signed = (value) => (value > 0 ? "+" : "") + number(value).replace(/^-/, "−");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
@@ -74,6 +77,8 @@ export const dotted = (...parts) => parts.filter(Boolean).map((part, i) => [i > 
 
 export const card = (title, ...content) => h("section.card", h("h2", title), content);
 export const notice = (...content) => h("p.notice", content);
+/** A sentence of the server's, which puts commands and keys between backticks. */
+export const sentence = (text) => text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? h("code", piece) : piece));
 export const empty = (title, ...content) => h("div.empty", h("h2", title), h("p", content));
 
 export function facts(pairs) {
@@ -81,12 +86,49 @@ export function facts(pairs) {
   return h("dl.facts", given.map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
+export const tile = (name, value, note) => h("div.card.tile", h("span.muted", name), h("b.figure", value), h("span.muted", note));
+export const folded = (title, content) => h("details.section", h("summary", title), content);
+export const field = (label, input) => h("label.field", h("span", label), input);
+
+/** A table of figures. A row is a list of its cells' contents. */
+export const grid = (titles, rows) => h("div.scrolls", h("table.figures-table",
+  titles.length > 0 && h("thead", h("tr", titles.map((title) => h("th", title)))),
+  h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))))));
+
+/** Two cells for a mean with its 95% interval: the figures, and a bar on an axis from −reach to +reach. */
+export function interval(given, reach) {
+  const { mean, low, high } = given;
+  const tone = low > 0 ? "good" : high < 0 ? "bad" : "";
+  const at = (value) => `${50 + (50 * value) / (reach || 1)}%`;
+  return [
+    [h(`b.difference.${tone}`, signed(mean)), low != null && h("span.muted", ` (${signed(low)} to ${signed(high)})`)],
+    h(`span.interval.${tone}`, { "--low": at(low ?? mean), "--high": at(high ?? mean), "--mean": at(mean), "aria-hidden": "true" }),
+  ];
+}
+
+export const reachOf = (...intervals) =>
+  Math.max(0, ...intervals.filter(Boolean).flatMap(({ mean, low, high }) => [mean, low, high].map(Math.abs)));
+
+/**
+ * A part of a page that takes long to fetch. The rest is shown meanwhile, and the answer is kept
+ * for when the reader comes back.
+ */
+export function slowPart({ memory }, doing, load, build) {
+  if (memory.answer) return h("div.stack", build(memory.answer));
+  const box = h("div.stack", h("p.footer.muted.busy", doing));
+  load().then(
+    (answer) => fill(box, build((memory.answer = answer))),
+    (error) => fill(box, h("p.notice.bad.verbatim", error.message)));
+  return box;
+}
+
+/** `run` is what `getRun` returns. */
 export function runHeading(run, tab) {
-  const tabs = [["Curves", runPath(run.run)], ["Trajectories", runPath(run.run, "trajectories")]];
+  const parent = run.parent && ["branched from ", run.servedParent ? h("a", { href: link(runPath(run.servedParent.run)) }, run.parent) : run.parent, ` at step ${run.parent_step}`];
   return h("div.heading",
     h("div",
       h("h1", run.run, badge(run.status)),
-      h("p.muted", dotted(run.model, `started ${ago(run.created_at)}`, run.reason))),
-    h("nav.switch", tabs.map(([name, path]) =>
-      h("a", { href: link(path), "aria-current": name === tab && "page" }, name))));
+      h("p.muted", dotted(run.model, parent, `started ${ago(run.created_at)}`, run.reason))),
+    h("nav.switch", Object.entries(TABS).map(([name, path]) =>
+      h("a", { href: link(runPath(run.address, ...path)), "aria-current": name === tab && "page" }, name))));
 }

@@ -1,4 +1,4 @@
-"""Pages of runs, and of a run's steps, evaluations and policy versions."""
+"""A run's row, and pages of its steps, evaluations and policy versions."""
 
 import sqlalchemy as sa
 
@@ -15,21 +15,12 @@ from rollbook_storage.queries.pages import (
     view,
     within,
 )
-from rollbook_storage.queries.text import Phrase
-from rollbook_storage.store import Run, Store
+from rollbook_storage.store import Run
 
 _RUNS = view("runs", status=Text, reason=Text, step=Id, created_at=Number)
 _STEPS = view("steps", step=Id, policy_version=Id)
 _EVALS = view("evals", eval_id=Id)
 _VERSIONS = view("policy_versions", policy_version=Id, status=Text)
-
-
-def runs(store: Store, paging: Paging, *, status: str | None, name: str | None) -> Page:
-    query = _runs().where(*matching((_RUNS.c.status, status)))
-    if name:
-        query = query.where(Phrase(name).found_in(_RUNS.c.run))
-    with store.database.read() as db:
-        return page_by(db, query, schema.runs.c.id, paging)
 
 
 def one_run(run: Run) -> RowDict:
@@ -67,7 +58,7 @@ def versions(run: Run, paging: Paging, status: str | None) -> Page:
 
 
 def _runs() -> Query:
-    query = sa.select(*schema.runs.c["id", "config"], *_RUNS.c)
+    query = sa.select(*schema.runs.c["id", "config", "parent", "parent_step"], *_RUNS.c)
     return query.join_from(schema.runs, _RUNS, _RUNS.c.run == schema.runs.c.name)
 
 

@@ -3,8 +3,10 @@
 import io
 import os
 import re
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean, stdev
 from urllib.parse import quote
 
 import numpy as np
@@ -18,19 +20,15 @@ from rollbook_core.net.guard import Tokens
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
+from tests.support.browser import QUIET, watched_page
 from tests.support.chats import chat_run
-from tests.support.filled import hacked_and_mended, long_run
+from tests.support.filled import HACK, hacked_and_mended, long_run
 from tests.support.records import SimulatedRun
 from tests.support.showcase import NAME, SCRIPT, STEPS, needed, serving
 
 pytestmark = [pytest.mark.cluster, pytest.mark.parametrize("shown", ["embedded"], indirect=True)]
 RUN = f"/#/runs/{quote(NAME)}"
 TOKEN = "a-token-for-reading"
-QUIET = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-    "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1",
-]
 expect.set_options(timeout=30_000)
 
 
@@ -58,23 +56,17 @@ def filled(tmp_path_factory):
 
 @pytest.fixture
 def page(site, request):
-    """A signed-in page, on which no script may fail and nothing may be fetched from elsewhere."""
-    browser, address = site
-    opened, faults = browser.new_page(base_url=address), []
-    opened.on("pageerror", faults.append)
-    opened.on("console", lambda said: "status of 4" in said.text or faults.append(said.text))
-    opened.on("request", lambda r: "http://127.0.0.1:" in r.url or faults.append(r.url))
-    opened.clock.install()
-    if "filled" not in request.fixturenames:
-        opened.goto("/")
-        opened.get_by_label("Token").fill(TOKEN)
-        opened.keyboard.press("Enter")
-        expect(opened.get_by_role("heading", name="Runs")).to_be_visible()
-    yield opened
-    if folder := os.environ.get("VIEWER_SCREENSHOTS"):
-        opened.screenshot(path=Path(folder, f"{request.node.originalname}.png"), full_page=True)
-    opened.close()
-    assert faults == []
+    """A page that is signed in to the first server, unless the test is of the second."""
+    with watched_page(*site) as opened:
+        opened.clock.install()
+        if "filled" not in request.fixturenames:
+            opened.goto("/")
+            opened.get_by_label("Token").fill(TOKEN)
+            opened.keyboard.press("Enter")
+            expect(opened.get_by_role("heading", name="Runs")).to_be_visible()
+        yield opened
+        if folder := os.environ.get("VIEWER_SCREENSHOTS"):
+            opened.screenshot(path=Path(folder, f"{request.node.originalname}.png"), full_page=True)
 
 
 def refresh(page):
@@ -208,7 +200,7 @@ def test_a_token_that_stops_working_brings_back_the_form(page):
     expect(page.locator(".tile").first).to_be_visible()
     page.evaluate("sessionStorage.setItem('rollbook.token', 'of-the-server-before')")
     refresh(page)
-    page.get_by_label("Token").fill(TOKEN)
+    page.get_by_label("Token", exact=True).fill(TOKEN)
     page.keyboard.press("Enter")
     expect(page.locator(".tile").first).to_contain_text("about 2 min left")
 
@@ -236,7 +228,8 @@ def test_every_pixel_of_a_held_out_dot_opens_its_evaluation(filled, page):
     dot = page.locator(".second .dot").nth(1).bounding_box()
     for offset in range(-3, 4):
         page.mouse.click(dot["x"] + dot["width"] / 2 + offset, dot["y"] + dot["height"] / 2)
-        assert page.url.endswith("trajectories?eval_id=2")
+        assert "trajectories?eval_id=" in page.url
+    expect(page.locator("td.completion", has_text="at step 500")).to_have_count(9)
     page.goto(f"{filled}runs/long")
     expect(page.locator(".chart svg").last).to_be_visible()
     for chart in page.locator(".chart svg").all():  # the loss goes from 1 to 1.01
@@ -247,14 +240,13 @@ def test_every_pixel_of_a_held_out_dot_opens_its_evaluation(filled, page):
 def test_filters_mean_what_the_page_shows(filled, page):
     rollouts, rewards = f"{filled}runs/long/trajectories", page.locator("td .reward")
     page.goto(f"{rollouts}?step=500&split=eval")
-    expect(rewards).to_have_count(12)
+    expect(rewards).to_have_count(9)
     page.get_by_label("split").select_option("")
-    expect(rewards).to_have_count(52)
-    shown = rewards.all_text_contents()
+    expect(rewards).to_have_count(12)
     for value in ("0.667", "0.333"):  # one is rounded up, and the other down
         page.get_by_label("Reward ≥").fill(value)
         page.get_by_label("Reward ≤").fill(value)
-        expect(rewards).to_have_text([value] * shown.count(value))
+        expect(rewards).to_have_text([value] * 4)
     page.get_by_label("Step", exact=True).fill("1.5")
     expect(page.locator(".notice")).to_have_text("The step must be a whole number.")
     page.goto(f"{rollouts}/x")
@@ -270,7 +262,7 @@ def test_going_back_finds_the_list_as_it_was_left(filled, page):
     rows.nth(150).scroll_into_view_if_needed()
     place = rows.nth(150).bounding_box()
     rows.nth(150).click()
-    expect(page.locator(".sequence")).to_be_visible()
+    expect(page.locator(".reply")).to_be_visible()
     page.go_back()
     expect(rows).to_have_count(192)
     assert rows.nth(150).bounding_box() == place
@@ -278,9 +270,104 @@ def test_going_back_finds_the_list_as_it_was_left(filled, page):
 
 def test_no_ending_or_outcome_is_cut_short(filled, page):
     assert page.viewport_size["width"] == 1280
-    for path, marker in (("trajectories?group_id=1", ".rollouts"), ("groups/1", ".member")):
-        page.goto(f"{filled}runs/long/{path}")
-        expect(page.locator(marker).first).to_be_visible()
-        expect(page.locator("main .card .badge", has_text="length limit error")).to_have_count(4)
-        for each in page.locator(".card, .card .badge").all():
-            assert each.evaluate("each => each.scrollWidth <= each.clientWidth")
+    page.goto(f"{filled}runs/long/trajectories?step=1")
+    for rollouts, onward in (("td.completion", "td.group a"), (".member", None)):
+        expect(page.locator(rollouts)).to_have_count(3)
+        expect(page.locator(".card .badge", has_text="length limit error")).to_have_count(3)
+        is_cut = "all => all.some((each) => each.scrollWidth > each.clientWidth)"
+        assert not page.locator(".card, .card .badge").evaluate_all(is_cut)
+        if onward:
+            page.locator(onward).click()
+
+
+def test_held_out_sets_show_their_errors_and_lead_to_a_comparison_of_steps(filled, page):
+    page.goto(f"{filled}runs/mended/held-out")
+    expect(page.locator(".set > h2")).to_have_text(["math8 tasks", "code12 tasks"])
+    expect(page.get_by_text("The best step is 30")).to_be_visible()
+    table = page.locator(".set table").first
+    latest = table.locator("th").last
+    expect(latest.locator(".badge")).to_have_text(["best", "latest"])
+    expect(table).to_contain_text("pass@4")
+    figure = table.locator("tbody tr").first.locator("td").last.inner_text()
+    latest.get_by_role("link").click()
+    expect(page.locator("td .reward")).to_have_count(32)
+    rewards = [float(each) for each in page.locator("td .reward").all_text_contents()]
+    means = [fmean(rewards[start : start + 4]) for start in range(0, 32, 4)]
+    expected = fmean(means), stdev(means) / 8**0.5
+    assert tuple(map(float, figure.split("±"))) == pytest.approx(expected, abs=0.005)
+    page.go_back()
+    page.get_by_role("button", name="Compare").click()
+    expect(page.locator(".paired th").nth(2)).to_have_text("mended@30")
+    assert page.url.endswith("compare?run=mended%4010&run=mended%4030")
+
+
+def test_a_trace_names_the_reward_and_leads_to_a_command_that_can_be_copied(filled, page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{filled}runs/hacked/trace?pattern=(")
+    expect(page.locator(".notice.bad")).to_be_visible()
+    page.get_by_label("Regular expression").fill("")
+    page.get_by_label("Text").fill(HACK.lower())
+    page.keyboard.press("Enter")
+    expect(page.locator(".tile b").nth(2)).to_have_text("checker")
+    expect(page.locator(".tile b").nth(3)).to_have_text("step 10")
+    expect(page.locator(".flag")).to_have_text(re.compile(r"began to rise: step 1[1-6]$"))
+    expect(page.locator(".example mark").first).to_have_text(HACK)
+    page.locator(".example").first.click()
+    expect(page.locator(".reply")).to_contain_text(HACK)
+    page.route("**/trace?*", lambda route: route.abort())  # the way back does not trace again
+    page.go_back()
+    page.get_by_role("link", name="Name it").click()
+    page.get_by_label("Name of the new run").fill("second try")
+    page.get_by_label("config file").fill("my runs/a.yaml")
+    change = "data.system_prompt=Don't say $HOME; <b>"
+    page.get_by_label("key=value").fill(change)
+    expect(page.locator(".command code")).to_contain_text("$HOME")
+    page.reload()
+    page.get_by_role("button", name="Copy").click()
+    expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    words = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+    assert words[:7] == [
+        "rollbook",
+        "branch",
+        "my runs/a.yaml",
+        "--step",
+        "10",
+        "--name",
+        "second try",
+    ]
+    assert words[-1] == change
+
+
+def test_a_run_shows_its_kept_steps_and_its_relatives(filled, page):
+    page.goto(f"{filled}runs/mended")
+    page.locator(".heading").get_by_role("link", name="hacked").click()
+    expect(page.locator(".family")).to_contain_text("a branch, at step 10")
+    expect(page.locator(".kept-step")).to_have_count(4)
+    page.get_by_label("Branch from step 20").click()
+    expect(page.locator(".command code")).to_contain_text("--step 20")
+    expect(page.locator(".chart .chosen")).to_be_attached()
+    page.get_by_label("key=value").fill("no value")
+    expect(page.locator(".notice")).to_contain_text("Write 'no value' as key=value")
+    page.goto(f"{filled}runs/hacked/branch?step=7")
+    expect(page.locator(".notice")).to_have_text("Run hacked has not kept step 7.")
+
+
+def test_ticked_runs_are_compared(filled, page):
+    page.goto(filled)
+    for name in ("hacked", "mended"):
+        page.get_by_label(f"Compare {name}").check()
+    page.get_by_role("link", name="Compare 2 runs").click()
+    expect(page.locator(".settings")).to_contain_text("0.5")
+    expect(page.locator(".halves .chart").first.locator("g.main")).to_have_count(2)
+    accuracy = page.locator(".paired").first.get_by_role("row", name="reward/accuracy")
+    expect(accuracy).to_contain_text(re.compile(r"\+[\d.]+ \(\+[\d.]+ to \+[\d.]+\)"))
+    before, after = page.locator(".flip").first.locator(".reply-side").all()
+    expect(before).to_contain_text(HACK)
+    after.click()
+    expect(page.locator(".member")).to_have_count(4)
+    assert "/runs/mended/groups/" in page.url
+    page.go_back()
+    page.get_by_label("Text").fill(HACK)
+    page.get_by_label("Make mended the baseline").click()
+    expect(page.locator(".halves h2", has_text="behaviour").first).to_be_visible()
+    assert "compare?run=mended&run=hacked&text=" in page.url

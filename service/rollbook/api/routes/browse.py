@@ -1,20 +1,24 @@
 """Read-only routes over what runs have recorded."""
 
+import re
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, HTTPException, Path, Query, Response
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from rollbook.analysis.trace import branch_command
 from rollbook.api import presenting, records
 from rollbook.api.paging import MAX_ID, Count, Id, ListQuery, Words, answer
 from rollbook.api.records import Page
 from rollbook.api.routes import CurrentRun, evaluations
+from rollbook.config.schema import RunSettings
 from rollbook.runs import with_own_blobs
 from rollbook_core.types import Ending
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queries import curves, details, history, monitoring, reports, search
 from rollbook_storage.queries.pace import recent_pace
 from rollbook_storage.runs.retention import pruned_parts
+from rollbook_storage.weights.versions import kept_steps
 
 router = APIRouter(prefix="/v1/runs", tags=["records"])
 router.include_router(evaluations.router)
@@ -25,6 +29,15 @@ class StepQuery(ListQuery):
     min_step: Count | None = None
     max_step: Count | None = None
     metrics: bool = Field(True, description="Whether each step comes with its metrics.")
+
+
+class BranchQuery(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    step: Count
+    name: str | None = Field(None, max_length=100, description="Of the new run.")
+    config: Words | None = Field(None, description="The file that the run was trained with.")
+    set: list[Words] = Field([], max_length=100, description="Overrides, as key=value.")
 
 
 class VersionQuery(ListQuery):
@@ -67,7 +80,27 @@ def get_run(run: CurrentRun) -> JsonObject:
         "queues": progress.queues,
         "restarts": monitoring.restart_counts(run),
         "pruned": pruned_parts(run),
+        "kept_steps": kept_steps(run),
     }
+
+
+@router.get("/{run}/branch-command", response_model=records.BranchCommand)
+def get_branch_command(run: CurrentRun, query: Annotated[BranchQuery, Query()]) -> JsonObject:
+    """The command that would start a branch. Nothing is started."""
+    if query.step not in kept_steps(run):
+        raise HTTPException(404, f"Run {run.name} has not kept step {query.step}.")
+    if query.name == run.name:
+        raise HTTPException(422, "Give the branch a name of its own.")
+    try:
+        RunSettings(name=query.name or run.name)
+    except ValidationError:
+        advice = "may have letters, digits, spaces and _ . + = -, and begins with a letter or digit"
+        raise HTTPException(422, f"A run's name {advice}.") from None
+    if bad := [each for each in query.set if not re.match(r"\w[\w.-]*=", each)]:
+        raise HTTPException(422, f"Write {bad[0]!r} as key=value, as in learner.max_steps=10.")
+    given = {"name": query.name, "config": query.config}
+    command = branch_command(run, query.step, overrides=query.set, **given)
+    return {"command": command, "needs_config": command.startswith("rollbook branch CONFIG ")}
 
 
 @router.get("/{run}/steps", response_model=Page[records.Step])

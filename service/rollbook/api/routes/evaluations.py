@@ -35,9 +35,9 @@ class EvalCurves(BaseModel):
 
 
 @router.get("/{run}/eval-metrics")
-def get_eval_curves(run: CurrentRun) -> EvalCurves:
-    """Each held-out set's curve, with the metrics of each point."""
-    by_id, sets = curves.metrics_on_curves(run), []
+def get_eval_curves(run: CurrentRun, metrics: bool = True) -> EvalCurves:
+    """Each held-out set's curve. The `metrics` of its points take most of the time."""
+    by_id, sets = curves.metrics_on_curves(run) if metrics else {}, []
     for name, curve in curves.comparable_curves(run, reports.evals(run)).items():
         points = [
             EvalPoint(**vars(point), metrics=_shown(by_id.get(point.eval_id, {})))
