@@ -17,6 +17,7 @@ from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
 from rollbook_storage.weights import versions
 from tests.support import local_workers
+from tests.support.records import query
 from tests.support.weights import read_tensors
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -37,6 +38,10 @@ def assert_views_as_recorded(store):
         assert len(rows) == len(recorded), name
         for old in recorded:
             assert any({key: row[key] for key in old} == pytest.approx(old) for row in rows), old
+    own = query(store, "SELECT eval_id, reward FROM evals")
+    rewards = query(store, "SELECT eval_id, value FROM eval_metrics WHERE name = 'reward'")
+    assert dict(rewards) == pytest.approx(dict(own))
+    assert len(query(store, "SELECT * FROM eval_metrics WHERE name = 'pass@1'")) == len(own) > 0
 
 
 def test_the_present_format_has_an_archive():
@@ -54,6 +59,7 @@ def test_it_shows_the_same_rows_and_trains_on_from_its_checkpoint(unpacked, monk
     assert main(["export", "--dir", "run", "out.jsonl"]) == 0
     with Store(StoreSettings(), unpacked / "run") as store:
         run = store.run("kept")
+        assert query(store, "SELECT * FROM evals WHERE on_curve = 0") == []  # its curve goes on
         run.blobs.get_folder(versions.stored_version(run, 3).checkpoint, unpacked / "third")
     moments = read_tensors("third", "optimizer")
     assert {value.item() for name, value in moments.items() if name.endswith("/step")} == {3}

@@ -7,6 +7,9 @@ finish (supervision.py). evaluation.py does the same without a learner, and warm
 supervised run first. branching.py starts a run from a step of another, and joining.py adds workers
 to a run that another job drives.
 
+Before an evaluation, eval_config.py decides whether it belongs in the config's run, and
+scoring_apart.py makes a new run for one that does not.
+
 For a Python caller, arguments.py names its rows and callables in the config, callbacks.py reports
 to it, and result.py is what it gets back.
 """
