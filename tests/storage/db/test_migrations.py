@@ -86,10 +86,7 @@ def test_an_upgrade_keeps_the_views_that_users_built_on_ours(new_server_store, t
         db.exec_driver_sql(
             "CREATE VIEW mine AS SELECT run FROM runs JOIN policy_versions USING (run)"
         )
-        db.exec_driver_sql("GRANT SELECT ON evals TO pg_monitor")  # a role that every server has
     engine.dispose()
     with Store(settings, tmp_path) as store:
         store.ensure_run("a")
         assert query(store, "SELECT * FROM mine") == [("a",)]
-        may_read = "SELECT has_table_privilege('pg_monitor', 'eval_metrics', 'SELECT')"
-        assert query(store, may_read) == [(True,)]

@@ -183,11 +183,6 @@ def _measure_evaluations() -> None:
     _replace_view("evals", _EVALS.format(join=join))
     op.execute(f"CREATE VIEW eval_task_metrics AS {_TASK_METRICS.format(join=join)}")
     op.execute(f"CREATE VIEW eval_metrics AS {_EVAL_METRICS[dialect].format(join=join)}")
-    if dialect == "postgresql":  # whoever may read the evaluations may read their metrics
-        readers = """SELECT DISTINCT grantee::regrole::text FROM pg_class, aclexplode(relacl)
-                     WHERE oid = 'evals'::regclass AND privilege_type = 'SELECT' AND grantee > 0"""
-        for role in db.scalars(sa.text(readers)).all():
-            op.execute(f"GRANT SELECT ON eval_metrics, eval_task_metrics TO {role}")
 
 
 def _deciding_order(run: sa.Row[Any]) -> list[str]:
