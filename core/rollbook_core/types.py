@@ -46,6 +46,7 @@ Floats = NDArray[np.float32]
 Experts = NDArray[np.unsignedinteger]
 
 NO_SCORE = "no_score"  # the reason given for a trajectory whose reward could not be computed
+NO_TEACHER_SCORE = "no_teacher_score"  # and for one that its teacher could not score
 FINISHED = ("stop", "answered", "done")
 CUT_BY_A_LIMIT = ("length", "length_limit_error", "turns_limit_error")
 
@@ -159,8 +160,8 @@ class Span:
 
 
 @dataclass(frozen=True, eq=False)
-class Unhinted:
-    """What stands in for a row's first `length` tokens in training: its prompt, less a hint."""
+class Opening:
+    """What stands in for a row's first `length` tokens: its prompt, with or without a hint."""
 
     length: int
     tokens: Ids
@@ -215,13 +216,18 @@ class Row:
 
     tokens: Ids
     spans: tuple[Span, ...]
-    unhinted: Unhinted | None = None
+    unhinted: Opening | None = None  # for the learner
     pruning: Pruning | None = None
     experts: Experts | None = None
+    hinted: Opening | None = None  # for a teacher
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(span.logprobs) for span in self.spans)
+
+    @property
+    def sampled_positions(self) -> NDArray[np.int64]:
+        return np.array([n for span in self.spans for n in range(span.start, span.stop)], np.int64)
 
     @property
     def turns(self) -> list[list[Span]]:
@@ -242,11 +248,17 @@ class Row:
 
     def as_trained(self) -> Self:
         """Without its hint a row has no experts: those chosen with the hint would give it away."""
-        if self.unhinted is None:
+        return self._opened_by(self.unhinted)
+
+    def as_taught(self) -> Self:
+        return self._opened_by(self.hinted)
+
+    def _opened_by(self, opening: Opening | None) -> Self:
+        if opening is None:
             return self
-        shift = len(self.unhinted.tokens) - self.unhinted.length
+        shift = len(opening.tokens) - opening.length
         return type(self)(
-            np.concatenate([self.unhinted.tokens, self.tokens[self.unhinted.length :]]),
+            np.concatenate([opening.tokens, self.tokens[opening.length :]]),
             tuple(replace(span, start=span.start + shift) for span in self.spans),
             pruning=self.pruning,
         )
@@ -271,6 +283,7 @@ class Turn:
     calls: tuple[ToolCall, ...] = ()
     observation: str | None = None  # what an environment said to it
     rewrite: str | None = None  # how the context was rewritten after it
+    reward: float | None = None  # what the environment's step paid for it
 
 
 @dataclass(frozen=True)
@@ -328,6 +341,7 @@ class Score:
     value: float | None
     error: str | None = None  # if a user's function raised, `TRACEBACK` and its frames follow
     logged: Mapping[str, object] | None = field(default=None, compare=False)  # by the function
+    by_turn: Sequence[float | None] | None = field(default=None, compare=False)  # parts of `value`
 
     @property
     def message(self) -> str | None:

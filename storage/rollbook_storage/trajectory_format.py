@@ -10,6 +10,7 @@ as a chain: each leaves out the experts that it begins with in common with the o
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from typing import NotRequired, TypedDict
 
 import msgpack
@@ -25,6 +26,7 @@ from rollbook_core.types import (
     Grid,
     Ids,
     MediaItem,
+    Opening,
     Pruning,
     Row,
     Sampling,
@@ -33,7 +35,6 @@ from rollbook_core.types import (
     Trajectory,
     Turn,
     TurnState,
-    Unhinted,
 )
 from rollbook_storage.db.columns import JsonObject
 
@@ -64,6 +65,7 @@ class _StoredRow(TypedDict):
     tokens: _StoredIds
     spans: Sequence[_StoredSpan]
     unhinted: tuple[int, _StoredIds] | None
+    hinted: NotRequired[tuple[int, _StoredIds]]
     pruning: NotRequired[JsonObject]
     experts: NotRequired[_StoredExperts]
 
@@ -74,7 +76,7 @@ def encode(trajectory: Trajectory, previous: Trajectory | None = None) -> bytes:
     for stored, row in zip(rows, trajectory.rows, strict=True):
         if (experts := _replayed(trajectory, row)) is not None:
             stored["experts"] = _encode_experts(experts, _opening(previous))
-    record = {
+    record: JsonObject = {
         "format": _FORMAT,
         "completion": trajectory.completion,
         "ending": trajectory.ending,
@@ -85,6 +87,8 @@ def encode(trajectory: Trajectory, previous: Trajectory | None = None) -> bytes:
         "episode": trajectory.episode and asdict(trajectory.episode),
         "pictures": [asdict(picture) for picture in trajectory.pictures],
     }
+    if trajectory.episode:  # beside the turns, whose keys the format fixes
+        record["turn_rewards"] = [turn.pop("reward") for turn in record["episode"]["turns"]]
     return bytes(msgpack.packb(record, unicode_errors="surrogatepass"))
 
 
@@ -103,7 +107,7 @@ def decode(data: bytes, previous: Trajectory | None = None) -> Trajectory:
         Sampling(**record["sampling"]),
         record["seed"],
         record["origin"],
-        record["episode"] and _decode_episode(record["episode"]),
+        record["episode"] and _decode_episode(record["episode"], record.get("turn_rewards")),
         pictures,
     )
 
@@ -122,10 +126,10 @@ def _check_format(number: object) -> None:
     )
 
 
-def _decode_episode(record: JsonObject) -> Episode:
+def _decode_episode(record: JsonObject, rewards: Sequence[float | None] | None) -> Episode:
     turns = tuple(
-        Turn(**turn | {"calls": tuple(ToolCall(**call) for call in turn["calls"])})
-        for turn in record["turns"]
+        Turn(**turn | {"calls": tuple(ToolCall(**call) for call in turn["calls"])}, reward=reward)
+        for turn, reward in zip_longest(record["turns"], rewards or ())
     )
     return replace(Episode(**record), turns=turns)
 
@@ -138,6 +142,8 @@ def _encode_row(row: Row, pictures: tuple[MediaItem, ...]) -> _StoredRow:
     }
     if row.unhinted:
         stored["unhinted"] = row.unhinted.length, _encode_ids(row.unhinted.tokens, pictures)
+    if row.hinted:
+        stored["hinted"] = row.hinted.length, _encode_ids(row.hinted.tokens, pictures)
     if row.pruning:
         stored["pruning"] = _encode_pruning(row.pruning)
     return stored
@@ -146,13 +152,14 @@ def _encode_row(row: Row, pictures: tuple[MediaItem, ...]) -> _StoredRow:
 def _decode_row(
     record: _StoredRow, pictures: tuple[MediaItem, ...], opening: Experts | None
 ) -> Row:
-    unhinted = record["unhinted"]
+    unhinted, hinted = record["unhinted"], record.get("hinted")
     return Row(
         _decode_ids(record["tokens"], pictures),
         tuple(map(_decode_span, record["spans"])),
-        Unhinted(unhinted[0], _decode_ids(unhinted[1], pictures)) if unhinted else None,
+        Opening(unhinted[0], _decode_ids(unhinted[1], pictures)) if unhinted else None,
         _decode_pruning(record["pruning"]) if "pruning" in record else None,
         _decode_experts(record["experts"], opening) if "experts" in record else None,
+        Opening(hinted[0], _decode_ids(hinted[1], pictures)) if hinted else None,
     )
 
 

@@ -16,12 +16,12 @@ from rollbook_storage.db.columns import Now
 from rollbook_storage.db.connection import Database, driver_of
 from rollbook_storage.db.schema import workers
 
-Role = Literal["driver", "sampler", "rewarder", "learner", "exporter"]
+Role = Literal["driver", "sampler", "rewarder", "teacher", "learner", "exporter"]
 # On SQLite, the pause between polls is a tenth of the time since the last change, within these.
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.05
 _RECONNECT_PAUSE_SECONDS = 0.2
 # Postgres wakes the server process of every listener for a notification, whatever its channel.
-# With more samplers than this, rewarders and the learner are not notified, and poll instead.
+# With more samplers than this, the workers after them are not notified, and poll instead.
 MANY_SAMPLERS = 32
 _SAMPLERS = sa.select(workers.c.id).where(
     workers.c.run_id == sa.bindparam("run"),
@@ -105,7 +105,7 @@ def notify(connection: sa.Connection, run_id: int, role: Role | None = None) -> 
     """
     if connection.dialect.name != "postgresql":
         return
-    if role in ("rewarder", "learner"):
+    if role in ("rewarder", "teacher", "learner"):
         connection.execute(
             _NOTIFY_UNLESS_MANY_SAMPLERS, {"run": run_id, "channel": _channel(run_id, role)}
         )

@@ -6,7 +6,8 @@ groups, and trajectories. A group is the unit of work. Its status moves along on
     queued → sampling → sampled → scoring → scored → ready → trained      (a training task)
     queued → sampling → sampled → scoring → evaluated                     (a held-out task)
 
-It can also end as `dropped` or `failed`, with a reason. `sampling` and `scoring` are leases.
+If the run has a teacher, `teaching → taught` comes between `scored` and `ready`. A group can also
+end as `dropped` or `failed`, with a reason. `sampling`, `scoring` and `teaching` are leases.
 """
 
 from typing import Any
@@ -15,12 +16,14 @@ import sqlalchemy as sa
 
 from rollbook_storage.db.columns import Column, ColumnType, ErrorText, Id, Json, Now, Number, Text
 
-LEASED = {"sampling": "queued", "scoring": "sampled"}  # and where a lost lease sends the group
+# With where a lost lease sends the group.
+LEASED = {"sampling": "queued", "scoring": "sampled", "teaching": "scored"}
 BEING_SAMPLED = ("queued", "sampling")
 # Added to the epoch of a task that stays flat, or every draw would pass over it in the queue.
 SET_ASIDE = 1 << 30
 UNSCORED = (*BEING_SAMPLED, "sampled", "scoring")
-OPEN = (*UNSCORED, "scored", "ready")
+UNREADY = (*UNSCORED, "scored", "teaching", "taught")
+OPEN = (*UNREADY, "ready")
 RUN_FINISHED = "run_finished"  # why a group was dropped that a longer run would take up again
 # Why a task is skipped in training, and in evaluations, if it is in both.
 HELD_OUT, TRAINED_ON = "held_out", "trained_on"
@@ -309,6 +312,8 @@ turns = sa.Table(
     _required("completion", Text),
     sa.Column("observation", Text),
     sa.Column("rewrite", Text),
+    sa.Column("reward", Number),
+    sa.Column("advantage", Number),  # if it is not simply the trajectory's
 )
 
 tool_calls = sa.Table(
@@ -342,6 +347,22 @@ scores = sa.Table(
     sa.Column("error", ErrorText),
     _required("counted", sa.Boolean, default=True),  # false once a rescoring has replaced it
     sa.Column("logged", Json),  # what the function logged about the completion, by name
+    sa.Column("by_turn", Json),  # the parts of `value`, if the function gave one for each turn
+)
+
+# See `rollbook_storage.queues.teaching`.
+teacher_scores = sa.Table(
+    "rb_teacher_scores",
+    metadata,
+    _link("trajectory_id", "trajectories", primary_key=True),
+    sa.Column("version", Text, primary_key=True),
+    _required("teacher", Text),
+    _required("counted", sa.Boolean),  # false once another version has replaced it
+    sa.Column("error", ErrorText),
+    sa.Column("logprob", Number),  # of all the sampled tokens
+    sa.Column("kl", Number),  # the mean of the sampler's log-prob less the teacher's
+    sa.Column("token_logprobs", Json),
+    sa.Column("top", sa.LargeBinary),  # the likeliest ids, then their log-probs, in 32 bits each
 )
 
 # A rollout that an external agent plays. See `rollbook_storage.queues.external`.

@@ -79,7 +79,7 @@ CHECKS = {
            WHERE reason IN ('rolled_back', 'stale') AND eval_id IS NULL AND id = latest
            UNION ALL
            SELECT 'group ' || id FROM g
-           WHERE status IN ('sampled', 'scoring', 'scored', 'ready', 'trained', 'evaluated')
+           WHERE status NOT IN ('queued', 'sampling', 'dropped', 'failed')
              AND NOT EXISTS (SELECT 1 FROM rb_trajectories WHERE group_id = g.id)""",
     ),
     "reasons": (
@@ -92,17 +92,22 @@ CHECKS = {
     "leases": (
         "A leased group has one holder, and no rollout was accepted twice",
         """SELECT 'group ' || id FROM g
-           WHERE (status IN ('sampling', 'scoring')) <> (worker_id IS NOT NULL)
+           WHERE (status IN ('sampling', 'scoring', 'teaching')) <> (worker_id IS NOT NULL)
            UNION ALL
            SELECT 'group ' || j.group_id FROM rb_trajectories j JOIN g ON g.id = j.group_id
            WHERE NOT g.given GROUP BY j.group_id, j.seed, j.origin HAVING count(*) > 1""",
     ),
     "failures": (
-        "A reward that failed is NULL, and has no advantage and no part in training",
+        "A reward or a teacher that failed gave NULL, and its rollout had no part in training",
         """SELECT 'trajectory ' || j.id FROM rb_trajectories j JOIN g ON g.id = j.group_id
            WHERE NOT g.given AND (
                (coalesce(j.reward, j.advantage) IS NULL AND j.left_out IS NULL
-                AND g.trained_count > 0)
+                AND g.trained_count > 0
+                AND NOT EXISTS (SELECT 1 FROM rb_teacher_scores WHERE trajectory_id = j.id))
+               OR EXISTS (SELECT 1 FROM rb_teacher_scores t
+                          WHERE t.trajectory_id = j.id AND t.counted AND t.error IS NOT NULL
+                            AND (t.logprob IS NOT NULL
+                                 OR (j.left_out IS NULL AND g.trained_count > 0)))
                OR (j.left_out = 'no_score' AND j.advantage IS NOT NULL)
                OR (j.reward IS NOT NULL AND (SELECT min(CASE WHEN error IS NULL THEN 0 ELSE 1 END)
                    FROM rb_scores WHERE trajectory_id = j.id AND counted) = 1)

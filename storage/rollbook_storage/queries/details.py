@@ -8,7 +8,15 @@ from sqlalchemy import ColumnElement, Connection
 from rollbook_core.types import Task, Trajectory
 from rollbook_storage import trajectory_format
 from rollbook_storage.db.columns import Query
-from rollbook_storage.db.schema import groups, payloads, scores, tasks, tool_calls, turns
+from rollbook_storage.db.schema import (
+    groups,
+    payloads,
+    scores,
+    tasks,
+    teacher_scores,
+    tool_calls,
+    turns,
+)
 from rollbook_storage.queries.pages import RowDict, everything, fetch_dicts
 from rollbook_storage.queries.search import PUBLIC
 from rollbook_storage.queues.tasks import TASK_COLUMNS, task_from
@@ -17,7 +25,7 @@ from rollbook_storage.store import Run
 
 @dataclass(frozen=True)
 class Rollout:
-    row: RowDict  # of the `trajectories` view, with its `scores` and its `episode`
+    row: RowDict  # of the `trajectories` view, with its `scores`, `episode` and `teacher`
     record: Trajectory | None  # None once its tokens have been pruned
 
 
@@ -54,7 +62,7 @@ def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]
         return None
     rows = fetch_dicts(db, everything(PUBLIC).where(which).order_by(PUBLIC.c.trajectory_id))
     by_id: dict[int, RowDict] = {
-        row["trajectory_id"]: row | {"scores": [], "episode": []} for row in rows
+        row["trajectory_id"]: row | {"scores": [], "episode": [], "teacher": None} for row in rows
     }
 
     def parts(table: sa.Table) -> list[RowDict]:
@@ -63,6 +71,9 @@ def _details(db: Connection, run: Run, group_id: int, which: ColumnElement[bool]
 
     for score in parts(scores):
         by_id[score["trajectory_id"]]["scores"].append(score)
+    for score in parts(teacher_scores):
+        if score["counted"]:
+            by_id[score["trajectory_id"]]["teacher"] = score
     calls: dict[tuple[int, int], list[RowDict]] = {}
     for call in parts(tool_calls):
         calls.setdefault((call["trajectory_id"], call["turn"]), []).append(call)

@@ -10,7 +10,7 @@ from rollbook_storage.db import schema
 from rollbook_storage.db.columns import Column, DbRow, Expression, Now
 from rollbook_storage.db.schema import (
     RUN_FINISHED,
-    UNSCORED,
+    UNREADY,
     groups,
     scores,
     tool_calls,
@@ -98,7 +98,7 @@ def undrawn_tasks(run: Run) -> int:
 def _last_final_group(db: Connection, run: Run, known: int) -> int:
     """Return the id up to which no group will gain a rollout or a score."""
     # A scored group may be sent back for more rollouts, and a finished run may be extended.
-    is_open = sa.or_(groups.c.status.in_((*UNSCORED, "scored")), groups.c.reason == RUN_FINISHED)
+    is_open = sa.or_(groups.c.status.in_(UNREADY), groups.c.reason == RUN_FINISHED)
     bounds = sa.func.min(sa.case((is_open, groups.c.id))), sa.func.max(groups.c.id)
     query = sa.select(*bounds).where(groups.c.run_id == run.id, groups.c.id > known)
     first_open, last = db.execute(query).one()

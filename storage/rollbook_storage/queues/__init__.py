@@ -5,6 +5,7 @@ worker it waits for. Each worker has one class through which it takes groups and
 
     sampling.SamplingQueue   draws tasks, leases their groups and stores the trajectories
     scoring.ScoringQueue     leases sampled groups and stores their rewards
+    teaching.TeachingQueue   leases scored groups and stores a teacher's log-probs, if there is one
     training.TrainingQueue   stores advantages, forms batches and commits steps
 
 They are built on `tasks` (what to sample next), `groups` (a group's trajectories), `leases` (who

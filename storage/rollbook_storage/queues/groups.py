@@ -4,21 +4,26 @@ A trajectory is stored twice. Its payload is the exact record, which workers rea
 and tool calls are also copied into columns, which only queries read.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy import ColumnElement, Connection
 
+from rollbook_core.teaching import TeacherScore
 from rollbook_core.types import Task, Trajectory
 from rollbook_storage import trajectory_format
 from rollbook_storage.db.bulk import insert_numbered, insert_rows, select_binary
+from rollbook_storage.db.columns import DbRow, Query
 from rollbook_storage.db.schema import (
     OPEN,
     QUEUE_ORDER,
     groups,
     has_status,
     payloads,
+    scores,
     tasks,
     tool_calls,
     trajectories,
@@ -43,6 +48,16 @@ FROM rb_trajectories WHERE group_id {among} ORDER BY id
 
 
 @dataclass(frozen=True)
+class Term:
+    """One function's part in a reward."""
+
+    function: str
+    weight: float
+    value: float
+    by_turn: Sequence[float | None] | None = None
+
+
+@dataclass(frozen=True)
 class Record:
     """A stored trajectory, and what has been decided about it so far."""
 
@@ -51,6 +66,9 @@ class Record:
     reward: float | None = None
     advantage: float | None = None
     left_out: str | None = None  # why it is not trained on
+    turn_advantages: Sequence[float] | None = None  # in place of `advantage`
+    terms: Sequence[Term] = ()  # only while advantages are assigned
+    teacher: TeacherScore | None = None  # only for the teacher and the learner
 
     @property
     def awaits_score(self) -> bool:
@@ -123,6 +141,7 @@ def _turn_rows(trajectory: Trajectory) -> Iterator[dict[str, object]]:
             "completion": turn.text,
             "observation": turn.observation,
             "rewrite": turn.rewrite,
+            "reward": turn.reward,
         }
 
 
@@ -156,6 +175,59 @@ def load_groups(db: Connection, ids: Iterable[int]) -> list[Group]:
         trajectory = trajectory_format.decode(data, records[-1].trajectory if records else None)
         records.append(Record(key, trajectory, reward, advantage, left_out))
     return list(found.values())
+
+
+def with_field(found: list[Group], name: str, by_record: Mapping[int, object]) -> list[Group]:
+    """Set a field of those records that have a value for it."""
+
+    def changed(record: Record) -> Record:
+        values: dict[str, Any] = {name: by_record[record.id]} if record.id in by_record else {}
+        return replace(record, **values)
+
+    return [replace(group, records=list(map(changed, group.records))) for group in found]
+
+
+def parts_of(db: Connection, query: Query, found: Sequence[Group]) -> list[DbRow]:
+    """Run a query on a table of parts of trajectories, for those of these groups."""
+    its_groups = trajectories.c.group_id.in_([group.id for group in found])
+    return list(db.execute(query.join(trajectories).where(its_groups))) if found else []
+
+
+def with_terms(db: Connection, found: list[Group], weights: Mapping[str, float]) -> list[Group]:
+    """`weights` is by the names that scores have."""
+    query = sa.select(*scores.c["trajectory_id", "function", "value", "by_turn"])
+    query = query.where(scores.c.counted, scores.c.value.is_not(None)).order_by(scores.c.function)
+    terms = defaultdict(list)
+    for key, function, value, by_turn in parts_of(db, query, found):
+        if weight := weights.get(function):
+            terms[key].append(Term(function, weight, value, by_turn))
+    return with_field(found, "terms", terms)
+
+
+def with_turn_advantages(db: Connection, found: list[Group]) -> list[Group]:
+    played = [group for group in found if any(r.trajectory.episode for r in group.records)]
+    query = sa.select(turns.c.trajectory_id, turns.c.advantage).order_by(*turns.primary_key)
+    advantages = defaultdict(list)
+    for key, advantage in parts_of(db, query.where(turns.c.advantage.is_not(None)), played):
+        advantages[key].append(advantage)
+    return with_field(found, "turn_advantages", advantages) if advantages else found
+
+
+def store_turn_advantages(db: Connection, found: Sequence[Group]) -> None:
+    """Replace those that the groups' episodes had, even by none."""
+    played = [record for group in found for record in group.records if record.trajectory.episode]
+    if not played:
+        return
+    theirs = turns.c.trajectory_id.in_([record.id for record in played])
+    db.execute(turns.update().where(theirs, turns.c.advantage.is_not(None)).values(advantage=None))
+    rows = [
+        {"record": record.id, "number": number, "advantage": advantage}
+        for record in played
+        for number, advantage in enumerate(record.turn_advantages or (), 1)
+    ]
+    if rows:
+        is_it = turns.c.trajectory_id == sa.bindparam("record")
+        db.execute(turns.update().where(is_it, turns.c.turn == sa.bindparam("number")), rows)
 
 
 def admitted_groups(db: Connection, run: Run) -> list[AdmittedGroup]:

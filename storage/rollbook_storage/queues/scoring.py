@@ -1,12 +1,14 @@
 """The rewarder's side of the store: leasing sampled groups, and storing their rewards."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
 
-from rollbook_core.types import NO_SCORE, Verdict
+from rollbook_core.types import NO_SCORE, Score, Verdict
 from rollbook_storage.db.bulk import update_rows, upsert_rows
+from rollbook_storage.db.notifications import Role
 from rollbook_storage.db.schema import groups, has_status, scores, trajectories
 from rollbook_storage.queues.evals import cap_held_out
 from rollbook_storage.queues.groups import Group, any_group, load_groups
@@ -15,8 +17,8 @@ from rollbook_storage.runs.workers import WorkerSession
 
 
 class ScoringQueue:
-    def __init__(self, session: WorkerSession) -> None:
-        self._session, self._run = session, session.run
+    def __init__(self, session: WorkerSession, next_role: Role = "learner") -> None:
+        self._session, self._run, self._next_role = session, session.run, next_role
         self._sampled = LeaseQueue(self._run, "scoring")
 
     def claim(self, limit: int) -> dict[Lease, Group]:
@@ -40,7 +42,7 @@ class ScoringQueue:
         With `caps`, held-out episodes that hit a limit are capped before anyone can read them.
         """
         next_status = sa.case((groups.c.eval_id.is_(None), "scored"), else_="evaluated")
-        with self._run.change("learner") as db:
+        with self._run.change(self._next_role) as db:
             if caps:
                 self._run.lock(db)
             accepted = end_leases(db, finished, status=next_status)
@@ -59,10 +61,10 @@ def _write_verdicts(db: Connection, verdicts: Mapping[int, Verdict]) -> None:
     ]
     update_rows(db, [trajectories.c.reward, trajectories.c.left_out], rewards)
     rows = [
-        (key, score.function, score.version, score.value, score.error, score.logged, True)
+        (key, *vars(score).values(), True)
         for key, verdict in verdicts.items()
         for score in verdict.scores
     ]
     # A rescoring that was cut short may have left an uncounted score of the same version.
-    names = "trajectory_id", "function", "version", "value", "error", "logged", "counted"
+    names = "trajectory_id", *(each.name for each in fields(Score)), "counted"
     upsert_rows(db, [scores.c[name] for name in names], rows)

@@ -40,10 +40,14 @@ from rollbook_storage.queues.groups import (
     in_training,
     load_groups,
     requeue_tasks,
+    store_turn_advantages,
+    with_terms,
+    with_turn_advantages,
 )
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.step_metrics import describe_rollouts, replaced_in
 from rollbook_storage.queues.tasks import TaskOrder, epochs_drawn, has_tasks_left
+from rollbook_storage.queues.teaching import with_teacher_scores
 from rollbook_storage.runs.configs import newest_config
 from rollbook_storage.runs.recovery import roll_back
 from rollbook_storage.runs.workers import WorkerSession
@@ -77,9 +81,16 @@ class Publication:
 
 
 class TrainingQueue:
-    def __init__(self, session: WorkerSession, budget: StalenessBudget, order: TaskOrder) -> None:
+    def __init__(
+        self,
+        session: WorkerSession,
+        budget: StalenessBudget,
+        order: TaskOrder,
+        *,
+        has_teacher: bool = False,
+    ) -> None:
         self._session, self._run = session, session.run
-        self._budget, self._order = budget, order
+        self._budget, self._order, self._has_teacher = budget, order, has_teacher
 
     def take_over(self) -> Version:
         """Fence out any earlier learner, and return the checkpoint that the run goes on from."""
@@ -90,12 +101,17 @@ class TrainingQueue:
             review_set_aside(db, self._run, self._order.skip_flat_after)
             return checkpoint
 
-    def scored_groups(self) -> list[Group]:
-        """Return groups whose rewards are in and whose advantages are not."""
-        query = sa.select(groups.c.id).where(self._with_status("scored"))
+    def scored_groups(self, weights: Mapping[str, float] | None = None) -> list[Group]:
+        """Return groups whose scores are in and whose advantages are not.
+
+        Given the rewards' weights, each record has the terms of its reward.
+        """
+        status = "taught" if self._has_teacher else "scored"
+        query = sa.select(groups.c.id).where(self._with_status(status))
         with self._run.read() as db:
             ids = db.scalars(query.order_by(*QUEUE_ORDER).limit(_SCORED_GROUPS_PER_READ))
-            return load_groups(db, ids)
+            found = self._load(db, ids.all())
+            return with_terms(db, found, weights) if weights else found
 
     def store_advantages(self, scored: Sequence[Group]) -> None:
         """Store advantages and reasons. A group with nothing to train on gets a reason too."""
@@ -104,6 +120,7 @@ class TrainingQueue:
         with self._fenced() as db:
             update_rows(db, [groups.c.status, groups.c.reason], ready)
             update_rows(db, [trajectories.c.advantage, trajectories.c.left_out], records)
+            store_turn_advantages(db, scored)
             if after := self._order.skip_flat_after:
                 review_tasks_of(db, self._run, [group.id for group in scored], after)
 
@@ -126,7 +143,7 @@ class TrainingQueue:
             ]
             if not stale:
                 ids = self._budget.choose_batch(admitted, done, more_tasks=self._more_tasks(db))
-                return None if ids is None else load_groups(db, ids)
+                return None if ids is None else with_turn_advantages(db, self._load(db, ids))
         self._drop_stale(stale)
         return self.next_batch()
 
@@ -189,6 +206,10 @@ class TrainingQueue:
             if self._run.lock(db).learner_id != self._session.id:
                 raise LeaseLostError(f"Another learner has taken over run {self._run.name}.")
             yield db
+
+    def _load(self, db: Connection, ids: Sequence[int]) -> list[Group]:
+        found = load_groups(db, ids)
+        return with_teacher_scores(db, found) if self._has_teacher else found
 
     def _with_status(self, *statuses: str) -> sa.ColumnElement[bool]:
         """Match the groups that this queue trains on."""

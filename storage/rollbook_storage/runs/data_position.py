@@ -27,6 +27,7 @@ from rollbook_storage.db.schema import (
     scores,
     steps,
     tasks,
+    teacher_scores,
     tool_calls,
     trajectories,
     turns,
@@ -277,7 +278,7 @@ class DataPosition:
         rollouts = sa.select(trajectories).filter_by(group_id=group.id).order_by(trajectories.c.id)
         for rollout in self._source.execute(rollouts).all():
             own = {"trajectory_id": copy_row(db, trajectories, rollout, group_id=new)}
-            for table in (payloads, scores, turns, tool_calls):
+            for table in (payloads, scores, teacher_scores, turns, tool_calls):
                 parts = self._source.execute(sa.select(table).filter_by(trajectory_id=rollout.id))
                 if rows := [dict(part) | own for part in parts.mappings()]:
                     db.execute(table.insert(), rows)

@@ -153,7 +153,8 @@ class Rescoring:
         changed = False
         for index, verdict in verdicts.items():
             record = records[index]
-            self._stage_scores(stored, record, verdict.scores)
+            # The same sum may have other terms, which advantages can depend on.
+            changed |= self._stage_scores(stored, record, verdict.scores)
             left_out = self._left_out(stored, record, verdict.reward)
             if (verdict.reward, left_out) != (record.reward, record.left_out):
                 self._rewards.append((record.id, verdict.reward, left_out))
@@ -168,7 +169,7 @@ class Rescoring:
             return
         with self._fenced() as db:
             new = insert(db, scores).values(counted=False)
-            retried = {name: new.excluded[name] for name in ("value", "error", "logged")}
+            retried = {name: new.excluded[name] for name in ("value", "error", "logged", "by_turn")}
             upsert = new.on_conflict_do_update(index_elements=scores.primary_key, set_=retried)
             db.execute(upsert, self._unwritten)
         self._unwritten = []
@@ -200,13 +201,15 @@ class Rescoring:
             self._run.update(db, identity=identity | {"rewards": rewards})
         return len(self._reopened)
 
-    def _stage_scores(self, stored: StoredGroup, record: Record, new: Sequence[Score]) -> None:
+    def _stage_scores(self, stored: StoredGroup, record: Record, new: Sequence[Score]) -> bool:
+        """Return whether other scores are to count than before."""
         old = {score for score, _ in stored.scores.get(record.id, ())}
         self._unwritten += [{"trajectory_id": record.id, **vars(s)} for s in new if s not in old]
         before = {(score.function, score.version) for score in stored.counted(record)}
         after = {(score.function, score.version) for score in new}
         for key in before ^ after:
             self._counts[*key, key in after].append(record.id)
+        return before != after
 
     def _left_out(self, stored: StoredGroup, record: Record, reward: float | None) -> str | None:
         step = stored.trained_step
@@ -228,7 +231,7 @@ def _scores_of(db: Connection, group_ids: list[int]) -> dict[int, list[tuple[Sco
     query = sa.select(scores).join(trajectories).where(trajectories.c.group_id.in_(group_ids))
     found = defaultdict(list)
     for row in db.execute(query):
-        score = Score(row.function, row.version, row.value, row.error)
+        score = Score(row.function, row.version, row.value, row.error, by_turn=row.by_turn)
         found[row.trajectory_id].append((score, row.counted))
     return found
 

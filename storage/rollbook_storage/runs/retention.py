@@ -20,6 +20,7 @@ from rollbook_storage.db.schema import (
     payloads,
     prunings,
     steps,
+    teacher_scores,
     trajectories,
     uses,
     versions,
@@ -112,6 +113,8 @@ def _delete_payloads(run: Run) -> None:
     for chunk in batched(ids, _ROWS_PER_DELETE):
         with run.write() as db:
             db.execute(payloads.delete().where(payloads.c.trajectory_id.in_(chunk)))
+            taught = teacher_scores.update().where(teacher_scores.c.trajectory_id.in_(chunk))
+            db.execute(taught.values(token_logprobs=None, top=None))
 
 
 def _spent_payloads(db: Connection, run: Run) -> sa.Select[int]:

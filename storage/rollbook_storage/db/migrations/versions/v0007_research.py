@@ -41,9 +41,9 @@ def _add_branches() -> None:
     )
     runs = VIEWS["runs"].replace("'running', 'stopping'", "'running', 'paused', 'stopping'")
     runs = runs.replace("r.created_at", "r.created_at, r.parent, r.parent_step")
-    _replace_view("runs", runs.format(now=NOW[op.get_bind().dialect.name]))
+    replace_view("runs", runs.format(now=NOW[op.get_bind().dialect.name]))
     for name in ("steps", "metrics"):
-        _replace_view(name, f"{VIEWS[name]} AND s.step > coalesce(r.parent_step, 0)")
+        replace_view(name, f"{VIEWS[name]} AND s.step > coalesce(r.parent_step, 0)")
     op.execute(
         """CREATE VIEW kept_steps AS
         SELECT r.name AS run, v.step, v.version AS policy_version,
@@ -60,7 +60,7 @@ def _add_branches() -> None:
 def _mark_added_tasks() -> None:
     op.add_column("rb_tasks", sa.Column("added_step", sa.Integer))
     columns = "coalesce(t.source, d.source) AS source, t.added_step"
-    _replace_view("tasks", VIEWS["tasks"].replace("d.source", columns))
+    replace_view("tasks", VIEWS["tasks"].replace("d.source", columns))
 
 
 # SQLite hands a condition on a view down through one GROUP BY only, and has no statistics to order
@@ -180,7 +180,7 @@ def _measure_evaluations() -> None:
 
     dialect = db.dialect.name
     join = "CROSS JOIN" if dialect == "sqlite" else "JOIN"
-    _replace_view("evals", _EVALS.format(join=join))
+    replace_view("evals", _EVALS.format(join=join))
     op.execute(f"CREATE VIEW eval_task_metrics AS {_TASK_METRICS.format(join=join)}")
     op.execute(f"CREATE VIEW eval_metrics AS {_EVAL_METRICS[dialect].format(join=join)}")
 
@@ -209,15 +209,15 @@ def _name_late_scores() -> None:
         "j.left_out = 'no_score' OR", "(j.left_out = 'no_score' AND j.reward IS NULL) OR"
     )
     late = "WHEN j.left_out = 'no_score' AND j.reward IS NOT NULL THEN 'scored_late'"
-    _replace_view("trajectories", query.replace("ELSE coalesce(", f"{late} ELSE coalesce("))
+    replace_view("trajectories", query.replace("ELSE coalesce(", f"{late} ELSE coalesce("))
 
 
 def _keep_what_rewards_log() -> None:
     op.add_column("rb_scores", sa.Column("logged", sa.Text))
-    _replace_view("scores", VIEWS["scores"].replace("END AS counted", "END AS counted, s.logged"))
+    replace_view("scores", VIEWS["scores"].replace("END AS counted", "END AS counted, s.logged"))
 
 
-def _replace_view(name: str, query: str) -> None:
+def replace_view(name: str, query: str) -> None:
     """It is not dropped where that can be helped, as users may have built views on it."""
     if is_sqlite := op.get_bind().dialect.name == "sqlite":
         op.execute(f"DROP VIEW {name}")
