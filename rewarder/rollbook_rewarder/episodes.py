@@ -13,12 +13,13 @@ from rollbook_core.types import (
     AT_A_LIMIT,
     ENDING,
     ENDING_VERSION,
+    Episode,
     Score,
     Task,
     Trajectory,
     Verdict,
 )
-from rollbook_rewarder.reward import Outcome, Request, Reward
+from rollbook_rewarder.reward import Detailed, Outcome, Request, Reward
 
 
 class EnvironmentReward(Reward[None]):
@@ -28,8 +29,17 @@ class EnvironmentReward(Reward[None]):
         return None
 
     async def score(self, request: Request, reference: None, indices: list[int]) -> list[Outcome]:
-        episodes = [request.episode(index) for index in indices]
-        return [episode.reward if episode else None for episode in episodes]
+        return [_paid(episode) if episode else None for episode in map(request.episode, indices)]
+
+
+def _paid(episode: Episode) -> Outcome:
+    """What `get_reward` added belongs to the last turn."""
+    by_turn = [turn.reward for turn in episode.turns]
+    if episode.reward is None or all(each is None for each in by_turn):
+        return episode.reward
+    if rest := episode.reward - sum(each for each in by_turn if each is not None):
+        by_turn[-1] = (by_turn[-1] or 0) + rest
+    return Detailed(episode.reward, by_turn=by_turn)
 
 
 def verdicts_by_ending(request: Request) -> dict[int, Verdict]:

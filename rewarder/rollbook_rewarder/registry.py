@@ -66,7 +66,7 @@ def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings)
     labels = [reward.label for reward in rewards]
     if twice := [label for label in labels if labels.count(label) > 1]:
         raise ConfigError(f"rewards: {twice[0]} is listed twice. Remove one, or give it a label.")
-    if not any(entry.weight for entry in entries):
+    if entries and not any(entry.weight for entry in entries):
         raise ConfigError("rewards: at least one needs a weight other than 0, which only logs.")
     return rewards
 

@@ -69,14 +69,15 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Logged:
-    """A score, with what its function logged about the completion."""
+class Detailed:
+    """A score, with what its function logged about the completion, or its parts by turn."""
 
     value: float | None
-    logged: Mapping[str, object]
+    logged: Mapping[str, object] | None = None
+    by_turn: Sequence[float | None] | None = None
 
 
-Outcome = float | Failure | Logged | None  # None is "not applicable"
+Outcome = float | Failure | Detailed | None  # None is "not applicable"
 
 
 class Reward(ABC, Generic[Reference]):

@@ -20,7 +20,7 @@ from rollbook_core.types import Score, Task, Verdict
 from rollbook_rewarder.episodes import capped_at_limits, verdicts_by_ending
 from rollbook_rewarder.isolated.rewards import FunctionReward
 from rollbook_rewarder.registry import build_rewards, check_rewarder_options
-from rollbook_rewarder.reward import NOT_APPLICABLE, Failure, Logged, Outcome, Request, Reward
+from rollbook_rewarder.reward import NOT_APPLICABLE, Detailed, Failure, Outcome, Request, Reward
 from rollbook_rewarder.rules import RuleReward
 from rollbook_rewarder.rules.references import show
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
@@ -209,8 +209,8 @@ class _Scores:
                 outcome = Failure(f"returned {outcome}, not a number")
             if isinstance(outcome, Failure):
                 self.by_index[index] = Score(label, version, None, _shortened(hide(outcome.error)))
-            elif isinstance(outcome, Logged):
-                self.by_index[index] = Score(label, version, outcome.value, logged=outcome.logged)
+            elif isinstance(outcome, Detailed):
+                self.by_index[index] = Score(label, version, **vars(outcome))
             else:
                 self.by_index[index] = Score(label, version, outcome)
         self.pending = []

@@ -21,7 +21,7 @@ from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_storage.queues.groups import Group
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.scoring import ScoringQueue
-from rollbook_storage.runs.workers import WorkerSession
+from rollbook_storage.runs.workers import Role, WorkerSession
 from rollbook_storage.store import Run
 
 # How long a finished group waits for slower ones, to share their transaction.
@@ -51,8 +51,9 @@ class Rewarder:
         rewards: Sequence[RewardSettings],
         settings: RewarderSettings,
         system_prompt: str | None = None,
+        next_role: Role = "learner",
     ) -> None:
-        self._run = run
+        self._run, self._next_role = run, next_role
         self._system_prompt = system_prompt
         self._scorer = Scorer(rewards, settings)
         self._failures = FailureMonitor(self._scorer)
@@ -61,7 +62,7 @@ class Rewarder:
         """Score until the run stops. Groups still in flight then go back to the queue."""
         with WorkerSession(self._run, "rewarder") as session, self._scorer:
             self._refuse_other_versions()
-            queue = ScoringQueue(session)
+            queue = ScoringQueue(session, self._next_role)
             jobs: list[_Job] = []
             while not session.should_stop():
                 if room := self._scorer.settings.max_groups - len(jobs):
@@ -82,7 +83,9 @@ class Rewarder:
                 raise RunError(f"The reward {label} was edited: {FILES_CHANGED}")
 
     def _begin(self, lease: Lease, group: Group) -> _Job:
-        indices = [index for index, record in enumerate(group.records) if record.awaits_score]
+        # With no rewards a group is handed on as it is, and nothing counts as failed.
+        due = group.records if self._scorer.rewards else []
+        indices = [index for index, record in enumerate(due) if record.awaits_score]
         request = request_for(self._run, self._scorer, group, indices, self._system_prompt)
         return _Job(
             lease,

@@ -8,6 +8,7 @@ from pathlib import Path
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
+from rollbook_core.teaching import Teaching
 from rollbook_core.types import Task, Weights
 from rollbook_sampler.agreement import check_weights
 from rollbook_sampler.engines import Backend, Engine
@@ -31,6 +32,7 @@ class SamplerJob:
     template_kwargs: Mapping[str, object] | None = None
     backend: Backend | None = None  # in place of the one that the settings name
     turn_times: TurnTimes | None = None  # set if it takes turns with the learner on a GPU
+    teaching: Teaching | None = None  # for the prompts that a teacher is to see
     engines: list[Engine] = field(default_factory=list, init=False)  # those that it has started
 
     async def start_engine(self, stack: AsyncExitStack, model: ModelSettings, read: Read) -> Engine:

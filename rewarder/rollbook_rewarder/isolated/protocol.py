@@ -21,14 +21,17 @@ FILES_CHANGED = (
 CANNOT_OVERLAP = "its calls change the standard streams or the folder, so they cannot overlap"
 
 
+Value = float | list[float | None] | None  # a score, one for each turn, or "not applicable"
+
+
 class LoggedResult(NamedTuple):
     """A completion's score, with what the function logged about it."""
 
-    score: float | None
+    score: Value
     logged: dict[str, object]
 
 
-Result = float | str | LoggedResult | None  # a completion's score, an error, or "not applicable"
+Result = Value | str | LoggedResult  # text is an error
 
 
 class Load(NamedTuple):

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import re
+import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,14 +14,14 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_core.redaction import MASK, hide, without_keys
-from rollbook_core.types import Task
+from rollbook_core.types import Episode, Task
 from rollbook_rewarder import context
 from rollbook_rewarder.isolated.arguments import CallingConvention
 from rollbook_rewarder.isolated.pool import CallError, HandlerSpec, ProcessPool
 from rollbook_rewarder.isolated.protocol import FunctionCall, LoggedResult, Result
 from rollbook_rewarder.reward import (
+    Detailed,
     Failure,
-    Logged,
     Outcome,
     Reference,
     Request,
@@ -63,9 +64,13 @@ class IsolatedReward(Reward[Reference]):
         return list(map(self._outcome, results))
 
     def _outcome(self, result: Result) -> Outcome:
-        if isinstance(result, LoggedResult):
-            return Logged(*result)
-        return Failure(self._hide(result)) if isinstance(result, str) else result
+        if isinstance(result, str):
+            return Failure(self._hide(result))
+        value, logged = result if isinstance(result, LoggedResult) else (result, None)
+        if not isinstance(value, list):
+            return value if logged is None else Detailed(value, logged)
+        given = [each for each in value if each is not None]
+        return Detailed(sum(given) if given else None, logged, value)
 
     async def _call_each(self, calls: Sequence[object]) -> list[Outcome]:
         """Run calls that give one result each."""
@@ -127,10 +132,12 @@ class FunctionReward(IsolatedReward[None]):
                 calls = await asyncio.to_thread(self._calls, request, indices)
             except (BadRowError, RollbookError) as error:
                 return [Failure(f"it cannot be given the task's images: {error}")] * len(indices)
-        if not self.scores_whole_group:
-            return await self._call_each(calls)
-        outcomes = await self._call(calls[0], len(request.completions))
-        return [outcomes[index] for index in indices]
+        if self.scores_whole_group:
+            whole = await self._call(calls[0], len(request.completions))
+            outcomes = [whole[index] for index in indices]
+        else:
+            outcomes = await self._call_each(calls)
+        return list(map(_fitting_its_turns, outcomes, map(request.episode, indices)))
 
     def _calls(self, request: Request, indices: list[int]) -> list[FunctionCall]:
         if self.scores_whole_group:
@@ -176,6 +183,17 @@ class ModelReward(IsolatedReward[None]):
             for index in indices
         ]
         return await self._call_each(chats)
+
+
+def _fitting_its_turns(outcome: Outcome, episode: Episode | None) -> Outcome:
+    if not isinstance(outcome, Detailed) or outcome.by_turn is None:
+        return outcome
+    if episode is None:
+        listed = reprlib.repr(outcome.by_turn)
+        return Failure(f"returned {listed}, not a number. Only an episode takes one for each turn")
+    if len(outcome.by_turn) != len(episode.turns):
+        return Failure(f"returned {len(outcome.by_turn)} scores for {len(episode.turns)} turns")
+    return outcome
 
 
 def _leaves(value: object) -> Iterator[str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from rollbook_core.models.vision.images import Read, no_blobs
+from rollbook_core.teaching import TokenScores
 from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Split, Stop, Task, Weights
 
 if TYPE_CHECKING:
@@ -90,6 +91,11 @@ class Engine(Generator, Protocol):
 
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         """Return the current version's plain log-probs of `tokens[1:]`."""
+
+    async def score_rows(
+        self, rows: Sequence[Row], pictures: Sequence[MediaItem], top_k: int
+    ) -> list[TokenScores]:
+        """Likewise for each row's sampled tokens, with the `top_k` likeliest in their places."""
 
     async def sleep(self) -> None:
         """Give the GPU's memory back, and keep the version. No request may be in flight."""

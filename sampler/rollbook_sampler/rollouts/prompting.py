@@ -12,6 +12,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.models.vision.media_tags import prompt_of
+from rollbook_core.teaching import Teaching
 from rollbook_core.types import HINT_TAG, Ids, Message, Sampling, Task, as_messages, derive_seed
 from rollbook_sampler.engines import UnusableTaskError
 from rollbook_sampler.job import SamplerJob
@@ -26,9 +27,10 @@ class Prompting:
         settings: SamplerSettings,
         system_prompt: str | None = None,
         seed: int = 0,
+        teaching: Teaching | None = None,
     ) -> None:
         self.tokenizer, self.settings = tokenizer, settings
-        self._system_prompt, self._seed = system_prompt, seed
+        self._system_prompt, self._seed, self._teaching = system_prompt, seed, teaching
         stops = set(tokenizer.eos_token_ids)
         for token in settings.stop_tokens:
             if (token_id := tokenizer.token_id(token)) is None:
@@ -44,10 +46,18 @@ class Prompting:
             trust_remote_code=job.model.trust_remote_code,
             template_kwargs=job.template_kwargs,
         )
-        return cls(tokenizer, job.settings, job.system_prompt, job.seed)
+        return cls(tokenizer, job.settings, job.system_prompt, job.seed, job.teaching)
 
     def messages(self, task: Task) -> list[Message]:
         return as_messages(prompt_of(task), self._system_prompt)
+
+    def teacher_hint(self, work: Assignment) -> str | None:
+        if self._teaching is None or work.split != "train":
+            return None
+        try:
+            return self._teaching.hint_for(work.task)
+        except DataError as error:
+            raise UnusableTaskError(f"bad_prompt: {error}") from error
 
     def checked(self, encode: Callable[[], Prompt]) -> Prompt:
         """Encode a task's first prompt, and refuse one that cannot be sampled from."""

@@ -7,7 +7,8 @@ from typing import Self
 from rollbook_core.models.conversations import kwargs_of, split_prefill, tools_of
 from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.models.vision.media_tags import pictures_in
-from rollbook_core.types import Message, Task, Trajectory, Unhinted
+from rollbook_core.teaching import with_hint
+from rollbook_core.types import Message, Opening, Task, Trajectory
 from rollbook_sampler.engines import Engine, Generator, ReadsTasks
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.base import Rollouts
@@ -34,9 +35,11 @@ class SingleTurnRollouts(Rollouts):
         messages = prompting.messages(task)
         prompt = prompting.checked(lambda: self._encode(task, messages))
         sampling = prompting.fitted(prompting.sampling(work), prompt.ids)
-        unhinted = None
+        unhinted = hinted = None
+        if hint := prompting.teacher_hint(work):
+            hinted = Opening(len(prompt.ids), self._encode(task, with_hint(messages, hint)).ids)
         if prompting.settings.remove_experience and (hints := hints_in(messages)):
-            unhinted = Unhinted(
+            unhinted = Opening(
                 len(prompt.ids), self._encode(task, without_hints(hints, messages)).ids
             )
         generator: Generator = engine
@@ -51,7 +54,7 @@ class SingleTurnRollouts(Rollouts):
             reply = generation.row.tokens[len(prompt.ids) :]
             if generation.ending == "stop":
                 reply = self._tokenizer.without_stop(reply)
-            row = replace(generation.row, unhinted=unhinted)
+            row = replace(generation.row, unhinted=unhinted, hinted=hinted)
             text = self._tokenizer.completion(prompt.lead, reply)
             trajectories.append(
                 Trajectory((row,), text, generation.ending, sampling, seed, pictures=pictures)

@@ -41,7 +41,7 @@ class CallLog:
         means: dict[str, object] = {name: fmean(each) for name, each in self._metrics.items()}
         rows = [means | {n: each[i] for n, each in self._columns.items()} for i in range(size)]
         return [
-            LoggedResult(result, row) if isinstance(result, float | None) else result
+            result if isinstance(result, str | LoggedResult) else LoggedResult(result, row)
             for result, row in zip(results, rows, strict=True)
         ]
 

@@ -212,8 +212,18 @@ def _result(value: Any, score_keys: tuple[str, ...]) -> Result:
         value = next((value[key] for key in score_keys if key in value), value)
     if value is None:
         return None
+    if math.isfinite(number := _number(value)):
+        return number
+    listed = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(listed, list) and listed:
+        by_turn = [None if each is None else _number(each) for each in listed]
+        if math.isfinite(sum(each or 0 for each in by_turn)):
+            return by_turn
+    return f"returned {_BRIEF.repr(value)}, not a number"
+
+
+def _number(value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)
+        return math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
-        number = math.nan
-    return number if math.isfinite(number) else f"returned {_BRIEF.repr(value)}, not a number"
+        return math.nan

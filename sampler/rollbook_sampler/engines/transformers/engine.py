@@ -16,12 +16,14 @@ import torch
 from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import RunError
 from rollbook_core.models.vision.images import Read, no_blobs
-from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights
+from rollbook_core.teaching import TokenScores
+from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Weights
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.transformers.batch import Batch
 from rollbook_sampler.engines.transformers.graphs import CudaRecorder
 from rollbook_sampler.engines.transformers.policy import Policy
 from rollbook_sampler.engines.transformers.requests import Request
+from rollbook_sampler.engines.transformers.scoring import score_rows
 
 if TYPE_CHECKING:
     from rollbook_core.models.settings import ModelSettings
@@ -88,6 +90,11 @@ class TransformersEngine:
 
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
         return await self._on_thread(self._policy.score, tokens, pictures)
+
+    async def score_rows(
+        self, rows: Sequence[Row], pictures: Sequence[MediaItem], top_k: int
+    ) -> list[TokenScores]:
+        return await self._on_thread(score_rows, self._policy.lm, rows, pictures, top_k)
 
     async def sleep(self) -> None:
         if self._stepping is not None:

@@ -18,7 +18,8 @@ import numpy as np
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
-from rollbook_core.types import Floats, Ids, MediaItem, Sampling, Weights, derive_seed
+from rollbook_core.teaching import TokenScores
+from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Weights, derive_seed
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.engines.vllm.arguments import PROBE_PRIORITY
 from rollbook_sampler.engines.vllm.launch import launch, shut_down
@@ -103,16 +104,14 @@ class VllmEngine:
             return await self._loader.differing(weights)
 
     async def score(self, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Floats:
-        prompt = await self._prompt(tokens, pictures)
-        async with (
-            self._version_lock,
-            self._request(
-                self._loader.current, prompt, scoring_params(), PROBE_PRIORITY
-            ) as outputs,
-        ):
-            [*_, last] = [output async for output in outputs]
-        lines = zip(prompt["prompt_token_ids"][1:], last.prompt_logprobs[1:], strict=True)
-        return np.array([line[token].logprob for token, line in lines], np.float32)
+        async with self._version_lock:
+            return (await self._score(tokens, np.arange(1, len(tokens)), pictures, 0)).logprobs
+
+    async def score_rows(
+        self, rows: Sequence[Row], pictures: Sequence[MediaItem], top_k: int
+    ) -> list[TokenScores]:
+        scoring = (self._score(row.tokens, row.sampled_positions, pictures, top_k) for row in rows)
+        return await asyncio.gather(*scoring)
 
     async def sleep(self) -> None:
         # At level 1 weights and adapters wait in host memory, for the next patch to apply to.
@@ -128,6 +127,19 @@ class VllmEngine:
     async def _update(self, version: int, weights: Weights | None) -> None:
         async with self._version_lock:
             await self._loader.load(version, weights)
+
+    async def _score(
+        self, tokens: Ids, positions: Ids, pictures: Sequence[MediaItem], top_k: int
+    ) -> TokenScores:
+        prompt, params = await self._prompt(tokens, pictures), scoring_params(top_k)
+        async with self._request(self._loader.current, prompt, params, PROBE_PRIORITY) as outputs:
+            [*_, last] = [output async for output in outputs]
+        lines = [last.prompt_logprobs[position] for position in positions]
+        return TokenScores.of(
+            [prompt["prompt_token_ids"][position] for position in positions],
+            [{token: each.logprob for token, each in line.items()} for line in lines],
+            top_k,
+        )
 
     async def _prompt(self, tokens: Ids, pictures: Sequence[MediaItem]) -> VllmPrompt:
         if not pictures:

@@ -54,10 +54,10 @@ def sampling_params(sampling: Sampling, seed: int) -> "SamplingParams":
     )
 
 
-def scoring_params() -> "SamplingParams":
+def scoring_params(top_k: int = 0) -> "SamplingParams":
     from vllm.sampling_params import SamplingParams
 
-    return SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)
+    return SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=top_k, detokenize=False)
 
 
 class PromptBuilder:

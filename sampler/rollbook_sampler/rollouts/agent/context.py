@@ -17,7 +17,8 @@ import numpy as np
 from rollbook_core.errors import DataError
 from rollbook_core.models.prefix_tree import shared_length
 from rollbook_core.models.vision.media_tags import pictures_in, readable
-from rollbook_core.types import Experts, Ids, MediaItem, Message, Row, Schemas, Span, Unhinted
+from rollbook_core.teaching import with_hint
+from rollbook_core.types import Experts, Ids, MediaItem, Message, Opening, Row, Schemas, Span
 from rollbook_sampler.rollouts.agent.chat import Chat
 from rollbook_sampler.rollouts.prompting import without_hints
 
@@ -48,7 +49,9 @@ class Context:
         tools: Schemas,
         hints: Sequence[str] = (),
         prefill: str = "",
+        teacher_hint: str | None = None,
     ) -> None:
+        self._teacher_hint = teacher_hint
         self._chat, self._hints, self._prefill = chat, list(hints), prefill
         self.prompt, self.tools = prompt, tools
         self.rows: list[Row] = []
@@ -75,7 +78,7 @@ class Context:
         last = self.rows[-1] if self.rows else None
         continues = last and shared_length(last.tokens, self.tokens) == len(last.tokens)
         tokens = np.concatenate([self.tokens, reply])
-        row = Row(tokens, tuple(spans), self._unhinted, experts=experts)
+        row = Row(tokens, tuple(spans), self._unhinted, experts=experts, hinted=self._hinted)
         self.rows.append(row.after(self.rows.pop()) if continues else row)
 
     def append(self, text: str, reply: Ids, responses: Sequence[Message]) -> None:
@@ -138,10 +141,15 @@ class Context:
             prefill = self._prefill
         self._exchanges: list[_Exchange] = []
         opening = self._chat.opening(self.prompt, self.tools, prefill)
-        self.tokens, self.lead, self._unhinted = opening.ids, opening.lead, None
-        if (plain := without_hints(self._hints, self.prompt)) != self.prompt:
-            unhinted = self._chat.opening(plain, self.tools, prefill)
-            self._unhinted = Unhinted(len(self.tokens), unhinted.ids)
+        self.tokens, self.lead = opening.ids, opening.lead
+
+        def instead(prompt: list[Message]) -> Opening | None:
+            if prompt == self.prompt:
+                return None
+            return Opening(len(opening.ids), self._chat.opening(prompt, self.tools, prefill).ids)
+
+        self._unhinted = instead(without_hints(self._hints, self.prompt))
+        self._hinted = instead(with_hint(self.prompt, self._teacher_hint))
         for exchange in exchanges:
             self._append(exchange)
 

@@ -113,12 +113,11 @@ class Environment:
             raise self._failure("reset", f"returned {seen!r:.80}, not text or None")
         return seen
 
-    async def step(self, reply: str) -> tuple[str | None, bool]:
-        """Return the observation, and whether the episode is over."""
+    async def step(self, reply: str) -> tuple[str | None, float | None, bool]:
+        """Return the observation, the reward, and whether the episode is over."""
         match await self._guarded("step", lambda: self._method("step")(reply)):
             case (str() | None as observation, reward, done):
-                self._add_reward("step", reward)
-                return observation, bool(done)
+                return observation, self._add_reward("step", reward), bool(done)
             case other:
                 raise self._failure("step", f"returned {other!r:.80}, not (text, reward, done)")
 
@@ -136,9 +135,9 @@ class Environment:
         except EnvironmentFailedError as error:
             logger.warning("%s", error)
 
-    def _add_reward(self, hook: str, reward: object) -> None:
+    def _add_reward(self, hook: str, reward: object) -> float | None:
         if reward is None:
-            return
+            return None
         try:
             value = float(reward) if isinstance(reward, SupportsFloat) else math.nan
         except (TypeError, ValueError, RuntimeError):  # an array of several
@@ -146,6 +145,7 @@ class Environment:
         if not math.isfinite(value):
             raise self._failure(hook, f"gave the reward {reward!r:.80}, which is not a number")
         self.reward = (self.reward or 0.0) + value
+        return value
 
     def _method(self, name: str) -> Callable[..., object]:
         method: Callable[..., object] = getattr(self._instance, name)

@@ -61,10 +61,11 @@ class AgentLoop:
         prompt: list[Message],
         generate: Generate,
         sampling: Sampling,
+        teacher_hint: str | None = None,
     ) -> None:
         self._agent, self._settings, self._task = agent, agent.settings, task
         self._prompt, self._prefill = split_prefill(prompt)
-        self._generate, self._sampling = generate, sampling
+        self._generate, self._sampling, self._teacher_hint = generate, sampling, teacher_hint
         self._environment = Environment(agent.environment) if agent.environment else None
         self._has_step = bool(self._environment and self._environment.steps)
         self._context: Context | None = None
@@ -102,7 +103,7 @@ class AgentLoop:
         self._tools = ToolRunner(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []
         tools = tools_to_show(self._task, opened.schemas, self._agent.environment)
-        return Context(chat, prompt, tools, hints, self._prefill)
+        return Context(chat, prompt, tools, hints, self._prefill, self._teacher_hint)
 
     async def _play(self, context: Context, seed: int) -> Ending:
         if (limit := self._agent.context_limit) and len(context.tokens) > limit:
@@ -141,7 +142,7 @@ class AgentLoop:
         if can_call and (calls := chat.read_calls(turn.text, context.tools)):
             await self._tools.run(calls, context, turn)
         elif self._environment and self._has_step:
-            turn.observation, is_over = await self._environment.step(self._completion)
+            turn.observation, turn.reward, is_over = await self._environment.step(self._completion)
             if is_over:
                 return "done"
             # In a game, the same move twice is no mistake unless the config says so.
@@ -159,7 +160,9 @@ class AgentLoop:
     ) -> None:
         spans = [replace(span, state=turn.state, turn=number) for span in turn.spans]
         context.record(turn.ids, spans, experts)
-        self._turns.append(Turn(turn.text, turn.state, tuple(turn.calls), turn.observation))
+        self._turns.append(
+            Turn(turn.text, turn.state, tuple(turn.calls), turn.observation, reward=turn.reward)
+        )
 
     async def _prepare_next_turn(
         self, context: Context, turn: PendingTurn, number: int

@@ -40,7 +40,7 @@ class AgentRollouts(Rollouts):
     async def sample(self, work: Assignment, engine: Engine) -> list[Trajectory]:
         prompting, finished = self._prompting, 0
         agent, messages, _ = self._opening(work.task)
-        sampling = prompting.sampling(work)
+        sampling, hint = prompting.sampling(work), prompting.teacher_hint(work)
         # One seed for the group's environments, so that its episodes can be compared.
         environment_seed = prompting.seed(work, "environment") >> 32
 
@@ -50,7 +50,7 @@ class AgentRollouts(Rollouts):
 
         async def play(slot: int) -> Trajectory:
             nonlocal finished
-            loop = AgentLoop(agent, work.task, messages, generate, sampling)
+            loop = AgentLoop(agent, work.task, messages, generate, sampling, hint)
             trajectory = await loop.run(prompting.seed(work, slot), environment_seed)
             finished += 1
             self.occupancy.finished_early += 1

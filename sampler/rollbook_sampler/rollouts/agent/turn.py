@@ -30,6 +30,7 @@ class PendingTurn:
     results: list[ToolResult] = field(default_factory=list)
     shown: list[str] = field(default_factory=list)  # each result, with its pictures
     observation: str | None = None
+    reward: float | None = None
 
     @property
     def state(self) -> TurnState:
