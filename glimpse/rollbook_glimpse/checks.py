@@ -134,6 +134,7 @@ def _refuse_unsupported(config: Config) -> None:
         "tools or an environment: a mask is chosen for one question, and a later turn may need "
         "what it dropped": sampler.is_multi_turn,
         "XPO or DPO, whose two models would not share a mask": objective.algorithm.trains_on_pairs,
+        "OPD, whose teacher would not share a mask": objective.algorithm.teaching(),
         "objective.reference_model: the reference is the model beneath the adapter": (
             objective.reference_model
         ),

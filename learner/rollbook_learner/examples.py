@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from rollbook_core.teaching import TokenScores
 from rollbook_core.types import PLAIN, Experts, Floats, Ids, Row, Sampling
 from rollbook_learner.objectives.selection import turn_advantage, why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -29,6 +30,13 @@ class Example:
     ages: NDArray[np.int64]
     on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
     experts: Experts | None = None  # to replay, for every token but the last
+    teacher: TokenScores | None = None
+
+    @property
+    def targets(self) -> Ids:
+        """[tokens, 1 + k] ids to score: each trained token, then its teacher's likeliest."""
+        trained = self.tokens[self.positions][:, None]
+        return np.hstack([trained, self.teacher.top_ids]) if self.teacher else trained
 
     @cached_property
     def prefix_keys(self) -> Ids:
@@ -76,6 +84,8 @@ def _example(
     max_tokens: int | None,
     replays: bool,
 ) -> Example | None:
+    rows = record.trajectory.rows
+    sampled_before = sum(each.sampled_tokens for each in rows[: rows.index(row)])
     saw_the_same, row = row.unhinted is None, row.as_trained()
     turns = [turn for turn in row.turns if not why_not_trained(record, turn, settings, max_tokens)]
     if not turns:
@@ -88,23 +98,30 @@ def _example(
     sampling = sampled if settings.algorithm.applies_sampling_settings else PLAIN
     is_ours = record.trajectory.origin == "policy"
     token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
-    advantages = [turn_advantage(record.advantage or 0.0, span) for span in spans]
+    advantages = [turn_advantage(record, span) for span in spans]
     on_policy = (token_ages == 0) & (is_ours and saw_the_same and sampling == sampled)
     experts = None
     if replays and is_ours and row.experts is not None and len(row.experts) == len(row.tokens) - 1:
         experts = row.experts[: spans[-1].stop - 1]
         # After an update the sampler routed the context anew, and the record has the old choice.
         on_policy &= np.repeat([span.version == row.spans[0].version for span in spans], lengths)
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+    teacher = None
+    if record.teacher and record.teacher.tokens:
+        teacher = record.teacher.tokens[
+            sampled_before + row.sampled_positions.searchsorted(positions)
+        ]
     return Example(
         group,
         record,
         tokens=row.tokens[: spans[-1].stop],
         sampling=sampling,
-        positions=np.concatenate([np.arange(span.start, span.stop) for span in spans]),
+        positions=positions,
         turn_starts=np.repeat([turn[0].start for turn in turns for _ in turn], lengths),
         behaviour_logprobs=np.concatenate([span.logprobs for span in spans]),
         advantages=np.repeat(advantages, lengths).astype(np.float32),
         ages=token_ages,
         on_policy=on_policy,
         experts=experts,
+        teacher=teacher,
     )

@@ -29,3 +29,4 @@ class LearnerJob:
     template_kwargs: Mapping[str, Any] | None = None
     trainer_class: type[Trainer] = Trainer
     turn_times: TurnTimes | None = None  # set if it takes turns with samplers on a GPU
+    reward_weights: Mapping[str, float] = field(default_factory=dict)  # by label

@@ -32,6 +32,10 @@ class MicroBatch:
     old_logprobs: Tensor | None = None  # from before the step's first update
     frozen_logprobs: dict[str, Tensor] = field(default_factory=dict)
 
+    def by_token(self, scores: Tensor) -> Tensor:
+        """Give an engine's scores a line for each trained token, which comes first in it."""
+        return scores.view(-1, self.packed[0].width)
+
     @property
     def num_tokens(self) -> int:
         return sum(len(each.tree) for each in self.packed)

@@ -21,7 +21,8 @@ from rollbook_core.types import Ids, MediaItem, Probe
 from rollbook_learner.engines.local import TrainEngine
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.examples import Example, count_long_turns, examples_of
-from rollbook_learner.objectives.algorithm import Loss, LossInputs, Update
+from rollbook_learner.objectives.algorithm import Loss, LossInputs, TeacherInputs, Update
+from rollbook_learner.objectives.masks import drift
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.packing import MicroBatch, micro_batches_of_rank, token_budget
 from rollbook_learner.parallel.mesh import Ranks
@@ -161,7 +162,7 @@ class Trainer:
             with self.policy.frozen(key) as engine:
                 for number, logprobs in self._logprobs(engine, every, self._check_stop).items():
                     every[number].frozen_logprobs[key] = logprobs
-        if self._objective.proximal == "recompute":
+        if self._algorithm.needs_old_logprobs:
             # The first mini-batch gets these from its own forward pass.
             later = every[len(batches[0].micro_batches) :]
             with self._routing.applied([each.packed for each in later]):
@@ -187,7 +188,7 @@ class Trainer:
         found: dict[int, Tensor] = {}
 
         def keep(number: int, logprobs: Tensor, _entropies: Tensor) -> None:
-            found[number] = logprobs
+            found[number] = batches[number].by_token(logprobs)[:, 0]
 
         engine.forward_backward([batch.packed for batch in batches], keep, check_stop)
         return found
@@ -209,8 +210,12 @@ class Trainer:
 
         def loss_fn(number: int, logprobs: Tensor, entropies: Tensor) -> Tensor:
             micro_batch = batch.micro_batches[number]
+            logprobs, entropies = (
+                micro_batch.by_token(logprobs),
+                micro_batch.by_token(entropies)[:, 0],
+            )
             if not self._weights_changed:
-                micro_batch.old_logprobs = logprobs.detach()
+                micro_batch.old_logprobs = logprobs[:, 0].detach()
             inputs = self._loss_inputs(micro_batch, logprobs)
             loss, metrics = self._compute_loss(inputs, batch.update)
             metrics |= {"loss": loss, "entropy": entropies.sum() / batch.update.num_tokens}
@@ -227,16 +232,25 @@ class Trainer:
     def _compute_loss(self, inputs: LossInputs, update: Update) -> Loss:
         return self._algorithm.compute_loss(inputs, update)
 
-    def _loss_inputs(self, batch: MicroBatch, logprobs: Tensor) -> LossInputs:
+    def _loss_inputs(self, batch: MicroBatch, scores: Tensor) -> LossInputs:
         def joined(arrays: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(logprobs)
+            return torch.from_numpy(np.concatenate(arrays)).to(scores)
 
-        examples = batch.examples
+        examples, logprobs = batch.examples, scores[:, 0]
         stored = joined([example.behaviour_logprobs for example in examples])
         was_sampled = ~stored.isnan()
-        behaviour = proximal = stored.where(was_sampled, logprobs.detach())
-        if self._objective.proximal == "recompute" and batch.old_logprobs is not None:
-            proximal = batch.old_logprobs.where(was_sampled, behaviour)
+        behaviour = stored.where(was_sampled, logprobs.detach())
+        old = (
+            None if batch.old_logprobs is None else batch.old_logprobs.where(was_sampled, behaviour)
+        )
+        proximal = old if self._objective.proximal == "recompute" and old is not None else behaviour
+        teacher = None
+        if taught := [example.teacher for example in examples if example.teacher]:
+            teacher = TeacherInputs(
+                joined([each.logprobs for each in taught]),
+                joined([each.top_logprobs for each in taught]),
+                scores[:, 1:],
+            )
         lengths = torch.tensor([len(example.positions) for example in examples])
         return LossInputs(
             logprobs=logprobs,
@@ -247,6 +261,8 @@ class Trainer:
             rows=torch.repeat_interleave(lengths).to(logprobs.device),
             frozen_logprobs=batch.frozen_logprobs,
             examples=examples,
+            old_logprobs=old,
+            teacher=teacher,
         )
 
     def _check_stop(self) -> None:
@@ -256,12 +272,14 @@ class Trainer:
             raise StepInterruptedError
 
     def _check_agreement(self, batches: list[MicroBatch]) -> dict[str, float]:
-        """Compare with the sampler on the tokens that it drew from these very weights."""
-        own = [_on_policy_logprobs(batch) for batch in batches if batch.old_logprobs is not None]
+        """Measure the drift from the sampler. On tokens from these very weights, allow none."""
+        own = [_sampled_logprobs(batch) for batch in batches if batch.old_logprobs is not None]
         every = [each for found in self._ranks.collect(own) for each in found]
-        ours, theirs = np.concatenate([both for both, _ in every], 1)
-        if not len(ours):
-            return {}
+        ours, theirs, on_policy = np.concatenate([columns for columns, _ in every], 1)
+        metrics = drift(ours, theirs) if len(ours) else {}
+        if not on_policy.any():
+            return metrics
+        ours, theirs = ours[on_policy > 0], theirs[on_policy > 0]
         truncated = any(truncated for _, truncated in every)
         gap = mean_gap(ours, theirs, _SPARED_UNDER_TRUNCATION if truncated else 0)
         if gap > self.max_logprob_gap:
@@ -272,16 +290,18 @@ class Trainer:
                 "sampling setting differently, reuses a cache from older weights, or computes in "
                 f"lower precision. {ADVICE}"
             )
-        return {"on_policy_gap": gap}
+        return metrics | {"on_policy_gap": gap}
 
 
-def _on_policy_logprobs(batch: MicroBatch) -> tuple[np.ndarray, bool]:
-    """Return the learner's stacked on the sampler's, and whether sampling was truncated."""
+def _sampled_logprobs(batch: MicroBatch) -> tuple[np.ndarray, bool]:
+    """Stack the learner's, the sampler's and `on_policy`. Also say if sampling was truncated."""
     assert batch.old_logprobs is not None
     theirs = np.concatenate([example.behaviour_logprobs for example in batch.examples])
     on_policy = np.concatenate([example.on_policy for example in batch.examples])
     truncated = any(example.sampling.truncates for example in batch.examples)
-    return np.stack([batch.old_logprobs.cpu().numpy(), theirs])[:, on_policy], truncated
+    is_ours = [example.record.trajectory.origin == "policy" for example in batch.examples]
+    sampled = np.repeat(is_ours, [len(example.positions) for example in batch.examples])
+    return np.stack([batch.old_logprobs.cpu().numpy(), theirs, on_policy])[:, sampled], truncated
 
 
 def _outcome(

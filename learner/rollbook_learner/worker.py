@@ -63,8 +63,9 @@ class Learner:
 
     def _start(self) -> None:
         job = self._job
+        has_teacher = job.objective.algorithm.teaching() is not None
         self._queue = (
-            TrainingQueue(self._session, job.staleness_budget, job.order)
+            TrainingQueue(self._session, job.staleness_budget, job.order, has_teacher=has_teacher)
             if job.offline_dataset_id is None
             else OfflineQueue(
                 self._session, job.staleness_budget, job.order, job.offline_dataset_id
@@ -127,7 +128,9 @@ class Learner:
         raise StepInterruptedError
 
     def _assign_advantages(self) -> bool:
-        job, scored = self._job, self._queue.scored_groups()
+        job = self._job
+        weights = job.reward_weights if job.objective.algorithm.reads_terms else None
+        scored = self._queue.scored_groups(weights)
         missing = {}
         if job.objective.resample_error_records:
             missing = {g.id: n for g in scored if (n := rollouts_to_resample(g, job.group_size))}

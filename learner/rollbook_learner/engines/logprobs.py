@@ -8,6 +8,7 @@ its logits are dropped. The backward pass then gets by without them in one of tw
 - Usually the chunk is checkpointed, and its logits are made again.
 - If the head is frozen, as under LoRA, the gradient of each log-prob with respect to its hidden
   state is taken straight away. It is as small as the state, and the logits are made only once.
+  That is not done where several tokens are scored in each place.
 
 Below, `rows` gives each token's row in a chunk's logits.
 """
@@ -48,6 +49,7 @@ class PackedBatch:
     histories: list[History] = field(default_factory=list)
     is_filler: bool = False  # run only because the other ranks have work
     experts: Sequence[Experts | None] = ()  # to replay, for each of the tree's paths
+    width: int = 1  # how many targets in a row belong to each trained token
 
     @classmethod
     def of(cls, examples: "Sequence[Example]") -> Self:
@@ -56,15 +58,19 @@ class PackedBatch:
         tree = PrefixTree.of([example.prefix_keys for example in examples], list(pictures))
         for example, path in zip(examples, tree.paths, strict=True):
             tree.tokens[path] = example.tokens[:-1]
-        targets = np.concatenate([example.tokens[example.positions] for example in examples])
+        targets = np.concatenate([example.targets for example in examples])
+        width = targets.shape[1]
         pairs = zip(examples, tree.paths, strict=True)
         nodes = np.concatenate([path[example.positions - 1] for example, path in pairs])
-        batch = cls(tree, sampling, nodes, targets, nodes, experts=[e.experts for e in examples])
+        nodes, experts = nodes.repeat(width), [example.experts for example in examples]
+        batch = cls(tree, sampling, nodes, targets.ravel(), nodes, experts=experts, width=width)
         if not sampling.penalises:
             return batch
         # Penalties also depend on where the turn began.
-        starts = np.concatenate([example.turn_starts for example in examples])
-        return replace(batch, logit_keys=nodes + starts * len(tree), histories=_histories(examples))
+        starts = np.concatenate([example.turn_starts for example in examples]).repeat(width)
+        return replace(
+            batch, logit_keys=nodes + starts * len(tree), histories=_histories(examples, width)
+        )
 
     @classmethod
     def over(cls, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Self:
@@ -95,7 +101,7 @@ def token_logprobs(
     head_is_frozen: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the log-prob and the entropy at each of a batch's tokens, from its tree's states."""
-    eager_gradient = head_is_frozen and states.requires_grad
+    eager_gradient = head_is_frozen and states.requires_grad and batch.width == 1
     keys = batch.logit_keys
     if eager_gradient:  # which needs a row of logits for each different target
         keys = keys * (int(batch.targets.max()) + 1) + batch.targets
@@ -200,9 +206,10 @@ def _vocab_parallel_logprobs(
     return chosen - normaliser[rows], entropy[rows]
 
 
-def _histories(examples: "Sequence[Example]") -> list[History]:
+def _histories(examples: "Sequence[Example]", width: int) -> list[History]:
     return [
         History(example.tokens[:start], example.tokens[start:position])
         for example in examples
         for start, position in zip(example.turn_starts, example.positions, strict=True)
+        for _ in range(width)
     ]

@@ -2,20 +2,22 @@
 
 The estimators are GRPO's z-score (Shao et al., arXiv 2402.03300), the leave-one-out baseline of
 RLOO (Ahmadian et al., arXiv 2402.14740), and the plain mean of Dr. GRPO (Liu et al., arXiv
-2503.20783). Records are thinned only afterwards, so the baseline is always the whole group's.
+2503.20783). GDPO (Liu et al., arXiv 2601.05242) normalises each reward before they are summed.
+Records are thinned only afterwards, so the baseline is always the whole group's.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.errors import RunError, did_you_mean
 from rollbook_core.plugins.loading import is_plugin, load_function
@@ -49,6 +51,9 @@ class AdvantageOptions(RewardOptions):
     advantage_estimator: str = Field(
         "zscore", description=f"{', '.join(ESTIMATORS)}, or your own as `file.py:function`."
     )
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = Field(
+        "sum_then_normalize", description="Normalise the sum of the rewards, or each apart."
+    )
     adv_scaling: float = Field(1.0, gt=0, description="Multiplies advantages.")
     sign_clamp: bool = Field(False, description="Rewards over 0.5 never lose; others never gain.")
     reserve_context_error_count: int | None = Field(
@@ -58,6 +63,18 @@ class AdvantageOptions(RewardOptions):
     skip_non_positive_advantage: bool = Field(False, description="Leave out advantages ≤ 0.")
     minimal_advantage: float | None = Field(None, description="Leave out advantages below this.")
     resample_error_records: bool = Field(False, description="Sample again for failed scores.")
+
+    @property
+    def normalises_each_reward(self) -> bool:
+        return self.multi_objective_aggregation == "normalize_then_sum"
+
+    @model_validator(mode="after")
+    def _can_normalise_apart(self) -> Self:
+        if self.advantage_estimator in ("mean", "loo"):
+            self.refuse_idle(["multi_objective_aggregation"], "advantage_estimator rescales")
+        if self.normalises_each_reward:
+            self.refuse_idle(["sign_clamp"], "multi_objective_aggregation is sum_then_normalize")
+        return self
 
     @field_validator("advantage_estimator")
     @classmethod
@@ -87,7 +104,8 @@ def group_advantages(records: list[Record], options: AdvantageOptions) -> list[R
     rewards = capped_at_limits(records, rewards)
     if max(rewards) - min(rewards) < options.min_reward_spread:
         return leave_out(records, "flat_group")
-    advantages = _estimate(rewards, options)
+    is_apart = options.normalises_each_reward
+    advantages = _estimate_apart(records, options) if is_apart else estimate(rewards, options)
     return [replace(r, advantage=a) for r, a in zip(records, advantages, strict=True)]
 
 
@@ -119,7 +137,7 @@ def leave_out(records: list[Record], reason: str) -> list[Record]:
     return [replace(record, left_out=reason) for record in records]
 
 
-def _estimate(rewards: Sequence[float], options: AdvantageOptions) -> list[float]:
+def estimate(rewards: Sequence[float], options: AdvantageOptions) -> list[float]:
     name, scores = options.advantage_estimator, np.array(rewards, np.float64)
     estimator = load_function(name) if is_plugin(name) else ESTIMATORS[name]
     result = estimator(scores.copy())
@@ -135,6 +153,26 @@ def _estimate(rewards: Sequence[float], options: AdvantageOptions) -> list[float
     if options.sign_clamp:
         advantages = np.where(scores > 0.5, advantages.clip(min=0), advantages.clip(max=0))
     return [float(advantage) * options.adv_scaling for advantage in advantages]
+
+
+def _estimate_apart(records: list[Record], options: AdvantageOptions) -> list[float]:
+    """A function compares the rollouts that it scored, and says nothing of the others."""
+    scored = defaultdict(list)
+    for place, record in enumerate(records):
+        for term in record.terms:
+            scored[term.function, term.weight].append((place, term.value))
+    sums = np.zeros(len(records))
+    for (_, weight), pairs in scored.items():
+        if len(pairs) > 1:
+            places, values = zip(*pairs, strict=True)
+            sums[list(places)] += weight * np.array(estimate(values, options))
+    # An episode that hit a limit may have no terms, and then only its reward of 0 ranks it.
+    for place, record in enumerate(records):
+        if not record.terms:
+            worst = min((s for s, r in zip(sums, records, strict=True) if r.terms), default=0)
+            is_beaten = any((other.reward or 0) > (record.reward or 0) for other in records)
+            sums[place] = worst - options.adv_scaling * is_beaten
+    return [float(each) for each in mean(np.array(capped_at_limits(records, sums.tolist())))]
 
 
 def _keep_at_random(

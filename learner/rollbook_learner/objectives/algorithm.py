@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple, get_type_hints
 from pydantic import Field
 
 from rollbook_core.config import Section
+from rollbook_core.teaching import Teaching
 from rollbook_learner.schedules import Schedule, value_at
 
 if TYPE_CHECKING:
@@ -42,11 +43,18 @@ class ReferenceOptions(Options):
     )
 
 
+class TeacherInputs(NamedTuple):
+    logprobs: Tensor
+    # These are [tokens, k], over the tokens that the teacher finds likeliest. -inf marks a gap.
+    top_logprobs: Tensor
+    policy_top_logprobs: Tensor  # with a gradient
+
+
 @dataclass(frozen=True)
 class LossInputs:
     """A micro-batch. Each tensor has one entry for each trained token, with no padding."""
 
-    logprobs: Tensor  # the policy's, and the only ones with a gradient
+    logprobs: Tensor  # the policy's, with a gradient
     proximal_logprobs: Tensor  # those that the ratio is clipped around
     behaviour_logprobs: Tensor  # the sampler's
     advantages: Tensor
@@ -54,6 +62,8 @@ class LossInputs:
     rows: Tensor  # its row's place in `examples`; a row is never split
     frozen_logprobs: Mapping[str, Tensor] = field(default_factory=dict)  # as `frozen_models`
     examples: Sequence[Example] = ()
+    old_logprobs: Tensor | None = None  # the policy's before the step, if `needs_old_logprobs`
+    teacher: TeacherInputs | None = None  # if the algorithm has a `teaching`
 
     def row_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(int(self.rows.max()) + 1).index_add(0, self.rows, values)
@@ -114,9 +124,22 @@ class Algorithm(ABC):
         """
         return {}
 
+    def teaching(self) -> Teaching | None:
+        """Return the models that score each token in workers of their own, through the store."""
+        return None
+
     @property
     def reads_rewards(self) -> bool:
         return True
+
+    @property
+    def reads_terms(self) -> bool:
+        """Whether `assign_advantages` needs each function's part in a reward."""
+        return False
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        return False
 
     @property
     def drops_zero_advantage(self) -> bool:

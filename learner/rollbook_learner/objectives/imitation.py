@@ -31,10 +31,14 @@ class CrossEntropy(Algorithm):
     def reads_rewards(self) -> bool:
         return bool(self.options.changed(_FILTERS)) or self.drops_zero_advantage
 
+    @property
+    def reads_terms(self) -> bool:
+        return self.options.normalises_each_reward
+
     def check_options(self) -> None:
         if not self.reads_rewards:
             self.options.refuse_idle(
-                ["advantage_estimator", "adv_scaling", "sign_clamp"],
+                ["advantage_estimator", "multi_objective_aggregation", "adv_scaling", "sign_clamp"],
                 "an advantage filter is on, for CrossEntropy",
             )
 

@@ -10,15 +10,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from random import Random
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from rollbook_core.errors import RunError
 from rollbook_core.plugins.loading import call_by_name, load_function
-from rollbook_learner.objectives.advantages import AdvantageOptions, group_advantages, thin_out
+from rollbook_learner.objectives.advantages import group_advantages, thin_out
 from rollbook_learner.objectives.algorithm import (
     REFERENCE,
     Algorithm,
@@ -27,6 +29,8 @@ from rollbook_learner.objectives.algorithm import (
     ReferenceOptions,
     Update,
 )
+from rollbook_learner.objectives.masks import MaskOptions, masked_tokens
+from rollbook_learner.objectives.turn_credit import TurnCreditOptions, credit_turns
 from rollbook_learner.schedules import Coefficient, extremes
 
 if TYPE_CHECKING:
@@ -38,7 +42,7 @@ if TYPE_CHECKING:
 _LARGEST_LOG_RATIO = 40.0
 
 
-class PolicyGradientOptions(AdvantageOptions, ReferenceOptions):
+class PolicyGradientOptions(TurnCreditOptions, MaskOptions, ReferenceOptions):
     proximal: Literal["behaviour", "recompute"] = Field(
         "behaviour",
         description="Clip around the sampler's log-probs, or the learner's own. The default is "
@@ -49,12 +53,23 @@ class PolicyGradientOptions(AdvantageOptions, ReferenceOptions):
     skip_length_normalization: bool = Field(False, description="A row counts its sum, not mean.")
 
 
-class ClipOptions(PolicyGradientOptions):
-    epsilon: Coefficient = Field(0.2, description="The ratio is clipped below 1 − this.")
-    epsilon_higher: Coefficient = Field(0.1, description="And above 1 + `epsilon` + this.")
+class CapOptions(PolicyGradientOptions):
     importance_weight_cap_ratio: Coefficient = Field(
         4.0, description="Caps a token's weight, and widens the window."
     )
+
+    @model_validator(mode="after")
+    def _spares_fresh_tokens(self) -> Self:
+        if extremes(self.importance_weight_cap_ratio)[0] < 1:
+            raise ValueError(
+                "importance_weight_cap_ratio must be at least 1, the on-policy weight."
+            )
+        return self
+
+
+class ClipOptions(CapOptions):
+    epsilon: Coefficient = Field(0.2, description="The ratio is clipped below 1 − this.")
+    epsilon_higher: Coefficient = Field(0.1, description="And above 1 + `epsilon` + this.")
 
 
 class WindowOptions(ClipOptions):
@@ -129,7 +144,7 @@ def k3(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
 
 
 class PolicyGradient(Algorithm):
-    """A loss for each token, plus the KL term, averaged over the update."""
+    """A loss for each token, less the masked ones, plus the KL term, averaged over the update."""
 
     options: PolicyGradientOptions
 
@@ -150,11 +165,29 @@ class PolicyGradient(Algorithm):
         has_kl = extremes(self.options.kl_coef)[1] > 0
         return {REFERENCE: self.options.reference_model} if has_kl else {}
 
+    @property
+    def reads_terms(self) -> bool:
+        return self.options.normalises_each_reward or self.options.turn_credit != "episode"
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        options = self.options
+        return bool(options.proximal == "recompute" or options.token_mask or options.row_mask)
+
     def assign_advantages(self, records: list[Record], rng: Random) -> list[Record]:
-        return thin_out(group_advantages(records, self.options), self.options, rng)
+        records = credit_turns(group_advantages(records, self.options), self.options)
+        return thin_out(records, self.options, rng)
+
+    def token_advantages(self, inputs: LossInputs, update: Update) -> Tensor:
+        """Return what pushes each token up or down."""
+        return inputs.advantages
 
     def compute_loss(self, inputs: LossInputs, update: Update) -> Loss:
         losses, by_token = self.token_losses(inputs, update)
+        if masks := masked_tokens(inputs, self.token_advantages(inputs, update), self.options):
+            by_token |= {f"masked_ratio/{name}": mask for name, mask in masks.items()}
+            by_token["masked_ratio"] = reduce(or_, masks.values())
+            losses = losses.masked_fill(by_token["masked_ratio"], 0.0)
         if REFERENCE in inputs.frozen_logprobs:
             by_token["kl"] = k3(inputs.logprobs, inputs.frozen_logprobs[REFERENCE])
             losses = losses + update.value(self.options.kl_coef) * by_token["kl"]
@@ -204,10 +237,6 @@ class ClippedLoss(PolicyGradient):
         super().check_options()
         if extremes(self.options.epsilon)[1] >= 1:
             raise ValueError("epsilon must be below 1, or the clip's lower edge is not positive.")
-        if extremes(self.options.importance_weight_cap_ratio)[0] < 1:
-            raise ValueError(
-                "importance_weight_cap_ratio must be at least 1, the on-policy weight."
-            )
 
     def bounds(self, update: Update) -> ClipBounds:
         epsilon = update.value(self.options.epsilon)

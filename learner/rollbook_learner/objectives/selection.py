@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from rollbook_core.types import NO_SCORE, Span, derive_seed
+from rollbook_core.types import NO_SCORE, NO_TEACHER_SCORE, Span, derive_seed
 from rollbook_learner.objectives.advantages import leave_out
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queues.groups import Group, Record
@@ -18,7 +18,7 @@ def assign_advantages(
     failed = [record for record in group.records if record.left_out == NO_SCORE]
     # After a rollback or a rescoring, a group comes here again.
     scored = [
-        replace(record, advantage=None, left_out=None)
+        replace(record, advantage=None, turn_advantages=None, left_out=None)
         for record in group.records
         if record.left_out != NO_SCORE
     ]
@@ -42,8 +42,10 @@ def rollouts_to_resample(group: Group, group_size: int) -> int:
     return max(0, min(group_size - scored, retries_left))
 
 
-def turn_advantage(advantage: float, span: Span) -> float:
+def turn_advantage(record: Record, span: Span) -> float:
     """A malformed or repeated turn is never encouraged, however well the rollout ended."""
+    by_turn = record.turn_advantages
+    advantage = by_turn[span.turn - 1] if by_turn else record.advantage or 0.0
     return min(advantage, 0.0) if span.is_mistake else advantage
 
 
@@ -58,7 +60,7 @@ def why_not_trained(
         return f"turn_{span.state}"
     if record.advantage is None:
         return None
-    advantage = turn_advantage(record.advantage, span)
+    advantage = turn_advantage(record, span)
     if algorithm.drops_zero_advantage and advantage == 0:
         return "zero_advantage"
     if settings.skip_non_positive_advantage and advantage <= 0:
@@ -71,6 +73,8 @@ def why_not_trained(
 def _why_no_turn_is_trained(
     record: Record, settings: ObjectiveSettings, max_tokens: int | None
 ) -> str | None:
+    if settings.algorithm.teaching() and not (record.teacher and record.teacher.tokens):
+        return NO_TEACHER_SCORE
     turns = (turn for row in record.trajectory.rows for turn in row.as_trained().turns)
     reasons = [why_not_trained(record, turn, settings, max_tokens) for turn in turns]
     return reasons[-1] if all(reasons) else None

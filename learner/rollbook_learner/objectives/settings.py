@@ -10,7 +10,7 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.plugins.loading import is_plugin
-from rollbook_learner.objectives import imitation, policy_gradient, preference
+from rollbook_learner.objectives import distillation, imitation, policy_gradient, preference
 from rollbook_learner.objectives.advantages import resolve_name
 from rollbook_learner.objectives.algorithm import Algorithm
 from rollbook_learner.schedules import Schedule
@@ -21,13 +21,16 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "GSPO": policy_gradient.GSPO,
     "MINIRL": policy_gradient.MiniRL,
     "CISPO": policy_gradient.CISPO,
+    "OPD": distillation.OnPolicyDistillation,
     "CrossEntropy": imitation.CrossEntropy,
     "XPO": preference.XPO,
     "DPO": preference.DPO,
 }
 
 
-class ObjectiveSettings(policy_gradient.GrpoOptions, preference.PreferenceOptions):
+class ObjectiveSettings(
+    distillation.DistillationOptions, policy_gradient.GrpoOptions, preference.PreferenceOptions
+):
     loss: str = Field(
         "GRPO", description=f"{', '.join(ALGORITHMS)}, or your own as `file.py:function`."
     )
