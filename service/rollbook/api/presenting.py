@@ -4,6 +4,7 @@ import json
 import math
 import re
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from rollbook.api.segments import NoVocabularyError, segments, vocabulary_of
@@ -71,6 +72,10 @@ def trajectory(source: Run, found: Details) -> RowDict:
     except NoVocabularyError as error:
         vocabulary, note = None, str(error)
     rows = [segments(row, record.pictures, vocabulary) for row in record.rows]
+    if (teacher := rollout.row["teacher"]) and teacher["token_logprobs"]:
+        logprobs = iter(teacher["token_logprobs"])
+        for segment in (each for row in rows for each in row if each["kind"] == "sampled"):
+            segment["teacher_logprobs"] = list(islice(logprobs, len(segment["ids"])))
     return shown | {"sampling": asdict(record.sampling), "rows": rows, "note": note}
 
 

@@ -108,6 +108,15 @@ class Score(BaseModel):
     value: float | None
     error: str | None
     counted: bool
+    by_turn: list[float | None] | None = Field(None, description="The parts of `value`, if any.")
+
+
+class TeacherScore(BaseModel):
+    teacher: str
+    version: str
+    logprob: float | None = Field(description="Of all the sampled tokens.")
+    kl: float | None = Field(description="The mean of the sampler's log-prob less the teacher's.")
+    error: str | None
 
 
 class _Facts(BaseModel):
@@ -189,6 +198,8 @@ class Turn(BaseModel):
     completion: str
     observation: str | None
     rewrite: str | None
+    reward: float | None = Field(description="What the environment's step paid.")
+    advantage: float | None = Field(description="Its own, under credit by turn.")
     calls: list[ToolCall]
 
 
@@ -198,6 +209,7 @@ class Rollout(_Facts):
     episode_error: str | None
     seed: int
     scores: list[Score]
+    teacher: TeacherScore | None
     episode: list[Turn]
     pictures: list[Picture] = Field(description="All that the model saw, tools' pictures included.")
     pruning: Pruning | None = Field(description="Its mask, if visual tokens were pruned.")
@@ -211,6 +223,7 @@ class Segment(BaseModel):
     texts: list[str] | None = Field(description="One for each id, if the tokenizer is at hand.")
     picture: int | None = Field(None, description="Its place in `pictures`.")
     logprobs: list[float | None] | None = None
+    teacher_logprobs: list[float] | None = None
     version: int | None = None
     turn: int | None = None
     trained: bool | None = None

@@ -13,11 +13,12 @@ from rollbook_core.data.names import IMAGES, VIDEOS
 from rollbook_core.data.posted import posted_task
 from rollbook_core.data.rows import BadRowError, brief
 from rollbook_core.data.schemas.values import structured
-from rollbook_core.errors import ConflictError, did_you_mean
+from rollbook_core.errors import ConflictError, DataError, did_you_mean
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.sources import Source
 from rollbook_core.parsing import MAX_DEPTH
 from rollbook_core.types import Message, Task
+from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_rewarder.judges.rewards import JUDGE_REWARDS
 from rollbook_rewarder.reward import NOT_APPLICABLE
 from rollbook_rewarder.rules import RULES
@@ -46,6 +47,9 @@ class TaskValidator:
         self._rewards = [RewardSettings.model_construct(**each) for each in row.config["rewards"]]
         self._names = [names_of(each) for each in self._rewards]
         self._record, self._extension = row.config, extension_of(row.config["model"])
+        self._teaching = ObjectiveSettings.model_construct(
+            **row.config["objective"]
+        ).algorithm.teaching()
         self._media: set[str] = set()
 
     def postings(self, tasks: Sequence[NewTask], *, in_bulk: bool) -> list[Posting]:
@@ -75,6 +79,11 @@ class TaskValidator:
         if len(content) > MAX_TASK_CHARACTERS:
             raise BadRowError(f"apart from media it is over {MAX_TASK_CHARACTERS:,} characters")
         self._check_rewards(task)
+        try:
+            if self._teaching:
+                self._teaching.check(task)
+        except DataError as error:
+            raise BadRowError(str(error).removesuffix(".")) from None
         if self._extension:
             self._extension.check_posted_task(self._record, task)
         digest = new.idempotency_key and hashlib.sha256(content.encode()).hexdigest()[:32]
@@ -108,7 +117,7 @@ class TaskValidator:
                 raise BadRowError(f"{settings.label or settings.name} {error}") from None
             if reference is not NOT_APPLICABLE and settings.weight != 0:
                 applies = True
-        if not applies:
+        if self._rewards and not applies:
             raise BadRowError("no reward with a weight applies to it")
 
     def _chosen(self, names: object) -> list[str] | None:

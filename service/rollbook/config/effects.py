@@ -10,6 +10,7 @@ from typing import Any
 from rollbook.config.extension import EXTENSIONS
 from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_sampler.engines.registry import EngineSettings
+from rollbook_sampler.teacher.settings import is_url
 
 StoredConfig = dict[str, Any]  # as `Config.for_the_record` returns it
 
@@ -44,6 +45,8 @@ def training_settings(record: StoredConfig) -> StoredConfig:
     for section in ("model", "data", "sampler", "objective", "learner", "warm_start"):
         idle = _NOT_TRAINING.get(section, set())
         settings[section] = {k: v for k, v in (record.get(section) or {}).items() if k not in idle}
+    if named := settings["objective"].get("teacher_model"):
+        settings["objective"]["teacher_model"] = _without_addresses(named)
     if not record["sampler"]["enable_sampling"]:  # then rollouts and rewards only evaluate
         shown = ("enable_sampling", "mcp_servers", "tools", "tool_call_parser")
         settings["sampler"] = {key: record["sampler"].get(key) for key in shown}
@@ -76,6 +79,12 @@ def flatten(record: StoredConfig) -> StoredConfig:
     return flat
 
 
+def _without_addresses(named: str | dict[str, str]) -> object:
+    if isinstance(named, dict):
+        return {name: _without_addresses(each) for name, each in named.items()}
+    return (named.partition("#")[2] or "a server's model") if is_url(named) else named
+
+
 def _shareable(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         kept = {k: v for k, v in value.items() if not (isinstance(v, str) and k.endswith("url"))}
@@ -83,7 +92,7 @@ def _shareable(value: Any, key: str = "") -> Any:
         return {name: item for name, item in items.items() if item not in (None, [], {})}
     if isinstance(value, list):
         return [_shareable(item, key) for item in value]
-    if not isinstance(value, str) or key == "system_prompt":
+    if not isinstance(value, str) or key in ("system_prompt", "teacher_hint"):
         return value
     return without_folders(value)
 

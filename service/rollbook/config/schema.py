@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from rollbook.config.effects import StoredConfig
 from rollbook.config.extension import (
@@ -17,11 +24,18 @@ from rollbook_core.config import Section
 from rollbook_core.data import source_of
 from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
 from rollbook_core.parsing import Key
+from rollbook_core.teaching import Teaching
 from rollbook_core.types import Split
 from rollbook_learner.schedules import extremes
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_sampler.settings import SamplerSettings
+from rollbook_sampler.teacher.settings import (
+    ENGINE_OPTIONS,
+    SERVER_OPTIONS,
+    TeacherSettings,
+    is_url,
+)
 from rollbook_storage.settings import StoreSettings, redact
 
 RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
@@ -55,7 +69,7 @@ class RunSettings(Section):
         [], description="Also send step metrics to these."
     )
     log_completions: bool = Field(True, description="Print a completion about once a minute.")
-    joined_roles: list[Literal["sampler", "rewarder"]] = Field(
+    joined_roles: list[Literal["sampler", "rewarder", "teacher"]] = Field(
         [], description="Workers that this job leaves to others, started by `rollbook join`."
     )
     max_restarts: int = Field(
@@ -125,6 +139,7 @@ class Config(Section):
     sampler: SamplerSettings = SamplerSettings()
     rewards: list[RewardSettings] = []  # noqa: RUF012 - Pydantic copies it
     rewarder: RewarderSettings = RewarderSettings()
+    teacher: TeacherSettings = TeacherSettings()
     objective: RunObjectiveSettings = RunObjectiveSettings()
     learner: LearnerSettings = LearnerSettings()
     warm_start: WarmStartSettings | None = None
@@ -148,6 +163,10 @@ class Config(Section):
     @property
     def trains_on_stored(self) -> bool:
         return self.data.train.startswith(RUN_PREFIX)
+
+    @property
+    def teaching(self) -> Teaching | None:
+        return self.objective.algorithm.teaching()
 
     @property
     def extension(self) -> Extension | None:
@@ -221,14 +240,27 @@ class Config(Section):
             return objective.model_copy(update={"proximal": "recompute"})
         return objective
 
+    @field_validator("objective", mode="wrap")
+    @classmethod
+    def _weighs_only_rewards_that_it_has(
+        cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> RunObjectiveSettings:
+        objective: RunObjectiveSettings = validate(value)
+        given = objective.model_dump(exclude_unset=True)
+        if info.data.get("rewards") == [] and objective.algorithm.teaching():
+            objective = validate({"reward_weight": 0} | given)
+        return objective
+
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
+        self._check_teachers()
+        self._check_credit()
         self._check_source()
         self._check_groups()
         self._check_replay()
         self._check_updates()
         self._check_episodes()
-        if (self.samples or self.evaluates) and not self.rewards:
+        if (self.samples or self.evaluates) and not (self.rewards or self.teaching):
             raise ValueError("rewards is empty. Name at least one, as in `rewards: [last_number]`.")
         if not self.samples and not self.evaluates:
             self._idle("run", ["joined_roles"], "the run samples or evaluates")
@@ -240,6 +272,36 @@ class Config(Section):
             self._idle("rewarder", ["pass_thresholds"], "data.eval is set")
         self.rewarder.thresholds_by_label(self.rewards)
         return self
+
+    def _check_teachers(self) -> None:
+        if (teaching := self.teaching) is None:
+            self._idle("teacher", list(TeacherSettings.model_fields), "objective.loss is OPD")
+            if "teacher" in self.run.joined_roles:
+                self._idle("run", ["joined_roles"], "objective.loss is OPD, for `teacher`")
+            return
+        if not self.samples:
+            raise ValueError(
+                f"{self.objective.loss} trains on its own samples. Set sampler.enable_sampling."
+            )
+        if not self.rewards:
+            if self.objective.algorithm.reads_rewards:
+                raise ValueError("objective.reward_weight is above 0, but rewards is empty.")
+            self._idle("rewarder", list(RewarderSettings.model_fields), "there are rewards")
+            self._idle("learner", ["save_best"], "there are rewards")
+        if not any(map(is_url, teaching.models.values())):
+            self._idle("teacher", list(SERVER_OPTIONS), "a teacher is a server's URL")
+        if all(map(is_url, teaching.models.values())):
+            self._idle("teacher", list(ENGINE_OPTIONS), "a teacher is a model, and not a URL")
+        if self.sampler.outside_agents:
+            self._idle("objective", ["teacher_hint"], "sampler.outside_agents is false")
+
+    def _check_credit(self) -> None:
+        """Copied rollouts come with their rewards, but not with the terms of those."""
+        if not (self.samples and (self.sampler.is_multi_turn or self.sampler.outside_agents)):
+            self._idle("objective", ["turn_credit"], "the run samples episodes")
+        if not self.samples or sum(bool(reward.weight) for reward in self.rewards) < 2:
+            unless = "the run samples, and two rewards have a weight"
+            self._idle("objective", ["multi_objective_aggregation"], unless)
 
     def _check_source(self) -> None:
         objective = self.objective
@@ -286,7 +348,11 @@ class Config(Section):
         if objective.algorithm.trains_on_pairs and size != 2:
             self._idle("sampler", ["num_generations"], "the loss trains on groups, not pairs")
         if self.samples and size == 1 and objective.algorithm.reads_rewards:
-            raise ValueError("sampler.num_generations must be at least 2: advantages compare them.")
+            other = " To learn from the teacher alone, set objective.reward_weight to 0."
+            raise ValueError(
+                "sampler.num_generations must be at least 2: advantages compare them."
+                + (other if self.teaching else "")
+            )
         if not objective.algorithm.reads_rewards:
             self._idle("data", ["skip_flat_after"], "the objective compares rewards")
         most = self.sampler.max_concurrent_rollouts

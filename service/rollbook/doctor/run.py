@@ -17,6 +17,7 @@ from rollbook_storage.queries.reports import Progress
 from rollbook_storage.store import Run
 
 _RECENT_STEPS = 10
+_MOST_KL, _LEAST_SAMPLE_SIZE, _MOST_MASKED = 0.05, 0.7, 0.3
 _FLAT = ("zero_advantage", "flat_group")
 _KEEP_ENTROPY = ("epsilon_higher", "kl_coef", "beta")
 
@@ -60,6 +61,7 @@ def explain(stats: RunStats) -> Iterator[Note]:
         _flat_groups,
         _truncation,
         _entropy,
+        _drift,
         _rewards,
         _held_out,
         _restarts_and_unusable_tasks,
@@ -88,10 +90,13 @@ def _bottleneck(stats: RunStats) -> Iterator[Note]:
         return
     queues, slowest = stats.progress.queues, max(seconds, key=seconds.__getitem__)
     unscored = queues.get("sampled", 0) + queues.get("scoring", 0)
+    untaught = queues.get("teaching", 0) and queues["teaching"] + queues.get("scored", 0)
     if slowest == "train":
         who, advice = "The learner", "Raise learner.ranks, or learner.micro_batch_tokens."
     elif slowest == "publish":
         who, advice = "Publishing", "Use LoRA, a faster blob store or larger steps."
+    elif untaught > max(unscored, queues.get("sampling", 0)):
+        who, advice = "The teacher", "Raise teacher.replicas."
     elif unscored > queues.get("sampling", 0):
         who = "Scoring"
         advice = "Raise rewarder.replicas, or the judge's max_concurrency."
@@ -141,6 +146,34 @@ def _entropy(stats: RunStats) -> Iterator[Note]:
             "exploring. Unless the tasks are solved, lower learner.learning_rate"
             f"{keys and f', or raise {keys}'}.",
         )
+
+
+def _drift(stats: RunStats) -> Iterator[Note]:
+    if "masked_ratio" in stats.metrics and (masked := stats.recent("masked_ratio")) > _MOST_MASKED:
+        advice = "Widen the masks, or lower sampler.max_staleness or learner.learning_rate."
+        yield Note("warning", "masks", f"The masks drop {masked:.0%} of recent tokens. {advice}")
+    takes_masks = "token_mask" in ALGORITHMS.get(stats.loss, UsersLoss).option_keys()
+    if not (takes_masks and "sampler_kl" in stats.metrics):
+        return
+    kl, size = stats.recent("sampler_kl"), stats.recent("effective_sample_size")
+    if kl <= _MOST_KL and size >= _LEAST_SAMPLE_SIZE:
+        return
+    if stats.recent("staleness") > 0:
+        advice = "Lower sampler.max_staleness or learner.learning_rate"
+    else:
+        advice = (
+            "The weights are the same, so the two compute differently, or a hint or a sampling "
+            "setting is the sampler's alone. Try model.torch_dtype: float32 or the other "
+            "sampler.engine, and keep model.routing_replay on"
+        )
+    if "masked_ratio" not in stats.metrics:
+        advice += ". objective.token_mask: [0.5, 2] drops the tokens that differ most"
+    yield Note(
+        "warning",
+        "drift",
+        f"The learner has drifted from the sampler: their KL is {kl:.3f} a token, and the "
+        f"effective sample size is {size:.0%}. {advice}.",
+    )
 
 
 def _rewards(stats: RunStats) -> Iterator[Note]:

@@ -1,4 +1,4 @@
-"""`rollbook join`: more samplers or rewarders for a run that another job drives."""
+"""`rollbook join`: more samplers, rewarders or teachers for a run that another job drives."""
 
 import threading
 import time
@@ -10,11 +10,12 @@ from rollbook.config import Config
 from rollbook.config.effects import SAMPLER_HARDWARE
 from rollbook.driver import warm_start
 from rollbook.driver.supervision import stop_on_signal
+from rollbook.driver.teachers import pinned_teachers
 from rollbook.launch.plan import Plan
 from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.worker_group import WorkerGroup
 from rollbook.output.terminal import counted
-from rollbook.preflight.identity import changes_since
+from rollbook.preflight.identity import changes_since, content_versions
 from rollbook.preflight.start_adapter import adopted, with_start_adapter
 from rollbook.preflight.start_model import pinned_frozen_models, recorded_model
 from rollbook_core.errors import ConfigError, NoRunError, UnreachableError
@@ -30,6 +31,7 @@ _TICK_SECONDS = 0.5
 _MAY_DIFFER = (
     *("run.", "store.database_url", "store.patience_seconds", "rewarder.replicas", "model.name"),
     *(f"sampler.{key}" for key in SAMPLER_HARDWARE),
+    "teacher.",
 )
 
 
@@ -42,6 +44,8 @@ def join(config: Config, role: Role, say: Callable[[str], None]) -> bool:
         run = store.run(config.run.name)
         plan, registry = _plan(config, run), WorkerRegistry(run)
         _check_blobs(run)
+        if role == "teacher":
+            plan = _with_teachers(plan, run)
         if not (roles := [each for each in plan.roles if each == role]):
             raise ConfigError(f"Run {run.name} neither samples nor evaluates, so it has no {role}.")
         launcher = chosen_launcher()
@@ -95,6 +99,16 @@ def _check_blobs(run: Run) -> None:
         raise ConfigError(
             f"Run {run.name} keeps its weights elsewhere. Set store.blob_url as it does."
         )
+
+
+def _with_teachers(plan: Plan, run: Run) -> Plan:
+    config, key = plan.config, "objective.teacher_model"
+    if not (teachers := pinned_teachers(config, plan.model, run.store)):
+        raise ConfigError(f"Run {run.name} has no teacher: its objective.loss is not OPD.")
+    found = content_versions(config, plan.frozen_models, teachers)
+    if found[key] != run.row().identity["versions"][key]:
+        raise ConfigError(f"{key} has other weights here than where run {run.name} was started.")
+    return replace(plan, teachers=teachers)
 
 
 def _plan(config: Config, run: Run) -> Plan:

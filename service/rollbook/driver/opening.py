@@ -16,7 +16,6 @@ from rollbook.preflight.parent import copy_start_model, parent_state, refuse_ano
 from rollbook.preflight.refusals import RefusedResumeError, afresh
 from rollbook.preflight.start_adapter import adopted
 from rollbook.preflight.start_model import (
-    open_start_run,
     pinned,
     start_model_folder,
     trains_text_part,
@@ -102,8 +101,7 @@ def _take_charge(config: Config, lifecycle: Lifecycle, *, trains: bool) -> Previ
 
 
 def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
-    """Copy the other run's weights here once, so that this run no longer depends on it."""
-    from rollbook.export.model import export_model
+    from rollbook.export.model import exported_run
 
     name = config.run.name
     folder = start_model_folder(config.run.folder, name, config.model.name)
@@ -111,9 +109,7 @@ def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
         shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
         if config.run.parent:
             copy_start_model(config, folder)
-    if not folder.is_dir():
-        with open_start_run(config.model.name, store) as (other, step):
-            export_model(other, folder, step=step, merge=True)
+    exported_run(config, store, "model.name", config.model.name)
     return pinned(config.model.model_copy(update={"name": str(folder)}))
 
 

@@ -9,6 +9,7 @@ from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver import Result, branching, comparable, going_on, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
+from rollbook.driver.teachers import pinned_teachers
 from rollbook.launch.plan import Plan
 from rollbook.output.progress import Display
 from rollbook.output.summary import summarise
@@ -25,6 +26,7 @@ from rollbook_core.models.hub import refuse_quantised
 from rollbook_core.models.settings import ModelSettings
 from rollbook_storage.queries import curves, reports
 from rollbook_storage.queues import evals
+from rollbook_storage.queues.teaching import teach_again
 from rollbook_storage.weights import versions
 from rollbook_storage.weights.best import best_versions
 
@@ -57,7 +59,9 @@ def _train(config: Config, inputs: Inputs) -> Result:
     ):
         opened = replace(opened, model=as_trained(config, opened.model, inputs.training))
         frozen_models = pinned_frozen_models(config, opened.model)
-        contents = content_versions(config, frozen_models)
+        features = inputs.training.features if inputs.training else ()
+        teachers = pinned_teachers(config, opened.model, opened.run.store, features)
+        contents = content_versions(config, frozen_models, teachers)
         found = {"versions": contents, "vision_is_frozen": opened.model.freeze_vision_modules}
         found |= {"arguments": config.arguments}  # for the command that branches from it
         opened = replace(opened, identity=opened.identity | found)
@@ -68,6 +72,7 @@ def _train(config: Config, inputs: Inputs) -> Result:
                 config, opened.run, "reached learner.max_steps", changes
             )
         plan = _store_inputs(config, opened, inputs, frozen_models, display.say)
+        plan = replace(plan, teachers=teachers)
         display.describe_data(inputs.training if config.data.train else None, *inputs.held_out)
         _say_what_to_serve(config, display)
         display.describe_tools(inputs.tools)
@@ -147,6 +152,7 @@ def _resume(plan: Plan, opened: OpenedRun, display: Display) -> Plan:
     )
     if not is_over:
         opened.lifecycle.reopen_unused_groups()
+        teach_again(run, [teacher.version for teacher in plan.teachers.values()])
     decide_what_fits = ("sampler.max_prompt_tokens", *(f"model.{each.key}" for each in EXTENSIONS))
     if any(change.startswith(decide_what_fits) for change in changes):
         opened.lifecycle.retry_skipped_tasks()

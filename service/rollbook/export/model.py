@@ -5,16 +5,22 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
+from rollbook.config import Config
 from rollbook.config.extension import extension_of
 from rollbook.export import writing
 from rollbook.export.card import model_card
-from rollbook.preflight.start_model import fingerprints, recorded_model
+from rollbook.preflight.start_model import (
+    fingerprints,
+    open_start_run,
+    recorded_model,
+    start_model_folder,
+)
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_of
 from rollbook_storage.runs.retention import refuse_if_pruned
-from rollbook_storage.store import Run
+from rollbook_storage.store import Run, Store
 from rollbook_storage.weights import registry, versions
 
 _FROM_BASE = (
@@ -39,6 +45,15 @@ def export_model(run: Run, out: Path, *, step: int | None = None, merge: bool = 
     with versions.held_version(run, step) as version:
         refuse_if_pruned(run, "weights", consequence="there is no model to take from it")
         return _export(run, version, out, merge)
+
+
+def exported_run(config: Config, store: Store, key: str, model_name: str) -> Path:
+    """Copy another run's weights here once, so that this run no longer depends on it."""
+    folder = start_model_folder(config.run.folder, config.run.name, model_name)
+    if not folder.is_dir():
+        with open_start_run(model_name, store, key) as (other, step):
+            export_model(other, folder, step=step, merge=True)
+    return folder
 
 
 def _export(run: Run, version: versions.Version, out: Path, merge: bool) -> str:

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
 GIB = 2**30
 _MOST_FOR_ENGINES = 0.85
 _MOST_BY_CHOICE = 0.93  # of the card: no default fills it, as the figures are estimates
-# These three are allowances, and have not been measured on a GPU.
+# These four are allowances, and have not been measured on a GPU.
 _CONTEXT = 3 * GIB // 4  # CUDA's own, in each process
 _GRAPHS = GIB  # an engine's CUDA graphs, which stay while it sleeps
+_TEACHING = 2 * GIB  # a teacher's activations and logits
 _FRAGMENTATION = 1.1
 _WITHOUT_KEYS = ("linear_attention", "conv", "mamba")  # their state does not grow with a row
 _KEPT_BETWEEN_STEPS = ("weights", "gradients", "optimizer", "reference")
@@ -39,6 +40,8 @@ class Sharing:
     beside_learner: int = 0  # samplers on a learner's GPU
     samplers: int = 1  # on any one GPU
     takes_turns: bool = False
+    teachers: int = 0  # on the only GPU
+    teacher_weights: int = 0  # bytes, in each of them
 
     @property
     def is_shared(self) -> bool:
@@ -49,7 +52,7 @@ class Sharing:
 class GpuBudget:
     """In bytes. The engines' figures are those of one sampler."""
 
-    total: int
+    total: int  # less what teachers take
     sharing: Sharing
     estimate: "Estimate"
     gradient_checkpointing: bool
@@ -80,6 +83,7 @@ class GpuBudget:
 
 def gpu_budget(config: Config, sharing: Sharing, total: int) -> GpuBudget:
     """`config` has had its engine chosen, and `total` is the card's memory."""
+    total = max(total - sharing.teachers * (sharing.teacher_weights + _CONTEXT + _TEACHING), GIB)
     asked = config.learner.gradient_checkpointing
     budget = _budget(config, sharing, total, checkpointing=bool(asked))
     if asked is None and not _is_ample(budget, config):

@@ -12,11 +12,14 @@ from rollbook.launch.plan import Plan
 from rollbook_core.errors import ConfigError
 from rollbook_core.models.vision.families import FAMILIES
 from rollbook_sampler.engines import Backend
-from rollbook_sampler.engines.vllm import VllmOptions
+from rollbook_sampler.engines.registry import EngineSettings
+from rollbook_sampler.engines.vllm import VllmBackend, VllmOptions
+from rollbook_sampler.teacher.settings import is_url
 from rollbook_storage.runs.workers import Role
 
 # More than half of a GPU, so that Ray never puts two ranks on one.
 _SHARE_OF_A_RANK = 0.51
+_SHARE_OF_A_TEACHER = 0.01  # it only places the process, and limits no memory
 
 
 def fit_to_cluster(plan: Plan, cluster: Cluster, family: str | None = None) -> Plan:
@@ -51,7 +54,8 @@ def fit_to_cluster(plan: Plan, cluster: Cluster, family: str | None = None) -> P
             "DPO. Remove it."
         )
     sampler = config.sampler.for_hardware(backend=backend, has_gpu=has_gpu)
-    return replace(plan, config=config.model_copy(update={"sampler": sampler}))
+    teacher = config.teacher.model_copy(update={"engine": _teacher_engine(config, cluster, family)})
+    return replace(plan, config=config.model_copy(update={"sampler": sampler, "teacher": teacher}))
 
 
 def faster_engines(config: Config) -> list[str]:
@@ -76,8 +80,50 @@ def _backend(config: Config, has_gpu: bool, family: str | None) -> Backend:
     return config.sampler.backend_for_hardware(has_gpu=has_gpu)
 
 
+def _teacher_engine(config: Config, cluster: Cluster, family: str | None) -> str:
+    teacher = config.teacher
+    if teacher.engine != "auto":
+        return teacher.engine
+    if teacher.changed(VllmOptions.model_fields):
+        if reason := VllmBackend().why_unsuitable(has_gpu=cluster.gpus > 0):
+            raise ConfigError(f"The teacher's options are for vLLM, but {reason}.")
+        return "vllm"
+    suits_vllm = all(each.vllm_takes_pixels for each in FAMILIES if each.name == family)
+    # vLLM reserves memory, and a teacher on the only GPU must take as little as it can.
+    return EngineSettings().backend_for_hardware(has_gpu=suits_vllm and cluster.gpus > 1).name
+
+
+def teacher_gpus(config: Config, roles: list[Role]) -> int:
+    """Return how many GPUs the teachers would have to themselves."""
+    if not config.teaching or all(map(is_url, config.teaching.models.values())):
+        return 0
+    return roles.count("teacher") * config.teacher.inf_tp_size
+
+
 def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, float]:
-    """Return each process's GPUs: its own if there are enough, else a share of one."""
+    """Return each process's GPUs: its own if there are enough, else a share of one.
+
+    Teachers have GPUs of their own, unless there is only one.
+    """
+    wanted, width = teacher_gpus(config, roles), config.teacher.inf_tp_size
+    if not wanted or (not gpus and width == 1):
+        return _gpus_of_others(config, roles, gpus) | {"teacher": 0}
+    ranks = config.learner.world_size if "learner" in roles else int("sampler" in roles)
+    if gpus >= wanted + ranks:
+        return _gpus_of_others(config, roles, gpus - wanted) | {"teacher": width}
+    if gpus != 1 or width > 1 or (ranks and config.teacher.engine == "vllm"):
+        raise ConfigError(
+            f"The teachers need {wanted} GPUs of their own beside the learner's, but the cluster "
+            f"has {gpus} in all. Lower teacher.replicas or teacher.inf_tp_size, or name a server's "
+            "URL. On a single GPU, teacher.engine must be transformers."
+        )
+    rest = 1 - wanted * _SHARE_OF_A_TEACHER
+    others = _gpus_of_others(config, roles, gpus)
+    shares = {role: _rounded_down(share * rest) for role, share in others.items()}
+    return shares | {"teacher": _SHARE_OF_A_TEACHER}
+
+
+def _gpus_of_others(config: Config, roles: list[Role], gpus: int) -> dict[Role, float]:
     width, samplers = config.sampler.inf_tp_size, roles.count("sampler")
     ranks = config.learner.world_size if "learner" in roles else 0
     if gpus >= (wanted := samplers * width + ranks):
@@ -101,9 +147,17 @@ def gpus_by_role(config: Config, roles: list[Role], gpus: int) -> dict[Role, flo
     return {"sampler": share, "learner": share, "rewarder": 0}
 
 
-def gpu_sharing(config: Config, roles: list[Role], gpus: int) -> Sharing:
+def gpu_sharing(config: Config, roles: list[Role], gpus: int, teacher_bytes: int = 0) -> Sharing:
     """Return how full those shares let a GPU get. Ray chooses who goes where."""
-    shares, samplers = gpus_by_role(config, roles, gpus), roles.count("sampler")
+    shares = gpus_by_role(config, roles, gpus)
+    if 0 < shares["teacher"] < 1:
+        sharing = _sharing(config, roles, gpus, shares)
+        return replace(sharing, teachers=roles.count("teacher"), teacher_weights=teacher_bytes)
+    return _sharing(config, roles, gpus - (teacher_gpus(config, roles) if gpus else 0), shares)
+
+
+def _sharing(config: Config, roles: list[Role], gpus: int, shares: dict[Role, float]) -> Sharing:
+    samplers = roles.count("sampler")
     if not 0 < shares["sampler"] < 1:
         return Sharing()
 

@@ -7,10 +7,12 @@ from typing import Protocol
 from rollbook.config import Config
 from rollbook.launch.gpu_memory import Sharing, card_bytes, fit_learner, fit_sampler, limit_memory
 from rollbook.preflight.datasets import task_order
+from rollbook.preflight.layout import model_config
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_learner.objectives.algorithm import REFERENCE
 from rollbook_learner.parallel.settings import Rendezvous
+from rollbook_sampler.teacher.settings import PinnedTeacher
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.runs.turns import TurnTimes
 from rollbook_storage.runs.workers import Role
@@ -32,6 +34,7 @@ class Plan:
     eval_sets: dict[str, int] = field(default_factory=dict)  # the data sets' ids, by name
     offline_dataset_id: int | None = None
     trains: bool = True
+    teachers: dict[str, PinnedTeacher] = field(default_factory=dict)
     script: scripts.Script | None = field(default_factory=scripts.current)
     sharing: Sharing = field(default_factory=Sharing)  # known once the cluster is
 
@@ -42,13 +45,16 @@ class Plan:
         if config.samples or config.evaluates:
             roles += ["sampler"] * config.sampler.replicas
             roles += ["rewarder"] * config.rewarder.replicas
+        if self.trains and config.teaching:
+            roles += ["teacher"] * config.teacher.replicas
         return roles
 
     def worker(self, role: Role, run: Run, rendezvous: Rendezvous | None = None) -> Worker:
         scripts.adopt(self.script)
         if role == "learner":
             return self._learner(run, rendezvous)
-        return self._sampler(run) if role == "sampler" else self._rewarder(run)
+        builders = {"sampler": self._sampler, "rewarder": self._rewarder, "teacher": self._teacher}
+        return builders[role](run)
 
     def _sampler(self, run: Run) -> Worker:
         from rollbook.preflight.media import PostedTaskFitter
@@ -73,15 +79,25 @@ class Plan:
             config.data.chat_template_kwargs,
             config.extension.backend if config.extension else None,
             self._turn_times(),
+            config.teaching,
         )
         return Sampler(run, job)
 
     def _rewarder(self, run: Run) -> Worker:
         from rollbook_rewarder.worker import Rewarder
 
-        return Rewarder(
-            run, self.config.rewards, self.config.rewarder, self.config.data.system_prompt
-        )
+        config = self.config
+        next_role: Role = "teacher" if config.teaching else "learner"
+        return Rewarder(run, config.rewards, config.rewarder, config.data.system_prompt, next_role)
+
+    def _teacher(self, run: Run) -> Worker:
+        from rollbook_sampler.teacher.worker import Teacher, TeacherJob
+
+        teaching, has_gpu = self.config.teaching, card_bytes() > 0
+        assert teaching is not None
+        size = model_config(self.model).get_text_config().vocab_size
+        job = TeacherJob(teaching, self.teachers, self.config.teacher, self.model, size, has_gpu)
+        return Teacher(run, job)
 
     def _learner(self, run: Run, rendezvous: Rendezvous | None) -> Worker:
         from rollbook_learner.job import LearnerJob
@@ -112,6 +128,7 @@ class Plan:
             template_kwargs=config.data.chat_template_kwargs,
             trainer_class=config.extension.trainer_class() if config.extension else Trainer,
             turn_times=self._turn_times(),
+            reward_weights={each.label or each.name: each.weight for each in config.rewards},
         )
         return Learner(run, job, ranks) if ranks.is_leader else Follower(run, job, ranks)
 

@@ -34,7 +34,7 @@ _RECOVERABLE = (CrashError, UnreachableError, BadBlobError, LeaseLostError)
 
 @dataclass
 class _Replica:
-    """One sampler, one rewarder, or all the learner's ranks, which stand or fall together."""
+    """A sampler, rewarder or teacher, or all the learner's ranks, which stand or fall together."""
 
     role: Role
     processes: Sequence[Process] = field(default_factory=list)
@@ -56,7 +56,8 @@ class WorkerGroup:
         say: Callable[[str], None],
     ) -> None:
         plan = fit_to_cluster(plan, cluster, registry.run.row().identity.get("family"))
-        self.plan = replace(plan, sharing=gpu_sharing(plan.config, roles, cluster.gpus))
+        weights = sum(teacher.weight_bytes for teacher in plan.teachers.values())
+        self.plan = replace(plan, sharing=gpu_sharing(plan.config, roles, cluster.gpus, weights))
         self.ending: str | None = None  # why the learner finished, once it has
         self.error: RollbookError | None = None  # the first that no replacement would mend
         self._settings, self._registry, self._say = plan.config.run, registry, say

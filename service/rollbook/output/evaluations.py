@@ -42,6 +42,15 @@ def describe(
         yield from _on_common_tasks(run, curve[0], line)
 
 
+def without_rewards(run: Run, line: RowDict) -> str:
+    metrics = curves.metrics_of(run, line["eval_id"])
+    figures = "  ".join(_figure(name, metric) for name, metric in metrics.items())
+    return (
+        f"eval{of_set(line['eval_set'])} at step {line['step']}: {figures}\n"
+        "  To score it, name a reward and set objective.reward_weight to 0."
+    )
+
+
 def caveat(run: Run, best: Evaluated) -> str:
     """Return a sentence on a step that scored higher than the best kept one, if there is any."""
     if (rival := better_than(run, best)) is None:

@@ -132,6 +132,8 @@ class Display:
                 parts[-1] += f" ({config.learner.strategy}, {config.learner.describe()})"
         if samplers := plan.roles.count("sampler"):
             parts.append(counted(samplers, f"{config.sampler.engine} sampler"))
+        if teachers := plan.roles.count("teacher"):
+            parts.append(counted(teachers, "teacher"))
         hardware = counted(cluster.gpus, "GPU") if cluster.gpus else "CPU"
         self.say(f"Starting {' and '.join(parts)}, on {hardware}")
         if cluster.gpus and samplers:
@@ -162,10 +164,12 @@ class Display:
             f"  staleness {line['max_staleness']}"
         )
         left = "" if self._console.is_terminal else self._time_left(self._step)  # the bar has it
-        self.say(
-            f"step {line['step']:>{len(total)}}/{total}  reward {number(line['reward'])}  "
-            f"{outcome}  {line['seconds']:.1f}s{left}"
-        )
+        signals = [f"reward {number(line['reward'])}"] if self._config.rewards else []
+        if self._config.teaching:
+            kl = reports.step_metrics(self._run, self._step).get("teacher_kl")
+            signals.append(f"teacher_kl {number(kl)}")
+        parts = [f"step {line['step']:>{len(total)}}/{total}", *signals, outcome]
+        self.say(f"{'  '.join(parts)}  {line['seconds']:.1f}s{left}")
         self._show_rewards()
         if self._config.run.log_completions and time.monotonic() >= self._next_completion:
             self._show_completion()
@@ -204,6 +208,9 @@ class Display:
 
     def _show_eval(self, line: RowDict) -> None:
         self._evals.add(line["eval_id"])
+        if not self._config.rewards:
+            self.say(evaluations.without_rewards(self._run, line), "cyan")
+            return
         curve = []
         if line["on_curve"]:
             curve = curves.by_set(reports.evals(self._run)).get(line["eval_set"], [])

@@ -34,7 +34,7 @@ def summarise(run: Run, config: Config, display: Display, finished: bool) -> Non
 
 
 def _report(run: Run, config: Config) -> Iterator[str]:
-    sets = curves.by_set(reports.evals(run))
+    sets = curves.by_set(reports.evals(run)) if config.rewards else {}
     for name, evals in sets.items():
         title = f"Held-out reward{of_set(name)}"
         has_own_warm_start = config.warm_start and not config.run.parent

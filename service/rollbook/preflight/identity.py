@@ -21,6 +21,7 @@ from rollbook_core.models.vision.families import family_name
 from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_rewarder.reward import version_of
+from rollbook_sampler.teacher.settings import PinnedTeacher
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import PreviousState
 
@@ -92,7 +93,7 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         del identity["data.train"]
     if not any(reward.name == "environment" for reward in config.rewards):
         del identity["sampler.environment"]
-    if not config.rewards:
+    if not (config.rewards or config.teaching):
         del identity["rewards"]
     return identity
 
@@ -109,6 +110,8 @@ def fixed_keys(config: Config, identity: JsonObject, past: PreviousState) -> lis
         free.add("data.train")  # its tasks are compared one by one, as they are stored
     # A config that shares no reward with the run is more likely another experiment.
     if dict(identity.get("rewards", ())).keys() & dict(past.identity.get("rewards", ())):
+        free.add("rewards")
+    if past.identity.get("rewards") == []:  # it has learnt from a teacher alone
         free.add("rewards")
     return [key for key in fixed if key not in free]
 
@@ -173,7 +176,9 @@ def _clash(key: str, identity: JsonObject, past: PreviousState) -> str:
     return f"{key} has {_FINGERPRINTED[key]} than the run began with, from {source}"
 
 
-def content_versions(config: Config, frozen_models: dict[str, ModelSettings]) -> dict[str, str]:
+def content_versions(
+    config: Config, frozen_models: dict[str, ModelSettings], teachers: dict[str, PinnedTeacher]
+) -> dict[str, str]:
     """Return a version for each setting that names a file on which the weights depend."""
     objective, sampler = config.objective, config.sampler
     named = {
@@ -188,4 +193,5 @@ def content_versions(config: Config, frozen_models: dict[str, ModelSettings]) ->
     for key, name in objective.algorithm.frozen_models().items():
         if name is not None:
             found[f"objective.{key}"] = [weights_fingerprint(model_folder(frozen_models[key]))]
+    found["objective.teacher_model"] = [f"{name} {each.version}" for name, each in teachers.items()]
     return {key: version_of(each) for key, each in found.items() if each}

@@ -32,21 +32,27 @@ def pinned(model: ModelSettings) -> ModelSettings:
 
 def pinned_frozen_models(config: Config, model: ModelSettings) -> dict[str, ModelSettings]:
     """Return the models that the algorithm scores by, by the key that names each."""
-    same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
-    start = ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
+    start = start_of(model)
     began_with = model if model.adapter else start
     return {
-        key: began_with if name is None else _pinned_like(start, f"objective.{key}", name)
+        key: began_with if name is None else pinned_like(start, f"objective.{key}", name, start)
         for key, name in config.objective.algorithm.frozen_models().items()
     }
 
 
-def _pinned_like(start: ModelSettings, key: str, name: str) -> ModelSettings:
+def start_of(model: ModelSettings) -> ModelSettings:
+    """Return the settings that load the model as named, with nothing to train."""
+    same = {"name", "revision", "trust_remote_code", "torch_dtype", "feature_cache_gib"}
+    return ModelSettings(**model.model_dump(include={*same, *WINDOW_OPTIONS}))
+
+
+def pinned_like(like: ModelSettings, key: str, name: str, policy: ModelSettings) -> ModelSettings:
+    """Pin the model that `key` names. It must have the policy's vocabulary."""
     try:
-        other = pinned(start.model_copy(update={"name": name, "revision": None}))
+        other = pinned(like.model_copy(update={"name": name, "revision": None}))
     except ModelError as error:
         raise ModelError(str(error).replace("model.name", key)) from error
-    if vocabulary_fingerprint(model_folder(other)) != vocabulary_fingerprint(model_folder(start)):
+    if vocabulary_fingerprint(model_folder(other)) != vocabulary_fingerprint(model_folder(policy)):
         raise ConfigError(f"{key}: {name} has another tokenizer than the policy.")
     return other
 
@@ -65,10 +71,12 @@ def run_and_step(model_name: str) -> tuple[str, int | None]:
 
 
 @contextmanager
-def open_start_run(model_name: str, own: Store) -> Iterator[tuple[Run, int | None]]:
+def open_start_run(
+    model_name: str, own: Store, key: str = "model.name"
+) -> Iterator[tuple[Run, int | None]]:
     """Open the run that `run:NAME` or `run:NAME@STEP` names as a model, and yield that step."""
     name, step = run_and_step(model_name)
-    with open_other_run("model.name", name, own) as other:
+    with open_other_run(key, name, own) as other:
         yield other, step
 
 

@@ -47,7 +47,9 @@ function written({ content, tool_calls: calls }) {
 }
 
 function turn(each, reply) {
-  const label = [`turn ${each.turn}`, each.state !== "completed" && badge(each.state)];
+  const label = [`turn ${each.turn}`, each.state !== "completed" && badge(each.state),
+    each.reward != null && h("div.muted", `reward ${number(each.reward)}`),
+    each.advantage != null && h("div.muted", `advantage ${number(each.advantage)}`)];
   return [
     labelled(label, reply(each.completion, each.turn), each.calls.map(call)),
     each.observation != null && message("environment", each.observation, true),

@@ -29,6 +29,7 @@ export async function trajectoryPage(page) {
           sequence(row)))),
       h("aside.stack",
         card(["Reward", h("span.last", reward(rollout))], scores(rollout)),
+        rollout.teacher && card("Teacher", teacher(rollout.teacher)),
         card(["Its group", h("a.last", { href: link(runPath(run, "groups", rollout.group_id)) }, "Side by side")],
           neighbours(page, siblings.items, rollout.trajectory_id)),
         card("Facts", about(run, rollout)),
@@ -44,6 +45,13 @@ function neighbours({ run, signal }, items, id) {
   }, { signal });
   return h("nav.neighbours", { title: "← and → move through the group" },
     items.map((item, i) => h("a", { href: href(item), "aria-current": i === place && "page" }, reward(item))));
+}
+
+function teacher({ teacher: name, version, logprob, kl, error }) {
+  return [
+    facts([["Name", name], ["Version", version], ["Log-prob", logprob != null && number(logprob)], ["KL a token", kl != null && number(kl)]]),
+    error && h("p.text.error", error),
+  ];
 }
 
 function about(run, rollout) {

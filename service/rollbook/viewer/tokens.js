@@ -1,9 +1,9 @@
-// Tokens, shaded by how unlikely they were or by the version that sampled them.
+// Tokens, shaded by how unlikely they were, by a teacher's objection, or by their version.
 
 import { fill, h, hideTip, showTip } from "./dom.js";
 import { counted, facts, number } from "./parts.js";
 
-const MODES = { logprob: "Log-prob", version: "Version", plain: "Plain" };
+const MODES = { logprob: "Log-prob", teacher: "Teacher", version: "Version", plain: "Plain" };
 const REMEMBERED = "rollbook.shade";
 const DARKEST = 5; // nats
 const LONG_CONTEXT = 1500; // characters
@@ -12,15 +12,17 @@ const COLOURS = 6;
 /** The switch between shadings, and the legend of the chosen one. CSS does the rest. */
 export function shading(segments) {
   const versions = [...new Set(segments.map((each) => each.version))].filter((each) => each != null);
-  const buttons = Object.entries(MODES).map(([mode, name]) =>
-    h("button", { value: mode, onclick: () => choose(mode) }, name));
+  const modes = Object.keys(MODES).filter((mode) => mode !== "teacher" || segments.some((each) => each.teacher_logprobs));
+  const buttons = modes.map((mode) =>
+    h("button", { value: mode, onclick: () => { localStorage.setItem(REMEMBERED, mode); choose(mode); } }, MODES[mode]));
   const choose = (mode) => {
-    localStorage.setItem(REMEMBERED, (document.body.dataset.shade = mode));
+    document.body.dataset.shade = mode;
     for (const button of buttons) button.setAttribute("aria-pressed", button.value === mode);
   };
-  choose(localStorage.getItem(REMEMBERED) ?? "logprob");
+  choose(modes.find((mode) => mode === localStorage.getItem(REMEMBERED)) ?? "logprob");
   return h("div.shading",
     h("span.legend.of-logprob", "likely", h("span.ramp"), "unlikely"),
+    h("span.legend.of-teacher", "agrees", h("span.ramp"), "finds it less likely"),
     h("span.legend.of-version", versions.sort((a, b) => a - b).map((version) =>
       h("span.swatch", { "--version": colour(version) }, `version ${version}`))),
     h("div.switch", { role: "group", "aria-label": "Shade tokens by" }, buttons));
@@ -29,8 +31,8 @@ export function shading(segments) {
 export function sampled(segment) {
   const tokens = segment.ids.map((id, i) => {
     const logprob = segment.logprobs[i];
-    const heat = logprob == null ? 0 : Math.min(1, Math.max(0, -logprob) / DARKEST) ** 0.7;
-    const token = h("span.token", { "--heat": heat.toFixed(2) }, segment.texts?.[i] ?? `${id} `);
+    const objection = segment.teacher_logprobs ? logprob - segment.teacher_logprobs[i] : 0;
+    const token = h("span.token", { "--heat": heat(-logprob), "--objection": heat(objection) }, segment.texts?.[i] ?? `${id} `);
     if (segment.texts?.[i].includes("\n")) token.classList.add("breaks");
     return Object.assign(token, { place: i });
   });
@@ -41,6 +43,7 @@ export function sampled(segment) {
     showTip(event, segment.texts && h("code", JSON.stringify(segment.texts[i])), facts([
       ["Probability", logprob != null && `${number(100 * Math.exp(logprob))}%`],
       ["Log-prob", number(logprob)],
+      ["Teacher's log-prob", segment.teacher_logprobs && number(segment.teacher_logprobs[i])],
       ["Id", String(segment.ids[i])],
       ["Version", segment.version],
       ["Trained", !segment.trained && "never"],
@@ -68,4 +71,5 @@ function context(text) {
   return fill(span, text.slice(0, end), more, text.slice(-end));
 }
 
+const heat = (nats) => (Math.min(1, Math.max(0, nats) / DARKEST) ** 0.7).toFixed(2);
 const colour = (version) => `var(--version-${((version % COLOURS) + COLOURS) % COLOURS})`;

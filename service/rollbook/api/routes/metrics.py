@@ -46,7 +46,7 @@ METRICS = {
     "tool_errors": ("counter", "failure", "Tool calls that were malformed or failed."),
     "restarts": ("counter", "role", "Workers that were replaced."),
 }
-_ROLES = ("sampler", "rewarder", "learner")
+_ROLES = ("sampler", "rewarder", "teacher", "learner")
 # Prometheus sees no increase in a counter that first appears at 1.
 _ZEROS = [
     ("sampled_tokens",),

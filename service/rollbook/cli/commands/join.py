@@ -1,4 +1,4 @@
-"""Add samplers or rewarders to a live run, until it ends or this job is stopped."""
+"""Add samplers, rewarders or teachers to a live run, until it ends or this job is stopped."""
 
 import argparse
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument(
         "--role",
-        choices=["sampler", "rewarder"],
+        choices=["sampler", "rewarder", "teacher"],
         default="sampler",
         help="default: sampler. Its section's `replicas` says how many",
     )

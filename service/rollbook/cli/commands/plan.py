@@ -11,7 +11,7 @@ from rollbook.cli.options import add_config_arguments
 from rollbook.config import Config, load_config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.launch.gpu_memory import GIB, GpuBudget, gpu_budget, with_checkpointing
-from rollbook.launch.hardware import gpu_sharing
+from rollbook.launch.hardware import gpu_sharing, teacher_gpus
 from rollbook.launch.plan import Plan
 from rollbook.output.terminal import counted, printable, size, table
 from rollbook.preflight import layout
@@ -74,6 +74,7 @@ def _budget(config: Config, arguments: argparse.Namespace) -> GpuBudget:
     every = Plan(config, Path(), config.model).roles
     roles = [role for role in every if role not in config.run.joined_roles]
     enough = config.learner.world_size + sampler.replicas * sampler.inf_tp_size
+    enough += teacher_gpus(config, roles)
     gpus = enough if arguments.gpus is None else arguments.gpus
     if gpus < 1 or not 1 <= gib < math.inf:
         raise ConfigError("--gpus and --gpu-gib must be at least 1.")
@@ -83,6 +84,8 @@ def _budget(config: Config, arguments: argparse.Namespace) -> GpuBudget:
 def _describe_budget(config: Config, budget: GpuBudget) -> str:
     sharing, card = budget.sharing, f"GPU of {size(budget.total)}"
     verdict = "\n".join(_shortages(config, budget)) or f"By this estimate it fits a {card}."
+    if sharing.teachers:
+        verdict += " The teacher's weights must fit beside this, and are not counted."
     if not sharing.is_shared:
         return verdict
     count = sharing.beside_learner
