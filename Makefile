@@ -34,7 +34,7 @@ test-vllm:  ## Run the tests that need a real vLLM engine, on an x86 CPU
 	.venv-vllm/bin/pytest -m vllm --numprocesses 2 --dist loadfile \
 		--ignore tests/sampler/engines/test_vllm_wheel.py tests/sampler/engines \
 		tests/sampler/rollouts/test_on_engines.py tests/sampler/tool_parsers/test_against_vllm.py \
-		tests/service/test_on_ray.py $(ARGS)
+		tests/service/test_on_ray.py tests/service/runs/test_teacher_servers.py $(ARGS)
 
 docs: setup  ## Rewrite the option tables in docs/reference/config.md from the code
 	$(BIN)/python scripts/config_reference.py

@@ -8,7 +8,7 @@ import torch
 
 from rollbook_core.errors import ModelError
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Span, Unhinted
+from rollbook_core.types import Opening, Span
 from rollbook_learner.engines.logprobs import PackedBatch
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -141,7 +141,7 @@ def test_only_the_policys_own_passes_are_replayed(folder, groups):
 
 UNUSABLE = {
     "a hint": lambda each, row: replace(
-        each, rows=(replace(row, unhinted=Unhinted(2, row.tokens[:2])),)
+        each, rows=(replace(row, unhinted=Opening(2, row.tokens[:2])),)
     ),
     "another model's": lambda each, _: replace(each, origin="given"),
     "incomplete": lambda each, row: replace(

@@ -40,6 +40,34 @@ def test_a_limit_is_capped_by_the_worst_answer_of_its_group():
         assert rewards(answers[0], limits[0], to_score=[1], stored_rewards=[-1.0, None]) == [-1]
 
 
+def test_an_environments_reward_is_split_by_turn_with_the_rest_on_the_last():
+    turns = Turn("", reward=0.5), Turn(""), Turn("")
+    played = replace(episode("done"), episode=Episode(turns, reward=2.5))
+    with scorer_of("environment") as scorer:
+        [verdict] = scorer.score(Request(task_of(), [""], episodes=[played]))
+    assert (verdict.reward, verdict.scores[0].by_turn) == (2.5, [0.5, None, 2])
+
+
+def test_a_function_may_give_an_episode_one_value_for_each_turn(write):
+    file = write("import numpy\ndef paid(completion): return eval(completion)\n", "turns.py")
+    found = {
+        "[1, 2]": 3,
+        "numpy.array([0.5, 1])": 1.5,
+        "[None, True]": 1,
+        "4": 4,
+        "[1, 2, 3]": "returned 3 scores for 2 turns",
+        "[1, numpy.nan]": "returned [1, nan], not a number",
+        "[1, '2']": "returned [1, '2'], not a number",
+    }
+    played = [replace(episode("done"), episode=Episode((Turn(""), Turn(""))))] * len(found)
+    with scorer_of(f"{file}:paid") as scorer:
+        verdicts = scorer.score(Request(task_of(), list(found), episodes=played))
+        [single] = scorer.score(Request(task_of(), ["[1, 2]"]))
+    assert [each.scores[0].message or each.reward for each in verdicts] == list(found.values())
+    assert verdicts[0].scores[0].by_turn == [1, 2]
+    assert "Only an episode takes one for each turn" in single.scores[0].message
+
+
 def test_an_evaluation_with_other_settings_caps_only_its_own_episodes(store):
     members = episode(LIMIT), episode("answered", -9.0)
     run = sampled_run(store, [(task_of(prompt=f"{n}?"), [each]) for n, each in enumerate(members)])

@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Row, Sampling, Span, Trajectory
+from rollbook_core.teaching import TeacherScore, TokenScores
+from rollbook_core.types import Episode, Row, Sampling, Span, Trajectory, Turn
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import ParallelDims, init_process_group
@@ -68,10 +69,31 @@ def make_batch(case, prompts, step):
             rows = (Row(np.append(prompt, reply), (span,)),)
             origin = "reference" if pairs and place else "policy"
             members.append(Trajectory(rows, "", "stop", sampling, 0, origin, pictures=pictures))
-        groups.append(group(random.random(len(members)).tolist(), members, number=number))
+        scored = group(random.random(len(members)).tolist(), members, number=number)
+        records = [_with_what_it_reads(case.objective, each, random) for each in scored.records]
+        groups.append(replace(scored, records=records))
     if experts := FAMILIES.get(case.family, {}).get("num_experts"):
         return with_planted_experts(groups, experts)
     return groups
+
+
+def _with_what_it_reads(objective, record, random):
+    """Make up a teacher's scores, and a turn for each token, where the objective needs them."""
+    [row] = record.trajectory.rows
+    [span], size = row.spans, row.sampled_tokens
+    if objective.get("loss") == "OPD":
+        top_k = objective.get("teacher_top_k", 0)
+        ids = np.array([random.choice(250, top_k, replace=False) for _ in range(size)])
+        logprobs = random.normal(-5, 0.5, (size, 1 + top_k)).astype(np.float32)
+        scores = TokenScores(logprobs[:, 0], ids, logprobs[:, 1:])
+        record = replace(record, teacher=TeacherScore("default", "1", scores))
+    if "turn_credit" in objective:
+        spans = [Span(span.start + n, 0, span.logprobs[n : n + 1], turn=n + 1) for n in range(size)]
+        turns = tuple(Turn("", "completed", observation=str(n % 3)) for n in range(size))
+        rows = (replace(row, spans=tuple(spans)),)
+        played = replace(record.trajectory, rows=rows, episode=Episode(turns))
+        record = replace(record, trajectory=played)
+    return record
 
 
 def run_case(case, models, out, ranks=None):

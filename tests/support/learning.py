@@ -1,17 +1,20 @@
 """Batches for the trainer, and its gradient."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Sampling
+from rollbook_core.teaching import TeacherScore, TokenScores
+from rollbook_core.types import PLAIN, Sampling
 from rollbook_learner.objectives.algorithm import REFERENCE
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
-from tests.support.models import reference_chosen
+from tests.support.models import reference_chosen, reference_logprobs
 from tests.support.records import group, trajectory
 
 STALE = {0: 1}  # ages by version: what version 0 sampled is one step old
@@ -44,6 +47,26 @@ def make_groups(model, lengths, *, seed=0, noise=0.3, sampling=Sampling(256), pa
             )
         groups.append(group(random.random(len(sizes)).tolist(), members, number=number))
     return groups
+
+
+def plain_logprobs(model, row):
+    """[sampled tokens, vocabulary], from one pass over the row."""
+    return reference_logprobs(model, row.tokens, 1, PLAIN)[row.sampled_positions - 1]
+
+
+@torch.no_grad()
+def taught(groups, teacher, top_k=0):
+    """Give each record what this model says of its tokens."""
+
+    def scored(record):
+        rows = [row.as_taught() for row in record.trajectory.rows]
+        lines = torch.cat([plain_logprobs(teacher, row) for row in rows]).float()
+        tokens = np.concatenate([row.tokens[row.sampled_positions] for row in rows])
+        chosen, top = lines[range(len(tokens)), tokens], lines.topk(top_k)
+        scores = TokenScores(chosen.numpy(), top.indices.int().numpy(), top.values.numpy())
+        return replace(record, teacher=TeacherScore("default", "1", scores))
+
+    return [replace(each, records=list(map(scored, each.records))) for each in groups]
 
 
 def train(policy, groups, objective=None, *, ages=STALE, done=0, **learner):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from rollbook_core.teaching import TeacherScore, TokenScores
 from rollbook_core.types import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
 from rollbook_storage.db.schema import workers
 from rollbook_storage.queries.user_sql import read_only_query
@@ -11,6 +12,7 @@ from rollbook_storage.queues.groups import Group, Record
 from rollbook_storage.queues.sampling import SamplingQueue
 from rollbook_storage.queues.scoring import ScoringQueue
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset
+from rollbook_storage.queues.teaching import TeachingQueue
 from rollbook_storage.queues.training import Publication, StepResult, TrainingQueue
 from rollbook_storage.runs.lifecycle import Lifecycle
 from rollbook_storage.runs.workers import WorkerSession
@@ -61,6 +63,7 @@ class SimulatedRun:
     """A running run with a sampler, a rewarder and a learner that use the store and no model."""
 
     GROUP_SIZE = 2
+    has_teacher = False
 
     def __init__(self, stack, store, staleness_budget, *, tasks=50, order=IN_ORDER, name="run"):
         self._stack, self.store = stack, store
@@ -83,7 +86,12 @@ class SimulatedRun:
         return SamplingQueue(self.new_session("sampler"), self.staleness_budget, self.order)
 
     def restart_learner(self):
-        self.learner = TrainingQueue(self.new_session("learner"), self.staleness_budget, self.order)
+        self.learner = TrainingQueue(
+            self.new_session("learner"),
+            self.staleness_budget,
+            self.order,
+            has_teacher=self.has_teacher,
+        )
         self.version = self.learner.take_over()
 
     def expire(self, session):
@@ -115,6 +123,22 @@ class SimulatedRun:
                 for lease, g in claimed.items()
             }
         )
+
+    def add_teacher(self):
+        self.has_teacher, self.teacher = True, TeachingQueue(self.new_session("teacher"))
+        self.restart_learner()
+
+    def teach(self, claimed=None, version="1"):
+        """A trajectory's nth token gets a log-prob of -n / 3, and a gap in its top 2."""
+
+        def taught(record):
+            own = -np.arange(record.trajectory.completion_tokens, dtype=np.float32) / 3
+            top = np.stack([own / 2, np.full_like(own, -np.inf)], 1)
+            scores = TokenScores(own, np.arange(top.size).reshape(top.shape), top)
+            return replace(record, teacher=TeacherScore("big", version, scores))
+
+        claimed = self.teacher.claim(1000) if claimed is None else claimed
+        return self.teacher.submit({k: list(map(taught, g.records)) for k, g in claimed.items()})
 
     def store_advantages(self, left_out=None):
         groups = [

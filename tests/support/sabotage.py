@@ -16,6 +16,7 @@ from rollbook_learner.rank import Rank
 from rollbook_storage.queues import sampling
 from rollbook_storage.queues.sampling import SamplingQueue
 from rollbook_storage.queues.scoring import ScoringQueue
+from rollbook_storage.queues.teaching import TeachingQueue
 from tests.support import local_workers
 
 
@@ -47,6 +48,7 @@ def kill_each_role_once():
     """The sampler with finished rollouts, and the learner two steps after its checkpoint."""
     before(SamplingQueue, "submit", once("sampler", on_call=2))
     before(ScoringQueue, "submit", once("rewarder", on_call=3))
+    before(TeachingQueue, "submit", once("teacher", on_call=2))
     before(Rank, "train_step", once("learner", when=lambda _, batch, done, ages: done == 5))
 
 

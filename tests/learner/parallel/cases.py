@@ -80,6 +80,19 @@ OTHERS = [
         Case(one_family(each), each, {"loss": "CrossEntropy"}, lengths=[[1]]),
     )
 ]
+# The top k asks an engine for several log-probs in each place. The rest only need their inputs.
+_TAUGHT = {"loss": "OPD", "teacher_model": "a", "teacher_top_k": 3}
+_MASKED = {"token_mask": (0.7, 1.4), "row_mask": (0.5, 2), "turn_credit": "gigpo"}
+OTHERS += [Case(families_for(each)[-1], each, _TAUGHT | _MASKED) for each in SINGLES.values()]
+OTHERS += [
+    Case("qwen3", layout("TP", "CP"), _TAUGHT, LORA, DAMPED),
+    Case(
+        "qwen3",
+        layout("FSDP", "PP"),
+        _TAUGHT | _MASKED | {"teacher_top_k": 0},
+        learner={"mini_batches": 2},
+    ),
+]
 # Replay must reach a layer that is run again, and its metrics count each row once.
 _REPLAYED = {"gradient_checkpointing": True, "output_router_logits": True, "mini_batches": 2}
 OTHERS += [

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rollbook_core.errors import RunError
-from rollbook_core.types import Sampling
+from rollbook_core.types import Row, Sampling, Span
 from tests.support.engines import (
     ENGINES,
     MAX_NEW_TOKENS,
@@ -21,6 +21,7 @@ from tests.support.engines import (
     sample_across_updates,
     versions_of,
 )
+from tests.support.learning import plain_logprobs
 from tests.support.models import (
     EOS,
     VOCABULARY,
@@ -173,6 +174,23 @@ def test_score_gives_plain_logprobs_even_of_a_cached_prompt(driver, reference, l
     assert scores.dtype == np.float32
     expected = reference_chosen(reference, tokens, 1, PLAIN)
     np.testing.assert_allclose(scores, expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("top_k", [0, 4])
+@torch.no_grad()
+def test_rows_from_elsewhere_are_scored_at_their_sampled_tokens(driver, reference, top_k):
+    def row(seed, *turns):
+        spans = tuple(Span(len(PROMPT) + at, 0, np.zeros(n, np.float32)) for at, n in turns)
+        return Row(np.append(PROMPT, make_prompt(sum(turns[-1]), seed)), spans)
+
+    rows = [row(1, (0, 1)), row(2, (0, 5), (9, 3)), row(2, (0, 5), (9, 3)), row(3, (0, 290))]
+    found = driver.run(driver.engine.score_rows(rows, (), top_k))
+    for each, scores in zip(rows, found, strict=True):
+        lines = plain_logprobs(reference, each).numpy()
+        chosen = lines[range(len(lines)), each.tokens[each.sampled_positions]]
+        np.testing.assert_allclose(scores.logprobs, chosen, atol=TOLERANCE)
+        for top in (scores.top_logprobs, np.take_along_axis(lines, scores.top_ids, 1)):
+            np.testing.assert_allclose(top, -np.sort(-lines)[:, :top_k], atol=TOLERANCE)
 
 
 def test_every_sampled_token_is_counted(driver):

@@ -14,7 +14,7 @@ TIMES = {"seconds/wait": [1.0], "seconds/train": [3.0], "seconds/publish": [0.1]
 HEALTHY = RunStats(
     Progress("running", None, 30, [], {"sampling": 2}),
     TIMES | {"entropy": [2.0] * 5 + [1.0] * 5, "truncated_ratio": [0.1], "reward/std": [0.5]},
-    Curve([Point(1, 0, 0.5), Point(2, 30, 0.48)], [*range(200)]),
+    {"eval": Curve([Point(1, 0, 0.5), Point(2, 30, 0.48)], [*range(200)])},
     RISING,
     [{"split": "train", "status": "trained", "reason": None, "trajectories": 100}],
     [{"function": "judge", "error": None}] * 99 + [{"function": "judge", "error": "429"}],
@@ -22,7 +22,8 @@ HEALTHY = RunStats(
     [],
     "GRPO",
 )
-FALLEN = replace(HEALTHY.held_out, points=[Point(1, 0, 0.5), Point(2, 30, 0.3)])
+FALLEN = {"eval": Curve([Point(1, 0, 0.5), Point(2, 30, 0.3)], [*range(200)])}
+DRIFTED = {"sampler_kl": [0.2], "effective_sample_size": [0.5]}
 FLAT = {"split": "train", "status": "abandoned", "reason": "zero_advantage", "trajectories": 300}
 
 
@@ -46,6 +47,9 @@ def measured(**series):
         ),
         (measured(truncated_ratio=[0.0] * 20 + [0.6] * 10), "truncation", "60% of recent"),
         (measured(entropy=[2.0] * 5 + [0.1] * 5), "entropy collapse", "from 2.00 to 0.10"),
+        (measured(**DRIFTED, staleness=[2.0]), "drift", "Lower sampler.max_staleness"),
+        (measured(**DRIFTED, staleness=[0.0]), "drift", "the two compute differently"),
+        (measured(masked_ratio=[0.6]), "masks", "drop 60% of recent tokens"),
         ({"scores": HEALTHY.scores[-4:]}, "failing reward", "judge failed on 25%"),
         ({"held_out": FALLEN}, "overfitting", "fell from 0.500 at step 0 to 0.300 at step 30"),
         ({"held_out": FALLEN, "steps": RISING[::-1]}, "regression", "did not rise"),

@@ -37,7 +37,31 @@ def test_the_engine_and_gpu_shares_follow_the_hardware(
         "sampler": sampler,
         "learner": learner,
         "rewarder": 0,
+        "teacher": 0,
     }
+
+
+@pytest.mark.parametrize(
+    ("gpus", "teacher", "engine", "shares"),
+    [
+        (0, "big", "transformers", [0, 0, 0]),
+        (1, "big", "transformers", [0.49, 0.49, 0.01]),
+        (2, "big", "vllm", [0.5, 0.5, 1]),
+        (3, "big", "vllm", [1, 1, 1]),
+        (2, "http://127.0.0.1:1/v1", "vllm", [1, 1, 0]),
+    ],
+)
+def test_a_teacher_has_a_gpu_to_itself_unless_there_is_only_one(
+    monkeypatch, gpus, teacher, engine, shares
+):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name)
+    config = load("objective.loss=OPD", f"objective.teacher_model={teacher}")
+    plan = fit_to_cluster(Plan(config, Path(), config.model), Cluster(1, gpus, {}))
+    found = gpus_by_role(config, plan.roles, gpus)
+    assert plan.config.teacher.engine == engine
+    assert [found[role] for role in ("sampler", "learner", "teacher")] == pytest.approx(
+        shares, abs=0.006
+    )
 
 
 def test_a_model_whose_pictures_vllm_cannot_be_shown_samples_with_transformers(monkeypatch):

@@ -117,6 +117,27 @@ def test_a_click_leads_from_a_run_to_a_steps_group_and_its_tokens(shown, page):
     expect(page.get_by_role("tooltip")).to_contain_text("Probability60.7%Log-prob-0.5")
 
 
+def test_tokens_are_shaded_by_how_much_the_teacher_objects(site, tmp_path):
+    with Store(StoreSettings(), tmp_path, create=True) as store, ExitStack() as stack:
+        played = SimulatedRun(stack, store, StalenessBudget(1, 0, 9))
+        played.add_teacher()
+        played.submit(played.claim(), reply=range(10, 20))
+        played.score()
+        played.teach()
+        with (
+            serving(create_app(store)) as address,
+            watched_page(site[0], f"http://{address}") as page,
+        ):
+            page.goto("/#/runs/run/trajectories/1")
+            expect(page.locator("aside")).to_contain_text("NamebigVersion1Log-prob-15KL a token0.5")
+            page.get_by_role("button", name="Teacher").click()
+            tokens = page.locator(".sequence .token")
+            shades = tokens.evaluate_all("all => all.map(t => getComputedStyle(t).backgroundColor)")
+            assert (len(set(shades[:4])), len(set(shades[3:]))) == (1, 7)
+            tokens.nth(6).hover()
+            expect(page.get_by_role("tooltip")).to_contain_text("Log-prob-1Teacher's log-prob-2")
+
+
 def test_filters_narrow_the_list_and_survive_a_reload(shown, page):
     page.goto(f"{RUN}/trajectories")
     page.get_by_label("ending").select_option("stop")

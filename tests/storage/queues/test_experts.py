@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from rollbook_core.types import Task, Unhinted
+from rollbook_core.types import Opening, Task
 from rollbook_storage import trajectory_format
 from rollbook_storage.queues.tasks import add_dataset
 from tests.support.records import trajectory
@@ -55,7 +55,7 @@ def test_a_prompts_experts_are_stored_once_in_few_bits(count, bits):
 
 def test_a_dense_row_and_a_hinted_one_are_stored_as_ever():
     hinted = routed(1)
-    hinted = replace(hinted, rows=(replace(hinted.rows[0], unhinted=Unhinted(2, np.arange(1))),))
+    hinted = replace(hinted, rows=(replace(hinted.rows[0], unhinted=Opening(2, np.arange(1))),))
     for each in (trajectory(), hinted):
         record = msgpack.unpackb(trajectory_format.encode(each))
         assert (record["format"], [*record["rows"][0]]) == (1, ["tokens", "spans", "unhinted"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sqlalchemy as sa
 
-from rollbook_core.types import Episode, Row, Score, Span, ToolCall, Turn, Unhinted, Verdict
+from rollbook_core.types import Episode, Opening, Row, Score, Span, ToolCall, Turn, Verdict
 from rollbook_storage.queries import reports
 from rollbook_storage.queues import sampling
 from rollbook_storage.weights.keeping import Retention
@@ -73,7 +73,7 @@ def test_episodes_come_back_exactly_and_their_turns_and_calls_can_be_queried(pla
     episode = Episode((Turn("a\0", "toolfailed", calls, None, "discard_all"), Turn("b")), "7")
     first, second = (Span(3, 0, np.zeros(n, np.float32), turn=n) for n in (1, 2))
     tokens = np.arange(5, dtype=np.int32)
-    rows = (Row(tokens[:4], (first,), Unhinted(3, tokens[:1])), Row(tokens, (second,)))
+    rows = (Row(tokens[:4], (first,), Opening(3, tokens[:1])), Row(tokens, (second,)))
     stillborn = {"rows": (Row(tokens, ()),), "episode": Episode((), error="no engine")}
     played = play(groups_per_step=2)
     one, other = played.claim(2)
