@@ -16,7 +16,7 @@ data:
 
 sampler:
   max_new_tokens: 48
-  max_staleness: 0  # at this learning rate, one step changes the policy a lot
+  max_staleness: 0  # a single step changes this policy a lot
 
 # Those of time_r1, and the plain IoU as a metric.
 rewards:
@@ -39,6 +39,6 @@ learner:
   # Each step has one video for each span, so that it favours none of them.
   groups_per_step: 4
   max_replaced_groups: 0
-  learning_rate: 5.0e-4
+  learning_rate: 2.5e-4  # twice this can wreck the form of the replies
   lr_scheduler_type: linear
   eval_on_start: false  # the warm start ends with an evaluation of the same weights
