@@ -13,7 +13,6 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
 from tests.support.learning import STALE, make_groups, make_policy
 from tests.support.models import load, make_model, reference_chosen
-from tests.support.weights import save_as_model
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/design.md").read_text()
@@ -61,23 +60,18 @@ def test_on_policy_the_soft_gate_has_grpos_gradient(register, tiny_model):
     assert (gated["gate"], gated["grad_norm"]) == pytest.approx((1, plain["grad_norm"]), rel=1e-4)
 
 
-def test_distillation_moves_the_policy_towards_its_teacher(register, tiny_model, tmp_path):
-    objective = register("Distillation")(loss="distillation")
-    policy = make_policy(tiny_model, frozen={"teacher_model": make_model(tmp_path, seed=1)})
+def test_selective_imitation_trains_the_tokens_that_its_guide_prefers(
+    register, tiny_model, tmp_path
+):
+    objective = register("Selective")(loss="selective")
+    policy = make_policy(tiny_model, frozen={"guide_model": make_model(tmp_path, seed=1)})
     [group] = make_groups(load(tiny_model), [[20]])
     [row], sampling = group.records[0].trajectory.rows, group.records[0].trajectory.sampling
+    ours, guides = (
+        reference_chosen(load(folder), row.tokens, row.spans[0].start, sampling)
+        for folder in (tiny_model, tmp_path)
+    )
 
-    def gaps():
-        ours, teachers = (
-            reference_chosen(model, row.tokens, row.spans[0].start, sampling).detach()
-            for model in (load(tmp_path / "policy"), load(tmp_path))
-        )
-        return ours - teachers
+    first, *_, last = (metrics["chosen_ratio"] for metrics in steps(objective, policy, [group], 4))
 
-    save_as_model(policy, tmp_path / "policy")
-    before = gaps()
-    first, *_ = steps(objective, policy, [group], 3)
-    save_as_model(policy, tmp_path / "policy")
-
-    assert first["teacher_kl"] == pytest.approx(before.mean().item(), abs=1e-4)
-    assert gaps().square().mean() < before.square().mean()
+    assert last < first == pytest.approx((guides > ours).float().mean().item())

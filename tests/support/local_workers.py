@@ -55,6 +55,20 @@ def ignore_temperature():
     requests.shape_logits = lambda logits, *_: logits.float()
 
 
+def add_noise_to_logits(deviation):
+    """The sampler then stores the log-probs of the noisy distribution that it draws from."""
+    import torch
+
+    from rollbook_sampler.engines.transformers import requests
+
+    shape, random = requests.shape_logits, torch.Generator().manual_seed(0)
+
+    def noisy(logits, *settings):
+        return shape(logits + deviation * torch.randn(logits.shape, generator=random), *settings)
+
+    requests.shape_logits = noisy
+
+
 def kill_the_learner_after_step_five():
     from rollbook_storage.queues.training import TrainingQueue
 

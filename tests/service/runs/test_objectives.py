@@ -1,9 +1,11 @@
 """Whole runs of the objectives and data sources other than plain GRPO."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from tests.support import local_workers
 from tests.support.models import make_model
 
 GAIN = "SELECT sum(CASE WHEN step > 0 THEN reward ELSE -reward END) FROM evals"
@@ -48,6 +50,19 @@ def test_xpo_learns_from_one_completion_of_the_policy_and_one_of_the_starting_mo
     assert project.value(
         "SELECT value FROM metrics WHERE name = 'loss/dpo' AND step = 1"
     ) == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_a_noisy_sampler_is_measured_masked_and_named_by_the_doctor(project, monkeypatch):
+    local_workers.install(monkeypatch, partial(local_workers.add_noise_to_logits, 0.8))
+    words = ["sampler.max_staleness=0", "learner.max_logprob_gap=9", "data.eval=null"]
+    project.train(*words, "objective.token_mask=[0.5, 2]")
+
+    means = dict(project.sql("SELECT name, avg(value) FROM metrics GROUP BY name"))
+    # Under the sampler, log w is then normal with a deviation of 0.8 and a mean of -0.32.
+    assert means["sampler_kl"] == pytest.approx(0.32, abs=0.08)
+    assert means["effective_sample_size"] == pytest.approx(0.53, abs=0.1)
+    assert means["masked_ratio"] == pytest.approx(0.42, abs=0.06)
+    assert "The learner has drifted from the sampler" in project.run("doctor")
 
 
 def test_replay_trains_groups_again_within_the_staleness_bound(project):
