@@ -18,7 +18,6 @@ JUDGE = {"base_url": "http://127.0.0.1:1/v1", "model": "m"}  # never called
     [
         (["last_numbr"], {}, "Did you mean last_number"),
         (["format", "format"], {}, "listed twice"),
-        ([], {}, "at least one"),
         (["reward_think_length"], {}, "at least one"),
         (["llm"], {}, "needs a judge"),
         (["format"], {"judge": JUDGE}, "judge has no effect"),

@@ -39,12 +39,12 @@ def test_rescoring_keeps_old_scores_and_history_and_reopens_waiting_groups(store
     report = rescore(run, entries("last_number"), SETTINGS)
 
     assert (report.reward.before.value, report.reward.after.value) == (0.5, 7 / 8)
-    assert (report.trajectories, report.reward.rose, report.reopened) == (8, 3, 1)
+    assert (report.trajectories, report.reward.rose, report.reopened) == (8, 3, 2)
     assert stored_rewards(run) == [1] * 7 + [0]
-    assert statuses(run) == ["trained", "ready", "scored", "ready"]
+    assert statuses(run) == ["trained", "ready", "scored", "scored"]
     judged = [(0.5, None), (-0.5, "unbalanced")]
     assert sql(run, "SELECT advantage, left_out FROM rb_trajectories ORDER BY id") == (
-        judged * 2 + [(None, None)] * 2 + judged
+        judged * 2 + [(None, None)] * 4
     )
     counts = "SELECT function, counted, count(*) FROM scores GROUP BY 1, 2 ORDER BY 1"
     assert sql(run, counts) == [("exact_match", 0, 8), ("last_number", 1, 8)]

@@ -136,6 +136,7 @@ def _parquet_schema() -> "pa.Schema":
     call = [*columns(pa.string(), "id name arguments result failure"), ("seconds", pa.float64())]
     turn = [
         *columns(pa.string(), "text state observation rewrite"),
+        ("reward", pa.float64()),
         ("calls", pa.list_(pa.struct(call))),
     ]
     return pa.schema(

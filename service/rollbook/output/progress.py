@@ -135,7 +135,8 @@ class Display:
         if teachers := plan.roles.count("teacher"):
             parts.append(counted(teachers, "teacher"))
         hardware = counted(cluster.gpus, "GPU") if cluster.gpus else "CPU"
-        self.say(f"Starting {' and '.join(parts)}, on {hardware}")
+        listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
+        self.say(f"Starting {listed}, on {hardware}")
         if cluster.gpus and samplers:
             for advice in faster_engines(self._config):
                 self.say(advice, "yellow")

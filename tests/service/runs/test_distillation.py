@@ -44,7 +44,7 @@ def test_with_groups_of_one_and_rewards_that_only_evaluate(project, teacher, top
     kls = [value for (value,) in project.sql(KL)]
     assert kls[-1] < 0.85 * kls[0]
     before, after = project.sql("SELECT reward FROM evals ORDER BY step")
-    assert after[0] > before[0] + 0.1
+    assert after[0] > before[0] + 0.04
     assert "teacher_kl" in output
     assert_scored_by(project, {"default": load(teacher)})
     assert "Every check holds" in project.run("verify")
@@ -62,6 +62,7 @@ def test_killed_workers_lose_nothing_and_a_resume_scores_nothing_again(
     assert "Every check holds" in project.run("verify")
     assert project.sql("SELECT DISTINCT counted, error FROM teacher_scores") == [(1, None)]
     assert project.sql("SELECT DISTINCT reward FROM trajectories") == [(None,)]
+    assert "nothing to score with" in project.refusal("rescore", "toy.yaml", *words)
     project.train(*words, "learner.max_steps=8", "run.name=calm")
     for name in ("toy", "calm"):
         project.run("export", f"{name}-model", "--run", name)

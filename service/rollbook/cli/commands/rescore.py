@@ -22,6 +22,8 @@ def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config, arguments.overrides)
     if config.trains_on_stored:
         raise ConfigError(f"This run's rewards are copied from {config.data.train}. Rescore that.")
+    if not config.rewards:
+        raise ConfigError("rewards is empty, so there is nothing to score with. Name at least one.")
     with Store(config.store, config.run.folder) as store:
         stored = store.run(config.run.name)
         report = rescore(

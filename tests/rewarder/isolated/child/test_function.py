@@ -28,7 +28,7 @@ def test_what_is_not_a_number_is_a_failure_and_spares_the_rest(plugin, capfd):
         "1 / 0": "ZeroDivisionError: division by zero (<string>, line 1)",
         "float('nan')": "returned nan, not a number",
         "'1'": "returned '1', not a number",
-        "[1]": "returned [1], not a number",
+        "[1]": "returned [1.0], not a number. Only an episode takes one for each turn",
         "sys.exit(2)": "SystemExit: 2 (<string>, line 1)",
         "os._exit(3)": "its process died (exit code 3)",
         "None": None,
