@@ -31,6 +31,7 @@ class Example:
     on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
     experts: Experts | None = None  # to replay, for every token but the last
     teacher: TokenScores | None = None
+    shows_drift: bool = True  # the policy sampled it, under `sampling`
 
     @property
     def targets(self) -> Ids:
@@ -99,7 +100,8 @@ def _example(
     is_ours = record.trajectory.origin == "policy"
     token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
     advantages = [turn_advantage(record, span) for span in spans]
-    on_policy = (token_ages == 0) & (is_ours and saw_the_same and sampling == sampled)
+    shows_drift = is_ours and sampling == sampled
+    on_policy = (token_ages == 0) & (shows_drift and saw_the_same)
     experts = None
     if replays and is_ours and row.experts is not None and len(row.experts) == len(row.tokens) - 1:
         experts = row.experts[: spans[-1].stop - 1]
@@ -124,4 +126,5 @@ def _example(
         on_policy=on_policy,
         experts=experts,
         teacher=teacher,
+        shows_drift=shows_drift,
     )

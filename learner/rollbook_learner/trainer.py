@@ -299,8 +299,8 @@ def _sampled_logprobs(batch: MicroBatch) -> tuple[np.ndarray, bool]:
     theirs = np.concatenate([example.behaviour_logprobs for example in batch.examples])
     on_policy = np.concatenate([example.on_policy for example in batch.examples])
     truncated = any(example.sampling.truncates for example in batch.examples)
-    is_ours = [example.record.trajectory.origin == "policy" for example in batch.examples]
-    sampled = np.repeat(is_ours, [len(example.positions) for example in batch.examples])
+    counts = [example.shows_drift for example in batch.examples]
+    sampled = np.repeat(counts, [len(example.positions) for example in batch.examples])
     return np.stack([batch.old_logprobs.cpu().numpy(), theirs, on_policy])[:, sampled], truncated
 
 

@@ -40,6 +40,7 @@ class _Job:
 
     lease: Lease
     trajectory_ids: list[int]
+    size: int  # with those that need no verdict
     verdicts: Future[list[Verdict]]
     is_held_out_episode: bool  # which the store caps across its evaluation
 
@@ -83,13 +84,15 @@ class Rewarder:
                 raise RunError(f"The reward {label} was edited: {FILES_CHANGED}")
 
     def _begin(self, lease: Lease, group: Group) -> _Job:
-        # With no rewards a group is handed on as it is, and nothing counts as failed.
-        due = group.records if self._scorer.rewards else []
-        indices = [index for index, record in enumerate(due) if record.awaits_score]
+        indices = [index for index, record in enumerate(group.records) if record.awaits_score]
+        size = len(indices)
+        if not self._scorer.rewards:  # then only an episode that broke has a score: a failed one
+            indices = [i for i in indices if group.records[i].trajectory.ending == "failed_error"]
         request = request_for(self._run, self._scorer, group, indices, self._system_prompt)
         return _Job(
             lease,
             trajectory_ids=[group.records[index].id for index in indices],
+            size=size,
             verdicts=self._scorer.submit(request),
             is_held_out_episode=group.is_held_out and bool(request.episodes),
         )
@@ -107,7 +110,7 @@ class Rewarder:
                 for score in verdict.scores:
                     if score.error == FILES_CHANGED:
                         raise RunError(f"The reward {score.function} was edited: {FILES_CHANGED}")
-            self._failures.add(verdicts)
+            self._failures.add(verdicts, job.size)
 
 
 def request_for(
@@ -157,16 +160,17 @@ class FailureMonitor:
         self._num_trajectories = 0
         self._warned: set[str] = set()
 
-    def add(self, verdicts: Sequence[Verdict]) -> None:
-        """Count a group, and check the rate if enough have been seen."""
+    def add(self, verdicts: Sequence[Verdict], size: int = 0) -> None:
+        """Count a group, of `size` if some needed no verdict, and check the rate if it is due."""
+        size = size or len(verdicts)
         for verdict in verdicts:
             self._warn_of_first_errors(verdict)
         causes = [self._cause(verdict) for verdict in verdicts if verdict.reward is None]
         has_no_rival = self._has_pairwise and causes == [_NOTHING_APPLIED] * len(verdicts)
-        if not verdicts or has_no_rival:
+        if not size or has_no_rival:
             return
-        self._recent.append((len(causes) / len(verdicts), causes))
-        self._num_trajectories += len(verdicts)
+        self._recent.append((len(causes) / size, causes))
+        self._num_trajectories += size
         num_groups = len(self._recent)
         enough = num_groups >= _MIN_GROUPS and self._num_trajectories >= _MIN_TRAJECTORIES
         if causes and (enough or num_groups == self._window):

@@ -122,7 +122,11 @@ def evaluate(
     from rollbook.driver import evaluation
     from rollbook.driver.arguments import Arguments
     from rollbook.driver.callbacks import calling_back
-    from rollbook.driver.eval_config import load_for_evaluation
+    from rollbook.driver.eval_config import (
+        has_other_callables,
+        load_for_evaluation,
+        with_its_runs_weights,
+    )
 
     objects = {"train_data": train_data, "eval_data": eval_data, "rewards": rewards, "tools": tools}
     given = Arguments({} if config is None else config, overrides, **objects)
@@ -133,4 +137,6 @@ def evaluate(
         adapter=str(adapter) if adapter else None,
     )
     with calling_back(callbacks), given.available(loaded):
+        if not apart and has_other_callables(loaded):
+            loaded, apart = with_its_runs_weights(loaded), True
         return evaluation.evaluate(loaded, step, best=best, apart=apart)

@@ -1,7 +1,7 @@
 """On-policy distillation: the student samples, and is pulled towards a teacher at those tokens.
 
 The loss is the reverse KL, as in GKD (Agarwal et al., arXiv 2306.13649). Both models' plain
-distributions are compared, so a student that equals its teacher stays where it is under any
+distributions are compared, so a student that equals its teacher gets no gradient under any
 sampling settings. docs/reference/distillation.md has the formulas.
 """
 
@@ -100,7 +100,8 @@ class OnPolicyDistillation(PolicyGradient):
             kl = top_k_kl(inputs.teacher)
             losses = kl - live * update.value(self.options.reward_weight) * inputs.advantages
         else:
-            kl, losses = _sampled_kl(inputs), -live * self.token_advantages(inputs, update)
+            kl = live.detach() * _sampled_kl(inputs)
+            losses = -live * self.token_advantages(inputs, update)
         return losses, {"teacher_kl": kl, "capped_ratio": ratio * weight > cap}
 
 

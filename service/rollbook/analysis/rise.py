@@ -95,12 +95,12 @@ def _first_rise(groups: _Groups) -> Rise | None:
     start = _after_last_fall(matches[:split], sizes[:split], max(1, clustering))
     climb = groups.between(edges[start], edges[top + 1])
     early, likely = _onset(climb)
-    rate_before = climb.between(0, int(np.searchsorted(climb.steps, early))).rate
     # The strongest rise may be the steep part of a longer one, or follow a smaller one. The foot
     # alone then says best where it begins, and either fit can rule out the steps before.
     if foot := _first_rise(groups.between(0, edges[split])):
         early, likely = min(max(early, foot.step), foot.likely_step), foot.likely_step
-        rate_before = foot.rate_before
+    first = edges[start] if early > climb.steps[0] else 0
+    rate_before = groups.between(first, int(np.searchsorted(groups.steps, early))).rate
     return Rise(early, likely, int(after.steps[-1]), rate_before, after.rate, p_value)
 
 

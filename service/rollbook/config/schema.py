@@ -24,6 +24,7 @@ from rollbook_core.config import Section
 from rollbook_core.data import source_of
 from rollbook_core.data.settings import CLIP_OPTIONS, DataSettings
 from rollbook_core.parsing import Key
+from rollbook_core.plugins.scripts import BY_VALUE
 from rollbook_core.teaching import Teaching
 from rollbook_core.types import Split
 from rollbook_learner.schedules import extremes
@@ -39,6 +40,10 @@ from rollbook_sampler.teacher.settings import (
 from rollbook_storage.settings import StoreSettings, redact
 
 RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
+_MASKS = ("token_mask", "row_mask", "shift_mask")
+# Under any other value, tokens are not drawn from the model's own distribution.
+_PLAIN = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+_PLAIN |= {"presence_penalty": 0, "frequency_penalty": 0, "outside_agents": False}
 _NARROW_CLIP = 0.1  # in bfloat16, sampler and learner differ by up to 0.06 a token
 _SHAPE_DEMONSTRATIONS = (
     *("mcp_servers", "mcp_manager_url", "mcp_auth_token", "mcp_server_name", "tools"),
@@ -157,12 +162,21 @@ class Config(Section):
         return self.sampler.enable_sampling
 
     @property
+    def plays_episodes(self) -> bool:
+        return self.samples and (self.sampler.is_multi_turn or self.sampler.outside_agents)
+
+    @property
     def evaluates(self) -> bool:
         return source_of(self.data, "eval") is not None
 
     @property
     def trains_on_stored(self) -> bool:
         return self.data.train.startswith(RUN_PREFIX)
+
+    @property
+    def rewards_from_python(self) -> list[str]:
+        """The labels of those that only the calling program has."""
+        return [each.label or each.name for each in self.rewards if each.name.startswith(BY_VALUE)]
 
     @property
     def teaching(self) -> Teaching | None:
@@ -247,7 +261,8 @@ class Config(Section):
     ) -> RunObjectiveSettings:
         objective: RunObjectiveSettings = validate(value)
         given = objective.model_dump(exclude_unset=True)
-        if info.data.get("rewards") == [] and objective.algorithm.teaching():
+        is_alone = "sampler" in info.data and info.data["sampler"].num_generations == 1
+        if (info.data.get("rewards") == [] or is_alone) and objective.algorithm.teaching():
             objective = validate({"reward_weight": 0} | given)
         return objective
 
@@ -286,7 +301,9 @@ class Config(Section):
         if not self.rewards:
             if self.objective.algorithm.reads_rewards:
                 raise ValueError("objective.reward_weight is above 0, but rewards is empty.")
-            self._idle("rewarder", list(RewarderSettings.model_fields), "there are rewards")
+            of_episodes = {"max_failure_rate", "failure_window"} if self.plays_episodes else set()
+            others = RewarderSettings.model_fields.keys() - of_episodes
+            self._idle("rewarder", sorted(others), "there are rewards")
             self._idle("learner", ["save_best"], "there are rewards")
         if not any(map(is_url, teaching.models.values())):
             self._idle("teacher", list(SERVER_OPTIONS), "a teacher is a server's URL")
@@ -294,10 +311,17 @@ class Config(Section):
             self._idle("teacher", list(ENGINE_OPTIONS), "a teacher is a model, and not a URL")
         if self.sampler.outside_agents:
             self._idle("objective", ["teacher_hint"], "sampler.outside_agents is false")
+        masks = [key for key in _MASKS if getattr(self.objective, key)]
+        shaping = [key for key, plain in _PLAIN.items() if getattr(self.sampler, key) != plain]
+        if masks and shaping:
+            raise ValueError(
+                f"objective.{masks[0]} would take the effect of sampler.{shaping[0]} for a drift, "
+                f"as {self.objective.loss} works with the plain distribution. Remove one of them."
+            )
 
     def _check_credit(self) -> None:
         """Copied rollouts come with their rewards, but not with the terms of those."""
-        if not (self.samples and (self.sampler.is_multi_turn or self.sampler.outside_agents)):
+        if not self.plays_episodes:
             self._idle("objective", ["turn_credit"], "the run samples episodes")
         if not self.samples or sum(bool(reward.weight) for reward in self.rewards) < 2:
             unless = "the run samples, and two rewards have a weight"

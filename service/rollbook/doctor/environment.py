@@ -12,6 +12,7 @@ import psutil
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.doctor import Level, Note
+from rollbook.driver.teachers import check_teachers
 from rollbook.launch.hardware import faster_engines
 from rollbook.output.terminal import size
 from rollbook.preflight import layout
@@ -49,6 +50,7 @@ class EnvironmentCheck:
             "database": self._database,
             "blobs": self._blobs,
             "judges": self._judges,
+            "teachers": self._teachers,
         }
         for topic, check in checks.items():
             try:
@@ -159,6 +161,11 @@ class EnvironmentCheck:
         for endpoint in (each for judge in judges if judge for each in judge.models):
             _ask(endpoint)
             yield "ok", f"{endpoint.model} at {endpoint.base_url} answers."
+
+    def _teachers(self) -> Iterator[tuple[Level, str]]:
+        if self._config.teaching:
+            check_teachers(self._config)
+            yield "ok", "Nothing is wrong that shows before their weights are loaded."
 
     @cached_property
     def _estimate(self) -> "Estimate":

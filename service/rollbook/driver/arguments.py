@@ -15,6 +15,8 @@ from pydantic import SecretStr
 
 from rollbook.config import Config
 from rollbook.config.reading import Override
+from rollbook_core.data.names import PROMPT_NAMES
+from rollbook_core.data.rows import fold
 from rollbook_core.data.sources import IN_PYTHON
 from rollbook_core.errors import ConfigError
 from rollbook_core.parsing import Key, dotted
@@ -29,6 +31,7 @@ KEYS = {
     "rewards": "rewards",
     "tools": "sampler.tools",
 }
+_WEIGHTS = "with a weight in a tuple, as in rewards=[correct, (brief, 0.5)]."
 _NAME_FUNCTIONS = ("sampler.environment", "objective.loss", "objective.advantage_estimator")
 
 
@@ -48,7 +51,7 @@ class Arguments:
         if isinstance(overrides, Mapping):
             self.overrides += [self._override(*each) for each in overrides.items()]
         else:
-            self.overrides += [overrides] if isinstance(overrides, str) else overrides
+            self.overrides += _as_words(overrides)
         for each in self.overrides[len(given) :]:
             if (key := each.partition("=")[0] if isinstance(each, str) else each[0]) in given:
                 raise ConfigError(f"{key} is given both as an argument and as an override.")
@@ -80,6 +83,11 @@ class Arguments:
             case "data.train":
                 return self._source(value, "train_data")
             case "data.eval" if isinstance(value, Mapping):
+                if columns := [name for name in value if fold(str(name)) in PROMPT_NAMES]:
+                    raise ConfigError(
+                        f"eval_data: a dict names sets, but `{columns[0]}` is a column's name. "
+                        "Give columns as a data frame, or give the set another name."
+                    )
                 return {name: self._source(value[name], f"eval_data/{name}") for name in value}
             case "data.eval":
                 return self._source(value, "eval_data")
@@ -103,11 +111,17 @@ class Arguments:
 
     def _rewards(self, rewards: Any) -> list[object]:
         is_list = isinstance(rewards, list | tuple) and not _is_weighted(rewards)
+        if isinstance(rewards, Mapping) and "name" not in rewards:
+            raise ConfigError(f"rewards is a dict with no `name`. Give a list, {_WEIGHTS}")
         entries: list[object] = []
         labels: list[str] = []
         for place, entry in enumerate(rewards if is_list else [rewards]):
             if _is_weighted(entry):
                 entry = {"name": entry[0], "weight": entry[1]}
+            elif isinstance(entry, list | Real):
+                raise ConfigError(
+                    f"rewards.{place} is a {type(entry).__name__}. Write it {_WEIGHTS}"
+                )
             elif callable(entry):
                 entry = {"name": entry}
             if isinstance(entry, Mapping) and callable(function := entry.get("name")):
@@ -137,6 +151,16 @@ class Arguments:
             scripts.add_named(self._functions, tool, name) if name else _scalar(tool, ("tools",))
             for name, tool in named
         ]
+
+
+def _as_words(overrides: object) -> list[str]:
+    words = [overrides] if isinstance(overrides, str) else () if overrides is None else overrides
+    if not (isinstance(words, list | tuple) and all(isinstance(each, str) for each in words)):
+        raise ConfigError(
+            "The second argument is the overrides: `key=value` texts, or a dict. "
+            "Give the tasks as train_data=."
+        )
+    return list(words)
 
 
 def _is_weighted(entry: Any) -> bool:

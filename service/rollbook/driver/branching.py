@@ -18,6 +18,7 @@ from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import LORA_OPTIONS
 from rollbook_storage.db.columns import DbRow
 from rollbook_storage.runs import branches
+from rollbook_storage.runs.configs import config_spans
 from rollbook_storage.runs.data_position import Changes
 from rollbook_storage.runs.lifecycle import PreviousState
 from rollbook_storage.store import Run, Store
@@ -75,12 +76,13 @@ def start(plan: Plan, opened: OpenedRun, say: Say) -> None:
         stored = {"config": config.for_the_record(), "identity": opened.identity}
         trained = trained_start_model(parent.row().config["model"]["name"], parent.store)
         branches.start_branch(opened.run, parent, step, changes, stored, trained)
+        spans = config_spans(parent, step)  # the parent may have been rescored since
     for change in changes_since(config, before):
         if not change.startswith(("run.name ", "run.parent")):
             say(f"  changed: {change}")
-    if differing(["reward_versions"], opened.identity, before):
-        then, now = before.identity["reward_versions"], opened.identity["reward_versions"]
-        for name in (name for name in now if then.get(name, now[name]) != now[name]):
+    then = (spans[-1].reward_versions if spans else None) or before.identity.get("reward_versions")
+    for name, version in opened.identity["reward_versions"].items():
+        if then and then.get(name, version) != version:
             say(f"  changed: the reward {name} has another version")
 
 

@@ -22,6 +22,7 @@ from rollbook.preflight.start_model import run_and_step, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX, find_other_run
 from rollbook_core.errors import ConfigError, NoRunError
 from rollbook_core.models.hub import model_folder
+from rollbook_rewarder.scorer import task_checker
 from rollbook_storage.db.columns import DbRow
 from rollbook_storage.settings import StoreSettings
 from rollbook_storage.store import Store
@@ -47,7 +48,7 @@ def load_for_evaluation(
     """Return the config, and whether its model is to be scored apart from the config's run."""
     flags = {"model.name": model, "model.adapter": adapter, "data.eval": data}
     given: list[Override] = [(key, value) for key, value in flags.items() if value]
-    given += [("rewards", list(rewards))] if rewards else []
+    given += [("rewards", list(rewards)), ("rewarder.pass_thresholds", {})] if rewards else []
     given = [*(_FOR_OTHER_TASKS if data else ()), *given, *overrides]
     keys = {each.partition("=")[0] if isinstance(each, str) else each[0] for each in given}
     config = _load(_from_run(model) if source is None else source, given)
@@ -62,8 +63,21 @@ def load_for_evaluation(
     own_rewards = [[reward.name, reward.weight] for reward in config.rewards]
     if stored.identity.get("rewards", own_rewards) == own_rewards:
         return config, False
+    return with_its_runs_weights(config), True
+
+
+def with_its_runs_weights(config: Config) -> Config:
     own = config.model.model_copy(update={"name": RUN_PREFIX + config.run.name})
-    return _without_training_keys(config.model_copy(update={"model": own}), {"model.name"}), True
+    return _without_training_keys(config.model_copy(update={"model": own}), {"model.name"})
+
+
+def has_other_callables(config: Config) -> bool:
+    """Whether a reward from Python only shares its name with the run's, as any two lambdas do."""
+    if not (labels := config.rewards_from_python) or (stored := _stored_run(config)) is None:
+        return False
+    now = task_checker(config.rewards, config.rewarder).versions
+    then = stored.identity.get("reward_versions", {})
+    return any(then.get(label) != now[label] for label in labels)
 
 
 def _load(source: Source, overrides: list[Override]) -> Config:
@@ -92,8 +106,9 @@ def _from_run(model: str | None) -> StoredConfig:
         stored = run.row().config
         if not stored:
             raise ConfigError(f"Run {run.name} has not started.")
+        unused: StoredConfig = {"store": {}, "teacher": {}}  # both may hold a key
         values: StoredConfig = as_written(
-            stored | {"run": {"seed": stored["run"]["seed"]}, "store": {}}
+            stored | unused | {"run": {"seed": stored["run"]["seed"]}}
         )
         if run.store.settings.database_url:
             values["store"] = store.model_dump()

@@ -45,7 +45,7 @@ def refuse_contradictions(
     if not (keys := differing(fixed_keys(config, identity, past), identity, past)):
         return
     ways, step = [], kept_steps(run)[-1]
-    if keys == ["rewards"]:
+    if keys == ["rewards"] and config.rewards and not config.rewards_from_python:
         ways.append(Way("replace its rewards first, and score its rollouts again", {}, "rescore"))
     if step and not is_warm_start(config) and set(keys).isdisjoint(START_MODEL):
         go_on = as_a_branch if set(keys).isdisjoint(TRAINED_PART) else from_its_weights
@@ -124,6 +124,11 @@ def changes_that_need_a_step(
         changes.append(OTHER_TASKS)
     if past.status != "finished":  # it may be ended where it stopped
         return [change for change in changes if not change.startswith("learner.max_steps ")]
+    # Or else a sweep over a closure's variable would return its first result every time.
+    then, now = past.identity.get("reward_versions", {}), identity["reward_versions"]
+    for label in config.rewards_from_python:
+        if then.get(label, now[label]) != now[label]:
+            changes.append(f"the reward {label} has another version")
     return changes
 
 

@@ -12,7 +12,7 @@ from rollbook.preflight.identity import identity_of
 from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
 from rollbook.preflight.model_options import check_against_model
-from rollbook.preflight.parent import copy_start_model, parent_state, refuse_another_model
+from rollbook.preflight.parent import parent_state, refuse_another_model, take_parents_copy
 from rollbook.preflight.refusals import RefusedResumeError, afresh
 from rollbook.preflight.start_adapter import adopted
 from rollbook.preflight.start_model import (
@@ -55,6 +55,7 @@ def open_as_driver(
         check_against_model(config, model)
     with Store(config.store, config.run.folder, create=True) as store:
         store.backend.prepare()
+        _renew_copies(config, store)
         if model is None:
             model = _result_of_other_run(config, store)
             check_against_model(config, model)
@@ -100,16 +101,23 @@ def _take_charge(config: Config, lifecycle: Lifecycle, *, trains: bool) -> Previ
     return past
 
 
+def _renew_copies(config: Config, store: Store) -> None:
+    """A new run takes other runs' results as they are now, or as its parent did."""
+    name, teachers = config.run.name, config.teaching.models.values() if config.teaching else ()
+    if name in store.run_names() and store.run(name).row().config:
+        return
+    for source in (config.model.name, *teachers):
+        if source and source.startswith(RUN_PREFIX):
+            folder = start_model_folder(config.run.folder, name, source)
+            shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
+            if config.run.parent:
+                take_parents_copy(config, source, folder)
+
+
 def _result_of_other_run(config: Config, store: Store) -> ModelSettings:
     from rollbook.export.model import exported_run
 
-    name = config.run.name
-    folder = start_model_folder(config.run.folder, name, config.model.name)
-    if name not in store.run_names() or not store.run(name).row().config:
-        shutil.rmtree(folder, ignore_errors=True)  # left by an attempt that never started
-        if config.run.parent:
-            copy_start_model(config, folder)
-    exported_run(config, store, "model.name", config.model.name)
+    folder = exported_run(config, store, "model.name", config.model.name)
     return pinned(config.model.model_copy(update={"name": str(folder)}))
 
 

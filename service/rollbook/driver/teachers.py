@@ -15,10 +15,14 @@ from rollbook.config.schema import RUN_PREFIX
 from rollbook.preflight.layout import model_config
 from rollbook.preflight.start_model import (
     pinned_like,
+    run_and_step,
+    start_model_folder,
     start_of,
+    vocabulary_fingerprint,
     weights_fingerprint,
 )
-from rollbook_core.errors import ConfigError, UnreachableError
+from rollbook.runs import find_other_run
+from rollbook_core.errors import ConfigError, ModelError, UnreachableError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_name
@@ -39,17 +43,37 @@ def pinned_teachers(
         return {}
     found = {}
     for name, source in teaching.models.items():
-        key = "objective.teacher_model" + ("" if name == DEFAULT_TEACHER else f".{name}")
+        key = _key(name)
         if source and is_url(source):
-            with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has a running loop
-                asking = _from_server(config, student, key, source)
-                teacher = thread.submit(asyncio.run, asking).result()
+            teacher = _from_server(config, student, key, source)
         else:
             teacher = _from_files(_model(config, student, store, key, source), student, key)
         if {"image", "video"} & set(features):
             _check_pictures(teacher, student, key)
         found[name] = replace(teacher, version=version_of(teacher.version, teaching.top_k))
     return found
+
+
+def check_teachers(config: Config) -> None:
+    """Refuse what can be told with no weights and no store of the run's own."""
+    student = config.model
+    if config.teaching is None or student.name.startswith(RUN_PREFIX):
+        return
+    for name, source in config.teaching.models.items():
+        if source is None:
+            continue
+        key = _key(name)
+        if is_url(source):
+            _from_server(config, student, key, source)
+        elif not source.startswith(RUN_PREFIX):
+            _check_tokens(ModelSettings(name=source), student, key)
+        elif not start_model_folder(config.run.folder, config.run.name, source).is_dir():
+            with find_other_run(key, run_and_step(source)[0], config.store, config.run.folder):
+                pass
+
+
+def _key(name: str) -> str:
+    return "objective.teacher_model" + ("" if name == DEFAULT_TEACHER else f".{name}")
 
 
 def _model(
@@ -66,16 +90,26 @@ def _model(
     return pinned_like(own.model_copy(update=plain), key, source, student)
 
 
-def _from_files(model: ModelSettings, student: ModelSettings, key: str) -> PinnedTeacher:
-    folder = model_folder(model)
+def _check_tokens(model: ModelSettings, student: ModelSettings, key: str) -> None:
+    own = model_folder(student, weights=False)
+    try:
+        folder = model_folder(model, weights=False)
+    except ModelError as error:
+        raise ModelError(str(error).replace("model.name", key)) from error
+    if vocabulary_fingerprint(folder) != vocabulary_fingerprint(own):
+        raise ConfigError(f"{key}: {model.name} has another tokenizer than the policy.")
     theirs = _added_tokens(folder)
-    for token_id, text in _added_tokens(model_folder(student)).items():
+    for token_id, text in _added_tokens(own).items():
         if theirs.get(token_id) != text:
             raise ConfigError(
                 f"{key}: {model.name} has another tokenizer than the policy: its token {token_id} "
                 f"is {theirs.get(token_id)!r}, and the policy's is {text!r}."
             )
-    text_config = model_config(model).get_text_config()
+
+
+def _from_files(model: ModelSettings, student: ModelSettings, key: str) -> PinnedTeacher:
+    _check_tokens(model, student, key)
+    folder, text_config = model_folder(model), model_config(model).get_text_config()
     return PinnedTeacher(
         model,
         weights_fingerprint(folder) + Path(model.adapter or "").name,
@@ -85,13 +119,24 @@ def _from_files(model: ModelSettings, student: ModelSettings, key: str) -> Pinne
     )
 
 
-async def _from_server(config: Config, student: ModelSettings, key: str, url: str) -> PinnedTeacher:
+def _from_server(config: Config, student: ModelSettings, key: str, url: str) -> PinnedTeacher:
+    try:
+        parts = urlsplit(url)
+        if not parts.hostname or parts.port == 0:
+            raise ValueError("it names no host")
+    except ValueError as error:
+        raise ConfigError(f"{key} is not a valid URL: {error}.") from None
+    if "@" in parts.netloc or parts.query:
+        raise ConfigError(f"{key} is stored with the run, so give its key as teacher.api_key.")
+    with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has a running loop
+        return thread.submit(asyncio.run, _ask_server(config, student, key, url)).result()
+
+
+async def _ask_server(config: Config, student: ModelSettings, key: str, url: str) -> PinnedTeacher:
     from rollbook_core.models.tokenizer import Tokenizer
     from rollbook_sampler.teacher.server import NoScoreError, TeacherServer
 
-    if "@" in urlsplit(url).netloc or urlsplit(url).query:
-        raise ConfigError(f"{key} is stored with the run, so give its key as teacher.api_key.")
-    folder, server = model_folder(student), TeacherServer(url, config.teacher)
+    folder, server = model_folder(student, weights=False), TeacherServer(url, config.teacher)
     tokenizer = Tokenizer(folder, trust_remote_code=student.trust_remote_code)
     added = list(_added_tokens(folder))
     # The end of a vocabulary may be padding.

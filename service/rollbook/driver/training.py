@@ -9,7 +9,7 @@ from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver import Result, branching, comparable, going_on, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
-from rollbook.driver.teachers import pinned_teachers
+from rollbook.driver.teachers import check_teachers, pinned_teachers
 from rollbook.launch.plan import Plan
 from rollbook.output.progress import Display
 from rollbook.output.summary import summarise
@@ -39,6 +39,7 @@ def train(config: Config) -> Result:
     if not config.warm_start:
         return _train(config, inputs)
     if not warm_start.is_over(config):
+        check_teachers(config)  # now, and not once the warm start has been paid for
         first = warm_start.supervised_part(config)
         if config.sampler.outside_agents:  # they play the run proper, so none would evaluate this
             unsplit = first.data.model_copy(update={"eval": None, "val_split_ratio": 0})

@@ -58,9 +58,9 @@ def cannot_branch(config: Config, found: list[str], *, offers_weights: bool) -> 
     )
 
 
-def copy_start_model(config: Config, folder: Path) -> None:
-    """If the parent began from the result of the same run, take its copy. That run may be gone."""
+def take_parents_copy(config: Config, source: str, folder: Path) -> None:
+    """The run that `source` names may be gone by now, or have trained on."""
     with open_parent(config) as (parent, _):
-        theirs = start_model_folder(parent.store.run_dir, parent.name, config.model.name)
+        theirs = start_model_folder(parent.store.run_dir, parent.name, source)
     if theirs.is_dir():
         shutil.copytree(theirs, folder, copy_function=link_or_copy)

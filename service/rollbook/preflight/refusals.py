@@ -81,6 +81,8 @@ def with_weights_of(config: Config, name: str, step: int, changes: dict[str, obj
 
 def as_a_branch(config: Config, run: Run, step: int) -> Way:
     changes = {"run.name": _free_name(config, run), "run.parent": run.name, "run.parent_step": step}
+    if step >= config.learner.max_steps:
+        changes["learner.max_steps"] = 2 * step
     return Way(f"go on from step {step} with this config, as a branch of the run", changes)
 
 

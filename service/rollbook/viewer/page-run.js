@@ -7,7 +7,7 @@ import { h, update } from "./dom.js";
 import { card, duration, facts, folded, notice, number, runHeading, signed, tile, words } from "./parts.js";
 
 const COLUMNS = ["loss", "logprob_gap", "max_staleness", "trained_tokens", "seconds"];
-const FIRST = ["completion_tokens", "entropy", "kl", "grad_norm", "truncated_ratio", "turns", "tool_failure_ratio"];
+const FIRST = ["teacher_kl", "completion_tokens", "entropy", "kl", "grad_norm", "truncated_ratio", "turns", "tool_failure_ratio"];
 
 /** The filter for the rollouts behind a point of a curve. */
 export function behind(point, sets) {

@@ -17,7 +17,7 @@ TaskKey = tuple[str, str | None, int]
 _CURVES = sa.text(
     """SELECT name, step, value FROM metrics
        WHERE run = :run AND value IS NOT NULL AND name NOT LIKE '%/std'
-         AND (name IN ('reward', 'completion_tokens') OR name LIKE 'reward/%')
+         AND (name IN ('reward', 'completion_tokens', 'teacher_kl') OR name LIKE 'reward/%')
        ORDER BY step"""
 )
 # As `eval_metrics` has them. That view would work out pass@k too, which takes ten times as long.
@@ -48,7 +48,7 @@ class EvaluatedTask:
 
 
 def training_curves(run: Run) -> dict[str, Points]:
-    """Return the mean reward, each function's and the mean length."""
+    """Return the mean reward, each function's, the mean length and the teacher's KL."""
     found = defaultdict(list)
     with run.read() as db:
         for name, step, value in db.execute(_CURVES, {"run": run.name}):

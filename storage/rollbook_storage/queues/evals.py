@@ -9,6 +9,7 @@ by its tasks, so its curve goes on under another name.
 """
 
 from collections.abc import Collection, Mapping
+from itertools import chain, count
 
 import sqlalchemy as sa
 from sqlalchemy import Connection
@@ -77,7 +78,7 @@ def request_extra_evals(
         for name, dataset_id in sets.items():
             is_own = dataset_id in own_sets.values()
             if not is_own:
-                db.execute(datasets.update().filter_by(id=dataset_id).values(name=name))
+                _name_apart(db, run, dataset_id, name)
             fits = settings == own_settings and (is_own or not own_sets) and name not in trained_on
             ids.append(_queue(db, run, dataset_id, version, settings, on_curve=fits))
         return ids
@@ -119,6 +120,19 @@ def cap_held_out(db: Connection, run: Run) -> None:
         rows = [(key, ENDING, ENDING_VERSION, cap, True) for key, cap in lowered]
         names = "trajectory_id", "function", "version", "value", "counted"
         upsert_rows(db, [scores.c[name] for name in names], rows)
+
+
+def _name_apart(db: Connection, run: Run, dataset_id: int, wanted: str) -> None:
+    """Name a set that is on no curve, so that it is never taken for another that was evaluated."""
+    evaluated = sa.select(datasets.c.id, datasets.c.name).join_from(evals, datasets)
+    rows = db.execute(evaluated.where(evals.c.run_id == run.id).distinct())
+    names = {key: name or EVAL_SET for key, name in rows}
+    if wanted == EVAL_SET and dataset_id in names:
+        return
+    taken = {name for key, name in names.items() if key != dataset_id}
+    choices = chain([wanted], (f"{wanted}-{number}" for number in count(2)))
+    free = next(name for name in choices if name not in taken)
+    db.execute(datasets.update().filter_by(id=dataset_id).values(name=free))
 
 
 def _queue(

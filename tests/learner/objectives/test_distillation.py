@@ -73,6 +73,7 @@ def by_the_formula(student, teacher, groups, top_k=0, reward_weight=0):
                 else:
                     kl = (own[sampled] - theirs[sampled]).detach()
                     losses.append(capped * (kl - advantage))
+                    kl = capped * kl
                 kls.append(kl.detach())
     student.zero_grad()
     (loss := torch.cat(losses).mean()).backward()
@@ -123,6 +124,7 @@ def test_a_student_that_equals_its_teacher_stays_under_any_sampling(policy, stud
     outcome, ours = gradient(policy, groups, OPD | {"teacher_top_k": top_k})
     assert abs(outcome.metrics["teacher_kl"]) < 1e-5
     assert ours.norm() < 1e-3
+    assert "sampler_kl" not in outcome.metrics  # the settings' effect is no drift
 
 
 def test_over_all_tokens_the_estimate_has_the_gradient_of_the_exact_kl():

@@ -54,6 +54,7 @@ def test_a_rise_is_dated_before_it_is_a_fifth_done(
     assert done[rise.step - 2] < 0.2  # at the last step that is called sound
     assert last_flat - length - 6 <= rise.step <= rise.likely_step <= last_flat + length
     assert rise.rate_after - rise.rate_before > 0.4
+    assert rise.rate_before == pytest.approx(rates[: rise.step - 1].mean(), abs=0.1)
 
 
 @pytest.mark.parametrize(

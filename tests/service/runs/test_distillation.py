@@ -36,7 +36,6 @@ def test_with_groups_of_one_and_rewards_that_only_evaluate(project, teacher, top
         *OPD,
         f"objective.teacher_model={teacher}",
         f"objective.teacher_top_k={top_k}",
-        "objective.reward_weight=0",
         "sampler.num_generations=1",
         "learner.groups_per_step=16",
         "learner.max_steps=8",
@@ -125,6 +124,23 @@ def test_episodes_mix_the_teacher_with_rewards_by_turn(project, teacher):
     assert "Every check holds" in project.run("verify")
 
 
+def test_with_no_rewards_an_episode_that_broke_is_still_left_out(project, teacher):
+    Path("frail.py").write_text(
+        "class Frail:\n"
+        "    def reset(self, level):\n        self.level = level\n"
+        "    def step(self, action):\n        return 'Again.', 1 / self.level, True\n"
+    )
+    project.write_tasks("train.jsonl", [{"prompt": f"{n}", "level": n % 4} for n in range(40)])
+    words = (*ALONE, f"objective.teacher_model={teacher}", "sampler.environment=frail.py:Frail")
+    words += (f"sampler.stop_tokens={[*range(100, 320)]}",)
+    project.train(*words)
+    broken = "SELECT DISTINCT reason, trained_count FROM trajectories WHERE ending = 'failed_error'"
+    assert project.sql(broken) == [("no_score", 0)]
+    assert "Every check holds" in project.run("verify")
+    strict = ("rewarder.max_failure_rate=0.05", "run.name=strict", "learner.max_steps=12")
+    assert "ZeroDivisionError" in project.refusal("train", "toy.yaml", *words, *strict)
+
+
 def test_a_model_that_sees_pictures_teaches_itself_only_what_the_hint_adds(project, tiny_vlm):
     rows = [{"prompt": "Colour?", "image": f"{c}.png", "answer": c} for c in ("red", "blue")]
     for row in rows:
@@ -147,10 +163,14 @@ def test_another_runs_result_teaches_and_a_new_teacher_is_a_new_version(trained,
     project.train(*words, "objective.teacher_model=run:toy", "learner.max_steps=2")
     shutil.rmtree("runs/toy")
     project.train(*words, "objective.teacher_model=run:toy", "learner.max_steps=3")
+    branch = ("run.name=branch", "run.parent=student", "run.parent_step=3")
+    project.train(*ALONE, "objective.teacher_model=run:toy", *branch)
+    version = "SELECT DISTINCT version FROM teacher_scores"
+    assert project.sql(version, run="branch") == project.sql(version, run="student")
     project.train(*words, f"objective.teacher_model={teacher}")
     versions = "SELECT count(*) FROM teacher_scores GROUP BY version ORDER BY min(trajectory_id)"
     assert project.sql(versions, run="student") == [(9,), (3,)]
-    assert "Every check holds" in project.run("verify")
+    assert "Every check holds" in project.run("verify", "--run", "student")
 
 
 def test_a_teacher_that_fails_gives_null_and_stops_the_run_only_if_it_mostly_does(
@@ -183,6 +203,9 @@ def test_a_teacher_with_another_vocabulary_is_refused_at_the_start(project, teac
     file.write_text(json.dumps(content))
     message = project.refusal("train", "toy.yaml", *ALONE, "objective.teacher_model=other")
     assert "objective.teacher_model: other has another tokenizer than the policy" in message
+    assert message.strip().removeprefix("error: ") in project.failure(
+        "doctor", "toy.yaml", *ALONE, "objective.teacher_model=other"
+    )
 
 
 @pytest.mark.parametrize(
@@ -191,7 +214,13 @@ def test_a_teacher_with_another_vocabulary_is_refused_at_the_start(project, teac
         ("objective.loss=OPD", "OPD needs teacher_model"),
         ("objective.teacher_model=a", "teacher_model has no effect unless loss is"),
         ("teacher.replicas=2", "teacher.replicas has no effect unless objective.loss is OPD"),
-        ("{} sampler.num_generations=1", "set objective.reward_weight to 0"),
+        (
+            "{} sampler.num_generations=1 objective.reward_weight=1",
+            "set objective.reward_weight to 0",
+        ),
+        ("{} objective.shift_mask=0.2 sampler.top_k=9", "the effect of sampler.top_k for a drift"),
+        ("{} objective.teacher_model=http://127.0.0.1:port/v1", "is not a valid URL"),
+        ("{} objective.teacher_model=http://[::1/v1", "is not a valid URL"),
         ("{} rewards=[] objective.reward_weight=1", "but rewards is empty"),
         ("{} objective.epsilon=0.1", "epsilon has no effect"),
         ("{} teacher.timeout=5", "unless a teacher is a server's URL"),

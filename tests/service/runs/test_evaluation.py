@@ -85,6 +85,8 @@ def test_a_run_with_two_sets_from_training_to_scoring_its_best_step_apart(projec
     config, is_apart = load_for_evaluation("toy.yaml", [*WORDS, "rewards.1=format"])
     assert (config.model.name, is_apart) == ("run:toy", True)
     project.run("verify", "--dir", "shared")
+    other = load_for_evaluation(None, model="run:shared", rewards=["math"])[0]
+    assert other.rewarder.pass_thresholds == {}
 
 
 @pytest.mark.parametrize(

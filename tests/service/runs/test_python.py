@@ -117,9 +117,11 @@ def test_a_program_trains_stops_resumes_and_takes_its_results(
         assert 0 <= event.metrics["logged/level"] < 50
 
     edited = train(lambda event: None, last, rollbook.evaluate, scale=0.2, step=0)
-    assert "another version of letters. Rescoring" in capsys.readouterr().out
+    assert "This scores step 0 of toy apart" in capsys.readouterr().out
     assert (edited.step, len(events) - last) == (0, 6)
-    assert result.sql("SELECT count(DISTINCT version) AS n FROM scores").n[0] == 4
+    with pytest.raises(rollbook.RollbookError, match="the reward letters has another version"):
+        train(lambda event: None, last, scale=0.2)
+    assert result.table("scores").equals(scores)
 
     adapter = result.export("best", best=True)
     apart = rollbook.evaluate(model=adapter, eval_data=["Z"], rewards=lambda completion: 7)
@@ -195,6 +197,11 @@ def test_arguments_become_the_names_of_a_config(tmp_path):
         ({"overrides": {"learner.max_steps": object()}}, "learner.max_steps is a object"),
         ({"overrides": ["rewards=[math]"], "rewards": len}, "rewards is given both"),
         ({"overrides": ["rewards=[python:mine]"]}, "given in Python"),
+        ({"overrides": [{"prompt": "a"}]}, "Give the tasks as train_data"),
+        ({"overrides": pd.DataFrame({"prompt": ["a"]})}, "Give the tasks as train_data"),
+        ({"eval_data": {"prompt": ["a"], "answer": ["b"]}}, "`prompt` is a column's name"),
+        ({"rewards": [len, 0.5]}, "with a weight in a tuple"),
+        ({"rewards": {"brief": len}}, "with a weight in a tuple"),
         ({"tools": [lambda: 1]}, "a lambda has no name"),
         ({"callbacks": [lambda: 1]}, "must take one event"),
         ({"callbacks": object()}, "must be a plain function"),

@@ -160,7 +160,7 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project,
     for change, way in {
         f"model.name={other}": "run.name=toy-2\n",
         "data.train=eval.jsonl": """'data.train=["train.jsonl", "eval.jsonl"]'""",
-        "run.seed=1": "run.name=toy-2 run.parent=toy run.parent_step=4",
+        "run.seed=1": "run.name=toy-2 run.parent=toy run.parent_step=4\n",
         LORA: "run.name=toy-2 model.name=run:toy@4",
         "rewards=exact_match": "rollbook rescore toy.yaml learner.max_steps=5 rewards=exact_match",
         "objective.loss=GSPO": "toy.yaml learner.max_steps=5 objective.loss=GSPO run.name",
@@ -170,6 +170,7 @@ def test_a_config_that_contradicts_the_run_is_refused_and_harms_nothing(project,
         assert change.split("=")[0] in cause
         assert "contradicts" in cause
         assert way in ways
+    assert "parent_step=4 learner.max_steps=8" in project.refusal("train", "toy.yaml", "run.seed=1")
     assert "is missing" in project.refusal("train", "toy.yaml", "store.blob_url=elsewhere")
     assert [project.sql(f"SELECT * FROM {view}") for view in views] == before
 

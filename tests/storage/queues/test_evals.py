@@ -84,6 +84,8 @@ def test_the_curve_has_one_set_of_tasks_and_settings(play):
         evals.request_extra_evals(played.run, {"eval": dataset}, 0, settings)
         evaluate(played, [0.0, 0.0])
     assert played.query(on_curve) == [(1,), (0,), (0,), (1,)]
+    names = played.query("SELECT eval_set FROM evals ORDER BY eval_id")
+    assert names == [("eval",), ("eval-2",), ("eval",), ("eval",)]
 
     # This one is interrupted, and must not be finished at another temperature.
     evals.request_extra_evals(played.run, {"eval": own}, 0, warm)
