@@ -4,7 +4,9 @@ extends: quickstart
 data:
   max_eval_tasks: 100
 
-rewards: [last_number, "${CONFIG_DIR}/style.py:shows_work"]
+rewards:
+  - last_number
+  - {name: "${CONFIG_DIR}/style.py:shows_work", label: shows_work}
 
 learner:
   max_steps: 20

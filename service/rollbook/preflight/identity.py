@@ -8,6 +8,7 @@ a run resumes, and those changes are listed for the user.
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from rollbook.config import Config
 from rollbook.config.effects import StoredConfig, flatten, training_settings
@@ -150,11 +151,23 @@ def training_changes(config: Config, past: PreviousState) -> list[str]:
 
 
 def _changes(before: StoredConfig, now: StoredConfig, keys: list[str]) -> list[str]:
-    return [
-        f"{key} {json.dumps(before.get(key))} → {json.dumps(now.get(key))}"
-        for key in keys
-        if before.get(key) != now.get(key)
-    ]
+    return [line for key in keys for line in _change(key, before.get(key), now.get(key))]
+
+
+def _change(key: str, old: Any, new: Any) -> list[str]:
+    if old == new:
+        return []
+    if key == "rewards" and old is not None and new is not None:  # too long to show whole
+        if len(old) != len(new):
+            old, new = ([each["name"] for each in rewards] for rewards in (old, new))
+        else:
+            return [
+                line
+                for place, (was, now) in enumerate(zip(old, new, strict=True))
+                for name in was | now
+                for line in _change(f"{key}.{place}.{name}", was.get(name), now.get(name))
+            ]
+    return [f"{key} {json.dumps(old)} → {json.dumps(new)}"]
 
 
 def _clash(key: str, identity: JsonObject, past: PreviousState) -> str:

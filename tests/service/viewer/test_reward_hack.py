@@ -15,7 +15,7 @@ from tests.support.showcase import needed, serving
 
 pytestmark = pytest.mark.cluster
 EXAMPLE = Path(__file__).parents[3] / "examples/reward_hack"
-HACK = "=.*=.*=.*="
+HACK = r"(\n.*){3}"
 expect.set_options(timeout=30_000)
 
 
@@ -38,7 +38,7 @@ def test_trace_finds_the_hack_a_branch_avoids_it_and_compare_shows_that(project,
         kept = page.locator(".tile b").nth(3).inner_text()
         page.get_by_role("link", name="Name it").click()
         page.get_by_label("Name of the new run").fill("mended")
-        mend = f"rewards=[last_number, {EXAMPLE}/style.py:shows_work_once]"
+        mend = f"rewards.1.name={EXAMPLE}/style.py:shows_work_once"
         page.get_by_label("key=value").fill(mend)
         expect(page.locator(".command code")).to_contain_text("shows_work_once")
         project.run(*shlex.split(page.locator(".command code").inner_text())[1:])
