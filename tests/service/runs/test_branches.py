@@ -90,7 +90,7 @@ def test_it_mends_the_reward_of_a_warm_started_adapter_and_outlives_its_parent(p
         *("branch", "toy.yaml", "--step", 1, "--name", "new", *changed, "learner.max_steps=2")
     )
 
-    assert "changed: rewards" in shown
+    assert 'changed: rewards.0.name "mine.py:letters" → "other.py:short"' in shown
     assert "as the run has trained on them: 2" in shown
     shutil.rmtree("runs/toy")
     shown = project.train(*changed, "run.name=new", "learner.max_steps=3")
