@@ -1,6 +1,6 @@
 """Credit by turn beside credit by episode, in the game of examples/environments/rooms.py.
 
-    python -m benchmarks.turn_credit --dir DIR [--seeds 0 1 2] [--steps 16]
+    python -m benchmarks.turn_credit --dir DIR [--seeds 0 1 2] [--steps 48]
 
 The model is a random Llama of two layers, which is first taught to pick a door by chance.
 """
@@ -68,8 +68,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dir", type=Path, required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--learning-rate", type=float, default=3e-4)
     arguments = parser.parse_args()
     player = aimless_player(arguments.dir)
     jobs = [(each, seed) for each in ("episode", "returns", "gigpo") for seed in arguments.seeds]
