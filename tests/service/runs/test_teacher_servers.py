@@ -27,7 +27,9 @@ KEY = "a-key-for-the-teacher"
 def vllm_server(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, "--api-key", KEY]
+    # `vllm serve` asks for the version of a package named vllm, and the CPU build has another name.
+    words = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    words += ["--model", folder, "--api-key", KEY]
     words += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "big"]
     words += ["--dtype", "float32", "--enforce-eager", "--kv-cache-memory-bytes", 1 << 26]
     words += ["--max-model-len", 256, "--gpu-memory-utilization", 0.1]
