@@ -81,20 +81,26 @@ def mean_reward(evaluations: Sequence[RowDict]) -> float | None:
 
 def metrics_of(run: Run, eval_id: int) -> Metrics:
     """Return a finished evaluation's metrics: rewards, then pass@k by k, then lengths."""
-    return _metrics(run, "eval_id = :id", id=eval_id).get(eval_id, {})
+    return _metrics(run, [eval_id]).get(eval_id, {})
 
 
 def metrics_on_curves(run: Run) -> dict[int, Metrics]:
     """Return the same for all the evaluations on the run's curves, by id."""
-    return _metrics(run, "on_curve = 1")
+    with run.read() as db:
+        ids = db.scalars(sa.select(evals.c.id).filter_by(run_id=run.id, on_curve=True)).all()
+    return _metrics(run, ids) if ids else {}
 
 
-def _metrics(run: Run, condition: str, **values: int) -> dict[int, Metrics]:
-    query = "SELECT eval_id, name, value, stderr, tasks FROM eval_metrics WHERE run = :run"
+def _metrics(run: Run, ids: Sequence[int]) -> dict[int, Metrics]:
+    """Unless it is given the ids, SQLite builds an index of all the store's scores."""
+    query = sa.text(
+        "SELECT eval_id, name, value, stderr, tasks FROM eval_metrics "
+        "WHERE run = :run AND eval_id IN :ids"
+    ).bindparams(sa.bindparam("ids", expanding=True))
     with run.read() as db:
         if db.dialect.name == "postgresql":  # compiling the view takes longer than reading it
             db.exec_driver_sql("SET LOCAL jit = off")
-        rows = db.execute(sa.text(f"{query} AND {condition}"), {"run": run.name, **values}).all()
+        rows = db.execute(query, {"run": run.name, "ids": ids}).all()
     found: dict[int, Metrics] = {}
     for eval_id, name, *figures in sorted(rows, key=lambda row: _order(row.name)):
         found.setdefault(eval_id, {})[name] = Metric(*figures)
