@@ -1,9 +1,10 @@
 """The run config: a YAML file or a dict, `key=value` overrides, and the checks between sections.
 
 `load_config` reads the file (reading.py), fills in `${NAME}` (variables.py) and validates the
-result as a `Config` (schema.py). messages.py turns a failure into a sentence that names the file
-and line. Each section's own options are declared by the component that reads them. effects.py says
-which settings decide a run's weights, and extension.py registers methods that change the model.
+result as a `Config` (schema.py, and combinations.py between sections). messages.py turns a failure
+into a sentence that names the file and line. Each section's own options are declared by the
+component that reads them. effects.py says which settings decide a run's weights, and extension.py
+registers methods that change the model.
 """
 
 import re
