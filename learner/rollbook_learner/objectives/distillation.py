@@ -50,7 +50,9 @@ class DistillationOptions(CapOptions):
         None, description="Text that only the teacher sees, as `The answer is {answer}.`"
     )
     reward_weight: Coefficient = Field(
-        1.0, description="Weight of the rewards beside the teacher. At 0 they only evaluate."
+        1.0,
+        description="Weight of the rewards beside the teacher. At 0 they only evaluate. "
+        "The default is 0 with no rewards, or with groups of one.",
     )
 
 
