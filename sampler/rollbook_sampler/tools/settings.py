@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from rollbook_core.config import Section
+from rollbook_core.net.chat_api.addresses import is_http_url
 from rollbook_core.plugins.loading import is_plugin
 
 Text = Annotated[str, Field(min_length=1)]
@@ -19,15 +20,6 @@ class Variant(NamedTuple):
     is_used: bool
     reads: tuple[str, ...]
     needs: str  # what turns it on. It follows "has no effect unless" in an error
-
-
-def is_http_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_address = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return has_address and parts.scheme in ("http", "https") and url.isprintable()
 
 
 class ToolSettings(Section):

@@ -10,7 +10,12 @@ from rollbook.driver.opening import OpenedRun
 from rollbook.launch.plan import Plan
 from rollbook.preflight import parent as parents
 from rollbook.preflight.datasets import Say, task_order
-from rollbook.preflight.identity import changes_since, differing, training_changes
+from rollbook.preflight.identity import (
+    changes_since,
+    differing,
+    training_changes,
+    with_other_versions,
+)
 from rollbook.preflight.start_model import trained_start_model, weights_fingerprint
 from rollbook.runs import WARM_START_SUFFIX
 from rollbook_core.errors import ConfigError, NoRunError
@@ -81,9 +86,8 @@ def start(plan: Plan, opened: OpenedRun, say: Say) -> None:
         if not change.startswith(("run.name ", "run.parent")):
             say(f"  changed: {change}")
     then = (spans[-1].reward_versions if spans else None) or before.identity.get("reward_versions")
-    for name, version in opened.identity["reward_versions"].items():
-        if then and then.get(name, version) != version:
-            say(f"  changed: the reward {name} has another version")
+    for name in with_other_versions(then or {}, opened.identity["reward_versions"]):
+        say(f"  changed: the reward {name} has another version")
 
 
 def _samples_alike(config: Config, opened: OpenedRun, parent: PreviousState) -> bool:

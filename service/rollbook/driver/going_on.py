@@ -18,6 +18,7 @@ from rollbook.preflight.identity import (
     differing,
     fixed_keys,
     training_changes,
+    with_other_versions,
 )
 from rollbook.preflight.inputs import Inputs
 from rollbook.preflight.refusals import (
@@ -116,18 +117,16 @@ def changes_that_need_a_step(
     if not past.step or is_warm_start(config):
         return []  # a warm start that is over is passed by on the way to the run proper
     changes = training_changes(config, past)
-    before = past.identity.get("versions", {})
-    for key, version in identity["versions"].items():
-        if before.get(key, version) != version:
-            changes.append(f"{key} has other content")
+    for key in with_other_versions(past.identity.get("versions", {}), identity["versions"]):
+        changes.append(f"{key} has other content")
     if has_other_tasks(identity, past):
         changes.append(OTHER_TASKS)
     if past.status != "finished":  # it may be ended where it stopped
         return [change for change in changes if not change.startswith("learner.max_steps ")]
     # Or else a sweep over a closure's variable would return its first result every time.
     then, now = past.identity.get("reward_versions", {}), identity["reward_versions"]
-    for label in config.rewards_from_python:
-        if then.get(label, now[label]) != now[label]:
+    for label in with_other_versions(then, now):
+        if label in config.rewards_from_python:
             changes.append(f"the reward {label} has another version")
     return changes
 

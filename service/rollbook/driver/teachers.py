@@ -14,18 +14,19 @@ from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.preflight.layout import model_config
 from rollbook.preflight.start_model import (
+    check_vocabulary,
     pinned_like,
     run_and_step,
     start_model_folder,
     start_of,
-    vocabulary_fingerprint,
     weights_fingerprint,
 )
 from rollbook.runs import find_other_run
-from rollbook_core.errors import ConfigError, ModelError, UnreachableError
+from rollbook_core.errors import ConfigError, UnreachableError
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import family_name
+from rollbook_core.net.chat_api.addresses import is_http_url
 from rollbook_core.teaching import DEFAULT_TEACHER
 from rollbook_core.types import Row, Span
 from rollbook_rewarder.reward import version_of
@@ -66,7 +67,8 @@ def check_teachers(config: Config) -> None:
         if is_url(source):
             _from_server(config, student, key, source)
         elif not source.startswith(RUN_PREFIX):
-            _check_tokens(ModelSettings(name=source), student, key)
+            check_vocabulary(named := ModelSettings(name=source), key, source, student)
+            _check_added_tokens(named, student, key)
         elif not start_model_folder(config.run.folder, config.run.name, source).is_dir():
             with find_other_run(key, run_and_step(source)[0], config.store, config.run.folder):
                 pass
@@ -90,16 +92,9 @@ def _model(
     return pinned_like(own.model_copy(update=plain), key, source, student)
 
 
-def _check_tokens(model: ModelSettings, student: ModelSettings, key: str) -> None:
-    own = model_folder(student, weights=False)
-    try:
-        folder = model_folder(model, weights=False)
-    except ModelError as error:
-        raise ModelError(str(error).replace("model.name", key)) from error
-    if vocabulary_fingerprint(folder) != vocabulary_fingerprint(own):
-        raise ConfigError(f"{key}: {model.name} has another tokenizer than the policy.")
-    theirs = _added_tokens(folder)
-    for token_id, text in _added_tokens(own).items():
+def _check_added_tokens(model: ModelSettings, student: ModelSettings, key: str) -> None:
+    theirs, own = (_added_tokens(model_folder(each, weights=False)) for each in (model, student))
+    for token_id, text in own.items():
         if theirs.get(token_id) != text:
             raise ConfigError(
                 f"{key}: {model.name} has another tokenizer than the policy: its token {token_id} "
@@ -108,7 +103,7 @@ def _check_tokens(model: ModelSettings, student: ModelSettings, key: str) -> Non
 
 
 def _from_files(model: ModelSettings, student: ModelSettings, key: str) -> PinnedTeacher:
-    _check_tokens(model, student, key)
+    _check_added_tokens(model, student, key)
     folder, text_config = model_folder(model), model_config(model).get_text_config()
     return PinnedTeacher(
         model,
@@ -120,13 +115,9 @@ def _from_files(model: ModelSettings, student: ModelSettings, key: str) -> Pinne
 
 
 def _from_server(config: Config, student: ModelSettings, key: str, url: str) -> PinnedTeacher:
-    try:
-        parts = urlsplit(url)
-        if not parts.hostname or parts.port == 0:
-            raise ValueError("it names no host")
-    except ValueError as error:
-        raise ConfigError(f"{key} is not a valid URL: {error}.") from None
-    if "@" in parts.netloc or parts.query:
+    if not is_http_url(url):
+        raise ConfigError(f"{key} is not a valid URL, such as http://127.0.0.1:8000/v1.")
+    if "@" in (parts := urlsplit(url)).netloc or parts.query:
         raise ConfigError(f"{key} is stored with the run, so give its key as teacher.api_key.")
     with ThreadPoolExecutor(1) as thread:  # in a notebook, this one has a running loop
         return thread.submit(asyncio.run, _ask_server(config, student, key, url)).result()

@@ -6,7 +6,7 @@ a run resumes, and those changes are listed for the user.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +124,11 @@ def differing(keys: Iterable[str], identity: JsonObject, past: PreviousState) ->
     return [
         key for key in keys if key in identity and identity[key] != before.get(key, identity[key])
     ]
+
+
+def with_other_versions(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Return the names that both have, under different versions."""
+    return [name for name, version in now.items() if then.get(name, version) != version]
 
 
 def clashes(keys: Iterable[str], identity: JsonObject, past: PreviousState) -> list[str]:

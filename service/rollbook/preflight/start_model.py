@@ -48,13 +48,26 @@ def start_of(model: ModelSettings) -> ModelSettings:
 
 def pinned_like(like: ModelSettings, key: str, name: str, policy: ModelSettings) -> ModelSettings:
     """Pin the model that `key` names. It must have the policy's vocabulary."""
-    try:
+    with _named_by(key):
         other = pinned(like.model_copy(update={"name": name, "revision": None}))
+    check_vocabulary(other, key, name, policy)
+    return other
+
+
+def check_vocabulary(other: ModelSettings, key: str, name: str, policy: ModelSettings) -> None:
+    own = model_folder(policy, weights=False)
+    with _named_by(key):
+        theirs = model_folder(other, weights=False)
+    if vocabulary_fingerprint(theirs) != vocabulary_fingerprint(own):
+        raise ConfigError(f"{key}: {name} has another tokenizer than the policy.")
+
+
+@contextmanager
+def _named_by(key: str) -> Iterator[None]:
+    try:
+        yield
     except ModelError as error:
         raise ModelError(str(error).replace("model.name", key)) from error
-    if vocabulary_fingerprint(model_folder(other)) != vocabulary_fingerprint(model_folder(policy)):
-        raise ConfigError(f"{key}: {name} has another tokenizer than the policy.")
-    return other
 
 
 def start_model_folder(run_dir: Path, run_name: str, model_name: str) -> Path:

@@ -14,9 +14,9 @@ from urllib.parse import unquote
 
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.json_file import read_json
+from rollbook_core.net.chat_api.addresses import is_http_url
 from rollbook_core.redaction import remember_secret, remember_variable
 from rollbook_sampler.tools.mcp import HttpServer, Server, StdioServer
-from rollbook_sampler.tools.settings import is_http_url
 
 _SECTIONS = ("mcpServers", "servers", "mcp.servers")
 _EXAMPLE = '{"mcpServers": {"NAME": {"command": "python", "args": ["server.py"]}}}'
