@@ -40,7 +40,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", choices=["embedded", "postgres"])
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--analyze", action="store_true", help="give the planner statistics")
     arguments, results = parser.parse_args(), []
     with ExitStack() as stack:
         postgres = arguments.store == "postgres" and stack.enter_context(servers.postgres())
@@ -49,11 +48,7 @@ def main() -> None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             settings = StoreSettings(database_url=postgres() if postgres else None)
             with Store(settings, folder, create=True) as store:
-                run = long_run(store, steps)
-                if arguments.analyze:
-                    with run.write() as db:
-                        db.exec_driver_sql("ANALYZE")
-                results.append(measure(run, server))
+                results.append(measure(long_run(store, steps), server))
     lines = [[check, *(f"{each[check]:.2f}" for each in results)] for check in results[0]]
     print(table(["check", *(f"{steps:,} steps" for steps in sizes)], lines))
     print(f"Ten times the steps take {results[1]['all'] / results[0]['all']:.1f} times as long.")

@@ -5,6 +5,7 @@ every trajectory, and every blob.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Self
@@ -18,7 +19,7 @@ from rollbook_storage import trajectory_format
 from rollbook_storage.blobs import Blobs
 from rollbook_storage.db.bulk import batched
 from rollbook_storage.db.columns import DbRow
-from rollbook_storage.db.schema import groups, payloads, trajectories, versions
+from rollbook_storage.db.schema import groups, metadata, payloads, trajectories, versions
 from rollbook_storage.queries import audit_sql
 from rollbook_storage.runs.retention import pruned_parts
 from rollbook_storage.store import Run
@@ -47,6 +48,7 @@ class Finding:
 
 def audit(run: Run, *, blobs: bool = True) -> Iterator[Finding]:
     """Yield a finding for each check, with no violations if it holds. The run may be live."""
+    _refresh_statistics(run)
     yield from check_rows(run)
     finding, pictures = _check_payloads(run)
     yield finding
@@ -63,10 +65,32 @@ def check_rows(run: Run) -> Iterator[Finding]:
         "max_logprob_gap": config.get("learner", {}).get("max_logprob_gap"),
     }
     for name, (claim, query) in audit_sql.CHECKS.items():
-        with run.read() as db:
+        with _read_by_keys(run) as db:
             cases = db.scalars(sa.text(audit_sql.HISTORY + query), {"run": run.id, **limits})
             finding = Finding.of(name, claim, cases)
         yield finding
+
+
+def _refresh_statistics(run: Run) -> None:
+    """Postgres joins every row with every other in a table that it last saw empty."""
+    if run.store.database.is_embedded:
+        return
+    keys = []
+    for table in metadata.sorted_tables:
+        names = [column.name for column in table.c if column.primary_key or column.foreign_keys]
+        keys.append(f"{table.name} ({', '.join(names)})")
+    with run.read() as db:
+        if not db.scalar(sa.select(sa.func.pg_is_in_recovery())):
+            db.exec_driver_sql(f"ANALYZE (SKIP_LOCKED) {', '.join(keys)}")
+
+
+@contextmanager
+def _read_by_keys(run: Run) -> Iterator[sa.Connection]:
+    """Postgres scans a table whole for every lookup if it takes the table for small."""
+    with run.read() as db:
+        if not run.store.database.is_embedded:
+            db.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+        yield db
 
 
 def _check_payloads(run: Run) -> tuple[Finding, set[str]]:
@@ -119,12 +143,9 @@ def _stored_trajectories(run: Run) -> Iterator[DbRow]:
     newest = sa.select(groups.c.newest_version).where(groups.c.id == trajectories.c.group_id)
     data = sa.select(payloads.c.data).where(payloads.c.trajectory_id == trajectories.c.id)
     query = sa.select(*columns, newest.label("newest_version"), data.label("data"))
-    group_id = trajectories.c.group_id
     for some in batched(ids, _GROUPS_PER_PAGE):
-        # Without statistics, Postgres uses the index for a range, but not for a list alone.
-        in_page = group_id.between(some[0], some[-1]) & group_id.in_(some)
-        with run.read() as db:
-            page = db.execute(query.where(in_page)).all()
+        with _read_by_keys(run) as db:
+            page = db.execute(query.where(trajectories.c.group_id.in_(some))).all()
         yield from sorted(page, key=lambda stored: stored.id)
 
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from rollbook_core.errors import StoreError
 from rollbook_storage import trajectory_format
-from rollbook_storage.db.schema import payloads
+from rollbook_storage.db.schema import metadata, payloads
 from rollbook_storage.queries.audit import audit
 from rollbook_storage.runs import retention
 from rollbook_storage.weights.versions import stored_version
@@ -127,7 +127,7 @@ def work_of_each_check(run):
     def count(connection, cursor, statement, values, *_):
         if run.store.database.is_embedded:
             cursor.connection.set_progress_handler(lambda: work.append(1), 20)
-        elif not statement.startswith("BEGIN"):
+        elif not statement.startswith(("BEGIN", "SET", "ANALYZE")):
             [([plan],)] = cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {statement}", values)
             work.append(handled(plan["Plan"]))
 
@@ -139,15 +139,37 @@ def work_of_each_check(run):
     return counts
 
 
-def test_the_work_of_an_audit_grows_no_faster_than_the_run(fresh_store, monkeypatch):
-    """With no statistics for the planner, and with some that are older than the run."""
-    store = fresh_store
-    monkeypatch.setattr("rollbook_storage.queries.audit._GROUPS_PER_PAGE", 50)
-    short = work_of_each_check(long_run(store, 40, "short"))
-    for name in ("long", "newer"):
-        long = work_of_each_check(long_run(store, 200, name))
-        assert {check: long[check] / n for check, n in short.items() if long[check] > 10 * n} == {}
-        if store.database.is_embedded:
-            break
+def run_with_statistics(store, steps, name, gathered):
+    """Store a run as if autovacuum had come by before it, or while its rows were not committed."""
+
+    def analyze():
         with store.database.write() as db:
             db.exec_driver_sql("ANALYZE")
+
+    def before_the_commit(connection, cursor, statement, *_):
+        if gathered == "meanwhile" and statement.startswith("UPDATE rb_tasks SET epoch"):
+            analyze()
+
+    if gathered == "before":
+        analyze()
+    sa.event.listen(store.database._engine, "before_cursor_execute", before_the_commit)
+    run = long_run(store, steps, name)
+    sa.event.remove(store.database._engine, "before_cursor_execute", before_the_commit)
+    return run
+
+
+@pytest.mark.parametrize("gathered", ["never", "before", "meanwhile"])
+def test_the_work_of_an_audit_grows_no_faster_than_the_run(fresh_store, monkeypatch, gathered):
+    store = fresh_store
+    if not store.database.is_embedded:
+        with store.database.write() as db:
+            for name in metadata.tables:
+                db.exec_driver_sql(f"ALTER TABLE {name} SET (autovacuum_enabled = false)")
+    elif gathered != "never":
+        pytest.skip("SQLite gathers no statistics by itself")
+    monkeypatch.setattr("rollbook_storage.queries.audit._GROUPS_PER_PAGE", 50)
+
+    short = work_of_each_check(run_with_statistics(store, 40, "short", gathered))
+    long = work_of_each_check(run_with_statistics(store, 200, "long", gathered))
+
+    assert {check: long[check] / n for check, n in short.items() if long[check] > 10 * n} == {}
