@@ -45,6 +45,10 @@ def test_a_bad_list_is_refused_before_anything_starts(listed, settings, message)
         ({"name": "reward_model"}, "needs `model`"),
         ({"name": "llm", "judge": {"model": "m", "api_key": "hunter2"}}, "base_url"),
         ({"name": "llm", "judge": JUDGE | {"base_url": "127.0.0.1:1"}}, "must be a URL"),
+        (
+            {"name": "llm", "judge": JUDGE | {"base_url": "http://127.0.0.1/v\x001"}},
+            "must be a URL",
+        ),
         ({"name": "llm", "judge": JUDGE | {"base_url": "http://a:hunter2@127.0.0.1"}}, "api_key"),
     ],
 )

@@ -182,11 +182,11 @@ def test_a_reasoning_model_is_asked_as_it_wishes_without_using_up_attempts(judge
 def test_an_azure_address_keeps_its_api_version(judge):
     judge.says("score: 1")
     path = "/deployments/mine/chat/completions?api-version=2024-10-21"
-    for given in (path, path.replace("/chat/completions", "")):
+    for given in (path, path.replace("/chat/completions", ""), path + "\n"):
         settings = judge.settings(base_url=judge.url + given, api_key="azure-key")
         with scorer_of("llm", judge=settings) as scorer:
             assert rewards(scorer, ["a"], "b") == [1]
-    assert judge.paths == [f"/v1{path}"] * 2
+    assert judge.paths == [f"/v1{path}"] * 3
     assert judge.headers[0]["api-key"] == "azure-key"
 
 

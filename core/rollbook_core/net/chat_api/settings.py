@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from rollbook_core.config import Section
+from rollbook_core.net.chat_api.addresses import is_http_url
 
 
 class SecretSection(Section):
@@ -22,13 +23,9 @@ class Endpoint(SecretSection):
     @field_validator("base_url")
     @classmethod
     def _is_plain_url(cls, url: str) -> str:
-        try:
-            parts = urlsplit(url)
-            sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            sound = False
-        if not sound:
+        if not is_http_url(url.strip()):
             raise ValueError("must be a URL such as http://127.0.0.1:8000/v1")
+        parts = urlsplit(url)
         if "@" in parts.netloc or parse_qs(parts.query, True).keys() - {"api-version"}:
             raise ValueError(
                 "is stored with the run, so it may hold no user or query but Azure's api-version; "
