@@ -173,7 +173,7 @@ def _spans_fit(row: Row) -> bool:
 
 def _weights(run: Run) -> dict[str, str]:
     query = sa.select(versions.c.version, versions.c.files, versions.c.checkpoint)
-    with run.read() as db:
+    with _read_by_keys(run) as db:
         kept = db.execute(query.filter_by(run_id=run.id, abandoned=False)).all()
     return {
         digest: f"version {number}/{name}"

@@ -170,6 +170,8 @@ def test_the_work_of_an_audit_grows_no_faster_than_the_run(fresh_store, monkeypa
     monkeypatch.setattr("rollbook_storage.queries.audit._GROUPS_PER_PAGE", 50)
 
     short = work_of_each_check(run_with_statistics(store, 40, "short", gathered))
-    long = work_of_each_check(run_with_statistics(store, 200, "long", gathered))
-
-    assert {check: long[check] / n for check, n in short.items() if long[check] > 10 * n} == {}
+    for name in ("long", "newer"):
+        long = work_of_each_check(run_with_statistics(store, 200, name, gathered))
+        assert {check: long[check] / n for check, n in short.items() if long[check] > 10 * n} == {}
+        if store.database.is_embedded:
+            break
