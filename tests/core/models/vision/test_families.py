@@ -174,8 +174,9 @@ def test_a_tree_tells_pictures_apart_and_encodes_each_once(tiny_vlm, family):
     assert len(reads) == 2
     assert len(tree) < 2 * len(rows[0])
     assert not torch.allclose(alone[0][-1], alone[2][-1], atol=1e-3)
+    tolerance = 1e-4 if family == "minicpmv4_6" else 1e-5
     for path, expected in zip(tree.paths, alone, strict=True):
-        torch.testing.assert_close(together[path], expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(together[path], expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
