@@ -32,9 +32,7 @@ from rollbook_learner.schedules import extremes
 from rollbook_learner.settings import LearnerSettings
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
 from rollbook_sampler.settings import SamplerSettings
-from rollbook_sampler.teacher.settings import (
-    TeacherSettings,
-)
+from rollbook_sampler.teacher.settings import TeacherSettings
 from rollbook_storage.settings import StoreSettings, redact
 
 RUN_PREFIX = "run:"  # in `model.name` and `data.train`, names another run
