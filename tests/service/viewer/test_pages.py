@@ -246,15 +246,20 @@ def test_every_row_that_a_search_finds_shows_its_match(filled, page):
 
 def test_every_pixel_of_a_held_out_dot_opens_its_evaluation(filled, page):
     page.goto(f"{filled}runs/long/trajectories")
-    dot = page.locator(".second .dot").nth(1).bounding_box()
     for offset in range(-3, 4):
+        dot = page.locator(".second .dot").nth(1).bounding_box()  # waits until it is drawn anew
         page.mouse.click(dot["x"] + dot["width"] / 2 + offset, dot["y"] + dot["height"] / 2)
-        assert "trajectories?eval_id=" in page.url
-    expect(page.locator("td.completion", has_text="at step 500")).to_have_count(9)
+        expect(page).to_have_url(re.compile(r"trajectories\?eval_id="))
+        expect(page.locator("td.completion", has_text="at step 500")).to_have_count(9)
+        page.get_by_role("button", name="Clear").click()
+
+
+def test_no_axis_repeats_a_label(filled, page):
     page.goto(f"{filled}runs/long")
-    expect(page.locator(".chart svg").last).to_be_visible()
-    for chart in page.locator(".chart svg").all():  # the loss goes from 1 to 1.01
-        labels = chart.locator("text[text-anchor=end]").all_text_contents()
+    expect(page.locator(".charts .card", has_text="loss")).to_be_visible()  # from 1 to 1.01
+    for chart in page.locator(".chart:visible").all():
+        expect(chart.locator("text.y").first).to_be_visible()  # it is drawn a frame later
+        labels = chart.locator("text.y").all_text_contents()
         assert len(set(labels)) == len(labels) > 1
 
 
@@ -319,7 +324,7 @@ def test_held_out_sets_show_their_errors_and_lead_to_a_comparison_of_steps(fille
     page.go_back()
     page.get_by_role("button", name="Compare").click()
     expect(page.locator(".paired th").nth(2)).to_have_text("mended@30")
-    assert page.url.endswith("compare?run=mended%4010&run=mended%4030")
+    expect(page).to_have_url(f"{filled}compare?run=mended%4010&run=mended%4030")
 
 
 def test_a_trace_names_the_reward_and_leads_to_a_command_that_can_be_copied(filled, page):
@@ -386,9 +391,9 @@ def test_ticked_runs_are_compared(filled, page):
     expect(before).to_contain_text(HACK)
     after.click()
     expect(page.locator(".member")).to_have_count(4)
-    assert "/runs/mended/groups/" in page.url
+    expect(page).to_have_url(re.compile("/runs/mended/groups/"))
     page.go_back()
     page.get_by_label("Text").fill(HACK)
     page.get_by_label("Make mended the baseline").click()
     expect(page.locator(".halves h2", has_text="behaviour").first).to_be_visible()
-    assert "compare?run=mended&run=hacked&text=" in page.url
+    expect(page).to_have_url(re.compile(r"compare\?run=mended&run=hacked&text="))
