@@ -1,7 +1,7 @@
 """The tasks that `builtin:NAME` names, so that the recipes run without a download.
 
-`arithmetic` is computed as it is read. The others have images or video. Each is written once to the
-user's cache, in the schema of the data that it stands in for, and is then read like any file.
+`arithmetic` is computed as it is read. The others have tests, images or video. Each is written once to
+the user's cache, in the schema of the data that it stands in for, and is then read like any file.
 """
 
 import importlib
@@ -15,6 +15,7 @@ from rollbook_core.types import Split
 # Each has a module of its name, with `write(folder, split)`.
 _SUFFIXES = {
     "digits": "jsonl",
+    "functions": "jsonl",
     "gui_shift": "jsonl",
     "time_r1": "json",
     "time_r1_format": "json",
