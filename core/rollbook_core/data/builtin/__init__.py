@@ -1,7 +1,7 @@
 """The tasks that `builtin:NAME` names, so that the recipes run without a download.
 
-`arithmetic` is computed as it is read. The others have tests, images or video. Each is written once to
-the user's cache, in the schema of the data that it stands in for, and is then read like any file.
+`arithmetic` is computed as it is read. The others have tests, images or video. Each is written once
+to the user's cache, in the schema of the data that it stands in for, and is read like any file.
 """
 
 import importlib
