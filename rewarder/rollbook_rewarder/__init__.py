@@ -6,7 +6,7 @@ for a stopped run, `score_file` for a file and `server` over HTTP. Each hands a 
 that fails gives no score, which is never confused with a score of 0.
 
 `reward` has the interface of a reward, and `registry` lists the kinds that implement it: `rules`
-are functions of text, `judges` ask a language model, `isolated` rewards run in child processes, and
-`episodes` reports what an environment paid. `context` rebuilds what the policy was shown, for the
-rewards that need to see it.
+are functions of text, `judges` ask a language model, `isolated` rewards run in child processes,
+`unit_tests` runs code in a sandbox, and `episodes` reports what an environment paid. `context`
+rebuilds what the policy was shown, for the rewards that need to see it.
 """

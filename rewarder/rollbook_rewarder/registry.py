@@ -19,6 +19,7 @@ from rollbook_rewarder.judges.rewards import JUDGE_REWARDS, JudgeReward
 from rollbook_rewarder.reward import Reward
 from rollbook_rewarder.rules import RULES, RuleReward
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
+from rollbook_rewarder.unit_tests.reward import UnitTestReward
 
 BUILT_IN: dict[str, type[Reward]] = {
     **dict.fromkeys(RULES, RuleReward),
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, type[Reward]] = {
     "environment": EnvironmentReward,
     "math": MathReward,
     "reward_model": ModelReward,
+    "unit_tests": UnitTestReward,
 }
 
 

@@ -24,6 +24,7 @@ from rollbook_rewarder.reward import NOT_APPLICABLE, Detailed, Failure, Outcome,
 from rollbook_rewarder.rules import RuleReward
 from rollbook_rewarder.rules.references import show
 from rollbook_rewarder.settings import RewarderSettings, RewardSettings
+from rollbook_rewarder.unit_tests.reward import UnitTestReward
 
 T = TypeVar("T")
 _MAX_ERROR_LENGTH = 1000
@@ -180,8 +181,10 @@ def task_checker(
     """Check the rewards and find their versions, without loading a model or calling a judge."""
     scorer = Scorer(rewards, settings)
     check_rewarder_options(scorer.rewards, scorer.settings)
-    try:  # only a user's function must be loaded to know what it needs
-        scorer.start([reward for reward in scorer.rewards if isinstance(reward, FunctionReward)])
+    # A user's function must be loaded to know what it needs, and a sandbox tried before a run.
+    tried = (FunctionReward, UnitTestReward)
+    try:
+        scorer.start([reward for reward in scorer.rewards if isinstance(reward, tried)])
     finally:
         scorer.close()
     return TaskChecker(scorer)

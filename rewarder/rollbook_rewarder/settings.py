@@ -10,6 +10,7 @@ from pydantic import Field, SecretStr, model_validator
 
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.settings import ChatSettings, SecretSection
+from rollbook_core.sandbox import SandboxSettings
 
 
 class JudgeSettings(ChatSettings):
@@ -53,7 +54,7 @@ class RewardSettings(SecretSection):
         None,
         gt=0,
         description="Seconds until a call's process is killed. Unset: 10 for `math`, 60 for your "
-        "function, 300 for `reward_model`.",
+        "function, 300 for `reward_model`, 10 for each test of `unit_tests`.",
     )
     options: dict[str, object] = Field({}, description="Keyword arguments for your function.")
     secrets: dict[str, SecretStr] = Field({}, description="Likewise, but never stored or shown.")
@@ -63,6 +64,10 @@ class RewardSettings(SecretSection):
     judge: JudgeSettings | None = Field(None, description="Its own judge, not `rewarder.judge`.")
     judge_prompt_template: str | None = Field(None, description="Replaces a judge's prompt.")
     model: RewardModelSettings | None = Field(None, description="The model of `reward_model`.")
+    partial_credit: bool = Field(False, description="`unit_tests` gives the share that passed.")
+    sandbox: SandboxSettings = Field(
+        SandboxSettings(), description="[Where `unit_tests` runs code](code.md#the-sandbox)."
+    )
 
     @model_validator(mode="before")
     @classmethod

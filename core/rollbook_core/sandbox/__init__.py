@@ -6,10 +6,11 @@ and `inside/supervisor.py` is its first process. `fusion` sends runs to a Sandbo
 instead. `interpreter` keeps variables from one piece of code to the next, on either.
 """
 
-from rollbook_core.sandbox.base import Module, Result, Sandbox, SandboxError, module_of
+from rollbook_core.sandbox.base import MB, Module, Result, Sandbox, SandboxError, module_of
 from rollbook_core.sandbox.settings import SandboxSettings
 
 __all__ = [
+    "MB",
     "Module",
     "Result",
     "Sandbox",

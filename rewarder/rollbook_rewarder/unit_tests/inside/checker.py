@@ -1,0 +1,229 @@
+"""The process that holds the tests and gives the verdict.
+
+It reads its job from standard input, and prints lines that begin with the job's secret: `started`
+just before any of the model's code runs, and at last `passed`, with a count and the first failure.
+Whatever goes wrong before `started` is not the model's doing, and whatever goes wrong after it is.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` is slow to import
+import os
+import sys
+
+from rollbook_rewarder.unit_tests.inside.outputs import is_same_text, is_same_value
+from rollbook_rewarder.unit_tests.inside.peer import UNARY, Lost, Peer
+from rollbook_rewarder.unit_tests.inside.processes import Launcher
+from rollbook_rewarder.unit_tests.inside.values import Objects, decode
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+_MAX_TIMEOUTS = 3  # after which the other tests count as failed
+_ALARM_AGAIN_SECONDS = 0.05  # in case a test has a bare `except`
+
+
+class Checker:
+    """Runs tests one by one. A subclass says how, for one kind of suite."""
+
+    def __init__(self, job: dict[str, Any], launcher: Launcher) -> None:
+        self.job, self.launcher = job, launcher
+        self.nothing = os.open(os.devnull, os.O_RDWR)
+        self._peer: Peer | None = None
+        self._socket: int | None = None
+        self._is_timing = self._timed_out = False
+        self._timeouts = 0
+        _signal.signal(_signal.SIGALRM, self._on_alarm)
+
+    def prepare(self) -> None:
+        """Do what needs none of the model's code."""
+
+    def load(self) -> None:
+        """Start the solution, for all tests or until it is lost."""
+
+    def test(self, test: Any) -> None:
+        """Raise unless it passes."""
+        raise NotImplementedError
+
+    def shared_class(self, name: str) -> type | None:
+        return None
+
+    def run(self) -> tuple[int, str]:
+        """Return how many tests passed, and the first failure."""
+        passed, first, is_loaded = 0, "", False
+        for number, test in enumerate(self.job["tests"], 1):
+            if not is_loaded and (failure := self._attempt(self.load)):
+                return passed, first or f"loading: {failure}"
+            failure = self._attempt(self.test, test)
+            is_loaded = not (self._peer and self._peer.lost)
+            passed += not failure
+            first = first or (failure and f"test {number}: {failure}")
+            if failure and (not self.job["runs_all"] or self._timeouts >= _MAX_TIMEOUTS):
+                break
+        return passed, first
+
+    def start(self, stdin: int, stdout: int) -> Peer:
+        self.stop()
+        self._socket = self.launcher.start(stdin, stdout)
+        self._peer = Peer(self._socket, _FOR_THE_SOLUTION, self.shared_class)
+        return self._peer
+
+    def stop(self) -> None:
+        self.launcher.stop()
+        if self._socket is not None:
+            os.close(self._socket)
+        self._peer = self._socket = None
+
+    def _attempt(self, step: Callable[..., None], *arguments: object) -> str:
+        """Return why a step failed, or nothing."""
+        failure, self._timed_out = "", False
+        _signal.setitimer(_signal.ITIMER_REAL, self.job["timeout"], _ALARM_AGAIN_SECONDS)
+        try:
+            self._is_timing = True
+            step(*arguments)
+            self._is_timing = False
+        except BaseException as error:  # noqa: BLE001 - a test that did not end well has failed
+            self._is_timing = False
+            # Not `str(error)`, which could call the solution again.
+            words = [each for each in error.args[:1] if type(each) is str]
+            failure = ": ".join(words if type(error) is Lost else [type(error).__name__, *words])
+        _signal.setitimer(_signal.ITIMER_REAL, 0)
+        if self._timed_out:
+            self._timeouts += 1
+            return "it took too long"
+        return failure or (self._peer and self._peer.lost) or ""
+
+    def _on_alarm(self, *_: object) -> None:
+        if self._is_timing:
+            self._timed_out = True
+            raise self._peer.lose("it took too long") if self._peer else Lost()
+
+
+class ScriptChecker(Checker):
+    """Tests that are written in Python."""
+
+    def prepare(self) -> None:
+        job = self.job
+        sys.modules["tests"] = module = type(sys)("tests")
+        self._names = vars(module)
+        _execute(job["preamble"], self._names)
+        for name in job["required"]:
+            self._names.pop(name, None)
+        self._classes = {name: self._names[name] for name in job["shared"]}
+        self._wanted = [name for name in job["wanted"] if name not in self._names]
+        if not self._wanted:
+            raise NameError("the tests import all that they call, so they test no solution")
+
+    def shared_class(self, name: str) -> type | None:
+        return self._classes.get(name)
+
+    def load(self) -> None:
+        job, peer = self.job, self.start(self.nothing, self.nothing)
+        given = peer.ask("load", job["sources"], job["preamble"], job["shared"], self._wanted)
+        found = {name: given[name] for name in self._wanted if name in given.keys()}  # noqa: SIM118
+        needed = job["required"] if found else self._wanted
+        if missing := [name for name in needed if name not in found]:
+            raise NameError(f"{missing[0]} is not defined")
+        for name, value in found.items():
+            # With `Invalid = Exception`, a test's `except Invalid` would catch its own assertion.
+            is_error = isinstance(value, type) and issubclass(value, BaseException)
+            if not is_error or value in peer.made_errors.values():
+                self._names[name] = value
+        _execute(job["setup"], self._names)
+
+    def test(self, test: str) -> None:
+        _execute(test, self._names)
+
+
+class CallChecker(Checker):
+    """A function's arguments, and the results that are accepted."""
+
+    def load(self) -> None:
+        peer = self.start(self.nothing, self.nothing)
+        self._function = peer.ask("load function", self.job["sources"], self.job["function"])
+
+    def test(self, test: tuple[list[object], list[object]]) -> None:
+        arguments, accepted = test
+        result = self._function(*arguments)
+        if not any(is_same_value(result, each) for each in accepted):
+            raise AssertionError("wrong result")
+
+
+class ProgramChecker(Checker):
+    """A program's input and output. They are files, as on judges: fast readers ask for the size."""
+
+    def prepare(self) -> None:
+        os.close(_unnamed_file())
+
+    def test(self, test: tuple[str, str]) -> None:
+        given, expected = test
+        most = max(self.job["max_output"], 2 * len(expected))
+        with open(_unnamed_file(), "w+b") as stdin, open(_unnamed_file(), "rb") as stdout:
+            stdin.write(given.encode(errors="replace"))
+            stdin.seek(0)
+            self.start(stdin.fileno(), stdout.fileno()).tell("run", self.job["sources"], most + 1)
+            code = self.launcher.wait()
+            printed = os.pread(stdout.fileno(), most + 1, 0)
+        if len(printed) > most:
+            raise Lost("it printed too much")
+        if code != 0:
+            raise Lost(f"it ended with exit code {code}")
+        if not is_same_text(printed.decode(errors="replace"), expected):
+            raise AssertionError("wrong output")
+
+
+def main(is_on_a_server: bool, seconds: int) -> None:
+    # The solution may write to the working folder, so no test may import from there.
+    sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.getcwd()]
+    launcher = Launcher(is_on_a_server, seconds)
+    job = decode(sys.stdin.buffer.read(), Objects(), [])
+    report = os.dup(1)
+
+    def say(text: str) -> None:
+        line = " ".join([job["secret"], *text[:300].split()])
+        os.write(report, f"\n{line}\n".encode(errors="replace"))
+
+    kinds = {"script": ScriptChecker, "calls": CallChecker, "program": ProgramChecker}
+    checker = kinds[job["kind"]](job, launcher)
+    os.dup2(checker.nothing, 1)
+    checker.prepare()
+    launcher.check()
+    os.dup2(checker.nothing, 2)
+    say("started")
+    passed, failure = checker.run()
+    say(f"passed {passed} {failure}")
+    launcher.kill()
+    os._exit(0)
+
+
+def _execute(source: str, names: dict[str, Any]) -> None:
+    exec(compile(source, "<tests>", "exec", dont_inherit=True, optimize=0), names)
+
+
+def _unnamed_file() -> int:
+    name = os.urandom(8).hex()
+    fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    os.unlink(name)
+    return fd
+
+
+def _public(operation: Callable[..., object]) -> Callable[..., object]:
+    """From a function's, a generator's or a private attribute, a path leads to the tests."""
+
+    def guarded(value: object, name: str, *rest: object) -> object:
+        if type(name) is not str or name.startswith("_") or type(value).__module__ == "builtins":
+            raise AttributeError(name)
+        return operation(value, name, *rest)
+
+    return guarded
+
+
+# What the solution may do with the objects that a test has given it.
+_FOR_THE_SOLUTION: dict[str, Callable[..., object]] = {
+    "call": lambda function, arguments, keywords: function(*arguments, **keywords),
+    "getattr": _public(getattr),
+    "setattr": _public(setattr),
+    **{each.__name__: each for each in UNARY},
+}
