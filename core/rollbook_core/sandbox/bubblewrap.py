@@ -174,9 +174,14 @@ class Jail:
                 os.killpg(self._bwrap.pid, signal.SIGKILL)
 
     def send_to_all(self, number: signal.Signals) -> None:
-        for pid in self._processes():
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+        reached: set[int] = set()
+        for _ in range(self._settings.max_processes):  # one may have forked meanwhile
+            if not (new := set(self._processes()) - reached):
+                break
+            reached |= new
+            for pid in new:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, number)
 
     async def close(self) -> None:
         if self._watch:
