@@ -8,10 +8,12 @@ from pydantic import ConfigDict, Field, SecretStr, field_validator, model_valida
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.addresses import is_http_url
 from rollbook_core.plugins.loading import is_plugin
+from rollbook_core.sandbox import SandboxSettings
 
 Text = Annotated[str, Field(min_length=1)]
 
 ALL_SERVERS = "all"
+PYTHON_TOOL = "python"
 
 
 class Variant(NamedTuple):
@@ -36,7 +38,13 @@ class ToolSettings(Section):
         ALL_SERVERS, description="Use only this server of the file or the manager, or `all`."
     )
     tools: list[str] = Field(
-        [], description="Python functions to use as tools: `file.py:function` or `module:function`."
+        [],
+        description="Functions to use as tools, `file.py:function` or `module:function`, and "
+        "[the built-in `python`](code.md#the-python-tool).",
+    )
+    python_timeout: float = Field(10, gt=0, description="Seconds for a call of `python`.")
+    sandbox: SandboxSettings = Field(
+        SandboxSettings(), description="[Where `python` runs code](code.md#the-sandbox)."
     )
     allow_tools: list[Text] = Field(
         [], description="Glob patterns of the tools to show and run. Empty allows all."
@@ -66,6 +74,11 @@ class ToolSettings(Section):
     @property
     def has_tools(self) -> bool:
         return bool(self.mcp_servers or self.mcp_manager_url or self.tools)
+
+    @property
+    def tool_functions(self) -> list[str]:
+        """Those of `tools` that are the user's own."""
+        return [name for name in self.tools if name != PYTHON_TOOL]
 
     @property
     def has_manager(self) -> bool:
@@ -105,8 +118,8 @@ class ToolSettings(Section):
     @classmethod
     def _tools_name_functions(cls, names: list[str]) -> list[str]:
         for name in names:
-            if not is_plugin(name):
-                raise ValueError(f"{name} must be file.py:function or module:function")
+            if not is_plugin(name) and name != PYTHON_TOOL:
+                raise ValueError(f"{name} must be file.py:function or module:function, or python")
             if names.count(name) > 1:
                 raise ValueError(f"{name} is listed twice")
         return names
@@ -148,5 +161,10 @@ class ToolSettings(Section):
             reads=("max_tool_processes",),
             needs="mcp_servers is set and tool_connections is per_rollout",
         )
-        self.refuse_unread(server_at_a_url, named_servers, processes_per_rollout)
+        python_tool = Variant(
+            PYTHON_TOOL in self.tools, reads=("python_timeout", "sandbox"), needs="tools has python"
+        )
+        self.refuse_unread(server_at_a_url, named_servers, processes_per_rollout, python_tool)
+        if self.python_timeout > self.tool_timeout:
+            self.refuse_idle(["python_timeout"], "tool_timeout is at least as long")
         return self

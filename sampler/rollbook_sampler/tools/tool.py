@@ -8,6 +8,7 @@ from rollbook_core.errors import RollbookError
 from rollbook_core.types import Message
 
 if TYPE_CHECKING:
+    from rollbook_sampler.tools.interpreter import PythonTool
     from rollbook_sampler.tools.mcp import Server
     from rollbook_sampler.tools.mcp.manager import Manager
     from rollbook_sampler.tools.python.functions import Function
@@ -26,7 +27,7 @@ class Tool:
     name: str  # as its server knows it
     description: str
     parameters: JsonSchema
-    source: "Server | Manager | Function" = field(compare=False)  # what runs it
+    source: "Server | Manager | Function | PythonTool" = field(compare=False)  # what runs it
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins.loading import load_function
 from rollbook_core.redaction import remember_secret
 from rollbook_sampler.tools.catalog import Catalog
+from rollbook_sampler.tools.interpreter import PythonTool
 from rollbook_sampler.tools.mcp import HttpServer, Server, StdioServer
 from rollbook_sampler.tools.mcp.libraries import hidden_in_library_logs
 from rollbook_sampler.tools.mcp.manager import Manager
@@ -25,8 +26,8 @@ from rollbook_sampler.tools.mcp.server_file import read_server_file
 from rollbook_sampler.tools.python.functions import Function
 from rollbook_sampler.tools.python.module_copies import ModuleCopies
 from rollbook_sampler.tools.python.threads import call_off_the_loop
-from rollbook_sampler.tools.session import ToolSession
-from rollbook_sampler.tools.settings import ALL_SERVERS, ToolSettings
+from rollbook_sampler.tools.session import Run, ToolSession
+from rollbook_sampler.tools.settings import ALL_SERVERS, PYTHON_TOOL, ToolSettings
 from rollbook_sampler.tools.tool import (
     START_SECONDS,
     Arguments,
@@ -81,6 +82,7 @@ class Toolbox:
             for server in self._servers
             if isinstance(server, HttpServer) and settings.tool_connections == "per_rollout"
         }
+        self._python = PythonTool(settings) if PYTHON_TOOL in settings.tools else None
         self._tools: list[Tool] = []
         self._catalog = Catalog([], settings)
         self._is_checked = False
@@ -104,8 +106,16 @@ class Toolbox:
         own = [Function(each, settings.tool_timeout).as_tool("env") for each in functions]
         catalog = Catalog(self._tools + own, settings) if own else self._catalog
         self._check(catalog)
+        async with AsyncExitStack() as stack:
+            run = await stack.enter_async_context(self._sources(modules))
+            if self._python:
+                run = await stack.enter_async_context(self._python.for_episode(run))
+            yield ToolSession(catalog, run, settings)
+
+    @asynccontextmanager
+    async def _sources(self, modules: ModuleCopies | None) -> AsyncIterator[Run]:
         if self._shared is not None:
-            yield ToolSession(catalog, partial(_call_shared, self._shared), settings)
+            yield partial(_call_shared, self._shared)
             return
         connections = self._new_connections()
         sources = _RolloutSources(
@@ -113,10 +123,10 @@ class Toolbox:
             self._functions,
             modules or ModuleCopies(),
             self._processes,
-            settings.tool_timeout,
+            self._settings.tool_timeout,
         )
         try:
-            yield ToolSession(catalog, sources.call, settings)
+            yield sources.call
         finally:
             try:
                 await self._close(connections.values())
@@ -138,14 +148,18 @@ class Toolbox:
     async def _open(self, stack: AsyncExitStack) -> None:
         settings = self._settings
         self._functions = {
-            Function(load_function(name), settings.tool_timeout): name for name in settings.tools
+            Function(load_function(name), settings.tool_timeout): name
+            for name in settings.tool_functions
         }
         functions = [
             function.as_tool("python", name.rpartition(":")[2])
             for function, name in self._functions.items()
         ]
         if settings.tool_connections == "per_rollout":
-            try_copying("sampler.tools", settings.tools)
+            try_copying("sampler.tools", settings.tool_functions)
+        if self._python:
+            await (await stack.enter_async_context(self._python.sandbox)).check()
+            functions.append(self._python.tool)
         stack.enter_context(hidden_in_library_logs())
         stack.push_async_callback(self._close, self._connections)
         managed = await self._open_manager(stack) if settings.has_manager else []
@@ -223,6 +237,7 @@ def try_copying(setting: str, names: list[str]) -> None:
 
 
 async def _call_shared(connections: Connections, tool: Tool, arguments: Arguments) -> ToolOutput:
+    assert not isinstance(tool.source, PythonTool)
     if isinstance(tool.source, Manager | Function):
         return await tool.source.call(tool, arguments)
     return await connections[tool.source].call(tool, arguments)
@@ -246,6 +261,7 @@ class _RolloutSources:
         self._has_permit = False
 
     async def call(self, tool: Tool, arguments: Arguments) -> ToolOutput:
+        assert not isinstance(tool.source, PythonTool)
         async with self._lock:
             source = await self._own(tool.source)
         return await source.call(tool, arguments)
