@@ -9,6 +9,7 @@ from rollbook_core.models.replies import final_answer
 _FENCE = re.compile(r"(.*?)(`{3,}|~{3,})[ \t]*([\w+#-]*)[ \t]*")
 _PYTHON = ("python", "python3", "py", "py3")
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0")
+_CODE = re.compile(r"[ \t]+\S|(?:def|class|import|from|return) |[\w, ]+ = ")
 _DEFINITION = re.compile(r"(?:async def|def|class|import|from) |[@#)\]]|\s|$")
 
 
@@ -57,8 +58,11 @@ def _answer(completion: str) -> str:
 
 
 def _code(answer: str, names: Sequence[str]) -> str:
-    if not (blocks := python_blocks(answer)):
-        return answer.partition("```")[0]  # the prompt may have opened the fence
+    blocks, before = python_blocks(answer), answer.partition("```")[0]
+    # One bare fence after code closes a block that the prompt has opened.
+    is_closed = answer.count("```") == 1 and "```\n" in answer and _CODE.match(before)
+    if not blocks or is_closed:
+        return before
     # The last block is often an example of use, so prefer the last that is a solution.
     solutions = [
         number
