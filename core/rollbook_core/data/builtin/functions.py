@@ -1,21 +1,33 @@
 """Small Python functions to write from one sentence, with tests in MBPP's layout.
 
 A kind of function, such as the count of the numbers above some bound, is in one split with all of
-its bounds. So no held-out function is a training function with another constant or name.
+its bounds. So no held-out function is a training function with another constant or name. The tests
+of each are chosen so that the others fail them.
 """
 
+import ast
 import itertools
 import json
 import random
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from rollbook_core.types import Split, derive_seed
 
-_TESTS, _HELD_OUT_KINDS = 6, 45
-_WORDS = "a an at be cat dog sea tea bear east rose star tree apple table tiger orange street"
+_TESTS, _VALUES, _HELD_OUT_KINDS = 8, 100, 28
+_ARGUMENTS = ("n", "text", "numbers", "words")
+_WORDS = (
+    "a i an at be is cat dog egg sea tea yes bear east rose star tree apple grass table tiger "
+    "orange street"
+)
 _CONSTANTS = {"{k}": ("2", "3", "4", "5"), "{c}": ("a", "e", "s", "t")}
+# These differ only in a constant.
+_SAME_KIND = {"positive": "above", "negative": "below", "odd": "even", "multiples": "even"}
+_SAME_KIND |= {"subtract": "add"}
+_TRIVIAL = ("largest above", "smallest below")  # the condition changes nothing
 
 # Each is a part of a name, of a sentence and of an expression.
 _NUMBER_FILTERS = (
@@ -23,7 +35,6 @@ _NUMBER_FILTERS = (
     ("odd", "odd numbers", "x % 2 == 1"),
     ("positive", "positive numbers", "x > 0"),
     ("negative", "negative numbers", "x < 0"),
-    ("nonzero", "numbers other than 0", "x != 0"),
     ("above", "numbers greater than {k}", "x > {k}"),
     ("below", "numbers less than {k}", "x < {k}"),
     ("multiples", "multiples of 3", "x % 3 == 0"),
@@ -70,7 +81,6 @@ _OF_A_NUMBER = (
     ("at_least", "the larger of n and {k}", "max(n, {k})"),
     ("at_most", "the smaller of n and {k}", "min(n, {k})"),
     ("distance", "the absolute difference between n and {k}", "abs(n - {k})"),
-    ("square_plus", "the square of n plus {k}", "n * n + {k}"),
     ("copies", "a list of {k} copies of n", "[n] * {k}"),
 )
 _OF_A_TEXT = (
@@ -92,6 +102,7 @@ _OF_A_TEXT = (
 
 
 class Function(NamedTuple):
+    kind: str
     name: str
     argument: str
     returns: str
@@ -99,14 +110,17 @@ class Function(NamedTuple):
 
 
 def write(folder: Path, split: Split) -> None:
-    kinds = sorted(_kinds(), key=lambda kind: derive_seed(kind.name))
+    functions = [each for template in _templates() for each in _with_constants(template)]
+    asked = [function for function in functions if function.returns]
+    held_out = sorted({function.kind for function in asked}, key=derive_seed)[:_HELD_OUT_KINDS]
+    examples = {argument: Examples(argument, functions) for argument in _ARGUMENTS}
     rng, lines = random.Random(split), []
-    for kind in kinds[:_HELD_OUT_KINDS] if split == "eval" else kinds[_HELD_OUT_KINDS:]:
-        for function in _with_constants(kind):
+    for function in asked:
+        if (function.kind in held_out) == (split == "eval"):
             head = f"{function.name}({function.argument})"
             row = {
                 "prompt": f"Write a Python function `{head}` that returns {function.returns}.",
-                "test_list": _tests(function, rng),
+                "test_list": examples[function.argument].tests(function, rng),
                 "reference_completion": (
                     f"```python\ndef {head}:\n    return {function.expression}\n```"
                 ),
@@ -115,41 +129,62 @@ def write(folder: Path, split: Split) -> None:
     (folder / "tasks.jsonl").write_text("".join(lines))
 
 
-def _kinds() -> Iterator[Function]:
+class Examples:
+    """What each function of one argument returns for the same random values."""
+
+    def __init__(self, argument: str, functions: list[Function]) -> None:
+        rng = random.Random(argument)
+        values = list(dict.fromkeys(repr(_draw(argument, rng)) for _ in range(_VALUES)))
+        parsed = {value: ast.literal_eval(value) for value in values}
+        self._results: dict[Function, dict[str, str]] = {}
+        self._agreeing: defaultdict[tuple[str, str], set[Function]] = defaultdict(set)
+        for function in (each for each in functions if each.argument == argument):
+            solve = eval(f"lambda {argument}: {function.expression}")
+            results = self._results[function] = {}
+            for value in values:
+                # A sentence does not say what the first of no numbers is, so no test asks.
+                with suppress(ValueError, IndexError):
+                    results[value] = repr(solve(parsed[value]))
+                    self._agreeing[value, results[value]].add(function)
+
+    def tests(self, function: Function, rng: random.Random) -> list[str]:
+        """Choose each test to fail the most other functions, and then to have a new result."""
+        cases = list(self._results[function].items())
+        rng.shuffle(cases)
+        passing, chosen = set(self._results), dict[str, str]()
+        for _ in range(_TESTS):
+            value, result = min(
+                (case for case in cases if case[0] not in chosen),
+                key=lambda case: (len(passing & self._agreeing[case]), case[1] in chosen.values()),
+            )
+            passing &= self._agreeing[value, result]
+            chosen[value] = result
+        return [f"assert {function.name}({value}) == {result}" for value, result in chosen.items()]
+
+
+def _templates() -> Iterator[Function]:
+    """Those with no sentence are likely mistakes, which the tests must tell from the others."""
     for argument, results, filters in (
         ("numbers", _NUMBER_RESULTS, _NUMBER_FILTERS),
         ("words", _WORD_RESULTS, _WORD_FILTERS),
     ):
         for (verb, whole, outer), (noun, part, condition) in itertools.product(results, filters):
-            returns = f"{whole % part} in the list `{argument}`"
-            expression = outer % f"[x for x in {argument} if {condition}]"
-            yield Function(f"{verb}_{noun}", argument, returns, expression)
+            kind = f"{verb} {_SAME_KIND.get(noun, noun)}"
+            chosen = f"[x for x in {argument} if {condition}]"
+            returns = "" if kind in _TRIVIAL else f"{whole % part} in the list `{argument}`"
+            yield Function(kind, f"{verb}_{noun}", argument, returns, outer % chosen)
+        for verb, _, outer in results:
+            yield Function(verb, verb, argument, "", outer % argument)
     for argument, table in (("n", _OF_A_NUMBER), ("text", _OF_A_TEXT)):
         for name, returns, expression in table:
-            yield Function(name, argument, returns, expression)
+            yield Function(_SAME_KIND.get(name, name), name, argument, returns, expression)
 
 
-def _with_constants(kind: Function) -> list[Function]:
+def _with_constants(template: Function) -> list[Function]:
     for slot, values in _CONSTANTS.items():
-        if slot in kind.expression:
-            return [Function(*(part.replace(slot, value) for part in kind)) for value in values]
-    return [kind]
-
-
-def _tests(function: Function, rng: random.Random) -> list[str]:
-    """Return tests with as many different results as can be found, so that no constant passes."""
-    solve = eval(f"lambda {function.argument}: {function.expression}")
-    by_result: dict[str, dict[str, None]] = {}
-    for _ in range(200):
-        value = _draw(function.argument, rng)
-        try:
-            result = solve(value)
-        except (ValueError, IndexError):  # the sentence does not say what an empty choice gives
-            continue
-        test = f"assert {function.name}({value!r}) == {result!r}"
-        by_result.setdefault(repr(result), {})[test] = None
-    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*by_result.values()))
-    return [test for test in in_turn if test][:_TESTS]
+        if slot in template.expression:
+            return [Function(*(part.replace(slot, x) for part in template)) for x in values]
+    return [template]
 
 
 def _draw(argument: str, rng: random.Random) -> object:

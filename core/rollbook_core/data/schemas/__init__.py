@@ -2,16 +2,17 @@
 
 Each row shows its own schema, so a file may mix them. `row_view` gives each column a role by
 its name. The steps in this module then take what they need from that view: the answer (`answers`),
-the prompt (`prompts`, `chat`), its passages and choices (`question`, `choices`, `numbering`), and
-its media (`attachments`). The columns that are left go to the reward functions. A column that would
-change the prompt, the reference or the loss is used, or the row is refused with its name.
+the prompt (`prompts`, `chat`), its passages and choices (`question`, `choices`, `numbering`), an
+example of its tests (`code`), and its media (`attachments`). The columns that are left go to the
+reward functions. A column that would change the prompt, the reference or the loss is used, or the
+row is refused with its name.
 """
 
 import re
 
 from rollbook_core.data.names import IMAGES, VIDEOS
 from rollbook_core.data.rows import BadRowError, ColumnError, Fields, brief
-from rollbook_core.data.schemas import grounding, options, question
+from rollbook_core.data.schemas import code, grounding, options, question
 from rollbook_core.data.schemas.answers import VERL, answer_of, fallback_answer
 from rollbook_core.data.schemas.attachments import attach, may_have_media
 from rollbook_core.data.schemas.chat import MessageMedia, maybe_chat, read_messages, role_of
@@ -60,7 +61,7 @@ def drafts_of(row: Fields, context: FileContext) -> list[TaskDraft]:
 
 def _prompt_draft(view: RowView, key: str | None, context: FileContext) -> TaskDraft:
     """Read a row that has a prompt, as plain columns or as a chat."""
-    attached = MessageMedia()
+    attached, tests = MessageMedia(), code.read_roles(view)
     origin, answer = answer_of(view)
     source, prompt, reply = prompt_of(view, attached, context, answer)
     if reply is not None and "completion" in view.roles.get("completion", ()):
@@ -86,6 +87,8 @@ def _prompt_draft(view: RowView, key: str | None, context: FileContext) -> TaskD
             prompt, view, origin, answer, context.numbering
         )
         source, ends_in_list = " + ".join([source, *added, *listed]), bool(listed)
+    if tests and (shown := code.with_example(prompt, view, tests)):
+        prompt, source = shown, f"{source} + the first of {tests}"
     if not FRAMING.isdisjoint(view.roles):
         prompt = with_framing(prompt, view, attached, ends_in_list=ends_in_list)
     if attached.images or attached.videos or may_have_media(view):
