@@ -2,9 +2,9 @@
 #   docker build -f deploy/Dockerfile --build-arg EXTRAS=vllm -t rollbook .
 FROM python:3.11-slim-bookworm
 
-# Triton compiles kernels as it runs, and KubeRay's probes call wget.
+# Models' code runs in bubblewrap, Triton compiles kernels as it runs, and KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends build-essential wget \
+    && apt-get install --yes --no-install-recommends bubblewrap build-essential wget \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir uv==0.13.15
 

@@ -1,5 +1,6 @@
 """Trying what a config needs of this machine, without starting a run or making a store."""
 
+import asyncio
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +23,9 @@ from rollbook.preflight.start_adapter import with_start_adapter
 from rollbook_core.errors import ConfigError, NoRunError, RollbookError, first_line
 from rollbook_core.models.hub import is_local, model_folder, refuse_quantised
 from rollbook_core.net.chat_api.settings import Endpoint
+from rollbook_core.sandbox import SandboxSettings, open_sandbox
 from rollbook_rewarder.judges.client import read_scorer_agent
+from rollbook_sampler.tools.settings import PYTHON_TOOL
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
 from rollbook_storage.weights.keeping import EARLY_STEPS, LONGEST_HISTORY, Retention
@@ -43,6 +46,7 @@ class EnvironmentCheck:
         checks = {
             "adapter": self._adapter,
             "packages": self._packages,
+            "sandbox": self._sandbox,
             "tasks, rewards and tools": self._inputs,
             "model": self._model,
             "family": self._family,
@@ -71,6 +75,14 @@ class EnvironmentCheck:
         yield "ok", "All that it needs are installed."
         if (advice := faster_engines(self._config)) and layout.has_gpu():
             yield from (("note", each) for each in advice)
+
+    def _sandbox(self) -> Iterator[tuple[Level, str]]:
+        config = self._config
+        used = [reward.sandbox for reward in config.rewards if reward.name == "unit_tests"]
+        if PYTHON_TOOL in config.sampler.tools:
+            used.append(config.sampler.sandbox)
+        for settings in (each for n, each in enumerate(used) if each not in used[:n]):
+            yield "ok", asyncio.run(_try_sandbox(settings))
 
     def _inputs(self) -> Iterator[tuple[Level, str]]:
         inputs = self._checked = check_inputs(self._config)
@@ -191,9 +203,12 @@ def _kept_weights(config: Config, estimate: "Estimate") -> tuple[int, str]:
     return needed, ""
 
 
-def _ask(endpoint: Endpoint) -> None:
-    import asyncio
+async def _try_sandbox(settings: SandboxSettings) -> str:
+    async with open_sandbox(settings) as sandbox:
+        return await sandbox.check()
 
+
+def _ask(endpoint: Endpoint) -> None:
     from rollbook_core.net.chat_api.client import ChatClient, NoReplyError
     from rollbook_core.net.chat_api.settings import ChatSettings
 
