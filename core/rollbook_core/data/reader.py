@@ -20,6 +20,7 @@ from rollbook_core.data.builtin import sample_file
 from rollbook_core.data.builtin.arithmetic import arithmetic_tasks
 from rollbook_core.data.formats import open_rows
 from rollbook_core.data.formats.arrow import DatasetSelection
+from rollbook_core.data.generated import generated_tasks
 from rollbook_core.data.media import MediaFolder, fingerprint, locate, media_of
 from rollbook_core.data.mixture import FilteredError, entry_drafts, read_entries, sample
 from rollbook_core.data.names import IMAGES, KNOWN, VIDEOS
@@ -30,7 +31,15 @@ from rollbook_core.data.schemas.numbering import Numbering
 from rollbook_core.data.schemas.row_view import mapped_columns
 from rollbook_core.data.schemas.values import number
 from rollbook_core.data.settings import DataSettings
-from rollbook_core.data.sources import ARITHMETIC, HUB, expand, is_dataset, is_mixture, split_list
+from rollbook_core.data.sources import (
+    ARITHMETIC,
+    HUB,
+    expand,
+    is_dataset,
+    is_generated,
+    is_mixture,
+    split_list,
+)
 from rollbook_core.errors import DataError, did_you_mean
 from rollbook_core.types import Split, Task, derive_seed
 
@@ -66,7 +75,7 @@ class Reader:
             for position, source in enumerate(sources)
             for name in expand(source)
         ]
-        prefixes = _made_unique([Path(name).stem for name, _ in files])
+        prefixes = _made_unique([_short_name(name) for name, _ in files])
         for (name, folder), prefix in zip(files, prefixes, strict=True):
             yield from self._source_tasks(name, folder, f"{prefix}/" if len(files) > 1 else "")
         self._refuse_idle_options()
@@ -75,6 +84,10 @@ class Reader:
         if source == ARITHMETIC:
             self.findings.formats["built in"] += 1
             return (replace(task, source=source) for task in arithmetic_tasks(self.split))
+        if is_generated(source):
+            self.findings.formats["generated"] += 1
+            tasks = generated_tasks(source, self.split)
+            return (replace(task, key=prefix + task.key, source=source) for task in tasks)
         if source.startswith("builtin:"):
             written = sample_file(source.removeprefix("builtin:"), self.split)
             return (
@@ -176,7 +189,8 @@ class Reader:
         reader = Reader(self.data, "train", self.seed)
         for name in (name for listed in split_list(self.data.train) for name in expand(listed)):
             is_read = name == source and self.split == "train"
-            if not is_read and not is_mixture(name) and not name.startswith(("builtin:", "run:")):
+            has_no_rows = is_generated(name) or name.startswith(("builtin:", "run:"))
+            if not is_read and not is_mixture(name) and not has_no_rows:
                 yield from reader._rows(name)
 
     def _refuse_idle_options(self) -> None:
@@ -200,6 +214,12 @@ class Reader:
 def _folder_of(source: str) -> str:
     path = os.path.expanduser(source.removeprefix(HUB))
     return path if is_dataset(source) else os.path.dirname(path)
+
+
+def _short_name(source: str) -> str:
+    if is_generated(source):
+        return source.partition("(")[0].partition(":")[2]
+    return Path(source).stem
 
 
 def _made_unique(names: list[str]) -> list[str]:

@@ -21,7 +21,8 @@ CLIP_OPTIONS = ["video_fps", "video_max_frames", "video_total_pixels", "video_mi
 class DataSettings(Section):
     train: str = Field(
         min_length=1,
-        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`.",
+        description="Task files, a mixture YAML, `hf:OWNER/NAME`, `builtin:NAME` or "
+        "`reasoning-gym:NAME`.",
     )
     eval: str | dict[str, str] | None = Field(
         None,

@@ -11,20 +11,28 @@ from rollbook_core.errors import DataError, did_you_mean
 
 HUB = "hf:"
 IN_PYTHON = "python:"  # rows that were given to `rollbook.train`
-ARITHMETIC = "builtin:arithmetic"  # the one source that is no file
+ARITHMETIC = "builtin:arithmetic"
+SEEDS = "builtin:seeds"
+REASONING_GYM = "reasoning-gym:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w-]*")
-_ITEM = re.compile(r"(?:hf:|builtin:|python:)?[^:]+")
+_OPTIONS = r"""\((?:'[^']*'|"[^"]*"|[^'"])*?\)(?=:|\Z)"""  # which may hold a colon
+_ITEM = re.compile(
+    rf"(?:{REASONING_GYM}|builtin:)[^:(]*{_OPTIONS}|{REASONING_GYM}[^:]*"
+    r"|(?:hf:|builtin:|python:)?[^:]+"
+)
 
 
 def split_list(text: str) -> list[str]:
     """Split a `:`-separated list, unless the whole is a path or a URL."""
-    if "://" in text or os.path.exists(os.path.expanduser(text)):
+    if ("://" in text and not is_generated(text)) or os.path.exists(os.path.expanduser(text)):
         return [text]
     return _ITEM.findall(text)
 
 
 def expand(source: str) -> list[str]:
     """Return the files that match a pattern, in order; any other source stands for itself."""
+    if is_generated(source):
+        return [source]
     if "://" in source:
         raise DataError("Tasks are not read from URLs. Download the file, or use hf:OWNER/NAME.")
     path = os.path.expanduser(source)
@@ -33,6 +41,16 @@ def expand(source: str) -> list[str]:
     if not (matches := sorted(glob.glob(path, recursive=True))):
         raise DataError(f"{source}: there is no such file.")
     return matches
+
+
+def cache_folder() -> Path:
+    """Return where the tasks that Rollbook makes itself are kept between runs."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rollbook"
+
+
+def is_generated(source: str) -> bool:
+    """Whether it is made from a name and options, and not read from a file."""
+    return source.startswith(REASONING_GYM) or source.partition("(")[0] == SEEDS
 
 
 def is_mixture(source: str) -> bool:
@@ -74,7 +92,7 @@ class SourceKind:
 
 SOURCE_KINDS = (
     SourceKind(
-        lambda source: source != ARITHMETIC,
+        lambda source: source != ARITHMETIC and not is_generated(source),
         (
             *("columns", "choice_answers", "encoding", "skip_bad_rows", "check_media"),
             *("image_folders", "video_folder", "preprocessed_data_path", "prompt_type"),

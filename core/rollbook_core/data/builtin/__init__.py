@@ -5,10 +5,10 @@ to the user's cache, in the schema of the data that it stands in for, and is rea
 """
 
 import importlib
-import os
 import tempfile
 from pathlib import Path
 
+from rollbook_core.data.sources import cache_folder
 from rollbook_core.errors import DataError
 from rollbook_core.types import Split
 
@@ -26,9 +26,9 @@ _REVISION = 2  # a change to any of them needs a new one, or old copies would st
 
 def sample_file(name: str, split: Split) -> str:
     if name not in _SUFFIXES:
-        known = ", ".join(f"builtin:{each}" for each in ("arithmetic", *_SUFFIXES))
+        known = ", ".join(f"builtin:{each}" for each in ("arithmetic", *_SUFFIXES, "seeds"))
         raise DataError(f"data.{split}: builtin:{name} is unknown. There are {known}.")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rollbook"
+    cache = cache_folder()
     folder = cache / f"{name}-{_REVISION}-{split}"
     try:
         if not folder.is_dir():
