@@ -11,6 +11,7 @@ from rollbook_core.config import Section
 from rollbook_core.errors import ConfigError, did_you_mean
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_rewarder.episodes import EnvironmentReward
+from rollbook_rewarder.isolated.gym_reward import GymReward
 from rollbook_rewarder.isolated.math_reward import MathReward
 from rollbook_rewarder.isolated.pool import ProcessPool
 from rollbook_rewarder.isolated.rewards import FunctionReward, ModelReward
@@ -26,6 +27,7 @@ BUILT_IN: dict[str, type[Reward]] = {
     **JUDGE_REWARDS,
     "environment": EnvironmentReward,
     "math": MathReward,
+    "reasoning_gym": GymReward,
     "reward_model": ModelReward,
     "unit_tests": UnitTestReward,
 }
@@ -59,6 +61,8 @@ def build_rewards(entries: Sequence[RewardSettings], settings: RewarderSettings)
             return kind(entry, shared_judge, template)
         if issubclass(kind, MathReward):
             return kind(entry, pools[""])
+        if issubclass(kind, GymReward):
+            return kind(entry, pools[entry.name])
         if issubclass(kind, FunctionReward):
             file = entry.name.rpartition(":")[0]
             return kind(entry, pools[file], settings.max_async_calls)
