@@ -6,10 +6,11 @@ BIN := .venv/bin
 train: setup  ## Train CONFIG; overrides go in ARGS, as in ARGS="learner.max_steps=10"
 	@$(BIN)/rollbook train $(CONFIG) $(ARGS)
 
-test:  ## Run the tests; without Postgres, MinIO or published MCP servers theirs are skipped, except in CI
+test:  ## Run the tests; those whose server or package is missing are skipped, except in CI
 	@scripts/setup dev
 	@scripts/install-servers || test -z "$$CI"
 	@scripts/install-mcp-servers || test -z "$$CI"
+	@scripts/install-environments || test -z "$$CI"
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 setup:  ## Build .venv; add extras with EXTRAS=vllm,wandb

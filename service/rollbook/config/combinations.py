@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from rollbook_core.data.settings import DataSettings
+from rollbook_core.data.sources import SEEDS, split_list
 from rollbook_rewarder.settings import RewarderSettings
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.teacher.settings import (
@@ -182,6 +183,11 @@ def _check_episodes(config: Config) -> None:
         raise ValueError(
             "rewards has `environment`, but sampler.environment is not set, "
             "nor sampler.outside_agents."
+        )
+    sources = [*split_list(config.data.train), *config.data.eval_sources]
+    if not is_paid and any(source.partition("(")[0] == SEEDS for source in sources):
+        raise ValueError(
+            f"{SEEDS} holds only seeds, so it needs sampler.environment or sampler.outside_agents."
         )
     if config.objective.algorithm.trains_on_pairs and config.sampler.new_context != "disabled":
         raise ValueError(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.models.vision.preparer import Preparer
+from rollbook_sampler.environments.base import EnvironmentKind
 from rollbook_sampler.rollouts.agent.chat import Chat
-from rollbook_sampler.rollouts.agent.environment import EnvironmentClass
+from rollbook_sampler.rollouts.agent.environment import environment_kind
 from rollbook_sampler.settings import SamplerSettings
 from rollbook_sampler.tools.browse import BrowseAgent, read_browse_agent
 from rollbook_sampler.tools.toolbox import Toolbox, open_toolbox
@@ -20,7 +21,7 @@ class Agent:
     settings: SamplerSettings
     chat: Chat
     toolbox: Toolbox
-    environment: EnvironmentClass | None
+    environment: EnvironmentKind | None
     browser: BrowseAgent | None
     preparer: Preparer | None  # if the model can be shown a tool's images
 
@@ -46,10 +47,11 @@ async def open_agent(
     settings: SamplerSettings, tokenizer: Tokenizer, preparer: Preparer | None = None
 ) -> AsyncIterator[Agent]:
     chat = Chat(tokenizer, settings.tool_call_parser)
-    name, path = settings.environment, settings.agent_config_path
-    environment = EnvironmentClass(name, settings.tool_timeout) if name else None
+    environment, path = environment_kind(settings), settings.agent_config_path
     browser = BrowseAgent(read_browse_agent(path), tokenizer) if path else None
     async with AsyncExitStack() as stack:
+        if environment:
+            stack.push_async_callback(environment.close)
         opening = open_toolbox(settings, has_environment=bool(environment))
         toolbox = await stack.enter_async_context(opening)
         if browser:

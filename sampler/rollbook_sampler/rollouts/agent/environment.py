@@ -8,15 +8,23 @@ its episode without a score, and leaves the other episodes running.
 import asyncio
 import inspect
 import logging
-import math
 from collections.abc import Callable
-from typing import SupportsFloat
 
 from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.models.conversations import tools_of
+from rollbook_core.named import require_extra
 from rollbook_core.plugins.loading import call_by_name, load_function
 from rollbook_core.redaction import hide
 from rollbook_core.types import Schemas, Task
+from rollbook_sampler.environments.base import (
+    Environment,
+    EnvironmentFailedError,
+    EnvironmentKind,
+    Step,
+)
+from rollbook_sampler.environments.hosted import HostedGames
+from rollbook_sampler.environments.names import is_named
+from rollbook_sampler.rollouts.agent.settings import EpisodeSettings
 from rollbook_sampler.tools.python.module_copies import ModuleCopies
 from rollbook_sampler.tools.python.threads import call_off_the_loop
 
@@ -25,13 +33,21 @@ logger = logging.getLogger(__name__)
 _HOOKS = ("reset", "step", "get_reward", "close")
 
 
-class EnvironmentFailedError(Exception):
-    """The environment raised, hung or returned nonsense, so the episode has no score."""
+def environment_kind(settings: EpisodeSettings) -> EnvironmentKind | None:
+    """Return what `sampler.environment` names: a class, or another package's environment."""
+    if not (name := settings.environment):
+        return None
+    if name.startswith("openenv:"):
+        require_extra("websockets", "openenv", f"sampler.environment: {name}")
+        from rollbook_sampler.environments.openenv import OpenEnvServer
+
+        return OpenEnvServer(name, settings)
+    return (HostedGames if is_named(name) else EnvironmentClass)(name, settings.tool_timeout)
 
 
-class EnvironmentClass:
+class EnvironmentClass(EnvironmentKind):
     def __init__(self, name: str, timeout: float) -> None:
-        self.name, self.timeout = name, timeout
+        super().__init__(name, timeout)
         try:
             self.make = load_function(name)
         except ConfigError as error:
@@ -50,31 +66,31 @@ class EnvironmentClass:
             raise ConfigError(
                 f"sampler.environment: {name} has neither `step` nor a public method to be a tool."
             )
+        self.may_step = "step" in self.hooks
+        self.gives_rewards = bool(self.hooks & {"step", "get_reward"})
 
-    @property
-    def gives_rewards(self) -> bool:
-        return bool(self.hooks & {"step", "get_reward"})
+    def new(self) -> Environment:
+        return _Instance(self)
 
     @property
     def reads(self) -> list[str] | None:
-        """The parts of a task that `reset` takes, or None if it takes them all."""
         if "reset" not in self.hooks:
             return []
         parameters = inspect.signature(self._methods["reset"]).parameters.values()
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         return None if takes_all else [each.name for each in parameters if each.name != "self"]
 
-    def missing_for(self, task: Task) -> list[str]:
-        """Return what `reset` asks for and the task lacks."""
+    def problem_with(self, task: Task) -> str | None:
         asked = _required(self._methods["reset"])[1:] if "reset" in self.hooks else []
-        return [name for name in asked if name not in _offered(task, 0)]
+        missing = [name for name in asked if name not in _offered(task, 0)]
+        return f"{self.name}.reset takes `{missing[0]}`, which it lacks" if missing else None
 
 
-def tools_to_show(task: Task, offered: Schemas, environment: EnvironmentClass | None) -> Schemas:
+def tools_to_show(task: Task, offered: Schemas, environment: EnvironmentKind | None) -> Schemas:
     """Return the row's own `tools`, if it has any and their calls can be answered."""
     if not (own := tools_of(task)):
         return offered
-    if not offered and environment and "step" in environment.hooks:
+    if not offered and environment and environment.may_step:
         return own  # calls are replies like any other, and `step` gets them
     names = [tool["function"]["name"] for tool in offered]
     if missing := [t["function"]["name"] for t in own if t["function"]["name"] not in names]:
@@ -85,12 +101,12 @@ def tools_to_show(task: Task, offered: Schemas, environment: EnvironmentClass | 
     return own
 
 
-class Environment:
+class _Instance(Environment):
     def __init__(self, kind: EnvironmentClass) -> None:
+        super().__init__(kind.name)
         self._kind = kind
         self._instance: object = None
-        self.steps = "step" in kind.hooks
-        self.reward: float | None = None
+        self.steps = kind.may_step
 
     @property
     def tools(self) -> list[Callable[..., object]]:
@@ -104,7 +120,6 @@ class Environment:
         self._instance = await self._guarded("__init__", make)
 
     async def reset(self, task: Task, seed: int) -> str | None:
-        """Return the first observation, if there is one."""
         if "reset" not in self._kind.hooks:
             return None
         method, offered = self._method("reset"), _offered(task, seed)
@@ -113,8 +128,7 @@ class Environment:
             raise self._failure("reset", f"returned {seen!r:.80}, not text or None")
         return seen
 
-    async def step(self, reply: str) -> tuple[str | None, float | None, bool]:
-        """Return the observation, the reward, and whether the episode is over."""
+    async def step(self, reply: str) -> Step:
         match await self._guarded("step", lambda: self._method("step")(reply)):
             case (str() | None as observation, reward, done):
                 return observation, self._add_reward("step", reward), bool(done)
@@ -134,18 +148,6 @@ class Environment:
                 await self._guarded("close", self._method("close"))
         except EnvironmentFailedError as error:
             logger.warning("%s", error)
-
-    def _add_reward(self, hook: str, reward: object) -> float | None:
-        if reward is None:
-            return None
-        try:
-            value = float(reward) if isinstance(reward, SupportsFloat) else math.nan
-        except (TypeError, ValueError, RuntimeError):  # an array of several
-            value = math.nan
-        if not math.isfinite(value):
-            raise self._failure(hook, f"gave the reward {reward!r:.80}, which is not a number")
-        self.reward = (self.reward or 0.0) + value
-        return value
 
     def _method(self, name: str) -> Callable[..., object]:
         method: Callable[..., object] = getattr(self._instance, name)

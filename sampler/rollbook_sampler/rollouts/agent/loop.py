@@ -32,13 +32,10 @@ from rollbook_core.types import (
     derive_seed,
 )
 from rollbook_sampler.engines import Generation
+from rollbook_sampler.environments.base import EnvironmentFailedError
 from rollbook_sampler.rollouts.agent.agent import Agent
 from rollbook_sampler.rollouts.agent.context import Context
-from rollbook_sampler.rollouts.agent.environment import (
-    Environment,
-    EnvironmentFailedError,
-    tools_to_show,
-)
+from rollbook_sampler.rollouts.agent.environment import tools_to_show
 from rollbook_sampler.rollouts.agent.turn import PendingTurn, ToolRunner
 from rollbook_sampler.rollouts.prompting import hints_in
 from rollbook_sampler.tools.browse import SummaryError
@@ -66,8 +63,7 @@ class AgentLoop:
         self._agent, self._settings, self._task = agent, agent.settings, task
         self._prompt, self._prefill = split_prefill(prompt)
         self._generate, self._sampling, self._teacher_hint = generate, sampling, teacher_hint
-        self._environment = Environment(agent.environment) if agent.environment else None
-        self._has_step = bool(self._environment and self._environment.steps)
+        self._environment = agent.environment.new() if agent.environment else None
         self._context: Context | None = None
         self._turns: list[Turn] = []
         self._answer: str | None = None
@@ -96,9 +92,11 @@ class AgentLoop:
             stack.push_async_callback(environment.close)
             if seen := await environment.reset(self._task, group_seed):
                 self._opening = seen
-                text = f"{prompt[-1]['content']}\n\n{chat.quoted(seen)}"
+                text = "\n\n".join(filter(None, [prompt[-1]["content"], chat.quoted(seen)]))
                 prompt = [*prompt[:-1], prompt[-1] | {"content": text}]
-        session = self._agent.toolbox.session(environment.tools if environment else (), modules)
+            session = environment.tool_session(self._agent.toolbox, modules)
+        else:
+            session = self._agent.toolbox.session((), modules)
         opened = await stack.enter_async_context(session)
         self._tools = ToolRunner(opened, self._agent, self._question)
         hints = hints_in(self._prompt) if self._settings.remove_experience else []
@@ -141,6 +139,10 @@ class AgentLoop:
         can_call = context.tools and self._tools.schemas
         if can_call and (calls := chat.read_calls(turn.text, context.tools)):
             await self._tools.run(calls, context, turn)
+            if self._environment:
+                turn.reward, is_over = self._environment.after_calls()
+                if is_over:
+                    return "done"
         elif self._environment and self._has_step:
             turn.observation, turn.reward, is_over = await self._environment.step(self._completion)
             if is_over:
@@ -202,6 +204,10 @@ class AgentLoop:
 
     def _note_rewrite(self, kind: str) -> None:
         self._turns[-1] = replace(self._turns[-1], rewrite=kind)
+
+    @property
+    def _has_step(self) -> bool:
+        return bool(self._environment and self._environment.steps)
 
     @property
     def _question(self) -> str:

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.plugins.loading import is_plugin
+from rollbook_sampler.environments.names import is_named, parse_environment
 from rollbook_sampler.tool_parsers import FormatName
 from rollbook_sampler.tools.settings import ToolSettings, Variant
 
@@ -13,7 +14,9 @@ _DEFAULT_MAX_TURNS = 25
 
 class EpisodeSettings(ToolSettings):
     environment: str | None = Field(
-        None, description="Your own environment: `file.py:Class` or `module:Class`."
+        None,
+        description="`file.py:Class`, `module:Class`, or [one by name](environments.md): "
+        "`textarena:GAME`, `gymnasium:ID` or `openenv:URL`.",
     )
     outside_agents: bool = Field(
         False, description="Other programs play the episodes, through `rollbook serve`."
@@ -62,15 +65,23 @@ class EpisodeSettings(ToolSettings):
 
     @field_validator("environment")
     @classmethod
-    def _environment_names_a_class(cls, name: str | None) -> str | None:
-        if name is not None and not is_plugin(name):
-            raise ValueError(f"{name} must be file.py:Class or module:Class")
+    def _environment_has_a_known_form(cls, name: str | None) -> str | None:
+        if name is not None and is_named(name):
+            parse_environment(name)
+        elif name is not None and name.startswith(("http://", "https://", "ws://", "wss://")):
+            raise ValueError("name an OpenEnv server as in openenv:http://127.0.0.1:8000")
+        elif name is not None and not is_plugin(name):
+            raise ValueError(
+                f"{name} must be file.py:Class or module:Class, or else textarena:GAME, "
+                "gymnasium:ID or openenv:URL"
+            )
         return name
 
     @model_validator(mode="after")
     def _each_option_is_read(self) -> Self:
         self.refuse_unread(self.any_tool(has_environment=bool(self.environment)))
         self.refuse_unread(self._agent_loop(), self._external_agents())
+        self._refuse_unread_by_a_named_environment()
         can_call = self.has_tools or bool(self.environment)
         tool_calls = Variant(
             can_call or self.outside_agents,
@@ -99,6 +110,13 @@ class EpisodeSettings(ToolSettings):
         if self.new_context == "discard_all" and not self.agent_config_path:
             raise ValueError("new_context: discard_all needs agent_config_path, for its summaries.")
         return self
+
+    def _refuse_unread_by_a_named_environment(self) -> None:
+        if self.has_tools or not is_named(name := self.environment or ""):
+            return
+        self.refuse_idle(["tool_connections"], "there are tools besides the environment's")
+        if not name.startswith("openenv:"):
+            self.refuse_idle(["deny_arguments", "max_tool_result_chars"], "there are tools")
 
     def _agent_loop(self) -> Variant:
         if self.outside_agents:
