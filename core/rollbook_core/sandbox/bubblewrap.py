@@ -6,15 +6,17 @@ second user, `nobody`, which the script becomes.
 """
 
 import asyncio
+import ctypes
 import marshal
 import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType
 from typing import TypeVar
@@ -32,9 +34,12 @@ _NOBODY = 65534
 _START_SECONDS = 60
 _WATCH_SECONDS = 0.1
 _SUPERVISOR = "rollbook_core.sandbox.inside.supervisor"
+_PIDFD_OPEN = 434  # the system call, which some builds of Python do not offer
+# The supervisor watches the host, in place of --die-with-parent. With that, a host that is killed
+# during a start takes bubblewrap along, whose child then waits for it for ever.
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
-    *("--die-with-parent", "--new-session", "--as-pid-1"),
+    *("--new-session", "--as-pid-1"),
 )
 _ELSEWHERE = "Or set sandbox.url to a SandboxFusion server."
 _NEEDS = (
@@ -114,15 +119,14 @@ class BubblewrapSandbox(Sandbox):
 class Jail:
     """The processes of one run."""
 
-    stdin: asyncio.StreamWriter
-    stdout: asyncio.StreamReader
-    stderr: asyncio.StreamReader
+    stdin: asyncio.WriteTransport
 
     def __init__(self, settings: SandboxSettings) -> None:
         self.limit: Limit | None = None  # the one at which it was killed
         self._settings = settings
-        self._sockets = ExitStack()
-        self._bwrap: asyncio.subprocess.Process | None = None
+        self.stdout, self.stderr = asyncio.StreamReader(), asyncio.StreamReader()
+        self._connections = ExitStack()
+        self._bwrap: subprocess.Popen[bytes] | None = None
         self._supervisor: psutil.Process | None = None
         self._watch: asyncio.Task[None] | None = None
         self._status = b""
@@ -170,8 +174,8 @@ class Jail:
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             if self._supervisor:
                 self._supervisor.kill()  # bubblewrap then waits until all the others are gone
-            elif self._bwrap and self._bwrap.returncode is None:
-                os.killpg(self._bwrap.pid, signal.SIGKILL)
+            if not self._status and self._bwrap and self._bwrap.poll() is None:
+                os.killpg(self._bwrap.pid, signal.SIGKILL)  # it may still be waiting for us
 
     def send_to_all(self, number: signal.Signals) -> None:
         reached: set[int] = set()
@@ -187,13 +191,9 @@ class Jail:
         if self._watch:
             self._watch.cancel()
         self.kill()
-        self._sockets.close()
-        if self._bwrap:
-            self.stdin.close()
-            # asyncio takes a process for alive until its pipes have been read to their ends.
-            with suppress(RuntimeError):  # a run that is still reading them
-                await asyncio.gather(self.read(self.stdout, MB), self.read(self.stderr, MB))
-            await self._bwrap.wait()
+        self._connections.close()
+        while self._bwrap and self._bwrap.poll() is None:
+            await asyncio.sleep(0.001)
 
     async def _launch(self, command: list[str], code: str, modules: Sequence[Module]) -> None:
         user = _NOBODY if _is_root_with_other_users() else None
@@ -202,12 +202,14 @@ class Jail:
 
             def connect() -> tuple[socket.socket, str]:
                 near, far = socket.socketpair()
-                self._sockets.enter_context(near).setblocking(False)
+                self._connections.enter_context(near).setblocking(False)
                 fds.append(theirs.enter_context(far).fileno())
                 return near, str(fds[-1])
 
+            self._control = connect()[0]
+            fds.append(_handle_of(os.getpid()))
             (rules, rules_fd), (info, info_fd) = connect(), connect()
-            self._control, control_fd = connect()
+            fds.append(info.fileno())  # so that bubblewrap can write to it even if we are gone
             rules.sendall(seccomp_filter())
             rules.shutdown(socket.SHUT_WR)
             options = ["--seccomp", rules_fd, "--info-fd", info_fd]
@@ -215,36 +217,43 @@ class Jail:
                 gate, gate_fd = connect()
                 options += ["--userns-block-fd", gate_fd]
                 options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-            python = [PYTHON, "-SsBP", "-c", module_of(_SUPERVISOR).source, control_fd]
-            pipe = asyncio.subprocess.PIPE
-            self._bwrap = bwrap = await asyncio.create_subprocess_exec(
-                *command,
-                *options,
-                *python,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
-                pass_fds=fds,
-                env={},
-                start_new_session=True,  # or Ctrl-C would fail the runs in flight
-            )
-        assert bwrap.stdin and bwrap.stdout and bwrap.stderr  # noqa: PT018 - for mypy
-        self.stdin, self.stdout, self.stderr = bwrap.stdin, bwrap.stdout, bwrap.stderr
+            python = [PYTHON, "-SsBP", "-c", module_of(_SUPERVISOR).source, *map(str, fds)]
+            await self._spawn([*command, *options, *python], fds)
         pid = load_json((await _receive(info, until=b"}")).decode())["child-pid"]
         self._supervisor = psutil.Process(pid)
-        with suppress(OSError):  # if the machine runs out of memory, these are to go first
-            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
         if user:
-            for table in ("uid_map", "gid_map"):
-                own = os.geteuid() if table == "uid_map" else os.getegid()
+            for table, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
                 Path(f"/proc/{pid}/{table}").write_text(f"0 {own} 1\n{user} {user} 1\n")
             gate.sendall(b"go")
+        with suppress(OSError):  # if the machine runs out of memory, these are to go first
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+        await self._send_script(user, code, modules)
+
+    async def _spawn(self, command: list[str], fds: list[int]) -> None:
+        """Not by asyncio: cancelled, it would kill bubblewrap and leave its child waiting."""
+        loop, pipe, keep = asyncio.get_running_loop(), subprocess.PIPE, self._connections
+        self._bwrap = bwrap = subprocess.Popen(
+            command,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            pass_fds=fds,
+            env={},
+            start_new_session=True,  # or Ctrl-C would fail the runs in flight
+        )
+        for reader, source in ((self.stdout, bwrap.stdout), (self.stderr, bwrap.stderr)):
+            protocol = partial(asyncio.StreamReaderProtocol, reader)
+            keep.callback((await loop.connect_read_pipe(protocol, source))[0].close)
+        self.stdin = (await loop.connect_write_pipe(asyncio.Protocol, bwrap.stdin))[0]
+        keep.callback(self.stdin.close)
+
+    async def _send_script(self, user: int | None, code: str, modules: Sequence[Module]) -> None:
         # Without a second user, the supervisor is counted too.
         processes = self._settings.max_processes + (user is None)
         limits = (user, self._settings.max_memory_mb * MB, processes)
         compiled = [(module.name, _compiled(module)) for module in modules]
-        program = marshal.dumps((limits, compiled, code))
-        await asyncio.get_running_loop().sock_sendall(self._control, program)
+        script = marshal.dumps((limits, compiled, code))
+        await asyncio.get_running_loop().sock_sendall(self._control, script)
         self._control.shutdown(socket.SHUT_WR)
         self._status = await _receive(self._control, until=b"\n")
         if not self._status.startswith(b"started\n"):
@@ -282,6 +291,14 @@ def _resident_bytes(pid: int) -> int:
             return int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except (OSError, IndexError):
         return 0
+
+
+@cache
+def _handle_of(pid: int) -> int:
+    """Return a descriptor that becomes readable when the process ends."""
+    if (fd := ctypes.CDLL(None, use_errno=True).syscall(_PIDFD_OPEN, pid, 0)) < 0:
+        raise OSError(f"pidfd_open failed: {os.strerror(ctypes.get_errno())}")
+    return int(fd)
 
 
 @cache

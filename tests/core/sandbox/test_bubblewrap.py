@@ -196,20 +196,27 @@ def test_nothing_outlives_its_call(ending):
 
 
 def test_nothing_outlives_a_parent_that_is_killed():
+    """One run is under way, and another is caught as it starts."""
+    code = DAEMON + "print(flush=True); time.sleep(600)"
     script = f"""
-import asyncio
-from rollbook_core.sandbox import SandboxSettings, open_sandbox
+import asyncio, time
+from rollbook_core.sandbox import SandboxSettings, bubblewrap, open_sandbox
+def stall(_):
+    print(flush=True)
+    time.sleep(600)
 async def main():
-    async with open_sandbox(SandboxSettings()).start({DAEMON!r} + "print(flush=True); time.sleep(600)") as jail:
-        print(await jail.stdout.readline(), flush=True)
-        await asyncio.sleep(600)
+    sandbox = open_sandbox(SandboxSettings())
+    async with sandbox.start({code!r}) as jail:
+        await jail.stdout.readline()
+        bubblewrap.load_json = stall
+        await sandbox.run("", timeout=600)
 asyncio.run(main())
-"""  # noqa: E501
+"""
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         processes = processes_below(parent.pid)
         parent.kill()
-    assert len(processes) == 4
+    assert len(processes) == 6
     for _ in range(600):
         if not (processes := [each for each in processes if _is_alive(each)]):
             break
@@ -228,7 +235,8 @@ def test_a_sandbox_that_is_killed_from_outside_is_an_error_and_no_result():
     async def main():
         before = processes_below()
         async with open_sandbox(SandboxSettings()).start("input()") as jail:
-            min(processes_below() - before, key=lambda each: len(each.parents())).kill()
+            _, first, _ = sorted(processes_below() - before, key=lambda each: len(each.parents()))
+            first.kill()
             await jail.stdout.read()
             await jail.exit_code()
 
