@@ -64,9 +64,11 @@ class RewardSettings(SecretSection):
     judge: JudgeSettings | None = Field(None, description="Its own judge, not `rewarder.judge`.")
     judge_prompt_template: str | None = Field(None, description="Replaces a judge's prompt.")
     model: RewardModelSettings | None = Field(None, description="The model of `reward_model`.")
-    partial_credit: bool = Field(False, description="`unit_tests` gives the share that passed.")
-    sandbox: SandboxSettings = Field(
-        SandboxSettings(), description="[Where `unit_tests` runs code](code.md#the-sandbox)."
+    partial_credit: bool | None = Field(
+        None, description="If true, `unit_tests` gives the share of tests that passed."
+    )
+    sandbox: SandboxSettings | None = Field(
+        None, description="[Where `unit_tests` runs code](code.md#the-sandbox). Unset: bubblewrap."
     )
 
     @model_validator(mode="before")

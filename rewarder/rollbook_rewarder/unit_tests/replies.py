@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from rollbook_core.models.replies import final_answer
 
-_FENCE = re.compile(r"(.*?)(`{3,}|~{3,})[ \t]*([\w+#-]*)[ \t]*")
+_FENCE = re.compile(r"\s*(`{3,9}|~{3,9}) ?([\w+#-]{0,20})[^`~^]*")
+_FENCE_AFTER_TEXT = re.compile(r"(```)([\w+#-]{0,20})$")
 _PYTHON = ("python", "python3", "py", "py3")
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0|\bread\(0")
 _CODE = re.compile(r"[ \t]+\S|(?:def|class|import|from|return) |[\w, ]+ = ")
@@ -21,24 +22,27 @@ def readings(completion: str, names: Sequence[str], stub: str = "") -> list[str]
     if not (code := _code(_answer(completion), names)).strip():
         return []
     whole = textwrap.dedent(code)
-    if not stub or _defines(whole, names, indent=""):
+    if not stub:
         return [whole]
     margin = re.findall(r"(?m)^([ \t]*)\S", stub)[-1] or "    "
     # A chat template or a server often strips the first line's indentation, and only that.
     bodies = (textwrap.indent(whole, margin), code, margin + code.lstrip())
-    return [f"{stub.rstrip()}\n{body}\n" for body in bodies if body.lstrip("\n")[:1].isspace()]
+    filled = [f"{stub.rstrip()}\n{body}\n" for body in bodies if body.lstrip("\n")[:1].isspace()]
+    # A body may have a variable of its function's name, but then its `return` is no program.
+    return [whole, *filled] if _defines(whole, names, indent="") else filled
 
 
 def python_blocks(text: str) -> list[str]:
     """Return the fenced blocks that are marked as Python, or else those with no mark."""
     marked: list[str] = []
     unmarked: list[str] = []
-    opening, language, lines = None, "", []
+    lines: list[str] = []
+    opening, language = None, ""
     for line in [*text.split("\n"), None]:
         ending = (line or "").rstrip()
         if opening is None:
-            if ("```" in ending or "~~~" in ending) and (fence := _FENCE.fullmatch(ending[-80:])):
-                opening, language, lines = fence[2], fence[3].lower(), []
+            if fence := _FENCE.fullmatch(ending) or _FENCE_AFTER_TEXT.search(ending):
+                opening, language, lines = fence[1], fence[2].lower(), []
         elif line is None or ending.endswith(opening):  # a block that was cut off ends here too
             block = "\n".join([*lines, ending.rstrip(opening[0])]).rstrip()
             if block and language in ("", *_PYTHON):

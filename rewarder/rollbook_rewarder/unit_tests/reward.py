@@ -6,7 +6,15 @@ import secrets
 import sys
 from functools import cached_property
 
-from rollbook_core.sandbox import MB, Result, Sandbox, SandboxError, module_of, open_sandbox
+from rollbook_core.sandbox import (
+    MB,
+    Result,
+    Sandbox,
+    SandboxError,
+    SandboxSettings,
+    module_of,
+    open_sandbox,
+)
 from rollbook_core.sandbox.mounts import package_files
 from rollbook_core.types import Task
 from rollbook_rewarder.reward import Detailed, Failure, Outcome, Request, Reward, version_of
@@ -31,14 +39,14 @@ class UnitTestReward(Reward[Suite]):
         super().__init__(settings)
         self._timeout = settings.timeout or _TIMEOUT
         self._sandbox: Sandbox | None = None
-        limits = settings.sandbox.model_dump(exclude={"url", "api_key", "max_concurrency"})
-        self.derived_version = version_of(
-            _VERSION, float(self._timeout), settings.partial_credit, limits
-        )
+        self._limits = settings.sandbox or SandboxSettings()
+        self._gives_share = bool(settings.partial_credit)
+        limits = self._limits.model_dump(exclude={"url", "api_key", "max_concurrency"})
+        self.derived_version = version_of(_VERSION, float(self._timeout), self._gives_share, limits)
 
     def read_reference(self, task: Task) -> Suite:
         suite = read_suite(task)
-        if not self.settings.sandbox.url and (absent := set(suite.imports) - self._importable):
+        if not self._limits.url and (absent := set(suite.imports) - self._importable):
             raise ValueError(
                 f"has tests that import {min(absent)}, which the sandbox lacks. Install it, and "
                 "add it to the reward's sandbox.packages"
@@ -46,7 +54,8 @@ class UnitTestReward(Reward[Suite]):
         return suite
 
     async def start(self) -> None:
-        self._sandbox = open_sandbox(self.settings.sandbox)
+        """Try the whole path, so that a sandbox that fails everything is not taken for 0s."""
+        self._sandbox = open_sandbox(self._limits)
         await self._sandbox.check()
         outcome = await self._score_one("double = lambda x: 2 * x", read_suite(_KNOWN_GOOD), 60)
         if not isinstance(outcome, Detailed) or outcome.value != 1:
@@ -66,19 +75,19 @@ class UnitTestReward(Reward[Suite]):
 
     @cached_property
     def _importable(self) -> set[str]:
-        files = package_files(self.settings.sandbox.packages)
+        files = package_files(self._limits.packages)
         return {*sys.stdlib_module_names, *(name.partition(".")[0] for name in files)}
 
     async def _score_one(self, reply: str, suite: Suite, timeout: float) -> Detailed | Failure:
         assert self._sandbox is not None, "the reward was not started"
         if not (sources := readings(reply, suite.names, suite.stub)):
             return self._outcome(0, suite, "the reply has no code")
-        limits, secret = self.settings.sandbox, secrets.token_hex(16)
+        limits, secret = self._limits, secrets.token_hex(16)
         job = suite.job | {
             "sources": sources,
             "secret": secret,
             "timeout": timeout,
-            "runs_all": self.settings.partial_credit,
+            "runs_all": self._gives_share,
             "max_output": limits.max_output_mb * MB,
         }
         seconds = math.ceil(timeout * min(suite.size + 1, _MAX_TIMEOUTS_A_REPLY) + _SPARE_SECONDS)
@@ -94,16 +103,16 @@ class UnitTestReward(Reward[Suite]):
         return self._read_report(result, secret, suite)
 
     def _read_report(self, result: Result, secret: str, suite: Suite) -> Detailed | Failure:
-        lines = [line.split(" ", 3) for line in result.stdout.split("\n")]
-        match [words[1:] for words in lines if words[0] == secret]:
-            case [["started"], ["passed", count, *failure]]:
-                return self._outcome(int(count), suite, "".join(failure))
-            case [["started"]]:
-                cause = f"it broke the limit on {result.limit}" if result.limit else None
-                return self._outcome(0, suite, cause or "it ended the checker")
+        lines = result.stdout.split("\n")
+        if verdict := next((line for line in lines if line.startswith(f"{secret} ")), None):
+            _, count, *failure = verdict.split(" ", 2)
+            return self._outcome(int(count), suite, "".join(failure))
+        if "started" in lines:
+            broken = result.limit and f"it broke the limit on {result.limit}"
+            return self._outcome(0, suite, broken or "it ended the checker")
         cause = result.stderr.strip().rpartition("\n")[2][:300] or result.limit or "no reason given"
         return Failure(f"the tests could not be started: {cause}")
 
     def _outcome(self, passed: int, suite: Suite, failure: str) -> Detailed:
-        value = passed / suite.size if self.settings.partial_credit else float(passed == suite.size)
+        value = passed / suite.size if self._gives_share else float(passed == suite.size)
         return Detailed(value, {"failure": failure} if failure else None)

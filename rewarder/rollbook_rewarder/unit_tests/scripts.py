@@ -58,22 +58,26 @@ def read_script(
     blocks: Sequence[Block], setup: Block, stub: Block, entry_point: str | None, hints: str
 ) -> Script:
     """Each block is at most one test. `hints` is text that may name the function to write."""
-    required = _free_names(ast.unparse(parse(entry_point, "entry_point"))) if entry_point else set()
+    required = _free_names(_source(parse(entry_point or "", "entry_point")))
     if entry_point and entry_point.isidentifier():
         required.add(entry_point)
     blocks = [_without_runners(block) for block in blocks]
     everything = [*setup, *(statement for block in blocks for statement in block)]
+    required |= {each.name for each in _from_solution(everything)}
     if own := required & {each.name for each in everything if isinstance(each, _DEFINITIONS)}:
         raise ValueError(f"has tests that define `{min(own)}` themselves, so they test no solution")
     blocks, binding = _with_calls(blocks, entry_point)
     preamble = [*stub, *(each for each in everything if _is_own_import(each))]
     preamble.sort(key=lambda each: getattr(each, "module", None) != "__future__")
-    preamble += _helper_classes(everything, preamble)
+    # Beside the tests, a class with methods or constants may be a reference solution.
+    offered = [each for each in everything if each in setup or _only_holds_data(each)]
+    preamble += _helper_classes(offered, preamble)
 
     def rest(block: Block) -> Block:
         return [x for x in block if x not in preamble and not _imports_solution(x)]
 
-    setup = [*_solution_imports(everything), *rest(setup), *binding]
+    aliases = [f"{x.asname} = {x.name}" for x in _from_solution(everything) if x.asname]
+    setup = [*ast.parse("\n".join(aliases)).body, *rest(setup), *binding]
     tests = _tests([rest(block) for block in blocks], everything)
     whole = [*preamble, *setup, *(statement for test in tests for statement in test)]
     free = _free_names(_source(whole)) | required
@@ -227,11 +231,17 @@ def _is_own_import(statement: ast.stmt) -> bool:
     return isinstance(statement, _IMPORTS) and not _imports_solution(statement)
 
 
-def _solution_imports(block: Block) -> Block:
-    """`from solution import f` goes without saying, but `as g` must still be bound."""
-    imports = [each for each in block if isinstance(each, ast.ImportFrom)]
-    names = [name for each in imports if _imports_solution(each) for name in each.names]
-    return [ast.parse(f"{x.asname} = {x.name}").body[0] for x in names if x.asname]
+def _from_solution(block: Block) -> list[ast.alias]:
+    """Return the names in `from solution import ...`, which pytest-style tests begin with."""
+    imports = [x for x in block if isinstance(x, ast.ImportFrom) and _imports_solution(x)]
+    return [name for each in imports for name in each.names if name.name != "*"]
+
+
+def _only_holds_data(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ClassDef) and not any(
+        isinstance(each, ast.Assign) or (isinstance(each, _DEFINITIONS) and each.name[:2] != "__")
+        for each in statement.body
+    )
 
 
 def _helper_classes(block: Block, preamble: Block) -> Block:

@@ -48,9 +48,13 @@ def read_suite(task: Task) -> Suite:
         fields = _fields(task.columns)
         if not (found := _tests_in(fields)):
             answer = _decoded(task.answer, "answer")
-            if isinstance(answer, dict) and "inputs" not in answer:
+            if isinstance(answer, dict):
                 found = _tests_in(fields := fields | _fields(answer))
-            elif isinstance(answer, dict | list) or "assert" in str(answer):
+            if (
+                not found
+                and answer
+                and (isinstance(answer, dict | list) or "assert" in str(answer))
+            ):
                 found = {"answer": answer}
         if not found:
             raise ValueError(
@@ -115,7 +119,7 @@ def _script_suite(found: Fields, fields: Fields, task: Task) -> Suite:
     hints = f"{prompt}\n{fields.get('code', '')}"
     script = read_script(blocks, setup, statements, entry_point, hints)
     job = asdict(script) | {"kind": "script"}
-    return Suite(job, script.required or script.wanted, stub, job.pop("imports"))
+    return Suite(job, script.required or script.wanted, stub, script.imports)
 
 
 def _python(source: object, column: str) -> Block:

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from rollbook_core.sandbox import open_sandbox
+from rollbook_core.sandbox import SandboxSettings, open_sandbox
 from rollbook_core.sandbox.interpreter import Cell, new_interpreter
 from rollbook_sampler.tools.session import Run
 from rollbook_sampler.tools.settings import PYTHON_TOOL, ToolSettings
 from rollbook_sampler.tools.tool import Arguments, CallError, Tool, ToolOutput
 
+_TIMEOUT = 10
 _DESCRIPTION = (
     "Run Python code. Returns what it prints, and the value of its last line. Variables and files "
     "are kept for later calls. There is no network."
@@ -23,9 +24,9 @@ _PARAMETERS = {
 
 class PythonTool:
     def __init__(self, settings: ToolSettings) -> None:
-        self.sandbox = open_sandbox(settings.sandbox)
+        self.sandbox = open_sandbox(settings.sandbox or SandboxSettings())
         self.tool = Tool("sandbox", PYTHON_TOOL, _DESCRIPTION, _PARAMETERS, self)
-        self._timeout = min(settings.python_timeout, settings.tool_timeout)
+        self._timeout = min(settings.python_timeout or _TIMEOUT, settings.tool_timeout)
 
     @asynccontextmanager
     async def for_episode(self, run_others: Run) -> AsyncIterator[Run]:

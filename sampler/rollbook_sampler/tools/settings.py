@@ -42,9 +42,11 @@ class ToolSettings(Section):
         description="Functions to use as tools, `file.py:function` or `module:function`, and "
         "[the built-in `python`](code.md#the-python-tool).",
     )
-    python_timeout: float = Field(10, gt=0, description="Seconds for a call of `python`.")
-    sandbox: SandboxSettings = Field(
-        SandboxSettings(), description="[Where `python` runs code](code.md#the-sandbox)."
+    python_timeout: float | None = Field(
+        None, gt=0, description="Seconds for a call of `python`. Unset: 10."
+    )
+    sandbox: SandboxSettings | None = Field(
+        None, description="[Where `python` runs code](code.md#the-sandbox). Unset: bubblewrap."
     )
     allow_tools: list[Text] = Field(
         [], description="Glob patterns of the tools to show and run. Empty allows all."
@@ -165,6 +167,6 @@ class ToolSettings(Section):
             PYTHON_TOOL in self.tools, reads=("python_timeout", "sandbox"), needs="tools has python"
         )
         self.refuse_unread(server_at_a_url, named_servers, processes_per_rollout, python_tool)
-        if self.python_timeout > self.tool_timeout:
+        if (self.python_timeout or 0) > self.tool_timeout:
             self.refuse_idle(["python_timeout"], "tool_timeout is at least as long")
         return self

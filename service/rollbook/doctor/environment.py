@@ -82,7 +82,7 @@ class EnvironmentCheck:
         if PYTHON_TOOL in config.sampler.tools:
             used.append(config.sampler.sandbox)
         for settings in (each for n, each in enumerate(used) if each not in used[:n]):
-            yield "ok", asyncio.run(_try_sandbox(settings))
+            yield "ok", asyncio.run(_try_sandbox(settings or SandboxSettings()))
 
     def _inputs(self) -> Iterator[tuple[Level, str]]:
         inputs = self._checked = check_inputs(self._config)

@@ -51,7 +51,7 @@ def test_no_training_function_passes_a_held_out_tasks_tests(tmp_path, monkeypatc
             exec(task.reply.strip("`").removeprefix("python"), names := {})
             name, function = names.popitem()
             calls = (test.removeprefix(f"assert {name}") for test in task.columns["test_list"])
-            pairs = [tuple(map(eval, call.split(" == "))) for call in calls]
+            pairs = eval("[(" + "), (".join(calls).replace(" == ", ", ") + ")]")
             assert all(function(given) == result for given, result in pairs)
             assert len({repr(result) for _, result in pairs}) > 1  # so no constant passes
             functions[split].append(function)

@@ -84,7 +84,11 @@ def test_no_way_of_comparing_asks_the_solution(share_scorer):
         "assert f(1).__eq__(7)",
         "assert f(1) == f(2)",
     ]
-    assert outcomes(share_scorer, [YES.format(base="")], test_list=tests) == [0]
+    field = (
+        "import collections\nf = lambda x: collections.namedtuple('T', 'startswith')(lambda _: x)"
+    )
+    assert outcomes(share_scorer, [YES.format(base=""), field], test_list=tests[:-1]) == [0, 0]
+    assert outcomes(share_scorer, [YES.format(base="")], test_list=tests[-1:]) == [0]
 
 
 def test_the_solution_cannot_replace_what_the_tests_use(share_scorer):
@@ -113,6 +117,11 @@ def test_the_prompts_helper_is_the_checkers_own(scorer):
     test = "def check(candidate):\n    assert candidate(encode('ab')) == 'ab'"
     replies = ["def encode(s): return s\ndef decode(s): return s", "    return encode(s)"]
     assert outcomes(scorer, replies, None, prompt, test=test, entry_point="decode") == [0, 1]
+
+
+def test_a_reference_solution_among_the_tests_stays_with_them(scorer):
+    test = "class Right:\n    def f(self): return 7\nassert f() == Right().f()"
+    assert outcomes(scorer, ["f = lambda: Right().f()", "f = lambda: 7"], test=test) == [0, 1]
 
 
 def test_a_function_that_a_test_passes_does_not_lead_to_the_tests(scorer):

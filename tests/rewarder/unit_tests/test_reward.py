@@ -115,7 +115,7 @@ def test_a_task_may_ask_for_a_function_with_a_built_ins_name(scorer):
 
 def test_a_human_eval_reply_is_a_function_or_its_body(scorer):
     replies = [
-        "    n = sum(xs)\n    return n\n",
+        "    total = sum(xs)\n    return total\n",
         "n = sum(xs)\n    return n",
         "```python\nreturn sum(xs)\n```",
         "```python\ndef total(xs: List[int]):\n    return sum(xs)\n```",
@@ -197,6 +197,7 @@ def test_tests_may_be_the_answer_as_in_verls_rows(scorer, truth):
         ("```bash\nls\n```\nHere: ```python\nf = 2", "f = 2"),
         ("<answer>\nf = 2\n</answer>", "f = 2"),
         ("f = 2\n```\nThat is all.", "f = 2"),
+        ("```python title=f.py\nf = 2\n```", "f = 2"),
         (" \n", None),
     ],
 )

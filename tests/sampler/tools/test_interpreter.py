@@ -55,16 +55,24 @@ def test_processes_are_frozen_between_calls_and_end_with_the_episode():
     asyncio.run(main())
 
 
+def test_code_that_takes_too_long_is_interrupted():
+    async def main():
+        async with episode(tools=["python"], python_timeout=0.1) as session:
+            return error_of(await call(session, "python", code="while True: pass"))
+
+    assert asyncio.run(main()).startswith("timeout: The code was stopped after 0.1 s.")
+
+
 def test_the_model_is_told_of_a_limit_and_of_lost_state():
     async def main():
-        settings = PYTHON | {"python_timeout": 0.5, "sandbox": {"max_output_mb": 1}}
-        async with episode(**settings) as session:
+        async with episode(**PYTHON, sandbox={"max_output_mb": 1}) as session:
 
             async def failure(code):
                 return error_of(await call(session, "python", code=code))
 
-            stopped = await failure("x = 1; print('so far')\nwhile True: pass")
-            assert stopped == "timeout: The code was stopped after 0.5 s. It printed:\nso far"
+            # This brings the time limit forward, without a race.
+            code = "import os, signal; x = 1; print('so far'); os.kill(os.getpid(), signal.SIGALRM)"
+            assert (await failure(code)).endswith("stopped after 60 s. It printed:\nso far")
             assert await answer(session, "python", code="x") == "1"
             assert "more than 1 MB. All variables" in await failure("print('x' * 2**21)")
             assert "Python ended. All variables" in await failure("import os; os._exit(1)")

@@ -36,7 +36,8 @@ def with_example(prompt: Prompt, view: RowView, tests: str) -> Prompt | None:
     if not isinstance(listed, list) or not listed or not isinstance(first := listed[0], str):
         return None
     called = set(_CALLED.findall(_STRING.sub("", first))) - {"assert", "not", "in", "and", "or"}
-    names = called - vars(builtins).keys() or called
+    solution = str(view.fields.get("code"))  # one of MBPP's defines a `sum`
+    names = {name for name in called if name not in vars(builtins) or f"def {name}(" in solution}
     if not names or any(_is_named(name, prompt) for name in names):
         return None
     return with_paragraphs(prompt, [], [f"It must pass tests such as this one:\n{first.strip()}"])

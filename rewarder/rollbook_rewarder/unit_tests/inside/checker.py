@@ -1,8 +1,8 @@
 """The process that holds the tests and gives the verdict.
 
-It reads its job from standard input, and prints lines that begin with the job's secret: `started`
-just before any of the model's code runs, and at last `passed`, with a count and the first failure.
-Whatever goes wrong before `started` is not the model's doing, and whatever goes wrong after it is.
+It reads its job from standard input, and prints `started` just before any of the model's code runs.
+What goes wrong before that is not the model's doing, and what goes wrong after it is. The verdict
+is a last line with the job's secret, the number of tests that passed, and the first failure.
 """
 
 from __future__ import annotations
@@ -180,20 +180,16 @@ def main(is_on_a_server: bool, seconds: int) -> None:
     launcher = Launcher(is_on_a_server, seconds)
     job = decode(sys.stdin.buffer.read(), Objects(), [])
     report = os.dup(1)
-
-    def say(text: str) -> None:
-        line = " ".join([job["secret"], *text[:300].split()])
-        os.write(report, f"\n{line}\n".encode(errors="replace"))
-
     kinds = {"script": ScriptChecker, "calls": CallChecker, "program": ProgramChecker}
     checker = kinds[job["kind"]](job, launcher)
     os.dup2(checker.nothing, 1)
     checker.prepare()
     launcher.check()
     os.dup2(checker.nothing, 2)
-    say("started")
+    os.write(report, b"\nstarted\n")
     passed, failure = checker.run()
-    say(f"passed {passed} {failure}")
+    verdict = " ".join([job["secret"], str(passed), *failure[:300].split()])
+    os.write(report, f"\n{verdict}\n".encode(errors="replace"))
     launcher.kill()
     os._exit(0)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
-from rollbook_rewarder.unit_tests.inside.values import Objects, decode, encode
+from rollbook_rewarder.unit_tests.inside.values import QUESTIONS, Objects, decode, encode
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from rollbook_rewarder.unit_tests.inside.values import Table
 
 _MAX_MESSAGE_BYTES = 2**27
-# Tests ask these of text and sets, with the expected value as the argument.
-_QUESTIONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint")
 UNARY = (iter, next, len, bool, str, repr, int, float, abs, reversed)
 BINARY = ("add", "sub", "mul", "truediv", "matmul", "and_", "or_", "lt", "le", "gt", "ge")
 
@@ -175,7 +173,7 @@ class Reference:
         return self._peer.ask("call", self, arguments, keywords)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _QUESTIONS or (name.startswith("__") and name not in ("__name__", "__doc__")):
+        if name in QUESTIONS or (name.startswith("__") and name not in ("__name__", "__doc__")):
             raise AttributeError(name)
         return self._peer.ask("getattr", self, name)
 

@@ -24,6 +24,8 @@ _USUAL_NAMES = (*_USUAL_MODULES, "operator", "random", "re", "string", "sys")
 
 
 class _Printed(io.RawIOBase):
+    name = "<stdout>"
+
     def __init__(self) -> None:
         self.data = bytearray()
 

@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
     Table = list[tuple[str, Any]]  # each mutable object, after its kind
 
-_CONSTANTS = {"None": None, "True": True, "False": False, "Ellipsis": ...}
+# Tests ask these of text and sets with the expected value as the argument, so no function of the
+# solution's may answer to them.
+QUESTIONS = ("startswith", "endswith", "issubset", "issuperset", "isdisjoint")
+_CONSTANTS: dict[str, object] = {"None": None, "True": True, "False": False, "Ellipsis": ...}
 _TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict, type(None))
 _CONSTANTS |= {each.__name__: each for each in _TYPES}
 _NAMES = {id(value): name for name, value in _CONSTANTS.items()}
@@ -98,7 +101,8 @@ class _Writer:
         elif issubclass(kind, bytes):
             add("b" + bytes.hex(value))
         elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            self._write_made("namedtuple", (kind.__name__, kind._fields, tuple(value)))
+            pairs = tuple(zip(kind._fields, value, strict=True))
+            self._write_made("namedtuple", (kind.__name__, pairs))
         elif issubclass(kind, tuple):
             add(f"t{len(value)}")
             for item in value:
@@ -211,9 +215,7 @@ def _contents(kind: str, value: Any) -> tuple[Any, ...]:
 
 def _fill(kind: str, value: Any, contents: Any) -> None:
     if kind.startswith("."):
-        # An attribute may not stand in for a method that the tests rely on.
-        if any(callable(getattr(type(value), name, None)) for name, _ in contents):
-            raise ValueError("an attribute hides a method")
+        _refuse_hiding(type(value), contents := dict(contents))
         value = vars(value)
     elif kind == "defaultdict":
         value.default_factory, contents = contents
@@ -234,14 +236,22 @@ def _zone(moment: Any) -> object:
     return None if offset is None else sys.modules["datetime"].timezone(offset)
 
 
+def _refuse_hiding(owner: type, attributes: dict[str, object]) -> None:
+    """An attribute may not stand in for a method that the tests rely on."""
+    for name, value in attributes.items():
+        if callable(value) and (name in QUESTIONS or callable(getattr(owner, name, None))):
+            raise ValueError("an attribute hides a method")
+
+
 _named_tuples: dict[object, Any] = {}
 
 
-def _named_tuple(name: str, fields: tuple[str, ...], items: tuple[object, ...]) -> object:
-    # A field called `count` or `index` would otherwise be a method of the solution's choosing.
-    if any(hasattr(tuple, field) and callable(item) for field, item in zip(fields, items)):  # noqa: B905
-        raise ValueError("a field hides a method")
+def _named_tuple(name: str, pairs: tuple[tuple[str, object], ...]) -> object:
+    _refuse_hiding(tuple, items := dict(pairs))
+    if not all(type(each) is str for each in (name, *items)):
+        raise ValueError("not a name")
+    fields = tuple(items)
     if (name, fields) not in _named_tuples:
         made = __import__("collections").namedtuple(name, fields, rename=True)
         _named_tuples[name, fields] = made
-    return _named_tuples[name, fields](*items)
+    return _named_tuples[name, fields](*items.values())
