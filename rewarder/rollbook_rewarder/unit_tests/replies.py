@@ -62,7 +62,7 @@ def _answer(completion: str) -> str:
 
 
 def _code(answer: str, names: Sequence[str]) -> str:
-    blocks, before = python_blocks(answer), answer.partition("```")[0]
+    blocks, before = python_blocks(answer), re.split(r"(?m)```[ \t]*$", answer)[0]
     # One bare fence after code closes a block that the prompt has opened.
     is_closed = answer.count("```") == 1 and "```\n" in answer and _CODE.match(before)
     if not blocks or is_closed:

@@ -107,7 +107,7 @@ class UnitTestReward(Reward[Suite]):
         if verdict := next((line for line in lines if line.startswith(f"{secret} ")), None):
             _, count, *failure = verdict.split(" ", 2)
             return self._outcome(int(count), suite, "".join(failure))
-        if "started" in lines:
+        if "started" in lines or result.limit == "output":  # the checker itself prints little
             broken = result.limit and f"it broke the limit on {result.limit}"
             return self._outcome(0, suite, broken or "it ended the checker")
         cause = result.stderr.strip().rpartition("\n")[2][:300] or result.limit or "no reason given"

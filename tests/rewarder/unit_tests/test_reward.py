@@ -198,6 +198,7 @@ def test_tests_may_be_the_answer_as_in_verls_rows(scorer, truth):
         ("<answer>\nf = 2\n</answer>", "f = 2"),
         ("f = 2\n```\nThat is all.", "f = 2"),
         ("```python title=f.py\nf = 2\n```", "f = 2"),
+        ("f = '```'", "f = '```'"),
         (" \n", None),
     ],
 )
