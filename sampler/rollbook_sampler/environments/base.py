@@ -1,16 +1,21 @@
 """What the agent loop asks of an environment."""
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import SupportsFloat
+from typing import TYPE_CHECKING, SupportsFloat
 
+from rollbook_core.models.replies import outside_reasoning
 from rollbook_core.redaction import hide
 from rollbook_core.types import Task
-from rollbook_sampler.tools.python.module_copies import ModuleCopies
-from rollbook_sampler.tools.session import ToolSession
-from rollbook_sampler.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from rollbook_sampler.tools.python.module_copies import ModuleCopies
+    from rollbook_sampler.tools.session import ToolSession
+    from rollbook_sampler.tools.toolbox import Toolbox
 
 Step = tuple[str | None, float | None, bool]  # the observation, the reward, and whether it is over
 
@@ -31,7 +36,7 @@ class EnvironmentKind(ABC):
         self.name, self.timeout = name, timeout
 
     @abstractmethod
-    def new(self) -> "Environment":
+    def new(self) -> Environment:
         """Return one episode's environment."""
 
     @property
@@ -105,6 +110,11 @@ class Environment(ABC):
 
     def _failure(self, hook: str, cause: str) -> EnvironmentFailedError:
         return EnvironmentFailedError(hide(f"{self.name}: {hook} {cause}"))
+
+
+def move_in(reply: str) -> str:
+    """A move that the model only considered in its reasoning must not be played."""
+    return outside_reasoning(reply)[0]
 
 
 def seed_of(task: Task, group_seed: int) -> int:

@@ -57,7 +57,9 @@ class TextArenaGame(Game):
         if not is_over:
             return self._news() or "Your move.", None, False
         news = self._news()
-        rewards, _ = self._env.close()
+        rewards, outcomes = self._env.close()
+        if outcomes[_PLAYER]["invalid_move"] and isinstance(rewards[_PLAYER], str):
+            return news or None, 0.0, True  # a few games give the reason in place of the reward
         return news or None, float(rewards[_PLAYER]), True
 
     def close(self) -> None:

@@ -16,7 +16,6 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from rollbook_core.models.replies import final_answer
 from rollbook_core.named import require_extra
 from rollbook_core.redaction import hide
 from rollbook_core.types import Task
@@ -26,6 +25,7 @@ from rollbook_sampler.environments.base import (
     EnvironmentFailedError,
     EnvironmentKind,
     Step,
+    move_in,
     seed_of,
 )
 from rollbook_sampler.environments.names import parse_environment
@@ -128,8 +128,7 @@ class _HostedGame(Environment):
         return seen
 
     async def step(self, reply: str) -> Step:
-        # A move that the model only considered in its reasoning must not be played.
-        seen, reward, is_over = await self._call("step", final_answer(reply, None))
+        seen, reward, is_over = await self._call("step", move_in(reply))
         return seen, self._add_reward("step", reward), is_over
 
     async def close(self) -> None:

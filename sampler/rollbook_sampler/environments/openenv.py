@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from rollbook_core.errors import ConfigError, did_you_mean
-from rollbook_core.models.replies import data_in, final_answer, parse_json
+from rollbook_core.models.replies import data_in, parse_json
 from rollbook_core.parsing import replace_surrogates
 from rollbook_core.types import Task
 from rollbook_sampler.environments.base import (
@@ -21,6 +21,7 @@ from rollbook_sampler.environments.base import (
     EnvironmentFailedError,
     EnvironmentKind,
     Step,
+    move_in,
     seed_of,
 )
 from rollbook_sampler.environments.names import parse_environment
@@ -74,7 +75,7 @@ class _Actions:
         return f"Reply with {what}, in this schema: {json_text(self._schema | self._definitions)}"
 
     def of(self, reply: str) -> JsonObject | None:
-        text = final_answer(reply, None)
+        text = move_in(reply)
         value = text if self._is_text else parse_json(data_in(text))
         if self._field:
             return {self._field: text if value is None else value}  # the server checks its type

@@ -128,10 +128,11 @@ def test_a_game_for_two_or_an_unknown_one_is_refused(name, message):
         load("textarena", name, {})().reset(0, None)
 
 
-def test_a_game_that_garbles_its_own_log_can_be_played():
+def test_a_game_that_garbles_its_own_log_and_reward_can_be_played():
     game = load("textarena", "Countdown-v0", {})()
     game.reset(0, None)
     assert "invalid move" in game.step("pass")[0]
+    assert game.step("pass")[1:] == (0, True)
 
 
 def test_a_word_game_says_what_to_download_and_downloads_nothing(tmp_path, monkeypatch):
