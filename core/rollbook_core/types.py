@@ -130,12 +130,26 @@ class Sampling:
 PLAIN = Sampling(max_new_tokens=0)  # the model's own distribution
 
 
+FORCED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class TokenMasks:
+    """The tokens that a grammar allowed in each place. Many places have the same mask."""
+
+    bits: NDArray[np.uint8]  # [masks, vocabulary / 8], the lowest bit first
+    lines: NDArray[np.int32]  # each place's line of `bits`, or FORCED where there was no choice
+
+    def __getitem__(self, places: slice) -> Self:
+        return replace(self, lines=self.lines[places])
+
+
 @dataclass(frozen=True, eq=False)
 class Span:
     """Consecutive tokens of a row that one policy version sampled.
 
-    `logprobs` are those of the distribution the tokens were really drawn from, after penalties,
-    temperature and truncation. `top_ids` and `top_logprobs` are [tokens, k], best first.
+    `logprobs` are those of the distribution the tokens were really drawn from, after any grammar,
+    penalties, temperature and truncation. `top_ids` and `top_logprobs` are [tokens, k], best first.
     """
 
     start: int
@@ -145,10 +159,16 @@ class Span:
     top_ids: Ids | None = None
     top_logprobs: Floats | None = None
     turn: int = 1
+    allowed: TokenMasks | None = None
 
     @property
     def stop(self) -> int:
         return self.start + len(self.logprobs)
+
+    @property
+    def was_chosen(self) -> NDArray[np.bool_]:
+        """For each token, whether another could have been drawn in spite of any grammar."""
+        return self.allowed.lines != FORCED if self.allowed else np.ones(len(self.logprobs), bool)
 
     @property
     def trained(self) -> bool:

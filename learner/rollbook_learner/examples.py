@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollbook_core.teaching import TokenScores
-from rollbook_core.types import PLAIN, Experts, Floats, Ids, Row, Sampling
+from rollbook_core.types import PLAIN, Experts, Floats, Ids, Row, Sampling, Span
 from rollbook_learner.objectives.selection import turn_advantage, why_not_trained
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_storage.queues.groups import Group, Record
@@ -31,7 +31,8 @@ class Example:
     on_policy: NDArray[np.bool_]  # sampled from the very distribution that the learner now has
     experts: Experts | None = None  # to replay, for every token but the last
     teacher: TokenScores | None = None
-    shows_drift: bool = True  # the policy sampled it, under `sampling`
+    shows_drift: bool = True  # the policy sampled it, under `sampling` and `masks`
+    masks: list[bytes | None] | None = None  # the tokens that a grammar allowed
 
     @property
     def targets(self) -> Ids:
@@ -91,23 +92,26 @@ def _example(
     turns = [turn for turn in row.turns if not why_not_trained(record, turn, settings, max_tokens)]
     if not turns:
         return None
+    # A token that a grammar forced is only context. It counts towards no length or mean.
     spans = [span for turn in turns for span in turn]
-    lengths = [len(span.logprobs) for span in spans]
+    lengths = [int(span.was_chosen.sum()) for span in spans]
+    positions = np.concatenate([span.start + np.flatnonzero(span.was_chosen) for span in spans])
+    length = int(positions[-1]) + 1
     sampled = replace(
         record.trajectory.sampling, max_new_tokens=0, stop_token_ids=(), top_logprobs=0
     )
-    sampling = sampled if settings.algorithm.applies_sampling_settings else PLAIN
+    applies = settings.algorithm.applies_sampling_settings
+    sampling, is_constrained = sampled if applies else PLAIN, any(span.allowed for span in spans)
     is_ours = record.trajectory.origin == "policy"
     token_ages = np.repeat([ages[span.version] if is_ours else 0 for span in spans], lengths)
     advantages = [turn_advantage(record, span) for span in spans]
-    shows_drift = is_ours and sampling == sampled
+    shows_drift = is_ours and sampling == sampled and (applies or not is_constrained)
     on_policy = (token_ages == 0) & (shows_drift and saw_the_same)
     experts = None
     if replays and is_ours and row.experts is not None and len(row.experts) == len(row.tokens) - 1:
-        experts = row.experts[: spans[-1].stop - 1]
+        experts = row.experts[: length - 1]
         # After an update the sampler routed the context anew, and the record has the old choice.
         on_policy &= np.repeat([span.version == row.spans[0].version for span in spans], lengths)
-    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
     teacher = None
     if record.teacher and record.teacher.tokens:
         teacher = record.teacher.tokens[
@@ -116,15 +120,23 @@ def _example(
     return Example(
         group,
         record,
-        tokens=row.tokens[: spans[-1].stop],
+        tokens=row.tokens[:length],
         sampling=sampling,
         positions=positions,
         turn_starts=np.repeat([turn[0].start for turn in turns for _ in turn], lengths),
-        behaviour_logprobs=np.concatenate([span.logprobs for span in spans]),
+        behaviour_logprobs=np.concatenate([span.logprobs[span.was_chosen] for span in spans]),
         advantages=np.repeat(advantages, lengths).astype(np.float32),
         ages=token_ages,
         on_policy=on_policy,
         experts=experts,
         teacher=teacher,
         shows_drift=shows_drift,
+        masks=[m for span in spans for m in _masks(span)] if applies and is_constrained else None,
     )
+
+
+def _masks(span: Span) -> Sequence[bytes | None]:
+    if span.allowed is None:
+        return [None] * len(span.logprobs)
+    distinct = [bits.tobytes() for bits in span.allowed.bits]
+    return [distinct[line] for line in span.allowed.lines[span.was_chosen]]

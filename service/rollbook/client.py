@@ -15,7 +15,7 @@ import httpx2
 from pydantic import BaseModel
 
 from rollbook.api import records
-from rollbook.api.bodies import EpisodeState, NewTask, OpenedEpisode, Receipt, StoredTask
+from rollbook.api.bodies import GONE, EpisodeState, NewTask, OpenedEpisode, Receipt, StoredTask
 from rollbook_core.errors import RollbookError, first_line
 from rollbook_core.types import Message
 
@@ -198,7 +198,7 @@ class Episode:
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        if _GONE in (getattr(error, "status", None), getattr(error, "status_code", None)):
+        if _tells_of_its_end(error):
             return True
         if not self._has_ended:
             with suppress(ApiError):  # it expires instead
@@ -223,6 +223,17 @@ class Episode:
         state = EpisodeState(**self._client._call("POST", f"{self._path}/end", json=ending))
         self._has_ended = True
         return state
+
+
+def _tells_of_its_end(error: BaseException | None) -> bool:
+    """Whether a client's error, or one that a framework has wrapped, is the service's 410."""
+    if error is None:
+        return False
+    statuses = getattr(error, "status", None), getattr(error, "status_code", None)
+    body = getattr(error, "body", None)  # of a stream's last event, or only its `error`
+    fault = body.get("error", body) if isinstance(body, dict) else None
+    ended_a_stream = isinstance(fault, dict) and fault.get("code") == GONE
+    return _GONE in statuses or ended_a_stream or _tells_of_its_end(error.__cause__)
 
 
 def _keyed(task: NewTask | dict[str, Any]) -> dict[str, Any]:

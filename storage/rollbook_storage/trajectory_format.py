@@ -31,6 +31,7 @@ from rollbook_core.types import (
     Row,
     Sampling,
     Span,
+    TokenMasks,
     ToolCall,
     Trajectory,
     Turn,
@@ -52,6 +53,7 @@ class _StoredSpan(TypedDict):
     logprobs: bytes
     top_ids: bytes | None
     top_logprobs: bytes | None
+    allowed: NotRequired[tuple[Sequence[int], bytes, bytes]]  # the masks' shape, bits and lines
 
 
 class _StoredExperts(TypedDict):
@@ -212,7 +214,7 @@ def _decode_ids(record: _StoredIds, pictures: tuple[MediaItem, ...]) -> Ids:
 
 
 def _encode_span(span: Span) -> _StoredSpan:
-    return {
+    stored: _StoredSpan = {
         "start": span.start,
         "version": span.version,
         "state": span.state,
@@ -221,6 +223,10 @@ def _encode_span(span: Span) -> _StoredSpan:
         "top_ids": None if span.top_ids is None else _bytes(span.top_ids, "<i4"),
         "top_logprobs": None if span.top_logprobs is None else _bytes(span.top_logprobs, "<f4"),
     }
+    if masks := span.allowed:
+        bits = zlib.compress(masks.bits.tobytes())
+        stored["allowed"] = masks.bits.shape, bits, _bytes(masks.lines, "<i4")
+    return stored
 
 
 def _decode_span(record: _StoredSpan) -> Span:
@@ -234,7 +240,13 @@ def _decode_span(record: _StoredSpan) -> Span:
         np.frombuffer(ids, "<i4").reshape(by_token) if ids else None,
         np.frombuffer(values, "<f4").reshape(by_token) if values else None,
         record["turn"],
+        _decode_masks(*record["allowed"]) if "allowed" in record else None,
     )
+
+
+def _decode_masks(shape: Sequence[int], bits: bytes, lines: bytes) -> TokenMasks:
+    masks = np.frombuffer(zlib.decompress(bits), np.uint8).reshape(shape)
+    return TokenMasks(masks, np.frombuffer(lines, "<i4"))
 
 
 def _bytes(array: ArrayLike, dtype: str) -> bytes:

@@ -65,6 +65,12 @@ class Scripted:
         row = Row(np.array([*prompt, *tokens], np.int32), (span,))
         return [Generation(row, "stop" if tokens[-1] in sampling.stop_token_ids else "length")]
 
+    async def reply(self, prompt, seed, sampling, pictures, grammar=None, on_token=None):
+        [made] = await self.generate(prompt, [seed], sampling, pictures)
+        for token in made.row.tokens[len(prompt) :].tolist() if on_token else ():
+            on_token(token)
+        return made
+
 
 @asynccontextmanager
 async def player(model, **settings):

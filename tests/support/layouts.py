@@ -14,7 +14,7 @@ import torch
 
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.teaching import TeacherScore, TokenScores
-from rollbook_core.types import Episode, Row, Sampling, Span, Trajectory, Turn
+from rollbook_core.types import FORCED, Episode, Row, Sampling, Span, TokenMasks, Trajectory, Turn
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import ParallelDims, init_process_group
@@ -41,6 +41,7 @@ class Case:
     sampling: dict = field(default_factory=dict)
     lengths: list = field(default_factory=lambda: LENGTHS)
     steps: int = 1
+    constrained: bool = False  # as if a grammar had allowed only some tokens
     resumes: "Case | None" = None  # go on from this case's checkpoint
 
     @property
@@ -48,6 +49,7 @@ class Case:
         options = self.layout | self.objective | self.model | self.learner | self.sampling
         words = [self.family, *(f"{key}={Path(str(value)).name}" for key, value in options.items())]
         words += ["few"] * (self.lengths != LENGTHS) + [f"steps={self.steps}"] * (self.steps > 1)
+        words += ["constrained"] * self.constrained
         words += [f"after({self.resumes.name})"] if self.resumes else []
         return ",".join(words).replace("_size", "").replace(" ", "")[:240]
 
@@ -66,6 +68,8 @@ def make_batch(case, prompts, step):
         for place, size in enumerate(sizes[:2] if pairs else sizes):
             reply = [*random.integers(20, 22, 2), *random.integers(50, 250, size)][:size]
             span = Span(len(prompt), 0, random.normal(-5.9, 0.3, size).astype(np.float32))
+            if case.constrained and place != 1:
+                span = replace(span, allowed=_masks(reply, random))
             rows = (Row(np.append(prompt, reply), (span,)),)
             origin = "reference" if pairs and place else "policy"
             members.append(Trajectory(rows, "", "stop", sampling, 0, origin, pictures=pictures))
@@ -75,6 +79,13 @@ def make_batch(case, prompts, step):
     if experts := FAMILIES.get(case.family, {}).get("num_experts"):
         return with_planted_experts(groups, experts)
     return groups
+
+
+def _masks(reply, random):
+    allowed = random.random((len(reply), 256)) < 0.3
+    allowed[range(len(reply)), reply] = True
+    lines = np.where(np.arange(len(reply)) % 3 == 2, FORCED, np.arange(len(reply)))
+    return TokenMasks(np.packbits(allowed, axis=1, bitorder="little"), lines)
 
 
 def _with_what_it_reads(objective, record, random):

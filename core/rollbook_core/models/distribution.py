@@ -1,10 +1,11 @@
 """From logits to the distribution that tokens are drawn from.
 
 The Transformers engine draws from this and the learner differentiates through it, so equal
-weights give a ratio of 1 under any settings. The steps run in vLLM's order: penalties,
-temperature, min-p, top-k, top-p. `mean_gap` measures how far apart the two sides are.
+weights give a ratio of 1 under any settings. The steps have the effect of vLLM's order: a grammar's
+mask, penalties, temperature, min-p, top-k, top-p. `mean_gap` measures how far apart the sides are.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,16 @@ def shape_logits(logits: Tensor, sampling: Sampling, histories: Sequence[History
     if sampling.penalises:
         logits = _penalise(logits, sampling, histories)
     return logits if sampling.temperature in (0, 1) else logits / sampling.temperature
+
+
+def keep_allowed(logits: Tensor, masks: Sequence[bytes | None]) -> Tensor:
+    """Remove from each line the tokens whose bit is 0 in its mask, if it has one."""
+    width = logits.shape[-1]
+    size = math.ceil(width / 8)
+    packed = bytearray().join((mask or b"\xff" * size)[:size].ljust(size, b"\0") for mask in masks)
+    octets = torch.frombuffer(packed, dtype=torch.uint8).view(-1, size, 1).to(logits.device)
+    bits = octets & 2 ** torch.arange(8, dtype=torch.uint8, device=logits.device)
+    return logits.masked_fill(bits.flatten(1)[:, :width] == 0, -torch.inf)
 
 
 @torch.no_grad()

@@ -9,11 +9,14 @@ import json
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 import numpy as np
+from llguidance import LLTokenizer
+from llguidance.hf import from_tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from rollbook_core.errors import ConfigError, DataError, ModelError, first_line
@@ -56,6 +59,9 @@ class Tokenizer:
         config = config.get_text_config()
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
+        # It takes a second to build, so only on demand, and once for all copies of this tokenizer.
+        size = max(self.vocabulary_size, len(self._inner))
+        self._for_grammars = cache(partial(from_tokenizer, self._inner, size))
         self.family = family_of(folder)
         self._expander = PlaceholderExpander(self.family, TOKEN_BREAK) if self.family else None
         if self.family:
@@ -213,6 +219,13 @@ class Tokenizer:
             return token if 0 <= token < self.vocabulary_size else None
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
+
+    def vocabulary(self) -> LLTokenizer:
+        """Return every token's bytes, as grammars read them and as vLLM builds them."""
+        try:
+            return self._for_grammars()
+        except ValueError as error:
+            raise DataError(f"llguidance cannot read the tokenizer: {first_line(error)}") from None
 
     def token_text(self, token_id: int) -> str:
         return self.decode(np.array([token_id]), keep_special=True)

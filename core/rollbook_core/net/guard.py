@@ -105,7 +105,8 @@ class Guard:
         if not self._tokens or (reads and self._is_public(scope["path"])):
             return None
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        given = given if scheme.lower() == "bearer" else ""
+        # Anthropic's clients send their key in a header of its own.
+        given = given if scheme.lower() == "bearer" else headers.get("x-api-key", "")
         if _matches(self._tokens.write, given):
             return None
         if _matches(self._tokens.read, given):

@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rollbook_core.models.causal_lm import CausalLM
-from rollbook_core.models.distribution import History, cut_tokens, shape_logits
+from rollbook_core.models.distribution import History, cut_tokens, keep_allowed, shape_logits
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import PLAIN, Experts, Ids, MediaItem, Sampling
@@ -50,6 +50,7 @@ class PackedBatch:
     is_filler: bool = False  # run only because the other ranks have work
     experts: Sequence[Experts | None] = ()  # to replay, for each of the tree's paths
     width: int = 1  # how many targets in a row belong to each trained token
+    masks: Sequence[bytes | None] = ()  # the tokens that a grammar allowed
 
     @classmethod
     def of(cls, examples: "Sequence[Example]") -> Self:
@@ -64,13 +65,19 @@ class PackedBatch:
         nodes = np.concatenate([path[example.positions - 1] for example, path in pairs])
         nodes, experts = nodes.repeat(width), [example.experts for example in examples]
         batch = cls(tree, sampling, nodes, targets.ravel(), nodes, experts=experts, width=width)
-        if not sampling.penalises:
-            return batch
-        # Penalties also depend on where the turn began.
-        starts = np.concatenate([example.turn_starts for example in examples]).repeat(width)
-        return replace(
-            batch, logit_keys=nodes + starts * len(tree), histories=_histories(examples, width)
-        )
+        if any(example.masks for example in examples):
+            masks = _masks(examples, width)
+            numbers = {mask: number for number, mask in enumerate(dict.fromkeys(masks))}
+            batch = replace(batch.keyed_by([numbers[mask] for mask in masks]), masks=masks)
+        if sampling.penalises:  # which depend on where the turn began
+            starts = np.concatenate([example.turn_starts for example in examples]).repeat(width)
+            batch = replace(batch.keyed_by(starts), histories=_histories(examples, width))
+        return batch
+
+    def keyed_by(self, values: Sequence[int] | Indices) -> Self:
+        """Let tokens share a row of logits only if they also have the same value."""
+        keys = self.logit_keys + np.asarray(values) * (self.logit_keys.max() + 1)
+        return replace(self, logit_keys=np.unique(keys, return_inverse=True)[1])
 
     @classmethod
     def over(cls, tokens: Ids, pictures: Sequence[MediaItem] = ()) -> Self:
@@ -85,6 +92,7 @@ class PackedBatch:
             targets=self.targets[indices],
             logit_keys=self.logit_keys[indices],
             histories=[self.histories[index] for index in indices] if self.histories else [],
+            masks=[self.masks[index] for index in indices] if self.masks else (),
         )
 
 
@@ -155,11 +163,13 @@ def _chunk_logprobs(
     vocab_group: ParallelGroup,
 ) -> tuple[Tensor, Tensor]:
     sampling, logits = batch.sampling, lm.head(states)
-    if vocab_group.size > 1 and not (sampling.truncates or sampling.penalises):
+    if vocab_group.size > 1 and not (sampling.truncates or sampling.penalises or batch.masks):
         return _vocab_parallel_logprobs(
             shape_logits(logits, sampling, []), rows, targets, vocab_group
         )
     logits = shape_logits(vocab_group.all_gather(logits, 1), sampling, batch.histories)
+    if batch.masks:
+        logits = keep_allowed(logits, batch.masks)
     if sampling.truncates:
         cut = cut_tokens(logits, sampling)
         kept = logits.masked_fill(cut, -torch.inf)
@@ -204,6 +214,15 @@ def _vocab_parallel_logprobs(
     logprobs = logits.detach() - normaliser.detach()[:, None]
     entropy = vocab_group.all_reduce_in_place(-logprobs.exp().mul_(logprobs).nansum(-1))
     return chosen - normaliser[rows], entropy[rows]
+
+
+def _masks(examples: "Sequence[Example]", width: int) -> list[bytes | None]:
+    return [
+        mask
+        for example in examples
+        for mask in example.masks or [None] * len(example.positions)
+        for _ in range(width)
+    ]
 
 
 def _histories(examples: "Sequence[Example]", width: int) -> list[History]:

@@ -58,6 +58,8 @@ def why_not_trained(
         return "too_long"
     if not span.trained or (span.is_mistake and algorithm.imitates(record)):
         return f"turn_{span.state}"
+    if not any(each.was_chosen.any() for each in turn):
+        return "turn_forced"
     if record.advantage is None:
         return None
     advantage = turn_advantage(record, span)

@@ -6,7 +6,7 @@ how to start it. registry.py lists the backends.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
@@ -17,6 +17,7 @@ from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Split, St
 
 if TYPE_CHECKING:
     from rollbook_core.config import Section
+    from rollbook_core.models.grammar import Grammar
     from rollbook_core.models.settings import ModelSettings
     from rollbook_sampler.settings import SamplerSettings
 
@@ -77,6 +78,20 @@ class Engine(Generator, Protocol):
     @property
     def sampled_tokens(self) -> int:
         """Tokens sampled so far, unfinished requests included."""
+
+    async def reply(
+        self,
+        prompt: Ids,
+        seed: int,
+        sampling: Sampling,
+        pictures: Sequence[MediaItem] = (),
+        grammar: "Grammar | None" = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Generation:
+        """Like `generate` for one seed, but draw only tokens that the grammar allows.
+
+        `on_token` is told of each token as it is drawn, on any thread, and must return at once.
+        """
 
     async def update(self, version: int, weights: Weights | None) -> None:
         """Switch to a version; None is the model as named. Requests may be in flight.

@@ -1,8 +1,8 @@
 """The interface between the sampler's loop and a kind of rollout."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,6 +19,14 @@ class Occupancy:
 
     generating: int = 0  # in an engine, and not waiting for a tool
     finished_early: int = 0  # waiting only for the rest of their group
+
+    @contextmanager
+    def generation(self, rollouts: int) -> Iterator[None]:
+        self.generating += rollouts
+        try:
+            yield
+        finally:
+            self.generating -= rollouts
 
 
 class Rollouts(ABC):
@@ -59,8 +67,5 @@ class Rollouts(ABC):
         sampling: Sampling,
         pictures: Sequence[MediaItem],
     ) -> list[Generation]:
-        self.occupancy.generating += len(seeds)
-        try:
+        with self.occupancy.generation(len(seeds)):
             return await engine.generate(prompt, seeds, sampling, pictures)
-        finally:
-            self.occupancy.generating -= len(seeds)

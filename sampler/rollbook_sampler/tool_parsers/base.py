@@ -35,6 +35,11 @@ class CallFormat(ABC):
     """A format implements `read` and `write`. Others use `parse`, `render` and `instructions`."""
 
     markers: tuple[str, ...] = ()  # text that delimits calls, so arguments must escape it
+    # These let grammars.py hold a reply to the format.
+    argument_separator: str | None = None  # None if a call's arguments are one JSON object
+    has_bare_strings = False  # as opposed to strings in JSON
+    has_python_words = False  # its models may write True, False and None, or strings in 'quotes'
+    loose_tags: tuple[str, ...] = ()  # a line break may stand before each
 
     @abstractmethod
     def read(self, text: str, tools: Tools) -> Iterator[Call]:
@@ -43,6 +48,19 @@ class CallFormat(ABC):
     @abstractmethod
     def write(self, calls: Sequence[Call]) -> str:
         """Return text from which `read` gets these calls back. There is at least one."""
+
+    def spellings(self, call: Call) -> list[str]:
+        """Return each way in which this format's models write a call."""
+        return [self.write([call])]
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        """Return the part of a written call that holds its arguments."""
+        return self.to_json(arguments)
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """A reply is mere words up to the first of these."""
+        return self.markers
 
     def describe(self, function: Schema) -> str:
         """Return a tool's line in `instructions`."""
@@ -82,16 +100,16 @@ class CallFormat(ABC):
         """The text that an argument cannot hold as it is."""
         return ("</think>", *self.markers)
 
-    def bare(self, text: str, *tags: str) -> str:
+    def bare(self, text: str) -> str:
         """Return a string for a format that has no escapes, if it can be read back."""
-        if held := next((each for each in (*self.reserved, *tags) if each in text), None):
+        if held := next((each for each in self.reserved if each in text), None):
             raise DataError(f"an argument cannot hold {held} in this model's format of calls")
         return text
 
-    def to_json(self, value: object, *tags: str) -> str:
+    def to_json(self, value: object) -> str:
         """Return JSON in whose strings the format's markers are escaped."""
         text = json.dumps(value, ensure_ascii=False)
-        for marker in (*self.reserved, *tags):
+        for marker in self.reserved:
             text = text.replace(marker, f"\\u{ord(marker[0]):04x}{marker[1:]}")
         return text
 

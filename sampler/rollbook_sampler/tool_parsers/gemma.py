@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollbook_sampler.tool_parsers.base import (
     MAX_CHARACTERS,
@@ -27,6 +27,7 @@ _NOT_JSON = re.compile(
 
 class Gemma4(CallFormat):
     markers = (_OPEN, _CLOSE, _QUOTE)
+    argument_separator, has_bare_strings = ",", True
 
     def read(self, text: str, tools: Tools) -> Iterator[Call]:
         for piece in pieces_after(_OPEN, text):
@@ -44,10 +45,12 @@ class Gemma4(CallFormat):
     def write(self, calls: Sequence[Call]) -> str:
         return "".join(f"{_OPEN}call:{c.name}{self._value(c.arguments)}{_CLOSE}" for c in calls)
 
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return ",".join(f"{self._key(key)}:{self._value(each)}" for key, each in arguments.items())
+
     def _value(self, value: object) -> str:
         if isinstance(value, dict):
-            pairs = (f"{self._key(key)}:{self._value(each)}" for key, each in value.items())
-            return f"{{{','.join(pairs)}}}"
+            return f"{{{self.write_arguments(value)}}}"
         if isinstance(value, list):
             return f"[{','.join(map(self._value, value))}]"
         return _QUOTE + self.bare(value) + _QUOTE if isinstance(value, str) else json.dumps(value)

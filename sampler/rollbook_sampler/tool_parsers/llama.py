@@ -26,6 +26,7 @@ _ARGUMENTS_KEY = re.compile(r"""["'](?:parameters|arguments)["']\s*+:""")
 
 class Llama3(CallFormat):
     markers = (_TAG,)
+    openers = (_TAG, "{")
 
     def read(self, text: str, tools: Tools) -> Iterator[Call]:
         yield from _read_objects(text.partition(_TAG)[0], announced=False)
@@ -37,6 +38,9 @@ class Llama3(CallFormat):
     def write(self, calls: Sequence[Call]) -> str:
         objects = ({"name": call.name, "parameters": call.arguments} for call in calls)
         return _TAG + "; ".join(map(self.to_json, objects))
+
+    def spellings(self, call: Call) -> list[str]:
+        return [self.write([call]), self.write([call]).removeprefix(_TAG)]
 
 
 def _read_objects(text: str, *, announced: bool) -> Iterator[Call]:

@@ -55,3 +55,8 @@ class Inkling(CallFormat):
             f"{call.name}{channels.Inkling.begin_call}{body}<|end_message|>"
             for call, body in zip(calls, bodies, strict=True)
         )
+
+    def spellings(self, call: Call) -> list[str]:
+        """Its template puts no spaces between the name and the arguments."""
+        spaced = self.write([call])
+        return [spaced, spaced.replace('{"name": ', '{"name":').replace(', "args": ', ',"args":')]

@@ -40,6 +40,9 @@ class Mistral(CallFormat):
         ]
         return f"{_MARKER} {self.to_json(objects)}"
 
+    def spellings(self, call: Call) -> list[str]:
+        return [self.write([call]), f"{_MARKER}{call.name}[ARGS]{self.to_json(call.arguments)}"]
+
 
 def _read_piece(piece: str) -> Iterator[Call]:
     if named := _NAMED.match(piece):

@@ -12,7 +12,7 @@ import json
 import re
 import threading
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 from rollbook_core.errors import DataError
 from rollbook_sampler.tool_parsers.base import (
@@ -71,6 +71,12 @@ _TYPES = {
 
 
 class Pythonic(CallFormat):
+    argument_separator, has_python_words = ", ", True
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return self.markers or ("[",)
+
     def read(self, text: str, tools: Tools) -> Iterator[Call]:
         budget, end = CharacterBudget(MAX_CHARACTERS), 0
         while found := _LIST.search(text, end):
@@ -83,8 +89,10 @@ class Pythonic(CallFormat):
         for name in (call.name, *call.arguments):
             if not re.fullmatch(_NAME, name):
                 raise DataError(f"{name!r} cannot be a name in a pythonic call.")
-        arguments = (f"{name}={self._write_value(value)}" for name, value in call.arguments.items())
-        return f"{call.name}({', '.join(arguments)})"
+        return f"{call.name}({self.write_arguments(call.arguments)})"
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return ", ".join(f"{name}={self._write_value(value)}" for name, value in arguments.items())
 
     def _write_value(self, value: object) -> str:
         if isinstance(value, dict):

@@ -6,7 +6,7 @@ and its type comes from the tool's schema (values.py).
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rollbook_core.models.channels import Muse
 from rollbook_sampler.tool_parsers.base import (
@@ -32,6 +32,7 @@ class _XmlFormat(CallFormat):
     end_argument: str
     name_pattern: str  # what follows `begin_call`
     key_pattern: str  # what follows `begin_argument`, up to the value
+    argument_separator, has_bare_strings, has_python_words = "", True, True
 
     def read(self, text: str, tools: Tools) -> Iterator[Call]:
         if self.markers[0] in text and self.begin_call not in text:
@@ -86,11 +87,15 @@ class _XmlFormat(CallFormat):
     def _unpadded(self, value: str) -> str:
         return value
 
-    def _written(self, call: Call) -> Iterator[tuple[str, str]]:
-        tags = (self.begin_call, self.end_call, self.begin_argument, self.end_argument)
-        for key, value in call.arguments.items():
+    def _written(self, arguments: Mapping[str, object]) -> Iterator[tuple[str, str]]:
+        for key, value in arguments.items():
             is_text = isinstance(value, str)
-            yield key, self.bare(str(value), *tags) if is_text else self.to_json(value, *tags)
+            yield key, self.bare(str(value)) if is_text else self.to_json(value)
+
+    @property
+    def reserved(self) -> tuple[str, ...]:
+        tags = (self.begin_call, self.end_call, self.begin_argument, self.end_argument)
+        return (*super().reserved, *tags)
 
     @property
     def _shape(self) -> str:
@@ -110,24 +115,30 @@ class Qwen3Coder(_XmlFormat):
         return value.removeprefix("\n").removesuffix("\n")
 
     def _write_call(self, call: Call) -> str:
-        arguments = (f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in self._written(call))
-        return f"<tool_call>\n<function={call.name}>\n{''.join(arguments)}</function>\n</tool_call>"
+        arguments = self.write_arguments(call.arguments)
+        return f"<tool_call>\n<function={call.name}>\n{arguments}</function>\n</tool_call>"
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in self._written(arguments))
 
 
 class Glm(_XmlFormat):
     """GLM-4.5 and later, and Laguna. Some put line breaks between the tags."""
 
     markers = ("<tool_call>",)
+    loose_tags = ("<arg_key>", "<arg_value>", "</tool_call>")
     begin_call, end_call = "<tool_call>", "</tool_call>"
     begin_argument, end_argument = "<arg_key>", "</arg_value>"
     name_pattern = r"\s*+([^\s<>{}\"]++)"
     key_pattern = r"([^<>\n]++)</arg_key>\s*+<arg_value>"
 
     def _write_call(self, call: Call) -> str:
-        pairs = (
-            f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in self._written(call)
+        return f"<tool_call>{call.name}{self.write_arguments(call.arguments)}</tool_call>"
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return "".join(
+            f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in self._written(arguments)
         )
-        return f"<tool_call>{call.name}{''.join(pairs)}</tool_call>"
 
 
 class _InvokeFormat(_XmlFormat):
@@ -145,12 +156,15 @@ class _InvokeFormat(_XmlFormat):
         return f"{self.markers[0]}\n{super().write(calls)}\n{self.markers[1]}"
 
     def _write_call(self, call: Call) -> str:
-        lines = [
-            f'{self.begin_argument} name="{key}"{self._mark(call.arguments[key])}>'
-            f"{text}{self.end_argument}"
-            for key, text in self._written(call)
-        ]
-        return "\n".join([f'{self.begin_call} name="{call.name}">', *lines, self.end_call])
+        arguments = self.write_arguments(call.arguments)
+        return f'{self.begin_call} name="{call.name}">\n{arguments}{self.end_call}'
+
+    def write_arguments(self, arguments: Mapping[str, object]) -> str:
+        return "".join(
+            f'{self.begin_argument} name="{key}"{self._mark(arguments[key])}>'
+            f"{text}{self.end_argument}\n"
+            for key, text in self._written(arguments)
+        )
 
     def _mark(self, value: object) -> str:
         return ""

@@ -10,7 +10,17 @@ from starlette.exceptions import HTTPException
 
 from rollbook.api.bodies import Limits
 from rollbook.api.long_polling import LongPolls
-from rollbook.api.routes import analysis, browse, control, episodes, metrics, runs, tasks, viewer
+from rollbook.api.routes import (
+    analysis,
+    browse,
+    chat,
+    control,
+    episodes,
+    metrics,
+    runs,
+    tasks,
+    viewer,
+)
 from rollbook.catalog import Catalog
 from rollbook_core import errors
 from rollbook_core.net.guard import Guard, Tokens, explain_invalid, problem
@@ -44,7 +54,7 @@ def create_app(
     app = FastAPI(title="Rollbook", version=version("rollbook"), docs_url=None, redoc_url=None)
     app.state.catalog = source if isinstance(source, Catalog) else Catalog(source)
     app.state.limits, app.state.long_polls = limits, LongPolls()
-    for module in (control, tasks, episodes, runs, browse, analysis, metrics, viewer):
+    for module in (control, tasks, episodes, chat, runs, browse, analysis, metrics, viewer):
         app.include_router(module.router, responses={"4XX": {"model": Problem}})
     _describe_tokens(app)
     app.add_middleware(Guard, tokens, limits.body_bytes, _is_public)

@@ -23,6 +23,7 @@ MAX_TOOLS = 512
 MAX_WAITING_REQUESTS = 4096
 MAX_WAIT_SECONDS = 60
 MAX_REPLY_SECONDS = 540  # under the 600 that OpenAI's clients wait
+GONE = "episode_over"  # the code with which a stream ends where a request would get a 410
 
 
 @dataclass(frozen=True)

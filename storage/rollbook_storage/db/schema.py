@@ -394,6 +394,7 @@ exchanges = sa.Table(
     sa.Column("record", sa.LargeBinary),  # a payload; NULL if the request was refused
     sa.Column("version", sa.Integer),  # the newest that sampled it
     _required("delivered", sa.Boolean),
+    sa.Column("draft", Json),  # the reply so far, while one that is streamed is being sampled
 )
 
 QUEUE_ORDER = groups.c.status, groups.c.id

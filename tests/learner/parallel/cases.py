@@ -100,6 +100,7 @@ OTHERS += [
     for each in (*map(layout, ("FSDP", "TP", "PP", "CP")), zero(3))
 ]
 OTHERS += [Case("qwen3", layout(axis), sampling=_SHAPED) for axis in ("TP", "CP")]
+OTHERS += [Case("qwen3", layout(axis), constrained=True) for axis in ("TP", "CP")]
 OTHERS += [
     Case(family, layout(*axes))
     for family in ("llama", "qwen2", "qwen3_vl", "idefics3")

@@ -1,14 +1,18 @@
 """Whole episodes on every real engine, with the log-probs that the learner will compute."""
 
 import asyncio
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from rollbook_core.models.grammar import Grammar
 from rollbook_core.models.settings import ModelSettings
-from rollbook_core.types import Sampling, Weights
+from rollbook_core.models.tokenizer import Tokenizer
+from rollbook_core.types import Sampling, Trajectory, Weights
 from rollbook_learner.engines.logprobs import PackedBatch, token_logprobs
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.settings import ObjectiveSettings
@@ -17,7 +21,7 @@ from rollbook_learner.settings import LearnerSettings
 from rollbook_storage import trajectory_format
 from tests.support.engines import ENGINES, TOLERANCE, more_tokens
 from tests.support.episodes import BYTES, call, ids, player, teach, text_of
-from tests.support.models import EOS, load, make_model, reference_chosen
+from tests.support.models import EOS, load, make_adapter, make_model, reference_chosen
 from tests.support.records import group
 
 HE_LLO = BYTES.convert_tokens_to_ids(["he", "llo"])
@@ -133,3 +137,79 @@ def test_weights_change_within_and_between_turns(driver, tiny_model, toys, tmp_p
             model, tokens = models[span.version], row.tokens[: span.stop]
             expected = reference_chosen(model, tokens, span.start, Sampling(80))
         np.testing.assert_allclose(span.logprobs, expected, atol=TOLERANCE)
+
+
+WORDS = ["7", "78", "9x"]
+
+
+def constrained(driver, model, sampling, lark, seeds, prompt=(5, 6, 7)):
+    """Return trajectories that follow a grammar, as an external agent's are recorded."""
+    grammar = Grammar(Tokenizer(model).vocabulary(), lark)
+    made, prompt = [], np.array(prompt, np.int32)
+    streams = [[] for _ in seeds]
+    replies = [
+        driver.submit(driver.engine.reply(prompt, seed, sampling, (), grammar, stream.append))
+        for seed, stream in zip(seeds, streams, strict=True)
+    ]
+    for reply, stream in zip(replies, streams, strict=True):
+        row = grammar.recorded(reply.result().row)
+        assert stream == row.tokens[len(prompt) :].tolist()
+        made.append(Trajectory((row,), "", reply.result().ending, sampling, 0))
+    return made
+
+
+def test_a_constrained_token_has_its_share_of_those_allowed_and_a_forced_one_is_context(
+    driver, tiny_model
+):
+    lark = f'start: "<" ({" | ".join(map(json.dumps, WORDS))})'
+    made = constrained(driver, tiny_model, Sampling(9, 2.0, stop_token_ids=(EOS,)), lark, range(24))
+    language = [[*ids("<"), *ids(word), EOS] for word in WORDS]
+    assert sorted({tuple(each.rows[0].tokens[3:]) for each in made}) == sorted(map(tuple, language))
+    reference, choices = load(tiny_model), []
+    for [row] in (each.rows for each in made):
+        reply, logits = row.tokens[3:].tolist(), reference(torch.tensor(row.tokens[None])).logits[0]
+        for place, token in enumerate(reply):
+            allowed = sorted({w[place] for w in language if w[:place] == reply[:place]})
+            expected = (logits[2 + place, allowed] / 2).log_softmax(0)[allowed.index(token)].item()
+            assert row.spans[0].logprobs[place] == pytest.approx(expected, abs=TOLERANCE)
+            choices += [expected] * (len(allowed) > 1)
+    _, ours, _ = learner_logprobs(tiny_model, made)
+    np.testing.assert_allclose(ours, choices, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 7, "frequency_penalty": 0.7, "top_logprobs": 12}]
+)
+def test_replies_to_one_prompt_under_different_grammars_each_have_a_ratio_of_one(
+    driver, tiny_model, settings
+):
+    sampling = Sampling(20, stop_token_ids=(EOS, 9), **settings)
+    schema = {"properties": {"a": {"type": "string", "maxLength": 4}}, "required": ["a"]}
+    grammars = [
+        "start: /[0-9]{5}/ <[9]>",
+        "start: /[0-9a-f]{5}/",
+        f"start: %json {json.dumps(schema)}",
+    ]
+    made = [t for lark in grammars for t in constrained(driver, tiny_model, sampling, lark, [1, 2])]
+    assert re.fullmatch(r"[0-9]{5}", text_of(made[0].rows[0].tokens[3:-1]))
+    assert (made[0].rows[0].tokens[-1], made[0].ending) == (9, "stop")
+    [free] = driver.generate(np.array([5, 6, 7], np.int32), [1], sampling)
+    _, ours, theirs = learner_logprobs(tiny_model, [*made, replace(made[0], rows=(free.row,))])
+    np.testing.assert_allclose(ours, theirs, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("kind", ["full", "lora"])
+@pytest.mark.parametrize("name", ENGINES)
+def test_a_grammar_still_holds_after_the_weights_change(drivers, name, kind, tiny_model, tmp_path):
+    driver, sampling = drivers(name, kind), Sampling(200, stop_token_ids=(EOS,))
+    folder = (
+        make_model(tmp_path, seed=1)
+        if kind == "full"
+        else make_adapter(tmp_path, tiny_model, seed=1)
+    )
+    grammar = Grammar(Tokenizer(tiny_model).vocabulary(), "start: /a[0-9]{150}z/")
+    running = driver.submit(driver.engine.reply(np.array([5], np.int32), 0, sampling, (), grammar))
+    driver.run(more_tokens(driver.engine, 3))
+    driver.update(1, Weights(kind, folder))
+    row = grammar.recorded(running.result().row)
+    assert re.fullmatch(r"a[0-9]{150}z", text_of(row.tokens[1:-1]))

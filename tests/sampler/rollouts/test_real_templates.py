@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rollbook_core.errors import DataError
@@ -18,6 +19,8 @@ from rollbook_core.models.demonstrations import demonstration
 from rollbook_core.models.replies import final_answer
 from rollbook_core.types import Task
 from rollbook_sampler.rollouts.agent.demonstrations import episode_demonstration
+from rollbook_sampler.rollouts.external.constraints import grammar_for
+from rollbook_sampler.rollouts.external.messages import MessageWriter
 from rollbook_sampler.rollouts.formats import reply_formats
 from rollbook_sampler.tool_parsers import Call
 from tests.support.episodes import Scripted, player
@@ -134,6 +137,7 @@ def test_a_real_template(name, tmp_path):
             if model.calls:
                 check_a_call_after_reasoning(model)
                 await check_two_rounds_of_tools(model)
+            check_constraints(model)
 
     asyncio.run(check())
 
@@ -260,6 +264,44 @@ async def check_two_rounds_of_tools(model):
         else:
             ours, theirs = (t if lists_tools else t.rpartition("Go")[2] for t in (ours, theirs))
             assert without_reasoning(ours) == without_reasoning(theirs)
+
+
+def check_constraints(model):
+    """A grammar allows what the template writes, and a stream of it is never taken back."""
+    tools, schema = model.play.agent.toolbox.schemas, {"type": "integer"}
+    request = {"reads_calls": True, "stop": [], "splits_reasoning": True}
+    chat, calls = model.chat.with_kwargs(THINKING), [{"name": "note", "arguments": ARGUMENTS[1]}]
+    if chat.has_unread_format:
+        tools = ()
+    prompt = chat.opening([user("Go")], tools)
+    writer = MessageWriter(chat, request, prompt.lead, has_prefill=False)
+    thinks = chat.tokenizer.channels or chat.tokenizer.template.reasoning_tag
+    thought = {"reasoning_content": "Hm."} if thinks else {}
+    result = {"role": "tool", "tool_call_id": "call00001", "name": "note", "content": "."}
+    cases = [
+        (assistant("12", **thought), {"format": {"schema": schema, "strict": True}}),
+        (
+            assistant("", tool_calls=calls, **thought),
+            {"must_call": ["note"]},
+        ),
+    ]
+    for message, demand in cases[: 1 + bool(tools)]:
+        reply = chat.written_reply(message, [result] * ("must_call" in demand), [user("Go")], tools)
+        empty = "<|content_text|><|end_message|><|message_model|>"  # Inkling's, for a content of ""
+        reply = np.array(model.encode(model.stock.decode(reply).replace(empty, "")))
+        matcher = grammar_for(chat, request | demand, tools, prompt).start()
+        for place, token in enumerate(reply.tolist()):
+            assert matcher.compute_logit_bias()[token], repr(
+                model.stock.decode(reply[: place + 1])[-60:]
+            )
+            matcher.consume_token(token)
+        said = chat.tokenizer.without_eos(reply)
+        whole = writer.whole(said, chat.read_calls(writer.text(said), tools), 1)
+        assert (whole["content"] or "").strip() == message["content"]
+        assert len(whole.get("tool_calls", ())) == len(message.get("tool_calls", ()))
+        for end in range(min(len(said), 40)):
+            draft = writer.draft(said[:end])
+            assert all((whole.get(part) or "").startswith(text) for part, text in draft.items())
 
 
 def text_of(model, trajectory):

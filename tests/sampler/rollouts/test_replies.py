@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from rollbook.api.chat_bodies import ChatRequest
+from rollbook.api.chat.completions import ChatRequest
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_core.types import Sampling, Task
 from rollbook_sampler.engines import UnusableTaskError
@@ -111,8 +111,8 @@ class ExternalAgent:
         return reply["message"], record
 
     async def _reply(self, request):
-        async def generate(prompt, sampling, pictures):
-            return (await self.engine.generate(prompt, [0], sampling, pictures))[0]
+        async def generate(prompt, *rest):
+            return await self.engine.reply(prompt, 0, *rest)
 
         async with open_agent(SamplerSettings(outside_agents=True), self._tokenizer) as agent:
             sampling = Sampling(128, stop_token_ids=self._tokenizer.eos_token_ids)

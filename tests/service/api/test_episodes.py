@@ -1,34 +1,28 @@
 """The stock `openai` client, the API and a real sampler, whose engine gives scripted replies."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import openai
 import pytest
 
 import rollbook
-from rollbook.api.routes import episodes as routes
-from rollbook.launch.plan import Plan
+from rollbook.api.routes import chat as routes
 from rollbook_core.data.names import IMAGES
 from rollbook_core.types import Task
-from rollbook_sampler.job import SamplerJob
 from rollbook_storage.db.schema import episodes, exchanges, versions
-from rollbook_storage.queues.groups import load_groups
 from rollbook_storage.queues.posted_tasks import Posting, post_tasks
 from rollbook_storage.runs import lifecycle
 from rollbook_storage.runs.lifecycle import Lifecycle
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.settings import StoreSettings
-from tests.support.episodes import Scripted, ids, text_of
+from tests.support.episodes import ids, text_of
 from tests.support.models import EOS
 from tests.support.records import query
-from tests.support.service import describe, serving
+from tests.support.stage import Stage, both_stores, trained_ids, until
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
 CALL = 'So.\n<tool_call>\n{"name":"add",  "arguments":{"a":1}}\n</tool_call>'
 SPELT_OUT = [*(ids(letter)[0] for letter in "hello"), EOS]  # the tokenizer would give one id
-both_stores = pytest.mark.parametrize("store_settings", ["embedded", "servers"], indirect=True)
 
 
 @pytest.fixture
@@ -37,67 +31,10 @@ def store_settings(request):
     return request.getfixturevalue("new_server_store")() if on_servers else StoreSettings()
 
 
-class Engine(Scripted):
-    takes_patches = False
-
-    async def close(self):
-        pass
-
-
-class Stage:
-    """A run with one task, and so one group of two episodes."""
-
-    def __init__(self, stack, store, model, monkeypatch, *overrides):
-        self.store, self.run, self._monkeypatch = store, store.ensure_run("run"), monkeypatch
-        own = ["sampler.outside_agents=true", "sampler.num_generations=2", "rewards=[environment]"]
-        own += ["sampler.max_new_tokens=100", "data.system_prompt=Be brief.", f"model.name={model}"]
-        config = describe(self.run, *own, *overrides)
-        self._plan = Plan(config, store.run_dir, config.model)
-        self.client = stack.enter_context(
-            rollbook.Client(stack.enter_context(serving(store)), "run")
-        )
-        self.task_id = self.client.add_task("Go", columns={"level": 3}).task_id
-
-    @contextmanager
-    def sampler(self, *replies):
-        async def start_engine(*_):
-            return engine
-
-        engine, sampler = Engine(*replies), self._plan.worker("sampler", self.run)
-        self._monkeypatch.setattr(SamplerJob, "start_engine", start_engine)
-        with ThreadPoolExecutor(1) as thread:
-            working = thread.submit(sampler.run)
-            try:
-                yield engine
-            finally:
-                if not working.done():
-                    sampler._session.should_stop = lambda: True
-                    self.client.pause(), self.client.resume()  # which wakes it
-                working.result()
-
-    def open(self):
-        return self.client.open_episode(wait=30)
-
-    def stored(self):
-        """Give the second episode up if it is still on offer, and return the trajectories."""
-        if other := self.client.open_episode(wait=0):
-            other.fail("not played")
-        until(lambda: query(self.store, "SELECT * FROM trajectories"))
-        with self.run.read() as db:
-            return [record.trajectory for record in load_groups(db, [1])[0].records]
-
-
 @pytest.fixture
 def stage(store, tiny_model, monkeypatch):
     with ExitStack() as stack:
         yield lambda *overrides: Stage(stack, store, tiny_model, monkeypatch, *overrides)
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def say(episode, messages, **options):
@@ -112,11 +49,6 @@ def user(text):
 def called(arguments):
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
     return [user("?"), {"role": "assistant", "tool_calls": [call]}]
-
-
-def trained_ids(trajectory):
-    spans = [(row, span) for row in trajectory.rows for span in row.spans if span.trained]
-    return [row.tokens[span.start : span.stop].tolist() for row, span in spans]
 
 
 @both_stores

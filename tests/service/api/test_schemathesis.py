@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollbook.api.routes import episodes
+from rollbook.api.long_polling import LongPolls
 from rollbook_storage.queues.external import agent_side
 from rollbook_storage.queues.external.sampler_side import EpisodeHost
 from rollbook_storage.queues.leases import Lease
@@ -34,11 +34,12 @@ values = [1, 2, 3]
 def test_schemathesis_finds_no_server_error(store, tmp_path, monkeypatch):
     async def at_once(_self, poll, *_):
         """No sampler runs here, so nothing is worth waiting for."""
-        return poll()
+        if (found := poll()) is not None:
+            yield found
 
     refusal = {"error": {"message": "There is no sampler."}}
     take_reply = agent_side.take_reply
-    monkeypatch.setattr(episodes.LongPolls, "wait_for", at_once)
+    monkeypatch.setattr(LongPolls, "follow", at_once)
     monkeypatch.setattr(agent_side, "take_reply", lambda *key: take_reply(*key) or refusal)
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     with ExitStack() as stack:

@@ -86,9 +86,11 @@ class Lane:
 
     def _add(self, arrivals: list[Request]) -> list[Tensor]:
         # A group's episodes each make a request of their own, often with the same prompt.
-        by_prompt: dict[tuple[bytes, Sampling], dict[bytes, Branch]] = {}
+        by_prompt: dict[tuple[bytes, Sampling, str | None], dict[bytes, Branch]] = {}
         for request in arrivals:
-            by_reply = by_prompt.setdefault((request.prompt.tobytes(), request.sampling), {})
+            grammar = request.grammar.source if request.grammar else None
+            key = request.prompt.tobytes(), request.sampling, grammar
+            by_reply = by_prompt.setdefault(key, {})
             for rollout in request.rollouts:
                 if not rollout.ending:
                     by_reply.setdefault(rollout.reply.tobytes(), []).append(rollout)

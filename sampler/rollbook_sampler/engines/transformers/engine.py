@@ -15,6 +15,7 @@ import torch
 
 from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import RunError
+from rollbook_core.models.grammar import Grammar
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.teaching import TokenScores
 from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Weights
@@ -69,6 +70,19 @@ class TransformersEngine:
         pictures: Sequence[MediaItem] = (),
     ) -> list[Generation]:
         return await self.complete(Request(prompt, seeds, sampling, pictures))
+
+    async def reply(
+        self,
+        prompt: Ids,
+        seed: int,
+        sampling: Sampling,
+        pictures: Sequence[MediaItem] = (),
+        grammar: Grammar | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Generation:
+        return (
+            await self.complete(Request(prompt, [seed], sampling, pictures, grammar, on_token))
+        )[0]
 
     async def complete(self, request: Request) -> list[Generation]:
         self._arrivals.append(request)

@@ -5,7 +5,7 @@ distribution at the stream's next number. So a seed gives the same reply whateve
 batch, and rollouts that share a row of logits can still draw different tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollbook_core.models.distribution import History, cut_tokens, shape_logits
+from rollbook_core.models.distribution import History, cut_tokens, keep_allowed, shape_logits
+from rollbook_core.models.grammar import Grammar
 from rollbook_core.types import Experts, Ids, MediaItem, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
 
@@ -27,8 +28,11 @@ class Request:
         seeds: Sequence[int],
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
+        grammar: Grammar | None = None,
+        on_token: Callable[[int], None] | None = None,
     ) -> None:
         self.prompt, self.sampling, self.pictures = prompt, sampling, pictures
+        self.grammar, self.on_token = grammar, on_token
         self.rollouts = [Rollout(self, seed) for seed in seeds]
         self.cancelled = False
 
@@ -61,6 +65,7 @@ class Rollout:
         self.request = request
         self.random = np.random.default_rng(seed)
         self.draws: list[Draw] = []
+        self.matcher = request.grammar.start() if request.grammar else None
         self._experts: list[Experts] = []
 
     @property
@@ -73,6 +78,13 @@ class Rollout:
         if self.draws and self.draws[-1].token in sampling.stop_token_ids:
             return "stop"
         return "length" if len(self.draws) >= sampling.max_new_tokens else None
+
+    def add(self, draw: Draw) -> None:
+        self.draws.append(draw)
+        if self.matcher:
+            self.matcher.consume_token(draw.token)
+        if self.request.on_token:
+            self.request.on_token(draw.token)
 
     def note_experts(self, just_run: Experts) -> None:
         """Call before each draw. If newer weights ran the row again, only its end is kept."""
@@ -114,6 +126,8 @@ def draw_next_tokens(branches: Sequence[Branch], logits: Tensor, version: int) -
 def _draw(branches: list[Branch], logits: Tensor, sampling: Sampling, version: int) -> None:
     firsts = [branch[0] for branch in branches] if sampling.penalises else []
     logits = shape_logits(logits, sampling, [History(r.request.prompt, r.reply) for r in firsts])
+    if any(matchers := [branch[0].matcher for branch in branches]):
+        logits = keep_allowed(logits, [m.compute_bitmask() if m else None for m in matchers])
     greedy = sampling.temperature == 0
     if sampling.truncates and not greedy:
         logits = logits.masked_fill(cut_tokens(logits, sampling), -torch.inf)
@@ -129,7 +143,7 @@ def _draw(branches: list[Branch], logits: Tensor, sampling: Sampling, version: i
         branches, *(line.tolist() for line in lines), strict=True
     ):
         for rollout, token, logprob in zip(branch, ids, values, strict=False):
-            rollout.draws.append(Draw(token, logprob, version, top_ids, top_values))
+            rollout.add(Draw(token, logprob, version, top_ids, top_values))
 
 
 def _uniforms(branches: list[Branch], width: int) -> Tensor:

@@ -17,6 +17,7 @@ _RESERVED_ARGS = (
     "max_lora_rank",
     "mm_device_do_normalize",
     "enable_return_routed_experts",
+    "structured_outputs_config",
 )
 # The sampler waits for a probe's score, so it goes before rollouts, which have 0.
 PROBE_PRIORITY = -1

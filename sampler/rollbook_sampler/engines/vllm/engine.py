@@ -7,7 +7,7 @@ of this: they change under the request, and vLLM reports which version drew each
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from rollbook_core.errors import first_line
+from rollbook_core.models.grammar import Grammar, GrammarError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
 from rollbook_core.teaching import TokenScores
@@ -90,10 +92,27 @@ class VllmEngine:
                 tasks = [group.create_task(rollout) for rollout in rollouts]
         except ExceptionGroup as errors:
             first = errors.exceptions[0]
-            # vLLM wraps most errors in one that has no message.
-            reason = first if str(first) else first.__cause__ or first
-            raise reason from reason.__cause__
+            raise first from first.__cause__
         return [task.result() for task in tasks]
+
+    async def reply(
+        self,
+        prompt: Ids,
+        seed: int,
+        sampling: Sampling,
+        pictures: Sequence[MediaItem] = (),
+        grammar: Grammar | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> Generation:
+        from vllm.exceptions import VLLMValidationError
+
+        opening = await self._prompt(prompt, pictures)
+        try:
+            return await self._roll_out(Reply(prompt, sampling, grammar, on_token), opening, seed)
+        except VLLMValidationError as error:
+            if grammar is None:
+                raise
+            raise GrammarError(f"vLLM refused it: {first_line(error)}") from None
 
     async def update(self, version: int, weights: Weights | None) -> None:
         # Shielded, because stopping half-way would leave vLLM paused.
@@ -147,20 +166,27 @@ class VllmEngine:
         return await asyncio.to_thread(self._prompts.build, tokens, pictures)
 
     async def _roll_out(self, reply: Reply, opening: VllmPrompt, seed: int) -> Generation:
-        while not reply.ending:
-            await self._continue(reply, opening, seed)
+        from vllm.v1.engine.exceptions import EngineGenerateError
+
+        try:
+            while not reply.ending:
+                await self._continue(reply, opening, seed)
+        except EngineGenerateError as wrapper:  # which has no message
+            reason = wrapper.__cause__ or wrapper
+            raise reason from reason.__cause__
         return reply.generation()
 
     async def _continue(self, reply: Reply, opening: VllmPrompt, seed: int) -> None:
         """Sample until the reply ends, or there is a newer adapter for it to move to."""
         target, sampling, drawn = self._loader.current, reply.sampling, len(reply.tokens)
-        # Moving makes the reply so far part of the prompt, which these penalties do not count.
-        can_move = not (sampling.presence_penalty or sampling.frequency_penalty)
+        # Moving makes the reply so far part of the prompt, which none of these would count.
+        can_move = not (sampling.presence_penalty or sampling.frequency_penalty or reply.grammar)
         # Hashed: a continuation must not replay the same noise, and torch's CPU generator
         # reads only the low 32 bits of a seed.
         params = sampling_params(
             replace(sampling, max_new_tokens=sampling.max_new_tokens - drawn),
             derive_seed(seed, drawn),
+            reply.grammar,
         )
         prompt = opening | {"prompt_token_ids": opening["prompt_token_ids"] + reply.tokens}
         async with self._request(target, prompt, params) as outputs:

@@ -147,6 +147,7 @@ def _config_from(fields: dict[str, object], sampler: SamplerSettings) -> "VllmCo
     from vllm.usage.usage_lib import UsageContext
 
     arguments = AsyncEngineArgs(**fields)
+    arguments.structured_outputs_config.backend = "guidance"  # whose masks are what is stored
     if arguments.max_model_len is None and sampler.max_prompt_tokens is not None:
         context = arguments.create_model_config().max_model_len
         arguments.max_model_len = longest_sequence(sampler, context)

@@ -6,7 +6,7 @@ does, and never has to find placeholders among tokens that the model has sampled
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from rollbook_core.errors import ConfigError
+from rollbook_core.models.grammar import Grammar, GrammarError
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, from_png
 from rollbook_core.models.vision.placeholders import to_model_ids
@@ -33,8 +34,10 @@ VllmPrompt = dict[str, Any]  # `prompt_token_ids`, and vLLM's `mm_` keys if ther
 _FLAT = ("pixel_values", "pixel_values_videos", "pixel_attention_mask")
 
 
-def sampling_params(sampling: Sampling, seed: int) -> "SamplingParams":
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
+def sampling_params(
+    sampling: Sampling, seed: int, grammar: Grammar | None = None
+) -> "SamplingParams":
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     return SamplingParams(
         seed=seed,
@@ -49,6 +52,7 @@ def sampling_params(sampling: Sampling, seed: int) -> "SamplingParams":
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=True,
         logprobs=sampling.top_logprobs,
+        structured_outputs=StructuredOutputsParams(grammar=grammar.source) if grammar else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
@@ -122,8 +126,15 @@ class PromptBuilder:
 class Reply:
     """One rollout's tokens so far. It takes several requests if it moves to a newer adapter."""
 
-    def __init__(self, prompt: Ids, sampling: Sampling) -> None:
-        self.prompt, self.sampling = prompt, sampling
+    def __init__(
+        self,
+        prompt: Ids,
+        sampling: Sampling,
+        grammar: Grammar | None = None,
+        on_token: Callable[[int], None] | None = None,
+    ) -> None:
+        self.prompt, self.sampling, self.grammar = prompt, sampling, grammar
+        self._on_token = on_token
         self.tokens: list[int] = []
         self.ending: Stop | None = None
         self._logprobs: list[float] = []
@@ -140,6 +151,8 @@ class Reply:
             self._append(token, candidates)
         if output.finish_reason is None:
             return
+        if output.finish_reason == "error" and self.grammar:
+            raise GrammarError("vLLM could not follow it")
         if output.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with reason {output.finish_reason!r}")
         self.ending = output.finish_reason
@@ -169,6 +182,8 @@ class Reply:
             raise FloatingPointError("the model's logits are not finite")
         self.tokens.append(token)
         self._logprobs.append(logprob)
+        if self._on_token:
+            self._on_token(token)
         if width := self.sampling.top_logprobs:
             # The sampled token is listed as one extra when it is not among the best.
             best = [id_ for id_ in candidates if id_ != token or len(candidates) == width]

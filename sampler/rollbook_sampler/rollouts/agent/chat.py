@@ -258,7 +258,7 @@ class Chat:
         if tools and self.has_unread_format and self.format is None:
             raise DataError(f"the model's {self.why_no_calls}")
         if tools and not self._lists_tools:
-            return self._with_instructions(messages, self.calls.instructions(tools)), ()
+            return self.with_instructions(messages, self.calls.instructions(tools)), ()
         return messages, tools
 
     def _adapted_to_template(self, messages: list[Message]) -> list[Message]:
@@ -280,7 +280,8 @@ class Chat:
             plain.append(message)
         return plain
 
-    def _with_instructions(self, messages: list[Message], instructions: str) -> list[Message]:
+    def with_instructions(self, messages: list[Message], instructions: str) -> list[Message]:
+        """Add text to the system message, or where the template has none to the first."""
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{instructions}".strip()}, *rest]

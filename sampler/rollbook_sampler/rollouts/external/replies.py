@@ -5,8 +5,11 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import DataError, first_line
+from rollbook_core.models.grammar import Grammar, GrammarError
 from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.media_tags import media_tag, pictures_in
@@ -27,16 +30,23 @@ from rollbook_core.types import (
 from rollbook_sampler.engines import Generation
 from rollbook_sampler.rollouts.agent.agent import Agent
 from rollbook_sampler.rollouts.external.assembly import continues
+from rollbook_sampler.rollouts.external.constraints import grammar_for, is_constrained
 from rollbook_sampler.rollouts.external.history import prompt_for
-from rollbook_sampler.tool_parsers import Call
-from rollbook_sampler.tools.tool import json_text
+from rollbook_sampler.rollouts.external.messages import MessageWriter
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.queues.external.sampler_side import Exchange
 
-Generate = Callable[[Ids, Sampling, Sequence[MediaItem]], Awaitable[Generation]]
-Request = JsonObject  # messages, tools, reads_calls, max_tokens, stop, template_kwargs
+Generate = Callable[
+    [Ids, Sampling, Sequence[MediaItem], Grammar | None, Callable[[int], None]],
+    Awaitable[Generation],
+]
+Request = JsonObject  # as the API's `ChatRequest.for_the_sampler` makes it
 
 _MAX_CHARACTERS_PER_TOKEN = 32  # so that a huge prompt is refused without being encoded
+# Each draft is stored whole, so a long reply must grow by a share before it is stored again.
+_DRAFT_GROWTH = 1.03
+# Templates, signatures and grammars meet schemas that nobody has checked.
+_BAD_SCHEMA = (DataError, AttributeError, LookupError, TypeError, ValueError)
 
 
 class RefusedError(Exception):
@@ -47,6 +57,8 @@ class RefusedError(Exception):
 
 
 class ChatResponder:
+    """Answers one request."""
+
     def __init__(
         self, agent: Agent, sampling: Sampling, generate: Generate, tools: Schemas = ()
     ) -> None:
@@ -54,6 +66,8 @@ class ChatResponder:
         self._tools = tools
         self._agent, self._sampling, self._generate = agent, sampling, generate
         self._chat, self._tokenizer = agent.chat, agent.chat.tokenizer
+        self._drawn: list[int] = []
+        self._drafted = 0  # how many of those the last draft had
 
     async def reply(
         self, request: Request, number: int, past: Sequence[Exchange]
@@ -61,39 +75,98 @@ class ChatResponder:
         """Return the reply for the agent, and its record. May raise RefusedError."""
         messages = [await self._with_media_tags(each) for each in request["messages"]]
         prompt, prefill = self._prompt(request, messages, past)
-        pictures, lead = pictures_in(messages), prompt.lead
-        max_new_tokens = min(filter(None, [self._sampling.max_new_tokens, request["max_tokens"]]))
-        sampling = replace(self._sampling, max_new_tokens=max_new_tokens)
-        made = await self._generate(prompt.ids, sampling, pictures)
-        row, is_whole = self._up_to_stop(made, request["stop"])
+        self._prompt_tokens, pictures = len(prompt.ids), pictures_in(messages)
+        self._writer = MessageWriter(self._chat, request, prompt.lead, has_prefill=bool(prefill))
+        if prefill and is_constrained(request):
+            why = "A forced call or a format cannot continue a last message of the assistant's."
+            raise RefusedError("invalid_prompt", why)
+        try:
+            made = await self._sample(request, prompt, pictures)
+        except GrammarError as error:
+            why = f"The reply cannot be held to this schema: {error}"
+            raise RefusedError("invalid_schema", why) from None
+        row, stop = self._up_to_stop(made.row, request["stop"])
+        is_whole = stop is not None or made.ending == "stop"
         ids = self._tokenizer.without_eos(row.tokens[len(prompt.ids) :])
-        text, completion = (
-            _up_to(request["stop"], decode(lead, ids[:0]), decode(lead, ids))
-            for decode in (self._tokenizer.decode_after, self._tokenizer.completion)
-        )
-        reads_calls = request["reads_calls"] and is_whole
+        text, reads_calls = self._writer.text(ids), request["reads_calls"] and is_whole
         calls = self._chat.read_calls(text, request["tools"] or self._tools) if reads_calls else []
         state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
-        # An agent knows its own prefill, but not of a block that the template opened.
-        known = self._tokenizer.completion(lead, ids[:0]) if prefill else ""
-        content = completion.removeprefix(known)
-        message = self._message(content, calls if state == "completed" else [], number)
+        message = self._writer.whole(ids, calls if state == "completed" else [], number)
         ending = "stop" if is_whole else "length"
-        reply = {
+        reply: JsonObject = {
             "message": message,
             "finish_reason": "tool_calls" if "tool_calls" in message else ending,
+            "stop": stop,
             "prompt_tokens": len(prompt.ids),
             "completion_tokens": row.sampled_tokens,
             "policy_version": row.spans[0].version,
         }
         if prefill:
             reply["prefill"] = prefill
+        if (top_logprobs := request.get("logprobs")) is not None:
+            reply["logprobs"] = await asyncio.to_thread(self._logprobs, row, top_logprobs)
+        spans = tuple(_with_top(span, self._sampling.top_logprobs) for span in row.spans)
+        row = replace(row, spans=spans)
         if past and len(past) == number - 1:  # so no other reply can yet come between the two
             row = _without_known_experts(row, past[-1].record.rows[0])
-        episode = Episode((Turn(text, state),))
+        episode, completion = Episode((Turn(text, state),)), self._writer.completion(ids)
         return reply, Trajectory(
             (row,), completion, made.ending, self._sampling, 0, "policy", episode, pictures
         )
+
+    def draft(self) -> JsonObject | None:
+        """Return the reply so far, if it has grown enough since the last call."""
+        drawn = np.array(self._drawn[:], np.int32)
+        if len(drawn) <= self._drafted * _DRAFT_GROWTH:
+            return None
+        self._drafted = len(drawn)
+        message = self._writer.draft(self._tokenizer.without_eos(drawn))
+        return {"message": message, "prompt_tokens": self._prompt_tokens}
+
+    async def _sample(
+        self, request: Request, prompt: Prompt, pictures: Sequence[MediaItem]
+    ) -> Generation:
+        sampling = replace(
+            self._sampling,
+            max_new_tokens=min(
+                filter(None, [self._sampling.max_new_tokens, request["max_tokens"]])
+            ),
+            top_logprobs=max(self._sampling.top_logprobs, request.get("logprobs") or 0),
+        )
+        grammar = None
+        if is_constrained(request):
+            grammar = await asyncio.to_thread(self._grammar, request, prompt)
+        made = await self._generate(prompt.ids, sampling, pictures, grammar, self._drawn.append)
+        if grammar is None:
+            return made
+        return replace(made, row=await asyncio.to_thread(grammar.recorded, made.row))
+
+    def _grammar(self, request: Request, prompt: Prompt) -> Grammar:
+        try:
+            return grammar_for(self._chat, request, request["tools"], prompt)
+        except _BAD_SCHEMA as error:
+            raise GrammarError(first_line(error)) from None
+
+    def _logprobs(self, row: Row, top: int) -> list[JsonObject]:
+        """List every sampled token as OpenAI does, the one that ended the reply included."""
+        vocabulary = self._tokenizer.vocabulary()
+
+        def entry(token: int, logprob: float) -> JsonObject:
+            data = vocabulary.decode_bytes([token])
+            return {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data)}
+
+        def likeliest(span: Span, place: int) -> list[JsonObject]:
+            if span.top_ids is None or span.top_logprobs is None:
+                return []
+            pairs = zip(span.top_ids[place, :top], span.top_logprobs[place], strict=False)
+            return [entry(int(id_), float(value)) for id_, value in pairs if np.isfinite(value)]
+
+        return [
+            entry(int(row.tokens[span.start + place]), float(logprob))
+            | {"top_logprobs": likeliest(span, place)}
+            for span in row.spans
+            for place, logprob in enumerate(span.logprobs)
+        ]
 
     async def _with_media_tags(self, message: Message) -> Message:
         if isinstance(content := message["content"], str):
@@ -115,14 +188,15 @@ class ChatResponder:
     ) -> tuple[Prompt, str]:
         limit, tools = self._agent.context_limit, request["tools"] or self._tools
         kwargs = request.get("template_kwargs")
+        if (answer := request.get("format")) and answer["instructions"]:
+            messages = self._chat.with_instructions(messages, answer["instructions"])
         too_long = RefusedError("context_length_exceeded", f"The prompt is over {limit} tokens.")
         characters = len(str([messages, tools, kwargs]))
         if limit and characters > (limit + 1024) * _MAX_CHARACTERS_PER_TOKEN:
             raise too_long
         try:
             prompt, prefill = prompt_for(self._chat.with_kwargs(kwargs), messages, tools, past)
-        # Templates and signatures meet tool schemas that nobody has checked.
-        except (DataError, AttributeError, LookupError, TypeError, ValueError) as error:
+        except _BAD_SCHEMA as error:
             raise RefusedError(
                 "invalid_prompt", f"No prompt can be made: {first_line(error)}"
             ) from None
@@ -130,38 +204,22 @@ class ChatResponder:
             raise too_long
         return prompt, prefill
 
-    def _up_to_stop(self, made: Generation, stops: list[str]) -> tuple[Row, bool]:
-        """Return the row through its first stop text, and whether the reply ended."""
-        row, start = made.row, made.row.spans[0].start
+    def _up_to_stop(self, row: Row, stops: list[str]) -> tuple[Row, str | None]:
+        """Return the row through its first stop text, and that text if there is one."""
+        start = row.spans[0].start
 
-        def has_stop(end: int) -> bool:
+        def stop_before(end: int) -> str | None:
             ids = self._tokenizer.without_eos(row.tokens[start:end])
             text = self._tokenizer.decode(ids, keep_special=True)
-            return any(stop in text for stop in stops)
+            return min((stop for stop in stops if stop in text), key=text.index, default=None)
 
-        if not has_stop(len(row.tokens)):
-            return row, made.ending == "stop"
-        end = bisect_left(range(len(row.tokens)), True, lo=start + 1, key=has_stop)
+        if stop_before(len(row.tokens)) is None:
+            return row, None
+        ends = range(len(row.tokens))
+        end = bisect_left(ends, True, lo=start + 1, key=lambda end: bool(stop_before(end)))
         spans = tuple(_cut(span, end) for span in row.spans if span.start < end)
         experts = None if row.experts is None else row.experts[: end - 1]
-        return Row(row.tokens[:end], spans, experts=experts), True
-
-    def _message(self, text: str, calls: list[Call], number: int) -> Message:
-        if not calls:
-            return {"role": "assistant", "content": text}
-        made = [
-            {
-                # Nine letters and digits, the only kind of id that Mistral's templates accept.
-                "id": call.id or f"c{number:05}{place:03}",
-                "type": "function",
-                "function": {"name": call.name, "arguments": json_text(call.arguments)},
-            }
-            for place, call in enumerate(calls, 1)
-        ]
-        # Calls in channels have become `<tool_call>` blocks.
-        words = _before(text, (*self._chat.calls.markers, "<tool_call>"))
-        content = None if words == text else words.strip() or None
-        return {"role": "assistant", "content": content, "tool_calls": made}
+        return Row(row.tokens[:end], spans, experts=experts), stop_before(end)
 
 
 def _without_known_experts(row: Row, earlier: Row) -> Row:
@@ -171,13 +229,11 @@ def _without_known_experts(row: Row, earlier: Row) -> Row:
     return replace(row, experts=row.experts[len(earlier.tokens) - 1 :])
 
 
-def _up_to(stops: Sequence[str], lead: str, text: str) -> str:
-    """A stop text within the lead was not sampled, and so does not count."""
-    return lead + _before(text.removeprefix(lead), stops)
-
-
-def _before(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+def _with_top(span: Span, width: int) -> Span:
+    """The run, and not the agent, says how many of the likeliest tokens are stored."""
+    if not width or span.top_ids is None or span.top_logprobs is None:
+        return replace(span, top_ids=None, top_logprobs=None)
+    return replace(span, top_ids=span.top_ids[:, :width], top_logprobs=span.top_logprobs[:, :width])
 
 
 def _cut(span: Span, end: int) -> Span:
@@ -187,4 +243,5 @@ def _cut(span: Span, end: int) -> Span:
         logprobs=span.logprobs[:length],
         top_ids=None if span.top_ids is None else span.top_ids[:length],
         top_logprobs=None if span.top_logprobs is None else span.top_logprobs[:length],
+        allowed=span.allowed and span.allowed[:length],
     )

@@ -1,12 +1,14 @@
 """Offering episodes to external agents, and answering their requests until each is over."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Self
 
+from rollbook_core.errors import UnreachableError
 from rollbook_core.models.conversations import tools_of
+from rollbook_core.models.grammar import Grammar
 from rollbook_core.models.vision.media_tags import pictures_in
 from rollbook_core.types import Ids, MediaItem, Sampling, Trajectory, derive_seed
 from rollbook_sampler.engines import Engine, Generation, UnusableTaskError
@@ -21,6 +23,8 @@ from rollbook_storage.queues.external.sampler_side import EpisodeHost, PendingWo
 from rollbook_storage.queues.leases import Lease
 from rollbook_storage.queues.sampling import Assignment
 from rollbook_storage.store import Run
+
+_DRAFT_SECONDS = 0.05  # between two writes of the replies that agents are streaming
 
 
 @dataclass
@@ -41,6 +45,8 @@ class ExternalRollouts(AgentRollouts):
     def __init__(self, prompting: Prompting, agent: Agent) -> None:
         super().__init__(prompting, agent)
         self._hosted: dict[Lease, _HostedGroup] = {}
+        self._streams: dict[ExchangeKey, ChatResponder] = {}
+        self._drafting: asyncio.Task[None] | None = None
 
     @classmethod
     def applies(cls, job: SamplerJob) -> bool:
@@ -54,6 +60,8 @@ class ExternalRollouts(AgentRollouts):
 
     async def poll(self) -> None:
         """Look at the store once for all groups."""
+        if self._drafting and self._drafting.done():
+            self._drafting.result()
         if hosted := dict(self._hosted):
             outlook = await asyncio.to_thread(self.host.poll, hosted)
             for group in hosted.values():
@@ -109,16 +117,38 @@ class ExternalRollouts(AgentRollouts):
             return
         seed = derive_seed(group.seeds[episode_id], number)
 
-        async def generate(prompt: Ids, how: Sampling, pictures: Sequence[MediaItem]) -> Generation:
-            fitted = self._prompting.fitted(how, prompt)
-            return (await self._generate(group.engine, prompt, [seed], fitted, pictures))[0]
+        async def generate(
+            prompt: Ids,
+            sampling: Sampling,
+            pictures: Sequence[MediaItem],
+            grammar: Grammar | None,
+            on_token: Callable[[int], None],
+        ) -> Generation:
+            fitted = self._prompting.fitted(sampling, prompt)
+            with self.occupancy.generation(1):
+                return await group.engine.reply(prompt, seed, fitted, pictures, grammar, on_token)
 
         past = (await asyncio.to_thread(self.host.transcript, episode_id)).exchanges
         responder = ChatResponder(
             group.agent, self._prompting.sampling(group.work), generate, tools_of(group.work.task)
         )
+        if request.get("stream"):
+            self._streams[key] = responder
+            if self._drafting is None or self._drafting.done():
+                self._drafting = asyncio.create_task(self._store_drafts())
         try:
             reply, record = await responder.reply(request, number, past)
         except RefusedError as refusal:
             reply, record = refusal.reply, None
+        finally:
+            self._streams.pop(key, None)
         await asyncio.to_thread(self.host.answer, group.work.lease, key, reply, record)
+
+    async def _store_drafts(self) -> None:
+        """One transaction serves every stream. A draft that is lost only delays its text."""
+        while self._streams:
+            await asyncio.sleep(_DRAFT_SECONDS)
+            drafts = {key: draft for key, each in self._streams.items() if (draft := each.draft())}
+            if drafts:
+                with suppress(UnreachableError):
+                    await asyncio.to_thread(self.host.store_drafts, drafts)

@@ -1,17 +1,15 @@
-"""Training any agent: it opens an episode, chats with the policy and posts its reward."""
+"""Training any agent: it opens an episode, chats with the policy (chat.py) and posts a reward."""
 
 import base64
 from dataclasses import asdict
 from functools import partial
 from urllib.parse import quote
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from rollbook.api import chat_bodies
-from rollbook.api.bodies import MAX_REPLY_SECONDS, Ending, EpisodeState, OpenedEpisode, Opening
-from rollbook.api.chat_bodies import ChatRequest
-from rollbook.api.long_polling import LongPolls
+from rollbook.api.bodies import Ending, EpisodeState, OpenedEpisode, Opening
+from rollbook.api.long_polling import long_polls
 from rollbook.api.routes import CurrentRun, PathId
 from rollbook.config.variables import stored_system_prompt
 from rollbook.runs import with_own_blobs
@@ -42,7 +40,7 @@ async def open_episode(run: CurrentRun, request: Request, body: Opening | None =
     if config:  # before an episode is taken, as this may be refused
         _system_prompt(config)
     poll, seconds = partial(agent_side.open_episode, run), body.wait if body else 0
-    opened = await _long_polls(request).wait_for(poll, run, request, seconds)
+    opened = await long_polls(request).wait_for(poll, run, request, seconds)
     if opened is None:
         return Response(status_code=204)
     state, task = opened
@@ -76,35 +74,6 @@ def end_episode(run: CurrentRun, episode_id: PathId, body: Ending) -> agent_side
     if body.reward is None and is_scored and not body.error:
         raise DataError("reward is required, as the run's rewards have `environment`.")
     return agent_side.end_episode(run, episode_id, body.reward, body.error)
-
-
-@router.post(
-    "/{episode_id}/chat/completions",
-    responses={200: {"description": "As OpenAI's.", "content": {"text/event-stream": {}}}},
-)
-async def chat(
-    run: CurrentRun, episode_id: PathId, body: ChatRequest, request: Request
-) -> Response:
-    """OpenAI's chat completions, answered by the current policy and recorded token for token."""
-    key = await run_in_threadpool(
-        lambda: agent_side.submit_request(run, episode_id, body.for_the_sampler())
-    )
-    poll = partial(agent_side.take_reply, run, key)
-    reply = await _long_polls(request).wait_for(poll, run, request, MAX_REPLY_SECONDS, key)
-    if reply is None:
-        raise HTTPException(504, "No sampler has replied yet. The same request may be sent again.")
-    if "error" in reply:
-        return json_response(400, reply | {"detail": reply["error"]["message"]})
-    if body.stream:
-        return Response(
-            "".join(chat_bodies.events(body, key, reply)), media_type="text/event-stream"
-        )
-    return json_response(200, chat_bodies.completion(body, key, reply))
-
-
-def _long_polls(request: Request) -> LongPolls:
-    long_polls: LongPolls = request.app.state.long_polls
-    return long_polls
 
 
 def _messages(run: Run, task: Task, system_prompt: str | None) -> list[Message]:

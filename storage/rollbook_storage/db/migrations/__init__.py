@@ -5,7 +5,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 # Listed here so that opening an up-to-date store need not import Alembic. A test checks the list.
-REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008")
+REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009")
 VERSION_TABLE = "rb_schema"
 _LOCK = 0x726F6C6C626F6F6B
 

@@ -1,6 +1,6 @@
 """The agent's side of an external episode: opening it, asking for replies and ending it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -49,6 +49,7 @@ class Arrivals:
 
     offered: int  # episodes
     answered: set[ExchangeKey]
+    drafts: dict[ExchangeKey, JsonObject]
 
 
 def open_episode(run: Run) -> tuple[EpisodeState, Task] | None:
@@ -97,16 +98,28 @@ def submit_request(run: Run, episode_id: int, request: JsonObject) -> ExchangeKe
     return episode_id, number
 
 
-def take_reply(run: Run, key: ExchangeKey) -> JsonObject | None:
-    """Return the reply if it has come, and note that the agent has seen it."""
+def take_reply(
+    run: Run, key: ExchangeKey, check: Callable[[JsonObject], None] = lambda _: None
+) -> JsonObject | None:
+    """Return the reply if it has come, and unless `check` raises note that the agent has it."""
     with _dropping_if_run_ended(run, key[0]), run.read() as db:
         _refuse_ended(db, run, _state(db, run, key[0]))
         reply: JsonObject | None = db.scalar(sa.select(exchanges.c.reply).where(is_exchange(key)))
     if reply is not None:
+        check(reply)
         with _dropping_if_run_ended(run, key[0]), run.write() as db:
             _keep_open(db, run, key[0])
             db.execute(exchanges.update().where(is_exchange(key)).values(delivered=True))
     return reply
+
+
+def seen_exchange(run: Run, key: ExchangeKey) -> tuple[JsonObject, JsonObject] | None:
+    """Return an earlier request and its reply, if the agent has been given that."""
+    seen = is_exchange(key), exchanges.c.delivered, exchanges.c.record.is_not(None)
+    with run.read() as db:
+        _refuse_ended(db, run, _state(db, run, key[0]))
+        row = db.execute(sa.select(exchanges.c.request, exchanges.c.reply).where(*seen)).first()
+    return (row.request, row.reply) if row else None
 
 
 def end_episode(run: Run, episode_id: int, reward: float | None, error: str | None) -> EpisodeState:
@@ -130,10 +143,12 @@ def end_episode(run: Run, episode_id: int, reward: float | None, error: str | No
 
 def poll(run: Run, asked: Collection[ExchangeKey]) -> Arrivals:
     key = exchanges.c.episode_id, exchanges.c.number
-    answered = sa.select(*key).where(sa.tuple_(*key).in_(asked), exchanges.c.reply.is_not(None))
+    news = sa.select(*key, exchanges.c.reply.is_not(None), exchanges.c.draft)
     with run.read() as db:
         offered = db.execute(_offered(run).with_only_columns(sa.func.count())).scalar_one()
-        return Arrivals(offered, {(i, n) for i, n in db.execute(answered)} if asked else set())
+        rows = db.execute(news.where(sa.tuple_(*key).in_(asked))).all() if asked else []
+    answered = {(i, n) for i, n, is_answered, _ in rows if is_answered}
+    return Arrivals(offered, answered, {(i, n): draft for i, n, _, draft in rows if draft})
 
 
 def _offered(run: Run) -> sa.Select[int]:

@@ -1,6 +1,6 @@
 """The sampler's side of external episodes: offering them, answering them and reading them back."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -107,11 +107,19 @@ class EpisodeHost:
             request: JsonObject | None = db.scalar(query)
         return request
 
+    def store_drafts(self, drafts: Mapping[ExchangeKey, JsonObject]) -> None:
+        """Show agents the start of their replies. Nothing is ever trained on a draft."""
+        with self._run.write() as db:  # which wakes no worker: the API polls while it streams
+            self._run.lock(db)  # or it could deadlock with `sweep`, which also takes many rows
+            for key, draft in drafts.items():
+                update = exchanges.update().where(is_exchange(key), _IS_UNANSWERED)
+                db.execute(update.values(draft=draft))
+
     def answer(
         self, lease: Lease, key: ExchangeKey, reply: JsonObject, record: Trajectory | None
     ) -> None:
         """Store a reply, or without a record a refusal, if the lease and the episode stand."""
-        values: dict[str, object] = {"reply": reply}
+        values: dict[str, object] = {"reply": reply, "draft": None}
         if record:
             values |= {"record": trajectory_format.encode(record), "version": max(record.versions)}
         with self._run.change() as db:
