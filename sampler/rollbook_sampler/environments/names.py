@@ -1,5 +1,6 @@
 """Which values of `sampler.environment` name another package's environment."""
 
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from rollbook_core.named import Named, parse_named
@@ -28,3 +29,17 @@ def parse_environment(environment: str) -> Named:
         if not isinstance(value, str):
             raise ValueError(f"{key} must be a field's name, in quotes")
     return named
+
+
+def without_location(environment: str) -> str:
+    """Return what stays the same when a file or a server moves."""
+    if environment.startswith("openenv:"):
+        return "openenv" + "".join(environment.partition("(")[1:])
+    return Path(environment).name
+
+
+def code_of(environment: str) -> str:
+    """Return the part of a name that may point to the user's own code."""
+    if environment.startswith("gymnasium:"):
+        return parse_named(environment).name
+    return without_location(environment) if is_named(environment) else environment

@@ -17,7 +17,7 @@ from rollbook.config import Config
 from rollbook.config.reading import Override
 from rollbook_core.data.names import PROMPT_NAMES
 from rollbook_core.data.rows import fold
-from rollbook_core.data.sources import IN_PYTHON
+from rollbook_core.data.sources import IN_PYTHON, is_generated
 from rollbook_core.errors import ConfigError
 from rollbook_core.parsing import Key, dotted
 from rollbook_core.plugins import scripts
@@ -171,6 +171,8 @@ def _is_a_source(item: object) -> bool:
     """A list of texts holds prompts, unless they read as the names of files or data sets."""
     if not isinstance(item, str):
         return isinstance(item, PurePath)
+    if is_generated(item):
+        return True
     endings = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".yaml", ".yml", ".gz")
     is_named_so = item.startswith(("hf:", "builtin:")) or item.endswith(endings)
     return (is_named_so and " " not in item) or ("/" in item[1:] and os.path.exists(item))

@@ -10,6 +10,7 @@ from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.types import ENDING, Schemas
 from rollbook_rewarder.rescore import record_pass_rules, rescore_as_driver
 from rollbook_rewarder.reward import version_of
+from rollbook_sampler.environments.names import code_of, is_named, without_location
 from rollbook_storage.queues import evals, held_out
 from rollbook_storage.runs import rescoring
 
@@ -59,6 +60,7 @@ def settings_of_evaluations(config: Config, tools: Schemas) -> evals.Settings:
     settings = evaluation_settings(config.for_the_record())
     if tools:
         settings["tools"] = version_of(tools, list(map(source_fingerprint, config.sampler.tools)))
-    if config.sampler.environment:
-        settings["environment"] = version_of(source_fingerprint(config.sampler.environment))
+    if environment := config.sampler.environment:
+        named = [without_location(environment)] if is_named(environment) else []
+        settings["environment"] = version_of(source_fingerprint(code_of(environment)), *named)
     return settings

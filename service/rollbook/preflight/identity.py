@@ -22,6 +22,7 @@ from rollbook_core.models.vision.families import family_name
 from rollbook_core.plugins.data_files import source_fingerprint
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_rewarder.reward import version_of
+from rollbook_sampler.environments.names import code_of, without_location
 from rollbook_sampler.teacher.settings import PinnedTeacher
 from rollbook_storage.db.columns import JsonObject
 from rollbook_storage.runs.lifecycle import PreviousState
@@ -82,8 +83,8 @@ def identity_of(config: Config, model: ModelSettings, train_digest: str | None) 
         },
         "rewards": [[reward.name, reward.weight] for reward in config.rewards],
         "data.train": train_digest,
-        # It is part of the reward. Its folder is left out, as that moves with the config.
-        "sampler.environment": Path(config.sampler.environment or "").name or None,
+        # It is part of the reward. Its folder or address is left out, as that may move.
+        "sampler.environment": without_location(config.sampler.environment or "") or None,
     }
     if not config.samples or train_digest is None:
         for key in ("data.shuffle", "objective.loss", "sampler.num_generations"):
@@ -202,7 +203,7 @@ def content_versions(
     named = {
         "objective.loss": [objective.loss],
         "objective.advantage_estimator": [objective.advantage_estimator],
-        "sampler.environment": [sampler.environment] if sampler.environment else [],
+        "sampler.environment": [code_of(sampler.environment)] if sampler.environment else [],
         "sampler.tools": sampler.tools,
     }
     found = {

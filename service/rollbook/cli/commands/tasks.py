@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from rollbook.output.terminal import counted, printable
 from rollbook_core.data import DataSettings, Findings, read_tasks
 from rollbook_core.data.media import is_missing, media_of
+from rollbook_core.data.sources import is_generated
 from rollbook_core.errors import ConfigError
 from rollbook_core.types import Task
 
@@ -120,7 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _settings(arguments: argparse.Namespace) -> DataSettings:
     options = {key: getattr(arguments, key) for key in _OPTIONS}
     options = {key: value for key, value in options.items() if value is not None}
-    is_builtin = all(source.startswith("builtin:") for source in arguments.file)
+    is_builtin = all(each.startswith("builtin:") or is_generated(each) for each in arguments.file)
     check = arguments.check_media
     options["check_media"] = (arguments.skip_bad_rows or is_builtin) if check is None else check
     data = data_settings(arguments, skip_bad_rows=arguments.skip_bad_rows, shuffle=False, **options)
