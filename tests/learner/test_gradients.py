@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollbook_core.types import Row, Sampling, Span
+from rollbook_core.types import FORCED, Row, Sampling, Span, TokenMasks
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.algorithm import REFERENCE, LossInputs, Update
 from rollbook_learner.objectives.selection import assign_advantages
@@ -183,6 +183,48 @@ def test_a_frozen_head_makes_its_logits_once_for_the_same_gradient(tiny_model, t
     assert_same(ours, flat_gradient(theirs))
     assert max(sizes) == 16
     assert sum(sizes) <= outcome.trained_tokens
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_grammar_narrows_each_choice_and_what_it_forced_teaches_nothing(
+    tiny_model, tmp_path, lora
+):
+    adapter = make_adapter(tmp_path, tiny_model, seed=1, rank=16) if lora else None
+    model, policy = load(tiny_model, adapter), make_policy(tiny_model, lora=lora)
+    theirs = [
+        p.requires_grad_() for name, p in model.named_parameters() if ("lora_" in name) == lora
+    ]
+    for own, value in zip(policy.parameters.values(), theirs, strict=True):
+        own.data.copy_(value)
+    allowed = np.random.default_rng(0).random((2, 256)) < 0.2
+    allowed[:, 20:24] = True
+    bits, members, means = np.packbits(allowed, axis=1, bitorder="little"), [], []
+    for reply, lines in [([20, 21, 22, 23], [0, FORCED, 1, FORCED]), ([20, 21, 23], [1, 0, 0])]:
+        tokens = np.array([5, 6, *reply], np.int32)
+        logits = model(torch.tensor(tokens[None])).logits[0, 1:-1]
+        chosen = {
+            place: logits[place, token] - logits[place, np.flatnonzero(allowed[line])].logsumexp(0)
+            for place, (token, line) in enumerate(zip(reply, lines, strict=True))
+            if line != FORCED
+        }
+        stored = np.array([chosen[n].item() if n in chosen else 0 for n in range(len(reply))], "f")
+        span = Span(2, 0, stored, allowed=TokenMasks(bits, np.array(lines)))
+        members.append(trajectory(rows=(Row(tokens, (span,)),)))
+        means.append(torch.stack(list(chosen.values())).mean())
+
+    outcome, ours = gradient(policy, [group([1, 0], members)], ROW_MEANS, ages={0: 0})
+
+    (0.5 / (0.5**0.5 + 1e-4) * (means[1] - means[0]) / 2).backward()
+    assert_same(ours, flat_gradient(theirs))
+    assert (outcome.trained_tokens, outcome.metrics["on_policy_gap"] < 1e-5) == (5, True)
+
+
+def test_a_reply_that_a_grammar_forced_whole_is_left_out():
+    masks = TokenMasks(np.zeros((0, 32), np.uint8), np.array([FORCED] * 2))
+    forced = Row(np.array([5, 6, 7]), (Span(1, 0, np.zeros(2, np.float32), allowed=masks),))
+    members = [trajectory(rows=(forced,)), trajectory()]
+    judged = assign_advantages(group([1, 0], members), ObjectiveSettings(), 0, None)
+    assert [record.left_out for record in judged.records] == ["turn_forced", None]
 
 
 def test_a_token_that_newer_weights_would_cut_keeps_a_finite_gradient(policy):
