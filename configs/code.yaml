@@ -16,6 +16,6 @@ rewards:
     timeout: 2
 
 learner:
-  max_steps: 16
+  max_steps: 26
   groups_per_step: 4
   learning_rate: 5.0e-4
