@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 from rollbook_core.sandbox import SandboxSettings, open_sandbox
 from rollbook_core.sandbox.interpreter import new_interpreter
 from rollbook_core.types import Task
@@ -29,9 +31,13 @@ TASKS = {
 @contextmanager
 def measured(name: str, count: int) -> Iterator[None]:
     began, used = time.perf_counter(), sum(os.times()[:4])
+    psutil.cpu_percent()
     yield
     rate, cpu = count / (time.perf_counter() - began), (sum(os.times()[:4]) - used) / count
-    print(f"{name:36} {rate:7.1f} a second, {cpu * 1000:5.1f} ms of CPU each")
+    # The rest is other programs, and the kernel's own work on namespaces.
+    ours, busy = rate * cpu, psutil.cpu_percent() / 100 * (os.cpu_count() or 1)
+    cores = f"{ours:.1f} of {busy:.1f} busy cores"
+    print(f"{name:36} {rate:7.1f} a second, {cpu * 1000:5.1f} ms of CPU each, {cores}")
 
 
 async def scripts_and_calls(count: int) -> None:
