@@ -53,8 +53,9 @@ class RewardSettings(SecretSection):
     timeout: float | None = Field(
         None,
         gt=0,
-        description="Seconds until a call's process is killed. Unset: 10 for `math`, 60 for your "
-        "function, 300 for `reward_model`, 10 for each test of `unit_tests`.",
+        description="Seconds until a call's process is killed. Unset: 10 for `math`, "
+        "`reasoning_gym` and each test of `unit_tests`, 60 for your function, 300 for "
+        "`reward_model`.",
     )
     options: dict[str, object] = Field({}, description="Keyword arguments for your function.")
     secrets: dict[str, SecretStr] = Field({}, description="Likewise, but never stored or shown.")
@@ -96,7 +97,9 @@ class RewarderSettings(SecretSection):
     replicas: int = Field(1, ge=1, description="Rewarder actors.")
     max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
     processes: int = Field(
-        2, ge=1, description="Each replica's, for `math` and for each file of your functions."
+        2,
+        ge=1,
+        description="Each replica's, for `math`, for `reasoning_gym` and for each file of yours.",
     )
     max_async_calls: int = Field(
         32, ge=1, description="Calls of an async function that one process runs together."

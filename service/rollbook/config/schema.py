@@ -85,8 +85,8 @@ class RunSettings(Section):
 class RunDataSettings(DataSettings):
     train: str = Field(
         "",
-        description="Task files, a mixture YAML, `hf:OWNER/NAME` or `builtin:NAME`. "
-        "Required, unless `wait_for_tasks` is true.",
+        description="Task files, a mixture YAML, `hf:OWNER/NAME`, `builtin:NAME` or "
+        "`reasoning-gym:NAME`. Required, unless `wait_for_tasks` is true.",
     )
     wait_for_tasks: bool = Field(
         False, description="With no task left, wait for more over the API instead of finishing."
