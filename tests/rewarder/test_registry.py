@@ -22,7 +22,11 @@ JUDGE = {"base_url": "http://127.0.0.1:1/v1", "model": "m"}  # never called
         (["llm"], {}, "needs a judge"),
         (["format"], {"judge": JUDGE}, "judge has no effect"),
         ([{"name": "llm", "judge": JUDGE}], {"judge": JUDGE}, "has no judge of its own"),
-        (["format"], {"processes": 4}, "processes has no effect unless a reward is math, reasoning_gym or your"),
+        (
+            ["format"],
+            {"processes": 4},
+            "processes has no effect unless a reward is math, reasoning_gym or your",
+        ),
         (["math"], {"max_async_calls": 4}, "max_async_calls has no effect"),
         ([{"name": "llm", "judge_prompt_template": "{question}"}], {"judge": JUDGE}, "lacks"),
         ([{"name": "llm", "judge_prompt_template": "{pred}"}], {"judge": JUDGE}, "the fields are"),

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from rollbook_core.errors import DataError
+from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.types import FORCED, Row, TokenMasks
 
 # JSON is on one line. Given free whitespace, a weak model writes it until its tokens run out.
@@ -24,10 +24,6 @@ _JSON_OPTIONS = {
     "coerce_one_of": True,
 }
 _ANYTHING = "(?s:.*)"
-
-
-class GrammarError(DataError):
-    """A grammar cannot be compiled, or is too complex to follow."""
 
 
 class Grammar:
@@ -69,9 +65,9 @@ def _next_mask(matcher: LLMatcher) -> bytes:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise GrammarError(
-            " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
-        )
+        # What follows the cause quotes the grammar, which the agent has never seen.
+        cause = re.split(r"\n\s*\d+ \||<non-verbose/>", matcher.get_error())[0]
+        raise GrammarError(" ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())[:300])
 
 
 class GrammarWriter:
@@ -105,7 +101,7 @@ class GrammarWriter:
         return '""' if token == self._vocabulary.eos_token else self._piece(token)
 
     def json(self, schema: Mapping[str, object], *, strict: bool = False) -> str:
-        """Unless `strict`, keywords that no grammar can enforce are passed over."""
+        """It must be `enforceable`. Unless `strict`, unknown keywords are passed over."""
         for constant in _constants(schema):
             self.text(constant)
         options = {"x-guidance": _JSON_OPTIONS | {"lenient": not strict}}

@@ -24,6 +24,10 @@ from rollbook_rewarder.settings import RewardSettings
 
 _TIMEOUT = 10
 _FENCED = re.compile(r"```\w*\n(.*)```", re.DOTALL)
+_CASELESS = {
+    *("true", "false", "yes", "no"),
+    *("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"),
+}
 
 
 class GymReward(IsolatedReward[Task]):
@@ -51,11 +55,19 @@ class GymReward(IsolatedReward[Task]):
         entry = {"question": reference.prompt, "answer": oracle, "metadata": origin["metadata"]}
         answers = [spellings(request.completions[index], schema) for index in indices]
         outcomes: dict[tuple[str, ...], Outcome] = {(): 0.0}
-        outcomes |= {each: 1.0 for each in answers if oracle and oracle.strip() in each}
+        outcomes |= {each: 1.0 for each in answers if oracle and _is_among(oracle.strip(), each)}
         unknown = [each for each in dict.fromkeys(answers) if each not in outcomes]
         calls = [(origin["generator"], origin["options"], entry, each) for each in unknown]
         outcomes |= zip(unknown, await self._call_each(calls), strict=True)
         return [outcomes[each] for each in answers]
+
+
+def _is_among(oracle: str, answers: tuple[str, ...]) -> bool:
+    """Case counts in the word puzzles, but not in a verdict or a weekday."""
+    if oracle.lower() in _CASELESS:
+        return oracle.lower() in map(str.lower, answers)
+    is_integer = re.fullmatch(r"-?[1-9][0-9]{3,99}", oracle)
+    return oracle in answers or bool(is_integer and f"{int(oracle):,}" in answers)
 
 
 def spellings(completion: str, schema: str | None = None) -> tuple[str, ...]:

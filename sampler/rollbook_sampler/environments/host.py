@@ -40,9 +40,20 @@ def serve(
                 try:
                     control.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    _play(episode, make(), timeout)
+                    _play_in_own_group(episode, make, timeout)
                 finally:
                     os._exit(0)
+
+
+def _play_in_own_group(episode: socket.socket, make: Callable[[], Game], timeout: float) -> None:
+    """However the game's process ends, this one then ends all that the game has started."""
+    os.setpgid(0, 0)
+    if (player := os.fork()) == 0:
+        _play(episode, make(), timeout)
+        return
+    episode.close()
+    os.waitpid(player, 0)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _play(episode: socket.socket, game: Game, timeout: float) -> None:

@@ -5,15 +5,15 @@ text with the stand-ins replaced. So a format needs no grammar of its own.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
-from rollbook_core.models.grammar import GrammarError, GrammarWriter
-from rollbook_sampler.tool_parsers.base import MAX_DEPTH, Call, CallFormat, Schema
+from rollbook_core.models.grammar import GrammarWriter
+from rollbook_core.models.json_schemas import GrammarError, alternatives, enforceable, standalone
+from rollbook_sampler.tool_parsers.base import Call, CallFormat, Schema
 
 _NAME, _KEY, _STRING, _NUMBER = "StandInName", "StandInKey", "StandInString", 987654321
 _BREAK = "StandInBreak"
 _FEW_VALUES: dict[str, list[object]] = {"boolean": [True, False], "null": [None]}
-
 _STRING_LIMITS = ("minLength", "maxLength", "pattern", "format")
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
@@ -22,18 +22,13 @@ class CallGrammar:
     def __init__(self, calls: CallFormat, writer: GrammarWriter, function: Schema) -> None:
         """`function` describes the tool, in OpenAI's layout."""
         self._calls, self._writer, self._name = calls, writer, function["name"]
-        parameters = {"properties": {}, **(function.get("parameters") or {}), "type": "object"}
-        # A tool takes no argument that it does not list, unless it says so.
-        self._parameters: Schema = {"additionalProperties": False} | parameters
+        self._parameters = enforceable(function.get("parameters") or {})
 
     def expression(self, *, beside_json: bool = False) -> str:
         """`beside_json` leaves out any spelling that begins like an answer in JSON."""
         calls, writer, stand_in = self._calls, self._writer, {_KEY: _NUMBER}
-        self._check_names()
-        if calls.argument_separator is None:
-            arguments = writer.json(self._parameters)
-        else:
-            arguments = self._arguments(self._markup(calls.argument_separator))
+        shapes = alternatives(self._parameters, self._parameters)
+        arguments = writer.any_of(map(self._arguments, shapes))
         spellings = calls.spellings(Call(None, _NAME, dict(stand_in)))
         parts = (each.partition(calls.write_arguments(stand_in)) for each in spellings)
         return writer.any_of(
@@ -42,35 +37,39 @@ class CallGrammar:
             if not (beside_json and head.startswith("{"))
         )
 
-    def _check_names(self) -> None:
-        call = Call(None, self._name, dict.fromkeys(self._parameters["properties"], 0))
-        read = self._calls.parse(self._calls.write([call]))
-        if [(each.name, each.arguments) for each in read] != [(call.name, call.arguments)]:
-            raise GrammarError(f"the model's format cannot spell the names of tool {self._name}")
-
-    def _arguments(self, separator: str) -> str:
+    def _arguments(self, shape: Schema) -> str:
         """They come in the schema's order, and any that is not required may be left out."""
-        writer, required = self._writer, self._parameters.get("required") or ()
+        calls, writer, required = self._calls, self._writer, shape.get("required", [])
+        listed = shape.get("properties", {})
+        properties = listed | {key: True for key in required if key not in listed}
+        self._check_names(properties)
+        if calls.argument_separator is None:
+            # A tool takes no argument that it does not list, unless it says so.
+            others = shape.get("additionalProperties", False)
+            closed = {"type": "object", "properties": properties, "additionalProperties": others}
+            return writer.json(standalone({**shape, **closed}, self._parameters))
         # The arguments from here on: if none has come before them, and if one has.
         as_first = as_later = writer.text("")
-        for key, schema in reversed(self._parameters["properties"].items()):
-            argument = writer.any_of(self._values_of(key, schema, 0))
+        separator = self._markup(calls.argument_separator)
+        for key, schema in reversed(properties.items()):
+            kinds = alternatives(schema, self._parameters)
+            argument = writer.any_of(each for kind in kinds for each in self._values_of(key, kind))
             first, later = f"{argument} {as_later}", f"{separator} {argument} {as_later}"
             if key not in required:
                 first, later = f"{first} | {as_first}", f"{later} | {as_later}"
             as_first, as_later = writer.rule(first), writer.rule(later)
         return as_first
 
-    def _values_of(self, key: str, schema: object, depth: int) -> Iterator[str]:
-        """Yield an expression for the key with each kind of value that it may have."""
-        schema = schema if isinstance(schema, Mapping) else {}
+    def _check_names(self, keys: Iterable[str]) -> None:
+        call = Call(None, self._name, dict.fromkeys(keys, 0))
+        read = self._calls.parse(self._calls.write([call]))
+        if [(each.name, each.arguments) for each in read] != [(call.name, call.arguments)]:
+            raise GrammarError(f"the model's format cannot spell the names of tool {self._name}")
+
+    def _values_of(self, key: str, schema: Schema) -> Iterator[str]:
+        """Yield an expression for the key with each kind of value that a plain schema allows."""
         kind = schema.get("type")
-        if choices := self._choices(schema):
-            if depth == MAX_DEPTH:
-                raise GrammarError(f"the type of {key} is nested more than {MAX_DEPTH} deep")
-            for choice in choices:
-                yield from self._values_of(key, choice, depth + 1)
-        elif values := _values(schema):
+        if values := _values(schema):
             yield from (self._constant(key, value) for value in values)
             if self._calls.has_python_words:
                 head, tail = self._around(key, _NUMBER)
@@ -82,23 +81,11 @@ class CallGrammar:
             yield f"{head} {self._writer.text_until(tail, self._calls.reserved, *lengths)}"
         else:
             head, tail = self._around(key, _NUMBER)
-            shared = {k: v for k, v in self._parameters.items() if k in ("$defs", "definitions")}
-            value = self._writer.json({**shared, **schema})
+            value = self._writer.json(standalone({**schema}, self._parameters))
             is_any_string = kind == "string" and schema.keys().isdisjoint(_STRING_LIMITS)
             if self._calls.has_python_words and is_any_string:
                 value = f"({value} | {_SINGLE_QUOTED})"
             yield f"{head} {value} {self._markup(tail)}"
-
-    def _choices(self, schema: Schema) -> list[object]:
-        """Return the simpler schemas of which a value must fit one, if there are such."""
-        if isinstance(kinds := schema.get("type"), list) and "enum" not in schema:
-            return [{**schema, "type": kind} for kind in kinds]
-        if path := schema.get("$ref"):
-            target = self._parameters
-            for step in path.split("/")[1:]:
-                target = target[step]
-            return [target]
-        return [] if kinds else list(schema.get("anyOf") or schema.get("oneOf") or ())
 
     def _constant(self, key: str, value: object) -> str:
         if isinstance(value, str) and self._calls.has_bare_strings:

@@ -41,6 +41,11 @@ def test_only_the_whole_final_answer_counts(scorer):
         assert scores(scorer, name, right + wrong, "12") == [1] * len(right) + [0] * len(wrong)
 
 
+def test_a_verdicts_case_and_a_numbers_commas_do_not_count(scorer):
+    assert scores(scorer, "ransom_note", ["true", "TRUE.", "false"], "True") == [1, 1, 0]
+    assert scores(scorer, "basic_arithmetic", ["15,996", "1,5996"], "15996") == [1, 0]
+
+
 def test_any_solution_counts_where_there_are_many(scorer):
     replies = ["(8 - 2) * 4 * 1", "4*(8-2)/1", "8 + 2 + 4 + 1"]
     assert scores(scorer, "puzzle24", replies, numbers=[1, 2, 4, 8]) == [1, 1, 0]
@@ -68,6 +73,7 @@ def test_a_scorer_that_needs_tuples_or_evaluates_its_own_task_still_works(scorer
     ("name", "reference", "reply", "metadata"),
     [
         ("coin_flip", "0.25", "0", {}),
+        ("coin_flip", "0.00006103515625", "0", {}),
         ("complex_arithmetic", None, "nan", {}),
         ("countdown", None, "2**3", {"numbers": [2, 3], "target": 8}),
         ("figlet_font", "abcdefghijk", "abcdefghijz", {}),

@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import subprocess
+from pathlib import Path
 
 import gymnasium
 
@@ -20,6 +22,9 @@ class Dice(gymnasium.Env):
         return f"{self.np_random.integers(self.sides)} {options}", {}
 
     def step(self, action):
+        if action.startswith("/"):  # it starts a program, names it in this file, and dies
+            Path(action).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
+            os._exit(1)
         if action == "hang":
             re.match(r"(a+)+$", "a" * 100 + "!")
         if action == "die":

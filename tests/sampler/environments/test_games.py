@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from rollbook_core.errors import ConfigError, DataError
 from rollbook_core.types import Task
 from rollbook_sampler.environments.games import load
 from tests.support.episodes import Scripted, player
+from tests.support.stage import until
 
 GYMS = Path(__file__).with_name("gyms.py")
 
@@ -92,6 +94,15 @@ def test_a_game_that_fails_costs_only_its_own_episode(model):
     for [trajectory], cause in zip(failed, causes.values(), strict=True):
         assert trajectory.ending == "failed_error"
         assert cause in trajectory.episode.error
+
+
+def test_what_a_game_has_started_ends_with_it(model, tmp_path_factory):
+    file = tmp_path_factory.mktemp("game") / "pid"
+    play(model, f"gymnasium:{GYMS}:Dice", ([str(file)], 1, {}), max_new_tokens=200)
+    with suppress(psutil.NoSuchProcess):
+        program = psutil.Process(int(file.read_text()))
+        until(lambda: program.status() == psutil.STATUS_ZOMBIE)
+    assert file.exists()
 
 
 def test_a_game_that_hangs_fails_its_episode(model):

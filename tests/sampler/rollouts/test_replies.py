@@ -115,7 +115,7 @@ class ExternalAgent:
             return await self.engine.reply(prompt, 0, *rest)
 
         async with open_agent(SamplerSettings(outside_agents=True), self._tokenizer) as agent:
-            sampling = Sampling(128, stop_token_ids=self._tokenizer.eos_token_ids)
+            sampling = Sampling(256, stop_token_ids=self._tokenizer.eos_token_ids)
             responder = ChatResponder(agent, sampling, generate)
             return await responder.reply(request, len(self._past) + 1, self._past)
 
@@ -153,3 +153,14 @@ def test_an_external_agents_messages_stay_text(tmp_path):
     message, _ = agent.ask(*start)
     agent.ask(*start, message, {"role": "tool", "content": text}, user(text))
     assert [prompt.count(EOS) for prompt in agent.engine.prompts] == [4, 7]
+
+
+def test_reasoning_may_speak_of_a_call_and_come_back_with_other_space(tmp_path):
+    save_tokenizer(tmp_path, plain=[])
+    calls = '<tool_call>{"name": "add", "arguments": {}}</tool_call>' * 2
+    agent = ExternalAgent(tmp_path, f"<think><tool_call>?</think>So.{calls}")
+    message, first = agent.ask(user("Go"), tools=tools("add"), parallel_tool_calls=False)
+    assert (message["content"], len(message["tool_calls"])) == ("<think><tool_call>?</think>So.", 1)
+    echo = message | {"content": "<think>\n<tool_call>?\n</think>\n\nSo."}
+    agent.ask(user("Go"), echo, {"role": "tool", "content": "7"}, tools=tools("add"))
+    assert agent.engine.prompts[1][: len(first.rows[0].tokens)] == first.rows[0].tokens.tolist()

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from rollbook_core.models.grammar import GrammarError, GrammarWriter
+from rollbook_core.models.grammar import GrammarWriter
+from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.tokenizer import Tokenizer
-from rollbook_sampler.tool_parsers import FORMATS
+from rollbook_sampler.tool_parsers import FORMATS, Call
 from rollbook_sampler.tool_parsers.grammars import CallGrammar
 from tests.support.templates import save_tokenizer
 
@@ -93,3 +94,73 @@ def test_a_schema_cannot_force_a_control_token(tokenizer, name):
     tool = {"name": "f", "parameters": {"properties": {"a": {"enum": ["x<|end|>"]}}}}
     with pytest.raises(GrammarError, match="control tokens"):
         grammar_of(tokenizer, FORMATS[name], tool)
+
+
+class Tree(BaseModel):
+    name: int
+    kids: list["Tree"] = []
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+NUMBER, LIST = {"type": "integer"}, {"type": "array", "items": {"type": "integer"}}
+AS_GENERATORS_WRITE_THEM = {
+    "a root that is a reference": (
+        Tree.model_json_schema(),
+        {"name": 1, "kids": [{"name": 2}]},
+        {"name": 1, "kids": [3]},
+    ),
+    "a root that is a union": ({"anyOf": [object_of(a=NUMBER), object_of(b=LIST)]}, {"b": [1]}, {}),
+    "a root in parts": (
+        {"allOf": [object_of(a=NUMBER), object_of(b=NUMBER)]},
+        {"a": 1, "b": 2},
+        {"a": 1},
+    ),
+    "a described reference": (
+        object_of(a={"allOf": [{"$ref": "#/definitions/A"}]})
+        | {"definitions": {"A": {"enum": [4]}}},
+        {"a": 4},
+        {"a": 5},
+    ),
+    "a pointer to another argument": (
+        object_of(a=NUMBER, b={"type": "array", "items": {"$ref": "#/properties/a"}}),
+        {"a": 1, "b": [2]},
+        {"a": 1, "b": [[2]]},
+    ),
+    "bounds that mean none": (
+        object_of(
+            a=LIST | {"maxItems": 2**31 - 1},
+            b=NUMBER | {"minimum": -(2**63), "maximum": 2**63 - 1},
+            c={"type": "string", "maxLength": 10**5, "pattern": "^(?!\\.)x", "format": None},
+        ),
+        {"a": [1], "b": 2, "c": "x"},
+        {"a": 1, "b": 2, "c": "x"},
+    ),
+    "nothing": ({"type": "object", "properties": None}, {}, {"a": 1}),
+}
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen3_coder", "pythonic"])
+@pytest.mark.parametrize("case", AS_GENERATORS_WRITE_THEM)
+def test_a_real_schema_allows_a_valid_call_and_no_other(tokenizer, name, case):
+    parameters, valid, invalid = AS_GENERATORS_WRITE_THEM[case]
+    grammar = grammar_of(tokenizer, FORMATS[name], {"name": "f", "parameters": parameters})
+    for arguments in (valid, invalid):
+        tokens = tokenizer.encode_rendered(FORMATS[name].render([Call(None, "f", arguments)]))
+        is_allowed = grammar.start().try_consume_tokens(tokens.tolist()) == len(tokens)
+        assert is_allowed == (arguments is valid)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        (object_of(a=LIST | {"minItems": 10**9}), "minItems is over 1000"),
+        (object_of(**{f"a{n}": LIST | {"maxItems": 999} for n in range(60)}), "add up to over"),
+        ({"$ref": "#"}, "nested more than 16 deep"),
+    ],
+)
+def test_a_schema_that_would_exhaust_the_sampler_is_refused(tokenizer, parameters, cause):
+    with pytest.raises(GrammarError, match=cause):
+        grammar_of(tokenizer, FORMATS["qwen"], {"name": "f", "parameters": parameters})

@@ -105,6 +105,7 @@ def test_both_clients_list_the_model_and_need_the_key(stage):
     with stage.sampler("Hi"), stage.open() as episode:
         for client in (episode.openai(), claude(episode)):
             assert [model.id for model in client.models.list()] == ["policy"]
+            assert client.models.retrieve("any/name").id == "any/name"
         with pytest.raises(anthropic.AuthenticationError):
             claude(episode).with_options(api_key="another").models.list()
 

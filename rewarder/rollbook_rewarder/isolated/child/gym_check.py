@@ -172,7 +172,10 @@ def _is_the_same_text(answer: str, entry: Entry) -> bool:
 
 
 def _is_the_probability(answer: str, entry: Entry) -> bool:
-    return "e" not in answer.lower() and abs(Fraction(answer) - Fraction(entry["answer"])) <= 1e-4
+    right = Fraction(entry["answer"])
+    return "e" not in answer.lower() and abs(Fraction(answer) - right) <= min(
+        1e-4, float(right) / 100
+    )
 
 
 def _lists_only_numbers(answer: str, entry: Entry) -> bool:

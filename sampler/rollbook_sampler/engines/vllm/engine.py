@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from rollbook_core.errors import first_line
-from rollbook_core.models.grammar import Grammar, GrammarError
+from rollbook_core.models.grammar import Grammar
+from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
 from rollbook_core.teaching import TokenScores

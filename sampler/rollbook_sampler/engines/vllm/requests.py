@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from rollbook_core.errors import ConfigError
-from rollbook_core.models.grammar import Grammar, GrammarError
+from rollbook_core.models.grammar import Grammar
+from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, from_png
 from rollbook_core.models.vision.placeholders import to_model_ids

@@ -4,7 +4,8 @@ A model that reasons may still do so first. Then it writes one call or the answe
 """
 
 from rollbook_core.models.chat_template import QUESTION, REASONING_TAG, SENTINEL, SENTINEL_REPLY
-from rollbook_core.models.grammar import Grammar, GrammarError, GrammarWriter
+from rollbook_core.models.grammar import Grammar, GrammarWriter
+from rollbook_core.models.json_schemas import GrammarError, enforceable
 from rollbook_core.models.replies import REASONING_TAGS
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.types import Message, Schemas
@@ -26,7 +27,8 @@ def grammar_for(chat: Chat, request: JsonObject, tools: Schemas, prompt: Prompt)
     begin_answer = writer.markup("" if prompt.lead.endswith(header) else header)
     replies, answer = [], None if request.get("must_call") else request.get("format")
     if answer:
-        value = writer.json(answer["schema"], strict=answer["strict"])
+        strict = answer["strict"]
+        value = writer.json(enforceable(answer["schema"], strict=strict), strict=strict)
         replies.append(f"{begin_answer} {value} {_ending(writer, chat, [])}")
     begin_call, end_call = begin_answer, _ending(writer, chat, [QUESTION])
     if chat.format and chat.format == chat.own_format:  # another model's is written as an answer

@@ -61,7 +61,7 @@ def echoed(message: Message, past: Sequence[Exchange]) -> list[Exchange]:
 
     def is_repeated(reply: JsonObject) -> bool:
         said, made = _text_and_calls(reply["message"])
-        whole = (reply.get("prefill", "") + (reply["message"]["content"] or "")).strip()
+        whole = _trimmed(reply.get("prefill", "") + (reply["message"]["content"] or ""))
         # Many agents send calls back without the words that came before them.
         return made == calls and (text in (said, whole) or bool(calls and not text))
 
@@ -84,7 +84,15 @@ def _likeliest(exchanges: list[Exchange], context: Ids) -> Ids:
 
 def _text_and_calls(message: Message) -> tuple[str, str]:
     calls = [(call.name, call.arguments) for call in calls_of(message)]
-    return (message["content"] or "").strip(), json.dumps(calls, sort_keys=True) if calls else ""
+    return _trimmed(message["content"] or ""), json.dumps(calls, sort_keys=True) if calls else ""
+
+
+def _trimmed(text: str) -> str:
+    """Some libraries take reasoning apart, and send it back with other space around its tags."""
+    return "<think>".join(
+        "</think>".join(piece.strip() for piece in part.split("</think>"))
+        for part in text.split("<think>")
+    )
 
 
 def _with_tool_names(messages: list[Message]) -> list[Message]:

@@ -6,7 +6,7 @@ stop text, a call, a reasoning tag or part of a character, and the whole message
 
 from collections.abc import Sequence
 
-from rollbook_core.models.chat_template import REASONING_TAG
+from rollbook_core.models.chat_template import REASONING_TAG, after_leading_reasoning
 from rollbook_core.models.replies import REASONING_TAGS
 from rollbook_core.types import Ids, Message
 from rollbook_sampler.rollouts.agent.chat import Chat
@@ -43,7 +43,7 @@ class MessageWriter:
                 ids = ids[:-1]
         message = self._parts(_without_start_of(doubtful, self._said(ids).rstrip("\ufffd")))
         if self._openers:
-            message["content"] = _before(message["content"], self._openers).rstrip()
+            message["content"] = self._words(message["content"])
         return message
 
     def whole(self, ids: Ids, calls: Sequence[Call], number: int) -> Message:
@@ -60,8 +60,12 @@ class MessageWriter:
             }
             for place, call in enumerate(calls, 1)
         ]
-        words = _before(message["content"], self._openers).rstrip()
-        return message | {"content": words or None, "tool_calls": made}
+        return message | {"content": self._words(message["content"]) or None, "tool_calls": made}
+
+    def _words(self, content: str) -> str:
+        """Return what comes before the calls. Reasoning may speak of one without making it."""
+        answer = after_leading_reasoning(content)
+        return (content.removesuffix(answer) + _before(answer, self._openers)).rstrip()
 
     def _said(self, ids: Ids) -> str:
         """An agent knows its own prefill, but not of a block that the template opened."""

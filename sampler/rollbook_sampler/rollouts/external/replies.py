@@ -9,7 +9,8 @@ import numpy as np
 
 from rollbook_core.data.rows import BadRowError
 from rollbook_core.errors import DataError, first_line
-from rollbook_core.models.grammar import Grammar, GrammarError
+from rollbook_core.models.grammar import Grammar
+from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.media_tags import media_tag, pictures_in
@@ -91,6 +92,7 @@ class ChatResponder:
         text, reads_calls = self._writer.text(ids), request["reads_calls"] and is_whole
         calls = self._chat.read_calls(text, request["tools"] or self._tools) if reads_calls else []
         state: TurnState = "formaterror" if any(call.error for call in calls) else "completed"
+        calls = calls[:1] if request.get("one_call") else calls
         message = self._writer.whole(ids, calls if state == "completed" else [], number)
         ending = "stop" if is_whole else "length"
         reply: JsonObject = {

@@ -46,7 +46,7 @@ class CalledFunction(BaseModel):
         """To the guard it is only text, but a sampler parses it."""
         if is_too_deep_json(text):
             raise ValueError(f"they are nested more than {MAX_DEPTH} deep")
-        return text
+        return text or "{}"  # as some clients send for a tool without parameters
 
 
 class MadeCall(BaseModel):
@@ -189,6 +189,8 @@ class ChatRequest(ModelRequest):
     stream_options: StreamOptions | None = None
     n: Literal[1] | None = None
     functions: None = Field(None, description="Send `tools` instead.")
+    web_search_options: None = None
+    parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     response_format: ResponseFormat | None = None
@@ -200,13 +202,14 @@ class ChatRequest(ModelRequest):
         optional = {
             "template_kwargs": {**effort, **(self.chat_template_kwargs or {})},
             "must_call": self._must_call(),
+            "one_call": self.parallel_tool_calls is False,
             "format": answer,
             "splits_reasoning": bool(answer),  # or the content would not be JSON
             "stream": self.stream,
         }
         return {
             **{name: value for name, value in optional.items() if value},
-            **({"logprobs": self.top_logprobs or 0} if self.logprobs else {}),
+            **({"logprobs": self.top_logprobs or 0} if self.logprobs or self.top_logprobs else {}),
             "messages": [message.for_the_sampler() for message in self.messages],
             "tools": [tool.model_dump(exclude_none=True) for tool in self.tools or ()],
             "reads_calls": bool(self.tools) and self.tool_choice != "none",

@@ -83,6 +83,7 @@ class Tool(BaseModel):
 class ToolChoice(BaseModel):
     type: Literal["auto", "none", "any", "tool"]
     name: str = ""
+    disable_parallel_tool_use: bool | None = None
 
     def as_chat(self) -> Literal["auto", "none", "required"] | chat.ChosenTool:
         if self.type == "tool":
@@ -159,6 +160,9 @@ class MessagesRequest(chat.ModelRequest):
             messages=system + [each for message in self.messages for each in message.as_chat()],
             tools=tools,
             tool_choice=self.tool_choice and self.tool_choice.as_chat(),
+            parallel_tool_calls=not (
+                self.tool_choice and self.tool_choice.disable_parallel_tool_use
+            ),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             response_format=answer and chat.ResponseFormat(type=answer.type, json_schema=answer),

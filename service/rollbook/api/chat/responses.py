@@ -85,6 +85,7 @@ class ResponsesRequest(chat.ModelRequest):
     previous_response_id: str | None = Field(None, description="Of a reply in this episode.")
     tools: list[FunctionTool] | None = Field(None, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | ChosenFunction | None = None
+    parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     reasoning: ReasoningOptions | None = None
@@ -120,9 +121,9 @@ class ResponsesRequest(chat.ModelRequest):
             tool_choice=chat.chosen_tool(choice.name)
             if isinstance(choice, ChosenFunction)
             else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
             max_tokens=self.max_output_tokens,
-            logprobs=bool(self.top_logprobs)
-            or "message.output_text.logprobs" in (self.include or ()),
+            logprobs="message.output_text.logprobs" in (self.include or ()),
             top_logprobs=self.top_logprobs,
             response_format=answer and chat.ResponseFormat(type=answer.type, json_schema=answer),
             reasoning_effort=self.reasoning and self.reasoning.effort,
@@ -212,7 +213,7 @@ class ResponsesRequest(chat.ModelRequest):
             "previous_response_id": self.previous_response_id,
             "tools": [tool.model_dump() for tool in self.tools or ()],
             "tool_choice": choice or "auto",
-            "parallel_tool_calls": True,
+            "parallel_tool_calls": self.parallel_tool_calls is not False,
         }
 
 
@@ -248,7 +249,8 @@ def _text_item(key: ExchangeKey, part: Part, text: str, logprobs: list[Json] | N
 
 def _opening(item: Json, index: int) -> Iterator[tuple[str, Json]]:
     is_call = item["type"] == "function_call"
-    empty = item | {"status": "in_progress"} | ({"arguments": ""} if is_call else {"content": []})
+    empty = item | {"status": "in_progress"}
+    empty |= {"arguments": ""} if is_call else {"content": []}
     yield "output_item.added", {"output_index": index, "item": empty}
     for part in item.get("content", ()):
         yield "content_part.added", _place(item, index) | {"part": part | {"text": ""}}

@@ -58,12 +58,17 @@ async def messages(
 @_routes.get("/models")
 def models(run: CurrentRun, episode_id: PathId) -> Json:
     """The one model, with the fields of both OpenAI's list and Anthropic's."""
+    return {"object": "list", "data": [model(run, episode_id, MODEL)], "has_more": False}
+
+
+@_routes.get("/models/{name:path}")
+def model(run: CurrentRun, episode_id: PathId, name: str) -> Json:
+    """Any name stands for the policy."""
     agent_side.find_episode(run, episode_id)
     now = time.time()
-    model = {"id": MODEL, "object": "model", "created": int(now), "owned_by": "rollbook"}
+    facts = {"id": name, "object": "model", "created": int(now), "owned_by": "rollbook"}
     date = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
-    model |= {"type": "model", "display_name": run.name, "created_at": date}
-    return {"object": "list", "data": [model], "has_more": False}
+    return facts | {"type": "model", "display_name": run.name, "created_at": date}
 
 
 router = APIRouter(prefix="/v1/runs/{run}/episodes/{episode_id}")
