@@ -248,9 +248,8 @@ def _text_item(key: ExchangeKey, part: Part, text: str, logprobs: list[Json] | N
 
 
 def _opening(item: Json, index: int) -> Iterator[tuple[str, Json]]:
-    is_call = item["type"] == "function_call"
-    empty = item | {"status": "in_progress"}
-    empty |= {"arguments": ""} if is_call else {"content": []}
+    nothing: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+    empty = item | nothing | {"status": "in_progress"}
     yield "output_item.added", {"output_index": index, "item": empty}
     for part in item.get("content", ()):
         yield "content_part.added", _place(item, index) | {"part": part | {"text": ""}}
