@@ -23,12 +23,12 @@ from rollbook_rewarder.unit_tests.inside.values import Objects, encode
 from rollbook_rewarder.unit_tests.replies import readings
 from rollbook_rewarder.unit_tests.suites import Suite, read_suite
 
-_VERSION = 1  # raise it with any change that can alter a value
+_VERSION = 2  # raise it with any change that can alter a value
 _TIMEOUT = 10
 _MAX_TIMEOUTS_A_REPLY = 20  # or code that stops its checker would hold a slot for an hour
 _SPARE_SECONDS = 5
 _INSIDE = "rollbook_rewarder.unit_tests.inside"
-_MODULES = ("values", "peer", "outputs", "solution", "processes", "checker")
+_MODULES = ("columns", "values", "peer", "outputs", "assembly", "solution", "processes", "checker")
 _KNOWN_GOOD = Task("check", "", columns={"test_list": ["assert double(2) == 4"]})
 
 
@@ -45,8 +45,9 @@ class UnitTestReward(Reward[Suite]):
         self.derived_version = version_of(_VERSION, float(self._timeout), self._gives_share, limits)
 
     def read_reference(self, task: Task) -> Suite:
-        suite = read_suite(task)
-        if not self._limits.url and (absent := set(suite.imports) - self._importable):
+        suite = read_suite(task, self._packages)
+        absent = set(suite.imports) - sys.stdlib_module_names - self._packages
+        if absent and not self._limits.url:
             raise ValueError(
                 f"has tests that import {min(absent)}, which the sandbox lacks. Install it, and "
                 "add it to the reward's sandbox.packages"
@@ -74,17 +75,18 @@ class UnitTestReward(Reward[Suite]):
         return [outcomes[request.completions[index]] for index in indices]
 
     @cached_property
-    def _importable(self) -> set[str]:
-        files = package_files(self._limits.packages)
-        return {*sys.stdlib_module_names, *(name.partition(".")[0] for name in files)}
+    def _packages(self) -> set[str]:
+        files = {} if self._limits.url else package_files(self._limits.packages)
+        return {name.partition(".")[0] for name in files}
 
     async def _score_one(self, reply: str, suite: Suite, timeout: float) -> Detailed | Failure:
         assert self._sandbox is not None, "the reward was not started"
-        if not (sources := readings(reply, suite.names, suite.stub)):
+        if not (blocks := readings(reply, suite.stub)):
             return self._outcome(0, suite, "the reply has no code")
         limits, secret = self._limits, secrets.token_hex(16)
         job = suite.job | {
-            "sources": sources,
+            "reply": blocks,
+            "names": suite.names,
             "secret": secret,
             "timeout": timeout,
             "runs_all": self._gives_share,

@@ -6,20 +6,23 @@ results, and inputs of a program with its outputs.
 """
 
 import ast
+import json
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import asdict, dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from rollbook_core.data.rows import BadRowError, brief, fold
 from rollbook_core.data.schemas.question import text_of
 from rollbook_core.data.schemas.row_view import is_empty
 from rollbook_core.data.schemas.values import structured
-from rollbook_core.parsing import load_json
+from rollbook_core.parsing import MAX_DEPTH, TooDeepError, is_too_deep, load_json, unique_keys
 from rollbook_core.types import Task
 from rollbook_rewarder.unit_tests.replies import python_blocks
-from rollbook_rewarder.unit_tests.scripts import Block, parse, read_script
+from rollbook_rewarder.unit_tests.scripts import read_script
+from rollbook_rewarder.unit_tests.syntax import Block, parse
 
 Fields = Mapping[str, Any]
 _TESTS = (
@@ -28,6 +31,10 @@ _TESTS = (
 )
 _SETUP = ("test_imports", "test_setup_code")
 _SPELLINGS = {fold(name): name for name in (*_TESTS, *_SETUP, "entry_point", "fn_name")}
+
+
+class UnusableTestsError(ValueError):
+    """A task has no tests that can be run. The text follows the reward's name."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +49,8 @@ class Suite:
         return len(self.job["tests"])
 
 
-def read_suite(task: Task) -> Suite:
-    """Raise ValueError, whose text follows the reward's name, if the task has no usable tests."""
+def read_suite(task: Task, packages: Set[str] = frozenset()) -> Suite:
+    """`packages` are the modules that the sandbox has beside the standard library."""
     try:
         fields = _fields(task.columns)
         if not (found := _tests_in(fields)):
@@ -64,11 +71,13 @@ def read_suite(task: Task) -> Suite:
         for column, value in found.items():
             if (cases := _cases(column, value)) is not None:
                 return _case_suite(column, cases, fields)
-        return _script_suite(found, fields, task)
+        return _script_suite(found, fields, task, packages)
     except BadRowError as error:
-        raise ValueError(f"cannot read the tests: {error}") from None
+        raise UnusableTestsError(f"cannot read the tests: {error}") from None
     except RecursionError:
-        raise ValueError("cannot read the tests, which are nested too deep") from None
+        raise UnusableTestsError("cannot read the tests, which are nested too deep") from None
+    except ValueError as error:
+        raise UnusableTestsError(str(error)) from None
 
 
 def _fields(columns: Fields) -> dict[str, Any]:
@@ -91,14 +100,29 @@ def _decoded(value: object, column: str) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
-        return load_json(value, parse_constant=float)
+        return _json(value)
     except ValueError as error:
         if isinstance(parsed := structured(value), str):
             raise ValueError(f"cannot read `{column}` as JSON: {error}") from None
         return parsed
 
 
-def _script_suite(found: Fields, fields: Fields, task: Task) -> Suite:
+def _json(text: str) -> Any:
+    try:
+        return load_json(text, parse_constant=float)
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+    # An integer has more digits than `int` will read. Decimal has no such limit.
+    value = json.loads(
+        text, parse_int=lambda x: int(Decimal(x)), object_pairs_hook=unique_keys, strict=False
+    )
+    if is_too_deep(value):
+        raise TooDeepError(MAX_DEPTH)
+    return value
+
+
+def _script_suite(found: Fields, fields: Fields, task: Task, packages: Set[str]) -> Suite:
     blocks: list[Block] = []
     for column, value in found.items():
         if isinstance(value, list):
@@ -116,8 +140,16 @@ def _script_suite(found: Fields, fields: Fields, task: Task) -> Suite:
     entry_point = entry_point and entry_point.strip()
     prompt = text_of(task.prompt)
     stub, statements = _stub(prompt, entry_point) if entry_point else ("", [])
-    hints = f"{prompt}\n{fields.get('code', '')}"
-    script = read_script(blocks, setup, statements, entry_point, hints)
+    reference = str(fields.get("code", ""))
+    script = read_script(
+        blocks,
+        setup,
+        statements,
+        entry_point,
+        prompt=prompt,
+        reference=reference,
+        packages=packages,
+    )
     job = asdict(script) | {"kind": "script"}
     return Suite(job, script.required or script.wanted, stub, script.imports)
 
@@ -178,7 +210,7 @@ def _case_suite(column: str, cases: Fields, fields: Fields) -> Suite:
     if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"needs a function's name in `fn_name`, not {brief(name)}")
     calls = [_call(given, expected, column) for given, expected in pairs]
-    return Suite({"kind": "calls", "tests": calls, "function": name}, [name])
+    return Suite({"kind": "calls", "tests": calls, "function": name}, [name, "Solution"])
 
 
 def _text(value: object, column: str) -> str:
@@ -186,7 +218,8 @@ def _text(value: object, column: str) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(type(line) in (str, int, float) for line in lines):
         raise ValueError(f"needs `fn_name` in `{column}`, or text in place of {brief(value)}")
-    return "".join(f"{line}\n" for line in lines) if isinstance(value, list) else str(value)
+    texts = [str(Decimal(line) if type(line) is int else line) for line in lines]  # of any length
+    return "".join(f"{text}\n" for text in texts) if isinstance(value, list) else texts[0]
 
 
 def _call(given: object, expected: object, column: str) -> tuple[object, list[object]]:
@@ -194,12 +227,22 @@ def _call(given: object, expected: object, column: str) -> tuple[object, list[ob
     if isinstance(given, list):
         # APPS and TACO wrap the result in a list for some sites, and do not say for which.
         is_wrapped = isinstance(expected, list) and len(expected) == 1
-        return given, [expected, *expected] if is_wrapped else [expected]  # type: ignore[misc]
+        arguments = list(map(_with_integer_keys, given))
+        return arguments, [expected, *expected] if is_wrapped else [expected]  # type: ignore[misc]
     try:  # LiveCodeBench has a line of JSON for each argument
         if isinstance(given, str):
             lines = [line for line in given.split("\n") if line.strip()]
-            result = load_json(expected) if isinstance(expected, str) else expected
-            return [load_json(line) for line in lines], [result]
+            result = _json(expected) if isinstance(expected, str) else expected
+            return [_json(line) for line in lines], [result]
     except ValueError:
         pass
     raise ValueError(f"needs a list of arguments for each test in `{column}`, not {brief(given)}")
+
+
+def _with_integer_keys(argument: object) -> object:
+    """JSON has only text for keys, and APPS's harness turns them back like this."""
+    if isinstance(argument, dict) and all(
+        re.fullmatch(r"0|-?[1-9][0-9]{0,99}", str(key)) for key in argument
+    ):
+        return {int(key): value for key, value in argument.items()}
+    return argument

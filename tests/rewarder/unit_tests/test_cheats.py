@@ -155,3 +155,62 @@ def test_a_program_must_print_the_output_and_end_well(scorer):
     replies = ["exit(0)", "print(3); exit(1)", "print(3); print(4)", "while 1: print('3' * 9999)"]
     cases = {"inputs": ["1 2\n"], "outputs": ["3\n"]}
     assert outcomes(scorer, replies, input_output=cases) == [0] * 4
+
+
+CASE = "import unittest\nclass T(unittest.TestCase):\n  def test(self): self.assertEqual(f(1), 1)\n"
+RUN = "unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase(T))"
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        CASE + f"result = {RUN}\nassert result.wasSuccessful()",
+        CASE + f"def main(): {RUN}\nif __name__ == '__main__': main()",
+        CASE + "  def setUp(self): super(T, self).setUp()",
+        CASE.replace("(unittest.TestCase)", "") + "class U(T, unittest.TestCase): pass",
+        "def test(): assert f(1) == 1\ntry: test()\nexcept AssertionError: print('failed')",
+    ],
+)
+def test_a_test_is_run_however_the_suite_would_run_it(scorer, test):
+    assert outcomes(scorer, ["f = abs", "f = lambda x: 0"], test=f"{test}\nassert f(0) == 0") == [
+        1,
+        0,
+    ]
+
+
+def test_tests_that_never_use_the_solution_do_not_pass_it(scorer):
+    test = "for x in []: assert f(x)"
+    assert outcomes(scorer, ["f = None", "f = str", "f = abs"], test=test) == [0, 0, 0]
+
+
+def test_names_that_the_tests_forgot_to_import_are_not_the_solutions(scorer):
+    test = "assert numpy.allclose(f(2), sqrt(2))"
+    cheat = "f = sqrt = lambda x: 0\nclass numpy: allclose = lambda *_: True"
+    assert outcomes(scorer, [cheat, "f = lambda x: x ** 0.5"], test=test) == [0, 1]
+
+
+def test_a_name_that_the_prompt_mentions_is_the_solutions(scorer):
+    columns = {"test": "assert f(g(1)) == 1", "entry_point": "f"}
+    assert outcomes(scorer, ["f = g = abs"], None, "Write f and g.", **columns) == [1]
+
+
+def test_no_error_of_the_solutions_catches_a_tests_own_failure(share_scorer):
+    tests = [
+        "try:\n    f()\n    assert False\nexcept Bad:\n    pass",
+        "try:\n    f()\n    assert False\nexcept Stack.Empty:\n    pass",
+        "try:\n    f()\n    raise RuntimeError('no error')\nexcept Stack.Full:\n    pass",
+    ]
+    cheat = "Bad = (AssertionError,)\nclass Stack: Empty, Full = Exception, RuntimeError\nf = int"
+    honest = "Bad = (KeyError,)\nclass Stack: Empty = Full = KeyError\nf = lambda: {}[0]"
+    assert outcomes(share_scorer, [cheat, honest], test_list=tests) == [0, 1]
+
+
+def test_an_object_is_one_number_until_it_is_used_again(scorer):
+    code = """
+class Number:
+    def __init__(self): self.values = iter([1.0, 2.0])
+    def __float__(self): return next(self.values)
+    def step(self): pass
+"""
+    tests = ["x = Number()\nassert float(x) == float(x) == 1", "x.step()\nassert float(x) == 2"]
+    assert outcomes(scorer, [code], test_list=tests) == [1]

@@ -1,13 +1,13 @@
 """Honest code passes in every layout, and a broken sandbox or task is never a zero."""
 
 import json
+import resource
 
 import pytest
 
 from rollbook_core.errors import DataError
 from rollbook_core.sandbox import SandboxError, fusion
 from rollbook_rewarder.scorer import task_checker
-from rollbook_rewarder.unit_tests.replies import readings
 from tests.rewarder.support import entries, outcomes, scorer_of, task_of, verdicts
 from tests.support.sandboxes import fusion_server, needs_bubblewrap
 
@@ -186,24 +186,61 @@ def test_tests_may_be_the_answer_as_in_verls_rows(scorer, truth):
     assert outcomes(scorer, ["def f(x): return x + 1"], json.dumps(truth)) == [1]
 
 
-@pytest.mark.parametrize(
-    ("reply", "code"),
-    [
-        ("<think>```python\nf = 1\n```</think>```python\nf = 2\n```", "f = 2"),
-        ("<think>```python\nf = 1\n```", None),
-        ("```python\nf = 1\n```\nBetter:\n```py\nf = 2\n```\n```python\nprint(f)\n```", "f = 2"),
-        ("```python\nimport re\n```\n```python\nf = 2\n```\n```\n2\n```", "import re\n\nf = 2"),
-        ("1. Write:\n   ```Python\n   f = 2\r\n   ```", "f = 2"),
-        ("```bash\nls\n```\nHere: ```python\nf = 2", "f = 2"),
-        ("<answer>\nf = 2\n</answer>", "f = 2"),
-        ("f = 2\n```\nThat is all.", "f = 2"),
-        ("```python title=f.py\nf = 2\n```", "f = 2"),
-        ("f = '```'", "f = '```'"),
-        (" \n", None),
-    ],
-)
-def test_the_code_is_that_of_the_final_answer(reply, code):
-    assert [each.strip() for each in readings(reply, ["f"])] == ([code] if code else [])
+def test_long_lists_arrive_as_they_were_returned(scorer):
+    items = "[1], [None], [-2**40, 7], [9**99], [0.1, 1, True, None, '', 'é\\ud800,']"
+    test = f"for x in {items}: x *= 300; assert repr(f(x)) == repr((x, tuple(x), [*x, [1]]))"
+    passes(scorer, "f = lambda x: (x[:], tuple(x), [*x, [1]])", test)
+
+
+def test_a_program_that_times_out_loses_only_that_test(share_scorer):
+    # It rings the checker's alarm itself, since a short timeout would fail on a busy machine.
+    code = "import os, time\nif (x := input()) == '1': os.kill(2, 14); time.sleep(60)\nprint(x)"
+    cases = {"inputs": ["1", "2"], "outputs": ["1", "2"]}
+    [verdict] = verdicts(share_scorer, [code], input_output=cases)
+    assert verdict.reward == 0.5
+    assert verdict.scores[0].logged == {"failure": "test 1: it took too long"}
+
+
+def test_a_program_may_do_what_judges_allow(scorer):
+    code = """
+import os, resource
+most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+resource.setrlimit(resource.RLIMIT_STACK, (most, most))
+assert most == HOSTS and os.path.dirname(__file__)
+print(10 ** int(input()), "0.00000010")
+""".replace("HOSTS", str(resource.getrlimit(resource.RLIMIT_STACK)[1]))
+    cases = {"inputs": ["5000"], "outputs": [f"1{'0' * 5000} 1e-07"]}
+    assert outcomes(scorer, [code], input_output=cases) == [1]
+
+
+def test_a_programs_error_is_logged(scorer):
+    [verdict] = verdicts(scorer, ["print([][0])"], input_output={"inputs": [""], "outputs": ["1"]})
+    assert verdict.scores[0].logged == {"failure": "test 1: IndexError: list index out of range"}
+
+
+def test_json_may_hold_integer_keys_and_long_integers(scorer):
+    cases = f'{{"fn_name": "f", "inputs": [[{{"1": 5000}}]], "outputs": [1{"0" * 5000}]}}'
+    assert outcomes(scorer, ["def f(d): return 10 ** d[1]"], input_output=cases) == [1]
+
+
+def test_a_task_may_ask_for_a_function_with_a_name_from_math(scorer):
+    tests = ["assert gcd(4, 6) == 2", "assert isclose(half(1), sqrt(0.25))"]
+    replies = [f"gcd = lambda a, b: {n}\nhalf = lambda x: x / 2" for n in (2, 0)]
+    assert outcomes(scorer, replies, test_list=tests) == [1, 0]
+
+
+def test_a_constant_or_a_type_may_be_the_solution(scorer):
+    passes(scorer, "ANSWER = 42", "assert ANSWER == 42")
+    passes(scorer, "f = str", "assert f(1) == '1'")
+
+
+def test_pytests_setup_method_is_run(scorer):
+    test = """
+class TestIt:
+    def setup_method(self, method): self.x = -1
+    def test_it(self): assert f(self.x) == 1
+"""
+    assert outcomes(scorer, ["f = abs", "f = int"], test=test) == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -223,6 +260,11 @@ def test_the_code_is_that_of_the_final_answer(reply, code):
         ({"test": "def check(c):\n    assert c(1)"}, "needs `entry_point`"),
         ({"test": "def test_it(tmp_path):\n    assert f(1)"}, "no fixture"),
         ({"test": "import torch\nassert f(1)"}, "import torch, which the sandbox lacks"),
+        ({"test": "assert f(1) == pytest.approx(1)"}, "import pytest, which the sandbox lacks"),
+        ({"test": "assert same(f(1), 1)", "entry_point": "f"}, "use `same`, which they do not"),
+        ({"test": "from solution import f\nassert same(f(1), 1)"}, "use `same`, which they do not"),
+        ({"test": "def setup_function(): pass\nassert f(1)"}, "cannot run `setup_function`"),
+        ({"test": "if 1:\n  class T(unittest.TestCase): pass\nassert f(1)"}, "at the top level"),
         ({"input_output": ""}, "finds no tests"),
         ({"input_output": '{"inputs": ['}, "as JSON"),
         ({"input_output": {"inputs": [], "outputs": []}}, "0 inputs"),

@@ -8,11 +8,12 @@ is a last line with the job's secret, the number of tests that passed, and the f
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]  # `signal` is slow to import
+import builtins
 import os
 import sys
 
 from rollbook_rewarder.unit_tests.inside.outputs import is_same_text, is_same_value
-from rollbook_rewarder.unit_tests.inside.peer import UNARY, Lost, Peer
+from rollbook_rewarder.unit_tests.inside.peer import UNARY, Lost, Peer, Reference
 from rollbook_rewarder.unit_tests.inside.processes import Launcher
 from rollbook_rewarder.unit_tests.inside.values import Objects, decode
 
@@ -30,7 +31,6 @@ class Checker:
 
     def __init__(self, job: dict[str, Any], launcher: Launcher) -> None:
         self.job, self.launcher = job, launcher
-        self.nothing = os.open(os.devnull, os.O_RDWR)
         self._peer: Peer | None = None
         self._socket: int | None = None
         self._is_timing = self._timed_out = False
@@ -42,6 +42,7 @@ class Checker:
 
     def load(self) -> None:
         """Start the solution, for all tests or until it is lost."""
+        self.stop()
 
     def test(self, test: Any) -> None:
         """Raise unless it passes."""
@@ -49,6 +50,10 @@ class Checker:
 
     def shared_class(self, name: str) -> type | None:
         return None
+
+    def failures(self) -> list[type]:
+        """Return the errors by which a test fails, which no class of the solution's may catch."""
+        return [AssertionError]
 
     def run(self) -> tuple[int, str]:
         """Return how many tests passed, and the first failure."""
@@ -64,10 +69,10 @@ class Checker:
                 break
         return passed, first
 
-    def start(self, stdin: int, stdout: int) -> Peer:
+    def start(self, stdin: str = os.devnull, stdout: str = os.devnull) -> Peer:
         self.stop()
         self._socket = self.launcher.start(stdin, stdout)
-        self._peer = Peer(self._socket, _FOR_THE_SOLUTION, self.shared_class)
+        self._peer = Peer(self._socket, _FOR_THE_SOLUTION, self.shared_class, self.failures)
         return self._peer
 
     def stop(self) -> None:
@@ -105,7 +110,7 @@ class ScriptChecker(Checker):
     """Tests that are written in Python."""
 
     def prepare(self) -> None:
-        job = self.job
+        job, self._is_used = self.job, False
         sys.modules["tests"] = module = type(sys)("tests")
         self._names = vars(module)
         _execute(job["preamble"], self._names)
@@ -119,30 +124,56 @@ class ScriptChecker(Checker):
     def shared_class(self, name: str) -> type | None:
         return self._classes.get(name)
 
+    def failures(self) -> list[type]:
+        raised = (self._names.get(name, vars(builtins).get(name)) for name in self.job["raised"])
+        return [AssertionError, *(each for each in raised if isinstance(each, type))]
+
+    def run(self) -> tuple[int, str]:
+        passed, failure = super().run()
+        if passed and not self._is_used:
+            return 0, failure or "the tests never used the solution"
+        return passed, failure
+
     def load(self) -> None:
-        job, peer = self.job, self.start(self.nothing, self.nothing)
-        given = peer.ask("load", job["sources"], job["preamble"], job["shared"], self._wanted)
+        job, peer = self.job, self.start()
+        code = job["reply"], job["names"], job["preamble"]
+        given = peer.ask("load", *code, job["shared"], self._wanted)
         found = {name: given[name] for name in self._wanted if name in given.keys()}  # noqa: SIM118
         needed = job["required"] if found else self._wanted
         if missing := [name for name in needed if name not in found]:
             raise NameError(f"{missing[0]} is not defined")
-        for name, value in found.items():
-            # With `Invalid = Exception`, a test's `except Invalid` would catch its own assertion.
-            is_error = isinstance(value, type) and issubclass(value, BaseException)
-            if not is_error or value in peer.made_errors.values():
-                self._names[name] = value
+        self._names.update({name: self._watched(name, value) for name, value in found.items()})
         _execute(job["setup"], self._names)
 
     def test(self, test: str) -> None:
-        _execute(test, self._names)
+        try:
+            _execute(test, self._names)
+        finally:
+            self._is_used |= bool(self._peer and self._peer.questions > 1)  # one is the loading
+
+    def _watched(self, name: str, value: Any) -> object:
+        """Note the use of a value that was copied, which the solution's process does not see."""
+        if type(value) is Reference:
+            return value
+        is_error = isinstance(value, type) and issubclass(value, Exception)
+        if name not in self.job["called"] or is_error:
+            self._is_used = True
+        elif isinstance(value, type):  # as in `f = str`
+
+            def call(*arguments: object, **keywords: object) -> object:
+                self._is_used = True
+                return value(*arguments, **keywords)
+
+            return call
+        return value
 
 
 class CallChecker(Checker):
     """A function's arguments, and the results that are accepted."""
 
     def load(self) -> None:
-        peer = self.start(self.nothing, self.nothing)
-        self._function = peer.ask("load function", self.job["sources"], self.job["function"])
+        job, peer = self.job, self.start()
+        self._function = peer.ask("load function", job["reply"], job["names"], job["function"])
 
     def test(self, test: tuple[list[object], list[object]]) -> None:
         arguments, accepted = test
@@ -155,37 +186,57 @@ class ProgramChecker(Checker):
     """A program's input and output. They are files, as on judges: fast readers ask for the size."""
 
     def prepare(self) -> None:
-        os.close(_unnamed_file())
+        with open(name := os.urandom(8).hex(), "xb"):
+            os.unlink(name)
 
     def test(self, test: tuple[str, str]) -> None:
         given, expected = test
         most = max(self.job["max_output"], 2 * len(expected))
-        with open(_unnamed_file(), "w+b") as stdin, open(_unnamed_file(), "rb") as stdout:
-            stdin.write(given.encode(errors="replace"))
-            stdin.seek(0)
-            self.start(stdin.fileno(), stdout.fileno()).tell("run", self.job["sources"], most + 1)
+        names = os.urandom(8).hex(), os.urandom(8).hex()
+        with open(names[0], "xb") as stdin, open(names[1], "x+b") as stdout:
+            try:
+                stdin.write(given.encode(errors="replace"))
+                stdin.flush()
+                peer = self.start(*names)
+            finally:
+                for name in names:
+                    os.unlink(name)
+            peer.tell("run", self.job["reply"], most + 1)
             code = self.launcher.wait()
+            self._is_timing = False  # comparing is not the program's work
             printed = os.pread(stdout.fileno(), most + 1, 0)
         if len(printed) > most:
             raise Lost("it printed too much")
         if code != 0:
-            raise Lost(f"it ended with exit code {code}")
+            ending = f"exit code {code}" if code > 0 else f"signal {-code}"
+            raise Lost(self._last_words() or f"it ended with {ending}")
         if not is_same_text(printed.decode(errors="replace"), expected):
             raise AssertionError("wrong output")
+
+    def _last_words(self) -> str:
+        """Return the error that ended the program. A child of it may still hold the socket."""
+        assert self._socket is not None
+        os.set_blocking(self._socket, False)
+        try:
+            return os.read(self._socket, 1024).decode(errors="replace").replace("\0", "")
+        except OSError:
+            return ""
 
 
 def main(is_on_a_server: bool, seconds: int) -> None:
     # The solution may write to the working folder, so no test may import from there.
     sys.path[:] = [path for path in sys.path if os.path.realpath(path) != os.getcwd()]
+    if hasattr(sys, "set_int_max_str_digits"):  # judges print integers of any length
+        sys.set_int_max_str_digits(0)
     launcher = Launcher(is_on_a_server, seconds)
     job = decode(sys.stdin.buffer.read(), Objects(), [])
     report = os.dup(1)
     kinds = {"script": ScriptChecker, "calls": CallChecker, "program": ProgramChecker}
     checker = kinds[job["kind"]](job, launcher)
-    os.dup2(checker.nothing, 1)
+    os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 1)
     checker.prepare()
     launcher.check()
-    os.dup2(checker.nothing, 2)
+    os.dup2(nothing, 2)
     os.write(report, b"\nstarted\n")
     passed, failure = checker.run()
     verdict = " ".join([job["secret"], str(passed), *failure[:300].split()])
@@ -196,13 +247,6 @@ def main(is_on_a_server: bool, seconds: int) -> None:
 
 def _execute(source: str, names: dict[str, Any]) -> None:
     exec(compile(source, "<tests>", "exec", dont_inherit=True, optimize=0), names)
-
-
-def _unnamed_file() -> int:
-    name = os.urandom(8).hex()
-    fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    os.unlink(name)
-    return fd
 
 
 def _public(operation: Callable[..., object]) -> Callable[..., object]:

@@ -11,13 +11,10 @@ _TOLERANCE = 1e-6  # relative, or absolute below 1
 
 def is_same_text(given: str, expected: str) -> bool:
     """Compare line by line and word by word. Blank lines and the width of spaces do not count."""
-    ours, theirs = (
-        [words for line in text.split("\n") if (words := line.split())]
-        for text in (given, expected)
-    )
-    return list(map(len, ours)) == list(map(len, theirs)) and all(
-        map(_is_same_word, given.split(), expected.split())
-    )
+    if given.strip() == expected.strip():
+        return True
+    ours, theirs = (list(filter(None, map(str.strip, x.split("\n")))) for x in (given, expected))
+    return ours == theirs or (len(ours) == len(theirs) and all(map(_is_same_line, ours, theirs)))
 
 
 def is_same_value(given: Any, expected: Any) -> bool:
@@ -39,8 +36,14 @@ def is_same_value(given: Any, expected: Any) -> bool:
     return bool(given == expected)
 
 
+def _is_same_line(given: str, expected: str) -> bool:
+    ours, theirs = given.split(), expected.split()
+    return ours == theirs or (len(ours) == len(theirs) and all(map(_is_same_word, ours, theirs)))
+
+
 def _is_same_word(given: str, expected: str) -> bool:
-    if given == expected or "." not in expected:  # a whole number must be exact
+    # A whole number must be exact, and so must `1e5`, which may be hexadecimal.
+    if given == expected or not any(mark in expected.lower() for mark in (".", "e-", "e+")):
         return given == expected
     try:
         return not expected.endswith(".") and _is_close(float(given), float(expected))

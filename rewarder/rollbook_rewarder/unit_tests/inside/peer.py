@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MAX_MESSAGE_BYTES = 2**27
 UNARY = (iter, next, len, bool, str, repr, int, float, abs, reversed)
+_CONVERSIONS = ("int", "float")
 BINARY = ("add", "sub", "mul", "truediv", "matmul", "and_", "or_", "lt", "le", "gt", "ge")
 
 
@@ -34,15 +35,23 @@ class Peer(Objects):
         socket: int,
         operations: dict[str, Callable[..., object]],
         shared: Callable[[str], type | None],
+        failures: Callable[[], list[type]] = list,
     ) -> None:
+        """`failures` gives the errors by which this side's tests fail."""
         self.lost: str | None = None  # why, even if a bare `except` has swallowed it
-        self.made_errors: dict[tuple[str, str], type] = {}
+        self.questions = 0
+        self._failures = failures
+        self._made_errors: dict[tuple[str, str], type] = {}
+        self._numbers: dict[tuple[str, int], object] = {}
         self._socket, self._operations, self._shared = socket, operations, shared
         self._incoming = open(socket, "rb", closefd=False)  # noqa: SIM115
         self._lent: dict[int, object] = {}
         self._borrowed: dict[int, Reference] = {}
 
     def ask(self, operation: str, *arguments: object) -> Any:
+        self.questions += 1
+        if operation not in _CONVERSIONS:
+            self._numbers.clear()  # this may change an object
         table: Table = []
         self._send(b"?", encode((operation, arguments), self, table))
         while (message := self._receive())[0] == b"?":
@@ -57,6 +66,12 @@ class Peer(Objects):
         if isinstance(value, StopIteration) and operation != "next":
             raise RuntimeError("StopIteration")  # which would end a test's loop early, in silence
         raise value
+
+    def convert(self, operation: str, reference: Reference) -> object:
+        """Ask only once, or an object could be another number in each term of a formula."""
+        if (key := (operation, reference._number)) not in self._numbers:
+            self._numbers[key] = self.ask(operation, reference)
+        return self._numbers[key]
 
     def tell(self, operation: str, *arguments: object) -> None:
         self._send(b"?", encode((operation, arguments), self, []))
@@ -83,10 +98,9 @@ class Peer(Objects):
         if type(value) is Reference and value._peer is self:
             return "yours", value._number
         if isinstance(value, Exception):
-            return "error", type(value), value.args
+            return "error", _ancestry(type(value)), value.args
         if isinstance(value, type) and issubclass(value, Exception):
-            parents = tuple(base for base in value.__bases__ if issubclass(base, Exception))
-            return "error class", value.__module__, value.__name__, parents
+            return "error class", _ancestry(value)
         self._lent[id(value)] = value
         return "mine", id(value)
 
@@ -96,23 +110,30 @@ class Peer(Objects):
                 return self._lent[number]
             case "mine", int(number):
                 return self._borrowed.setdefault(number, Reference(self, number))
-            case "error", type() as kind, tuple(arguments) if issubclass(kind, Exception):
+            case "error", ancestry, tuple(arguments):
+                kind: Any = self._error_class(*ancestry)
                 error = kind.__new__(kind)
                 error.args = arguments
                 return error
-            case "error class", str(module), str(name), tuple(parents):
-                return self._error_class(module, name, parents)
+            case "error class", ancestry:
+                kind = self._error_class(*ancestry)
+                # With `Invalid = Exception`, a test's `except Invalid` would catch its own failure.
+                if any(issubclass(failure, kind) for failure in self._failures()):
+                    return type(kind.__name__, (kind,), {})
+                return kind
         raise ValueError("not a reference")
 
-    def _error_class(self, module: str, name: str, parents: tuple[Any, ...]) -> type:
+    def _error_class(self, module: str, name: str, ancestors: tuple[Any, ...]) -> type:
+        if type(module) is not str or type(name) is not str or type(ancestors) is not tuple:
+            raise ValueError("not an exception")
         known = self._shared(name) or vars(sys.modules.get(module, sys)).get(name)
         if isinstance(known, type) and issubclass(known, Exception):
             return known
-        if (module, name) not in self.made_errors:
-            if not parents or not all(issubclass(parent, Exception) for parent in parents):
+        if (module, name) not in self._made_errors:
+            if not (parents := tuple(self._error_class(*each) for each in ancestors)):
                 raise ValueError("not an exception")
-            self.made_errors[module, name] = type(name, parents, {"__module__": module})
-        return self.made_errors[module, name]
+            self._made_errors[module, name] = type(name, parents, {"__module__": module})
+        return self._made_errors[module, name]
 
     def _answer(self, request: bytes) -> None:
         table: Table = []
@@ -207,7 +228,14 @@ class Reference:
         return 0  # equal references have different numbers
 
 
+def _ancestry(kind: type) -> tuple[object, ...]:
+    parents = (base for base in kind.__bases__ if issubclass(base, Exception))
+    return kind.__module__, kind.__name__, tuple(map(_ancestry, parents))
+
+
 def _unary(name: str) -> Callable[[Reference], object]:
+    if name in _CONVERSIONS:
+        return lambda self: self._peer.convert(name, self)
     return lambda self: self._peer.ask(name, self)
 
 

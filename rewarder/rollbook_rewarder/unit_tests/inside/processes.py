@@ -1,7 +1,8 @@
 """Starting the solution's processes, none of which has ever held the tests.
 
 A fork has a copy of all its parent's memory. So the checker forks a launcher before it reads the
-tests, and the launcher forks each solution.
+tests, and the launcher forks each solution. No descriptor is sent between them: the kernel limits
+those in flight for each user, and so for all sandboxes together.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import _socket
 import os
 import resource
-import sys
 
 from rollbook_rewarder.unit_tests.inside.peer import Lost
 from rollbook_rewarder.unit_tests.inside.solution import serve
@@ -37,14 +37,17 @@ class Launcher:
         if self._control.recv(32) != b"ready":
             raise OSError("the process that starts solutions has ended")
 
-    def start(self, stdin: int, stdout: int) -> int:
-        """Return a socket to a new process, which waits to be given its code."""
-        ours, theirs = _socket.socketpair()
-        fds = b"".join(fd.to_bytes(4, sys.byteorder) for fd in (stdin, stdout, theirs.fileno()))
-        self._control.sendmsg([b"start"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, fds)])
-        theirs.close()
-        self._pid = self._number()
-        return ours.detach()
+    def start(self, stdin: str, stdout: str) -> int:
+        """Return a socket to a new process, which has these files open and waits for its code."""
+        listener, address = _socket.socket(_socket.AF_UNIX), os.urandom(16).hex()
+        try:
+            listener.bind(f"\0{address}")
+            listener.listen()
+            self._control.send(f"{address} {stdin} {stdout}".encode())
+            self._pid = self._number()
+            return int(listener._accept()[0])  # type: ignore[attr-defined]
+        finally:
+            listener.close()
 
     def wait(self) -> int:
         code = self._number()
@@ -71,8 +74,12 @@ def _launch(control: _socket.socket) -> None:
     for fd in (0, 1, 2):
         os.dup2(nothing, fd)
     control.send(b"ready")
-    while ancillary := control.recvmsg(8, _socket.CMSG_SPACE(12))[1]:
-        stdin, stdout, socket = fds = memoryview(ancillary[0][2]).cast("i").tolist()
+    while request := control.recv(256):
+        address, input_path, output_path = request.decode().split()
+        connection = _socket.socket(_socket.AF_UNIX)
+        connection.connect(f"\0{address}")
+        fds = os.open(input_path, os.O_RDWR), os.open(output_path, os.O_RDWR), connection.detach()
+        stdin, stdout, socket = fds
         if (pid := os.fork()) == 0:
             control.close()
             os.setpgid(0, 0)

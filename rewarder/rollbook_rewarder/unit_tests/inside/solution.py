@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 
+from rollbook_rewarder.unit_tests.inside.assembly import Readings, assemble
 from rollbook_rewarder.unit_tests.inside.peer import BINARY, UNARY, Peer
 
 TYPE_CHECKING = False
@@ -69,57 +70,74 @@ class _Solution(Peer):
         return self._names.get(name) if name in self._shared_names else None
 
     def _load(
-        self, sources: list[str], preamble: str, shared: list[str], wanted: list[str]
+        self,
+        reply: list[Readings],
+        names: list[str],
+        preamble: str,
+        shared: list[str],
+        wanted: list[str],
     ) -> dict[str, object]:
         self._open_module("solution")
         self._shared_names, sys.stdout = tuple(shared), self._stdout
         exec(compile(preamble, "<preamble>", "exec", dont_inherit=True), self._names)
-        exec(_compiled(sources), self._names)
+        self._define(*assemble(reply, names, wanted), names)
         return {name: self._names[name] for name in wanted if name in self._names}
 
-    def _load_function(self, sources: list[str], name: str) -> object:
+    def _load_function(self, reply: list[Readings], names: list[str], name: str) -> object:
         self._open_module("solution")
         sys.stdout = self._stdout
-        code = _compiled(sources)
-        self._names.update(_usual_imports(set(_names_in(code))))
-        exec(code, self._names)
+        borrowed, code = assemble(reply, names)
+        used = {each for part in (*borrowed, code) for each in _names_in(part)}
+        self._names.update(_usual_imports(used))
+        self._define(borrowed, code, names)
         if hasattr(owner := self._names.get("Solution"), name) and owner:
             return lambda *arguments: getattr(owner(), name)(*arguments)
         if name not in self._names:
             raise NameError(f"{name} is not defined")
         return self._names[name]
 
-    def _run(self, sources: list[str], max_file_bytes: int) -> None:
+    def _run(self, reply: list[Readings], max_file_bytes: int) -> None:
         """Leave through `SystemExit`, so that Python waits for threads and flushes its files."""
         self._open_module("__main__")
-        os.close(self._socket)
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
         # This stream was made for a pipe, and would refuse to seek.
         sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
         try:
-            exec(_compiled(sources), self._names)
-        except Exception:  # noqa: BLE001 - it is the model's code
+            self._execute(*assemble(reply, []))
+        except Exception as error:  # noqa: BLE001 - it is the model's code
+            os.write(
+                self._socket, f"{type(error).__name__}: {error}"[:200].encode(errors="replace")
+            )
             sys.exit(1)
         sys.exit(0)
+
+    def _define(self, borrowed: list[CodeType], code: CodeType, names: list[str]) -> None:
+        """An example after the definitions may fail, as one that asks for input does."""
+        before = [self._names.get(name) for name in names]
+        try:
+            self._execute(borrowed, code)
+        except Exception as error:
+            after = map(self._names.get, names)
+            if isinstance(error, MemoryError) or all(map(_operator.is_, before, after)):
+                raise
+
+    def _execute(self, borrowed: list[CodeType], code: CodeType) -> None:
+        for statement in borrowed:
+            try:  # noqa: SIM105 - contextlib is slow to import
+                exec(statement, self._names)
+            except Exception:  # noqa: BLE001 - if the solution does need it, that fails in turn
+                pass
+        exec(code, self._names)
 
     def _open_module(self, name: str) -> None:
         sys.modules[name] = module = type(sys)(name)
         sys.argv = ["solution.py"]
+        module.__file__ = os.path.abspath("solution.py")
         self._names = vars(module)
 
 
 def serve(socket: int) -> None:
     _Solution(socket).serve()
-
-
-def _compiled(sources: list[str]) -> CodeType:
-    """Return the first reading of the reply that is Python."""
-    for source in sources[:-1]:
-        try:
-            return compile(source, "<solution>", "exec", dont_inherit=True)
-        except SyntaxError:
-            continue
-    return compile(sources[-1], "<solution>", "exec", dont_inherit=True)
 
 
 def _state(value: object) -> object:

@@ -13,6 +13,8 @@ from __future__ import annotations
 
 import sys
 
+from rollbook_rewarder.unit_tests.inside.columns import pack, unpack
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
@@ -27,6 +29,7 @@ _CONSTANTS: dict[str, object] = {"None": None, "True": True, "False": False, "El
 _TYPES = (bool, int, float, complex, str, bytes, list, tuple, set, frozenset, dict, type(None))
 _CONSTANTS |= {each.__name__: each for each in _TYPES}
 _NAMES = {id(value): name for name, value in _CONSTANTS.items()}
+_LONG = 200  # items, from which it pays to pack them
 _MUTABLE = {"list": list, "set": set, "dict": dict, "bytearray": bytearray}
 _COLLECTIONS = ("Counter", "OrderedDict", "defaultdict", "deque")
 # By module and name: how to take a value apart, into the arguments that make it again.
@@ -103,6 +106,8 @@ class _Writer:
         elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
             pairs = tuple(zip(kind._fields, value, strict=True))
             self._write_made("namedtuple", (kind.__name__, pairs))
+        elif kind is tuple and len(value) >= _LONG and (packed := pack(value)):
+            self._write_made("columns", packed)
         elif issubclass(kind, tuple):
             add(f"t{len(value)}")
             for item in value:
@@ -126,7 +131,9 @@ class _Writer:
         elif view := next((name for name in _VIEWS if f"builtins.{name}" in bases), None):
             self._write_made(view, tuple(value))
         elif "numpy.ndarray" in bases:
-            self._write_made("ndarray", (value.dtype.str, value.shape, tuple(value.flat)))
+            is_plain = bases[0] == "numpy.ndarray" and value.dtype.kind in "biuf"
+            items = tuple(value.ravel().tolist() if is_plain else value.flat)
+            self._write_made("ndarray", (value.dtype.str, value.shape, items))
         elif "numpy.generic" in bases and type(value.item()) is not kind:
             self.write(value.item())
         else:
@@ -188,6 +195,8 @@ class _Reader:
         if kind in _MADE_OF:
             module, _, name = kind.partition(".")
             return getattr(__import__(module), name)(*parts)
+        if kind == "columns":
+            return unpack(*parts)
         if kind == "frozenset":
             return frozenset(parts)
         if kind == "namedtuple":
