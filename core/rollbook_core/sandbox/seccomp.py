@@ -27,6 +27,9 @@ _REFUSED = {
     "semget": (64, 190),
     "msgget": (68, 186),
     "mq_open": (240, 180),
+    # Descriptors in flight, which are counted for each user, and so for all sandboxes together.
+    "sendmsg": (46, 211),
+    "sendmmsg": (307, 269),
     # The host's keys and log.
     "add_key": (248, 217),
     "request_key": (249, 218),

@@ -169,6 +169,16 @@ def test_a_process_cannot_inspect_another_or_gain_privileges():
     assert printed(code) == ["-1", "-1", "refused", "refused"]
 
 
+def test_descriptors_cannot_be_sent():
+    code = """
+        import ctypes, socket
+        near, far = socket.socketpair()
+        print(attempt(socket.send_fds, near, [b"x"], [0]))
+        print(ctypes.CDLL(None).sendmmsg(near.fileno(), None, 0, 0))
+    """
+    assert printed(code) == ["refused", "-1"]
+
+
 @pytest.mark.parametrize("ending", ["exit", "cancel"])
 def test_nothing_outlives_its_call(ending):
     async def main():

@@ -34,6 +34,7 @@ def test_state_lasts_for_one_episode(settings):
             drawn, *trace = (await answer(one, "python", code=code)).split("\n")
             assert trace[1:3] == ['  File "<call 1>", line 5, in <module>', "    1 / 0"]
             assert await answer(one, "python", code="x, open('f').read()") == f"({drawn}, 'é')"
+            assert await answer(one, "python", code="len(str(10**5000))") == "5001"
             code = "import os; 'x' in dir(), os.path.exists('f')"
             assert await answer(other, "python", code=code) == "(False, False)"
 

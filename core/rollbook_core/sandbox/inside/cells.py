@@ -21,6 +21,8 @@ class Notebook:
     def __init__(self) -> None:
         sys.modules["__main__"] = module = type(sys)("__main__")
         sys.path.append(os.getcwd())
+        if hasattr(sys, "set_int_max_str_digits"):  # the limit on time is guard enough
+            sys.set_int_max_str_digits(0)
         self._names = vars(module)
         self._count = 0
         self._pid = os.getpid()

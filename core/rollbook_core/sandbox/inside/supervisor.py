@@ -53,7 +53,8 @@ def restrict(user: int | None, memory: int, processes: int) -> None:
     ):
         hard = resource.getrlimit(kind)[1]
         limit = most if hard == resource.RLIM_INFINITY else min(most, hard)
-        resource.setrlimit(kind, (limit, limit))
+        # Programs often ask for a larger stack, which the limit on memory bounds anyway.
+        resource.setrlimit(kind, (limit, hard if kind == resource.RLIMIT_STACK else limit))
 
 
 def main() -> None:
