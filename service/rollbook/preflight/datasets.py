@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from rollbook.config import Config
 from rollbook.preflight.prompts import check_prompts, needs_the_template
@@ -21,6 +20,7 @@ from rollbook_core.models.vision.coordinates import has_coordinates
 from rollbook_core.models.vision.media_tags import SHOWN
 from rollbook_core.models.vision.sources import sources_of
 from rollbook_core.types import Split, Task
+from rollbook_rewarder.unit_tests.suites import UnusableTestsError
 from rollbook_storage.queues.tasks import TaskOrder, add_dataset, find_dataset
 from rollbook_storage.store import Run
 
@@ -38,6 +38,7 @@ class Dataset:
     features: frozenset[str] = frozenset()  # what has to be fitted to the model
     needs_the_template: bool = False
     name: str = EVAL_SET  # of a held-out set
+    left_out: frozenset[tuple[str, str]] = frozenset()  # by a check: each task's key and place
 
 
 def scan(config: Config, split: Split, *checks: Callable[[Task], None]) -> Dataset:
@@ -65,9 +66,20 @@ def _scan(
     digest, size, needs_template = hashlib.sha256(), 0, False
     skipped: Counter[str] = Counter()
     features: set[str] = set()
+    left_out: set[tuple[str, str]] = set()
+    first_problem = ""
     for task in read_tasks(data, split, config.run.seed, skipped=skipped):
-        for check in checks:
-            check(task)
+        try:
+            for check in checks:
+                check(task)
+        except DataError as error:
+            # Any other refusal is as likely to be the config's fault as the row's.
+            if not (data.skip_bad_rows and isinstance(error.__context__, UnusableTestsError)):
+                raise
+            skipped["no tests that unit_tests can run"] += 1
+            left_out.add((task.key, task.where))
+            first_problem = first_problem or f" Every row was skipped, first {error}"
+            continue
         columns = task.columns and _scan_columns(task, features)
         content = json.dumps([task.prompt, task.answer, columns], sort_keys=True)
         if "<image>" in content:
@@ -76,10 +88,11 @@ def _scan(
         size += 1
         needs_template = needs_template or needs_the_template(task)
     if size == 0:
-        raise DataError(f"data.{split}: {source} holds no tasks.")
-    return Dataset(
+        raise DataError(f"data.{split}: {source} holds no tasks.{first_problem}")
+    dataset = Dataset(
         split, data, source, digest.hexdigest(), size, skipped, frozenset(features), needs_template
     )
+    return replace(dataset, left_out=frozenset(left_out))
 
 
 def tasks_of(
@@ -87,7 +100,11 @@ def tasks_of(
 ) -> Iterator[Task]:
     """Return the tasks as they are stored. Their pictures are stored before this returns."""
     data = dataset.settings
-    read = partial(read_tasks, data, dataset.split, config.run.seed)
+
+    def read() -> Iterator[Task]:
+        tasks = read_tasks(data, dataset.split, config.run.seed)
+        return (task for task in tasks if (task.key, task.where) not in dataset.left_out)
+
     if dataset.needs_the_template or config.data.chat_template_kwargs:
         are_sampled = config.samples or dataset.split == "eval"
         tried = read() if dataset.needs_the_template else ()
