@@ -94,7 +94,7 @@ class Scorer:
                     applies = True
         except ValueError as error:
             ending = "" if str(error).endswith("?") else "."
-            raise DataError(f"{task.where or task.key}: {culprit} {error}{ending}") from None
+            raise DataError(f"{task.where or task.key}: {culprit} {error}{ending}") from error
         return applies
 
     def score(self, request: Request) -> list[Verdict]:

@@ -74,7 +74,7 @@ def _scan(
                 check(task)
         except DataError as error:
             # Any other refusal is as likely to be the config's fault as the row's.
-            if not (data.skip_bad_rows and isinstance(error.__context__, UnusableTestsError)):
+            if not (data.skip_bad_rows and isinstance(error.__cause__, UnusableTestsError)):
                 raise
             skipped["no tests that unit_tests can run"] += 1
             left_out.add((task.key, task.where))
