@@ -24,6 +24,10 @@ class DataError(RollbookError, ValueError):
     """A task file is missing or holds a bad row."""
 
 
+class GrammarError(DataError):
+    """A grammar cannot be compiled, or is too complex to follow."""
+
+
 class ModelError(RollbookError):
     """A model cannot be found or loaded."""
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from rollbook_core.models.json_schemas import GrammarError
+from rollbook_core.errors import GrammarError
 from rollbook_core.types import FORCED, Row, TokenMasks
 
 # JSON is on one line. Given free whitespace, a weak model writes it until its tokens run out.

@@ -10,7 +10,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from rollbook_core.errors import DataError
+from rollbook_core.errors import GrammarError
 
 Schema = dict[str, Any]
 
@@ -22,10 +22,6 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames")
 _COMBINED = ("anyOf", "oneOf", "allOf")
-
-
-class GrammarError(DataError):
-    """A grammar cannot be compiled, or is too complex to follow."""
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:

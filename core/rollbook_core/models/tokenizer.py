@@ -12,14 +12,12 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from llguidance import LLTokenizer
-from llguidance.hf import from_tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
-from rollbook_core.errors import ConfigError, DataError, ModelError, first_line
+from rollbook_core.errors import ConfigError, DataError, GrammarError, ModelError, first_line
 from rollbook_core.models.chat_template import ChatTemplate, after_leading_reasoning, opened_at_end
 from rollbook_core.models.control_tokens import TOKEN_BREAK, ControlTokens
 from rollbook_core.models.conversations import split_prefill, with_object_arguments
@@ -28,6 +26,9 @@ from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.placeholders import PlaceholderExpander
 from rollbook_core.parsing import replace_surrogates
 from rollbook_core.types import Ids, Message, Schemas, as_messages
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 _ANCHOR_CHARACTERS = 64  # more than any control token has
 
@@ -60,8 +61,7 @@ class Tokenizer:
         self.context_length: int | None = getattr(config, "max_position_embeddings", None)
         self.vocabulary_size: int = config.vocab_size
         # It takes a second to build, so only on demand, and once for all copies of this tokenizer.
-        size = max(self.vocabulary_size, len(self._inner))
-        self._for_grammars = cache(partial(from_tokenizer, self._inner, size))
+        self._for_grammars = cache(partial(_vocabulary_of, self._inner, self.vocabulary_size))
         self.family = family_of(folder)
         self._expander = PlaceholderExpander(self.family, TOKEN_BREAK) if self.family else None
         if self.family:
@@ -220,12 +220,9 @@ class Tokenizer:
         ids = self._encode(token)
         return int(ids[0]) if len(ids) == 1 else None
 
-    def vocabulary(self) -> LLTokenizer:
+    def vocabulary(self) -> "LLTokenizer":
         """Return every token's bytes, as grammars read them and as vLLM builds them."""
-        try:
-            return self._for_grammars()
-        except ValueError as error:
-            raise DataError(f"llguidance cannot read the tokenizer: {first_line(error)}") from None
+        return self._for_grammars()
 
     def token_text(self, token_id: int) -> str:
         return self.decode(np.array([token_id]), keep_special=True)
@@ -263,6 +260,15 @@ class Tokenizer:
         text = replace_surrogates(text)
         ids = self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return np.array(ids, np.int32)
+
+
+def _vocabulary_of(inner: PreTrainedTokenizerBase, size: int) -> "LLTokenizer":
+    from llguidance.hf import from_tokenizer  # which the self-test must run without
+
+    try:
+        return from_tokenizer(inner, max(size, len(inner)))
+    except ValueError as error:
+        raise GrammarError(f"llguidance cannot read the tokenizer: {first_line(error)}") from None
 
 
 def _is_switch(value: object) -> bool:

@@ -7,8 +7,9 @@ text with the stand-ins replaced. So a format needs no grammar of its own.
 import json
 from collections.abc import Iterable, Iterator
 
+from rollbook_core.errors import GrammarError
 from rollbook_core.models.grammar import GrammarWriter
-from rollbook_core.models.json_schemas import GrammarError, alternatives, enforceable, standalone
+from rollbook_core.models.json_schemas import alternatives, enforceable, standalone
 from rollbook_sampler.tool_parsers.base import Call, CallFormat, Schema
 
 _NAME, _KEY, _STRING, _NUMBER = "StandInName", "StandInKey", "StandInString", 987654321

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
+from rollbook_core.errors import GrammarError
 from rollbook_core.models.grammar import GrammarWriter
-from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.tokenizer import Tokenizer
 from rollbook_sampler.tool_parsers import FORMATS, Call
 from rollbook_sampler.tool_parsers.grammars import CallGrammar

@@ -15,7 +15,6 @@ import torch
 
 from rollbook_core.cpu_sharing import busy
 from rollbook_core.errors import RunError
-from rollbook_core.models.grammar import Grammar
 from rollbook_core.models.vision.images import Read, no_blobs
 from rollbook_core.teaching import TokenScores
 from rollbook_core.types import Floats, Ids, MediaItem, Row, Sampling, Weights
@@ -27,6 +26,7 @@ from rollbook_sampler.engines.transformers.requests import Request
 from rollbook_sampler.engines.transformers.scoring import score_rows
 
 if TYPE_CHECKING:
+    from rollbook_core.models.grammar import Grammar
     from rollbook_core.models.settings import ModelSettings
 
 P = ParamSpec("P")
@@ -77,7 +77,7 @@ class TransformersEngine:
         seed: int,
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
-        grammar: Grammar | None = None,
+        grammar: "Grammar | None" = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Generation:
         return (

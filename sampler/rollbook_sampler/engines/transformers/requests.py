@@ -8,15 +8,18 @@ batch, and rollouts that share a row of logits can still draw different tokens.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rollbook_core.models.distribution import History, cut_tokens, keep_allowed, shape_logits
-from rollbook_core.models.grammar import Grammar
 from rollbook_core.types import Experts, Ids, MediaItem, Row, Sampling, Span, Stop
 from rollbook_sampler.engines import Generation
+
+if TYPE_CHECKING:
+    from rollbook_core.models.grammar import Grammar
 
 _BLOCK = 128
 
@@ -28,7 +31,7 @@ class Request:
         seeds: Sequence[int],
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
-        grammar: Grammar | None = None,
+        grammar: "Grammar | None" = None,
         on_token: Callable[[int], None] | None = None,
     ) -> None:
         self.prompt, self.sampling, self.pictures = prompt, sampling, pictures

@@ -16,9 +16,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from rollbook_core.errors import first_line
-from rollbook_core.models.grammar import Grammar
-from rollbook_core.models.json_schemas import GrammarError
+from rollbook_core.errors import GrammarError, first_line
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.images import Read
 from rollbook_core.teaching import TokenScores
@@ -46,6 +44,8 @@ if TYPE_CHECKING:
     from vllm.outputs import RequestOutput
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.async_llm import AsyncLLM
+
+    from rollbook_core.models.grammar import Grammar
 
 
 class VllmEngine:
@@ -102,7 +102,7 @@ class VllmEngine:
         seed: int,
         sampling: Sampling,
         pictures: Sequence[MediaItem] = (),
-        grammar: Grammar | None = None,
+        grammar: "Grammar | None" = None,
         on_token: Callable[[int], None] | None = None,
     ) -> Generation:
         from vllm.exceptions import VLLMValidationError

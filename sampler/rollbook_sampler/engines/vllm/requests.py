@@ -14,9 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from rollbook_core.errors import ConfigError
-from rollbook_core.models.grammar import Grammar
-from rollbook_core.models.json_schemas import GrammarError
+from rollbook_core.errors import ConfigError, GrammarError
 from rollbook_core.models.vision.families import family_of
 from rollbook_core.models.vision.images import Read, from_png
 from rollbook_core.models.vision.placeholders import to_model_ids
@@ -29,6 +27,8 @@ if TYPE_CHECKING:
     from vllm.outputs import CompletionOutput
     from vllm.sampling_params import SamplingParams
 
+    from rollbook_core.models.grammar import Grammar
+
 VllmPrompt = dict[str, Any]  # `prompt_token_ids`, and vLLM's `mm_` keys if there are pictures
 
 # These have a line for each patch or tile. All other inputs have one line for the picture.
@@ -36,7 +36,7 @@ _FLAT = ("pixel_values", "pixel_values_videos", "pixel_attention_mask")
 
 
 def sampling_params(
-    sampling: Sampling, seed: int, grammar: Grammar | None = None
+    sampling: Sampling, seed: int, grammar: "Grammar | None" = None
 ) -> "SamplingParams":
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
@@ -131,7 +131,7 @@ class Reply:
         self,
         prompt: Ids,
         sampling: Sampling,
-        grammar: Grammar | None = None,
+        grammar: "Grammar | None" = None,
         on_token: Callable[[int], None] | None = None,
     ) -> None:
         self.prompt, self.sampling, self.grammar = prompt, sampling, grammar

@@ -3,9 +3,10 @@
 A model that reasons may still do so first. Then it writes one call or the answer, and stops.
 """
 
+from rollbook_core.errors import GrammarError
 from rollbook_core.models.chat_template import QUESTION, REASONING_TAG, SENTINEL, SENTINEL_REPLY
 from rollbook_core.models.grammar import Grammar, GrammarWriter
-from rollbook_core.models.json_schemas import GrammarError, enforceable
+from rollbook_core.models.json_schemas import enforceable
 from rollbook_core.models.replies import REASONING_TAGS
 from rollbook_core.models.tokenizer import Prompt, Tokenizer
 from rollbook_core.types import Message, Schemas

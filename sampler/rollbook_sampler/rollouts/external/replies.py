@@ -8,9 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from rollbook_core.data.rows import BadRowError
-from rollbook_core.errors import DataError, first_line
+from rollbook_core.errors import DataError, GrammarError, first_line
 from rollbook_core.models.grammar import Grammar
-from rollbook_core.models.json_schemas import GrammarError
 from rollbook_core.models.tokenizer import Prompt
 from rollbook_core.models.vision.images import decode_image
 from rollbook_core.models.vision.media_tags import media_tag, pictures_in
@@ -151,7 +150,10 @@ class ChatResponder:
 
     def _logprobs(self, row: Row, top: int) -> list[JsonObject]:
         """List every sampled token as OpenAI does, the one that ended the reply included."""
-        vocabulary = self._tokenizer.vocabulary()
+        try:
+            vocabulary = self._tokenizer.vocabulary()
+        except GrammarError as error:
+            raise RefusedError("unsupported_parameter", f"logprobs: {error}") from None
 
         def entry(token: int, logprob: float) -> JsonObject:
             data = vocabulary.decode_bytes([token])
