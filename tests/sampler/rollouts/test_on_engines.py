@@ -208,8 +208,13 @@ def test_a_grammar_still_holds_after_the_weights_change(drivers, name, kind, tin
         else make_adapter(tmp_path, tiny_model, seed=1)
     )
     grammar = Grammar(Tokenizer(tiny_model).vocabulary(), "start: /a[0-9]{150}z/")
-    running = driver.submit(driver.engine.reply(np.array([5], np.int32), 0, sampling, (), grammar))
-    driver.run(more_tokens(driver.engine, 3))
-    driver.update(1, Weights(kind, folder))
-    row = grammar.recorded(running.result().row)
+
+    async def scenario():
+        prompt = np.array([5], np.int32)
+        running = asyncio.create_task(driver.engine.reply(prompt, 0, sampling, (), grammar))
+        await more_tokens(driver.engine, 3, running)
+        await driver.engine.update(1, Weights(kind, folder))
+        return await running
+
+    row = grammar.recorded(driver.run(scenario()).row)
     assert re.fullmatch(r"a[0-9]{150}z", text_of(row.tokens[1:-1]))
