@@ -3,17 +3,17 @@
 from typing import Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rollbook_core.net.chat_api.addresses import is_http_url
-from rollbook_core.net.chat_api.settings import SecretSection
+from rollbook_core.net.chat_api.settings import BearerToken, SecretSection
 
 
 class SandboxSettings(SecretSection):
     url: str | None = Field(
         None, description="A SandboxFusion server. Unset: bubblewrap, on the worker's machine."
     )
-    api_key: SecretStr | None = Field(None, description="Bearer token for `url`. Never stored.")
+    api_key: BearerToken = Field(None, description="Bearer token for `url`. Never stored.")
     max_memory_mb: int = Field(1024, ge=64, le=2**20, description="For all of a run's processes.")
     max_processes: int = Field(16, ge=4, le=4096, description="Of a run, threads included.")
     max_disk_mb: int = Field(64, ge=1, le=2**20, description="Files that a run may keep in `/tmp`.")
@@ -35,14 +35,6 @@ class SandboxSettings(SecretSection):
         if "@" in (parts := urlsplit(url)).netloc or parts.query:
             raise ValueError("is stored with the run, so it may hold no user or query; use api_key")
         return url
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        text = key.get_secret_value().strip() if key else ""
-        if not (text.isascii() and text.isprintable()):
-            raise ValueError("must be one line of ASCII")
-        return SecretStr(text) if text else None
 
     @model_validator(mode="after")
     def _options_suit_the_place(self) -> Self:

@@ -3,10 +3,11 @@
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.addresses import is_http_url
+from rollbook_core.net.chat_api.settings import BearerToken
 from rollbook_core.plugins.loading import is_plugin
 from rollbook_core.sandbox import SandboxSettings
 
@@ -31,7 +32,7 @@ class ToolSettings(Section):
     mcp_manager_url: str | None = Field(
         None, description="An MCP manager if it ends in `/mcpapi`, else one Streamable HTTP server."
     )
-    mcp_auth_token: SecretStr | None = Field(
+    mcp_auth_token: BearerToken = Field(
         None, description="Bearer token for `mcp_manager_url`. Never stored or shown."
     )
     mcp_server_name: Text = Field(
@@ -139,14 +140,6 @@ class ToolSettings(Section):
                 "use mcp_auth_token, or put the URL in an mcp_servers file"
             )
         return url
-
-    @field_validator("mcp_auth_token")
-    @classmethod
-    def _token_fits_a_header(cls, token: SecretStr | None) -> SecretStr | None:
-        text = token.get_secret_value().strip() if token else ""
-        if not (text.isascii() and text.isprintable()):
-            raise ValueError("must be one line of ASCII")
-        return SecretStr(text) if text else None
 
     @model_validator(mode="after")
     def _server_options_have_a_server(self) -> Self:

@@ -1,12 +1,22 @@
 """Which models to ask, and how often to retry."""
 
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import parse_qs, urlsplit
 
-from pydantic import ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from rollbook_core.config import Section
 from rollbook_core.net.chat_api.addresses import is_http_url
+
+
+def _fits_a_header(key: SecretStr | None) -> SecretStr | None:
+    text = key.get_secret_value().strip() if key else ""
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("must be one line of ASCII")
+    return SecretStr(text) if text else None
+
+
+BearerToken = Annotated[SecretStr | None, AfterValidator(_fits_a_header)]
 
 
 class SecretSection(Section):
@@ -18,7 +28,7 @@ class SecretSection(Section):
 class Endpoint(SecretSection):
     base_url: str = Field(description="An OpenAI-compatible API, as `http://127.0.0.1:8000/v1`.")
     model: str = Field(min_length=1, description="The model's name at that API.")
-    api_key: SecretStr | None = Field(None, description="Its key, if it needs one.")
+    api_key: BearerToken = Field(None, description="Its key, if it needs one.")
 
     @field_validator("base_url")
     @classmethod
@@ -32,14 +42,6 @@ class Endpoint(SecretSection):
                 "use api_key"
             )
         return url
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        text = key.get_secret_value().strip() if key else ""
-        if not (text.isascii() and text.isprintable()):
-            raise ValueError("must be one line of ASCII")
-        return SecretStr(text) if text else None
 
 
 class ChatSettings(SecretSection):
