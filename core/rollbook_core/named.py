@@ -26,10 +26,11 @@ def parse_named(text: str) -> Named:
     return Named(kind, name.strip(), _options(listed) if bracket else {})
 
 
-def require_extra(module: str, extra: str, needed_by: str) -> None:
-    if importlib.util.find_spec(module) is None:
+def require_extra(extra: str, needed_by: str, module: str | None = None) -> None:
+    """`module` is what the extra installs, if that has another name."""
+    if importlib.util.find_spec(module or extra) is None:
         raise ConfigError(
-            f"{needed_by} needs the extra {extra}, which is not installed. In a clone, run "
+            f"{needed_by} needs {extra}, which is not installed. In a clone, run "
             f"`make setup EXTRAS={extra}` or `pip install '.[{extra}]'`."
         )
 

@@ -35,7 +35,7 @@ class GymReward(IsolatedReward[Task]):
     rewarder_options = ("processes",)
 
     def __init__(self, settings: RewardSettings, pool: ProcessPool) -> None:
-        require_extra("reasoning_gym", "reasoning-gym", "rewards: reasoning_gym")
+        require_extra("reasoning-gym", "rewards: reasoning_gym", "reasoning_gym")
         super().__init__(settings, pool, HandlerSpec("gym_check", {}, settings.timeout or _TIMEOUT))
         # Raise the first part with any change that can alter a value.
         self.derived_version = f"1-{version('reasoning-gym')}"

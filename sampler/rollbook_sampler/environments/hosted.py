@@ -43,7 +43,7 @@ class HostedGames(EnvironmentKind):
         self._named = kind, game, _ = parse_environment(name)
         source, _, attribute = game.rpartition(":")
         if not (kind == "gymnasium" and source and attribute.isidentifier()):  # a class needs none
-            require_extra(kind, kind, f"sampler.environment: {name}")
+            require_extra(kind, f"sampler.environment: {name}")
         self._host: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starting = asyncio.Lock()
 

@@ -1,6 +1,5 @@
 """The checks that need neither a store nor a model: packages, plug-ins, tasks and tools."""
 
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,8 +8,9 @@ from rollbook.preflight import datasets
 from rollbook.preflight.agent import environment_checker, find_tools
 from rollbook.preflight.datasets import Dataset
 from rollbook.preflight.model_options import check_against_tasks
-from rollbook_core.errors import ConfigError, DataError
+from rollbook_core.errors import DataError
 from rollbook_core.models.conversations import check_has_reply
+from rollbook_core.named import require_extra
 from rollbook_core.plugins.loading import is_plugin, load_function
 from rollbook_core.teaching import Teaching
 from rollbook_core.types import Schemas, Task
@@ -30,7 +30,7 @@ def check_inputs(config: Config) -> Inputs:
         if is_plugin(name):
             load_function(name)
     for tracker in config.run.report_to:
-        _require_package(tracker, "run.report_to")
+        require_extra(tracker, "run.report_to")
     can_score = task_checker(config.rewards, config.rewarder) if config.rewards else None
     rollout_checks: list[Callable[[Task], None]] = [can_score] if can_score else []
     rollout_checks.append(environment_checker(config))
@@ -52,11 +52,11 @@ def check_inputs(config: Config) -> Inputs:
 def require_packages(config: Config) -> None:
     """Refuse a config whose engine or learner strategy is not installed."""
     if package := config.sampler.backend.package:
-        _require_package(package, f"sampler.engine: {config.sampler.engine}")
+        require_extra(package, f"sampler.engine: {config.sampler.engine}")
     if config.teacher.engine == "vllm":
-        _require_package("vllm", "teacher.engine: vllm")
+        require_extra("vllm", "teacher.engine: vllm")
     if config.learner.strategy == "deepspeed":
-        _require_package("deepspeed", "learner.strategy: deepspeed")
+        require_extra("deepspeed", "learner.strategy: deepspeed")
 
 
 def _has_hint(teaching: Teaching, task: Task) -> bool:
@@ -66,11 +66,3 @@ def _has_hint(teaching: Teaching, task: Task) -> bool:
         return teaching.hint_for(task) is not None
     except DataError as error:
         raise DataError(f"{task.where}: {error}") from None
-
-
-def _require_package(package: str, needed_by: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise ConfigError(
-            f"{needed_by} needs {package}, which is not installed. In a clone, run "
-            f"`make setup EXTRAS={package}` or `pip install '.[{package}]'`."
-        )

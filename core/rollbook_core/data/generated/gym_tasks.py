@@ -29,7 +29,7 @@ def gym_tasks(
     name: str, options: Mapping[str, object], split: Split, size: int, seed: int
 ) -> Iterator[Task]:
     """Raise ValueError if the generator or its options cannot be used."""
-    require_extra("reasoning_gym", "reasoning-gym", "it")
+    require_extra("reasoning-gym", "it", "reasoning_gym")
     order = {
         "name": name,
         "options": dict(sorted(options.items())),

@@ -38,7 +38,7 @@ def environment_kind(settings: EpisodeSettings) -> EnvironmentKind | None:
     if not (name := settings.environment):
         return None
     if name.startswith("openenv:"):
-        require_extra("websockets", "openenv", f"sampler.environment: {name}")
+        require_extra("openenv", f"sampler.environment: {name}", "websockets")
         from rollbook_sampler.environments.openenv import OpenEnvServer
 
         return OpenEnvServer(name, settings)
