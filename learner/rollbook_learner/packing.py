@@ -5,13 +5,14 @@ tokens. Every rank works out the same plan and keeps its own part of it, so no p
 """
 
 import math
+import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from rollbook_core.models.prefix_tree import pack
+from rollbook_core.models.prefix_tree import pack, tree_size
 from rollbook_learner.engines.logprobs import FILLER, PackedBatch
 from rollbook_learner.examples import Example
 from rollbook_learner.parallel.mesh import Ranks
@@ -41,12 +42,19 @@ class MicroBatch:
         return sum(len(each.tree) for each in self.packed)
 
 
-def token_budget(settings: LearnerSettings, device: str, longest_row: int) -> int:
+def token_budget(
+    settings: LearnerSettings, device: str, longest_row: int, largest_group: int = sys.maxsize
+) -> int:
     """Return how many tokens a forward pass may have."""
     usual = _MICRO_BATCH_TOKENS[device] * settings.cp_size
-    # Room for several long rows, or they could share no prefix.
-    several = min(4 * longest_row, _LARGEST_CPU_MICRO_BATCH)
+    # Room for several long rows, or they could share no prefix. Beyond a group, they share little.
+    several = min(4 * longest_row, largest_group, _LARGEST_CPU_MICRO_BATCH)
     return settings.micro_batch_tokens or max(usual, several, longest_row + min(longest_row, usual))
+
+
+def largest_tree(examples: Sequence[Example]) -> int:
+    """Return the most tokens that one group has, counting those that its rows share once."""
+    return max(tree_size([each.prefix_keys for each in group]) for group in _by_group(examples))
 
 
 def micro_batches_of_rank(
@@ -93,11 +101,7 @@ def _pack(examples: Sequence[Example], budget: int, whole_groups: bool) -> list[
     """Return each micro-batch's trees of at most `budget` tokens, a group in one if it fits."""
     batches: list[list[Tree]] = []
     for sampling in dict.fromkeys(example.sampling for example in examples):
-        by_group: dict[int, list[Example]] = {}
-        for example in examples:
-            if example.sampling == sampling:
-                by_group.setdefault(example.group.id, []).append(example)
-        groups = list(by_group.values())
+        groups = _by_group([each for each in examples if each.sampling == sampling])
         for members in pack([[each.prefix_keys for each in group] for group in groups], budget):
             tree = [groups[group][member] for group, member in members]
             if whole_groups and batches and batches[-1][-1][-1].group.id == tree[0].group.id:
@@ -105,3 +109,10 @@ def _pack(examples: Sequence[Example], budget: int, whole_groups: bool) -> list[
             else:
                 batches.append([tree])
     return batches
+
+
+def _by_group(examples: Sequence[Example]) -> list[list[Example]]:
+    groups: dict[int, list[Example]] = {}
+    for example in examples:
+        groups.setdefault(example.group.id, []).append(example)
+    return list(groups.values())

@@ -24,7 +24,7 @@ from rollbook_learner.examples import Example, count_long_turns, examples_of
 from rollbook_learner.objectives.algorithm import Loss, LossInputs, TeacherInputs, Update
 from rollbook_learner.objectives.masks import drift
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.packing import MicroBatch, micro_batches_of_rank, token_budget
+from rollbook_learner.packing import MicroBatch, largest_tree, micro_batches_of_rank, token_budget
 from rollbook_learner.parallel.mesh import Ranks
 from rollbook_learner.policy import Policy
 from rollbook_learner.routing import Routing
@@ -177,7 +177,8 @@ class Trainer:
 
     def _budget(self, examples: list[Example]) -> int:
         longest = max(len(example.tokens) for example in examples)
-        wanted = token_budget(self._settings, self._engine.device.type, longest)
+        device = self._engine.device.type
+        wanted = token_budget(self._settings, device, longest, largest_tree(examples))
         return self.policy.tree_budget(wanted)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ that fails is run in the plain way, and the user is told.
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,7 +35,8 @@ from rollbook_core.models.fast_paths import (
     announce,
     why_not,
 )
-from rollbook_core.models.kernels import attention, eager, long_rope, recurrent
+from rollbook_core.models.hub import is_saved_in_bfloat16
+from rollbook_core.models.kernels import attention, cpu_linear, eager, long_rope, recurrent
 from rollbook_core.models.layers import text_decoder
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.embedder import ModelInputs, VisionEmbedder
@@ -90,15 +91,27 @@ def model_class(
 
 
 def load_model(
-    folder: Path, settings: "ModelSettings", dtype: torch.dtype, device: torch.device
+    folder: Path,
+    settings: "ModelSettings",
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    frozen: bool = False,
 ) -> PreTrainedModel:
-    """Load a model with dropout off, refusing one whose files leave any weight random."""
+    """Load a model with dropout off, refusing one whose files leave any weight random.
+
+    On a CPU, the linear layers of a `frozen` one are left in their files, whatever the `dtype`.
+    """
     config = load_config(folder, settings)
+    kind = model_class(config.model_type, settings.text_part)
     options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
     with _explaining_errors(settings):
-        model, report = model_class(config.model_type, settings.text_part).from_pretrained(
-            folder, config=config, dtype=dtype, **options
-        )
+        may_map = frozen and dtype == torch.float32 and device.type == "cpu"
+        maps = may_map and cpu_linear.has_onednn() and is_saved_in_bfloat16(folder)
+        with cpu_linear.linears_built_in(torch.bfloat16) if maps else nullcontext():
+            model, report = kind.from_pretrained(folder, config=config, dtype=dtype, **options)
+    if maps:
+        cpu_linear.widen_linears(model, model.get_output_embeddings())
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"model.name: {folder} lacks {len(missing)} weights, as {missing[0]}.")
     # Rollbook never reads it, and Transformers refuses to save some that it will load.

@@ -98,6 +98,20 @@ def refuse_quantised(model: "ModelSettings") -> None:
         )
 
 
+def is_saved_in_bfloat16(folder: Path) -> bool:
+    """Whether its files hold no other kind of float, whatever its config says."""
+    from safetensors import SafetensorError, safe_open
+
+    kinds: set[str] = set()
+    try:
+        for name in _weight_files(folder):
+            with safe_open(folder / name, "numpy") as file:
+                kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError):  # loading it says what is wrong
+        return False
+    return {kind for kind in kinds if "F" in kind} == {"BF16"}
+
+
 def is_local(name: str) -> bool:
     return Path(name).expanduser().exists() or name.startswith((".", "/", "~"))
 

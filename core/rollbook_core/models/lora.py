@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from rollbook_core.errors import ModelError, first_line
 from rollbook_core.models.causal_lm import load_model
+from rollbook_core.models.kernels.cpu_linear import shapes_only
 
 if TYPE_CHECKING:
     from rollbook_core.models.settings import ModelSettings
@@ -57,7 +58,8 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
 
 
 def _adapted(model: PreTrainedModel, config: peft.LoraConfig) -> PeftModel:
-    with warnings.catch_warnings():
+    reads_weights = config.use_dora or config.init_lora_weights not in (True, False, "gaussian")
+    with warnings.catch_warnings(), nullcontext() if reads_weights else shapes_only(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which PEFT sets by itself
         # We exclude a frozen tower whether or not any of its layers is a target.
         warnings.filterwarnings("ignore", "You have passed exclude_modules")

@@ -101,6 +101,10 @@ def pack(groups: Sequence[Sequence[Ids]], budget: int) -> list[list[tuple[int, i
     return packs
 
 
+def tree_size(sequences: Sequence[Ids]) -> int:
+    return _growth(np.zeros(0, np.int32), sorted(sequences, key=_sort_key))
+
+
 def shared_length(left: NDArray[np.integer], right: NDArray[np.integer]) -> int:
     length = min(len(left), len(right))
     differences = np.flatnonzero(left[:length] != right[:length])

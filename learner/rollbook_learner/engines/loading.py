@@ -13,7 +13,7 @@ from rollbook_core.errors import ModelError
 from rollbook_core.models import lora
 from rollbook_core.models.causal_lm import compute_dtype, load_model, pick_device
 from rollbook_core.models.hub import model_folder
-from rollbook_core.models.kernels.cpu_linear import pack_frozen_linears, speed_up_linears
+from rollbook_core.models.kernels.cpu_linear import speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import Family, family_of, frozen_modules
@@ -42,7 +42,7 @@ class Loader:
         if not settings.use_peft:
             # Float32 masters: in bfloat16 an update of 1e-6 would round to nothing.
             dtype = torch.float32
-        model = self._model(folder, settings, dtype)
+        model = self._model(folder, settings, dtype, frozen=settings.use_peft)
         start = Path(settings.adapter) if settings.adapter else None
         peft_model = select_trainable(model, settings, family_of(folder), saved or start)
         if self._settings.gradient_checkpointing:
@@ -55,21 +55,21 @@ class Loader:
         """Return a model that only scores. On several ranks it is always sharded by FSDP."""
         settings = settings.model_copy(update={"freeze_vision_modules": True})
         folder, dtype = model_folder(settings), compute_dtype(settings, pick_device())
-        model = self._model(folder, settings, dtype)
+        model = self._model(folder, settings, dtype, frozen=True)
         if settings.adapter:
             lora.attach_saved_adapter(model, Path(settings.adapter), trainable=False)
         return self._engine_for(model.requires_grad_(False), None, settings, dtype, Fsdp())
 
     def _model(
-        self, folder: Path, settings: "ModelSettings", dtype: torch.dtype
+        self, folder: Path, settings: "ModelSettings", dtype: torch.dtype, *, frozen: bool = False
     ) -> PreTrainedModel:
         if isinstance(self._ranks, ParallelDims):
             model = model_without_weights(folder, settings, dtype)
         else:
-            model = load_model(folder, settings, dtype, pick_device())
+            model = load_model(folder, settings, dtype, pick_device(), frozen=frozen)
         rebalance_between_layers(model)
         if self._settings.tp_size == 1 and pick_device().type == "cpu":
-            speed_up_linears(model, constant=False)
+            speed_up_linears(model)
         return model
 
     def _engine_for(
@@ -84,7 +84,6 @@ class Loader:
         if not isinstance(self._ranks, ParallelDims):
             if resumed:
                 load_in_place(model, open_tensors(resumed, settings, stored_dtype))
-            pack_frozen_linears(model)
             fuse_layers(model)
             return LocalEngine(model, embedder, dtype)
         files = open_tensors(resumed or model_folder(settings), settings, stored_dtype)

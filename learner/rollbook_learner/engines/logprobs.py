@@ -24,6 +24,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rollbook_core.models.causal_lm import CausalLM
 from rollbook_core.models.distribution import History, cut_tokens, keep_allowed, shape_logits
+from rollbook_core.models.kernels import compiled
+from rollbook_core.models.kernels.compiled.layers import scaled_exp, softmax_sums
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 from rollbook_core.models.vision.placeholders import to_model_ids
 from rollbook_core.types import PLAIN, Experts, Ids, MediaItem, Sampling
@@ -178,7 +180,8 @@ def _chunk_logprobs(
         chosen = chosen - torch.where(cut[rows, targets], normaliser.logaddexp(chosen), normaliser)
         entropy = torch.special.entr(kept.detach().softmax(-1)).sum(-1)
     else:
-        chosen, entropy = _FusedLogprobs.apply(logits, rows, targets)
+        fused = _CompiledLogprobs if compiled.takes(logits) else _FusedLogprobs
+        chosen, entropy = fused.apply(logits, rows, targets)
     return chosen, entropy[rows]
 
 
@@ -201,6 +204,22 @@ class _FusedLogprobs(torch.autograd.Function):
         weights, totals, rows, targets = ctx.saved_tensors
         by_row = torch.zeros_like(totals).index_add_(0, rows, grad)
         result = weights * (-by_row / totals)[:, None]
+        return result.index_put_((rows, targets), grad, accumulate=True), None, None
+
+
+class _CompiledLogprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        best, log_totals, entropy = (each.clone() for each in softmax_sums(logits))
+        ctx.save_for_backward(logits, best, log_totals, rows, targets)
+        ctx.mark_non_differentiable(entropy)
+        return logits[rows, targets] - best[rows] - log_totals[rows], entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        logits, best, log_totals, rows, targets = ctx.saved_tensors
+        by_row = torch.zeros_like(best).index_add_(0, rows, grad)
+        result = scaled_exp(logits, best, -by_row / log_totals.exp())
         return result.index_put_((rows, targets), grad, accumulate=True), None, None
 
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from rollbook_core.models.kernels.cpu_linear import MOST_BYTES_PACKED_TO_TRAIN, half_packed_bytes
-from rollbook_core.models.layers import decoder_layers
+from rollbook_core.models.kernels.cpu_linear import SMALLEST_WEIGHT, half_packed_bytes
+from rollbook_core.models.layers import decoder_layers, text_decoder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
 from rollbook_learner.engines.loading import select_trainable
@@ -46,6 +46,7 @@ class Estimate:
 class _Weight:
     size: int
     is_trained: bool
+    frozen_itemsize: int  # in a model that is frozen, or beneath an adapter
     layer: int | None  # of the decoder
     stages: frozenset[int]
     split: int  # ranks that each have a part of it while computing
@@ -67,6 +68,11 @@ class Estimator:
         self._family = BY_MODEL_TYPE.get(config.model_type)
         self._is_saved_in_half = config.dtype in (torch.bfloat16, torch.float16)
         built = meta_model(config, model, dtype)
+        linears = (each.weight for each in built.modules() if type(each) is nn.Linear)
+        large = {each for each in linears if each.numel() >= SMALLEST_WEIGHT and not on_gpu}
+        head = built.get_output_embeddings().weight
+        self._packed = large & {head, *text_decoder(built).parameters()}
+        self._mapped = large - {head} if config.dtype == torch.bfloat16 else set()
         select_trainable(built, model, self._family, None)
         names, layers = tensor_aliases(built), decoder_layers(built)
         layer_of = {each: n for n, layer in enumerate(layers) for each in layer.parameters()}
@@ -74,12 +80,6 @@ class Estimator:
             self._place(names[name], each, layer_of.get(each))
             for name, each in built.named_parameters()
         ]
-        linears = [
-            each.weight
-            for name, each in built.named_modules()
-            if type(each) is nn.Linear and ".lora_" not in name
-        ]
-        self._packable = linears if not on_gpu and dtype == torch.float32 else []
         self._pass = PassMemory(built, model, learner, dtype, on_gpu=on_gpu)
         self._zero = learner.sharding.zero_config(learner)
 
@@ -103,16 +103,17 @@ class Estimator:
         total = sum(weight.size for weight in self._weights)
         trained = sum(weight.size for weight in self._weights if weight.is_trained)
         saved = trained if self._model.use_peft else total
-        if self._is_saved_in_half and self._model.use_peft:
-            packed = sum(half_packed_bytes(*each.shape) for each in self._packable)
+        if self._is_saved_in_half and self._model.use_peft and self._itemsize == 4:
+            packed = sum(half_packed_bytes(*each.shape) for each in self._packed)
         else:
-            packed = sum(each.nbytes for each in self._packable)
+            packed = sum(each.nbytes for each in self._packed)
+        mapped = sum(each.numel() for each in self._mapped) if self._model.use_peft else 0
         return Estimate(
             parameters=total,
             trained_parameters=trained,
             memory={name: 0 if name in offloaded else round(size) for name, size in memory.items()},
             offloaded=round(sum(memory[name] for name in offloaded)),
-            sampler_weights=total * self._itemsize,
+            sampler_weights=(total - mapped) * self._itemsize + 2 * mapped,
             published=4 * trained if self._model.use_peft else total * self._itemsize,
             checkpoint=4 * saved + 8 * trained,
             between_ranks=round(sum(map(self._traffic, self._weights)) / self._learner.pp_size),
@@ -131,8 +132,9 @@ class Estimator:
         shards = layout.replicas * layout.cp_size
         if ".experts." in name and ".lora_" not in name:
             split, shards = layout.tp_size * layout.ep_size, shards // layout.ep_size
+        itemsize = 2 if weight in self._mapped and not layout.is_distributed else self._itemsize
         return _Weight(
-            weight.numel(), weight.requires_grad, layer, frozenset(stages), split, shards
+            weight.numel(), weight.requires_grad, itemsize, layer, frozenset(stages), split, shards
         )
 
     def _stage(self, stage: int, frozen_models: int) -> dict[str, float]:
@@ -140,12 +142,11 @@ class Estimator:
         kept = [self._resident_bytes(weight) for weight in weights]
         parts = ("weights", "gradients", "optimizer")
         memory = {name: sum(each[index] for each in kept) for index, name in enumerate(parts)}
-        frozen = sum(w.size / w.split / w.shards for w in weights) * self._itemsize
+        frozen = sum(w.size / w.split / w.shards * w.frozen_itemsize for w in weights)
         return memory | {
             "reference": frozen * frozen_models,
             "weights in use": self._gathered_bytes(weights),
             "gradients in transit": self._gradients_in_transit(weights),
-            "packed copies": self._packed_bytes(frozen_models),
             "published copy": 0 if self._on_gpu else self._published_copy(stage),
         }
 
@@ -160,7 +161,7 @@ class Estimator:
             optimizer = 12 * shard  # a float32 master beside Adam's two moments
         else:
             is_beneath_adapter = self._model.use_peft and not weight.is_trained
-            data = shard * (self._itemsize if is_beneath_adapter else 4)
+            data = shard * (weight.frozen_itemsize if is_beneath_adapter else 4)
             gradient, optimizer = 4 * shard, 8 * shard
         return (data, gradient, optimizer) if weight.is_trained else (data, 0, 0)
 
@@ -189,18 +190,6 @@ class Estimator:
         for weight in trained:
             layers[weight.layer] += weight.size // weight.split
         return max(largest * self._itemsize, 4 * max(layers.values(), default=0))
-
-    def _packed_bytes(self, frozen_models: int) -> int:
-        """Frozen linear layers have a 16-bit copy for each pass, if they are few enough."""
-        if self._learner.is_distributed or not self._is_saved_in_half:
-            return 0
-        own = [each for each in self._packable if not each.requires_grad]
-        return sum(
-            half_packed_bytes(*weight.shape) + half_packed_bytes(*weight.T.shape)
-            for weights in (own, *[self._packable] * frozen_models)
-            if sum(each.nbytes for each in weights) <= MOST_BYTES_PACKED_TO_TRAIN
-            for weight in weights
-        )
 
     def _published_copy(self, stage: int) -> float:
         if self._model.use_peft or self._itemsize == 4:

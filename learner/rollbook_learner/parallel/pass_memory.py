@@ -50,6 +50,10 @@ class PassMemory:
         self._norms = [name for name, _ in layer.named_modules() if "norm" in name.split(".")[-1]]
         self._is_eager = text._attn_implementation == "eager"
         self._keeps_scores = self._is_eager and not eager.own_code(layer)
+        # As kernels/fused.py and kernels/attention.py decide, if the machine has a compiler.
+        self._fuses = not learner.is_distributed and "gemma" not in text.model_type
+        has_window = "sliding_attention" in (getattr(text, "layer_types", None) or ())
+        self._has_masks = on_gpu or has_window
         self._trains_head = any(w.requires_grad for w in built.get_output_embeddings().parameters())
 
     def parts(self, stage: int, tokens: int, row: int, truncates: bool) -> dict[str, float]:
@@ -83,11 +87,7 @@ class PassMemory:
 
     def _norm(self, width: float) -> float:
         """Its input in float32, and for a trained weight the normalised input as well."""
-        if (
-            self._on_gpu
-            and not self._learner.is_distributed
-            and "gemma" not in self._text.model_type
-        ):
+        if self._fuses and (self._on_gpu or self._model.use_peft):
             return width * self._state_size  # fused: the input alone
         return width * (4 if self._model.use_peft else 4 + self._state_size)
 
@@ -112,7 +112,7 @@ class PassMemory:
         if self._keeps_scores:  # in float32, and again as they meet the values
             scores = getattr(self._text, "num_attention_heads", 0) * tokens
             return 4 * queries * self._itemsize + 8 * scores
-        if self._is_eager:
+        if self._is_eager or not self._has_masks:
             return 2 * (queries + keys) * self._itemsize
         if self._on_gpu:  # keys are repeated for each head, and a shallow tree's for each block
             keys = queries * (1 if row > DEEP else 2)
@@ -124,6 +124,8 @@ class PassMemory:
     def _masks(self, tokens: int, row: int) -> float:
         if self._is_eager:  # one block's scores, in several forms and with their gradients
             return 16 * OWN_CODE_BLOCK * row * int(getattr(self._text, "num_attention_heads", 0))
+        if not self._has_masks:
+            return 0
         if row <= DEEP:  # each node has a row that covers its path and its block
             return tokens * (2 * max(row, DEEP_BLOCK) if self._on_gpu else row) * self._itemsize
         return 0 if self._on_gpu else 2 * DEEP_BLOCK * row * self._itemsize
@@ -135,7 +137,8 @@ class PassMemory:
         if chosen := getattr(text, "num_experts_per_tok", None):
             # Each chosen expert also has a copy of the token's state, and an output.
             inner = chosen * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
-        return float(4 * inner * self._itemsize)
+        is_compiled = self._fuses and not (self._on_gpu or chosen)  # which makes the second again
+        return float((3 if is_compiled else 4) * inner * self._itemsize)
 
     def _vision(self, tokens: int, row: int) -> float:
         """A frozen encoder's cache, or a trained one's activations with a picture for each row."""

@@ -11,7 +11,7 @@ from rollbook_core.errors import ModelError
 from rollbook_core.models.causal_lm import load_model
 from rollbook_core.models.demonstrations import demonstration
 from rollbook_core.models.hub import model_folder
-from rollbook_core.models.kernels.cpu_linear import speed_up_linears
+from rollbook_core.models.kernels.cpu_linear import pack_linears, speed_up_linears
 from rollbook_core.models.lora import adapter_tensors, attach_new_adapter
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.tokenizer import Tokenizer
@@ -63,7 +63,9 @@ def test_a_model_is_never_loaded_with_some_weights_random(model_copy):
 def test_the_faster_linear_layer_computes_what_torchs_does(constant):
     plain = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 256, bias=False))
     fast = copy.deepcopy(plain)
-    speed_up_linears(fast, constant=constant)
+    speed_up_linears(fast)
+    if constant:
+        pack_linears(fast)
     inputs = torch.randn(2, 7, 256)
     with torch.no_grad():
         torch.testing.assert_close(fast(inputs), plain(inputs))

@@ -5,7 +5,8 @@ keyword `rollbook_attention` hands its queries, keys and values to that function
 plain SDPA. Tree attention, context parallelism and the sampler's KV cache all enter there.
 
 A dense mask for a tree would take nodes × nodes memory, nearly all of it for pairs that cannot see
-each other. `Blocks` and `FlexTreeAttention` both work in blocks and skip those pairs.
+each other. `Blocks` and `FlexTreeAttention` both work in blocks and skip those pairs. On a CPU,
+plain layers take a compiled kernel that needs no mask at all.
 
 Every process that runs a model imports this module, so SDPA's kernels are chosen here too.
 """
@@ -24,6 +25,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from rollbook_core.models.kernels import compiled
+from rollbook_core.models.kernels.compiled.attention import CompiledTreeAttention
 from rollbook_core.models.prefix_tree import Indices, PrefixTree
 
 NAME = "rollbook"
@@ -86,6 +89,8 @@ class TreeAttention:
         window = layer.window if layer.window and layer.window < self._depth else None
         two_way, has_own_code = layer.kind in self._two_way_layers, layer.own_code is not None
         if not (window or two_way or has_own_code):
+            if _suits_compiled(key, value):
+                return self._compiled(query, key, value, layer.scale)
             if tree.is_chain and query.shape[2] == len(tree):
                 return _sdpa(query, key, value, layer.scale, is_causal=True).contiguous()
             if self.uses_flex:
@@ -98,8 +103,20 @@ class TreeAttention:
         return self._blocks[kind].attend(query, key, value, layer.scale)
 
     @cached_property
+    def _compiled(self) -> CompiledTreeAttention:
+        every = np.arange(len(self._tree))
+        return CompiledTreeAttention(self._tree, every if self._nodes is None else self._nodes)
+
+    @cached_property
     def _flex(self) -> "FlexTreeAttention":
         return FlexTreeAttention(self._tree, self._device)
+
+
+def _suits_compiled(key: Tensor, value: Tensor) -> bool:
+    """It computes in float32, and so cannot keep up with SDPA's bfloat16 on AMX."""
+    if key.shape != value.shape or not compiled.takes(value):
+        return False
+    return value.dtype == torch.float32 or not torch.cpu._is_amx_tile_supported()
 
 
 class Blocks:

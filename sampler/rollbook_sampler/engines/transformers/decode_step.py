@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 
 from rollbook_core.models.causal_lm import CausalLM
+from rollbook_core.models.kernels import compiled
 from rollbook_core.models.kernels.attention import LayerOptions
+from rollbook_core.models.kernels.compiled.attention import decode_attention
 from rollbook_core.models.kernels.recurrent import Mixer, State, of_layer
 from rollbook_core.models.prefix_tree import Indices
 from rollbook_sampler.engines.transformers.kv_pool import KvLayout
@@ -121,6 +123,7 @@ class _Visible(NamedTuple):
 class _Attention:
     def __init__(self, memory: Memory, columns: Tensor, group_rows: Tensor) -> None:
         self._groups, self._prompt_lengths, self._offsets, self._ranks = columns
+        self._columns = columns
         self._memory, self._layers, self._group_rows = (
             memory,
             iter(memory.layout.layers),
@@ -132,15 +135,16 @@ class _Attention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: LayerOptions) -> Tensor:
         """Take [1, heads, rows, width] projections and return [1, rows, heads, width]."""
+        places, memory = next(self._layers), self._memory
+        pools = [each[g][index] for each in (memory.prompts, memory.replies) for g, index in places]
+        is_plain = not (layer.window or layer.softcap) and layer.sinks is None
+        if is_plain and key.shape == value.shape and compiled.takes(query, key, value, pools[0]):
+            return decode_attention((query, key, value), pools, self._columns, layer.scale)
         if layer.window not in self._by_window:
             self._by_window[layer.window] = self._visible(layer.window)
         in_prompts, in_replies, mask = self._by_window[layer.window]
         held = []
-        for (group, index), latest in zip(next(self._layers), (key, value), strict=True):
-            prompts, replies = (
-                self._memory.prompts[group][index],
-                self._memory.replies[group][index],
-            )
+        for prompts, replies, latest in zip(pools[:2], pools[2:], (key, value), strict=True):
             replies[self._rows, :, self._offsets] = latest[0].transpose(0, 1).to(replies)
             held.append((_at(prompts, in_prompts), _at(replies, in_replies)))
         (prompt_keys, reply_keys), (prompt_values, reply_values) = held

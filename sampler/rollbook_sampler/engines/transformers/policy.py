@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from rollbook_core.models.causal_lm import CausalLM, compute_dtype, load_model, pick_device
-from rollbook_core.models.kernels.cpu_linear import speed_up_linears
+from rollbook_core.models.kernels.cpu_linear import pack_linears, speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
+from rollbook_core.models.layers import text_decoder
 from rollbook_core.models.lora import attach_saved_adapter, load_adapter_weights
 from rollbook_core.models.vision.embedder import VisionEmbedder
 from rollbook_core.models.vision.families import family_of
@@ -99,8 +100,10 @@ class Policy:
         if hasattr(self, "lm"):
             del self.lm  # two models may not fit
         device = pick_device()
-        model = load_model(folder, self._settings, compute_dtype(self._settings, device), device)
-        speed_up_linears(model, constant=True)
+        dtype, frozen = compute_dtype(self._settings, device), self._settings.use_peft
+        model = load_model(folder, self._settings, dtype, device, frozen=frozen)
+        speed_up_linears(model)
+        _pack_for_decoding(model)
         fuse_layers(model)
         self.lm = self._lm_for(model)
         self.shares_prompts = can_share_prompts(self.lm)
@@ -116,7 +119,7 @@ class Policy:
             for change in Changes(weights.folder):
                 tensor = own[change.name]
                 tensor.put_(change.positions.to(tensor.device), change.values.to(tensor))
-        speed_up_linears(model, constant=True)
+        _pack_for_decoding(model)
 
     def _lm_for(self, model: "PreTrainedModel") -> CausalLM:
         return CausalLM(model, self._embedder)
@@ -128,3 +131,8 @@ class Policy:
             fuse_layers(self.lm.model)
         else:
             load_adapter_weights(self._adapted, folder)
+
+
+def _pack_for_decoding(model: "PreTrainedModel") -> None:
+    """A vision encoder takes many rows at once, and would gain nothing."""
+    pack_linears(torch.nn.ModuleList([text_decoder(model), model.get_output_embeddings()]))

@@ -1,0 +1,201 @@
+// Attention over a prefix tree, and in a decode step. Neither needs a mask or a copy of the keys.
+// attention.py says what the arguments are.
+#include "vectors.h"
+
+// out[i] = the sum over j of factor(i, j) * in[j]. Every product below is one of these.
+template <class Factor> INLINE void mix(Vec* out, long outs, const Vec* in, long ins, Factor factor) {
+    constexpr long AT_ONCE = 8;
+    for (long first = 0; first < outs; first += AT_ONCE) {
+        Vec sums[AT_ONCE] = {};
+        for (long j = 0; j < ins; j++)
+            UNROLLED for (long i = 0; i < AT_ONCE; i++) sums[i] += factor(std::min(first + i, outs - 1), j) * in[j];
+        UNROLLED for (long i = 0; i < AT_ONCE; i++) out[std::min(first + i, outs - 1)] = sums[i];
+    }
+}
+
+struct Tree {
+    long *nodes, *parents, *ends;  // `nodes` are the queries' own, in ascending order
+    long queries, heads, key_heads, width;
+    float scale;
+};
+
+// Some queries of one head, one in each lane, with all the keys that any of them sees.
+struct Tile {
+    const Tree& tree;
+    long head = 0, first = 0, count = 0;
+    std::vector<long> keys, offsets;  // nodes, and where each is among the keys or the values
+    std::vector<Vec> columns = std::vector<Vec>(tree.width), weights;
+
+    void move_to(long new_head, long new_first) {
+        head = new_head, first = new_first, count = std::min(LANES, tree.queries - first);
+        keys.clear(), offsets.clear();
+        // In depth-first order, a node's earlier ancestors are also those of the node before it.
+        for (long lane = 0, before = -1; lane < count; before = node(lane++))
+            for (long key = node(lane); key > before; key = tree.parents[key]) keys.push_back(key);
+        long key_head = head / (tree.heads / tree.key_heads);
+        for (long key : keys) offsets.push_back((key * tree.key_heads + key_head) * tree.width);
+        weights.resize(keys.size());
+    }
+    long node(long lane) const { return tree.nodes[first + std::min(lane, count - 1)]; }
+    long row(long lane) const { return (first + std::min(lane, count - 1)) * tree.heads + head; }
+
+    // For each key, the products of its row of `entries` with the lanes' rows of `rows`.
+    void multiply(Vec* out, const float* rows, const float* entries, float scale) {
+        for (long lane = 0; lane < LANES; lane++) {
+            const float* own = rows + row(lane) * tree.width;
+            for (long d = 0; d < tree.width; d++) columns[d][lane] = scale * own[d];
+        }
+        const long* at = offsets.data();
+        mix(out, keys.size(), columns.data(), tree.width, [=](long k, long d) { return entries[at[k] + d]; });
+    }
+
+    void score(const float* query, const float* key) {
+        multiply(weights.data(), query, key, tree.scale);
+        Bits own;
+        for (long lane = 0; lane < LANES; lane++) own[lane] = node(lane);
+        for (size_t k = 0; k < keys.size(); k++) {
+            auto sees = (own >= (uint32_t)keys[k]) & (own < (uint32_t)tree.ends[keys[k]]);
+            weights[k] = sees ? weights[k] : -INFINITY;
+        }
+    }
+
+    // Write each lane's sum of the rows of `entries`, weighted `by` a vector for each key.
+    void gather(float* out, const Vec* by, const float* entries, Vec factor) {
+        const long* at = offsets.data();
+        mix(columns.data(), tree.width, by, keys.size(), [=](long d, long k) { return entries[at[k] + d]; });
+        for (Vec& column : columns) column *= factor;
+        for (long lane = 0; lane < count; lane++) {
+            float* own = out + row(lane) * tree.width;
+            for (long d = 0; d < tree.width; d++) own[d] = columns[d][lane];
+        }
+    }
+
+    // Add to each key's row of `out`, which has all heads, the lanes' `rows` weighted `by`.
+    void scatter(float* out, const Vec* by, const float* rows, float factor, Vec* room) const {
+        for (long at = 0, left = tree.width; left > 0; at += LANES, left -= LANES) {
+            Vec parts[LANES];
+            for (long lane = 0; lane < count; lane++)
+                parts[lane] = factor * load(rows + row(lane) * tree.width + at, left);
+            mix(room, keys.size(), parts, count, [=](long k, long lane) { return by[k][lane]; });
+            for (size_t k = 0; k < keys.size(); k++) {
+                float* place = out + keys[k] * tree.width + at;
+                store(place, left, load(place, left) + room[k]);
+            }
+        }
+    }
+
+    // Turn scores into weights, and return what to multiply those by.
+    Vec softmax() {
+        Vec best = Vec{} - INFINITY, total = {};
+        for (Vec each : weights) best = each > best ? each : best;
+        for (Vec& each : weights) total += each = exp(each - best);
+        return 1 / total;
+    }
+};
+
+extern "C" void tree_attention_float32(float* out, float* query, float* key, float* value,
+                                       long* nodes, long* parents, long* ends, long queries,
+                                       long heads, long key_heads, long width, float scale) {
+    Tree tree{nodes, parents, ends, queries, heads, key_heads, width, scale};
+#pragma omp parallel if (queries > LANES)
+    {
+        Tile tile{tree};
+#pragma omp for collapse(2) schedule(dynamic, 4)
+        for (long head = 0; head < heads; head++)
+            for (long first = 0; first < queries; first += LANES) {
+                tile.move_to(head, first);
+                tile.score(query, key);
+                Vec factor = tile.softmax();
+                tile.gather(out, tile.weights.data(), value, factor);
+            }
+    }
+}
+
+// `for_key` and `for_value` are [heads, size, width] zeros, so that no two threads add to one place.
+extern "C" void tree_attention_back_float32(float* for_query, float* for_key, float* for_value,
+                                            float* grad, float* query, float* key, float* value,
+                                            long* nodes, long* parents, long* ends, long queries,
+                                            long heads, long key_heads, long width, float scale,
+                                            long size) {
+    Tree tree{nodes, parents, ends, queries, heads, key_heads, width, scale};
+#pragma omp parallel for schedule(dynamic) if (queries > LANES)
+    for (long head = 0; head < heads; head++) {
+        Tile tile{tree};
+        std::vector<Vec> slopes, room;
+        for (long first = 0; first < queries; first += LANES) {
+            tile.move_to(head, first);
+            size_t keys = tile.keys.size();
+            slopes.resize(keys), room.resize(keys);
+            tile.score(query, key);
+            Vec factor = tile.softmax(), mean = {};
+            tile.multiply(slopes.data(), grad, value, 1);
+            for (size_t k = 0; k < keys; k++) mean += (tile.weights[k] *= factor) * slopes[k];
+            for (size_t k = 0; k < keys; k++) slopes[k] = tile.weights[k] * (slopes[k] - mean);
+            tile.gather(for_query, slopes.data(), key, Vec{} + scale);
+            tile.scatter(for_key + head * size * width, slopes.data(), query, scale, room.data());
+            tile.scatter(for_value + head * size * width, tile.weights.data(), grad, 1, room.data());
+        }
+    }
+}
+
+// A row has few queries for each key, so here the lanes run along the width.
+template <class T> INLINE void score_keys(float* out, const T* query, const T* keys, long count, long width) {
+    for (long first = 0; first < count; first += 4) {
+        Vec sums[4] = {};
+        along(width, EACH_VECTOR {
+            Vec part = load(query + at, left);
+            UNROLLED for (long i = 0; i < 4; i++) sums[i] += part * load(keys + std::min(first + i, count - 1) * width + at, left);
+        });
+        UNROLLED for (long i = 0; i < 4; i++) out[std::min(first + i, count - 1)] = sum(sums[i]);
+    }
+}
+
+template <class T> INLINE Vec weigh_values(const float* weights, const T* values, long count, long width, long left) {
+    Vec sums[4] = {};
+    long k = 0;
+    for (; k + 4 <= count; k += 4)
+        UNROLLED for (long i = 0; i < 4; i++) sums[i] += weights[k + i] * load(values + (k + i) * width, left);
+    for (; k < count; k++) sums[0] += weights[k] * load(values + k * width, left);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// The pools are [slots, key heads, room, width]. `columns` is [3, rows]: each row's prompt slot, the
+// length of that prompt, and the length of its reply before this token.
+template <class T>
+void decode_attention(T* out, T* query, T* key, T* value, T* prompt_keys, T* prompt_values,
+                      T* reply_keys, T* reply_values, long* columns, long rows, long heads,
+                      long key_heads, long width, long prompt_room, long reply_room, float scale) {
+#pragma omp parallel for collapse(2) if (rows > 1)
+    for (long key_head = 0; key_head < key_heads; key_head++)
+        for (long row = 0; row < rows; row++) {
+            long before = columns[rows + row], after = columns[2 * rows + row] + 1, all = before + after;
+            long own = row * key_heads + key_head, reply = own * reply_room * width;
+            long prompt = (columns[row] * key_heads + key_head) * prompt_room * width;
+            std::copy_n(key + own * width, width, reply_keys + reply + (after - 1) * width);
+            std::copy_n(value + own * width, width, reply_values + reply + (after - 1) * width);
+            std::vector<float> room(all);
+            float* weights = room.data();
+            for (long head = own * heads / key_heads; head < (own + 1) * heads / key_heads; head++) {
+                score_keys(weights, query + head * width, prompt_keys + prompt, before, width);
+                score_keys(weights + before, query + head * width, reply_keys + reply, after, width);
+                float best = largest(weights, all);
+                Vec total = {};
+                for (long at = 0; at < all; at += LANES) {
+                    Vec weight = exp((load_scores(weights + at, all - at) - best) * scale);
+                    store(weights + at, all - at, weight);
+                    total += weight;
+                }
+                along(width, EACH_VECTOR {
+                    Vec mixed = weigh_values(weights, prompt_values + prompt + at, before, width, left);
+                    mixed += weigh_values(weights + before, reply_values + reply + at, after, width, left);
+                    store(out + head * width + at, left, mixed / sum(total));
+                });
+            }
+        }
+}
+EXPORT(decode_attention,
+       (T* out, T* query, T* key, T* value, T* prompt_keys, T* prompt_values, T* reply_keys,
+        T* reply_values, long* columns, long rows, long heads, long key_heads, long width,
+        long prompt_room, long reply_room, float scale),
+       (out, query, key, value, prompt_keys, prompt_values, reply_keys, reply_values, columns, rows,
+        heads, key_heads, width, prompt_room, reply_room, scale))
