@@ -75,9 +75,7 @@ def train(
         RollbookError: The arguments are wrong, or the run failed.
         KeyboardInterrupt: A signal such as Ctrl-C stopped the run, after a checkpoint.
     """
-    from rollbook_core.plugins.loading import stop_if_importing
-
-    stop_if_importing()
+    _begin()
     from rollbook.config import load_config
     from rollbook.driver import training
     from rollbook.driver.arguments import Arguments
@@ -116,9 +114,7 @@ def evaluate(
         model: A hub id, a model's or an adapter's folder, or `run:NAME`, to score instead.
         adapter: A PEFT adapter for the model.
     """
-    from rollbook_core.plugins.loading import stop_if_importing
-
-    stop_if_importing()
+    _begin()
     from rollbook.driver import evaluation
     from rollbook.driver.arguments import Arguments
     from rollbook.driver.callbacks import calling_back
@@ -140,3 +136,11 @@ def evaluate(
         if not apart and has_other_callables(loaded):
             loaded, apart = with_its_runs_weights(loaded), True
         return evaluation.evaluate(loaded, step, best=best, apart=apart)
+
+
+def _begin() -> None:
+    from rollbook.launch import fork_server
+    from rollbook_core.plugins.loading import stop_if_importing
+
+    stop_if_importing()
+    fork_server.start_if_needed()

@@ -9,8 +9,9 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 from rollbook.launch.actor import WorkerActor
-from rollbook.launch.launcher import with_variables
-from rollbook.launch.local_launcher import PRELOADED, LocalLauncher
+from rollbook.launch.environment import with_variables
+from rollbook.launch.fork_server import PRELOADED
+from rollbook.launch.local_launcher import LocalLauncher
 from rollbook.launch.registry import LAUNCHERS
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rollbook.launch.launcher import NO_TELEMETRY
+from rollbook.launch.environment import NO_TELEMETRY
 from tests.support.servers import free_port
 
 RAY = str(Path(sys.executable).with_name("ray"))

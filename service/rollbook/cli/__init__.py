@@ -40,6 +40,7 @@ COMMANDS = {
     "serve": "serve the REST API, the metrics and the viewer",
     "serve-rewards": "score completions on demand over HTTP",
 }
+_WITH_WORKERS = ("train", "branch", "eval")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.excepthook = _print_traceback
     try:
         command = _overview().parse_args(words[:1]).command
+        if command in _WITH_WORKERS:  # before this process's own imports, to overlap them
+            importlib.import_module("rollbook.launch.fork_server").start_if_needed()
         module = importlib.import_module(f"rollbook.cli.commands.{command.replace('-', '_')}")
         parser = argparse.ArgumentParser(f"rollbook {command}", description=module.__doc__)
         for name in (None, "store"):

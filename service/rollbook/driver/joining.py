@@ -12,6 +12,7 @@ from rollbook.driver import warm_start
 from rollbook.driver.supervision import stop_on_signal
 from rollbook.driver.teachers import pinned_teachers
 from rollbook.launch.plan import Plan
+from rollbook.launch.precision import with_precision
 from rollbook.launch.registry import chosen_launcher
 from rollbook.launch.worker_group import WorkerGroup
 from rollbook.output.terminal import counted
@@ -127,5 +128,6 @@ def _plan(config: Config, run: Run) -> Plan:
     if row.identity.get("vision_is_frozen"):
         source |= {"freeze_vision_modules": True, "fix_vit": False}
     model = config.model.model_copy(update=source).with_text_part(recorded.text_part)
+    model = with_precision(model, row.identity)
     plan = Plan(config, config.run.folder, adopted(model, config.run.folder))
     return replace(plan, frozen_models=pinned_frozen_models(config, plan.model))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from rollbook.config import Config
 from rollbook.config.schema import RUN_PREFIX
 from rollbook.driver.going_on import refuse_contradictions
+from rollbook.launch.precision import AUTO_IS_BFLOAT16, gains_from_bfloat16, with_precision
 from rollbook.preflight.identity import identity_of
 from rollbook.preflight.inputs import require_packages
 from rollbook.preflight.layout import check_learner
@@ -74,6 +75,13 @@ def open_as_driver(
             model = model.with_text_part(before.step > 0 and trains_text_part(before.identity))
             model = adopted(model, config.run.folder)
             identity = identity_of(config, model, train_digest)
+            # Stored rollouts and probes are held to the precision that made them.
+            identity[AUTO_IS_BFLOAT16] = (
+                before.identity.get(AUTO_IS_BFLOAT16, False)
+                if before.has_trajectories or before.step
+                else gains_from_bfloat16(config, model)
+            )
+            model = with_precision(model, identity)
             identity["reward_versions"] = reward_versions
             if parent:
                 refuse_another_model(config, identity, parent)

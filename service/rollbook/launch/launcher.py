@@ -1,8 +1,7 @@
 """The interface between a job and whatever starts its processes."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,13 +9,6 @@ from rollbook.launch.plan import Plan
 from rollbook_core.errors import RollbookError
 from rollbook_storage.runs.workers import Role
 
-NO_TELEMETRY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "none",  # or `ray start` reports that reporting is off
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 Outcome = str | RollbookError | None  # what a worker returned, or its error
 
 
@@ -64,18 +56,3 @@ class Launcher(Protocol):
 
     def close(self) -> None:
         """Give back what was reserved. The processes have been killed."""
-
-
-@contextmanager
-def with_variables(values: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables for the processes that start within the block."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -1,6 +1,6 @@
 """Starting workers as processes on this machine's CPU, without Ray.
 
-They are forked from a server that has imported torch once, so they start quickly.
+They are forked from fork_server.py, so they start quickly and share the memory of their libraries.
 """
 
 import multiprocessing
@@ -11,40 +11,36 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from ctypes import c_uint32
 from functools import partial
-from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from types import ModuleType
 
-import psutil
-
+from rollbook.launch import fork_server
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
-from rollbook.launch.launcher import NO_TELEMETRY, Cluster, CrashError, Outcome, with_variables
+from rollbook.launch.environment import NO_TELEMETRY
+from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan
 from rollbook_storage.runs.workers import Role
 
-PRELOADED = [
-    "rollbook_learner.worker",
-    "rollbook_rewarder.worker",
-    "rollbook_sampler.worker",
-    "rollbook_sampler.engines.transformers.engine",
-    __name__,
-]
-_TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
+_BEAT_SECONDS = 0.2
+_LONGEST_LOOK_SECONDS = 2.0  # a longer gap is the driver's own, as after Ctrl-Z
 
 
 class LocalProcess:
     def __init__(self, work: Callable[[], Outcome], *, lingers: bool) -> None:
         context = multiprocessing.get_context("forkserver")
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, work, lingers))
+        self._beats = context.RawValue(c_uint32)
+        self._process = context.Process(target=_serve, args=(theirs, work, self._beats, lingers))
         with _main_module_hidden():
             self._process.start()
         theirs.close()
         assert self._process.pid is not None
         self.identity: tuple[str, int] | None = socket.gethostname(), self._process.pid
-        self._killing, self._last_awake = threading.Lock(), time.monotonic()
+        self._killing = threading.Lock()
+        self._beats_seen, self._looked, self._silence = 0, time.monotonic(), 0.0
         self._outcomes: list[Outcome] = []
 
     def has_ended(self) -> bool:
@@ -59,11 +55,12 @@ class LocalProcess:
         return self._outcomes[0]
 
     def silence(self) -> float:
-        with suppress(psutil.NoSuchProcess):
-            if psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED:
-                return time.monotonic() - self._last_awake
-        self._last_awake = time.monotonic()
-        return 0
+        before, self._looked = self._looked, time.monotonic()
+        if self._beats.value != self._beats_seen or self._outcomes:
+            self._beats_seen, self._silence = self._beats.value, 0.0
+        else:
+            self._silence += min(self._looked - before, _LONGEST_LOOK_SECONDS)
+        return self._silence
 
     def kill(self) -> None:
         with self._killing:  # only one thread may reap it
@@ -75,7 +72,7 @@ class LocalLauncher:
     @staticmethod
     @contextmanager
     def connect() -> Iterator[Cluster]:
-        _start_fork_server()
+        fork_server.start()
         # The fork server has the environment of this process's first run.
         environment = dict(os.environ) | NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
         yield Cluster(nodes=1, gpus=0, environment=environment)
@@ -122,35 +119,24 @@ class LocalLauncher:
         return self._processes[-1]
 
 
-def _start_fork_server() -> None:
-    """Start it unless it runs. It inherits blocked signals, or Ctrl-C would end its imports."""
-    forkserver.set_forkserver_preload(PRELOADED)
-    resource_tracker.ensure_running()  # first, because starting that unblocks SIGINT
-    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_SIGNALS)
-    try:
-        # Without the safe path, a user's `tokenizers.py` would be imported for the library.
-        with with_variables(NO_TELEMETRY | {"PYTHONSAFEPATH": "1"}):
-            forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
-
-
-def _serve(pipe: Connection, work: Callable[[], Outcome], lingers: bool) -> None:
+def _serve(pipe: Connection, work: Callable[[], Outcome], beats: c_uint32, lingers: bool) -> None:
     # A terminal or `timeout` signals the whole process group, and it is the driver that stops a
     # run. These are handled rather than ignored, as the worker's own children would inherit that.
-    for number in (*_TERMINAL_SIGNALS, signal.SIGTERM):
+    for number in (*fork_server.TERMINAL_SIGNALS, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _TERMINAL_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, fork_server.TERMINAL_SIGNALS)
     os.environ.pop("PYTHONSAFEPATH", None)  # which was meant for the fork server alone
-    orphaned = threading.Thread(target=_exit_with_driver, args=(pipe,), daemon=True)
+    orphaned = threading.Thread(target=_beat_for_driver, args=(pipe, beats), daemon=True)
     orphaned.start()
     pipe.send(work())
     if lingers:  # until it is killed, so that the other ranks lose no connection
         orphaned.join()
 
 
-def _exit_with_driver(pipe: Connection) -> None:
-    pipe.poll(None)  # the driver never writes, so this returns when its end is closed
+def _beat_for_driver(pipe: Connection, beats: c_uint32) -> None:
+    """Show that this process is not frozen, and end it once the driver is gone."""
+    while not pipe.poll(_BEAT_SECONDS):  # the driver never writes, so its end has been closed
+        beats.value += 1
     os._exit(1)
 
 

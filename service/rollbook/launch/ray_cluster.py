@@ -4,14 +4,15 @@ import logging
 import os
 import secrets
 import site
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.launch.launcher import NO_TELEMETRY, Cluster, with_variables
+from rollbook.launch.environment import NO_TELEMETRY, allocator_settings, with_variables
+from rollbook.launch.launcher import Cluster
+from rollbook.launch.machine import is_connected_to_ray, may_have_gpu, running_cluster
 from rollbook_core.errors import RunError, first_line
 
 _LOOPBACK = {
@@ -26,9 +27,9 @@ _OBJECT_STORE_BYTES = 80 << 20  # Ray's least: everything travels through our ow
 
 @contextmanager
 def ray_cluster() -> Iterator[Cluster]:
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if is_connected_to_ray():
         yield _describe(NO_TELEMETRY)
-    elif address := _running_cluster():
+    elif address := running_cluster():
         with with_variables(NO_TELEMETRY), _connected(address=address):
             yield _describe(NO_TELEMETRY)
     else:
@@ -80,27 +81,9 @@ def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Ite
 
 
 def _speed_settings() -> dict[str, str]:
-    wanted = {
-        # Huge pages spare a CPU learner most of its page faults. glibc reads this only at start.
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-        # At Ray's default of 15, any other busy program on the machine all but stops the run.
-        "RAY_worker_niceness": "0",
-    }
-    return {name: os.environ.get(name, value) for name, value in wanted.items()}
-
-
-def _running_cluster() -> str | None:
-    """Return RAY_ADDRESS, or the address that `ray start` left here if it still answers."""
-    if address := os.environ.get("RAY_ADDRESS"):
-        return None if address == "local" else address
-    folder = os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp"
-    try:
-        address = Path(folder, "ray", "ray_current_cluster").read_text().strip()
-        host, _, port = address.rpartition(":")
-        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
-    except (OSError, ValueError):
-        return None
-    return address
+    # At Ray's default of 15, any other busy program on the machine all but stops the run.
+    niceness = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
+    return niceness | allocator_settings(keeps_memory=not may_have_gpu())
 
 
 def _describe(environment: dict[str, str]) -> Cluster:

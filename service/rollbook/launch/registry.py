@@ -1,9 +1,8 @@
 """The registry of launchers. The environment chooses one, as it chooses the Ray cluster."""
 
-import os
-
 from rollbook.launch.launcher import Launcher
 from rollbook.launch.local_launcher import LocalLauncher
+from rollbook.launch.machine import launcher_name
 from rollbook.launch.ray_launcher import RayLauncher
 from rollbook_core.errors import ConfigError
 
@@ -11,6 +10,6 @@ LAUNCHERS: dict[str, type[Launcher]] = {"ray": RayLauncher, "local": LocalLaunch
 
 
 def chosen_launcher() -> type[Launcher]:
-    if (name := os.environ.get("ROLLBOOK_LAUNCHER") or "ray") not in LAUNCHERS:
+    if (name := launcher_name()) not in LAUNCHERS:
         raise ConfigError(f"ROLLBOOK_LAUNCHER is {name!r}. Set it to {' or '.join(LAUNCHERS)}.")
     return LAUNCHERS[name]

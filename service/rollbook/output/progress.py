@@ -135,6 +135,8 @@ class Display:
         if teachers := plan.roles.count("teacher"):
             parts.append(counted(teachers, "teacher"))
         hardware = counted(cluster.gpus, "GPU") if cluster.gpus else "CPU"
+        if not cluster.gpus and plan.model.torch_dtype == "bfloat16":
+            hardware += " in bfloat16"
         listed = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
         self.say(f"Starting {listed}, on {hardware}")
         if cluster.gpus and samplers:
