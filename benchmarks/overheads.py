@@ -4,7 +4,7 @@
 
 The runs are whole, but their workers note when they compute. For the share, each computes on one
 thread, whose CPU time is then the model's or the agreement check's. All other CPU time of all
-processes is overhead: Ray, the store, the rewarder, and saving and loading versions.
+processes is overhead: the launcher, the store, the rewarder, and saving and loading versions.
 """
 
 import argparse
@@ -23,7 +23,8 @@ import psutil
 
 from benchmarks.machine import family
 from benchmarks.with_rollbook import EVERY_GROUP, arguments_for
-from benchmarks.workloads import WORKLOADS, Job
+from benchmarks.workloads import PRECISIONS, WORKLOADS, Job
+from rollbook.launch.actor import WorkerActor
 from rollbook.launch.plan import Plan, Worker
 from rollbook.launch.ray_launcher import RayActor
 from rollbook_learner.parallel.settings import Rendezvous
@@ -32,13 +33,17 @@ from rollbook_storage.store import Store
 
 _NOTES = "ROLLBOOK_BENCHMARK_NOTES"
 _COMMAND = """
-import sys, rollbook, rollbook.launch.ray_launcher as launcher, benchmarks.overheads as benchmark
-launcher.RayActor = benchmark.NotingActor
+import sys, rollbook, rollbook.launch.fork_server
+rollbook.launch.fork_server.start_if_needed()  # as the command does
+from rollbook.launch import local_launcher, ray_launcher
+from benchmarks import overheads
+local_launcher.WorkerActor = overheads.NotingActor
+ray_launcher.RayActor = overheads.NotingRayActor
 rollbook.train(sys.argv[1], sys.argv[2:])
 """
 
 
-class NotingActor(RayActor):
+class NotingActor(WorkerActor):
     def _build(self, role: Role, plan: Plan, store: Store, rendezvous: Rendezvous | None) -> Worker:
         worker = super()._build(role, plan, store, rendezvous)
         if role == "sampler":
@@ -53,6 +58,10 @@ class NotingActor(RayActor):
             _note_calls(Trainer, "train_step", role)
             _note_calls(Trainer, "probe", role)
         return worker
+
+
+class NotingRayActor(NotingActor, RayActor):
+    pass
 
 
 def _note_calls(owner: type, name: str, role: str) -> None:
@@ -74,8 +83,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with steps_train.jsonl")
     parser.add_argument("--launches", type=int, default=3)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--precision", choices=["auto", *PRECISIONS], default="auto")
     arguments, work = parser.parse_args(), WORKLOADS["short"]
-    job = Job(work, str(arguments.data / work.source), 1000)
+    job = Job(work, str(arguments.data / work.source), 1000, precision=arguments.precision)
     for _ in range(arguments.launches):
         with Noted(job, {}) as run:
             first = run.wait_for("step", 1)[0]
@@ -137,7 +147,7 @@ class Noted:
         spent: Counter[str] = Counter()
         for process in family(self._process.pid):
             with suppress(psutil.Error):
-                other = "the driver" if process.pid == self._process.pid else "Ray and the rewarder"
+                other = "the driver" if process.pid == self._process.pid else "the other processes"
                 spent[self._roles.get(process.pid, other)] += sum(process.cpu_times()[:2])
         return spent
 

@@ -17,6 +17,7 @@ from torch.profiler import profile
 
 from benchmarks.workloads import (
     GENERATIONS,
+    PRECISIONS,
     TEXT_MODEL,
     TEXT_WORKLOADS,
     WORKLOADS,
@@ -49,10 +50,14 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=TEXT_WORKLOADS, default=TEXT_WORKLOADS)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--operators", type=int, default=0, help="list this many of the slowest")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    settings = LearnerSettings()
-    learner, sampler = Policy(MODEL, settings, 0), engine_policy.Policy(model_folder(MODEL), MODEL)
+    settings, model = (
+        LearnerSettings(),
+        MODEL.model_copy(update={"torch_dtype": arguments.precision}),
+    )
+    learner, sampler = Policy(model, settings, 0), engine_policy.Policy(model_folder(model), model)
     trainer = Trainer(learner, OBJECTIVE, settings)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

@@ -22,6 +22,7 @@ def arguments_for(job: Job, folder: Path) -> list[str]:
         "run.dir": folder,
         "run.seed": job.seed or 0,
         "model.name": job.work.model,
+        "model.torch_dtype": job.precision,
         "data.train": job.tasks,
         "data.eval": "null",
         "data.shuffle": job.seed is not None,
@@ -58,7 +59,7 @@ def launched(job: Job, folder: Path, *overrides: str) -> Iterator[Launched]:
         while not _has_run(folder):
             if process.poll() is not None:
                 sys.exit("Rollbook failed to start")
-            time.sleep(0.5)
+            time.sleep(0.25)
         yield Launched(process, stack.enter_context(Store(StoreSettings(), folder)).run("run"))
 
 

@@ -105,7 +105,7 @@ def _trainer(job: Job, micro_batch: int, folder: str, reward: Any, callback: Any
     settings = GRPOConfig(
         folder,
         use_cpu=True,
-        bf16=False,
+        bf16=job.precision == "autocast",  # which is TRL's default
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=work.prompts * GENERATIONS // micro_batch,
@@ -127,8 +127,9 @@ def _trainer(job: Job, micro_batch: int, folder: str, reward: Any, callback: Any
         exclude_modules=frozen,
         task_type="CAUSAL_LM",
     )
+    weights = torch.bfloat16 if job.precision == "bfloat16" else torch.float32
     return GRPOTrainer(
-        loader.from_pretrained(model, dtype=torch.float32),
+        loader.from_pretrained(model, dtype=weights),
         reward,
         settings,
         Dataset.from_list(rows),

@@ -14,6 +14,7 @@ from rollbook_core.types import Task
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GENERATIONS = 8
+PRECISIONS = ("float32", "bfloat16")
 _QUESTIONS = 100
 
 
@@ -71,6 +72,7 @@ class Job:
     steps: int
     rate: float = 1e-6  # too small to change the completions' lengths
     seed: int | None = None  # None: the tasks in the file's order
+    precision: str = "float32"  # Rollbook may also have auto, and TRL autocast
 
 
 def tasks_in(file: str, most: int | None = None) -> list[Task]:
