@@ -33,13 +33,14 @@ from rollbook_storage.store import Store
 
 _NOTES = "ROLLBOOK_BENCHMARK_NOTES"
 _COMMAND = """
-import sys, rollbook, rollbook.launch.fork_server
+import contextlib, sys, rollbook, rollbook.launch.fork_server
 rollbook.launch.fork_server.start_if_needed()  # as the command does
 from rollbook.launch import local_launcher, ray_launcher
 from benchmarks import overheads
 local_launcher.WorkerActor = overheads.NotingActor
 ray_launcher.RayActor = overheads.NotingRayActor
-rollbook.train(sys.argv[1], sys.argv[2:])
+with contextlib.suppress(KeyboardInterrupt):  # which is how the benchmark ends it
+    rollbook.train(sys.argv[1], sys.argv[2:])
 """
 
 

@@ -53,39 +53,43 @@ def main() -> None:
     parser.add_argument("--precision", choices=PRECISIONS, default="float32")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    settings, model = (
-        LearnerSettings(),
-        MODEL.model_copy(update={"torch_dtype": arguments.precision}),
-    )
+    settings = LearnerSettings()
+    model = MODEL.model_copy(update={"torch_dtype": arguments.precision})
     learner, sampler = Policy(model, settings, 0), engine_policy.Policy(model_folder(model), model)
     trainer = Trainer(learner, OBJECTIVE, settings)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        warm_up = sample(sampler, Workload(1, 4, (), "steps_train.jsonl"), arguments.data, scratch)
-        trainer.train_step(warm_up, 0, {0: 0})
+        warm_up = requests_of(Workload(1, 4, (), "steps_train.jsonl"), arguments.data, scratch)
+        trainer.train_step(sample(sampler, warm_up), 0, {0: 0})
         for name in arguments.workloads:
             learner.save_weights(scratch / "adapter")
             sampler.load(0, Weights("lora", scratch / "adapter"))
+            requests = requests_of(WORKLOADS[name], arguments.data, scratch)
             with profiled(f"{name}, sampling", arguments.operators):
-                groups = sample(sampler, WORKLOADS[name], arguments.data, scratch)
+                groups = sample(sampler, requests)
             with profiled(f"{name}, training", arguments.operators):
                 trainer.train_step(groups, 0, {0: 0})
 
 
-@torch.inference_mode()
-def sample(policy: engine_policy.Policy, work: Workload, data: Path, scratch: Path) -> list[Group]:
-    tokenizer, batch = Tokenizer(model_folder(MODEL)), Batch(policy)
+def requests_of(work: Workload, data: Path, scratch: Path) -> list[Request]:
+    tokenizer = Tokenizer(model_folder(MODEL))
     sampling = Sampling(work.new_tokens, stop_token_ids=tuple(tokenizer.eos_token_ids))
     tasks = tasks_in(work.task_file(data, scratch), work.prompts)
     seeds = range(GENERATIONS)
-    requests = [Request(tokenizer.encode_prompt(task.prompt), seeds, sampling) for task in tasks]
+    return [Request(tokenizer.encode_prompt(task.prompt), seeds, sampling) for task in tasks]
+
+
+@torch.inference_mode()
+def sample(policy: engine_policy.Policy, requests: list[Request]) -> list[Group]:
+    batch = Batch(policy)
     batch.step(requests)
     while batch.requests:
         batch.step([])
     groups = []
     for number, request in enumerate(requests):
-        made = [Trajectory((g.row,), "", g.ending, sampling, 0) for g in request.generations()]
-        scored = group(list(map(float, seeds)), made, number=number)
+        drawn = request.generations()
+        made = [Trajectory((each.row,), "", each.ending, request.sampling, 0) for each in drawn]
+        scored = group(list(map(float, range(GENERATIONS))), made, number=number)
         groups.append(assign_advantages(scored, OBJECTIVE, 0, None))
     return groups
 
@@ -98,10 +102,10 @@ def profiled(title: str, listed: int) -> Iterator[None]:
         seconds = time.perf_counter() - began
     own = own_seconds(profiler.profiler.kineto_results.events())
     products = sum(spent for name, spent in own.items() if name.endswith(_PRODUCTS))
-    attention = sum(spent for name, spent in own.items() if "flash_attention" in name)
+    attention = sum(spent for name, spent in own.items() if "TreeAttention" in name)
     print(
         f"{title}: {seconds:.1f} s, of which matrix products {products / seconds:.0%} "
-        f"and fused attention {attention / seconds:.0%}",
+        f"and tree attention {attention / seconds:.0%}",
         flush=True,
     )
     for name in sorted(own, key=own.get, reverse=True)[:listed]:

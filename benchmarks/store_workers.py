@@ -7,13 +7,13 @@ make their real loops' calls, and compute nothing.
 import asyncio
 import gc
 import multiprocessing
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.store_meter import Meter, Reading
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Probe, Row, Sampling, Score, Span, Task, Trajectory, Verdict
+from rollbook_sampler.follower import VersionFollower
 from rollbook_sampler.job import SamplerJob
 from rollbook_sampler.rollouts.base import Rollouts
 from rollbook_sampler.settings import SamplerSettings
@@ -155,6 +156,28 @@ class _NoRollouts(Rollouts):
     applies = open = sample = cast(Any, None)
 
 
+class _NoEngine:
+    """It takes any version, passes its checks, and has a token at once."""
+
+    takes_patches = False
+
+    def __init__(self, draw: np.random.Generator) -> None:
+        self._draw = draw
+
+    @property
+    def sampled_tokens(self) -> int:
+        return time.monotonic_ns()
+
+    async def update(self, *_: object) -> None:
+        pass
+
+    async def differing(self, _: object) -> list[str]:
+        return []
+
+    async def gap(self, *_: object) -> float:
+        return 1e-6 * self._draw.random()
+
+
 class _SleepingSampler(Sampler):
     def __init__(self, run: Run, load: Load, meter: Meter) -> None:
         settings = SamplerSettings(
@@ -165,20 +188,20 @@ class _SleepingSampler(Sampler):
         )
         self._offer, self._meter, self._is_warm = load, meter, False
 
-    async def _start(self, stack: AsyncExitStack) -> None:
-        async def load(version: versions.Version, _: object) -> float | None:
-            return 1e-6 * self._draw.random() if version.probe else None
-
+    async def _start(self, stack: AsyncExitStack) -> bool:
         self._session = stack.enter_context(WorkerSession(self._run, "sampler"))
         self._queue = SamplingQueue(self._session, self._job.staleness_budget, ORDER)
         self._draw = np.random.default_rng(self._session.id)
         self._rollouts = _NoRollouts(GROUP)
-        self._loader = cast(Any, SimpleNamespace(load=load))
+        engine = cast(Any, _NoEngine(self._draw))
+        self._versions = VersionFollower(self._session, engine, engine, None)
         self._begun = asyncio.create_task(asyncio.to_thread(self._meter.all_busy.wait))
+        stack.push_async_callback(self._versions.close)
         stack.push_async_callback(self._cancel_running)
+        return True
 
     async def _sample(self, work: Assignment) -> list[Trajectory]:
-        version, first = self._version, GROUP * (work.lease.group_id % 8)
+        version, first = self._versions.held, GROUP * (work.lease.group_id % 8)
         if self._offer.offered and self._is_warm:
             await self._generate()
         self._is_warm = True  # by one group that is submitted at once

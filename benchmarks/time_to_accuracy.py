@@ -1,9 +1,12 @@
 """Wall time from launch until half of the held-out calculations are right, against TRL.
 
-    python -m benchmarks.time_to_accuracy DATA_FOLDER [--seeds 0 1 2] [--micro-batch 8]
+    python -m benchmarks.time_to_accuracy DATA_FOLDER [--seeds 0 1 2] [--micro-batch 16]
 
 Both train the short workload at a rate of 3e-4, otherwise with their defaults. So Rollbook replaces
-groups whose rewards are all equal, and TRL trains on them. One evaluator scores the adapters of
+groups whose rewards are all equal, and TRL trains on them. Rollbook's precision is `auto`.
+TRL's is float32 unless another is named: its own default, autocast, crawls on most CPUs.
+
+One evaluator scores the adapters of
 both, with one rollout a task at temperature 1, while neither is running.
 """
 
@@ -18,7 +21,7 @@ from statistics import mean
 
 from benchmarks.with_rollbook import launched
 from benchmarks.with_trl import is_right, steps_of
-from benchmarks.workloads import TEXT_MODEL, WORKLOADS, Job, tasks_in
+from benchmarks.workloads import PRECISIONS, TEXT_MODEL, WORKLOADS, Job, tasks_in
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.types import Sampling, Task, Weights
@@ -55,7 +58,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="with steps_train.jsonl and steps_test.jsonl")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=14, help="Rollbook's; TRL may take 40")
-    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, default=16, help="TRL's")
+    parser.add_argument("--precision", choices=[*PRECISIONS, "autocast"], default="float32")
     parser.add_argument("--only", choices=["Rollbook", "TRL"])
     arguments = parser.parse_args()
     evaluator = Evaluator(tasks_in(str(arguments.data / "steps_test.jsonl")))
@@ -63,7 +67,8 @@ def main() -> None:
     for seed in arguments.seeds:
         for side in [arguments.only] if arguments.only else ["Rollbook", "TRL"]:
             with tempfile.TemporaryDirectory() as scratch:
-                job = Job(WORK, tasks, 40 if side == "TRL" else arguments.steps, RATE, seed)
+                own = (40, arguments.precision) if side == "TRL" else (arguments.steps, "auto")
+                job = Job(WORK, tasks, own[0], RATE, seed, own[1])
                 train = with_trl if side == "TRL" else with_rollbook
                 with closing(train(job, Path(scratch), arguments.micro_batch)) as steps:
                     print(f"{side}, seed {seed}:", flush=True)

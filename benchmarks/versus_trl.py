@@ -2,11 +2,13 @@
 
     python -m benchmarks.versus_trl DATA_FOLDER [--workloads short images] [--steps 3]
 
-Both train the same model, LoRA adapter and precision on every rollout of every group. Rollbook
-runs whole: Ray, the store, the rewarder, publishing and the agreement check. Each clock runs from
-the first sampling to the end of the last step, so it includes filling Rollbook's pipeline and
-leaves out loading. TRL runs once, and stands still before each step while Rollbook does all of the
-same steps in a new run. With images, both show SmolVLM one tile, and freeze its encoder and merger.
+Both train the same model and LoRA adapter on every rollout of every group. Rollbook runs whole: the
+launcher, the store, the rewarder, publishing and the agreement check. Each clock runs from the
+first sampling to the end of the last step, so it includes filling Rollbook's pipeline and leaves
+out loading. TRL runs once, and stands still three times while Rollbook does all of the same steps
+in a new run. With images, both show SmolVLM one tile, and freeze its encoder and merger.
+
+With `--precision best`, Rollbook has its default, and TRL the fastest of three in a trial.
 """
 
 import argparse
@@ -15,15 +17,19 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from statistics import mean
+from typing import TypeVar
 
+import numpy as np
 from safetensors import safe_open
 
 from benchmarks.machine import PeakMemory, matmul_rate
 from benchmarks.with_rollbook import EVERY_GROUP, launched
 from benchmarks.with_trl import steps_of
-from benchmarks.workloads import GENERATIONS, TEXT_MODEL, TEXT_WORKLOADS, WORKLOADS, Job
+from benchmarks.workloads import GENERATIONS, PRECISIONS, TEXT_MODEL, TEXT_WORKLOADS, WORKLOADS, Job
+from rollbook.launch.machine import has_bfloat16_units
 from rollbook_core.models.hub import model_folder
 from rollbook_core.models.prefix_tree import PrefixTree
 from rollbook_core.models.settings import ModelSettings
@@ -31,7 +37,8 @@ from rollbook_core.types import Row
 from rollbook_storage.queries import reports
 from rollbook_storage.store import Run
 
-_RANK = 16
+_RANK, _ROUNDS = 16, 3
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,23 +61,28 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=TEXT_WORKLOADS)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--micro-batch", type=int, help="TRL's. By default the best of a trial")
+    parser.add_argument("--precision", choices=["float32", "best"], default="float32")
     arguments = parser.parse_args()
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             work = WORKLOADS[name]
             print(f"{name}:", flush=True)
             job = Job(work, work.task_file(arguments.data, Path(scratch)), arguments.steps)
-            compare(job, arguments.micro_batch or best_micro_batch(job))
+            ours = theirs = job
+            if arguments.precision == "best":
+                ours, theirs = replace(job, precision="auto"), in_best_precision(job)
+            compare(ours, theirs, arguments.micro_batch or best_micro_batch(theirs))
 
 
-def compare(job: Job, size: int) -> None:
+def compare(job: Job, their_job: Job, size: int) -> None:
     rounds, rate = [], 0.0
-    with closing(steps_of(job, size)) as steps:
-        for _ in range(job.steps):
+    with closing(steps_of(their_job, size)) as steps:
+        for share in np.array_split(range(job.steps), min(_ROUNDS, job.steps)):
             rate = max(rate, matmul_rate())
             print(f"  Rollbook {(ours := time_rollbook(job))}", flush=True)
-            step = next(steps)
-            theirs = Timing(step.seconds, step.completion_tokens, step.peak_bytes)
+            taken = list(islice(steps, len(share)))
+            seconds, tokens = np.mean([(s.seconds, s.completion_tokens) for s in taken], axis=0)
+            theirs = Timing(seconds, tokens, taken[-1].peak_bytes)
             print(f"  TRL      {theirs}", flush=True)
             rounds.append((ours, theirs))
     ratios = [theirs.seconds / ours.seconds for ours, theirs in rounds]
@@ -82,13 +94,26 @@ def compare(job: Job, size: int) -> None:
 
 
 def best_micro_batch(job: Job) -> int:
-    """Time one step at each size, on just enough prompts for the largest."""
-    sizes = job.work.micro_batches
-    few = replace(job.work, prompts=math.ceil(max(sizes) / GENERATIONS))
-    trial = replace(job, work=few, steps=1)
-    trials = {size: sum(step.seconds for step in steps_of(trial, size)) for size in sizes}
-    listed = ", ".join(f"{size}: {seconds:.1f} s" for size, seconds in trials.items())
-    print(f"  TRL's trials by micro-batch: {listed}", flush=True)
+    return _fastest({size: _trial(job, size) for size in job.work.micro_batches})
+
+
+def in_best_precision(job: Job) -> Job:
+    """On a CPU that would emulate bfloat16, its trials would take hours."""
+    names = (*PRECISIONS, "autocast") if has_bfloat16_units() else ("float32",)
+    size = job.work.micro_batches[1]
+    trials = {name: _trial(replace(job, precision=name), size) for name in names}
+    return replace(job, precision=_fastest(trials))
+
+
+def _trial(job: Job, size: int) -> float:
+    """Time one step of TRL, on just enough prompts for the largest micro-batch."""
+    few = replace(job.work, prompts=math.ceil(max(job.work.micro_batches) / GENERATIONS))
+    return sum(step.seconds for step in steps_of(replace(job, work=few, steps=1), size))
+
+
+def _fastest(trials: dict[T, float]) -> T:
+    listed = ", ".join(f"{choice}: {seconds:.1f} s" for choice, seconds in trials.items())
+    print(f"  TRL's trials: {listed}", flush=True)
     return min(trials, key=trials.get)
 
 

@@ -38,6 +38,18 @@ def _no_secrets_of_other_tests():
 
 
 @pytest.fixture
+def no_compiler(monkeypatch):
+    """Models then run on torch's own operators, as they do on a GPU."""
+    monkeypatch.setattr("rollbook_core.models.kernels.compiled.build.library", lambda: None)
+
+
+@pytest.fixture(params=["compiled", "torch"])
+def either_kernels(request):
+    if request.param == "torch":
+        request.getfixturevalue("no_compiler")
+
+
+@pytest.fixture
 def write(tmp_path):
     """Write bytes, text, or a list of rows as JSONL, and return the path as text."""
 

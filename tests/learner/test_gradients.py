@@ -81,6 +81,7 @@ def naive_grpo(model, groups, reduce=lambda rows: torch.cat(rows).mean(), refere
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("either_kernels")
 def test_shared_prefix_gradients_equal_naive_ones_for_every_architecture(family, tmp_path):
     """Among them are sliding windows, ALiBi and recurrent state, which packing would corrupt."""
     model = load(folder := make_model(tmp_path, family))
@@ -102,6 +103,7 @@ def test_shared_prefix_gradients_equal_naive_ones_for_every_architecture(family,
         (ROW_SUMS, lambda rows: sum(row.sum() for row in rows) / len(rows)),
     ],
 )
+@pytest.mark.usefixtures("either_kernels")
 def test_each_reduction_with_a_kl_term(policy, model, other_model, objective, reduce):
     groups = make_groups(model, [[1, 3, 20, 100], [4, 7]], noise=1.0)
     outcome, ours = gradient(policy, groups, objective | {"kl_coef": 0.5}, micro_batch_tokens=40)

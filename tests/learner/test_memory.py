@@ -59,6 +59,7 @@ def rows_of(length, count):
     ("family", "rows"),
     [("llama", 1), ("llama", 2), ("mistral", 2), ("gemma2", 2), ("qwen3_5_text", 2)],
 )
+@pytest.mark.usefixtures("either_kernels")
 def test_ten_times_the_row_takes_ten_times_the_memory(family, rows, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "DEEP", 128)
     monkeypatch.setattr(attention, "DEEP_BLOCK", 64)
@@ -84,6 +85,7 @@ DELTA_NETS |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
         ("qwen3_5_text", True, True),
     ],
 )
+@pytest.mark.usefixtures("either_kernels")
 def test_a_step_holds_about_what_was_planned(family, lora, recomputes, tmp_path):
     layers = {} if family == "qwen3" else DELTA_NETS
     folder = make_model(tmp_path, family, num_hidden_layers=4, intermediate_size=192, **layers)

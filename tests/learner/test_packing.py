@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from rollbook_learner.examples import examples_of
 from rollbook_learner.objectives.settings import ObjectiveSettings
-from rollbook_learner.packing import micro_batches_of_rank
+from rollbook_learner.packing import largest_tree, micro_batches_of_rank, token_budget
 from rollbook_learner.parallel.collectives import ParallelGroup
+from rollbook_learner.settings import LearnerSettings
 from tests.support.records import group, trajectory
 
 
@@ -48,3 +49,15 @@ def test_ranks_get_about_as_many_tokens_however_long_the_rows():
             for batches in packed_for_ranks(lengths, budget, 4)[1]
         ]
         assert max(tokens) < 1.15 * np.mean(tokens)
+
+
+def test_long_rows_get_room_for_one_group_and_not_for_two():
+    settings, examples = ObjectiveSettings(loss="CrossEntropy"), []
+    for number in range(2):
+        rows = [trajectory([number + 5] * 900, [place + 9] * 100) for place in range(8)]
+        examples += examples_of(group([0.0] * 8, rows, number=number), settings, {0: 0})
+    assert largest_tree(examples) == 900 + 8 * 99
+    budget = token_budget(LearnerSettings(), "cpu", 1000, largest_tree(examples))
+    ranks = SimpleNamespace(replica=ParallelGroup(), pp=ParallelGroup())
+    batches = micro_batches_of_rank(examples, budget, ranks, False)
+    assert [batch.num_tokens for batch in batches] == [900 + 8 * 99] * 2

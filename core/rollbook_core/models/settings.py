@@ -36,7 +36,9 @@ class ModelSettings(Section):
     revision: str | None = Field(None, description="A branch, tag or commit of a hub model.")
     trust_remote_code: bool = Field(False, description="Run the model's own Python code.")
     torch_dtype: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Compute precision. `auto` is bfloat16 on a GPU, else float32."
+        "auto",
+        description="Compute precision. `auto` is bfloat16 on a GPU, and on a CPU that is faster "
+        "in it for a LoRA run. Otherwise it is float32.",
     )
     use_peft: bool = Field(False, description="Train a LoRA adapter instead of all weights.")
     adapter: str | None = Field(

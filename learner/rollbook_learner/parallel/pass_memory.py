@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from rollbook_core.models.kernels import eager, recurrent
+from rollbook_core.models.kernels import compiled, eager, recurrent
 from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK, OWN_CODE_BLOCK
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
@@ -50,10 +50,11 @@ class PassMemory:
         self._norms = [name for name, _ in layer.named_modules() if "norm" in name.split(".")[-1]]
         self._is_eager = text._attn_implementation == "eager"
         self._keeps_scores = self._is_eager and not eager.own_code(layer)
-        # As kernels/fused.py and kernels/attention.py decide, if the machine has a compiler.
+        # As kernels/fused.py and kernels/attention.py decide.
+        self._is_compiled = not on_gpu and compiled.takes(torch.empty(0, dtype=dtype))
         self._fuses = not learner.is_distributed and "gemma" not in text.model_type
         has_window = "sliding_attention" in (getattr(text, "layer_types", None) or ())
-        self._has_masks = on_gpu or has_window
+        self._has_masks = has_window or not self._is_compiled
         self._trains_head = any(w.requires_grad for w in built.get_output_embeddings().parameters())
 
     def parts(self, stage: int, tokens: int, row: int, truncates: bool) -> dict[str, float]:
@@ -87,7 +88,7 @@ class PassMemory:
 
     def _norm(self, width: float) -> float:
         """Its input in float32, and for a trained weight the normalised input as well."""
-        if self._fuses and (self._on_gpu or self._model.use_peft):
+        if self._fuses and (self._on_gpu or (self._is_compiled and self._model.use_peft)):
             return width * self._state_size  # fused: the input alone
         return width * (4 if self._model.use_peft else 4 + self._state_size)
 
@@ -137,7 +138,9 @@ class PassMemory:
         if chosen := getattr(text, "num_experts_per_tok", None):
             # Each chosen expert also has a copy of the token's state, and an output.
             inner = chosen * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
-        is_compiled = self._fuses and not (self._on_gpu or chosen)  # which makes the second again
+        is_compiled = (
+            self._fuses and self._is_compiled and not chosen
+        )  # which makes the second again
         return float((3 if is_compiled else 4) * inner * self._itemsize)
 
     def _vision(self, tokens: int, row: int) -> float:

@@ -128,6 +128,6 @@ def _plan(config: Config, run: Run) -> Plan:
     if row.identity.get("vision_is_frozen"):
         source |= {"freeze_vision_modules": True, "fix_vit": False}
     model = config.model.model_copy(update=source).with_text_part(recorded.text_part)
-    model = with_precision(model, row.identity)
-    plan = Plan(config, config.run.folder, adopted(model, config.run.folder))
+    start = adopted(with_precision(model, row.identity), config.run.folder)
+    plan = Plan(config, config.run.folder, start)
     return replace(plan, frozen_models=pinned_frozen_models(config, plan.model))

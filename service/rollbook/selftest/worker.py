@@ -46,9 +46,12 @@ def serve(rank: int, ranks: int, port: int, pipe: int, listener: int | None = No
     import torch
 
     from rollbook.selftest.bench import Bench
+    from rollbook_core.models.kernels.compiled import build
 
     gc.freeze()
     gc.enable()
+    if not torch.cuda.is_available():
+        build.library()  # now, so that the lack of a compiler is no check's failure
     by_name = {check.name: check for check in CHECKS}
     with Connection(pipe) as runner, ExitStack() as stack, suppress(EOFError, KeyboardInterrupt):
         bench = Bench(Path.cwd(), rank, stack)

@@ -26,6 +26,9 @@ from rollbook_storage.queues.tasks import TASK_COLUMNS, TaskOrder, draw_tasks, t
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.weights.versions import steps_of
 
+# Drawing is most of a claim's round trips under the lock. So a large run draws for several claims
+# at once, but so few that a task that is posted later hardly waits.
+_IN_FLIGHT_FOR_EACH_AHEAD = 32
 _TASK_CONTENT = {column.name for column in TASK_COLUMNS}
 _STORED = sa.select(sa.func.count()).where(trajectories.c.group_id == groups.c.id)
 _ASSIGNED = (
@@ -82,8 +85,8 @@ class SamplingQueue:
                 leases = self._admit(db, counts, rollouts // group_size)
                 spare = rollouts - len(leases) * group_size
                 leases += self._take_eval_groups(db, counts, version, spare // eval_size)
-            self._expects_work = bool(leases) and counts.admissible(self._budget) > len(leases)
-            return self._assignments(db, leases, group_size, eval_size)
+        self._expects_work = bool(leases) and counts.admissible(self._budget) > len(leases)
+        return self._assignments(leases, group_size, eval_size)
 
     def submit(self, finished: Mapping[Lease, Sequence[Trajectory]]) -> set[int]:
         """Store whole groups, and return the ids of those whose lease still held.
@@ -149,7 +152,10 @@ class SamplingQueue:
         if count == 0:
             return resamples
         already_queued = counts.unadmitted + counts.resamples - len(resamples)
-        draw_tasks(db, self._run, self._order, count - already_queued)
+        if already_queued < count:
+            ahead = counts.untrained // _IN_FLIGHT_FOR_EACH_AHEAD
+            wanted = min(count + ahead, counts.admissible(self._budget))
+            draw_tasks(db, self._run, self._order, wanted - already_queued)
         return resamples + self._queued.take(db, worker, count, policy_step=counts.policy_step)
 
     def _take_eval_groups(
@@ -164,14 +170,12 @@ class SamplingQueue:
             notify(db, self._run.id, "sampler")
         return leases
 
-    def _assignments(
-        self, db: Connection, leases: list[Lease], size: int, eval_size: int
-    ) -> list[Assignment]:
+    def _assignments(self, leases: list[Lease], size: int, eval_size: int) -> list[Assignment]:
         if not leases:
             return []
         by_id = {lease.group_id: lease for lease in leases}
         assignments = []
-        for row in db.execute(_ASSIGNED, {"ids": list(by_id)}):
+        for row in self._run.store.database.run_alone(_ASSIGNED, ids=list(by_id)):
             split: Split = "eval" if row.eval_id else "train"
             rollouts = eval_size if row.eval_id else row.missing or size
             slots = range(row.stored, row.stored + rollouts)

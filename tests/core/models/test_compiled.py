@@ -167,10 +167,3 @@ def test_decoding_reads_only_a_rows_own_prompt_and_reply(seed, dtype):
     found = decode_attention([query, *latest], pools, columns, 0.3)
     assert_close(found, torch.stack(exact)[None], dtype)
     assert torch.equal(replies, expected)
-
-
-def test_a_tracer_is_shown_torchs_own_operators():
-    from torch.utils.flop_counter import FlopCounterMode
-
-    with FlopCounterMode(display=False):
-        assert not compiled.takes(torch.zeros(1))

@@ -49,6 +49,7 @@ def projections():
     return [each.bfloat16() for each in (query, keys, values)]
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_large_keys_do_not_spoil_the_scores():
     exact = sdpa(*(each.float() for each in projections()), enable_gqa=True)[:, :, 0]
     assert (attended(*projections())[0] - exact).norm() < 0.005 * exact.norm()

@@ -45,6 +45,7 @@ def test_rows_that_fork_join_and_outlast_an_update_have_their_experts(family, tm
     assert_recorded(requests, {0: load(base), 1: load(newer)})
 
 
+@pytest.mark.usefixtures("no_compiler")
 def test_cached_prefixes_and_replayed_graphs_have_their_experts(recorder, tmp_path, caplog):  # noqa: F811
     base = make_mixture(tmp_path / "base")
     adapter = make_adapter(tmp_path / "adapter", base, seed=1)

@@ -18,6 +18,7 @@ from rollbook_sampler.engines.transformers.requests import Request
 from tests.support.engines import assert_matches, make_prompt
 from tests.support.models import load, make_adapter, make_model
 
+pytestmark = pytest.mark.usefixtures("no_compiler")  # a tape would miss the compiled kernels
 STOPS = tuple(range(100, 115))
 
 

@@ -58,6 +58,7 @@ def count_embedded_tokens(policy):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.usefixtures("either_kernels")
 def test_every_family_matches_its_reference_as_requests_join_and_weights_change(family, tmp_path):
     folders = [make_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
     stops = tuple(range(100, 130))

@@ -100,7 +100,10 @@ def test_the_checks_of_devices_pass_with_only_torch_transformers_and_peft(tmp_pa
     assert all(each["error"] <= each["limit"] for each in results.values())
 
 
-def test_a_wrong_mask_and_a_fast_path_that_turns_itself_off_each_fail(tmp_path, python):
+def test_a_wrong_mask_and_a_fast_path_that_turns_itself_off_each_fail(
+    tmp_path, python, monkeypatch
+):
+    monkeypatch.setenv("CXX", "no-such-compiler")  # whose kernel would need no mask
     faults = {
         "rollbook_core.models.kernels.attention": (
             "visibility = lambda queries, keys, ends: keys <= queries[:, None]"

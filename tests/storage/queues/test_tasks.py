@@ -34,3 +34,14 @@ def test_each_epoch_draws_every_task_once_in_a_new_seeded_order(play):
     assert len({tuple(order) for order in [*orders, range(10)]}) == 4
     again = play(7, 5, tasks=10, order=TaskOrder(seed=3, epochs=3), name="again")
     assert [(work.epoch, work.position) for work in again.claim()] == drawn
+
+
+def test_a_large_run_draws_a_few_tasks_ahead_in_order_and_none_without_a_slot(play):
+    played = play(100, 1, tasks=500)
+    waiting = "SELECT count(*) FROM rb_groups WHERE status = 'queued'"
+    drawn, ahead = [], []
+    while claimed := played.claim(2):
+        drawn += [work.position for work in claimed]
+        ahead += played.query(waiting)[0]
+    assert drawn == list(range(200))
+    assert (max(ahead[:16]), max(ahead), ahead[-1]) == (0, 5, 0)

@@ -25,6 +25,8 @@ SMALLEST_WEIGHT = 1 << 16
 _TYPICAL_ROWS = 32
 # FBGEMM's writes to a vocabulary-wide result miss the cache, and powers of two collide in it.
 _WIDEST_BLOCK = 4000
+# Torch's BLAS leaves it unused on AMD's CPUs. Without it, that is the faster on unpacked weights.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _PACKED_INPUTS = 512  # FBGEMM pads a layer's inputs to a multiple of this
 
 
@@ -66,7 +68,7 @@ def linears_built_in(dtype: torch.dtype) -> Iterator[None]:
             return nn.Parameter(weight.to(dtype))
         return None
 
-    with register_module_parameter_registration_hook(narrowed):
+    with register_module_parameter_registration_hook(narrowed):  # type: ignore[arg-type]
         yield
 
 
@@ -134,7 +136,8 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def product(inputs: Tensor, weight: Tensor) -> Tensor:
     """Return `inputs @ weight.T` in the inputs' precision, outside of autograd."""
-    return _onednn(inputs, weight.to(inputs.dtype))
+    multiply = _onednn if _HAS_AVX512 else nn.functional.linear
+    return multiply(inputs, weight.to(inputs.dtype))
 
 
 class _Linear(torch.autograd.Function):

@@ -22,9 +22,7 @@ def takes(first: Tensor, *others: Tensor) -> bool:
     for each in (first, *others):
         if not each.is_cpu or each.dtype != first.dtype or type(each) not in _PLAIN:
             return False
-    # Whatever watches torch's operators, as a tracer does, would not see a kernel.
-    is_watched = torch._C._len_torch_dispatch_stack() > 0
-    return first.dtype in _SUFFIXES and not is_watched and build.library() is not None
+    return first.dtype in _SUFFIXES and build.library() is not None
 
 
 def call(name: str, out: Tensor, *arguments: Tensor | int | float) -> Tensor:

@@ -2,7 +2,7 @@
 // attention.py says what the arguments are.
 #include "vectors.h"
 
-// out[i] = the sum over j of factor(i, j) * in[j]. Every product below is one of these.
+// out[i] = the sum over j of factor(i, j) * in[j]. Most products below are one of these.
 template <class Factor> INLINE void mix(Vec* out, long outs, const Vec* in, long ins, Factor factor) {
     constexpr long AT_ONCE = 8;
     for (long first = 0; first < outs; first += AT_ONCE) {
@@ -70,16 +70,22 @@ struct Tile {
         }
     }
 
-    // Add to each key's row of `out`, which has all heads, the lanes' `rows` weighted `by`.
-    void scatter(float* out, const Vec* by, const float* rows, float factor, Vec* room) const {
-        for (long at = 0, left = tree.width; left > 0; at += LANES, left -= LANES) {
-            Vec parts[LANES];
+    // Add to each key's row of `out`, which is this head's, the lanes' `rows` weighted `by`.
+    void scatter(float* out, const Vec* by, const float* rows, float factor) const {
+        constexpr long PARTS = 64 / LANES;  // of a row, at once
+        for (long at = 0, left = tree.width; left > 0; at += 64, left -= 64) {
+            Vec parts[LANES][PARTS] = {};
             for (long lane = 0; lane < count; lane++)
-                parts[lane] = factor * load(rows + row(lane) * tree.width + at, left);
-            mix(room, keys.size(), parts, count, [=](long k, long lane) { return by[k][lane]; });
+                for (long i = 0; i < PARTS && i * LANES < left; i++)
+                    parts[lane][i] = factor * load(rows + row(lane) * tree.width + at + i * LANES, left - i * LANES);
             for (size_t k = 0; k < keys.size(); k++) {
-                float* place = out + keys[k] * tree.width + at;
-                store(place, left, load(place, left) + room[k]);
+                Vec sums[PARTS] = {};
+                for (long lane = 0; lane < count; lane++)
+                    UNROLLED for (long i = 0; i < PARTS; i++) sums[i] += by[k][lane] * parts[lane][i];
+                UNROLLED for (long i = 0; i < PARTS; i++) {
+                    float* place = out + keys[k] * tree.width + at + i * LANES;
+                    if (long rest = left - i * LANES; rest > 0) store(place, rest, load(place, rest) + sums[i]);
+                }
             }
         }
     }
@@ -121,19 +127,19 @@ extern "C" void tree_attention_back_float32(float* for_query, float* for_key, fl
 #pragma omp parallel for schedule(dynamic) if (queries > LANES)
     for (long head = 0; head < heads; head++) {
         Tile tile{tree};
-        std::vector<Vec> slopes, room;
+        std::vector<Vec> slopes;
         for (long first = 0; first < queries; first += LANES) {
             tile.move_to(head, first);
             size_t keys = tile.keys.size();
-            slopes.resize(keys), room.resize(keys);
+            slopes.resize(keys);
             tile.score(query, key);
             Vec factor = tile.softmax(), mean = {};
             tile.multiply(slopes.data(), grad, value, 1);
             for (size_t k = 0; k < keys; k++) mean += (tile.weights[k] *= factor) * slopes[k];
             for (size_t k = 0; k < keys; k++) slopes[k] = tile.weights[k] * (slopes[k] - mean);
             tile.gather(for_query, slopes.data(), key, Vec{} + scale);
-            tile.scatter(for_key + head * size * width, slopes.data(), query, scale, room.data());
-            tile.scatter(for_value + head * size * width, tile.weights.data(), grad, 1, room.data());
+            tile.scatter(for_key + head * size * width, slopes.data(), query, scale);
+            tile.scatter(for_value + head * size * width, tile.weights.data(), grad, 1);
         }
     }
 }
