@@ -5,7 +5,7 @@
 Both train the same model and LoRA adapter on every rollout of every group. Rollbook runs whole: the
 launcher, the store, the rewarder, publishing and the agreement check. Each clock runs from the
 first sampling to the end of the last step, so it includes filling Rollbook's pipeline and leaves
-out loading. TRL runs once, and stands still three times while Rollbook does all of the same steps
+out loading. TRL runs once, and stands still in each round while Rollbook does all of the same steps
 in a new run. With images, both show SmolVLM one tile, and freeze its encoder and merger.
 
 With `--precision best`, Rollbook has its default, and TRL the fastest of three in a trial.
@@ -37,7 +37,7 @@ from rollbook_core.types import Row
 from rollbook_storage.queries import reports
 from rollbook_storage.store import Run
 
-_RANK, _ROUNDS = 16, 3
+_RANK = 16
 T = TypeVar("T")
 
 
@@ -60,6 +60,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="with GSM8K's train.jsonl and steps_train.jsonl")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=TEXT_WORKLOADS)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of taking turns")
     parser.add_argument("--micro-batch", type=int, help="TRL's. By default the best of a trial")
     parser.add_argument("--precision", choices=["float32", "best"], default="float32")
     arguments = parser.parse_args()
@@ -71,13 +72,14 @@ def main() -> None:
             ours = theirs = job
             if arguments.precision == "best":
                 ours, theirs = replace(job, precision="auto"), in_best_precision(job)
-            compare(ours, theirs, arguments.micro_batch or best_micro_batch(theirs))
+            size = arguments.micro_batch or best_micro_batch(theirs)
+            compare(ours, theirs, size, arguments.rounds)
 
 
-def compare(job: Job, their_job: Job, size: int) -> None:
+def compare(job: Job, their_job: Job, size: int, turns: int) -> None:
     rounds, rate = [], 0.0
     with closing(steps_of(their_job, size)) as steps:
-        for share in np.array_split(range(job.steps), min(_ROUNDS, job.steps)):
+        for share in np.array_split(range(job.steps), min(turns, job.steps)):
             rate = max(rate, matmul_rate())
             print(f"  Rollbook {(ours := time_rollbook(job))}", flush=True)
             taken = list(islice(steps, len(share)))
