@@ -52,6 +52,7 @@ class Chaos:
         self._settings = servers.store if servers else StoreSettings()
         self.faults, self.exits = Counter(), Counter()
         self._accepted, self._family, self._may_exit = set(), set(), False
+        self._pids = []
         self._write_project(model)
         self.kinds = [f"{how}_{role}" for how in ("kill", "stall", "freeze") for role in _ROLES]
         self.kinds += ["kill_driver", "terminate_driver", "second_driver", "kill_node", "full_disk"]
@@ -278,8 +279,9 @@ class Chaos:
     def _workers(self, role=None):
         """Only our own descendants, as a dead worker's id may have gone to another process."""
         ours = {each.pid: each for each in psutil.Process().children(recursive=True)}
-        listed = self._query("SELECT role, pid FROM workers ORDER BY worker_id")
-        return [ours[pid] for its, pid in listed if pid in ours and role in (None, its)]
+        # A writer that is frozen in the middle of a commit holds up SQLite's readers too.
+        self._pids = self._query("SELECT role, pid FROM workers ORDER BY worker_id") or self._pids
+        return [ours[pid] for its, pid in self._pids if pid in ours and role in (None, its)]
 
     def _query(self, sql):
         with suppress(StoreError), self._open() as store, store.database.read() as db:
