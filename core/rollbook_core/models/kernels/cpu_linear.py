@@ -1,8 +1,8 @@
 """Linear layers on the kernels that beat torch's default BLAS on x86 CPUs.
 
-A large layer is switched to oneDNN. One that decodes is also packed, which is to keep a second copy
-of its weights in the layout that the kernel reads fastest. If float32 values fit in 16 bits, that
-copy is FBGEMM's float16, while the arithmetic stays in float32.
+A large layer is switched to oneDNN, where that is faster. One that decodes is also packed, which is
+to keep a second copy of its weights in the layout that the kernel reads fastest. If float32 values
+fit in 16 bits, that copy is FBGEMM's float16, while the arithmetic stays in float32.
 
 Frozen weights that were saved in 16 bits need no float32 copy at all. They stay in their file,
 which all of a machine's workers map, and a layer widens them for one product at a time.
@@ -25,7 +25,7 @@ SMALLEST_WEIGHT = 1 << 16
 _TYPICAL_ROWS = 32
 # FBGEMM's writes to a vocabulary-wide result miss the cache, and powers of two collide in it.
 _WIDEST_BLOCK = 4000
-# Torch's BLAS leaves it unused on AMD's CPUs. Without it, that is the faster on unpacked weights.
+# Torch's BLAS leaves AVX-512 unused on AMD's CPUs. With AVX2 alone, it beats oneDNN unless packed.
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _PACKED_INPUTS = 512  # FBGEMM pads a layer's inputs to a multiple of this
 

@@ -1,7 +1,7 @@
 """Layers that do the work of Transformers' and PEFT's in fewer passes over memory.
 
-On a CPU most call a compiled kernel. They read their sublayers' weights directly, so
-they are only for a model that one process holds.
+On a CPU most call a compiled kernel. They read their sublayers' weights directly, so they are only
+for a model that one process holds.
 """
 
 import inspect
@@ -176,11 +176,11 @@ def _with_compiled_rotary(layer: nn.Module) -> Callable[..., object]:
     ours = FunctionType(code.__code__, names, None, code.__defaults__, code.__closure__)
     ours.__kwdefaults__ = code.__kwdefaults__
 
-    def forward(*arguments: object, **options: object) -> object:
+    def forward(attention: nn.Module, *arguments: object, **options: object) -> object:
         # Its decorators deal with a cache, which a call that leaves attention to us never has.
-        return (ours if "rollbook_attention" in options else own)(layer, *arguments, **options)
+        return (ours if "rollbook_attention" in options else own)(attention, *arguments, **options)
 
-    return forward
+    return partial(forward, layer)  # so that a copy of the layer runs on its own weights
 
 
 def _rotates_as_llama(layer: nn.Module) -> bool:
