@@ -6,8 +6,8 @@ Both train the short workload at a rate of 3e-4, otherwise with their defaults. 
 groups whose rewards are all equal, and TRL trains on them. Rollbook's precision is `auto`.
 TRL's is float32 unless another is named: its own default, autocast, crawls on most CPUs.
 
-One evaluator scores the adapters of
-both, with one rollout a task at temperature 1, while neither is running.
+One evaluator scores the adapters of both, with one rollout a task at temperature 1, while neither
+is running.
 """
 
 import argparse
