@@ -78,6 +78,8 @@ def launch(
 async def shut_down(llm: "AsyncLLM") -> None:
     # vLLM itself would leave unfinished requests waiting for ever.
     llm.output_processor.propagate_error(RunError("The vLLM engine was closed."))
+    if llm.output_handler:  # which would see the engine's process end, and log that as a crash
+        llm.output_handler.cancel()
     await asyncio.to_thread(_stop_processes, llm)
 
 
