@@ -43,11 +43,6 @@ def expand(source: str) -> list[str]:
     return matches
 
 
-def cache_folder() -> Path:
-    """Return where the tasks that Rollbook makes itself are kept between runs."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "rollbook"
-
-
 def is_generated(source: str) -> bool:
     """Whether it is made from a name and options, and not read from a file."""
     return source.startswith(REASONING_GYM) or source.partition("(")[0] == SEEDS

@@ -8,7 +8,7 @@ import importlib
 import tempfile
 from pathlib import Path
 
-from rollbook_core.data.sources import cache_folder
+from rollbook_core.cache import cache_folder
 from rollbook_core.errors import DataError
 from rollbook_core.types import Split
 

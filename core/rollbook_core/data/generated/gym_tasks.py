@@ -15,8 +15,9 @@ from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
+from rollbook_core.cache import cache_folder
 from rollbook_core.data.generated.seeds import first_seed
-from rollbook_core.data.sources import REASONING_GYM, cache_folder
+from rollbook_core.data.sources import REASONING_GYM
 from rollbook_core.named import require_extra
 from rollbook_core.types import Split, Task, derive_seed
 

@@ -14,6 +14,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from rollbook_core.cache import cache_folder
+
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC")
 _LONGEST_SECONDS = 120
@@ -25,7 +27,7 @@ def library() -> ctypes.CDLL | None:
     if sys.platform != "linux":  # elsewhere, a second copy of OpenMP would clash with torch's
         return None
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    cached = _cache_folder() / f"kernels-{_fingerprint(command)}.so"
+    cached = cache_folder() / f"kernels-{_fingerprint(command)}.so"
     with suppress(OSError):
         return ctypes.CDLL(str(cached))
     try:
@@ -52,10 +54,6 @@ def _build(command: list[str], cached: Path) -> ctypes.CDLL:
             Path(shutil.copy(built, cached.with_name(Path(scratch).name))).replace(cached)
             built = cached
         return ctypes.CDLL(str(built))
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rollbook")
 
 
 def _fingerprint(command: list[str]) -> str:
