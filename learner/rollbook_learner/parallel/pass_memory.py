@@ -138,9 +138,8 @@ class PassMemory:
         if chosen := getattr(text, "num_experts_per_tok", None):
             # Each chosen expert also has a copy of the token's state, and an output.
             inner = chosen * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
-        is_compiled = (
-            self._fuses and self._is_compiled and not chosen
-        )  # which makes the second again
+        # The compiled gate does not keep its activation.
+        is_compiled = self._fuses and self._is_compiled and not chosen
         return float((3 if is_compiled else 4) * inner * self._itemsize)
 
     def _vision(self, tokens: int, row: int) -> float:
