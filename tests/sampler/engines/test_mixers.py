@@ -126,6 +126,7 @@ def test_a_recurrent_model_resumes_after_a_known_prompt_or_system_prompt(tmp_pat
 
 
 @pytest.mark.parametrize("family", ["phi3", "gemma2", "bamba"])
+@pytest.mark.usefixtures("no_compiler")  # a tape would miss the compiled kernels
 @torch.no_grad()
 def test_steps_can_be_replayed(family, tmp_path):
     policy = policy_of(make_model(tmp_path, family))
@@ -163,6 +164,7 @@ def test_vllm_is_refused_a_delta_net_in_float32():
         check_delta_nets(make_config("qwen3_5_text"), torch.float32)
 
 
+@pytest.mark.usefixtures("no_compiler")
 @torch.no_grad()
 def test_dynamic_scaling_is_replayed_and_equals_the_models_own(tmp_path):
     scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
