@@ -14,7 +14,6 @@ import gc
 import multiprocessing
 import os
 import re
-import socket
 import tempfile
 from dataclasses import replace
 from multiprocessing.queues import Queue
@@ -29,7 +28,7 @@ from rollbook.preflight.layout import estimate
 from rollbook_core.types import Sampling
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import Ranks, init_distributed
-from rollbook_learner.parallel.settings import Rendezvous
+from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_learner.policy import Policy
 from rollbook_learner.trainer import Trainer
 from tests.support.models import make_model
@@ -114,9 +113,9 @@ def measure(
 def peak_of(config: Config, tiny: str, shape: tuple[int, int, int]) -> int:
     """Return that of the fullest rank."""
     results, ranks = _CONTEXT.Queue(), []
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with tempfile.TemporaryDirectory() as scratch:
         for rank in range(config.learner.world_size):
-            meeting = Rendezvous(*listener.getsockname(), rank, listener if rank == 0 else None)
+            meeting = Rendezvous(Path(scratch, "ranks"), rank)
             arguments = config, tiny, shape, meeting, results
             ranks.append(_CONTEXT.Process(target=measure, args=arguments))
             ranks[-1].start()

@@ -27,7 +27,7 @@ from benchmarks.workloads import PRECISIONS, WORKLOADS, Job
 from rollbook.launch.actor import WorkerActor
 from rollbook.launch.plan import Plan, Worker
 from rollbook.launch.ray_launcher import RayActor
-from rollbook_learner.parallel.settings import Rendezvous
+from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Store
 

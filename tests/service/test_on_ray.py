@@ -1,6 +1,5 @@
 """The command on a real, local Ray cluster. Resuming needs no Ray, so it is done without."""
 
-import ipaddress
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ import pytest
 from tests.support import local_workers
 from tests.support.mcp_servers import CALCULATOR_FILE, ROOT
 from tests.support.models import make_model
+from tests.support.network import STRACE, assert_only_loopback, is_loopback, works
 from tests.support.ray_nodes import assert_all_end
 from tests.support.servers import on_store
 from tests.support.service import launched, read_until
@@ -26,16 +26,6 @@ AGENT = [
     *("sampler.max_turns=2", f"sampler.stop_tokens={[*range(200, 320)]}"),
     *("rewards=[environment]", "sampler.tool_connections=shared"),
 ]
-STRACE = [
-    "strace",
-    "-f",
-    "--seccomp-bpf",
-    "-e",
-    "trace=connect,sendto,sendmsg",
-    "-s0",
-    "-o",
-    "trace",
-]
 
 
 @pytest.fixture
@@ -44,18 +34,12 @@ def agent(on_ray):
     return on_ray
 
 
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
 def test_a_run_stays_on_loopback_and_ctrl_c_stops_it_after_a_checkpoint(
     agent, new_server_store, monkeypatch
 ):
     store = new_server_store()
     words = [*AGENT, *on_store(store), "sampler.replicas=2", "learner.save_steps=1000"]
-    can_trace = subprocess.run("strace true", shell=True, capture_output=True).returncode == 0
-    assert can_trace or not os.environ.get("CI"), "CI must be able to run strace"
+    can_trace = works(STRACE)
 
     def sql(query):
         return agent.sql(query, url=store.database_url)
@@ -78,10 +62,7 @@ def test_a_run_stays_on_loopback_and_ctrl_c_stops_it_after_a_checkpoint(
     assert sockets
     assert [s.laddr for s in sockets if not is_loopback(s.laddr.ip)] == []
     if can_trace:
-        trace = (agent.folder / "trace").read_text()
-        addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace))
-        assert addresses
-        assert [address for address in addresses if not is_loopback(address)] == []
+        assert_only_loopback(agent.folder / "trace")
     assert [line for line in shown.splitlines() if re.search("Traceback|token\\b|WARN", line)] == []
     [(status, step)] = sql("SELECT status, step FROM runs")
     assert status == "stopped"

@@ -3,7 +3,6 @@
 import gc
 import os
 import shutil
-import socket
 import traceback
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -18,7 +17,8 @@ from rollbook_core.types import FORCED, Episode, Row, Sampling, Span, TokenMasks
 from rollbook_learner.objectives.selection import assign_advantages
 from rollbook_learner.objectives.settings import ObjectiveSettings
 from rollbook_learner.parallel.mesh import ParallelDims, init_process_group
-from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
+from rollbook_learner.parallel.rendezvous import Rendezvous, new_meeting_file
+from rollbook_learner.parallel.settings import LayoutSettings
 from rollbook_learner.policy import Policy
 from rollbook_learner.settings import LearnerSettings
 from rollbook_learner.trainer import Trainer
@@ -140,14 +140,11 @@ def run_case(case, models, out, ranks=None):
 def launch(cases, models, out):
     """Return each case's result by name, or its traceback, after which the ranks start anew."""
     size, results = cases[0].ranks, context.SimpleQueue()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-        processes = []
-        for rank in range(size):
-            rendezvous = Rendezvous("127.0.0.1", port, rank, listener if rank == 0 else None)
-            arguments = rendezvous, cases, models, out, results
-            processes.append(context.Process(target=_rank, args=arguments, daemon=True))
-            processes[-1].start()
+    meeting, processes = new_meeting_file(), []
+    for rank in range(size):
+        arguments = Rendezvous(meeting, rank), cases, models, out, results
+        processes.append(context.Process(target=_rank, args=arguments, daemon=True))
+        processes[-1].start()
     found = {}
     try:
         while len(found) < len(cases):
@@ -162,6 +159,7 @@ def launch(cases, models, out):
         for process in processes:
             process.kill()
             process.join()
+        meeting.unlink()
     left = [case for case in cases if case.name not in found]
     return found | (launch(left, models, out) if left else {})
 

@@ -5,6 +5,7 @@ gives this rank its group along each. `Ranks` is the same interface for a single
 """
 
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import torch
@@ -13,9 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rollbook_core.models.causal_lm import pick_device
 from rollbook_learner.parallel.collectives import ParallelGroup
+from rollbook_learner.parallel.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
-    from rollbook_learner.parallel.settings import LayoutSettings, Rendezvous
+    from rollbook_learner.parallel.settings import LayoutSettings
 
 T = TypeVar("T")
 Thread = Literal["main", "versions", "checkpoints"]  # each passes its messages in its own order
@@ -24,21 +26,26 @@ _NO_TIMEOUT = timedelta(days=30)
 _START_TIMEOUT = timedelta(minutes=30)
 
 
-def init_process_group(rendezvous: "Rendezvous", world_size: int) -> None:
-    # Given no socket, the store would listen on every interface.
-    descriptor = rendezvous.listener.detach() if rendezvous.listener else None
-    store = dist.TCPStore(
-        rendezvous.host,
-        rendezvous.port,
-        world_size,
-        is_master=rendezvous.rank == 0,
-        timeout=_START_TIMEOUT,
-        master_listen_fd=descriptor,
-        use_libuv=False,
-    )
+def init_process_group(rendezvous: Rendezvous, world_size: int) -> None:
+    store = _store(rendezvous, world_size)
+    store.set_timeout(_START_TIMEOUT)
     backend = "cpu:gloo,cuda:nccl" if pick_device().type == "cuda" else "gloo"
     dist.init_process_group(
         backend, store=store, rank=rendezvous.rank, world_size=world_size, timeout=_START_TIMEOUT
+    )
+
+
+def _store(rendezvous: Rendezvous, world_size: int) -> dist.Store:
+    if isinstance(rendezvous.place, Path):
+        return dist.FileStore(str(rendezvous.place), world_size)
+    return dist.TCPStore(
+        *rendezvous.place,
+        world_size,
+        is_master=rendezvous.rank == 0,
+        timeout=_START_TIMEOUT,
+        # Given no socket, the store would listen on every interface.
+        master_listen_fd=rendezvous.listener.detach() if rendezvous.listener else None,
+        use_libuv=False,
     )
 
 
@@ -129,7 +136,7 @@ class ParallelDims(Ranks):
         return ParallelGroup()
 
 
-def init_distributed(rendezvous: "Rendezvous", layout: "LayoutSettings") -> ParallelDims:
+def init_distributed(rendezvous: Rendezvous, layout: "LayoutSettings") -> ParallelDims:
     init_process_group(rendezvous, layout.world_size)
     return ParallelDims(layout)
 

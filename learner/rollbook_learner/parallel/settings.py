@@ -1,11 +1,9 @@
-"""The keys of `learner` that spread the model over ranks, and the address where the ranks meet.
+"""The keys of `learner` that spread the model over ranks.
 
 The driver imports this, so it does not import torch.
 """
 
 import math
-import socket
-from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -98,13 +96,3 @@ class LayoutSettings(Section):
                 f"= {size}. These sizes would work with {fitting}."
             )
         return self
-
-
-@dataclass(frozen=True)
-class Rendezvous:
-    """Rank 0 listens at this address."""
-
-    host: str
-    port: int
-    rank: int
-    listener: socket.socket | None = None

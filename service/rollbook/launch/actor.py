@@ -16,7 +16,7 @@ from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan, Worker
 from rollbook_core.errors import RollbookError
 from rollbook_core.redaction import hidden_in_output, hide
-from rollbook_learner.parallel.settings import Rendezvous
+from rollbook_learner.parallel.rendezvous import Place, Rendezvous
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Store
 
@@ -46,23 +46,13 @@ class WorkerActor:
         """Answered on a thread of its own, so that silence means a frozen process."""
         return socket.gethostname(), os.getpid()
 
-    def listen(self, host: str) -> tuple[str, int]:
-        """As rank 0, return the address at which the learner's ranks are to meet."""
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
-        return host, self._listener.getsockname()[1]
-
-    def stop_listening(self) -> None:
-        if self._listener:
-            self._listener.close()
-
     def run(
         self,
         role: Role,
         plan: Plan,
         placement: Placement,
         rank: int = 0,
-        leader: tuple[str, int] | None = None,
+        meeting: Place | None = None,
     ) -> Outcome:
         """Return what the worker returns, or its error."""
         os.environ.update(placement.environment)
@@ -73,9 +63,9 @@ class WorkerActor:
         board = None
         if placement.board and role != "rewarder":
             board = Path(tempfile.gettempdir(), placement.board)
-        rendezvous = Rendezvous(*leader, rank, self._listener) if leader else None
-        if leader:
-            _choose_interface(leader[0])
+        rendezvous = Rendezvous(meeting, rank, self._listener) if meeting else None
+        if meeting:
+            _choose_interface("127.0.0.1" if isinstance(meeting, Path) else meeting[0])
         plan.config.hide_secrets()
         try:
             with hidden_in_output(), Store(plan.config.store, plan.run_dir, retries=True) as store:
@@ -98,8 +88,9 @@ class WorkerActor:
             summary = f"it crashed with {error!r} at {Path(frame.filename).name}:{frame.lineno}"
             return CrashError(hide(f"{summary}\n{traceback.format_exc()}"))
         finally:
-            if board:
-                board.unlink(missing_ok=True)
+            for file in (board, meeting):
+                if isinstance(file, Path):
+                    file.unlink(missing_ok=True)
 
     def _cores(self) -> int:
         physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from ctypes import c_uint32
 from functools import partial
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from types import ModuleType
 
 from rollbook.launch import fork_server
@@ -22,6 +23,7 @@ from rollbook.launch.actor import Placement, WorkerActor, new_core_board
 from rollbook.launch.environment import NO_TELEMETRY
 from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan
+from rollbook_learner.parallel.rendezvous import new_meeting_file
 from rollbook_storage.runs.workers import Role
 
 _BEAT_SECONDS = 0.2
@@ -85,13 +87,9 @@ class LocalLauncher:
 
     def launch(self, role: Role, number: int) -> list[LocalProcess]:
         if role != "learner" or not self._plan.config.learner.is_distributed:
-            return [self._start(self.new_actor(), role, self._ranks + number)]
-        actors = [self.new_actor() for _ in range(self._ranks)]
-        leader = actors[0].listen("127.0.0.1")
-        try:
-            return [self._start(each, role, n, n, leader) for n, each in enumerate(actors)]
-        finally:
-            actors[0].stop_listening()  # rank 0 has its own copy of the socket
+            return [self._start(role, self._ranks + number)]
+        meeting = new_meeting_file()
+        return [self._start(role, rank, rank, meeting) for rank in range(self._ranks)]
 
     def wait(self, seconds: float) -> None:
         self._processes = [each for each in self._processes if not each.has_ended()]
@@ -104,18 +102,13 @@ class LocalLauncher:
         return WorkerActor()
 
     def _start(
-        self,
-        actor: WorkerActor,
-        role: Role,
-        slot: int,
-        rank: int = 0,
-        leader: tuple[str, int] | None = None,
+        self, role: Role, slot: int, rank: int = 0, meeting: Path | None = None
     ) -> LocalProcess:
         placement = Placement(
             self._cluster.environment, os.getcwd(), self._board, slot, self._slots
         )
-        work = partial(actor.run, role, self._plan, placement, rank, leader)
-        self._processes.append(LocalProcess(work, lingers=leader is not None))
+        work = partial(self.new_actor().run, role, self._plan, placement, rank, meeting)
+        self._processes.append(LocalProcess(work, lingers=meeting is not None))
         return self._processes[-1]
 
 

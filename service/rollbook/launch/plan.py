@@ -11,7 +11,7 @@ from rollbook.preflight.layout import model_config
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.plugins import scripts
 from rollbook_learner.objectives.algorithm import REFERENCE
-from rollbook_learner.parallel.settings import Rendezvous
+from rollbook_learner.parallel.rendezvous import Rendezvous
 from rollbook_sampler.teacher.settings import PinnedTeacher
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.runs.turns import TurnTimes

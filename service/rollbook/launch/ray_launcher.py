@@ -1,8 +1,10 @@
 """Starting workers as Ray actors, and learning how they fare."""
 
 import os
+import socket
 import time
 from contextlib import AbstractContextManager
+from ipaddress import ip_address
 from typing import TYPE_CHECKING
 
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
@@ -10,6 +12,7 @@ from rollbook.launch.hardware import gpus_by_role
 from rollbook.launch.launcher import Cluster, CrashError, Outcome
 from rollbook.launch.plan import Plan
 from rollbook.launch.ray_cluster import ray_cluster
+from rollbook_learner.parallel.rendezvous import Place, new_meeting_file
 from rollbook_storage.runs.workers import Role
 
 if TYPE_CHECKING:
@@ -24,10 +27,15 @@ _CORES_WITHOUT_A_GPU = 0.5  # beside workers that have GPUs, as a share of one G
 
 
 class RayActor(WorkerActor):
-    def listen_on_node(self) -> tuple[str, int]:
+    def meeting_place(self) -> Place:
+        """As rank 0, return where the learner's ranks are to meet."""
         from ray.util import get_node_ip_address
 
-        return self.listen(get_node_ip_address())
+        if ip_address(host := get_node_ip_address()).is_loopback:  # so all nodes are this machine
+            return new_meeting_file()
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        return host, self._listener.getsockname()[1]
 
     def _cores(self) -> int:
         return max(1, min(_on_this_node("CPU"), super()._cores()))
@@ -148,10 +156,10 @@ class RayLauncher:
             PlacementGroupSchedulingStrategy(self._group, n) for n in sorted(nodes, key=nodes.get)
         ]
         actors = [self._actor("learner", place) for place in places]
-        leader, plan = actors[0].listen_on_node.remote(), self._plan
+        meeting, plan = actors[0].meeting_place.remote(), self._plan
         placements = [self._placement("learner", n) for n in range(self._ranks)]
         return [
-            RayProcess(actor, actor.run.remote("learner", plan, placements[n], n, leader))
+            RayProcess(actor, actor.run.remote("learner", plan, placements[n], n, meeting))
             for n, actor in enumerate(actors)
         ]
 

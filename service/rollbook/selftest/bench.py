@@ -1,7 +1,6 @@
 """What the checks of one process share: a device, a folder, tiny models and a running engine."""
 
 import asyncio
-import socket
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
@@ -12,8 +11,9 @@ import torch
 from transformers import AutoConfig
 
 from rollbook.selftest.models import COMMON, EXPERTS, K, save_model
-from rollbook.selftest.settings import model_keys, model_settings, rendezvous
+from rollbook.selftest.settings import model_keys, model_settings
 from rollbook_core.models.causal_lm import pick_device
+from rollbook_learner.parallel.rendezvous import Rendezvous
 
 if TYPE_CHECKING:
     from rollbook_sampler.engines import Engine
@@ -39,13 +39,13 @@ class Bench:
     def has_gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def join(self, ranks: int, port: int, listener: socket.socket | None) -> None:
+    def join(self, ranks: int) -> None:
         """Become a rank of a process group."""
         from rollbook_learner.parallel.mesh import init_process_group
 
         for mixture in (False, True):  # now, as Transformers saves only on a group's first rank
             self.model(mixture=mixture)
-        init_process_group(rendezvous(port, self._rank, listener), ranks)
+        init_process_group(Rendezvous(self._folder / "ranks", self._rank), ranks)
 
     def folder(self, name: str) -> Path:
         """Return a folder of the running check's, which all its ranks share."""

@@ -8,7 +8,6 @@ They are never forked: a library may start CUDA as it is imported, and a fork ca
 import os
 import signal
 import site
-import socket
 import subprocess
 import sys
 import tempfile
@@ -95,11 +94,10 @@ class _Workers:
         self._log, self._log_start = self._folder / "log", 0
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
-        with socket.create_server(("127.0.0.1", 0)) as listener, self._log.open("ab") as log:
+        with self._log.open("ab") as log:
             for rank in range(max(ranks, 1)):
                 ours, theirs = Pipe()
-                handles = [theirs.fileno(), *([listener.fileno()] if ranks and not rank else [])]
-                numbers = [rank, ranks, listener.getsockname()[1], *handles]
+                numbers = [rank, ranks, theirs.fileno()]
                 process = subprocess.Popen(
                     [sys.executable, "-m", f"{__package__}.worker", *map(str, numbers)],
                     stdin=subprocess.PIPE,  # which closes when this process ends, however it does
@@ -107,7 +105,7 @@ class _Workers:
                     stderr=log,
                     cwd=self._folder,
                     env=_environment(scratch) | _devices(rank, ranks, gpus),
-                    pass_fds=handles,
+                    pass_fds=[theirs.fileno()],
                     start_new_session=True,
                 )
                 theirs.close()

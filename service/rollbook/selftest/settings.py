@@ -5,7 +5,6 @@ lack pydantic. Engines only read their settings, so the checks give them objects
 attributes. A test holds those to the real sections.
 """
 
-import socket
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
@@ -14,7 +13,6 @@ from rollbook_learner.engines.strategies import Fsdp
 
 if TYPE_CHECKING:
     from rollbook_core.models.settings import ModelSettings
-    from rollbook_learner.parallel.settings import Rendezvous
     from rollbook_learner.settings import LearnerSettings
 
 # Adam's usual epsilon would turn the rounding of a tiny gradient into part of a step.
@@ -53,8 +51,3 @@ def learner_settings(
     sizes["dp_size"] = ranks // (split := max(sizes.values()))
     found = SimpleNamespace(**keys, **sizes, splits_model=split > 1, sharding=Fsdp())
     return cast("LearnerSettings", found)
-
-
-def rendezvous(port: int, rank: int, listener: socket.socket | None) -> "Rendezvous":
-    found = SimpleNamespace(host="127.0.0.1", port=port, rank=rank, listener=listener)
-    return cast("Rendezvous", found)

@@ -6,7 +6,6 @@ import importlib
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -35,7 +34,7 @@ class _Warnings(logging.Handler):
             self.messages.append(record.getMessage())
 
 
-def serve(rank: int, ranks: int, port: int, pipe: int, listener: int | None = None) -> None:
+def serve(rank: int, ranks: int, pipe: int) -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
@@ -56,7 +55,7 @@ def serve(rank: int, ranks: int, port: int, pipe: int, listener: int | None = No
     with Connection(pipe) as runner, ExitStack() as stack, suppress(EOFError, KeyboardInterrupt):
         bench = Bench(Path.cwd(), rank, stack)
         if ranks:
-            bench.join(ranks, port, socket.socket(fileno=listener) if listener else None)
+            bench.join(ranks)
         while True:
             result = _run(by_name[runner.recv()], bench, warnings.messages)
             runner.send((result, torch.cuda.device_count() if torch.cuda.is_available() else 0))
