@@ -2,14 +2,33 @@
 // attention.py says what the arguments are.
 #include "vectors.h"
 
+// A number for each query of a tile. With fewer queries, the products would wait for their keys.
+constexpr long TILE = 16, VECS = TILE / LANES;
+struct Lanes {
+    Vec vecs[VECS];
+    float& operator[](long lane) { return ((float*)vecs)[lane]; }
+};
+#define EACH_PART UNROLLED for (long v = 0; v < VECS; v++)
+
+template <long COUNT, class Factor>
+INLINE void mix_some(Lanes* out, long first, const Lanes* in, long start, long stop, Factor factor) {
+    Vec sums[COUNT][VECS];
+    UNROLLED for (long i = 0; i < COUNT; i++) EACH_PART sums[i][v] = start ? out[first + i].vecs[v] : Vec{};
+    for (long j = start; j < stop; j++) {
+        Vec own[VECS];
+        EACH_PART own[v] = in_register(in[j].vecs[v]);
+        UNROLLED for (long i = 0; i < COUNT; i++) EACH_PART sums[i][v] += factor(first + i, j) * own[v];
+    }
+    UNROLLED for (long i = 0; i < COUNT; i++) EACH_PART out[first + i].vecs[v] = sums[i][v];
+}
+
 // out[i] = the sum over j of factor(i, j) * in[j]. Most products below are one of these.
-template <class Factor> INLINE void mix(Vec* out, long outs, const Vec* in, long ins, Factor factor) {
-    constexpr long AT_ONCE = 8;
-    for (long first = 0; first < outs; first += AT_ONCE) {
-        Vec sums[AT_ONCE] = {};
-        for (long j = 0; j < ins; j++)
-            UNROLLED for (long i = 0; i < AT_ONCE; i++) sums[i] += factor(std::min(first + i, outs - 1), j) * in[j];
-        UNROLLED for (long i = 0; i < AT_ONCE; i++) out[std::min(first + i, outs - 1)] = sums[i];
+template <class Factor> APART void mix(Lanes* out, long outs, const Lanes* in, long ins, Factor factor) {
+    constexpr long AT_ONCE = 8 / VECS, IN_CACHE = 64;
+    for (long start = 0; start < ins; start += IN_CACHE) {
+        long first = 0, stop = std::min(start + IN_CACHE, ins);
+        for (; first + AT_ONCE <= outs; first += AT_ONCE) mix_some<AT_ONCE>(out, first, in, start, stop, factor);
+        for (; first < outs; first++) mix_some<1>(out, first, in, start, stop, factor);
     }
 }
 
@@ -24,10 +43,10 @@ struct Tile {
     const Tree& tree;
     long head = 0, first = 0, count = 0;
     std::vector<long> keys, offsets;  // nodes, and where each is among the keys or the values
-    std::vector<Vec> columns = std::vector<Vec>(tree.width), weights;
+    std::vector<Lanes> columns = std::vector<Lanes>(tree.width), weights;
 
     void move_to(long new_head, long new_first) {
-        head = new_head, first = new_first, count = std::min(LANES, tree.queries - first);
+        head = new_head, first = new_first, count = std::min(TILE, tree.queries - first);
         keys.clear(), offsets.clear();
         // In depth-first order, a node's earlier ancestors are also those of the node before it.
         for (long lane = 0, before = -1; lane < count; before = node(lane++))
@@ -40,8 +59,8 @@ struct Tile {
     long row(long lane) const { return (first + std::min(lane, count - 1)) * tree.heads + head; }
 
     // For each key, the products of its row of `entries` with the lanes' rows of `rows`.
-    void multiply(Vec* out, const float* rows, const float* entries, float scale) {
-        for (long lane = 0; lane < LANES; lane++) {
+    void multiply(Lanes* out, const float* rows, const float* entries, float scale) {
+        for (long lane = 0; lane < TILE; lane++) {
             const float* own = rows + row(lane) * tree.width;
             for (long d = 0; d < tree.width; d++) columns[d][lane] = scale * own[d];
         }
@@ -51,19 +70,20 @@ struct Tile {
 
     void score(const float* query, const float* key) {
         multiply(weights.data(), query, key, tree.scale);
-        Bits own;
-        for (long lane = 0; lane < LANES; lane++) own[lane] = node(lane);
+        Bits own[VECS];
+        for (long lane = 0; lane < TILE; lane++) own[lane / LANES][lane % LANES] = node(lane);
         for (size_t k = 0; k < keys.size(); k++) {
-            auto sees = (own >= (uint32_t)keys[k]) & (own < (uint32_t)tree.ends[keys[k]]);
-            weights[k] = sees ? weights[k] : -INFINITY;
+            uint32_t from = keys[k], to = tree.ends[from];
+            if (from <= node(0) && node(TILE) < to) continue;  // all see it, as they do a prompt
+            EACH_PART weights[k].vecs[v] = (own[v] >= from) & (own[v] < to) ? weights[k].vecs[v] : -INFINITY;
         }
     }
 
     // Write each lane's sum of the rows of `entries`, weighted `by` a vector for each key.
-    void gather(float* out, const Vec* by, const float* entries, Vec factor) {
+    void gather(float* out, const Lanes* by, const float* entries, Lanes factor) {
         const long* at = offsets.data();
         mix(columns.data(), tree.width, by, keys.size(), [=](long d, long k) { return entries[at[k] + d]; });
-        for (Vec& column : columns) column *= factor;
+        for (Lanes& column : columns) EACH_PART column.vecs[v] *= factor.vecs[v];
         for (long lane = 0; lane < count; lane++) {
             float* own = out + row(lane) * tree.width;
             for (long d = 0; d < tree.width; d++) own[d] = columns[d][lane];
@@ -71,31 +91,34 @@ struct Tile {
     }
 
     // Add to each key's row of `out`, which is this head's, the lanes' `rows` weighted `by`.
-    void scatter(float* out, const Vec* by, const float* rows, float factor) const {
-        constexpr long PARTS = 64 / LANES;  // of a row, at once
-        for (long at = 0, left = tree.width; left > 0; at += 64, left -= 64) {
-            Vec parts[LANES][PARTS] = {};
-            for (long lane = 0; lane < count; lane++)
-                for (long i = 0; i < PARTS && i * LANES < left; i++)
-                    parts[lane][i] = factor * load(rows + row(lane) * tree.width + at + i * LANES, left - i * LANES);
-            for (size_t k = 0; k < keys.size(); k++) {
-                Vec sums[PARTS] = {};
+    void scatter(float* out, Lanes* by, const float* rows, float factor) const {
+        constexpr long KEYS = 64;  // at once, so that their rows stay in the cache
+        for (long start = 0, all = keys.size(); start < all; start += KEYS)
+            for (long at = 0, width = tree.width; at < width; at += TILE) {
+                Lanes parts[TILE], sums[KEYS];  // here the lanes run along the width
+                long some = std::min(KEYS, all - start), vecs = (width - at + LANES - 1) / LANES;
+                auto left = [&](long v) { return width - at - v * LANES; };
                 for (long lane = 0; lane < count; lane++)
-                    UNROLLED for (long i = 0; i < PARTS; i++) sums[i] += by[k][lane] * parts[lane][i];
-                UNROLLED for (long i = 0; i < PARTS; i++) {
-                    float* place = out + keys[k] * tree.width + at + i * LANES;
-                    if (long rest = left - i * LANES; rest > 0) store(place, rest, load(place, rest) + sums[i]);
-                }
+                    EACH_PART parts[lane].vecs[v] = v < vecs ? factor * load(rows + row(lane) * width + at + v * LANES, left(v)) : Vec{};
+                mix(sums, some, parts, count, [own = by + start](long k, long lane) { return own[k][lane]; });
+                for (long k = 0; k < some; k++)
+                    EACH_PART if (v < vecs) {
+                        float* place = out + keys[start + k] * width + at + v * LANES;
+                        store(place, left(v), load(place, left(v)) + sums[k].vecs[v]);
+                    }
             }
-        }
     }
 
     // Turn scores into weights, and return what to multiply those by.
-    Vec softmax() {
-        Vec best = Vec{} - INFINITY, total = {};
-        for (Vec each : weights) best = each > best ? each : best;
-        for (Vec& each : weights) total += each = exp(each - best);
-        return 1 / total;
+    Lanes softmax() {
+        Lanes factor;
+        EACH_PART {
+            Vec best = Vec{} - INFINITY, total = {};
+            for (Lanes& each : weights) best = each.vecs[v] > best ? each.vecs[v] : best;
+            for (Lanes& each : weights) total += each.vecs[v] = exp(each.vecs[v] - best);
+            factor.vecs[v] = 1 / total;
+        }
+        return factor;
     }
 };
 
@@ -103,15 +126,15 @@ extern "C" void tree_attention_float32(float* out, float* query, float* key, flo
                                        long* nodes, long* parents, long* ends, long queries,
                                        long heads, long key_heads, long width, float scale) {
     Tree tree{nodes, parents, ends, queries, heads, key_heads, width, scale};
-#pragma omp parallel if (queries > LANES)
+#pragma omp parallel if (queries > TILE)
     {
         Tile tile{tree};
 #pragma omp for collapse(2) schedule(dynamic, 4)
         for (long head = 0; head < heads; head++)
-            for (long first = 0; first < queries; first += LANES) {
+            for (long first = 0; first < queries; first += TILE) {
                 tile.move_to(head, first);
                 tile.score(query, key);
-                Vec factor = tile.softmax();
+                Lanes factor = tile.softmax();
                 tile.gather(out, tile.weights.data(), value, factor);
             }
     }
@@ -124,20 +147,24 @@ extern "C" void tree_attention_back_float32(float* for_query, float* for_key, fl
                                             long heads, long key_heads, long width, float scale,
                                             long size) {
     Tree tree{nodes, parents, ends, queries, heads, key_heads, width, scale};
-#pragma omp parallel for schedule(dynamic) if (queries > LANES)
+#pragma omp parallel for schedule(dynamic) if (queries > TILE)
     for (long head = 0; head < heads; head++) {
         Tile tile{tree};
-        std::vector<Vec> slopes;
-        for (long first = 0; first < queries; first += LANES) {
+        std::vector<Lanes> slopes;
+        for (long first = 0; first < queries; first += TILE) {
             tile.move_to(head, first);
             size_t keys = tile.keys.size();
             slopes.resize(keys);
             tile.score(query, key);
-            Vec factor = tile.softmax(), mean = {};
+            Lanes factor = tile.softmax(), scales;
             tile.multiply(slopes.data(), grad, value, 1);
-            for (size_t k = 0; k < keys; k++) mean += (tile.weights[k] *= factor) * slopes[k];
-            for (size_t k = 0; k < keys; k++) slopes[k] = tile.weights[k] * (slopes[k] - mean);
-            tile.gather(for_query, slopes.data(), key, Vec{} + scale);
+            EACH_PART {
+                Vec mean = {};
+                for (size_t k = 0; k < keys; k++) mean += (tile.weights[k].vecs[v] *= factor.vecs[v]) * slopes[k].vecs[v];
+                for (size_t k = 0; k < keys; k++) slopes[k].vecs[v] = tile.weights[k].vecs[v] * (slopes[k].vecs[v] - mean);
+                scales.vecs[v] = Vec{} + scale;
+            }
+            tile.gather(for_query, slopes.data(), key, scales);
             tile.scatter(for_key + head * size * width, slopes.data(), query, scale);
             tile.scatter(for_value + head * size * width, tile.weights.data(), grad, 1);
         }
@@ -149,7 +176,7 @@ template <class T> INLINE void score_keys(float* out, const T* query, const T* k
     for (long first = 0; first < count; first += 4) {
         Vec sums[4] = {};
         along(width, EACH_VECTOR {
-            Vec part = load(query + at, left);
+            Vec part = in_register(load(query + at, left));
             UNROLLED for (long i = 0; i < 4; i++) sums[i] += part * load(keys + std::min(first + i, count - 1) * width + at, left);
         });
         UNROLLED for (long i = 0; i < 4; i++) out[std::min(first + i, count - 1)] = sum(sums[i]);

@@ -19,20 +19,20 @@ using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")  // which keeps an array of sums in registers
-#define RARE __attribute__((noinline))
+#define APART __attribute__((noinline))  // so that it and its caller do not compete for registers
 
 // A kernel is a template, and has an entry point for each precision.
 #define EXPORT(name, parameters, arguments)                                              \
     namespace f32 { using T = float; extern "C" void name##_float32 parameters { name arguments; } } \
     namespace b16 { using T = bfloat16; extern "C" void name##_bfloat16 parameters { name arguments; } }
 
-template <class Whole, class T> RARE Whole read_some(const T* from, long count) {
+template <class Whole, class T> APART Whole read_some(const T* from, long count) {
     Whole values = {};
     std::memcpy(&values, from, count * sizeof(T));
     return values;
 }
 
-template <class Whole, class T> RARE void write_some(T* to, long count, Whole values) {
+template <class Whole, class T> APART void write_some(T* to, long count, Whole values) {
     std::memcpy(to, &values, count * sizeof(T));
 }
 
@@ -73,6 +73,14 @@ template <class Body> INLINE void along(long width, Body body) {
     if (at < width) body(at, width - at);
 }
 #define EACH_VECTOR [&](long at, long left) __attribute__((always_inline))
+
+// For a vector that several products use. GCC would read it from memory again for each.
+INLINE Vec in_register(Vec values) {
+#ifdef __AVX__
+    asm("" : "+v"(values));
+#endif
+    return values;
+}
 
 template <class T> INLINE Vec rounded(Vec values) {
     T room[LANES];
