@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from rollbook_learner.examples import Example
 
 UNSPLIT = ParallelGroup()
-_ROWS_IN_CPU_CACHE = 64
+CHUNK_ON_A_CPU = 128  # with fewer rows the head waits for its weights, and with more for its logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +116,7 @@ def token_logprobs(
     if eager_gradient:  # which needs a row of logits for each different target
         keys = keys * (int(batch.targets.max()) + 1) + batch.targets
         if lm.device.type == "cpu":
-            chunk_size = min(chunk_size, _ROWS_IN_CPU_CACHE)
+            chunk_size = min(chunk_size, CHUNK_ON_A_CPU)
     _, first_tokens, row_of_token = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(row_of_token, kind="stable")
     later_starts = range(chunk_size, len(first_tokens), chunk_size)

@@ -16,9 +16,9 @@ from rollbook_core.models.kernels.attention import DEEP, DEEP_BLOCK, OWN_CODE_BL
 from rollbook_core.models.layers import decoder_layers
 from rollbook_core.models.settings import ModelSettings
 from rollbook_core.models.vision.families import BY_MODEL_TYPE
+from rollbook_learner.engines.logprobs import CHUNK_ON_A_CPU
 from rollbook_learner.settings import LearnerSettings
 
-_ROWS_IN_CPU_CACHE = 64  # as in engines/logprobs.py
 _WHOLE_CHUNKS = 256  # tokens that a recurrent layer does not pad
 
 
@@ -165,7 +165,7 @@ class PassMemory:
     def _logits(self, tokens: int, truncates: bool) -> float:
         layout, rows = self._learner, min(tokens, self._learner.loss_seq_chunk_size)
         if not (self._on_gpu or self._trains_head or layout.is_distributed):
-            rows = min(rows, _ROWS_IN_CPU_CACHE)
+            rows = min(rows, CHUNK_ON_A_CPU)
         if truncates:  # gathered whole, and sorted with 64-bit indices
             return float(32 * rows * self._text.vocab_size)
         # The logits, the same less their maximum, and the exponentials of those.

@@ -129,9 +129,10 @@ def attend(query, keys, values, scale):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_tree_attention_for_all_nodes_or_for_some(seed, dtype):
-    key_heads, repeats, width, count = sizes(seed, 3, 3, 40, 9)
+    key_heads, repeats, width, count = sizes(seed, 3, 3, 90, 9)
     draw = np.random.default_rng(seed)
-    rows = [draw.choice(2, draw.integers(1, 25), p=[0.85, 0.15]) for _ in range(count)]
+    longest = 25 if seed % 3 else 100  # the kernel takes 64 keys, or 64 of a row's numbers, at once
+    rows = [draw.choice(2, draw.integers(1, longest), p=[0.85, 0.15]) for _ in range(count)]
     tree = PrefixTree.of(rows)
     nodes = np.flatnonzero((draw.random(len(tree)) < 0.5) | (seed % 2 == 0) | (tree.positions == 0))
     above = {node: path[: place + 1] for path in tree.paths for place, node in enumerate(path)}
