@@ -65,6 +65,7 @@ class Policy:
             for key, frozen in (frozen_models or {}).items()
             if frozen.adapter or not (model.use_peft and frozen.name == model.name)
         }
+        self._read_files = loader.read_files
 
     @property
     def lm(self) -> CausalLM:
@@ -83,6 +84,8 @@ class Policy:
 
     def optimizer_step(self, learning_rate: float, max_norm: float | None) -> float:
         """Step along the gradient unless it is not finite, and return its norm."""
+        for files in self._read_files:
+            files.check()
         self.wait_for_readings()
         self.updates += 1  # first, so that weights left half updated are never taken for whole
         norm = self.engine.optimizer_step(learning_rate, max_norm)

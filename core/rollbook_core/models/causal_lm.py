@@ -90,6 +90,12 @@ def model_class(
     return transformers.AutoModelForCausalLM
 
 
+def may_change_its_weights(config: PreTrainedConfig, settings: "ModelSettings") -> bool:
+    """Of Transformers' own models only RWKV does, in its first pass. A copy would miss that."""
+    has_own_code = settings.trust_remote_code and hasattr(config, "auto_map")
+    return config.model_type == "rwkv" or has_own_code
+
+
 def load_model(
     folder: Path,
     settings: "ModelSettings",
@@ -100,13 +106,14 @@ def load_model(
 ) -> PreTrainedModel:
     """Load a model with dropout off, refusing one whose files leave any weight random.
 
-    On a CPU, the linear layers of a `frozen` one are left in their files, whatever the `dtype`.
+    On an x86 CPU, a `frozen` one's bfloat16 linear layers stay in their files, even for float32.
     """
     config = load_config(folder, settings)
     kind = model_class(config.model_type, settings.text_part)
     options = {"trust_remote_code": settings.trust_remote_code, "output_loading_info": True}
     with _explaining_errors(settings):
         may_map = frozen and dtype == torch.float32 and device.type == "cpu"
+        may_map = may_map and not may_change_its_weights(config, settings)
         maps = may_map and cpu_linear.has_onednn() and is_saved_in_bfloat16(folder)
         with cpu_linear.linears_built_in(torch.bfloat16) if maps else nullcontext():
             model, report = kind.from_pretrained(folder, config=config, dtype=dtype, **options)

@@ -112,6 +112,24 @@ def is_saved_in_bfloat16(folder: Path) -> bool:
     return {kind for kind in kinds if "F" in kind} == {"BF16"}
 
 
+class ReadFiles:
+    """The files that a model goes on reading its weights from. None may be rewritten."""
+
+    def __init__(self, folder: Path) -> None:
+        files = (folder / name for name in _weight_files(folder))
+        self._as_loaded = {file: file.stat() for file in files if file.exists()}
+
+    def check(self) -> None:
+        for file, then in self._as_loaded.items():
+            with suppress(OSError):  # a file that was deleted keeps its content while it is mapped
+                now = file.stat()
+                if now.st_ino == then.st_ino and now.st_mtime_ns != then.st_mtime_ns:
+                    raise ModelError(
+                        f"{file} was changed while the run was reading its weights from it. "
+                        "Put the original back, and run the same command again."
+                    )
+
+
 def is_local(name: str) -> bool:
     return Path(name).expanduser().exists() or name.startswith((".", "/", "~"))
 

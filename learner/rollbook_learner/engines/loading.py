@@ -12,7 +12,7 @@ from rollbook_core.cpu_sharing import rebalance_between_layers
 from rollbook_core.errors import ModelError
 from rollbook_core.models import lora
 from rollbook_core.models.causal_lm import compute_dtype, load_model, pick_device
-from rollbook_core.models.hub import model_folder
+from rollbook_core.models.hub import ReadFiles, model_folder
 from rollbook_core.models.kernels.cpu_linear import speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
 from rollbook_core.models.vision.embedder import VisionEmbedder
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 class Loader:
     def __init__(self, settings: "LearnerSettings", ranks: Ranks, read: Read) -> None:
         self._settings, self._ranks, self._read = settings, ranks, read
+        self.read_files: list[ReadFiles] = []
 
     def trainable(
         self, settings: "ModelSettings", saved: Path | None
@@ -67,6 +68,8 @@ class Loader:
             model = model_without_weights(folder, settings, dtype)
         else:
             model = load_model(folder, settings, dtype, pick_device(), frozen=frozen)
+            if frozen and pick_device().type == "cpu":
+                self.read_files.append(ReadFiles(folder))
         rebalance_between_layers(model)
         if self._settings.tp_size == 1 and pick_device().type == "cpu":
             speed_up_linears(model)

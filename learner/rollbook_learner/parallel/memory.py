@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from rollbook_core.models.causal_lm import may_change_its_weights
 from rollbook_core.models.kernels.cpu_linear import SMALLEST_WEIGHT, half_packed_bytes
 from rollbook_core.models.layers import decoder_layers, text_decoder
 from rollbook_core.models.settings import ModelSettings
@@ -72,7 +73,8 @@ class Estimator:
         large = {each for each in linears if each.numel() >= SMALLEST_WEIGHT and not on_gpu}
         head = built.get_output_embeddings().weight
         self._packed = large & {head, *text_decoder(built).parameters()}
-        self._mapped = large - {head} if config.dtype == torch.bfloat16 else set()
+        maps = config.dtype == torch.bfloat16 and not may_change_its_weights(config, model)
+        self._mapped = large - {head} if maps else set()
         select_trainable(built, model, self._family, None)
         names, layers = tensor_aliases(built), decoder_layers(built)
         layer_of = {each: n for n, layer in enumerate(layers) for each in layer.parameters()}

@@ -4,7 +4,7 @@ A large layer is switched to oneDNN, where that is faster. One that decodes is a
 to keep a second copy of its weights in the layout that the kernel reads fastest. If float32 values
 fit in 16 bits, that copy is FBGEMM's float16, while the arithmetic stays in float32.
 
-Frozen weights that were saved in 16 bits need no float32 copy at all. They stay in their file,
+Frozen weights that were saved in bfloat16 need no float32 copy at all. They stay in their file,
 which all of a machine's workers map, and a layer widens them for one product at a time.
 """
 

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from rollbook_core.models.causal_lm import CausalLM, compute_dtype, load_model, pick_device
+from rollbook_core.models.causal_lm import (
+    CausalLM,
+    compute_dtype,
+    load_model,
+    may_change_its_weights,
+    pick_device,
+)
 from rollbook_core.models.kernels.cpu_linear import pack_linears, speed_up_linears
 from rollbook_core.models.kernels.fused import fuse_layers
 from rollbook_core.models.layers import text_decoder
@@ -106,6 +112,8 @@ class Policy:
         _pack_for_decoding(model)
         fuse_layers(model)
         self.lm = self._lm_for(model)
+        if may_change_its_weights(model.config, self._settings):  # in the passes that tried it
+            _pack_for_decoding(model)
         self.shares_prompts = can_share_prompts(self.lm)
         self._holds_base = folder == self._base
 
