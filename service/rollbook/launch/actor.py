@@ -58,6 +58,8 @@ class WorkerActor:
         os.environ.update(placement.environment)
         if placement.cores_of_gpus:
             _set_threads(int(placement.cores_of_gpus * self._cores() / max(self._gpus(), 1)))
+        elif (threads := placement.environment.get("OMP_NUM_THREADS", "")).isdecimal():
+            _set_threads(int(threads), most=int(threads))
         if placement.directory and Path(placement.directory).is_dir():
             os.chdir(placement.directory)
         board = None
@@ -106,12 +108,12 @@ class WorkerActor:
         return plan.worker(role, store.run(plan.config.run.name), rendezvous)
 
 
-def _set_threads(count: int) -> None:
+def _set_threads(count: int, most: int = _MOST_THREADS) -> None:
     """Ray allows one thread for each CPU that an actor reserves, and so one to every worker.
 
     A worker on a GPU still copies, converts and resizes on the CPU, and a reward model runs there.
     """
-    count = min(max(count, 1), _MOST_THREADS)
+    count = max(min(count, most), 1)
     os.environ["OMP_NUM_THREADS"] = str(count)
     if "torch" in sys.modules:  # which has read the variable already
         sys.modules["torch"].set_num_threads(count)

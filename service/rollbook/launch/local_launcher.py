@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import ModuleType
 
+import psutil
+
 from rollbook.launch import fork_server
 from rollbook.launch.actor import Placement, WorkerActor, new_core_board
 from rollbook.launch.environment import NO_TELEMETRY
@@ -75,7 +77,6 @@ class LocalLauncher:
     @contextmanager
     def connect() -> Iterator[Cluster]:
         fork_server.start()
-        # The fork server has the environment of this process's first run.
         environment = dict(os.environ) | NO_TELEMETRY | {"CUDA_VISIBLE_DEVICES": ""}
         yield Cluster(nodes=1, gpus=0, environment=environment)
 
@@ -84,11 +85,12 @@ class LocalLauncher:
         self._ranks = plan.config.learner.world_size
         self._slots = self._ranks + len(roles)
         self._processes: list[LocalProcess] = []
+        self._meetings: list[Path] = []
 
     def launch(self, role: Role, number: int) -> list[LocalProcess]:
         if role != "learner" or not self._plan.config.learner.is_distributed:
             return [self._start(role, self._ranks + number)]
-        meeting = new_meeting_file()
+        self._meetings.append(meeting := new_meeting_file())
         return [self._start(role, rank, rank, meeting) for rank in range(self._ranks)]
 
     def wait(self, seconds: float) -> None:
@@ -96,7 +98,8 @@ class LocalLauncher:
         wait([each.pipe for each in self._processes], min(seconds, 0.1))
 
     def close(self) -> None:
-        pass
+        for file in self._meetings:  # which ranks that were killed have left
+            file.unlink(missing_ok=True)
 
     def new_actor(self) -> WorkerActor:
         return WorkerActor()
@@ -118,7 +121,9 @@ def _serve(pipe: Connection, work: Callable[[], Outcome], beats: c_uint32, linge
     for number in (*fork_server.TERMINAL_SIGNALS, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, fork_server.TERMINAL_SIGNALS)
-    os.environ.pop("PYTHONSAFEPATH", None)  # which was meant for the fork server alone
+    # The fork server has the variables of its process's first run. `work` sets those of this one.
+    for name in psutil.Process().environ():
+        os.environ.pop(name, None)
     orphaned = threading.Thread(target=_beat_for_driver, args=(pipe, beats), daemon=True)
     orphaned.start()
     pipe.send(work())

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ ROLES = ["learner", "sampler", "rewarder"]
 
 @dataclass(frozen=True)
 class ToyPlan(Plan):
-    """Its learner finishes, its sampler fails and its rewarder never ends."""
+    """Its learner finishes, its sampler fails, its rewarder never ends and its teacher reports."""
 
     def worker(self, role, run, rendezvous=None):
         return ToyWorker(role)
@@ -34,6 +35,8 @@ class ToyWorker:
     def run(self):
         if self.role == "sampler":
             raise RunError("no good")
+        if self.role == "teacher":
+            return os.environ.get("OLD_PROXY"), sys.modules["torch"].get_num_threads()
         time.sleep(600 if self.role == "rewarder" else 0)
         return os.getcwd()
 

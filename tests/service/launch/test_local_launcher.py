@@ -3,6 +3,9 @@
 import os
 import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 from tests.support.ray_nodes import assert_all_end
 from tests.support.service import launched, read_until
@@ -28,3 +31,30 @@ def test_ctrl_c_stops_after_a_checkpoint_and_a_killed_driver_leaves_no_worker(pr
         assert workers <= {each.pid for each in family}
         process.kill()
         assert_all_end(family)
+
+
+ENVIRONMENTS = """
+import os
+from rollbook.config import load_config
+from rollbook.launch.local_launcher import LocalLauncher
+from rollbook_storage.store import Store
+from tests.service.launch.test_contract import ToyPlan
+
+config = load_config("toy.yaml")
+with Store(config.store, config.run.folder, create=True) as store:
+    store.ensure_run("toy")
+for threads in "13":
+    os.environ["OMP_NUM_THREADS"] = threads
+    with LocalLauncher.connect() as cluster:
+        launcher = LocalLauncher(ToyPlan(config, config.run.folder, config.model), [], cluster)
+        print(*launcher.launch("teacher", 0)[0].outcome())
+    os.environ.pop("OLD_PROXY", None)
+"""
+
+
+def test_a_second_run_in_one_process_has_the_variables_as_they_are_by_then(project):
+    environment = os.environ | {"OLD_PROXY": "set", "PYTHONPATH": str(Path(__file__).parents[3])}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", ENVIRONMENTS], env=environment, text=True
+    )
+    assert shown.splitlines() == ["set 1", "None 3"]
