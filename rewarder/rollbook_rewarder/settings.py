@@ -94,7 +94,7 @@ class RewardSettings(SecretSection):
 
 
 class RewarderSettings(SecretSection):
-    replicas: int = Field(1, ge=1, description="Rewarder actors.")
+    replicas: int = Field(1, ge=1, description="Rewarder processes.")
     max_groups: int = Field(64, ge=1, description="Groups that each replica scores at a time.")
     processes: int = Field(
         2,

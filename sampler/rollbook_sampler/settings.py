@@ -13,7 +13,7 @@ class SamplerSettings(EpisodeSettings, EngineSettings):
     enable_sampling: bool = Field(
         True, description="False trains on a chat file or on stored trajectories instead."
     )
-    replicas: int = Field(1, ge=1, description="Sampler actors, each with its own engine.")
+    replicas: int = Field(1, ge=1, description="Sampler processes, each with its own engine.")
     num_generations: int = Field(8, ge=1, description="Rollouts of each training task.")
     num_generations_eval: int = Field(
         1, ge=1, description="Rollouts of each held-out task, and the largest k of pass@k."

@@ -14,7 +14,7 @@ SERVER_OPTIONS = ("api_key", "timeout")
 
 
 class TeacherSettings(VllmOptions, SecretSection):
-    replicas: int = Field(1, ge=1, description="Teacher actors, each with all the teachers.")
+    replicas: int = Field(1, ge=1, description="Teacher processes, each with all the teachers.")
     engine: Literal["auto", "transformers", "vllm"] = Field(
         "auto", description="`auto` is vLLM on a GPU of its own, if it is installed."
     )

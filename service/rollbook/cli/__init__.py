@@ -21,7 +21,7 @@ INTERRUPTED = 130
 COMMANDS = {
     "train": "run, or resume, the run named in a config",
     "branch": "start a new run from a kept step of another",
-    "join": "add samplers or rewarders to a live run",
+    "join": "add samplers, rewarders or teachers to a live run",
     "plan": "check a layout, and estimate its memory and traffic",
     "doctor": "check a config's environment, or explain a run",
     "selftest": "check this machine's devices and packages on tiny models",
