@@ -4,7 +4,6 @@ The driver decides, and the run records it. Workers that each asked their own CP
 """
 
 import json
-from pathlib import Path
 
 from rollbook.config import Config
 from rollbook.launch.machine import has_bfloat16_units, joins_a_cluster
@@ -25,15 +24,15 @@ def gains_from_bfloat16(config: Config, model: ModelSettings) -> bool:
     if not has_bfloat16_units() or joins_a_cluster():
         return False
     folder = model_folder(model)
-    return _width(folder) >= _NARROWEST_MODEL and is_saved_in_bfloat16(folder)
+    shape = json.loads((folder / "config.json").read_bytes())
+    # Rounding alone moves SmolVLM's log-probs by enough to fail the agreement check.
+    if shape.get("vision_config"):
+        return False
+    width = int((shape.get("text_config") or shape).get("hidden_size") or 0)
+    return width >= _NARROWEST_MODEL and is_saved_in_bfloat16(folder)
 
 
 def with_precision(model: ModelSettings, identity: JsonObject) -> ModelSettings:
     if model.torch_dtype == "auto" and identity.get(AUTO_IS_BFLOAT16):
         return model.model_copy(update={"torch_dtype": "bfloat16"})
     return model
-
-
-def _width(folder: Path) -> int:
-    config = json.loads((folder / "config.json").read_bytes())
-    return int((config.get("text_config") or config).get("hidden_size") or 0)

@@ -7,11 +7,14 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 from rollbook.config import load_config
 from rollbook.launch import machine, precision
 from rollbook.launch.environment import allocator_settings
+from rollbook_core.models.hub import is_saved_in_bfloat16
 from tests.support.models import make_model
+from tests.support.vision import make_vlm
 
 LORA = "model.use_peft=true"
 
@@ -88,6 +91,16 @@ def test_auto_is_bfloat16_only_if_that_rounds_no_weight(laptop, dtype, width, wo
     folder = make_model(laptop / "model", dtype=dtype, hidden_size=width)
     config = load_config("quickstart", [f"model.name={folder}", *words])
     assert precision.gains_from_bfloat16(config, config.model) == gains
+
+
+def test_auto_is_float32_for_a_model_that_sees(laptop):
+    folder = make_vlm(laptop / "model", hidden_size=512)
+    transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.bfloat16
+    ).save_pretrained(folder)
+    config = load_config("quickstart", [f"model.name={folder}"])
+    assert is_saved_in_bfloat16(folder)
+    assert not precision.gains_from_bfloat16(config, config.model)
 
 
 def test_a_run_and_its_branch_keep_the_precision_that_it_began_in(project, monkeypatch):
