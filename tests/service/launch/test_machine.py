@@ -7,14 +7,13 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 from rollbook.config import load_config
 from rollbook.launch import machine, precision
 from rollbook.launch.environment import allocator_settings
 from rollbook_core.models.hub import is_saved_in_bfloat16
 from tests.support.models import make_model
-from tests.support.vision import make_vlm
+from tests.support.vision import load_vlm, make_vlm
 
 LORA = "model.use_peft=true"
 
@@ -95,9 +94,7 @@ def test_auto_is_bfloat16_only_if_that_rounds_no_weight(laptop, dtype, width, wo
 
 def test_auto_is_float32_for_a_model_that_sees(laptop):
     folder = make_vlm(laptop / "model", hidden_size=512)
-    transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.bfloat16
-    ).save_pretrained(folder)
+    load_vlm(folder).bfloat16().save_pretrained(folder)
     config = load_config("quickstart", [f"model.name={folder}"])
     assert is_saved_in_bfloat16(folder)
     assert not precision.gains_from_bfloat16(config, config.model)
