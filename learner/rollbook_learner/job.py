@@ -11,6 +11,7 @@ from rollbook_learner.trainer import Trainer
 from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.queues.tasks import TaskOrder
 from rollbook_storage.runs.turns import TurnTimes
+from rollbook_storage.weights.keeping import Retention
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class LearnerJob:
     model: ModelSettings
     objective: ObjectiveSettings
     settings: LearnerSettings
+    retention: Retention
     seed: int
     order: TaskOrder
     staleness_budget: StalenessBudget

@@ -22,7 +22,6 @@ from rollbook_storage.runs.turns import Turns
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
 from rollbook_storage.weights import versions
-from rollbook_storage.weights.keeping import Retention
 from rollbook_storage.weights.transport import Sent
 
 
@@ -32,10 +31,6 @@ class Learner:
     def __init__(self, run: Run, job: LearnerJob, ranks: Ranks) -> None:
         self._run, self._job, self._settings, self._ranks = run, job, job.settings, ranks
         self._skipped: list[str] = []
-        settings = job.settings
-        self._retention = Retention(
-            settings.save_total_limit, settings.history_bytes, settings.save_best
-        )
         self._weight_bytes = 0  # of a whole version, which is the first that a learner sends
         self._probes = Probes(
             job.model, run.media.put, always_a_picture=job.trainer_class.always_probes_a_picture
@@ -183,7 +178,7 @@ class Learner:
         if step == settings.max_steps or step % settings.save_steps == 0:
             return True
         return "save_steps" not in settings.model_fields_set and (
-            self._retention.wants_extra_checkpoint(
+            self._job.retention.wants_extra_checkpoint(
                 step, self._weight_bytes, is_evaluated=self._evaluates(step)
             )
         )
@@ -232,7 +227,7 @@ class Learner:
         self._queue.add_checkpoint(version.number, checkpoint.result())
 
     def _clean_up(self) -> None:
-        self._queue.clean_up(self._retention)
+        self._queue.clean_up(self._job.retention)
         self._is_tidy = True
 
     def _settle(self) -> None:

@@ -15,6 +15,7 @@ from rollbook.config.schema import RUN_PREFIX
 from rollbook.doctor import Level, Note
 from rollbook.driver.teachers import check_teachers
 from rollbook.launch.hardware import faster_engines
+from rollbook.launch.plan import retention_of
 from rollbook.output.terminal import size
 from rollbook.preflight import layout
 from rollbook.preflight.inputs import Inputs, check_inputs, require_packages
@@ -28,7 +29,7 @@ from rollbook_rewarder.judges.client import read_scorer_agent
 from rollbook_sampler.tools.settings import PYTHON_TOOL
 from rollbook_storage.blobs import open_backend
 from rollbook_storage.store import Store
-from rollbook_storage.weights.keeping import EARLY_STEPS, LONGEST_HISTORY, Retention
+from rollbook_storage.weights.keeping import EARLY_STEPS, LONGEST_HISTORY
 
 if TYPE_CHECKING:
     from rollbook_learner.parallel.memory import Estimate
@@ -187,7 +188,7 @@ class EnvironmentCheck:
 def _kept_weights(config: Config, estimate: "Estimate") -> tuple[int, str]:
     """Return the most bytes that a run keeps, and a sentence if that leaves it no history."""
     learner, each = config.learner, estimate.checkpoint + estimate.published
-    retention = Retention(learner.save_total_limit, learner.history_bytes)
+    retention = retention_of(config)
     saves = -(-learner.max_steps // learner.save_steps)
     if "save_steps" not in learner.model_fields_set and retention.is_small(estimate.published):
         saves += sum(s < learner.max_steps and s % learner.save_steps > 0 for s in EARLY_STEPS)

@@ -10,7 +10,7 @@ from rollbook.driver import Result, branching, comparable, going_on, warm_start
 from rollbook.driver.opening import OpenedRun, open_as_driver
 from rollbook.driver.supervision import Supervisor, supervise
 from rollbook.driver.teachers import check_teachers, pinned_teachers
-from rollbook.launch.plan import Plan
+from rollbook.launch.plan import Plan, retention_of
 from rollbook.output.progress import Display
 from rollbook.output.summary import summarise
 from rollbook.preflight import datasets, offline_data
@@ -91,6 +91,8 @@ def _train(config: Config, inputs: Inputs) -> Result:
             if curve:
                 evals.start_curve(opened.run, *curve)
             raise going_on.nothing_to_train(config, opened.run, opened.run.row().reason, changes)
+        if finished and plan.trains:
+            opened.lifecycle.clean_up(retention_of(config))
         summarise(opened.run, config, display, finished)
         return _result(opened, finished)
 

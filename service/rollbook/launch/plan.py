@@ -17,6 +17,7 @@ from rollbook_storage.queues.staleness import StalenessBudget
 from rollbook_storage.runs.turns import TurnTimes
 from rollbook_storage.runs.workers import Role
 from rollbook_storage.store import Run
+from rollbook_storage.weights.keeping import Retention
 
 _TEARDOWN_SECONDS = 5.0  # vLLM's processes outlive a killed sampler by a moment
 
@@ -117,6 +118,7 @@ class Plan:
             self.model,
             config.objective,
             settings,
+            retention_of(config),
             config.run.seed,
             task_order(config),
             self._staleness_budget(),
@@ -153,3 +155,8 @@ class Plan:
             config.objective.retrained_interval,
             3 * config.learner.groups_per_step if replaced is None else replaced,
         )
+
+
+def retention_of(config: Config) -> Retention:
+    learner = config.learner
+    return Retention(learner.save_total_limit, learner.history_bytes, learner.save_best)

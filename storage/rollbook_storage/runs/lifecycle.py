@@ -37,6 +37,7 @@ from rollbook_storage.runs.configs import add_config
 from rollbook_storage.runs.recovery import roll_back
 from rollbook_storage.runs.workers import WorkerSession
 from rollbook_storage.store import Run
+from rollbook_storage.weights.keeping import Retention, release_old_versions
 from rollbook_storage.weights.versions import Version, is_unchecked, newest_version
 
 
@@ -161,6 +162,19 @@ class Lifecycle:
         closed = groups.update().filter_by(run_id=self.run.id, reason=RUN_FINISHED)
         with self.run.change() as db:
             db.execute(closed.values(status=status, reason=None))
+
+    def clean_up(self, retention: Retention) -> None:
+        """Delete what the learner's last clean-up spared, as samplers were still using it.
+
+        It does nothing if another driver has taken over.
+        """
+        present = self.run.blobs.sizes()  # first, so that no later learner's uploads are listed
+        with self.run.write() as db:
+            if self.run.lock(db).driver_id != self.session.id:
+                return
+            self.run.update(db, learner_id=None)  # one that has joined since may be uploading
+            in_use = release_old_versions(db, self.run, retention, present)
+        self.run.blobs.delete(present.keys() - in_use)
 
     def retry_skipped_tasks(self) -> None:
         """Put tasks that were too long back in the queue, for the epoch that they missed."""

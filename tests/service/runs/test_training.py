@@ -280,6 +280,17 @@ def test_eval_and_status_describe_a_run_without_changing_it(project):
     assert "no weights for step 1" in project.refusal("eval", "toy.yaml", LORA, "--step", "1")
 
 
+def test_a_finished_run_drops_the_weights_that_only_its_samplers_still_needed(project):
+    # Step 3 is still being evaluated when the learner ends.
+    project.train(LORA, "learner.eval_steps=1", "learner.save_steps=4", "learner.save_best=false")
+
+    assert project.sql("SELECT step FROM evals ORDER BY step") == [(step,) for step in range(5)]
+    assert "It has steps 0, 4." in project.refusal("eval", "toy.yaml", LORA, "--step", "3")
+    assert project.value("SELECT sum(bytes) FROM kept_steps") == sum(
+        file.stat().st_size for file in project.folder.glob("runs/toy/blobs/*/weights/*")
+    )
+
+
 def test_exports_load_with_the_stock_libraries(project, trained, tiny_model):
     import peft
     import pyarrow.parquet as pq

@@ -1,6 +1,7 @@
 import pytest
 
-from rollbook_core.errors import StoreError
+from rollbook_core.errors import LeaseLostError, StoreError
+from rollbook_storage.runs.lifecycle import Lifecycle
 from rollbook_storage.weights import versions
 from rollbook_storage.weights.keeping import Retention
 
@@ -36,6 +37,24 @@ def test_clean_up_spares_a_version_that_a_slow_sampler_is_loading(play, tmp_path
     played.expire(slow)
     played.learner.clean_up(Retention(1))
     assert stored(played) == {4: "stored"}
+
+
+def test_only_the_present_driver_cleans_up_and_no_learner_commits_after_it(play):
+    played = play()
+    for _ in range(3):
+        played.step(checkpoint=True)
+    played.expire(played.lifecycle.session)
+    successor = Lifecycle(played.new_session("driver"))
+    successor.become_driver()
+    played.restart_learner()
+
+    played.lifecycle.clean_up(Retention(1))
+    assert list(stored(played)) == [1, 2, 3]
+    successor.clean_up(Retention(1))
+    assert stored(played) == {3: "checkpoint"}
+    assert len(played.run.blobs.digests()) == 2
+    with pytest.raises(LeaseLostError):
+        played.learner.add_checkpoint(3, None, 1)
 
 
 def test_every_version_waits_for_a_sampler_to_check_it(play):
