@@ -7,6 +7,7 @@ version scores the same tokens, and stops if it gets other values.
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 from PIL import Image
 
 from rollbook_core.models.hub import model_folder
@@ -32,8 +33,7 @@ class Probes:
         trains_vision = trajectory.pictures and not self._model.freeze_vision_modules
         if trains_vision or self._always_a_picture:
             return self._test_image
-        tokens = trajectory.rows[0].tokens
-        return tokens[tokens >= 0][-_TOKENS:], ()
+        return _first_and_last(trajectory.rows[0].tokens), ()
 
     @cached_property
     def _test_image(self) -> tuple[Ids, tuple[MediaItem, ...]]:
@@ -45,3 +45,13 @@ class Probes:
         preparer = Preparer(tokenizer.family, model.model_copy(update=small), self._put)
         picture = preparer.image(Image.radial_gradient("L").convert("RGB"))
         return tokenizer.encode_prompt(media_tag(picture) + _CAPTION), (picture,)
+
+
+def _first_and_last(tokens: Ids) -> Ids:
+    """Shorten a row to text that is still familiar, since rounding moves a surprised model far.
+
+    Attention rests on the first token, and no model has seen a picture's markers with no picture.
+    """
+    after_pictures = np.flatnonzero(tokens < 0).max(initial=0) + 1
+    kept = np.concatenate([tokens[:1], tokens[after_pictures:][1 - _TOKENS :]])
+    return kept[kept >= 0]

@@ -9,6 +9,7 @@ that fails either stops, as its rollouts would be off-policy in a way that nothi
 import logging
 
 import numpy as np
+import torch
 
 from rollbook_core.errors import AgreementError
 from rollbook_core.models.causal_lm import compute_dtype, pick_device
@@ -19,6 +20,8 @@ from rollbook_sampler.engines import Engine
 
 # So far out in the tail, two right computations in bfloat16 differ by as much as a fault.
 _LEAST_LOGPROB = -14.0
+# One token of 24: where a row was cut, rounding can move a log-prob by several nats.
+_SPARED_IN_BFLOAT16 = 0.04
 
 
 async def check_weights(engine: Engine, version: int, weights: Weights | None) -> None:
@@ -45,9 +48,12 @@ class ProbeCheck:
         ours = await self._engine.score(np.array(probe.tokens), probe.pictures)
         theirs = np.array(probe.logprobs)
         compared = theirs >= min(_LEAST_LOGPROB, np.median(theirs[-8:]))
-        gap = mean_gap(ours[compared], theirs[compared]) if compared.any() else np.nan
         # A resumed run may compute in another precision than the one that made the probe.
-        tolerance = self._max_gap or max(probe.tolerance, self._own_tolerance)
+        usual = max(probe.tolerance, self._own_tolerance)
+        is_rounded = usual > TOLERANCE[torch.float32] and np.isfinite(ours[compared]).all()
+        spared = _SPARED_IN_BFLOAT16 if is_rounded else 0
+        gap = mean_gap(ours[compared], theirs[compared], spared) if compared.any() else np.nan
+        tolerance = self._max_gap or usual
         if gap <= tolerance:
             self._last_passed = True
             return gap

@@ -1,7 +1,10 @@
 """In bfloat16, each engine holds the learner's very bits, and a loader that fails is caught."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -126,3 +129,19 @@ def test_one_bad_probe_after_a_good_one_is_let_pass_and_unlikely_tokens_are_not_
     assert [gap(exact + 0.01), gap(exact), gap(exact + 0.01)] == [None, 0, None]
     with pytest.raises(AgreementError, match="Likely cause"):
         gap(exact + 0.01)
+
+
+@pytest.mark.parametrize(
+    ("tolerance", "errors", "passes"),
+    [(0.25, [9], True), (0.25, [9, 9], False), (0.25, [np.nan], False), (1e-3, [0.1], False)],
+)
+def test_only_bfloat16_spares_a_token_and_only_one(drivers, tolerance, errors, passes):
+    driver = drivers("transformers", "full")
+    theirs = driver.score(PROMPT)
+    ours = theirs + np.pad(errors, (0, len(theirs) - len(errors)))
+    engine = SimpleNamespace(score=AsyncMock(return_value=ours))
+    check = ProbeCheck(engine, driver.engine._policy._settings, None)
+    probe = Probe(PROMPT.tolist(), theirs.tolist(), tolerance)
+
+    with nullcontext() if passes else pytest.raises(AgreementError, match="Likely cause"):
+        assert driver.run(check.gap(1, probe)) == 0
