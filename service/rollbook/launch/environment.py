@@ -30,6 +30,15 @@ def allocator_settings(*, keeps_memory: bool) -> dict[str, str]:
     return {"GLIBC_TUNABLES": ":".join([*chosen, own] if own else chosen)}
 
 
+def openmp_settings() -> dict[str, str]:
+    """Have an idle thread sleep soon. By default it spins on a core that its partner may need.
+
+    OpenMP reads this only as it is loaded. The user's own choice prevails.
+    """
+    is_chosen = "GOMP_SPINCOUNT" in os.environ or "OMP_WAIT_POLICY" in os.environ
+    return {} if is_chosen else {"GOMP_SPINCOUNT": "2000"}
+
+
 @contextmanager
 def with_variables(values: Mapping[str, str]) -> Iterator[None]:
     """Set environment variables for the processes that start within the block."""

@@ -11,7 +11,12 @@ from multiprocessing import forkserver, resource_tracker
 
 import psutil
 
-from rollbook.launch.environment import NO_TELEMETRY, allocator_settings, with_variables
+from rollbook.launch.environment import (
+    NO_TELEMETRY,
+    allocator_settings,
+    openmp_settings,
+    with_variables,
+)
 from rollbook.launch.machine import launcher_name
 
 PRELOADED = ["rollbook.launch.preloaded"]
@@ -29,8 +34,9 @@ def start() -> None:
     resource_tracker.ensure_running()  # first, because starting that unblocks SIGINT
     children_before = psutil.Process().children()
     blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
+    speed = allocator_settings(keeps_memory=True) | openmp_settings()
     # Without the safe path, a user's `tokenizers.py` would be imported for the library.
-    variables = NO_TELEMETRY | allocator_settings(keeps_memory=True) | {"PYTHONSAFEPATH": "1"}
+    variables = NO_TELEMETRY | speed | {"PYTHONSAFEPATH": "1"}
     try:
         with with_variables(variables):
             forkserver.ensure_running()

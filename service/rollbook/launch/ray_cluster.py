@@ -10,7 +10,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from rollbook.launch.environment import NO_TELEMETRY, allocator_settings, with_variables
+from rollbook.launch.environment import (
+    NO_TELEMETRY,
+    allocator_settings,
+    openmp_settings,
+    with_variables,
+)
 from rollbook.launch.launcher import Cluster
 from rollbook.launch.machine import is_connected_to_ray, may_have_gpu, running_cluster
 from rollbook_core.errors import RunError, first_line
@@ -83,7 +88,7 @@ def _connected(while_starting: Mapping[str, str] = {}, **options: object) -> Ite
 def _speed_settings() -> dict[str, str]:
     # At Ray's default of 15, any other busy program on the machine all but stops the run.
     niceness = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
-    return niceness | allocator_settings(keeps_memory=not may_have_gpu())
+    return niceness | allocator_settings(keeps_memory=not may_have_gpu()) | openmp_settings()
 
 
 def _describe(environment: dict[str, str]) -> Cluster:

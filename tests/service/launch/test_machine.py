@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +57,30 @@ def test_the_users_own_allocator_settings_come_last(monkeypatch):
     assert allocator_settings(keeps_memory=False) == {
         "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.hugetlb=0"
     }
+
+
+@pytest.mark.parametrize(
+    ("own", "spins"),
+    [({}, 2000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_a_workers_threads_spin_briefly_unless_the_user_chooses(own, spins):
+    script = """
+import multiprocessing, sys
+from rollbook.launch import fork_server
+fork_server.PRELOADED.clear()
+fork_server.start()
+with multiprocessing.get_context("forkserver").Pool(1) as pool:
+    pool.apply(exec, [f"import ctypes; ctypes.CDLL({sys.argv[1]!r})"])
+"""
+    [library] = Path(torch.__file__).parent.glob("lib/libgomp*")
+    others = {key: value for key, value in os.environ.items() if "OMP_" not in key}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", script, library],
+        env=others | own | {"OMP_DISPLAY_ENV": "verbose"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown
 
 
 def test_the_fork_server_starts_before_any_large_import_and_ends_with_a_refusal(laptop):
